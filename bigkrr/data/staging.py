@@ -1,0 +1,86 @@
+"""Collect a stream of row blocks: in memory while they fit, and in zarr once they do not."""
+
+import threading
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bigkrr.data.rows import MemoryRows, Rows, StackedRows, ZarrRows
+from bigkrr.errors import BudgetError, InputError
+from bigkrr.linalg.arrays import Block
+from bigkrr.progress import format_bytes
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.storage.arrays import create_array
+from bigkrr.storage.folder import Folder
+
+MEMORY_SHARE = 0.15  # Joining the blocks at the end holds them twice.
+
+
+class StagedRows(StackedRows):
+    """Rows in a scratch directory that lives as long as this object."""
+
+    def __init__(self, pieces: list[Rows], name: str, scratch: Scratch) -> None:
+        super().__init__(pieces, name)
+        self._scratch: Scratch | None = scratch
+        self.staged_bytes = self.nbytes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_scratch": None}  # A worker's copy reads the directory but does not own it.
+
+
+class Stage:
+    """Takes the blocks of one matrix or vector, from any thread and in any order."""
+
+    def __init__(self, budget: Budget, name: str = "X") -> None:
+        self._name = name
+        self._budget = budget
+        self._memory = MEMORY_SHARE * budget.free_memory()
+        self._disk = budget.free_disk()
+        self._held: dict[int, Block] = {}
+        self._stored: dict[int, Rows] = {}
+        self._bytes = 0
+        self._scratch: Scratch | None = None
+        self._lock = threading.Lock()
+
+    def put(self, order: int, block: Block) -> None:
+        """Add a block, which the caller then leaves unchanged. Blocks are joined by rising `order`."""
+        rows = MemoryRows(block, self._name)
+        with self._lock:
+            self._held[order] = block
+            self._bytes += rows.nbytes
+            if self._bytes <= self._memory or rows.is_sparse:
+                return
+            if self._bytes > self._disk:
+                raise BudgetError(
+                    f"{self._name} fits neither in memory nor in the {format_bytes(self._disk)} of disk that "
+                    "may be used. Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."
+                )
+            self._scratch = self._scratch or Scratch()
+            waiting, self._held = self._held, {}
+        while waiting:
+            self._store(*waiting.popitem(), Folder(self._scratch.path))
+
+    def finish(self) -> Rows:
+        pieces = [piece for _, piece in sorted({**self._held, **self._stored}.items())]
+        filled = [piece for piece in pieces if piece.shape[0]]
+        if not filled:
+            raise InputError(f"{self._name} is empty: it has no rows.")
+        widths = {piece.shape[1:] for piece in filled}
+        if len(widths) > 1:
+            raise InputError(f"The blocks of {self._name} differ in their columns: {sorted(widths)}.")
+        self._held, self._stored = {}, {}
+        if self._scratch is not None:
+            return StagedRows(filled, self._name, self._scratch)
+        join = sparse.vstack if sparse.issparse(filled[0]) else np.concatenate
+        return MemoryRows(join(filled), self._name)
+
+    def _store(self, order: int, block: Block, folder: Folder) -> None:
+        if not len(block):
+            return
+        dtype = MemoryRows(block, self._name).dtype
+        with folder.explaining("write"):
+            array = create_array(folder / f"rows-{order}", block.shape, dtype)
+            array[...] = block
+        self._stored[order] = ZarrRows(array, self._name)

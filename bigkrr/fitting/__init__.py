@@ -1,0 +1,1 @@
+"""The planner and the routes that it chooses between."""

@@ -1,0 +1,1 @@
+"""The Gram matrix: its tiling, its store, and its product with vectors."""

@@ -1,0 +1,1 @@
+"""Solvers and accumulators that know only arrays and operators."""

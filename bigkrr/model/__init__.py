@@ -1,0 +1,1 @@
+"""A fitted function: its stored format, and streamed prediction."""

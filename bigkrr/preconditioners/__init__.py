@@ -1,0 +1,1 @@
+"""Low-rank approximations of the Gram matrix, kept beside the rows."""

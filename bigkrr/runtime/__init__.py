@@ -1,0 +1,1 @@
+"""Where tasks run, and inside what budget."""

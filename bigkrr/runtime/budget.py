@@ -1,0 +1,84 @@
+"""How much memory and disk one process may use."""
+
+import shutil
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+
+import psutil
+from dask.utils import parse_bytes
+
+from bigkrr.errors import BudgetError, InputError
+from bigkrr.progress import format_bytes
+from bigkrr.runtime.scratch import scratch_parent
+
+Size = int | float | str | None
+
+MACHINE_SHARE = 0.7  # Of the free memory, when no limit is given.
+DISK_SHARE = 0.8  # Of the free disk, when no limit is given.
+LEAST_ROOM = 32_000_000
+INTERPRETER_BYTES = 450_000_000  # At most this much of a process is Python and the libraries that we load.
+
+
+def parse_size(size: Size, name: str) -> int | None:
+    """Bytes, from a number or a text such as "2GB"."""
+    if size is None:
+        return None
+    try:
+        if isinstance(size, bool) or not (isinstance(size, Real) or any(map(str.isdigit, str(size)))):
+            raise ValueError(size)
+        parsed = parse_bytes(size)
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        raise InputError(f'{name} must be a size such as "2GB" or "500MB", not {size!r}.') from None
+    if parsed < 0:
+        raise InputError(f"{name} must not be negative, but is {size!r}.")
+    return parsed
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits for one process, in bytes. `None` leaves a limit to the machine."""
+
+    memory_limit: int | None = None
+    disk_limit: int | None = None
+
+    @classmethod
+    def parse(cls, memory_limit: Size = None, disk_limit: Size = None) -> "Budget":
+        return cls(parse_size(memory_limit, "memory_limit"), parse_size(disk_limit, "disk_limit"))
+
+    def free_memory(self) -> int:
+        """What this process may still allocate. The limit covers the interpreter and all that it holds."""
+        used = resident_bytes()
+        machine = int(MACHINE_SHARE * min(psutil.virtual_memory().available, _machine_limit() - used))
+        if self.memory_limit is None:
+            return max(machine, LEAST_ROOM)
+        if self.memory_limit - used >= LEAST_ROOM:
+            return min(self.memory_limit - used, max(machine, LEAST_ROOM))
+        limit = format_bytes(self.memory_limit)
+        if self.memory_limit - INTERPRETER_BYTES < LEAST_ROOM:
+            raise BudgetError(
+                f"memory_limit is {limit}, but covers the whole process, which already holds "
+                f"{format_bytes(used)}. Raise it to {format_bytes(used + 8 * LEAST_ROOM)} or more."
+            )
+        warnings.warn(
+            f"This process already fills its memory_limit of {limit}; bigkrr applies it to its own work only.",
+            stacklevel=2,
+        )
+        return self.memory_limit - INTERPRETER_BYTES
+
+    def free_disk(self, directory: str | None = None) -> int:
+        """What this process may write under `directory`, by default the place for scratch data."""
+        free = shutil.disk_usage(directory or scratch_parent()).free
+        return int(DISK_SHARE * free) if self.disk_limit is None else min(self.disk_limit, free)
+
+
+def resident_bytes() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+@cache
+def _machine_limit() -> int:
+    from distributed.system import memory_limit  # The least of the RAM, the cgroup and the rlimit.
+
+    return memory_limit()

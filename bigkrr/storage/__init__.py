@@ -1,0 +1,1 @@
+"""Folders, checksummed chunks and the work directory."""

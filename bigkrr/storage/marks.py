@@ -1,0 +1,45 @@
+"""The mark, in a zarr node's attributes, that says what a folder is and that bigkrr wrote it."""
+
+import json
+from typing import Any
+
+from bigkrr.errors import InputError
+from bigkrr.storage.folder import Folder
+
+METADATA = "zarr.json"
+
+
+def read_mark(folder: Folder) -> dict[str, Any] | None:
+    """The folder's mark, with its `format` and `version`, or `None` if it has none."""
+    try:
+        mark = json.loads(folder.read(METADATA) or b"")["attributes"]["bigkrr"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return mark if isinstance(mark, dict) else None
+
+
+def write_marked_group(folder: Folder, mark: dict[str, Any]) -> None:
+    """Make the folder a zarr group with this mark, in one durable step that touches nothing else."""
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {"bigkrr": mark}}
+    folder.write(METADATA, json.dumps(group, indent=1).encode(), durable=True)
+
+
+def require_readable(folder: Folder, mark: dict[str, Any], newest: int) -> None:
+    version = mark.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{folder} is damaged: its format version is {version!r}.")
+    if version > newest:
+        raise InputError(
+            f"{folder} was written by a newer bigkrr: its {mark.get('format')} format has version {version}, "
+            f"and this release reads up to {newest}. Upgrade bigkrr."
+        )
+
+
+def require_replaceable(folder: Folder, format_name: str) -> None:
+    """Refuse a place that holds anything other than our own output of this format."""
+    if not folder.exists() or (read_mark(folder) or {}).get("format") == format_name:
+        return
+    if folder.names() or (folder.is_local and not folder.path.is_dir()):
+        raise InputError(
+            f"{folder} exists and is not a bigkrr {format_name}, so it is left as it is. Choose another path."
+        )
