@@ -1,0 +1,27 @@
+"""The command line. Each command imports the numerical stack only when it runs."""
+
+import click
+
+from bigkrr import __version__
+from bigkrr.cli.fit import fit
+from bigkrr.cli.gram import gram
+from bigkrr.cli.inspect import inspect
+from bigkrr.cli.plan import plan
+from bigkrr.cli.predict import predict
+from bigkrr.cli.running import Commands
+from bigkrr.cli.score import score
+
+
+@click.group(
+    cls=Commands,
+    commands=[fit, predict, score, inspect, plan, gram],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="bigkrr")
+def main() -> None:
+    """Exact kernel ridge regression for data that does not fit in memory.
+
+    \b
+        bigkrr fit sales.csv --target price --holdout 0.2 --out model.zarr
+        bigkrr predict model.zarr new.csv --out predictions.csv
+    """

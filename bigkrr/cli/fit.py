@@ -1,0 +1,49 @@
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import click
+
+from bigkrr.cli.flags import data_argument, job_flags, json_flag
+from bigkrr.cli.printing import describe_each_target, describe_report, describe_scores, say, say_json
+from bigkrr.errors import FitInterrupted
+from bigkrr.jobs.options import OPTIONS
+from bigkrr.storage.folder import redact
+
+
+@click.command()
+@data_argument
+@job_flags(OPTIONS, required=["out"], out="Where to save the model.")
+@json_flag
+def fit(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Fit a model to DATA, and save it.
+
+    DATA is CSV, TSV or Parquet (files, a folder or a glob), .npy, .npz or zarr, as a path or a URL.
+    """
+    from bigkrr.jobs.job import Job
+
+    job = Job(data, **options)
+    try:
+        model = job.run(announce=partial(say, to_stderr=as_json))
+    except FitInterrupted as stop:
+        way_on = (
+            "Run the same command to resume." if options["workdir"] else "With --workdir, a fit can resume."
+        )
+        raise FitInterrupted(f"{stop} {way_on}") from None
+    scores, out = job.holdout_scores, redact(options["out"])
+    if as_json:
+        holdout = {"holdout": scores} if scores else {}
+        say_json({**asdict(model.report_), **holdout, "notes": model.encoding_.notes, "out": out})
+        return
+    say(describe_report(model.report_))
+    if scores:
+        say(
+            "\n".join(
+                [
+                    f"Held out, {scores['n_samples']:,} rows: {describe_scores(scores)}",
+                    *describe_each_target(scores),
+                ]
+            )
+        )
+        say(f"Baseline, a constant prediction: {describe_scores(scores['baseline'])}")
+    say(f"Saved {out}.")

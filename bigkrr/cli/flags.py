@@ -1,0 +1,43 @@
+"""A job's options as the flags of a command."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from bigkrr.jobs.options import FLAG, OPTIONS, SWITCH, Option
+
+DEFAULTS = {"progress": True}  # Where a command differs from a `Job`.
+
+data_argument = click.argument("data", nargs=-1, required=True)
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+
+def job_flags(names: Iterable[str], required: Iterable[str] = (), **helps: str) -> Callable[[Any], Any]:
+    """Add these options to a command. Their values arrive as typed, for `read_settings` to check."""
+
+    def decorate(command: Any) -> Any:
+        for name in reversed(list(names)):
+            command = _flag(OPTIONS[name], helps.get(name), name in required)(command)
+        return command
+
+    return decorate
+
+
+def _flag(option: Option, text: str | None, required: bool) -> Callable[[Any], Any]:
+    text = text or option.help
+    if option.kind is SWITCH:
+        both = f"{option.flag}/--no-{option.flag[2:]}"
+        return click.option(
+            both, default=DEFAULTS.get(option.name, option.default), show_default=True, help=text
+        )
+    if option.kind is FLAG:
+        return click.option(option.flag, is_flag=True, help=text)
+    return click.option(
+        option.flag,
+        metavar=option.kind.metavar,
+        multiple=option.kind.repeats,
+        required=required,
+        callback=lambda context, parameter, value: None if value == () else value,
+        help=text if option.default in (None, ()) else f"{text}  [default: {option.default}]",
+    )

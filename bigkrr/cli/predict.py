@@ -1,0 +1,29 @@
+from typing import Any
+
+import click
+
+from bigkrr.cli.flags import data_argument, job_flags, json_flag
+from bigkrr.cli.printing import say, say_json
+from bigkrr.jobs.options import in_groups, read_settings
+from bigkrr.storage.folder import redact
+
+
+@click.command()
+@click.argument("model")
+@data_argument
+@job_flags(in_groups("output"), required=["out"], out="A .csv, .tsv, .parquet, .npy or .zarr.")
+@click.option(
+    "--keep", metavar="COLUMN", multiple=True, help="Copy these columns, as text, before the predictions."
+)
+@job_flags(in_groups("reading", "resources"))
+@json_flag
+def predict(model: str, data: tuple[str, ...], keep: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Write MODEL's prediction for each row of DATA, in order."""
+    from bigkrr.jobs.applying import predict_to_file
+
+    n_rows = predict_to_file(model, data, keep, read_settings(options))
+    out = redact(options["out"])
+    if as_json:
+        say_json({"n_samples": n_rows, "out": out})
+    else:
+        say(f"Wrote {n_rows:,} row(s) of predictions to {out}.")

@@ -1,0 +1,56 @@
+"""Results for people, and as JSON for programs."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from bigkrr.progress import format_seconds
+
+SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
+
+
+def say(text: str, to_stderr: bool = False) -> None:
+    """Print a line. Control characters from a user's file must not steer the terminal."""
+    click.echo(
+        re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), err=to_stderr
+    )
+
+
+def say_json(result: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(_plain(result), indent=2))
+
+
+def describe_scores(scores: Mapping[str, Any]) -> str:
+    shown = {title: scores[key] for key, title in SCORE_NAMES.items() if key in scores}
+    return ", ".join(
+        f"{title} {'undefined' if value is None else f'{value:.6g}'}" for title, value in shown.items()
+    )
+
+
+def describe_each_target(scores: Mapping[str, Any]) -> list[str]:
+    return [f"  {name}: {describe_scores(one)}" for name, one in scores.get("targets", {}).items()]
+
+
+def describe_report(report: Any) -> str:
+    steps = f", {report.n_iter} iterations" if report.n_iter > 1 else ""
+    resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
+    return (
+        f"Fitted {report.n_samples:,} rows × {report.n_features:,} features in {format_seconds(report.seconds)}: "
+        f"{report.route} route, {report.solver}{steps}{resumed}, residual {report.residual:.1e}."
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Only what strict JSON has: no NumPy types, NaN or infinity."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else repr(value)

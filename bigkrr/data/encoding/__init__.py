@@ -1,0 +1,24 @@
+"""How a user's columns become the numbers that a model is fitted on, at fit and at predict."""
+
+from typing import Any
+
+from bigkrr.data.encoding.base import Encoding, Target
+from bigkrr.errors import InputError
+
+__all__ = ["Encoding", "Target", "encoding_from_json"]
+
+
+def encoding_from_json(stored: dict[str, Any]) -> Encoding:
+    """The inverse of `Encoding.to_json`."""
+    try:
+        if stored["kind"] == "array":
+            from bigkrr.data.encoding.arrays import ArrayEncoding
+
+            return ArrayEncoding.from_json(stored)
+        if stored["kind"] == "table":
+            from bigkrr.data.encoding.columns import TableEncoding
+
+            return TableEncoding.from_json(stored)
+        raise ValueError(f"unknown kind {stored['kind']!r}")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"The model's column encoding is damaged: {error!r}.") from None

@@ -1,0 +1,96 @@
+"""Learn the encoding of a matrix."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from bigkrr.data.encoding.arrays import ArrayEncoding
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import Examples, Part, Sampling
+from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels
+from bigkrr.data.rows import Rows
+from bigkrr.data.staging import Stage
+from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Vector
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+
+
+def learn_arrays(
+    given: Examples, labels: bool, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
+) -> TrainingSet:
+    """Standardise X lazily. With `labels`, the distinct values of y are classes."""
+    _require_aligned(given)
+    levels = Levels(limit=MAX_NAMED_LEVELS)
+    train, test = (
+        Examples(given.X, _coded(given.y, levels, budget) if labels else given.y, given.weights),
+        None,
+    )
+    if sampling.holdout or (sampling.max_rows or np.inf) < len(given.X):
+        train, test, _ = sampling.split(_reporting(train, progress), budget, given.X.name)
+    names = None
+    if labels:
+        train, test, names = order_labels(train, test, levels.spellings, budget)
+    offset, scale = _offset_and_scale(train.X, scaling, progress)
+    treatment = (
+        "as they are" if scale is None else "scaled, not centred" if offset is None else "standardised"
+    )
+    notes = (
+        describe_rows(len(given.X), train, test, sampling),
+        f"Features: {train.X.shape[1]:,}, {treatment}.",
+    )
+    encoding = ArrayEncoding(train.X.shape[1], offset, scale, Target.unnamed(train.y.shape[1], names), notes)
+
+    def encoded(examples: Examples) -> Examples:
+        return Examples(encoding.scaled(examples.X), examples.y, examples.weights)
+
+    return TrainingSet(encoded(train), test and encoded(test), encoding)
+
+
+def label_codes(values: Vector, levels: Levels) -> Vector:
+    return levels.read(pa.array(values).cast(pa.string()))
+
+
+def _require_aligned(given: Examples) -> None:
+    X = given.X
+    if not len(X) or not X.shape[1]:
+        raise InputError(f"{X.name} is empty: its shape is {X.shape}.")
+    for other in (given.y, given.weights):
+        if other is not None and len(other) != len(X):
+            raise InputError(f"{X.name} has {len(X):,} rows, but {other.name} has {len(other):,}.")
+
+
+def _coded(y: Rows, levels: Levels, budget: Budget) -> Rows:
+    if y.shape[1] != 1:
+        raise InputError(f"{y.name} has {y.shape[1]} columns, but labels take one.")
+    stage = Stage(budget, "y")
+    for span in y.spans():
+        stage.put(span.start, label_codes(y.read(span)[:, 0], levels))
+        if levels.overflowed:
+            raise InputError(
+                f"{y.name} has more than {MAX_NAMED_LEVELS:,} distinct values, too many for labels."
+            )
+    return stage.finish()
+
+
+def _reporting(examples: Examples, progress: Progress) -> Iterator[Part]:
+    done = 0
+    for part in examples.parts():
+        done += part[0].shape[0]
+        progress.report("reading", done / len(examples.X))
+        yield part
+
+
+def _offset_and_scale(X: Rows, scaling: Scaling, progress: Progress) -> tuple[Vector | None, Vector | None]:
+    if not scaling.scale:
+        return None, None
+    moments = Moments(X.shape[1])
+    for span in X.spans():
+        moments.add(X.read(span))
+        progress.report("measuring columns", span.stop / len(X))
+    offset, scale = scaling.of(moments)
+    return offset if scaling.centre and not X.is_sparse else None, scale

@@ -1,0 +1,192 @@
+"""Learn a table's encoding from its training rows, and say what was chosen."""
+
+import shlex
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.columns import Column, TableEncoding
+from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import Examples, Sampling
+from bigkrr.data.encoding.scanning import EMPTY, Roles, Scan
+from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels, order_levels
+from bigkrr.data.rows import Rows
+from bigkrr.data.tables.cells import ColumnReader, quoted
+from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS
+from bigkrr.data.tables.table import Table
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Matrix, Vector, spans
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+
+MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
+MOST_NAMES_IN_A_NOTE = 30
+DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+
+
+def learn_table(
+    table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
+) -> TrainingSet:
+    """Read the table once and stage its values. The features are made from those as they are read."""
+    scan = Scan(table, roles)
+    train, test, n_rows = sampling.split(scan.parts(progress), budget, table.name)
+    labels = None
+    if scan.has_labels:
+        train, test, labels = order_labels(train, test, scan.targets[0].levels.spellings, budget)
+    readers = scan.features
+    moments, counts = _measure(train.X, readers, progress)
+    offsets, scales = scaling.of(moments, [reader.name for reader in readers])
+    columns: dict[int, Column] = {}
+    recodes: dict[int, Vector] = {}
+    left_out: dict[str, list[str]] = defaultdict(list)
+    for index, (reader, deviation) in enumerate(zip(readers, moments.deviation, strict=True)):
+        if reason := _reason_to_leave_out(reader, moments.count[index], deviation):
+            left_out[reason].append(reader.name)
+        elif reader.kind == "text":
+            levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])
+            shares = counts[index][np.argsort(recodes[index])[-len(levels) :]] / counts[index].sum()
+            columns[index] = Column(reader.name, "text", levels=levels, shares=tuple(shares.tolist()))
+        else:
+            mean, offset, scale = (float(vector[index]) for vector in (moments.mean, offsets, scales))
+            columns[index] = Column(
+                reader.name, reader.kind or "number", mean, offset, scale, spelling=reader.spelling
+            )
+    reasons = [f"Left out, {reason}: {_listed(names)}." for reason, names in left_out.items()]
+    if not columns:
+        raise InputError(
+            f"{table.name} has no usable feature in its {len(train.X):,} row(s). {' '.join(reasons)}"
+        )
+    notes = (
+        *table.notes,
+        describe_rows(n_rows, train, test, sampling),
+        *_describe_columns(list(columns.values()), scaling),
+        *reasons,
+        *_describe_empty_cells(scan, roles, list(columns)),
+        *([f"Labels ({len(labels)}): {_listed(labels)}."] if labels else []),
+    )
+    _warn(scan, [readers[index] for index in columns])
+    target = Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
+    encoding = TableEncoding(tuple(columns.values()), target, tuple(r.name for r in readers), notes)
+    if encoding.n_features > MAX_COLUMNS:
+        raise InputError(
+            f"{table.name} has {encoding.n_features:,} features after one-hot encoding, and the limit is "
+            f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
+        )
+
+    def encoded(examples: Examples) -> Examples:
+        X = EncodedRows(examples.X, encoding, list(columns), recodes)
+        return replace(examples, X=X.load() if X.nbytes <= MEMORY_SHARE * budget.free_memory() else X)
+
+    return TrainingSet(encoded(train), test and encoded(test), encoding)
+
+
+class EncodedRows(Rows):
+    """The features of staged values. `used` picks the encoding's columns; `recodes` sorts their levels."""
+
+    def __init__(
+        self, values: Rows, encoding: TableEncoding, used: list[int], recodes: dict[int, Vector]
+    ) -> None:
+        super().__init__((len(values), encoding.n_features), np.float64, values.name)
+        self._values, self._encoding, self._used, self._recodes = values, encoding, used, recodes
+        self.staged_bytes = values.staged_bytes
+
+    def stamp(self) -> Hashable | None:
+        return self._values.stamp()
+
+    def _read(self, rows: slice, columns: slice) -> Matrix:
+        X = np.empty((max(rows.stop - rows.start, 0), len(range(*columns.indices(self.shape[1])))))
+        for span in spans(len(X), min(self._encoding.block_rows, 2 * self._values.block_rows())):
+            values = _read_values(self._values, slice(rows.start + span.start, rows.start + span.stop))
+            if self._recodes:
+                values = values.copy()
+            for index, recode in self._recodes.items():
+                is_filled = ~np.isnan(values[:, index])
+                values[is_filled, index] = recode[values[is_filled, index].astype(np.intp)]
+            if len(self._used) < values.shape[1]:
+                values = values[:, self._used]
+            X[span] = self._encoding.features(values)[:, columns]
+        return X
+
+
+def _read_values(staged: Rows, span: slice) -> Matrix:
+    values = staged.read(span)
+    return np.where(is_empty, np.nan, values) if (is_empty := values == EMPTY).any() else values
+
+
+def _measure(
+    staged: Rows, readers: list[ColumnReader], progress: Progress
+) -> tuple[Moments, dict[int, Vector]]:
+    """Each column's moments, and for text the number of rows at each level."""
+    moments = Moments(len(readers))
+    counts = {i: np.zeros(len(r.levels.spellings)) for i, r in enumerate(readers) if r.kind == "text"}
+    for span in staged.spans():
+        values = _read_values(staged, span)
+        moments.add(values)
+        for index, count in counts.items():
+            codes = values[:, index]
+            count += np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=len(count))
+        progress.report("measuring columns", span.stop / len(staged))
+    return moments, counts
+
+
+def _reason_to_leave_out(reader: ColumnReader, n_values: float, deviation: float) -> str | None:
+    if reader.kind == "nested":
+        return "neither numbers, dates nor text"
+    if reader.levels.overflowed:
+        return f"text with more than {MAX_LEVELS} levels (--categorical keeps it)"
+    if not n_values:
+        return "empty"
+    return None if deviation else "constant"
+
+
+def _describe_columns(columns: list[Column], scaling: Scaling) -> Iterator[str]:
+    treatment = (
+        "as they are" if not scaling.scale else "standardised" if scaling.centre else "scaled, not centred"
+    )
+    groups: dict[str, list[str]] = defaultdict(list)
+    for column in columns:
+        spelling = column.spelling
+        if column.kind == "text":
+            groups["Text, one-hot"].append(f"{column.name} ({column.width} levels)")
+        elif column.kind == "date":
+            order = f", {DATE_ORDERS[spelling.date_order]}" if spelling.date_order else ""
+            groups[f"Dates and times{order}, in seconds, {treatment}"].append(column.name)
+        else:
+            comma = " with a decimal comma" if spelling.decimal == "," else ""
+            name = f"{column.name} (in {spelling.unit})" if spelling.unit else column.name
+            groups[f"Numbers{comma}, {treatment}"].append(name)
+    return (f"{title}: {_listed(names)}." for title, names in groups.items())
+
+
+def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator[str]:
+    if scan.n_without_target:
+        yield f"Rows dropped for having no target: {scan.n_without_target:,}."
+    if scan.n_incomplete:
+        yield f"Rows dropped for having empty cells: {scan.n_incomplete:,}."
+    gaps = [f"{scan.features[index].name} ({scan.n_empty[index]:,})" for index in used if scan.n_empty[index]]
+    if gaps:
+        yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {_listed(gaps)}."
+
+
+def _warn(scan: Scan, used: list[ColumnReader]) -> None:
+    for name in scan.likely_ids():
+        warnings.warn(
+            f'Column "{name}" holds unique rising integers and looks like an ID, which can leak the target. '
+            f"If it is one, leave it out with --drop {shlex.quote(name)}.",
+            stacklevel=2,
+        )
+    for reader in (*used, *scan.targets):
+        if reader.levels.respelled:
+            first, second = map(quoted, reader.levels.respelled)
+            warnings.warn(
+                f'In column "{reader.name}", {first} and {second} count as one level.', stacklevel=2
+            )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - MOST_NAMES_IN_A_NOTE
+    return ", ".join(names[:MOST_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,0 +1,86 @@
+"""What a fit is given: encoded rows, and the encoding that made them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigkrr.data.encoding.base import Encoding
+from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import Examples, Sampling
+from bigkrr.data.rows import Rows
+from bigkrr.data.staging import Stage
+from bigkrr.data.tables.levels import UNSEEN, level_key
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Vector
+from bigkrr.runtime.budget import Budget
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    train: Examples
+    test: Examples | None
+    encoding: Encoding
+
+
+@dataclass(frozen=True)
+class Scaling:
+    centre: bool = True
+    scale: bool = True
+
+    def of(self, moments: Moments, names: Sequence[str] | None = None) -> tuple[Vector, Vector]:
+        """Each column's offset and scale."""
+        deviation = moments.deviation
+        if not (is_finite := np.isfinite(deviation)).all():
+            column = int(is_finite.argmin())
+            name = f'"{names[column]}"' if names else column
+            raise InputError(f"Column {name} holds numbers too large to square in float64. Rescale it.")
+        return (
+            moments.mean if self.centre else np.zeros_like(deviation),
+            np.where(deviation > 0, deviation, 1.0) if self.scale else np.ones_like(deviation),
+        )
+
+
+def order_levels(spellings: Sequence[str], counts: Vector) -> tuple[tuple[str, ...], Vector]:
+    """The levels that occur, sorted, and the new code for each old one. Numbers sort by value."""
+
+    def rank(code: int) -> tuple[float, str]:
+        key = level_key(spellings[code])
+        return float(key) if key.removeprefix("-").replace(".", "", 1).isdecimal() else np.inf, key
+
+    codes = sorted(np.flatnonzero(counts).tolist(), key=rank)
+    recode = np.full(len(spellings), float(UNSEEN))
+    recode[codes] = np.arange(len(codes))
+    return tuple(spellings[code] for code in codes), recode
+
+
+def count_codes(codes: Rows, n_levels: int) -> Vector:
+    counts = np.zeros(n_levels, np.intp)
+    for span in codes.spans():
+        counts += np.bincount(codes.read(span)[:, 0].astype(np.intp), minlength=n_levels)
+    return counts
+
+
+def order_labels(
+    train: Examples, test: Examples | None, spellings: Sequence[str], budget: Budget
+) -> tuple[Examples, Examples | None, tuple[str, ...]]:
+    """Renumber labels, coded in the order in which they were met, as the sorted labels of the training rows."""
+    labels, recode = order_levels(spellings, count_codes(train.y, len(spellings)))
+    if len(labels) < 2:
+        raise InputError(f'The target has only one label, "{labels[0]}", so there is nothing to learn.')
+
+    def recoded(examples: Examples) -> Examples:
+        stage = Stage(budget, "y")
+        for span in examples.y.spans():
+            stage.put(span.start, recode[examples.y.read(span)[:, 0].astype(np.intp)])
+        return replace(examples, y=stage.finish())
+
+    return recoded(train), test and recoded(test), labels
+
+
+def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling: Sampling) -> str:
+    n_test = len(test.X) if test else 0
+    note = f"Training rows: {len(train.X):,}"
+    if len(train.X) + n_test < n_rows:
+        note += f", drawn at random from {n_rows:,} (--max-rows {sampling.max_rows})"
+    return f"{note}. Held out: {n_test:,}." if test else f"{note}."

@@ -1,0 +1,1 @@
+"""Users' files: finding them, opening the arrays among them, and writing predictions."""

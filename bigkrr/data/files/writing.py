@@ -1,0 +1,131 @@
+"""Write a stream of predictions as CSV, Parquet, .npy or zarr."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv, parquet
+
+from bigkrr.data.rows import Rows
+from bigkrr.data.staging import Stage
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import spans
+from bigkrr.runtime.budget import Budget
+from bigkrr.storage.arrays import create_array
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import require_replaceable
+from bigkrr.storage.outputs import whole_output
+
+MARK: dict[str, Any] = {"format": "predictions", "version": 1}
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+ARRAY_SUFFIXES = (".npy", ".zarr")
+FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
+SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d([eE][+-]?\d+)?\s*$"
+
+
+def suffix_of(out: Folder) -> str:
+    return PurePosixPath(str(out)).suffix.lower()
+
+
+def require_new(out: Folder, overwrite: bool) -> None:
+    """Refuse, before any work, an output that exists or that could not be created."""
+    if not overwrite and out.exists():
+        raise InputError(f"{out} already exists. Choose another path, or replace it with --overwrite.")
+    if out.is_local and not (parent := next(p for p in out.path.parents if p.exists())).is_dir():
+        raise InputError(f"{out} cannot be created, because {parent} is not a folder.")
+
+
+def require_writable(out: Folder, overwrite: bool) -> None:
+    """Refuse a place to which predictions cannot go."""
+    if suffix_of(out) not in TABLE_SUFFIXES + ARRAY_SUFFIXES:
+        raise InputError(f"{out}: --out must end in one of {', '.join(TABLE_SUFFIXES + ARRAY_SUFFIXES)}.")
+    require_new(out, overwrite)
+    if suffix_of(out) == ".zarr":
+        require_replaceable(out, MARK["format"])
+    elif out.path.is_dir() if out.is_local else out.names():
+        raise InputError(f"{out} is a folder, so it is left as it is. Choose another path.")
+
+
+def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool, budget: Budget) -> None:
+    """Write all of at least one batch, or nothing. In an array, the one column of a vector has no axis."""
+    suffix = suffix_of(out)
+    if suffix in ARRAY_SUFFIXES:
+        rows = _gather(batches, is_vector, budget)  # An array's shape is written before its numbers.
+    else:
+        first = next(batches)
+        batches = chain([first], batches)
+    with whole_output(out) as draft:
+        if suffix == ".zarr":
+            _write_zarr(rows, draft)
+            return
+        with _create(draft) as file:
+            if suffix == ".npy":
+                _write_npy(rows, file)
+            elif suffix == ".parquet":
+                with parquet.ParquetWriter(file, first.schema) as writer:
+                    for batch in batches:
+                        writer.write_table(batch)
+            else:
+                _write_text(batches, file, "\t" if suffix == ".tsv" else ",")
+
+
+def as_inert_text(cells: pa.Array) -> pa.Array:
+    """An apostrophe before each cell that a spreadsheet would run as a formula."""
+    is_formula = pc.and_not(
+        pc.match_substring_regex(cells, FORMULA_START), pc.match_substring_regex(cells, SIGNED_NUMBER)
+    )
+    return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def _create(draft: Folder) -> Any:
+    if draft.is_local:
+        return open(draft.location, "wb")
+    filesystem, path = fsspec.url_to_fs(draft.location, **draft.options)
+    return filesystem.open(path, "wb")
+
+
+def _write_text(batches: Iterator[pa.Table], file: IO[bytes], delimiter: str) -> None:
+    for index, batch in enumerate(batches):
+        if index == 0:
+            names = as_inert_text(pa.array(batch.column_names)).to_pylist()
+            file.write(f"{delimiter.join(map(_quoted_if_needed, names))}\n".encode())
+        columns = [
+            as_inert_text(cells) if pa.types.is_string(cells.type) else cells for cells in batch.columns
+        ]
+        options = csv.WriteOptions(include_header=False, delimiter=delimiter)
+        csv.write_csv(pa.table(columns, batch.column_names), file, options)
+
+
+def _quoted_if_needed(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""')) if set(name) & set('",;\t\r\n') else name
+
+
+def _gather(batches: Iterator[pa.Table], is_vector: bool, budget: Budget) -> Rows:
+    stage = Stage(budget, "the predictions")
+    for order, batch in enumerate(batches):
+        block = np.column_stack([cells.to_numpy() for cells in batch.columns]).astype(np.float64)
+        stage.put(order, block[:, 0] if is_vector else block)
+    return stage.finish()
+
+
+def _shape(rows: Rows) -> tuple[int, ...]:
+    return rows.shape[:1] if rows.is_vector else rows.shape
+
+
+def _write_npy(rows: Rows, file: IO[bytes]) -> None:
+    header = {"descr": rows.dtype.str, "fortran_order": False, "shape": _shape(rows)}
+    np.lib.format.write_array_header_1_0(file, header)
+    for span in rows.spans():
+        file.write(rows.read(span).tobytes())
+
+
+def _write_zarr(rows: Rows, draft: Folder) -> None:
+    array = create_array(draft, _shape(rows), rows.dtype, mark=MARK)
+    for span in spans(len(rows), array.chunks[0]):
+        block = rows.read(span)
+        array[span] = block[:, 0] if rows.is_vector else block

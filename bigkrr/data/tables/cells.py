@@ -1,0 +1,237 @@
+"""One column's cells as floats: what kind they are, how they are spelled, and which one is wrong."""
+
+import json
+import shlex
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Literal, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigkrr.data.tables import dates, numbers
+from bigkrr.data.tables.levels import Levels, level_key
+from bigkrr.data.tables.limits import MAX_LEVELS
+from bigkrr.data.tables.spelling import Spelling
+from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Vector
+
+T = TypeVar("T")
+Kind = Literal["number", "date", "text", "nested"]
+
+PLAIN_FRACTION = r"^[+-]?(0?\.\d|\d+\.(\d\d?|\d{4,})$)"  # Cannot be thousands.
+
+
+class ColumnReader:
+    """Reads one column batch after batch. What the cells settle once holds for all later ones.
+
+    `learned` is the spelling at fit, which decides where this table does not.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        name: str,
+        kind: Kind | None = None,
+        levels: Levels | None = None,
+        learned: Spelling | None = None,
+        may_drop: bool = False,
+    ) -> None:
+        self.name, self.kind = name, kind
+        self.levels = levels or Levels(limit=MAX_LEVELS)
+        self._table, self._may_drop = table, may_drop
+        self._learned = learned or Spelling()
+        self.spelling = Spelling(table.options.decimal, self._learned.unit, table.options.date_order)
+        self._is_tidy = True
+        self._is_guessed = kind is None
+        self._excess_of_numbers = 0.0
+        self._first_text: tuple[str, str] | None = None
+
+    def read(self, batch: Batch) -> Vector:
+        """Numbers, seconds or level codes, with NaN for empty cells."""
+        cells = batch.cells[self.name]
+        if self.kind is None:
+            self.kind = self._guess(cells)
+        if self.kind in (None, "nested") or cells.null_count == len(cells):
+            return np.full(len(cells), np.nan)
+        if self.kind == "text":
+            text = as_text(cells)
+            if self._is_guessed:
+                self._watch_for_numbers(text, batch)
+            return self.levels.read(text)
+        if not pa.types.is_string(cells.type):
+            values = self._read_typed(cells, batch)
+        elif self.kind == "date":
+            values = self._read_dates(numbers.present(cells), batch)
+        else:
+            values = self._read_numbers(cells, batch)
+        if np.isinf(values).any():
+            raise self.bad_cell(batch, int(np.isinf(values).argmax()), ", which is infinite")
+        return values
+
+    def finish(self) -> None:
+        """Refuse a column that began as text but turned out to be mostly numbers."""
+        if self._first_text is not None and self._excess_of_numbers > 0:
+            raise self._error(*self._first_text, " among numbers")
+
+    def require_filled(self, values: Vector, batch: Batch, advice: str) -> None:
+        if (is_empty := np.isnan(values)).any():
+            place = batch.place(int(is_empty.argmax()))
+            raise InputError(f'{place}: column "{self.name}" is empty or NaN.\n{advice}')
+
+    def bad_cell(self, batch: Batch, row: int, fault: str, advice: str | None = None) -> InputError:
+        return self._error(batch.place(row), str(batch.cells[self.name][row].as_py()), fault, advice)
+
+    def _error(self, place: str, cell: str, fault: str, advice: str | None = None) -> InputError:
+        if advice is None:
+            advice = "Correct the cell."
+            if self._may_drop:
+                advice = f"Correct the cell, or leave the column out with --drop {shlex.quote(self.name)}."
+        return InputError(f'{place}: column "{self.name}" holds {quoted(cell)}{fault}.\n{advice}')
+
+    def _guess(self, cells: pa.Array, look_ahead: bool = True) -> Kind | None:
+        """The kind of most cells, or `None` while there are none."""
+        if not pa.types.is_string(cells.type):
+            return None if cells.null_count == len(cells) else _typed_kind(cells.type)
+        sample = sample_of(numbers.present(cells).drop_null())
+        if not len(sample):
+            if look_ahead and set(map(level_key, cells.drop_null().unique().to_pylist())) - numbers.NO_VALUE:
+                # "none" is a level among words, and an empty cell among numbers.
+                return self._ahead(lambda later: self._guess(later, look_ahead=False)) or "text"
+            return None
+        if numbers.read_plain(sample) is not None or 2 * max(numbers.count_numbers(sample).values()) > len(
+            sample
+        ):
+            return "number"
+        if any(
+            2 * np.isnan(dates.read_dates(sample, order)).sum() < len(sample) for order in dates.ORDERED_DAYS
+        ):
+            return "date"
+        if (unit := numbers.common_unit(sample)) and 2 * max(
+            numbers.count_numbers(sample, unit).values()
+        ) > len(sample):
+            self.spelling = replace(self.spelling, unit=unit)
+            return "number"
+        return "text"
+
+    def _read_typed(self, cells: pa.Array, batch: Batch) -> Vector:
+        kind = _typed_kind(cells.type)
+        if kind == self.kind == "date":
+            return dates.typed_seconds(cells)
+        if self.kind == "number" and (kind == "number" or pa.types.is_boolean(cells.type)):
+            if cells.type not in (pa.float32(), pa.float64()):
+                cells = cells.cast(pa.float64(), safe=False)
+            return cells.to_numpy(zero_copy_only=False)
+        row = pc.index(cells.is_valid(), True).as_py()
+        raise self.bad_cell(batch, row, f", of type {cells.type}, where a {self.kind} value is expected")
+
+    def _read_numbers(self, cells: pa.Array, batch: Batch) -> Vector:
+        if self.spelling.decimal is None and (numbers.holds(cells, ".") or numbers.holds(cells, ",")):
+            self.spelling = replace(
+                self.spelling, decimal=self._settle_decimal(numbers.present(cells), batch)
+            )
+        decimal, unit = self.spelling.decimal or ".", self.spelling.unit
+        if self._is_tidy and unit is None and (values := numbers.read_plain(cells, decimal)) is not None:
+            return values
+        self._is_tidy = False
+        text = numbers.present(cells)
+        if unit is None and (values := numbers.read_plain(text, decimal)) is not None:
+            return values
+        values = numbers.read_numbers(text, decimal, self._table.options.thousands, unit)
+        self._require_read(text, values, batch, f' among numbers in "{unit}"' if unit else " among numbers")
+        return values
+
+    def _settle_decimal(self, text: pa.Array, batch: Batch) -> str | None:
+        """The decimal mark, from this column, the others, the fit, or later rows, in that order."""
+        if not numbers.holds(text, ",") and pc.any(pc.match_substring_regex(text, PLAIN_FRACTION)).as_py():
+            return "."
+        unit = self.spelling.unit
+        if proven := numbers.proven_decimal(text, unit):
+            return proven
+        as_point, as_comma = (numbers.read_numbers(text, mark, unit=unit) for mark in ".,")
+        if not (differs := np.abs(as_point - as_comma) > 0).any():
+            return None
+        if proven := batch.decimal or self._learned.decimal:
+            return proven
+        # 1.250 beside 980 reads like thousands; beside 1.375 it does not.
+        has_hundreds = (np.abs(as_point[~differs]) >= 100).any()
+        if self._table.favours_point and not numbers.holds(text, ",") and not has_hundreds:
+            return "."
+        if proven := self._ahead(lambda later: numbers.proven_decimal(_present_text(later), unit)):
+            return proven
+        row = int(differs.argmax())
+        fault = f", which could be {as_point[row]:g} or {as_comma[row]:g}"
+        raise self.bad_cell(
+            batch, row, fault, 'Give --decimal "." for the first, or --decimal "," for the second.'
+        )
+
+    def _read_dates(self, text: pa.Array, batch: Batch) -> Vector:
+        if (values := dates.read_iso(text)) is not None:
+            return values
+        if self.spelling.date_order is None:
+            self.spelling = replace(self.spelling, date_order=self._settle_order(text, batch))
+        values = dates.read_dates(text, self.spelling.date_order or "dmy")
+        self._require_read(text, values, batch, " among dates")
+        return values
+
+    def _settle_order(self, text: pa.Array, batch: Batch) -> str | None:
+        if proven := dates.proven_order(text):
+            return proven
+        if not (differs := np.abs(dates.read_dates(text, "dmy") - dates.read_dates(text, "mdy")) > 0).any():
+            return None
+        proven = (
+            self._ahead(lambda later: dates.proven_order(_present_text(later))) or self._learned.date_order
+        )
+        if proven:
+            return proven
+        fault = ", and no date shows whether the day or the month comes first"
+        raise self.bad_cell(batch, int(differs.argmax()), fault, "Give --date-order dmy or --date-order mdy.")
+
+    def _require_read(self, text: pa.Array, values: Vector, batch: Batch, fault: str) -> None:
+        unread = np.isnan(values) & text.is_valid().to_numpy(zero_copy_only=False)
+        if unread.any():
+            raise self.bad_cell(batch, int(unread.argmax()), fault)
+
+    def _watch_for_numbers(self, text: pa.Array, batch: Batch) -> None:
+        sample = numbers.present(sample_of(text)).drop_null()
+        if len(sample):
+            excess = 2 * max(numbers.count_numbers(sample).values()) - len(sample)
+            self._excess_of_numbers += excess * max(len(text) / SAMPLE_CELLS, 1)
+        if self._first_text is None:
+            cells = numbers.present(text)
+            is_text = np.isnan(numbers.read_numbers(cells, ".")) & cells.is_valid().to_numpy(
+                zero_copy_only=False
+            )
+            if is_text.any():
+                self._first_text = batch.place(int(is_text.argmax())), cells[int(is_text.argmax())].as_py()
+
+    def _ahead(self, prove: Callable[[pa.Array], T | None]) -> T | None:
+        """What the first batch that proves anything proves. It costs a pass, so it is the last resort."""
+        with closing(self._table.batches([self.name])) as batches:
+            return next(filter(None, (prove(batch.cells[self.name]) for batch in batches)), None)
+
+
+def as_text(cells: pa.Array) -> pa.Array:
+    if _typed_kind(cells.type) != "nested" or pa.types.is_null(cells.type):
+        return cells.cast(pa.string())
+    return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
+
+
+def quoted(cell: str) -> str:
+    """A cell in a message: short, and with control characters made visible."""
+    return json.dumps(cell if len(cell) <= 60 else f"{cell[:60]}…", ensure_ascii=False)
+
+
+def _typed_kind(dtype: pa.DataType) -> Kind:
+    if pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype):
+        return "number"
+    if pa.types.is_temporal(dtype) and not pa.types.is_interval(dtype):
+        return "date"
+    return "text" if pa.types.is_boolean(dtype) or pa.types.is_string(dtype) else "nested"
+
+
+def _present_text(cells: pa.Array) -> pa.Array:
+    return numbers.present(as_text(cells))

@@ -1,0 +1,90 @@
+"""Dates and times as seconds since 1970. A time without a zone is taken as UTC."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bigkrr.linalg.arrays import Vector
+
+PARTS = (
+    r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<day>.*?)"
+    r"(?:(?:^|[T ,]+)(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?) ?"
+    r"(?:Z|UTC|GMT)?(?P<zone>[+-]\d\d(?::?\d\d)?)?)?$"
+)
+# Slashes, dashes and commas have become spaces by the time that these are tried.
+CLEAR_DAYS = (
+    "%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y", "%B %d %Y",
+    "%d%b%Y", "%Y %b %d", "%b %Y", "%B %Y",
+)  # fmt: skip
+ORDERED_DAYS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
+TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S%p", "%I:%M%p", "%I:%M:%S.%f%p")
+SECONDS_FROM_1900 = 2_208_988_800  # pandas puts a bare time on 1 January 1900.
+PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def typed_seconds(cells: pa.Array) -> Vector:
+    """The values of an Arrow date, time, timestamp or duration, with NaN for null."""
+    if pa.types.is_date(cells.type):
+        cells = cells.cast(pa.timestamp("ms"))
+    ticks = cells.view(pa.int32() if cells.type.bit_width == 32 else pa.int64())
+    return ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / PER_SECOND[cells.type.unit]
+
+
+def read_iso(text: pa.Array) -> Vector | None:
+    """The values, with NaN for null, if every cell is in ISO 8601."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            text.drop_null()[:1].cast(pa.timestamp("us", zone))  # Fails sooner than the whole would.
+            return typed_seconds(text.cast(pa.timestamp("us", zone)))
+    return None
+
+
+def read_dates(text: pa.Array, order: str) -> Vector:
+    """The values of trimmed cells, with NaN for each that is null or not a date in this order."""
+    parts = pc.extract_regex(pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]+", " "), PARTS)
+    day, time, zone = (pc.struct_field(parts, name) for name in ("day", "time", "zone"))
+    day = pc.replace_substring_regex(day, r"^(\d{4})[-/](\d\d)$", r"\1-\2-01")
+    day = pc.replace_substring_regex(day, r"^(\d\d?)[-/](\d\d?)[-/](\d+)$|^(\d+) \d+ \d+$", r"\1 \2 \3\4")
+    day = pc.replace_substring_regex(day, r"\.?[-/, ]+", " ")
+    days = _seconds(day, (*ORDERED_DAYS[order], *CLEAR_DAYS), 0)
+    times = _seconds(pc.replace_substring(time, " ", ""), TIMES, -SECONDS_FROM_1900) + SECONDS_FROM_1900
+    return days + times - _zone_seconds(zone)
+
+
+def proven_order(text: pa.Array) -> str | None:
+    """The order under which more of the cells are dates: 31/01/2024 proves one, and 01/02/2024 none."""
+    day_first, month_first = (
+        np.count_nonzero(~np.isnan(read_dates(text, order))) for order in ("dmy", "mdy")
+    )
+    return None if day_first == month_first else "dmy" if day_first > month_first else "mdy"
+
+
+def _seconds(text: pa.Array, formats: Iterable[str], when_empty: float) -> Vector:
+    """Read each distinct cell with the first format that fits it."""
+    coded = text.dictionary_encode()
+    cells = coded.dictionary.to_numpy(zero_copy_only=False)
+    seconds = np.where(cells == "", when_empty, np.nan)
+    # pandas would read "now" and "today" under any format.
+    has_digit = pc.match_substring_regex(coded.dictionary, r"\d").to_numpy(zero_copy_only=False)
+    for form in formats:
+        if (left := np.isnan(seconds) & has_digit).any():
+            moments = pd.to_datetime(cells[left], format=form, errors="coerce")
+            seconds[left] = typed_seconds(pa.array(moments, from_pandas=True))
+    return _spread(seconds, coded)
+
+
+def _zone_seconds(zones: pa.Array) -> Vector:
+    def seconds(zone: str) -> int:
+        digits = zone[1:].replace(":", "").ljust(4, "0")
+        return (-60 if zone.startswith("-") else 60) * (60 * int(digits[:2]) + int(digits[2:]))
+
+    coded = zones.dictionary_encode()
+    return _spread(np.array(list(map(seconds, coded.dictionary.to_pylist())), float), coded)
+
+
+def _spread(values: Vector, coded: pa.DictionaryArray) -> Vector:
+    return np.append(values, np.nan)[coded.indices.fill_null(-1).to_numpy()]

@@ -1,0 +1,114 @@
+"""Tables that are already in this process or on a cluster: pandas, Arrow and Dask frames, and arrays."""
+
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import dask
+import pandas as pd
+import pyarrow as pa
+from scipy import sparse
+
+from bigkrr.data.rows import Rows
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
+from bigkrr.linalg.arrays import spans
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.storage.folder import Folder
+
+BATCH_CELLS = 1_500_000
+MOST_BATCH_ROWS = 131_072
+
+
+def is_dask_frame(data: Any) -> bool:
+    return "dask.dataframe" in sys.modules and isinstance(data, sys.modules["dask.dataframe"].DataFrame)
+
+
+def is_frame(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame | pa.Table | pa.RecordBatch) or is_dask_frame(data)
+
+
+def batch_rows(n_columns: int) -> int:
+    return min(max(BATCH_CELLS // max(n_columns, 1), 1), MOST_BATCH_ROWS)
+
+
+def row_place(name: str, start: int, row: int) -> str:
+    return f"{name}, row {start + row + 1}"
+
+
+class FrameTable(Table):
+    """A pandas, Arrow or Dask frame, without its index."""
+
+    def __init__(self, frame: Any, options: ReadOptions | None = None, client: Any = None) -> None:
+        self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
+        super().__init__("the frame", frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
+        self.options = options or ReadOptions()
+        self._frame, self._client = frame, client
+
+    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
+        start = 0
+        for part in self._parts():
+            for span in spans(len(part), batch_rows(len(names))):
+                rows = part[span] if self._is_arrow else part.iloc[span]
+                cells = {
+                    name: as_array(
+                        rows.column(position) if self._is_arrow else _cells(rows.iloc[:, position])
+                    )
+                    for name, position in positions.items()
+                }
+                yield Batch(cells, len(rows), partial(row_place, self.name, start))
+                start += len(rows)
+
+    def _parts(self) -> Iterator[Any]:
+        if not is_dask_frame(self._frame):
+            yield self._frame
+        elif self._client is not None:
+            yield from (future.result() for future in self._futures)
+        else:
+            folder = self._spilled.path
+            yield from (
+                pd.read_pickle(folder / str(number)) for number in range(len(list(folder.glob("[0-9]*"))))
+            )
+
+    @cached_property
+    def _futures(self) -> list[Any]:
+        return self._client.compute(self._frame.to_delayed())
+
+    @cached_property
+    def _spilled(self) -> Scratch:
+        """All partitions, computed together and once: one by one, each would repeat any shuffle."""
+        scratch = Scratch()
+        parts = enumerate(self._frame.to_delayed())
+        writes = [dask.delayed(pd.to_pickle)(part, str(scratch.path / str(number))) for number, part in parts]
+        with Folder(scratch.path).explaining("write"):
+            dask.compute(*writes, scheduler="threads")
+        return scratch
+
+
+class ArrayTable(Table):
+    """A matrix whose columns are column0, column1, … or have the names given."""
+
+    def __init__(self, rows: Rows, names: Sequence[str] | None = None) -> None:
+        super().__init__(rows.name, names or [""] * rows.shape[1])
+        self._rows = rows
+
+    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        for span in spans(len(self._rows), batch_rows(self._rows.shape[1])):
+            block = self._rows.read(span)
+            block = block.toarray() if sparse.issparse(block) else block
+            cells = {name: pa.array(block[:, self.columns.positions[name]]) for name in names}
+            yield Batch(
+                cells, len(block), partial(row_place, self.name, span.start), span.stop / len(self._rows)
+            )
+
+
+def _cells(series: pd.Series) -> Any:
+    if isinstance(series.dtype, pd.SparseDtype):
+        series = series.sparse.to_dense()
+    if isinstance(series.dtype, pd.PeriodDtype):
+        series = series.dt.to_timestamp()
+    try:
+        return pa.array(series, from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # Objects of mixed types are read as a file's cells would be.
+        return pa.array(series.astype("string"), from_pandas=True)

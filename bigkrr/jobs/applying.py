@@ -1,0 +1,104 @@
+"""What is done with a saved model's predictions: they are written to a file, or scored."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bigkrr.data.encoding.from_arrays import label_codes
+from bigkrr.data.files.arrays import ArraySource
+from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
+from bigkrr.data.tables.cells import ColumnReader, as_text
+from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.table import Table
+from bigkrr.errors import InputError
+from bigkrr.jobs.inputs import locations_of
+from bigkrr.jobs.options import Settings
+from bigkrr.jobs.predictor import Predictor, open_predictor
+from bigkrr.jobs.scores import Scorer, Scores
+from bigkrr.linalg.arrays import Matrix
+from bigkrr.storage.folder import Folder, Location
+
+
+def predict_to_file(model: Location, data: Any, keep: Sequence[str], settings: Settings) -> int:
+    """Write one prediction for each row to the settings' `out`, and return how many."""
+    out = Folder(settings["out"], settings["storage_options"])
+    if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
+        raise InputError(f"{out} is the input. Choose another path for the predictions.")
+    require_writable(out, settings["overwrite"])
+    with open_predictor(model, settings) as predictor:
+        has_text = keep or predictor.target.decode(np.zeros(1)).dtype.kind == "U"
+        if has_text and suffix_of(out) in ARRAY_SUFFIXES:
+            raise InputError(
+                f"{out} can hold numbers, but not labels or --keep columns. Write .csv or .parquet."
+            )
+        source = predictor.open(data, keep)
+        if keep and not isinstance(source, Table):
+            raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
+        kept = source.columns.find_all(keep) if isinstance(source, Table) else []
+        with closing(_prediction_tables(predictor, source, kept)) as tables:
+            write_predictions(tables, out, predictor.is_vector, predictor.inputs.budget)
+        return predictor.n_rows
+
+
+def score_model(model: Location, data: Any, settings: Settings) -> Scores:
+    """The model's scores on those rows of `data` that have a target."""
+    with open_predictor(model, settings) as predictor:
+        wanted = settings["target"] or predictor.target.names
+        source = predictor.open(data, wanted)
+        if isinstance(source, Table) and settings["y"] is None:
+            pairs = _pairs_in_table(predictor, source, source.columns.find_all(wanted))
+        else:
+            pairs = _pairs_with_array(predictor, source)
+        scorer = Scorer(predictor.target)
+        for actual, predicted in pairs:
+            if (has_target := ~np.isnan(actual).any(axis=1)).any():
+                scorer.add(actual[has_target], predicted[has_target])
+        if not scorer.n_samples:
+            raise InputError(f"{source.name}: no row has a value for the target.")
+        return {**scorer.scores(), "n_without_target": predictor.n_rows - scorer.n_samples}
+
+
+def _prediction_tables(
+    predictor: Predictor, source: Table | ArraySource, kept: list[str]
+) -> Generator[pa.Table, None, None]:
+    names = [f"{name}_pred" for name in predictor.target.names]
+    if doubled := set(names) & set(kept):
+        raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
+    for predicted, batch in predictor.predict(source, kept):
+        copies = [as_text(batch.cells[name]) for name in kept] if batch else []
+        columns = predictor.target.decode(predicted).reshape(len(predicted), -1).T
+        yield pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
+
+
+def _pairs_in_table(predictor: Predictor, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:
+    """Blocks of actual values, with NaN where there is none, each beside its predictions."""
+    target = predictor.target
+    spellings = dict(enumerate(target.spellings))
+    readers = [
+        ColumnReader(
+            table, name, "text" if target.labels else "number", Levels(target.labels or ()), spellings.get(i)
+        )
+        for i, name in enumerate(names)
+    ]
+    for predicted, batch in predictor.predict(table, names):
+        assert batch is not None
+        yield np.column_stack([reader.read(batch) for reader in readers]), predicted
+
+
+def _pairs_with_array(predictor: Predictor, source: Table | ArraySource) -> Iterator[tuple[Matrix, Matrix]]:
+    y = predictor.inputs.targets_beside(
+        source if isinstance(source, ArraySource) else ArraySource(source.name, {})
+    )
+    if y is None:
+        raise InputError(f"{source.name} holds no y. Give a file of targets with --y.")
+    labels = predictor.target.labels
+    for predicted, _ in predictor.predict(source):
+        if predictor.n_rows > len(y):
+            raise InputError(f"{source.name} has more rows than the {len(y):,} of {y.name}.")
+        actual = y.read(slice(predictor.n_rows - len(predicted), predictor.n_rows))
+        yield actual if labels is None else label_codes(actual[:, 0], Levels(labels))[:, None], predicted
+    if predictor.n_rows < len(y):
+        raise InputError(f"{source.name} has {predictor.n_rows:,} rows, but {y.name} has {len(y):,}.")

@@ -1,0 +1,43 @@
+"""What every command needs while it runs: a cluster if one is asked for, and someone to tell."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from bigkrr.errors import FitInterrupted
+from bigkrr.jobs.inputs import Inputs
+from bigkrr.jobs.options import Settings
+from bigkrr.progress import Listener, Progress, Update, display, format_seconds
+from bigkrr.runtime.connect import open_client
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """A listener that stops the work once `seconds` have passed."""
+
+    seconds: float
+    began: float
+
+    def __call__(self, update: Update) -> None:
+        if time.monotonic() - self.began > self.seconds:
+            raise FitInterrupted(f"Stopped at --max-time {format_seconds(self.seconds)} ({update}).")
+
+
+@contextmanager
+def open_context(settings: Settings, listener: Listener | None = None) -> Iterator[tuple[Inputs, Listener]]:
+    """The job's inputs, which hold its client, and one listener that speaks to all of its listeners."""
+    listeners = [listener] if listener else []
+    if settings["max_time"]:
+        listeners.append(Deadline(settings["max_time"], time.monotonic()))
+
+    def tell(update: Update) -> None:
+        for each in listeners:
+            each(update)
+
+    with ExitStack() as stack:
+        cluster = {name: settings[name] for name in ("workers", "scheduler_file", "memory_limit")}
+        client = stack.enter_context(open_client(settings["scheduler"], **cluster))
+        if settings["progress"]:
+            listeners.insert(0, stack.enter_context(display()))
+        yield Inputs(settings, client, Progress(tell)), tell

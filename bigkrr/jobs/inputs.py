@@ -1,0 +1,144 @@
+"""Open what a job's `data` names, as a table or as arrays, and turn it into a training set."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.dataset import as_rows, stage_sources
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.encoding.from_arrays import learn_arrays
+from bigkrr.data.encoding.from_table import learn_table
+from bigkrr.data.encoding.sampling import Examples, Sampling
+from bigkrr.data.encoding.scanning import Roles
+from bigkrr.data.encoding.training import Scaling, TrainingSet
+from bigkrr.data.files.arrays import ArraySource, open_arrays
+from bigkrr.data.files.finding import find_files
+from bigkrr.data.rows import MemoryRows, Rows
+from bigkrr.data.staging import Stage
+from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_frame
+from bigkrr.data.tables.parquet import ParquetTable
+from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.tables.text import TextTable
+from bigkrr.errors import InputError, suggest
+from bigkrr.jobs.options import OPTIONS, Settings, in_groups
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+
+COLUMN_OPTIONS = ("features", "drop", "categorical")
+
+
+def locations_of(data: Any) -> list[Any] | None:
+    """The paths and URLs that `data` names, or `None` if it is the data itself."""
+    entries = list(data) if isinstance(data, list | tuple) else [data]
+    return entries if entries and all(isinstance(entry, str | os.PathLike) for entry in entries) else None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Opens data under one job's settings."""
+
+    settings: Settings
+    client: Any
+    progress: Progress
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
+
+    def open(self, data: Any, wanted: Collection[str] = (), name: str = "X") -> Table | ArraySource:
+        """`wanted` are names that a text file's header is expected to hold."""
+        options = ReadOptions(**{option: self.settings[option] for option in in_groups("reading")})
+        if is_frame(data):
+            return FrameTable(data, options, self.client)
+        if (locations := locations_of(data)) is None:
+            return ArraySource(name, {None: partial(self._rows, data, name)})
+        files = find_files(locations, self.settings["storage_options"])
+        if files[0].kind == "text":
+            return TextTable(files, wanted, options)
+        if files[0].kind == "parquet":
+            return ParquetTable(files, options, self.budget)
+        return open_arrays(files, self.budget)
+
+    def beside(self, source: ArraySource, given: Any, name: str) -> Rows:
+        """The targets or weights that go with an array: a member of its source, a file, or an array."""
+        if isinstance(given, str) and source.find(given):
+            return source.get(given)
+        other = self.open(given, name=name)
+        return self._numbers_of(other) if isinstance(other, Table) else other.get(name)
+
+    def targets_beside(self, source: ArraySource) -> Rows | None:
+        given, target = self.settings["y"], self.settings["target"]
+        if given is None and target and (len(target) > 1 or not source.find(target[0])):
+            raise InputError(
+                f'{source.name} holds no array named "{", ".join(target)}". {suggest(target[0], source.names)}'
+            )
+        if given is None:
+            given = source.find(target[0] if target else "y")
+        return None if given is None else self.beside(source, given, "y")
+
+    def training_set(self, data: Any, labels: bool | None, needs_target: bool = True) -> TrainingSet:
+        """`labels` says whether the target holds classes; `None` says so of a text column."""
+        settings = self.settings
+        is_precomputed = settings["kernel"] == "precomputed"
+        if is_precomputed and (settings["holdout"] or settings["max_rows"]):
+            raise InputError(
+                "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
+            )
+        scale = settings["standardize"] and not is_precomputed
+        # The chi-squared kernels are defined for non-negative values only.
+        scaling = Scaling(scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale)
+        sampling = Sampling(settings["holdout"], settings["max_rows"], settings["random_state"])
+        weight = settings["weight"]
+        roles = Roles(
+            **{option: settings[option] for option in ("target", *COLUMN_OPTIONS, "missing")},
+            weight=str(weight) if isinstance(weight, str | int) else None,
+            labels=labels,
+        )
+        source = self.open(data, roles.named)
+        if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
+            source = ArrayTable(source.get("X"))
+        if isinstance(source, ArraySource):
+            examples = self._examples(source, needs_target)
+            return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress)
+        if settings["y"] is not None or (weight is not None and roles.weight is None):
+            raise InputError(
+                f"{source.name} is a table, so its targets and weights must be columns of it, named with --target and --weight."
+            )
+        if needs_target and not roles.target:
+            raise InputError(
+                f"Name the column of {source.name} to predict with --target. {suggest('', source.columns.names)}"
+            )
+        return learn_table(source, roles, scaling, sampling, self.budget, self.progress)
+
+    def _examples(self, source: ArraySource, needs_target: bool) -> Examples:
+        for option in COLUMN_OPTIONS:
+            if self.settings[option]:
+                raise InputError(
+                    f"{OPTIONS[option].flag} names columns of a table, but {source.name} is an array."
+                )
+        X, y, weight = source.get("X"), self.targets_beside(source), self.settings["weight"]
+        if X.is_vector:
+            raise InputError(f"{X.name} has one dimension, but X needs two: (rows, features).")
+        if y is None and needs_target:
+            raise InputError(f"{source.name} holds no y. Give a file with --y, or a column with --target.")
+        return Examples(
+            X,
+            MemoryRows(np.zeros(len(X)), "y") if y is None else y,
+            None if weight is None else self.beside(source, weight, "sample_weight"),
+        )
+
+    def _rows(self, data: Any, name: str) -> Rows:
+        return as_rows(stage_sources({name: data}, self.budget, self.client, self.progress)[name], name)
+
+    def _numbers_of(self, table: Table) -> Rows:
+        reader = ValueReader(TableEncoding.plain(table.columns.names, Target(())), table)
+        stage = Stage(self.budget, table.name)
+        for order, batch in enumerate(table.batches(reader.names)):
+            values = reader.read(batch)
+            stage.put(order, values[:, 0] if values.shape[1] == 1 else values)
+        return stage.finish()

@@ -1,0 +1,104 @@
+"""From a user's table to a saved model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.files.writing import require_new
+from bigkrr.errors import InputError
+from bigkrr.estimators.ridge import KernelRidge
+from bigkrr.fitting.plan import Plan
+from bigkrr.jobs.context import open_context
+from bigkrr.jobs.options import Settings, in_groups, read_settings
+from bigkrr.jobs.scores import Scores, score_holdout
+from bigkrr.progress import Listener, Progress, logger
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import require_replaceable
+
+Announcer = Callable[[str], None]
+
+ESTIMATOR_OPTIONS = (
+    *(name for name in in_groups("model", "solving") if name not in ("intercept", "max_time")),
+    *("memory_limit", "disk_limit", "storage_options", "random_state"),
+)
+
+
+class Job:
+    """All that `bigkrr fit` does, for a Python program.
+
+    `data` is a path, folder, glob or URL, a list of those, a pandas, Arrow or Dask frame, or an array.
+    The other keys are the command's long flags, with underscores:
+
+        model = Job(data="sales.csv", target="price", holdout=0.2, out="model.zarr").run()
+
+    Each method takes a `listener` for progress updates, and `announce` for the lines that tell how the
+    columns were encoded; by default those go to the log.
+    """
+
+    def __init__(self, data: Any = None, **options: Any) -> None:
+        self.settings = read_settings(options)
+        if data is None:
+            raise InputError('A job needs "data": a path, a URL, a frame or an array.')
+        self.data = data
+        self.holdout_scores: Scores | None = None  # Of the latest run, if the job has a holdout.
+
+    def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> KernelRidge:
+        """Fit, save the model if the job has an `out`, and return it."""
+        out = self.settings["out"]
+        if out is not None:
+            self._require_free("model")
+        with self._prepared(listener, announce) as (estimator, data):
+            estimator.fit(data.train.X, data.train.y, data.train.weights)
+            estimator.encoding_ = data.encoding
+            estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
+            if out is not None:
+                estimator.save(out, storage_options=self.settings["storage_options"])
+            if data.test is not None:
+                self.holdout_scores = score_holdout(
+                    estimator.predict_encoded, data.train, data.test, data.encoding.target, Progress()
+                )
+        return estimator
+
+    def plan(self, listener: Listener | None = None, announce: Announcer | None = None) -> Plan:
+        """What `run` would do. It reads the data, and writes nothing that stays."""
+        with self._prepared(listener, announce) as (estimator, data):
+            return estimator.plan(data.train.X, data.train.y, data.train.weights)
+
+    def write_gram(self, listener: Listener | None = None, announce: Announcer | None = None) -> int:
+        """Write the kernel matrix of the encoded rows to `out`, and return its number of rows."""
+        if self.settings["out"] is None:
+            raise InputError("Say where to write the Gram matrix, with --out.")
+        self._require_free("gram-matrix")
+        with self._prepared(listener, announce, needs_target=False) as (estimator, data):
+            estimator.write_gram(data.train.X, self.settings["out"], overwrite=self.settings["overwrite"])
+            return len(data.train.X)
+
+    @contextmanager
+    def _prepared(
+        self, listener: Listener | None, announce: Announcer | None, needs_target: bool = True
+    ) -> Iterator[tuple[KernelRidge, TrainingSet]]:
+        estimator = make_estimator(self.settings)
+        estimator.check_parameters()
+        with open_context(self.settings, listener) as (inputs, tell):
+            data = inputs.training_set(
+                self.data, labels=False if needs_target else None, needs_target=needs_target
+            )
+            for note in data.encoding.notes:
+                (announce or logger.info)(note)
+            try:
+                yield estimator.set_params(client=inputs.client, progress=tell), data
+            finally:
+                # A cluster that was started for this job ends with it.
+                estimator.set_params(client=self.settings["scheduler"], progress=False)
+
+    def _require_free(self, format_name: str) -> None:
+        out = Folder(self.settings["out"], self.settings["storage_options"])
+        require_replaceable(out, format_name)
+        require_new(out, self.settings["overwrite"])
+
+
+def make_estimator(settings: Settings) -> KernelRidge:
+    return KernelRidge(
+        fit_intercept=settings["intercept"], **{name: settings[name] for name in ESTIMATOR_OPTIONS}
+    )

@@ -1,0 +1,205 @@
+"""The options of a job, stated once: `Job` takes them as keys, and the command line as flags.
+
+This module imports nothing numerical, so that `bigkrr fit --help` answers at once.
+"""
+
+import json
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from bigkrr.errors import InputError, suggest
+
+Group = Literal["columns", "reading", "rows", "model", "solving", "resources", "output"]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type of value. `convert` takes it as Python or as typed on a command line, or raises `ValueError`."""
+
+    expected: str
+    metavar: str
+    convert: Callable[[Any], Any]
+    repeats: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    group: Group
+    kind: Kind
+    help: str
+    default: Any = None
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def read(self, value: Any) -> Any:
+        try:
+            return self.default if value is None else self.kind.convert(value)
+        except (ValueError, TypeError):
+            shown = "" if self.name == "storage_options" else f", not {value!r}"  # Those may hold secrets.
+            raise InputError(f"{self.flag} must be {self.kind.expected}{shown}.") from None
+
+
+def _checked(value: Any, is_valid: object) -> Any:
+    if not is_valid:
+        raise ValueError(value)
+    return value
+
+
+def _number(value: Any) -> float:
+    return float(_checked(value, isinstance(value, str | Real) and not isinstance(value, bool)))
+
+
+def _whole(least: int) -> Kind:
+    def convert(value: Any) -> int:
+        whole = int(_checked(value, isinstance(value, str | Integral) and not isinstance(value, bool)))
+        return _checked(whole, whole >= least)
+
+    return Kind(f"a whole number of at least {least}", "N", convert)
+
+
+def _entries(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
+
+
+def _numbers(value: Any) -> float | list[float]:
+    parts = [part for one in _entries(value) for part in (one.split(",") if isinstance(one, str) else [one])]
+    return _number(parts[0]) if len(parts) == 1 else list(map(_number, _checked(parts, parts)))
+
+
+def _name(value: Any) -> str:
+    return str(_checked(value, isinstance(value, str | Integral) and not isinstance(value, bool)))
+
+
+def _path(value: Any) -> str:
+    return _checked(os.fspath(value), os.fspath(value))
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    value = json.loads(value) if isinstance(value, str) else value
+    return dict(_checked(value, isinstance(value, Mapping)))
+
+
+def _seconds(value: Any) -> float:
+    from dask.utils import parse_timedelta
+
+    try:
+        seconds = _number(parse_timedelta(value))
+    except (KeyError, IndexError):
+        raise ValueError(value) from None
+    return _checked(seconds, seconds > 0 and any(map(str.isdigit, str(value))))
+
+
+def _one_of(*choices: str) -> Kind:
+    expected = f"one of {', '.join(map(json.dumps, choices))}"
+    return Kind(expected, f"[{'|'.join(choices)}]", lambda value: choices[choices.index(str(value).lower())])
+
+
+def _passed_on(metavar: str) -> Kind:
+    """For a value that the estimator or Dask checks."""
+    return Kind("", metavar, lambda value: value)
+
+
+SWITCH = Kind("true or false", "", lambda value: _checked(value, isinstance(value, bool)))  # --x and --no-x
+FLAG = Kind(SWITCH.expected, "--", SWITCH.convert)  # Only --x
+TEXT = Kind("text", "TEXT", lambda value: _checked(value, isinstance(value, str)))
+PATH = Kind("a path or a URL", "PATH", _path)
+NUMBER = Kind("a number", "NUMBER", _number)
+NUMBERS = Kind("a number, or one for each target", "NUMBER", _numbers, repeats=True)
+NAMES = Kind(
+    "one or more column names", "COLUMN", lambda value: list(map(_name, _entries(value))), repeats=True
+)
+MAPPING = Kind('a JSON object such as {"key": 1}', "JSON", _mapping)
+GAMMA = Kind(
+    'a number or "median"', "NUMBER|median", lambda v: "median" if str(v).lower() == "median" else _numbers(v)
+)
+FRACTION = Kind(
+    "above 0 and below 1", "FRACTION", lambda value: _checked(_number(value), 0 < _number(value) < 1)
+)
+DURATION = Kind('seconds, or a time such as "10m" or "2h"', "TIME", _seconds)
+KERNEL = Kind("a kernel", "NAME", lambda value: value.lower() if isinstance(value, str) else value)
+SIZE = _passed_on("SIZE")
+
+# fmt: off
+OPTIONS = {option.name: option for option in (
+    Option("target", "columns", NAMES, "The column to predict. Repeat it for several.", ()),
+    Option("y", "columns", _passed_on("PATH"), "A file with the targets, where DATA is an array."),
+    Option("features", "columns", NAMES, "Use only these columns. Repeat it, or separate them with commas.", ()),
+    Option("drop", "columns", NAMES, "Leave these columns out.", ()),
+    Option("categorical", "columns", NAMES, "Take these columns as categories, even if they hold numbers.", ()),
+    Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, or for arrays a member or a file."),
+    Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
+    Option("standardize", "columns", SWITCH, "Give numeric columns mean 0 and variance 1.", True),
+
+    Option("delimiter", "reading", TEXT, 'The character between cells, or "tab" or "space".'),
+    Option("decimal", "reading", _one_of(".", ","), "The decimal mark."),
+    Option("thousands", "reading", TEXT, "The mark between thousands."),
+    Option("date_order", "reading", _one_of("dmy", "mdy", "ymd"), "How to read a date such as 01/02/03."),
+    Option("skip_rows", "reading", _whole(0), "Lines to skip above the header."),
+    Option("encoding", "reading", TEXT, "The text encoding, if it is not UTF-8."),
+    Option("no_header", "reading", FLAG, "The first row is data; the columns are column0, column1, ...", False),
+
+    Option("holdout", "rows", FRACTION, "Keep this part of the rows out of the fit, and score on it."),
+    Option("max_rows", "rows", _whole(1), "Fit on a random sample of at most so many rows."),
+    Option("random_state", "rows", _whole(0), "The seed of every random choice.", 0),
+
+    Option("alpha", "model", NUMBERS, "The ridge penalty. Repeat it for one per target.", 0.1),
+    Option("kernel", "model", KERNEL, "linear, poly, rbf, abel, laplacian, matern, sigmoid, cosine, chi2, "
+           "additive_chi2 or precomputed.", "rbf"),
+    Option("gamma", "model", GAMMA, "The kernel's scale; median takes it from the distances between rows.", "median"),
+    Option("degree", "model", NUMBER, "The polynomial's degree.", 3),
+    Option("coef0", "model", NUMBER, "The constant in the polynomial and sigmoid kernels.", 1),
+    Option("kernel_params", "model", MAPPING, 'Further kernel parameters, such as {"nu": 2.5}.'),
+    Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
+
+    Option("route", "solving", _one_of("auto", "primal", "dual"), "Solve for features or for rows.", "auto"),
+    Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "The dual route's solver.", "auto"),
+    Option("gram", "solving", _one_of("auto", "zarr", "recompute"), "Store the Gram tiles, or not.", "auto"),
+    Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps, not the answer.", "auto"),
+    Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6),
+    Option("max_iter", "solving", _whole(1), "The most iterations."),
+    Option("tile_size", "solving", _whole(1), "Rows in a Gram tile."),
+    Option("rank", "solving", _whole(0), "The preconditioner's rank."),
+    Option("workdir", "solving", PATH, "Keep tiles and checkpoints here, and resume from them."),
+    Option("max_time", "solving", DURATION, "Checkpoint and stop after this long, such as 90, 10m or 2h."),
+
+    Option("memory_limit", "resources", SIZE, "For each process, such as 2GB."),
+    Option("disk_limit", "resources", SIZE, "For each process, such as 50GB."),
+    Option("workers", "resources", _whole(1), "Start a local cluster of so many processes."),
+    Option("scheduler", "resources", _passed_on("ADDRESS"), "Join the Dask cluster at this address."),
+    Option("scheduler_file", "resources", PATH, "Join the Dask cluster that this file describes."),
+    Option("storage_options", "resources", MAPPING, "fsspec's options for every URL given."),
+    Option("progress", "resources", SWITCH, "Show progress on standard error.", False),
+
+    Option("out", "output", PATH, "Where to write the result."),
+    Option("overwrite", "output", FLAG, "Replace an earlier result at --out.", False),
+)}
+# fmt: on
+
+Settings = dict[str, Any]
+
+
+def read_settings(given: Mapping[str, Any]) -> Settings:
+    """A value for every option: those given, checked, and the defaults."""
+    values = dict(given)
+    if "client" in values:  # As the estimators call it.
+        values["scheduler"] = values.pop("client") or values.get("scheduler")
+    for name in given:
+        if (
+            (switch := OPTIONS.get(name.removeprefix("no_")))
+            and switch.kind is SWITCH
+            and name != switch.name
+        ):
+            values[switch.name] = not switch.read(values.pop(name))
+    for name in values.keys() - OPTIONS.keys():
+        raise InputError(f'A job has no option "{name}". {suggest(name, OPTIONS)}')
+    return {name: option.read(values.get(name)) for name, option in OPTIONS.items()}
+
+
+def in_groups(*groups: Group) -> list[str]:
+    return [name for name, option in OPTIONS.items() if option.group in groups]

@@ -1,0 +1,103 @@
+"""A saved model that is run over new data, a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.encoding.arrays import ArrayEncoding, require_width
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.files.arrays import ArraySource
+from bigkrr.data.rows import BLOCK_BYTES, Rows
+from bigkrr.data.tables.table import Batch, Table
+from bigkrr.errors import InputError
+from bigkrr.estimators.loading import load
+from bigkrr.jobs.context import open_context
+from bigkrr.jobs.inputs import Inputs
+from bigkrr.jobs.options import Settings
+from bigkrr.linalg.arrays import Matrix, spans
+from bigkrr.storage.folder import Location
+
+
+@contextmanager
+def open_predictor(path: Location, settings: Settings) -> Iterator["Predictor"]:
+    model = load(path, storage_options=settings["storage_options"])
+    with open_context(settings) as (inputs, _):
+        model.set_params(
+            client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
+        )
+        model.check_parameters()
+        yield Predictor(model, inputs)
+
+
+class Predictor:
+    """Takes a model with a table's encoding, an array's, or none, as when the library fitted it."""
+
+    def __init__(self, model: Any, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.n_rows = 0
+        self._model = model
+        self._encoding = model.encoding_
+        shape = model.predict_encoded(np.ones((1, model.n_features_in_))).shape
+        self.is_vector = len(shape) == 1
+        self.target = self._encoding.target if self._encoding else Target.unnamed(int(np.prod(shape)))
+        if isinstance(self._encoding, TableEncoding):
+            self._names = [column.name for column in self._encoding.columns]
+        else:
+            self._names = list(getattr(model, "feature_names_in_", ()))
+
+    def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
+        """`others` are columns that are wanted beside the features."""
+        return self.inputs.open(data, [*self._names, *others])
+
+    def predict(
+        self, source: Table | ArraySource, others: Sequence[str] = ()
+    ) -> Iterator[tuple[Matrix, Batch | None]]:
+        """Predictions in the order of the rows, each block beside its batch if the source is a table."""
+        blocks: Iterator[tuple[Matrix, Batch | None]]
+        if isinstance(source, Table):
+            blocks = self._of_table(source, others)
+        elif isinstance(self._encoding, TableEncoding):
+            blocks = self._of_table(self._encoding.as_table(source.get("X")), ())
+        else:
+            blocks = ((predicted, None) for predicted in self._of_rows(source.get("X")))
+        for predicted, batch in blocks:
+            self.n_rows += len(predicted)
+            yield predicted, batch
+        if not self.n_rows:
+            raise InputError(f"{source.name} is empty: it has no rows.")
+
+    def _of_rows(self, X: Rows) -> Iterator[Matrix]:
+        require_width(X, self._model.n_features_in_)
+        X = self._encoding.scaled(X) if self._encoding else X
+        for span in spans(
+            len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
+        ):
+            yield self._model.predict_encoded(X.read(span))
+            self.inputs.progress.report("predicting", span.stop / len(X))
+
+    def _of_table(self, table: Table, others: Sequence[str]) -> Iterator[tuple[Matrix, Batch]]:
+        encoding = self._encoding
+        if not isinstance(encoding, TableEncoding):
+            encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
+        reader = ValueReader(encoding, table)
+        with closing(table.batches(list(dict.fromkeys([*reader.names, *others])))) as batches:
+            for batch in batches:
+                values = reader.read(batch)
+                blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
+                if isinstance(self._encoding, ArrayEncoding):
+                    blocks = (self._encoding.apply(block) for block in blocks)
+                yield np.concatenate(list(map(self._model.predict_encoded, blocks))), batch
+                self.inputs.progress.report("predicting", batch.fraction)
+        reader.warn_of_unseen_levels()
+
+    def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
+        for names in (table.columns.names, [name for name in table.columns.names if name not in others]):
+            if len(names) == self._model.n_features_in_:
+                return names
+        raise InputError(
+            f"{table.name} has {len(table.columns.names)} columns, but the model was fitted on an array, "
+            f"and takes {self._model.n_features_in_} in the same order."
+        )

@@ -1,0 +1,85 @@
+"""Scores of predictions that are seen a block at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import Examples
+from bigkrr.data.encoding.training import count_codes
+from bigkrr.data.rows import Rows
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Block, Matrix, Vector, column_dots
+from bigkrr.progress import Progress
+
+Scores = dict[str, Any]
+
+
+class Scorer:
+    """RMSE, MAE and R² of numbers, or the accuracy of label codes. Every row counts the same."""
+
+    def __init__(self, target: Target) -> None:
+        self.n_samples = 0
+        self._target = target
+        self._actual = Moments(len(target.names))
+        self._squares, self._absolutes = np.zeros((2, len(target.names)))
+        self._right = 0
+
+    def add(self, actual: Matrix, predicted: Matrix) -> None:
+        actual = np.asarray(actual, np.float64)
+        predicted = np.asarray(predicted).reshape(len(predicted), -1)
+        if actual.shape[1] != predicted.shape[1]:
+            raise InputError(
+                f"The model predicts {predicted.shape[1]} target(s), but y has {actual.shape[1]}."
+            )
+        errors = actual - predicted
+        self.n_samples += len(actual)
+        self._actual.add(actual)
+        self._squares += column_dots(errors, errors)
+        self._absolutes += np.abs(errors).sum(axis=0)
+        self._right += int(np.count_nonzero(errors == 0))
+
+    def scores(self) -> Scores:
+        """Over all targets, and under "targets" for each if there are several."""
+        if self._target.labels is not None:
+            return {"n_samples": self.n_samples, "accuracy": self._right / self.n_samples}
+        names = self._target.names
+        each = (
+            {"targets": {name: self._of([index]) for index, name in enumerate(names)}}
+            if len(names) > 1
+            else {}
+        )
+        return {"n_samples": self.n_samples, **self._of(range(len(names))), **each}
+
+    def _of(self, targets: Sequence[int]) -> Scores:
+        squares, spread = self._squares[targets], self._actual.squares[targets]
+        return {
+            "rmse": float(np.sqrt(squares.mean() / self.n_samples)),
+            "mae": float(self._absolutes[targets].mean() / self.n_samples),
+            "r2": float(np.mean(1 - squares / spread)) if spread.all() else None,  # Undefined for a constant.
+        }
+
+
+def score_holdout(
+    predict: Callable[[Block], Matrix], train: Examples, test: Examples, target: Target, progress: Progress
+) -> Scores:
+    """The scores on held-out rows, and under "baseline" those of the training mean or commonest label."""
+    model, baseline = Scorer(target), Scorer(target)
+    constant = _best_constant(train.y, target)
+    for span in test.X.spans():
+        actual = test.y.read(span)
+        model.add(actual, predict(test.X.read(span)))
+        baseline.add(actual, np.broadcast_to(constant, actual.shape))
+        progress.report("scoring", span.stop / len(test.X))
+    return {**model.scores(), "baseline": baseline.scores()}
+
+
+def _best_constant(y: Rows, target: Target) -> Vector:
+    if target.labels is not None:
+        return np.array([count_codes(y, len(target.labels)).argmax()])
+    moments = Moments(y.shape[1])
+    for span in y.spans():
+        moments.add(y.read(span))
+    return moments.mean
