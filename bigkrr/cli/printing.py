@@ -39,7 +39,8 @@ def describe_report(report: Any) -> str:
     steps = f", {report.n_iter} iterations" if report.n_iter > 1 else ""
     resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
     return (
-        f"Fitted {report.n_samples:,} rows × {report.n_features:,} features in {format_seconds(report.seconds)}: "
+        f"Fitted {report.n_samples:,} rows × {report.n_features:,} features "
+        f"in {format_seconds(report.seconds)}: "
         f"{report.route} route, {report.solver}{steps}{resumed}, residual {report.residual:.1e}."
     )
 

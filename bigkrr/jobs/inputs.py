@@ -75,7 +75,8 @@ class Inputs:
         given, target = self.settings["y"], self.settings["target"]
         if given is None and target and (len(target) > 1 or not source.find(target[0])):
             raise InputError(
-                f'{source.name} holds no array named "{", ".join(target)}". {suggest(target[0], source.names)}'
+                f'{source.name} holds no array named "{", ".join(target)}". '
+                f"{suggest(target[0], source.names)}"
             )
         if given is None:
             given = source.find(target[0] if target else "y")
@@ -107,11 +108,13 @@ class Inputs:
             return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress)
         if settings["y"] is not None or (weight is not None and roles.weight is None):
             raise InputError(
-                f"{source.name} is a table, so its targets and weights must be columns of it, named with --target and --weight."
+                f"{source.name} is a table, so its targets and weights must be columns of it, "
+                "named with --target and --weight."
             )
         if needs_target and not roles.target:
             raise InputError(
-                f"Name the column of {source.name} to predict with --target. {suggest('', source.columns.names)}"
+                f"Name the column of {source.name} to predict with --target. "
+                f"{suggest('', source.columns.names)}"
             )
         return learn_table(source, roles, scaling, sampling, self.budget, self.progress)
 

@@ -94,8 +94,8 @@ class Job:
 
     def _require_free(self, format_name: str) -> None:
         out = Folder(self.settings["out"], self.settings["storage_options"])
-        require_replaceable(out, format_name)
         require_new(out, self.settings["overwrite"])
+        require_replaceable(out, format_name)
 
 
 def make_estimator(settings: Settings) -> KernelRidge:

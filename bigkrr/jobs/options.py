@@ -129,10 +129,10 @@ SIZE = _passed_on("SIZE")
 OPTIONS = {option.name: option for option in (
     Option("target", "columns", NAMES, "The column to predict. Repeat it for several.", ()),
     Option("y", "columns", _passed_on("PATH"), "A file with the targets, where DATA is an array."),
-    Option("features", "columns", NAMES, "Use only these columns. Repeat it, or separate them with commas.", ()),
+    Option("features", "columns", NAMES, "Use only these columns: repeat it, or list them with commas.", ()),
     Option("drop", "columns", NAMES, "Leave these columns out.", ()),
-    Option("categorical", "columns", NAMES, "Take these columns as categories, even if they hold numbers.", ()),
-    Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, or for arrays a member or a file."),
+    Option("categorical", "columns", NAMES, "Take these as categories, even if they hold numbers.", ()),
+    Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, an array member or a file."),
     Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
     Option("standardize", "columns", SWITCH, "Give numeric columns mean 0 and variance 1.", True),
 
@@ -142,7 +142,7 @@ OPTIONS = {option.name: option for option in (
     Option("date_order", "reading", _one_of("dmy", "mdy", "ymd"), "How to read a date such as 01/02/03."),
     Option("skip_rows", "reading", _whole(0), "Lines to skip above the header."),
     Option("encoding", "reading", TEXT, "The text encoding, if it is not UTF-8."),
-    Option("no_header", "reading", FLAG, "The first row is data; the columns are column0, column1, ...", False),
+    Option("no_header", "reading", FLAG, "The first row is data: name columns column0, column1, ...", False),
 
     Option("holdout", "rows", FRACTION, "Keep this part of the rows out of the fit, and score on it."),
     Option("max_rows", "rows", _whole(1), "Fit on a random sample of at most so many rows."),
@@ -151,16 +151,16 @@ OPTIONS = {option.name: option for option in (
     Option("alpha", "model", NUMBERS, "The ridge penalty. Repeat it for one per target.", 0.1),
     Option("kernel", "model", KERNEL, "linear, poly, rbf, abel, laplacian, matern, sigmoid, cosine, chi2, "
            "additive_chi2 or precomputed.", "rbf"),
-    Option("gamma", "model", GAMMA, "The kernel's scale; median takes it from the distances between rows.", "median"),
+    Option("gamma", "model", GAMMA, "The kernel's scale; median takes it from the data.", "median"),
     Option("degree", "model", NUMBER, "The polynomial's degree.", 3),
     Option("coef0", "model", NUMBER, "The constant in the polynomial and sigmoid kernels.", 1),
     Option("kernel_params", "model", MAPPING, 'Further kernel parameters, such as {"nu": 2.5}.'),
     Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
 
     Option("route", "solving", _one_of("auto", "primal", "dual"), "Solve for features or for rows.", "auto"),
-    Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "The dual route's solver.", "auto"),
+    Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
     Option("gram", "solving", _one_of("auto", "zarr", "recompute"), "Store the Gram tiles, or not.", "auto"),
-    Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps, not the answer.", "auto"),
+    Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps only.", "auto"),
     Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6),
     Option("max_iter", "solving", _whole(1), "The most iterations."),
     Option("tile_size", "solving", _whole(1), "Rows in a Gram tile."),

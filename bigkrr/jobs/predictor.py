@@ -40,9 +40,9 @@ class Predictor:
         self.n_rows = 0
         self._model = model
         self._encoding = model.encoding_
-        shape = model.predict_encoded(np.ones((1, model.n_features_in_))).shape
-        self.is_vector = len(shape) == 1
+        shape = np.shape(model.intercept_)
         self.target = self._encoding.target if self._encoding else Target.unnamed(int(np.prod(shape)))
+        self.is_vector = not shape or self.target.labels is not None
         if isinstance(self._encoding, TableEncoding):
             self._names = [column.name for column in self._encoding.columns]
         else:
@@ -50,7 +50,10 @@ class Predictor:
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """`others` are columns that are wanted beside the features."""
-        return self.inputs.open(data, [*self._names, *others])
+        source = self.inputs.open(data, [*self._names, *others])
+        if isinstance(source, ArraySource) and not source.names and isinstance(self._encoding, TableEncoding):
+            return self._encoding.as_table(source.get("X"))
+        return source
 
     def predict(
         self, source: Table | ArraySource, others: Sequence[str] = ()

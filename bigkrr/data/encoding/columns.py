@@ -1,5 +1,6 @@
 """The encoding of a table: named columns of numbers, dates and text become a matrix of features."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -123,6 +124,8 @@ class TableEncoding(Encoding):
         for names in (self.offered, [column.name for column in self.columns]):
             if tuple(shape[1:]) == (len(names),):
                 return names
+        if len(shape) == 2 and all(re.fullmatch(r"column\d+", name) for name in self.offered):
+            return [f"column{index}" for index in range(shape[1])]  # Laid out as at fit, with the target.
         raise InputError(
             f"{name} has shape {shape}, but the model takes {len(self.columns)} columns: "
             f"{', '.join(column.name for column in self.columns[:30])}. Give a table that names them."
@@ -154,8 +157,9 @@ class ValueReader:
         for reader in self._readers:
             if reader.levels.n_unseen:
                 warnings.warn(
-                    f'Column "{reader.name}" has {reader.levels.n_unseen:,} cell(s) with a level that was not '
-                    f"seen at fit, such as {quoted(reader.levels.unseen_example)}. They are encoded as zeros.",
+                    f'Column "{reader.name}" has {reader.levels.n_unseen:,} cell(s) with a level that was '
+                    f"not seen at fit, such as {quoted(reader.levels.unseen_example)}. "
+                    "They are encoded as zeros.",
                     stacklevel=2,
                 )
 

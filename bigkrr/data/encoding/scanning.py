@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,7 @@ class Scan:
             y = np.zeros((batch.n_rows, 1))
         self._check_kinds(batch, y)
         self._watch(values, y[:, : len(self.targets)], batch)
-        is_kept = ~np.isnan(y).any(axis=1)
+        is_kept: Any = ~np.isnan(y).any(axis=1)
         self.n_rows += batch.n_rows
         self.n_without_target += int(np.count_nonzero(~is_kept))
         if (is_empty := np.isnan(values)).any():
@@ -179,8 +180,8 @@ class Scan:
         last, above = self._last_row[is_filled], (self._sums - self._last_row)[is_filled]
         if 2 * np.isclose(last, above, rtol=1e-4, atol=0).sum() > max(len(last), 2):
             raise InputError(
-                f"{self._last_place}: the last row holds the totals of the rows above it, and would be fitted "
-                "as one more row. Delete it."
+                f"{self._last_place}: the last row holds the totals of the rows above it, and would be "
+                "fitted as one more row. Delete it."
             )
 
 

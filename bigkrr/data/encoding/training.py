@@ -64,7 +64,7 @@ def count_codes(codes: Rows, n_levels: int) -> Vector:
 def order_labels(
     train: Examples, test: Examples | None, spellings: Sequence[str], budget: Budget
 ) -> tuple[Examples, Examples | None, tuple[str, ...]]:
-    """Renumber labels, coded in the order in which they were met, as the sorted labels of the training rows."""
+    """Renumber labels, coded in the order of their first rows, as the sorted labels of the training rows."""
     labels, recode = order_levels(spellings, count_codes(train.y, len(spellings)))
     if len(labels) < 2:
         raise InputError(f'The target has only one label, "{labels[0]}", so there is nothing to learn.')

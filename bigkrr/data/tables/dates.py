@@ -17,8 +17,8 @@ PARTS = (
 )
 # Slashes, dashes and commas have become spaces by the time that these are tried.
 CLEAR_DAYS = (
-    "%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y", "%B %d %Y",
-    "%d%b%Y", "%Y %b %d", "%b %Y", "%B %Y",
+    "%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y",
+    "%B %d %Y", "%d%b%Y", "%Y %b %d", "%b %Y", "%B %Y",
 )  # fmt: skip
 ORDERED_DAYS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
 TIMES = ("%H:%M:%S", "%H:%M", "%H:%M:%S.%f", "%I:%M:%S%p", "%I:%M%p", "%I:%M:%S.%f%p")

@@ -21,7 +21,7 @@ from bigkrr.storage.folder import Folder
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 BUFFER_BYTES = 65_536
 OPEN_COLUMN_BYTES = 2_500_000  # A column that is being read holds its dictionary and a page.
-MEMORY_SHARE = 0.35
+MEMORY_SHARE = 0.2
 
 
 class ParquetTable(Table):

@@ -155,6 +155,7 @@ def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
+    pa.default_memory_pool().release_unused()  # What Arrow's allocator keeps would count against the fit.
 
 
 def as_array(cells: pa.Array | pa.ChunkedArray) -> pa.Array:

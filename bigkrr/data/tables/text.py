@@ -147,16 +147,17 @@ class _Text:
                 row = next(reader)
             except csv.Error as error:
                 raise InputError(
-                    f"{self.name}, line {line}: a quote is not closed where its cell ends, or a cell has more "
-                    f'than {csv.field_size_limit():,} characters ({error}). Write a quote inside a cell as "".'
+                    f"{self.name}, line {line}: a quote is not closed where its cell ends, or a cell has "
+                    f"more than {csv.field_size_limit():,} characters ({error}). "
+                    'Write a quote inside a cell as "".'
                 ) from None
             if not any(map(str.strip, row)):
                 continue
             if len(row) < least or any(map(str.strip, row[width:])):
                 raise InputError(
                     f"{self.name}, line {line}: the row has {len(row)} cell(s), but the table has {width} "
-                    f"columns separated by {layout.delimiter!r}. Correct or delete the line; or, if the table "
-                    "is misread, give --delimiter or --skip-rows."
+                    f"columns separated by {layout.delimiter!r}. Correct or delete the line; or, if the "
+                    "table is misread, give --delimiter or --skip-rows."
                 )
             rows.append(row[:width] + [""] * (width - len(row)))
             lines.append(line)
