@@ -204,7 +204,11 @@ class ScaledRows(Rows):
     def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
         super().__init__(rows.shape, np.float64, rows.name)
         self._rows, self._offset, self._scale = rows, offset, scale
-        self.is_sparse, self.chunk_rows, self.staged_bytes = rows.is_sparse, rows.chunk_rows, rows.staged_bytes
+        self.is_sparse, self.chunk_rows, self.staged_bytes = (
+            rows.is_sparse,
+            rows.chunk_rows,
+            rows.staged_bytes,
+        )
 
     @property
     def row_bytes(self) -> int:

@@ -30,4 +30,9 @@ def column_norms(A: Matrix) -> Vector:
 
 def ratio(numerator: Vector, denominator: Vector) -> Vector:
     """The quotient, and zero where the denominator is zero."""
-    return np.divide(numerator, denominator, out=np.zeros(np.shape(numerator)), where=denominator != 0)
+    return np.divide(
+        numerator,
+        denominator,
+        out=np.zeros(np.broadcast(numerator, denominator).shape),
+        where=denominator != 0,
+    )

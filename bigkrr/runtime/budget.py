@@ -50,7 +50,7 @@ class Budget:
     def free_memory(self) -> int:
         """What this process may still allocate. The limit covers the interpreter and all that it holds."""
         used = resident_bytes()
-        machine = int(MACHINE_SHARE * min(psutil.virtual_memory().available, _machine_limit() - used))
+        machine = int(MACHINE_SHARE * machine_memory())
         if self.memory_limit is None:
             return max(machine, LEAST_ROOM)
         if self.memory_limit - used >= LEAST_ROOM:
@@ -75,6 +75,11 @@ class Budget:
 
 def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
+
+
+def machine_memory() -> int:
+    """What the machine, or this process's cgroup, has free."""
+    return int(min(psutil.virtual_memory().available, _machine_limit() - resident_bytes()))
 
 
 @cache

@@ -54,6 +54,11 @@ class Folder:
     def path(self) -> Path:
         return Path(self.location)
 
+    @property
+    def nearest_directory(self) -> str:
+        """This local folder, or the nearest above it that exists: where to ask about its disk."""
+        return str(next(path for path in (self.path, *self.path.parents) if path.is_dir()))
+
     def exists(self) -> bool:
         with self.explaining("read"):
             filesystem, path = self._resolve()

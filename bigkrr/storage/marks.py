@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from bigkrr.errors import InputError
-from bigkrr.storage.folder import Folder
+from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder
 
 METADATA = "zarr.json"
 
@@ -37,9 +37,11 @@ def require_readable(folder: Folder, mark: dict[str, Any], newest: int) -> None:
 
 def require_replaceable(folder: Folder, format_name: str) -> None:
     """Refuse a place that holds anything other than our own output of this format."""
-    if not folder.exists() or (read_mark(folder) or {}).get("format") == format_name:
-        return
-    if folder.names() or (folder.is_local and not folder.path.is_dir()):
+    with folder.explaining("read"):
+        is_file = folder.is_local and folder.path.is_file()
+    # Listed first: another run may be marking the folder at this moment.
+    is_used = is_file or any(not name.endswith(PARTIAL_SUFFIX) for name in folder.names())
+    if is_used and (read_mark(folder) or {}).get("format") != format_name:
         raise InputError(
             f"{folder} exists and is not a bigkrr {format_name}, so it is left as it is. Choose another path."
         )

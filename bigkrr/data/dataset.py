@@ -1,0 +1,118 @@
+"""X, y and weights from any source, aligned and checked."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bigkrr.data.rows import EVERYTHING, MappedRows, MemoryRows, Rows, ZarrRows
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Matrix, Vector
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+
+MAX_TARGETS = 10_000
+NAMES = ("X", "y", "sample_weight")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    X: Rows
+    Y: Rows
+    weights: Rows | None = None
+
+    def __post_init__(self) -> None:
+        if self.X.is_vector:
+            raise InputError("X must have two dimensions. Reshape a single column with X.reshape(-1, 1).")
+        if 0 in self.X.shape or 0 in self.Y.shape:
+            raise InputError(f"The data is empty: X has shape {self.X.shape}, and y {self.Y.shape}.")
+        for other in (self.Y, self.weights):
+            if other is not None and len(other) != len(self.X):
+                raise InputError(f"X has {len(self.X):,} rows, but {other.name} has {len(other):,}.")
+        if self.weights is not None and not self.weights.is_vector:
+            raise InputError(f"sample_weight must have one dimension, but its shape is {self.weights.shape}.")
+        if self.Y.shape[1] > MAX_TARGETS:
+            raise InputError(f"y has {self.Y.shape[1]:,} targets, and the limit is {MAX_TARGETS:,}.")
+        if self.weights is not None:
+            _require_usable(self.weights)
+
+    def read_targets(self, span: slice = EVERYTHING) -> Matrix:
+        """(rows, n_targets), in float64."""
+        targets = self.Y.read(span)
+        return np.asarray(targets.toarray() if self.Y.is_sparse else targets, np.float64)
+
+    def read_weights(self, span: slice = EVERYTHING) -> Vector | None:
+        return None if self.weights is None else np.asarray(self.weights.read(span)[:, 0], np.float64)
+
+
+def make_dataset(X: Any, y: Any, weights: Any, budget: Budget, client: Any, progress: Progress) -> Dataset:
+    """Dask collections among the three are computed together, and once. Without y, the targets are zeros."""
+    sources = stage_sources(dict(zip(NAMES, (X, y, weights), strict=True)), budget, client, progress)
+    rows, weights = as_rows(sources["X"]), sources["sample_weight"]
+    targets = as_rows(np.broadcast_to(0.0, len(rows)) if y is None else sources["y"], "y")
+    if weights is not None and not isinstance(weights, Rows) and not is_lazy(weights):
+        weights = _as_numbers(weights, NAMES[2])
+        weights = np.full(len(rows), weights) if weights.ndim == 0 else weights
+    return Dataset(rows, targets, None if weights is None else as_rows(weights, NAMES[2]))
+
+
+def stage_sources(sources: dict[str, Any], budget: Budget, client: Any, progress: Progress) -> dict[str, Any]:
+    """The same sources, with `Rows` in place of each Dask collection."""
+    collections = {name: source for name, source in sources.items() if is_dask(source)}
+    if not collections:
+        return sources
+    from bigkrr.data.collections import stage_collections
+
+    return {**sources, **stage_collections(collections, budget, client, progress)}
+
+
+def as_rows(source: Any, name: str = "X") -> Rows:
+    """Anything but a Dask collection, without reading or copying it where that can be avoided."""
+    if isinstance(source, Rows):
+        return source
+    if is_zarr(source):
+        return ZarrRows(source, name)
+    if isinstance(source, np.memmap):
+        return MappedRows(source, name)
+    return MemoryRows(source if sparse.issparse(source) else _as_numbers(source, name), name)
+
+
+def is_dask(source: Any) -> bool:
+    return hasattr(source, "__dask_graph__") and hasattr(source, "to_delayed")
+
+
+def is_zarr(source: Any) -> bool:
+    return "zarr" in sys.modules and isinstance(source, getattr(sys.modules["zarr"], "Array", ()))
+
+
+def is_lazy(source: Any) -> bool:
+    """Whether converting the source to one array could exhaust the memory."""
+    return isinstance(source, Rows | np.memmap) or is_dask(source) or is_zarr(source)
+
+
+def _as_numbers(source: Any, name: str) -> Matrix:
+    if np.ma.is_masked(source):
+        raise InputError(f"{name} contains masked values. Remove or fill in such values.")
+    try:
+        array = np.asarray(source)
+        return array.astype(np.float64) if array.dtype.kind == "O" else array
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold numbers, with none missing: {error}") from None
+
+
+def _require_usable(weights: Rows) -> None:
+    largest = 0.0
+    for span in weights.spans():
+        block = weights.read(span)[:, 0]
+        if block.min() < 0:
+            row = block.argmin()
+            raise InputError(
+                f"sample_weight must not be negative, but is {block[row]:g} at row {span.start + row}."
+            )
+        largest = max(largest, block.max())
+    if largest == 0:
+        raise InputError(
+            "Sample weights must contain at least one non-zero number, but every weight is zero."
+        )

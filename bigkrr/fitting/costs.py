@@ -1,0 +1,187 @@
+"""How long an iterative solve takes, as a function of the preconditioner's rank."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bigkrr.fitting.plan import Problem, Rates, Spectrum
+from bigkrr.linalg.refinement import ROUGH_GAIN
+from bigkrr.preconditioners.cholesky import ROUGH_EPSILON, ROUGH_SHARE
+from bigkrr.runtime.base import Resources
+
+DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
+ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
+BLAS_EFFICIENCY = 0.75
+FIRST_PANEL = 128
+WIDEST_PANEL = 512
+INDEFINITE_ITERATIONS = 150
+
+
+def panel_width(rank: int) -> int:
+    """Wide panels cost hardly more iterations than single pivots do, and each is only two rounds."""
+    return min(max(FIRST_PANEL, rank // 2 // 64 * 64), WIDEST_PANEL)
+
+
+def rough_error(problem: Problem, spectrum: Spectrum) -> float:
+    """About the norm of K's float32 rounding errors, as a share of alpha."""
+    entry = max(spectrum.off_diagonal, spectrum.variances[0] / math.sqrt(problem.n_samples))
+    return 2 * ROUGH_EPSILON * problem.mean_weight * entry * math.sqrt(problem.n_samples) / problem.alpha
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds, for one choice of precision and of the share of tiles that is stored."""
+
+    problem: Problem
+    resources: Resources
+    rates: Rates
+    spectrum: Spectrum
+    tol: float
+    dtype: str
+    stored_share: float
+    factor_memory: int  # What each worker can hold of the factor; the rest is read from disk.
+
+    def total(self, rank: int, trace: float) -> float:
+        """The whole solve, with a factor of this rank that leaves this trace."""
+        return self.build + self.factor(rank) + self.iterations(rank, trace) * self.step(rank) + self.checks
+
+    def expected_trace(self, rank: int) -> float:
+        n = self.problem.n_samples
+        return self.problem.mean_weight * max(n - rank, 0) * self.spectrum.variance(rank)
+
+    def best_rank(self, most: int, start: int = 0, trace: Callable[[int], float] | None = None) -> int:
+        trace = trace or self.expected_trace
+        ranks = [start]
+        while ranks[-1] < most:
+            ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
+        return min(ranks, key=lambda rank: self.total(rank, trace(rank)))
+
+    def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:
+        """Whether some larger rank saves more than it costs, if the trace goes on falling as it just did."""
+        rank, trace = traces[-1]
+        if len(traces) < 3:
+            return (
+                rank == 0 or self.best_rank(most, rank, lambda r: min(self.expected_trace(r), trace)) > rank
+            )
+        earlier_rank, earlier_trace = traces[-2]
+        slope = math.log(max(trace, 1e-300) / max(earlier_trace, 1e-300)) / math.log(rank / earlier_rank)
+        return self.best_rank(most, rank, lambda r: trace * (r / rank) ** slope) > rank
+
+    def iterations(self, rank: int, trace: float) -> float:
+        """CG's bound, with the largest eigenvalue that is left taken as a few times trace / rank."""
+        if not self.problem.positive_definite:
+            return INDEFINITE_ITERATIONS
+        largest = min(4 * trace / (rank + 4), trace)
+        root = math.sqrt(1 + largest / self.problem.alpha) + 1e-9
+        return min(
+            1 + math.log(1 / self.tol) / math.log((root + 1) / (root - 1)), 2.0 * self.problem.n_samples
+        )
+
+    def step(self, rank: int) -> float:
+        return self.sweep + self.precondition(rank) + self.traffic
+
+    @property
+    def sweep(self) -> float:
+        return self.stored_share * self.stored_sweep + (1 - self.stored_share) * self.computed_sweep(
+            self.dtype
+        )
+
+    def computed_sweep(self, dtype: str) -> float:
+        further_columns = 4 * (self._columns - 1) / self.rates.flops[dtype]
+        return self._each_entry(self.rates.entry_seconds[dtype] + further_columns) + self._rereading
+
+    @property
+    def stored_sweep(self) -> float:
+        itemsize = 4 if self.dtype == "float32" else 8
+        seconds = self._each_entry(
+            itemsize / self.rates.read_bytes + 4 * self._columns / self.rates.flops[self.dtype]
+        )
+        return max(
+            seconds, self._entries * itemsize / self.resources.workers / DISK_BYTES * self.is_past_cache
+        )
+
+    @property
+    def is_past_cache(self) -> bool:
+        size = self.stored_share * self._entries * (4 if self.dtype == "float32" else 8)
+        return size > 0.8 * self.resources.page_cache * self.resources.workers
+
+    @property
+    def build(self) -> float:
+        itemsize = 4 if self.dtype == "float32" else 8
+        entry = self.rates.entry_seconds[self.dtype] + itemsize * (
+            1 / self.rates.write_bytes + 3 / self.rates.read_bytes
+        )
+        return self.stored_share * (self._each_entry(entry) + self._rereading)
+
+    @property
+    def checks(self) -> float:
+        """The float64 sweeps that recompute the residual."""
+        if self.dtype == "float64":
+            return self.sweep * (1 + self.stored_share)
+        gain = min(max(ROUGH_GAIN, rough_error(self.problem, self.spectrum)), 0.5)
+        return max(math.ceil(math.log(4 * self.tol) / math.log(gain)), 1) * self.computed_sweep("float64")
+
+    def factor(self, rank: int) -> float:
+        n, dtype = self.problem.n_samples, self.factor_dtype(rank)
+        flops = (2 * rank + 2 * panel_width(rank)) / (BLAS_EFFICIENCY * self.rates.flops[dtype])
+        entry = self.rates.entry_seconds[dtype] + 40 / self.rates.read_bytes + flops
+        on_driver = self.problem.n_systems * rank**3 / 3 / (BLAS_EFFICIENCY * self.rates.flops["float64"])
+        n_panels = math.ceil(rank / panel_width(rank // 2))
+        rounds = n_panels * (
+            3 * self.rates.round_seconds + self._reading + self._spilled(rank) / DISK_BYTES / 2
+        )
+        return n * rank * entry / self.resources.threads + on_driver + rounds
+
+    def precondition(self, rank: int) -> float:
+        dtype = self.factor_dtype(rank)
+        entry = (
+            4 if dtype == "float32" else 8
+        ) / self.rates.read_bytes + 2 * self._columns / self.rates.flops[dtype]
+        on_driver = 8 * rank**2 * self.problem.n_systems / self.rates.read_bytes
+        past_cache = max(self._spilled(rank) - self.resources.page_cache, 0) / DISK_BYTES
+        return 2 * (self.problem.n_samples * rank * entry / self.resources.threads + past_cache) + on_driver
+
+    def factor_dtype(self, rank: int) -> str:
+        """The type of most of its panels."""
+        is_rough = ROUGH_EPSILON * self.expected_trace(rank // 4) < ROUGH_SHARE * self.problem.alpha
+        return "float32" if is_rough and self.problem.is_builtin else "float64"
+
+    def factor_bytes(self, rank: int) -> int:
+        precise = rank if self.factor_dtype(rank) == "float64" else min(rank, FIRST_PANEL)
+        return 4 * self.problem.n_samples * (rank + precise)
+
+    @property
+    def traffic(self) -> float:
+        """One step's three rounds, with the vectors that pass the driver."""
+        vector = 8 * self.problem.n_samples * self._columns
+        passes = 4 / self.resources.bandwidth if self.resources.is_cluster else 0
+        return 3 * self.rates.round_seconds + vector * (passes + 60 / self.rates.read_bytes)
+
+    @property
+    def _columns(self) -> float:
+        """Columns with larger penalties drop out early."""
+        return max(self.problem.n_columns / (3 if self.problem.n_systems > 3 else 1), 1)
+
+    @property
+    def _entries(self) -> float:
+        return self.problem.n_samples**2 / 2
+
+    def _each_entry(self, seconds: float) -> float:
+        return self._entries * seconds / self.resources.threads
+
+    @property
+    def _reading(self) -> float:
+        """One pass over rows that are not in memory."""
+        problem = self.problem
+        return (
+            0
+            if problem.rows_in_memory
+            else problem.n_samples * problem.row_bytes / DISK_BYTES / self.resources.workers
+        )
+
+    @property
+    def _rereading(self) -> float:
+        return self._reading * (1 + self.problem.n_samples / 4096)
+
+    def _spilled(self, rank: int) -> float:
+        return max(self.factor_bytes(rank) / self.resources.workers - self.factor_memory, 0)

@@ -1,0 +1,95 @@
+"""The dual route's solvers. One holds a kernel's tiles and factor for any number of systems."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from bigkrr.data.blocks import RowBlocks
+from bigkrr.fitting.task import Task, keep_layout
+from bigkrr.gram.matrix import Gram
+from bigkrr.gram.tasks import Tiles
+from bigkrr.gram.tiling import Tiling
+from bigkrr.kernels.evaluator import Evaluator
+from bigkrr.linalg.arrays import Matrix
+from bigkrr.linalg.direct import solve_directly
+from bigkrr.linalg.system import DualSolution, RidgeSystem
+from bigkrr.runtime.base import unique_name
+from bigkrr.storage.workdir import Place
+
+
+class DualSolver(ABC):
+    """The attributes say what has happened so far."""
+
+    def __init__(self, task: Task, tiles: Tiles) -> None:
+        self.task, self.tiles = task, tiles
+        self.gram = Gram(task.session.runtime, tiles)
+        self.name = task.plan.solver
+        self.precision = task.plan.precision
+        self.rank = 0
+        self.resumed_from = 0
+        self.history: list[tuple[int, float]] = []
+
+    @abstractmethod
+    def solve(
+        self,
+        system: RidgeSystem,
+        start: Matrix | None = None,
+        tol: float | None = None,
+        checkpoint: bool = True,
+    ) -> DualSolution:
+        """Solve from the coefficients `start`. The caller judges the solution's `stop`."""
+
+    @abstractmethod
+    def multiply(self, V: Matrix) -> Matrix:
+        """K @ V, in float64."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class DirectSolver(DualSolver):
+    _dense: Matrix | None = None
+
+    def solve(
+        self,
+        system: RidgeSystem,
+        start: Matrix | None = None,
+        tol: float | None = None,
+        checkpoint: bool = True,
+    ) -> DualSolution:
+        session, K = self.task.session, self._matrix()
+        session.progress.report("factorising")
+        solution = solve_directly(K, system, tol or session.settings.tol, self.task.kernel.positive_definite)
+        self.history = [(1, float(solution.residual.max()))]
+        return solution
+
+    def multiply(self, V: Matrix) -> Matrix:
+        return self._matrix() @ V
+
+    def close(self) -> None:
+        self._dense = None
+
+    def _matrix(self) -> Matrix:
+        if self._dense is None:
+            self._dense = self.gram.dense()
+        return self._dense
+
+
+@contextmanager
+def open_tiles(task: Task) -> Iterator[Tiles]:
+    """Put the rows within the workers' reach, and say where their tiles are kept."""
+    plan, runtime = task.plan, task.session.runtime
+    name = unique_name("rows")
+    place = Place(unique_name("gram"))
+    if task.key is not None and (workdir := task.session.workdir) is not None:
+        keep_layout(workdir / task.key, plan)
+        place = Place(f"{task.key}/gram-{plan.tile_size}-{plan.tile_dtype}", workdir)
+    runtime.allow(plan.memory_allowance, plan.disk_allowance)
+    runtime.provide(name, RowBlocks(task.kernel_rows, plan.tile_size, plan.by_columns))
+    evaluator = Evaluator(task.kernel, np.dtype(plan.tile_dtype), plan.compiled)
+    try:
+        yield Tiles(name, Tiling(plan.n_samples, plan.tile_size), evaluator, place, plan.stored_tiles)
+    finally:
+        runtime.forget(name, place.name)

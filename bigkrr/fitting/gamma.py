@@ -1,0 +1,27 @@
+"""A kernel width from the data: one over the median distance between rows."""
+
+import numpy as np
+
+from bigkrr.data.rows import Rows
+from bigkrr.kernels import metrics
+from bigkrr.kernels.builtin import Abel, Matern
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.kernels.registry import NAMED
+
+SAMPLE_ROWS = 1000
+SAMPLE_BYTES = 32_000_000
+
+
+def median_gamma(X: Rows, kernel: str, seed: int) -> float:
+    """The distance is the one that this kernel's gamma multiplies; squared, for a kernel of dot products."""
+    size = min(len(X), SAMPLE_ROWS, max(SAMPLE_BYTES // X.row_bytes, 16))
+    sample = X.take(np.sort(np.random.default_rng(seed).choice(len(X), size, replace=False)))
+    kind = NAMED[kernel]
+    metric = kind().formula.metric
+    distances = metrics.measure(
+        Formula(Metric.SQUARED if metric == Metric.DOT else metric, Profile.POWER), sample, sample
+    )
+    distances = distances[distances > 0]  # Duplicate rows say nothing about scale.
+    if not len(distances):
+        return 1.0
+    return float(np.median(distances) ** (-0.5 if kind in (Abel, Matern) else -1))

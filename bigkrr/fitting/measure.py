@@ -1,0 +1,114 @@
+"""Measure, on a worker and a sample of the rows, what the planner needs to know. It takes tens of milliseconds."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy.linalg import lapack
+
+from bigkrr.data.rows import Rows
+from bigkrr.errors import InputError
+from bigkrr.fitting.plan import Rates, Spectrum
+from bigkrr.gram.matrix import NOT_FINITE
+from bigkrr.kernels.evaluator import Evaluator
+from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.registry import is_builtin
+from bigkrr.linalg.arrays import Block, Matrix
+from bigkrr.runtime.base import Call, Runtime
+from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.site import Site
+
+SAMPLE_ROWS = 1024
+SAMPLE_BYTES = 16_000_000
+TRIAL_ROWS = 32
+SAMPLE_SECONDS = 0.2  # A kernel written in Python gets a smaller sample.
+CLUSTER_ROUND_SECONDS = 0.04
+
+_machine_rates: Rates | None = None
+
+
+def measure(runtime: Runtime, evaluator: Evaluator, rows: Rows, seed: int) -> tuple[Rates, Spectrum]:
+    random = np.random.default_rng(seed)
+    size = min(len(rows), SAMPLE_ROWS, max(SAMPLE_BYTES // rows.row_bytes, TRIAL_ROWS))
+    sample = rows.take(random.choice(len(rows), size, replace=False))
+    return runtime.run("measure", lambda slots: [Call(slots[0], _measure, (evaluator, sample))])[0]
+
+
+def measure_machine(runtime: Runtime) -> Rates:
+    """The rates that do not depend on a kernel."""
+    return runtime.run("measure", lambda slots: [Call(slots[0], _machine, ())])[0]
+
+
+def _measure(site: Site, evaluator: Evaluator, sample: Block) -> tuple[Rates, Spectrum]:
+    with single_threaded_blas():
+        if not is_builtin(evaluator.kernel):
+            trial = sample[:TRIAL_ROWS]
+            seconds = _least_seconds(lambda: evaluator.tile(trial, trial))
+            sample = sample[: max(int(TRIAL_ROWS * (SAMPLE_SECONDS / seconds) ** 0.5), TRIAL_ROWS)]
+        size = sample.shape[0]
+        ones = np.ones((size, 1))
+        operands, twin = Operands(ones, ones.copy(), ones, ones.copy()), sample.copy()
+        entry_seconds = {
+            dtype: _least_seconds(partial(replace(evaluator, dtype=dtype).multiply, sample, twin, operands))
+            / size**2
+            for dtype in (("float64", "float32") if is_builtin(evaluator.kernel) else ("float64",))
+        }
+        entry_seconds.setdefault("float32", entry_seconds["float64"])
+        return replace(_machine(site), entry_seconds=entry_seconds), _spectrum(evaluator.tile(sample, sample))
+
+
+def _spectrum(K: Matrix) -> Spectrum:
+    """The rows are in random order, so each Cholesky pivot is one row's variance given the rows before it."""
+    if not np.isfinite(K).all():
+        raise InputError(NOT_FINITE)
+    size, diagonal = len(K), np.abs(np.diagonal(K))
+    off_diagonal = float(np.sqrt(max(np.vdot(K, K) - diagonal @ diagonal, 0) / max(size * (size - 1), 1)))
+    K.flat[:: size + 1] += 1e-12 * diagonal + 1e-300
+    factor, failed = lapack.dpotrf(K.T, lower=True, overwrite_a=True, clean=False)
+    ranks, variances = [0], [float(diagonal.mean())]
+    for rank in () if failed else (rank for rank in (size // 32, size // 8, size // 2) if rank):
+        # Every later row is a fresh one to the first `rank`.
+        variances.append(float(np.square(np.tril(factor[rank:, rank:])).sum(axis=1).mean()))
+        ranks.append(rank)
+    return Spectrum(tuple(ranks), tuple(variances), off_diagonal)
+
+
+def _machine(site: Site) -> Rates:
+    global _machine_rates
+    if _machine_rates is None:
+        flops = {}
+        with single_threaded_blas():
+            for dtype in ("float64", "float32"):
+                A = np.ones((320, 320), dtype)
+                flops[dtype] = 2 * len(A) ** 3 / _least_seconds(partial(np.matmul, A, A))
+        _machine_rates = Rates({}, flops)
+        if site.disk:
+            with suppress(OSError):
+                _machine_rates = replace(_machine_rates, write_bytes=_write_rate(site.scratch / "trial"))
+    return (
+        _machine_rates if site.home is None else replace(_machine_rates, round_seconds=CLUSTER_ROUND_SECONDS)
+    )
+
+
+def _write_rate(path: Path, size: int = 4_000_000) -> float:
+    content = bytes(size)
+
+    def write() -> None:
+        path.write_bytes(content)
+        path.unlink()
+
+    return size / _least_seconds(write)
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    """The first run may load or compile code, and another process may disturb any."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 4 and times[-1] < 0.01):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return max(min(times), 1e-9)

@@ -1,0 +1,78 @@
+"""The upper triangle of the Gram matrix as square tiles, ordered along a Z curve.
+
+A run of that curve touches few row blocks, so a worker needs only a small part of each vector.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+Stretch = tuple[float, float]  # A run of the curve, as shares of all the work.
+_Square = tuple[int, int, int]  # First row block, first column block, and side in blocks.
+
+WHOLE: Stretch = (0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    n_rows: int
+    size: int
+
+    @property
+    def n_blocks(self) -> int:
+        return -(-self.n_rows // self.size)
+
+    @property
+    def n_tiles(self) -> int:
+        return self.n_blocks * (self.n_blocks + 1) // 2
+
+    def span(self, block: int, count: int = 1) -> slice:
+        return slice(min(block * self.size, self.n_rows), min((block + count) * self.size, self.n_rows))
+
+    @staticmethod
+    def number(row: int, column: int) -> int:
+        return column * (column + 1) // 2 + row
+
+    def is_among(self, count: int, row: int, column: int) -> bool:
+        """Picks `count` tiles, spread so evenly that every worker has its share of them."""
+        return self.number(row, column) * count % self.n_tiles < count
+
+    def tiles(self, stretch: Stretch = WHOLE) -> Iterator[tuple[int, int]]:
+        """The (row block, column block) of each tile whose middle lies in the stretch."""
+        for row, column, _ in self._walk(stretch, to_tiles=True):
+            yield row, column
+
+    def blocks(self, stretch: Stretch) -> list[int]:
+        """The row blocks that those tiles touch, without visiting each tile."""
+        firsts = {(first, side) for *corner, side in self._walk(stretch, to_tiles=False) for first in corner}
+        return sorted(
+            {block for first, side in firsts for block in range(first, min(first + side, self.n_blocks))}
+        )
+
+    def _walk(self, stretch: Stretch, to_tiles: bool) -> Iterator[_Square]:
+        root = (0, 0, 1 << (self.n_blocks - 1).bit_length())
+        low, high = (round(share * self._work(root)) for share in stretch)
+        waiting = [(root, 0)]
+        while waiting:
+            square, start = waiting.pop()
+            row, column, side = square
+            work = self._work(square)
+            if work == 0 or start >= high or start + work <= low:
+                continue
+            if side == 1:
+                if low <= start + work // 2 < high:
+                    yield square
+            elif not to_tiles and low <= start and start + work <= high:
+                yield square
+            else:
+                half, end = side // 2, start + work
+                for down, across in ((half, half), (half, 0), (0, half), (0, 0)):
+                    quarter = (row + down, column + across, half)
+                    end -= self._work(quarter)
+                    waiting.append((quarter, end))
+
+    def _work(self, square: _Square) -> int:
+        """Entries of the full matrix that the square stands for."""
+        row, column, side = square
+        rows, columns = self.span(row, side), self.span(column, side)
+        area = (rows.stop - rows.start) * (columns.stop - columns.start)
+        return 0 if row > column else area if row == column else 2 * area

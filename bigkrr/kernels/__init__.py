@@ -1,0 +1,32 @@
+"""Kernels. Subclass `Kernel` for your own, and combine any with `+`, `*` and scaling."""
+
+from bigkrr.kernels.base import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.builtin import (
+    Abel,
+    AdditiveChi2,
+    Chi2,
+    Cosine,
+    Gaussian,
+    Laplacian,
+    Linear,
+    Matern,
+    Polynomial,
+    Sigmoid,
+)
+
+__all__ = [
+    "Abel",
+    "AdditiveChi2",
+    "Chi2",
+    "Cosine",
+    "Gaussian",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "Product",
+    "Scaled",
+    "Sigmoid",
+    "Sum",
+]

@@ -1,0 +1,194 @@
+"""The built-in kernels.
+
+`gamma` is one number, or one for each column; equal values give the same kernel as that one number.
+"""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bigkrr.errors import InputError
+from bigkrr.kernels import metrics
+from bigkrr.kernels.base import Kernel
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.linalg.arrays import Block, Matrix, Vector
+
+_MATERN_PROFILES = {0.5: Profile.MATERN_1, 1.5: Profile.MATERN_3, 2.5: Profile.MATERN_5}
+
+
+class Builtin(Kernel):
+    """A kernel that its formula describes in full, so that it can be compiled and saved."""
+
+    @property
+    @abstractmethod
+    def formula(self) -> Formula: ...
+
+    def __call__(self, X: Block, Z: Block) -> Matrix:
+        X, Z = (rows if hasattr(rows, "shape") else np.asarray(rows) for rows in (X, Z))
+        formula = self.formula
+        return formula.apply_profile(metrics.measure(formula, X, Z))
+
+    def diagonal(self, X: Block) -> Vector:
+        formula = self.formula
+        if formula.metric != Metric.DOT:
+            return formula.apply_profile(np.zeros(X.shape[0]))
+        squares = metrics.squared_lengths(formula, X)
+        return formula.apply_profile(np.sign(squares) if formula.unit_rows else squares)
+
+
+@dataclass(frozen=True)
+class _WithGamma(Builtin):
+    gamma: Any = 1.0
+
+    def __post_init__(self) -> None:
+        try:
+            gamma = np.asarray(self.gamma, float)
+        except (TypeError, ValueError):
+            gamma = np.array(np.nan)
+        if gamma.ndim > 1 or not gamma.size or not (np.isfinite(gamma) & (gamma >= 0)).all():
+            raise InputError(
+                f"gamma must be a non-negative number, or one for each column, not {self.gamma!r}."
+            )
+        object.__setattr__(self, "gamma", tuple(gamma.tolist()) if gamma.ndim else float(gamma))
+
+    def _formula(
+        self, metric: Metric, profile: Profile, power: int = 1, factor: float = 1, **rest: Any
+    ) -> Formula:
+        """The formula whose metric is multiplied by factor · gamma^power."""
+        if isinstance(self.gamma, float):
+            return Formula(metric, profile, factor * self.gamma**power, **rest)
+        metric_power = 2 if metric in (Metric.DOT, Metric.SQUARED) else 1
+        return Formula(
+            metric, profile, factor, column_scale=np.power(self.gamma, power / metric_power), **rest
+        )
+
+    def _keep_number(self, name: str, least: float = -math.inf) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Real) or not math.isfinite(value) or float(value) < least:
+            kind = "non-negative" if least == 0 else "finite"
+            raise InputError(f"{name} must be a {kind} number, not {value!r}.")
+        object.__setattr__(self, name, float(value))
+
+
+@dataclass(frozen=True)
+class Linear(Builtin):
+    """x·z"""
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(Metric.DOT, Profile.POWER)
+
+
+@dataclass(frozen=True)
+class Cosine(Builtin):
+    """x·z / (‖x‖ ‖z‖)"""
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(Metric.DOT, Profile.POWER, unit_rows=True)
+
+
+@dataclass(frozen=True)
+class Polynomial(_WithGamma):
+    """(γ x·z + coef0)^degree"""
+
+    degree: float = 3
+    coef0: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep_number("degree", least=0)
+        self._keep_number("coef0")
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.DOT, Profile.POWER, offset=self.coef0, degree=self.degree)
+
+    @property
+    def positive_definite(self) -> bool:
+        return self.coef0 >= 0 and self.degree % 1 == 0
+
+
+@dataclass(frozen=True)
+class Sigmoid(_WithGamma):
+    """tanh(γ x·z + coef0)"""
+
+    coef0: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep_number("coef0")
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.DOT, Profile.TANH, offset=self.coef0)
+
+    @property
+    def positive_definite(self) -> bool:
+        return False
+
+
+class Gaussian(_WithGamma):
+    """exp(−γ ‖x − z‖₂²)"""
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.SQUARED, Profile.DECAY)
+
+
+class Abel(_WithGamma):
+    """exp(−γ ‖x − z‖₂)"""
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.SQUARED, Profile.MATERN_1, power=2)
+
+
+class Laplacian(_WithGamma):
+    """exp(−γ ‖x − z‖₁)"""
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.ABSOLUTE, Profile.DECAY)
+
+
+@dataclass(frozen=True)
+class Matern(_WithGamma):
+    """The Matérn kernel of smoothness ν = 0.5, 1.5 or 2.5, with length scale 1/γ."""
+
+    nu: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep_number("nu")
+        if self.nu not in _MATERN_PROFILES:
+            raise InputError(f"The Matérn kernel's nu must be 0.5, 1.5 or 2.5, not {self.nu!r}.")
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.SQUARED, _MATERN_PROFILES[self.nu], power=2, factor=2 * self.nu)
+
+
+class Chi2(_WithGamma):
+    """exp(−γ Σ (x − z)² / (x + z))"""
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.CHI2, Profile.DECAY)
+
+
+@dataclass(frozen=True)
+class AdditiveChi2(Builtin):
+    """−Σ (x − z)² / (x + z)"""
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(Metric.CHI2, Profile.POWER, scale=-1)
+
+    @property
+    def positive_definite(self) -> bool:
+        return False

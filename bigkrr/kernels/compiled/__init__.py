@@ -1,0 +1,1 @@
+"""The fused tile loops. Importing `loops` loads numba, which takes a second: do it late."""

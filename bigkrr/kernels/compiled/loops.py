@@ -1,0 +1,225 @@
+"""Whole tiles, strip by strip: pack the rows, then measure, shape and multiply while a strip is in cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from bigkrr.kernels.compiled.simd import REGISTER_BYTES
+from bigkrr.kernels.compiled.strips import (
+    GROUP_REGISTERS,
+    LOG2_E,
+    STRIP_ROWS,
+    measure_strip,
+    multiply_strip,
+    profile_strip,
+)
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.kernels.operands import Operands
+from bigkrr.linalg.arrays import Matrix
+
+GRAIN = 64  # Columns are padded to a multiple of this, which every vector width divides.
+PANEL_ROW_BYTES = 2048  # The width of a strip.
+PANEL_BYTES = 400_000  # The packed columns of one panel stay in the L2 cache.
+DIFFERENCE_COLUMNS = 32  # Past this, a Gaussian goes through dot products where they keep their digits.
+SAFE_EXPONENT = 500.0  # The largest γ‖x‖² for that: an entry's relative error is about ε times it.
+
+
+def tile(formula: Formula, X: Matrix, Z: Matrix, dtype: Any) -> Matrix:
+    out = np.empty((len(X), len(Z)), dtype)
+    _fill(*_prepare(formula, X, Z, dtype), out)
+    return out
+
+
+def multiply(formula: Formula, X: Matrix, Z: Matrix, dtype: Any, operands: Operands, symmetric: bool) -> None:
+    """Apply the tile to the operands. A `symmetric` tile has X = Z, and only its upper half is computed."""
+    if symmetric:
+        operands = Operands(operands.right, operands.row_sums, operands.right, operands.row_sums)
+    prepared = _prepare(formula, X, Z, dtype)
+    packed = _PackedOperands(operands, dtype, panel=prepared[-1].shape[1])
+    _multiply(*prepared, *packed.arrays, packed.two_sided, symmetric)
+    packed.add_to(operands)
+
+
+def multiply_stored(stored: Matrix, operands: Operands) -> None:
+    panel = PANEL_ROW_BYTES // stored.itemsize
+    packed = _PackedOperands(operands, stored.dtype, panel)
+    width = _round_up(len(operands.right), GRAIN)
+    _multiply_stored(_read_only(stored), width, *packed.arrays, packed.two_sided)
+    packed.add_to(operands)
+
+
+def _prepare(formula: Formula, X: Matrix, Z: Matrix, dtype: Any) -> tuple[Any, ...]:
+    """The leading arguments of `_fill` and `_multiply`."""
+    n_columns, itemsize = X.shape[1], np.dtype(dtype).itemsize
+    metric, scale = formula.metric, formula.scale
+    group = GROUP_REGISTERS * REGISTER_BYTES // itemsize
+    by_dots = metric == Metric.SQUARED and formula.profile == Profile.DECAY and n_columns > DIFFERENCE_COLUMNS
+    # Distances do not change under a shift, and rounding to float32 or a dot product would lose them far out.
+    shifts = metric in (Metric.SQUARED, Metric.ABSOLUTE) and (by_dots or itemsize == 4)
+    centre = Z[:: 1 + len(Z) // 32].mean(axis=0, dtype=np.float64) if shifts else np.zeros(n_columns)
+    rows = _packed(X, centre, STRIP_ROWS, STRIP_ROWS, dtype, spare=2 * by_dots)
+    groups = _packed(Z, centre, group, GRAIN, dtype, spare=2 * by_dots)
+    if by_dots:
+        row_squares, column_squares = (np.einsum("gpl,gpl->gl", part, part) for part in (rows, groups))
+        if scale * max(row_squares.max(), column_squares.max()) > SAFE_EXPONENT:
+            rows = _packed(X, np.zeros(n_columns) if itemsize == 8 else centre, STRIP_ROWS, STRIP_ROWS, dtype)
+            groups = _packed(Z, np.zeros(n_columns) if itemsize == 8 else centre, group, GRAIN, dtype)
+        else:  # (x, ‖x‖², −½)·(z, −½, ‖z‖²) = −½‖x − z‖²
+            rows[:, -2], rows[:, -1], groups[:, -2], groups[:, -1] = row_squares, -0.5, -0.5, column_squares
+            metric, scale = Metric.DOT, -2 * scale
+    if formula.profile == Profile.DECAY:
+        scale *= -LOG2_E
+    panel = min(PANEL_ROW_BYTES, PANEL_BYTES // n_columns) // itemsize // GRAIN * GRAIN
+    strip = _aligned_zeros((STRIP_ROWS, max(panel, GRAIN)), dtype)
+    constants = np.array([scale, formula.offset], dtype)
+    return int(metric), int(formula.profile), constants, int(formula.degree), rows, groups, strip
+
+
+class _PackedOperands:
+    """Operands cut as the loops walk them: by strip down the tile, and by panel across it."""
+
+    def __init__(self, operands: Operands, dtype: Any, panel: int) -> None:
+        n_rows, n_targets = operands.row_sums.shape
+        origin = np.zeros(n_targets)
+        right = _packed(operands.right, origin, panel, panel, dtype)
+        self._row_sums = _aligned_zeros((-(-n_rows // STRIP_ROWS), n_targets, STRIP_ROWS), np.float64)
+        self._column_sums = _aligned_zeros(right.shape, dtype)
+        self.two_sided = operands.left is not None
+        left = operands.row_sums if operands.left is None else operands.left
+        self.arrays = (
+            right,
+            self._row_sums,
+            _packed(left, origin, STRIP_ROWS, STRIP_ROWS, dtype),
+            self._column_sums,
+        )
+
+    def add_to(self, operands: Operands) -> None:
+        _add_unpacked(self._row_sums, operands.row_sums)
+        if operands.column_sums is not None:
+            _add_unpacked(self._column_sums, operands.column_sums)
+
+
+def _packed(X: Matrix, centre: Matrix, lanes: int, multiple: int, dtype: Any, spare: int = 0) -> Matrix:
+    """X − centre as (n_groups, p + spare, lanes): neighbouring rows side by side, padded with zeros."""
+    packed = _aligned_zeros((_round_up(len(X), multiple) // lanes, X.shape[1] + spare, lanes), dtype)
+    _pack(_read_only(X), centre, packed)
+    return packed
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Matrix:
+    """Zeros on a cache line's edge: a vector that straddles two lines loads at half the speed."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
+
+
+def _read_only(array: Matrix) -> Matrix:
+    """numba compiles again for each layout and writability; this leaves one."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def _round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+def _compiled(function: Callable[..., None]) -> Any:
+    try:
+        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # No cache folder is writable.
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+@_compiled
+def _pack(X: Matrix, centre: Matrix, packed: Matrix) -> None:
+    lanes = packed.shape[2]
+    for group in range(packed.shape[0]):
+        for lane in range(min(lanes, X.shape[0] - group * lanes)):
+            for column in range(X.shape[1]):
+                packed[group, column, lane] = X[group * lanes + lane, column] - centre[column]
+
+
+@_compiled
+def _add_unpacked(packed: Matrix, out: Matrix) -> None:
+    lanes = packed.shape[2]
+    for group in range(packed.shape[0]):
+        for lane in range(min(lanes, out.shape[0] - group * lanes)):
+            for column in range(out.shape[1]):
+                out[group * lanes + lane, column] += packed[group, column, lane]
+
+
+@_compiled
+def _fill(
+    metric: int,
+    profile: int,
+    constants: Matrix,
+    degree: int,
+    rows: Matrix,
+    groups: Matrix,
+    strip: Matrix,
+    out: Matrix,
+) -> None:
+    lanes, panel = groups.shape[2], strip.shape[1]
+    for start in range(0, out.shape[1], panel):
+        columns = groups[start // lanes : (start + panel) // lanes]
+        width = min(panel, out.shape[1] - start)
+        for index in range(len(rows)):
+            measure_strip((metric, rows[index], columns, strip))
+            profile_strip((profile, constants, degree, strip, len(columns) * lanes))
+            for row in range(min(STRIP_ROWS, out.shape[0] - index * STRIP_ROWS)):
+                source, target = strip[row], out[index * STRIP_ROWS + row, start:]
+                for column in range(width):
+                    target[column] = source[column]
+
+
+@_compiled
+def _multiply(
+    metric: int,
+    profile: int,
+    constants: Matrix,
+    degree: int,
+    rows: Matrix,
+    groups: Matrix,
+    strip: Matrix,
+    right: Matrix,
+    row_sums: Matrix,
+    left: Matrix,
+    column_sums: Matrix,
+    two_sided: bool,
+    symmetric: bool,
+) -> None:
+    lanes, panel = groups.shape[2], strip.shape[1]
+    for part in range(len(right)):
+        start = part * panel
+        columns = groups[start // lanes : (start + panel) // lanes]
+        width = len(columns) * lanes
+        across, down = right[part], column_sums[part]
+        for index in range(min(len(rows), (start + panel) // STRIP_ROWS) if symmetric else len(rows)):
+            both_sides = index * STRIP_ROWS < start if symmetric else two_sided
+            measure_strip((metric, rows[index], columns, strip))
+            profile_strip((profile, constants, degree, strip, width))
+            multiply_strip((both_sides, strip, 0, width, across, row_sums[index], left[index], down))
+
+
+@_compiled
+def _multiply_stored(
+    stored: Matrix,
+    width: int,
+    right: Matrix,
+    row_sums: Matrix,
+    left: Matrix,
+    column_sums: Matrix,
+    two_sided: bool,
+) -> None:
+    panel = right.shape[2]
+    for index in range(len(row_sums)):
+        strip = stored[index * STRIP_ROWS : (index + 1) * STRIP_ROWS]
+        sums, weights = row_sums[index], left[index]
+        for part in range(len(right)):
+            start = part * panel
+            columns = min(panel, width - start)
+            multiply_strip((two_sided, strip, start, columns, right[part], sums, weights, column_sums[part]))

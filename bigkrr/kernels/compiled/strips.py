@@ -1,0 +1,146 @@
+"""The three innermost loops. Each works on a strip of a tile, a few rows high, that stays in the L1 cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bigkrr.kernels.compiled.simd import REGISTERS, Array, Code, Lanes, Variable, emitted, lane_sums
+from bigkrr.kernels.formula import Metric, Profile
+
+STRIP_ROWS = REGISTERS // 4  # Times two registers a row: half of the registers hold sums.
+GROUP_REGISTERS = 2
+PROFILE_REGISTERS = 4  # Independent chains, to hide the latency of the polynomial.
+
+LOG2_E = math.log2(math.e)
+
+
+def _power_of_two_coefficients(degree: int) -> list[float]:
+    """2^r on [−½, ½], highest power first, and exactly 1 at 0."""
+
+    def slope(r: Any) -> Any:
+        return np.expm1(r * np.log(np.longdouble(2))) / r
+
+    # Chebyshev interpolation, polished by one step in extended precision.
+    nodes = np.cos(np.pi * (np.arange(degree) + 0.5) / degree).astype(np.longdouble) / 2
+    powers = np.vander(nodes, degree)
+    coefficients = np.zeros(degree, np.longdouble)
+    for _ in range(2):
+        coefficients += np.linalg.solve(
+            powers.astype(float), (slope(nodes) - powers @ coefficients).astype(float)
+        )
+    return [*map(float, coefficients), 1.0]
+
+
+def _exp2(x: Lanes) -> Lanes:
+    """2^x to a few units in the last place, for x not far above 0."""
+    # The floor keeps later products out of the slow denormal range.
+    degree, floor, rounder = (10, -900.0, 1.5 * 2**52) if x.is_double else (5, -80.0, 1.5 * 2**23)
+    x = x.at_least(floor)
+    whole = x + rounder
+    fraction = x - (whole - rounder)
+    first, *others = _power_of_two_coefficients(degree)
+    power = x.like(first)
+    for coefficient in others:
+        power = power.times_plus(fraction, coefficient)
+    return power.times_power_of_two(whole)
+
+
+def _matern(polynomial: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
+    def profile(s: Lanes) -> Lanes:
+        r = s.at_most(1e6).sqrt()
+        return polynomial(r) * _exp2(r * -LOG2_E)
+
+    return profile
+
+
+def _tanh(s: Lanes) -> Lanes:
+    growth = _exp2((s * (2 * LOG2_E)).at_most(80.0))
+    return (growth - 1) / (growth + 1)
+
+
+def _chi2_term(total: Lanes, x: Lanes, z: Lanes) -> Lanes:
+    return (x - z).times_plus((x - z) / (x + z).at_least(1e-300 if x.is_double else 1e-37), total)
+
+
+_TERMS: dict[Metric, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
+    Metric.DOT: lambda total, x, z: x.times_plus(z, total),
+    Metric.SQUARED: lambda total, x, z: (x - z).times_plus(x - z, total),
+    Metric.ABSOLUTE: lambda total, x, z: total + abs(x - z),
+    Metric.CHI2: _chi2_term,
+}
+_PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
+    Profile.DECAY: _exp2,  # The caller has folded −log₂e into the scale.
+    Profile.MATERN_1: _matern(lambda r: r.like(1)),
+    Profile.MATERN_3: _matern(lambda r: r + 1),
+    Profile.MATERN_5: _matern(lambda r: r.times_plus(1 / 3, 1).times_plus(r, 1)),
+    Profile.TANH: _tanh,
+}
+
+
+@emitted
+def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Array) -> None:
+    """strip = metric(rows, columns), from rows (p, STRIP_ROWS) and columns in groups (n_groups, p, lanes)."""
+    lanes = GROUP_REGISTERS * strip.register_lanes
+    for kind, add_term in _TERMS.items():
+        with code.when(metric, kind), code.loop(groups.shape[0]) as group:
+            sums = [Variable(strip.zeros(lanes)) for _ in range(STRIP_ROWS)]
+            with code.loop(rows.shape[0]) as feature:
+                z = groups.load(lanes, group, feature, 0)
+                for row, total in enumerate(sums):
+                    total.set(add_term(total.get(), rows.load_repeated(lanes, feature, row), z))
+            for row, total in enumerate(sums):
+                strip.store(total.get(), row, code.index(0, group, lanes))
+
+
+@emitted
+def profile_strip(code: Code, profile: Any, constants: Array, degree: Any, strip: Array, width: Any) -> None:
+    """strip = profile(constants[0] · strip + constants[1]), over its first `width` columns."""
+    lanes = PROFILE_REGISTERS * strip.register_lanes
+    scale, offset = (constants.load_repeated(lanes, i) for i in range(2))
+
+    def power(s: Lanes) -> Lanes:
+        result = Variable(s.like(1))
+        with code.loop(degree):
+            result.set(result.get() * s)
+        return result.get()
+
+    for kind, function in {**_PROFILES, Profile.POWER: power}.items():
+        with code.when(profile, kind), code.loop(STRIP_ROWS) as row, code.loop(width, lanes) as column:
+            strip.store(function(strip.load(lanes, row, column).times_plus(scale, offset)), row, column)
+
+
+@emitted
+def multiply_strip(
+    code: Code,
+    both_sides: Any,
+    strip: Array,
+    start: Any,
+    width: Any,
+    right: Array,
+    row_sums: Array,
+    left: Array,
+    column_sums: Array,
+) -> None:
+    """With S = strip[:, start : start + width]: row_sums += right Sᵀ, and column_sums += left S.
+
+    Each operand has one row for each target.
+    """
+    lanes = strip.register_lanes
+    for two_sided in (False, True):
+        with code.when(both_sides, two_sided), code.loop(right.shape[0]) as target:
+            sums = [Variable(strip.zeros(lanes)) for _ in range(STRIP_ROWS)]
+            weights = [left.load_repeated(lanes, target, row) for row in range(STRIP_ROWS * two_sided)]
+            with code.loop(width, lanes) as column:
+                entries = [strip.load(lanes, row, code.index(start, column)) for row in range(STRIP_ROWS)]
+                vector = right.load(lanes, target, column)
+                for entry, total in zip(entries, sums, strict=True):
+                    total.set(entry.times_plus(vector, total.get()))
+                if two_sided:
+                    down = column_sums.load(lanes, target, column)
+                    for entry, weight in zip(entries, weights, strict=True):
+                        down = entry.times_plus(weight, down)
+                    column_sums.store(down, target, column)
+            across = lane_sums([total.get() for total in sums]).to_double()
+            row_sums.store(row_sums.load(STRIP_ROWS, target, 0) + across, target, 0)

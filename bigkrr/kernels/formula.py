@@ -1,0 +1,62 @@
+"""Every built-in kernel is profile(scale · metric(x, z) + offset), with a metric that sums over columns."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from bigkrr.linalg.arrays import Matrix, Vector
+
+
+class Metric(IntEnum):
+    DOT = 0  # Σ x z
+    SQUARED = 1  # Σ (x − z)²
+    ABSOLUTE = 2  # Σ |x − z|
+    CHI2 = 3  # Σ (x − z)² / (x + z)
+
+
+class Profile(IntEnum):
+    POWER = 0  # s^degree
+    DECAY = 1  # exp(−s)
+    MATERN_1 = 2  # exp(−r), with r = √s
+    MATERN_3 = 3  # (1 + r) exp(−r)
+    MATERN_5 = 4  # (1 + r + r²/3) exp(−r)
+    TANH = 5
+
+
+@dataclass(frozen=True)
+class Formula:
+    metric: Metric
+    profile: Profile
+    scale: float = 1.0
+    offset: float = 0.0
+    degree: float = 1.0
+    column_scale: Vector | None = None  # Multiplies x and z first.
+    unit_rows: bool = False  # Divides x and z by their lengths first.
+
+    def apply_profile(self, values: Matrix) -> Matrix:
+        """From the metric to the kernel, in place where it can: the planner budgets few tiles a task."""
+        if self.scale != 1:
+            values *= self.scale
+        if self.offset:
+            values += self.offset
+        if self.profile == Profile.POWER:
+            return values if self.degree == 1 else _power(values, self.degree)
+        if self.profile == Profile.TANH:
+            return np.tanh(values, out=values)
+        if self.profile != Profile.DECAY:
+            np.sqrt(values, out=values)
+        if self.profile in (Profile.DECAY, Profile.MATERN_1):
+            return np.exp(np.negative(values, out=values), out=values)
+        polynomial = 1 + (values * (1 + values / 3) if self.profile == Profile.MATERN_5 else values)
+        polynomial *= np.exp(np.negative(values, out=values), out=values)
+        return polynomial
+
+
+def _power(values: Matrix, degree: float) -> Matrix:
+    if degree not in range(2, 9):
+        return np.power(values, degree, out=values)
+    result = values * values  # Several times faster than `power`.
+    for _ in range(int(degree) - 2):
+        result *= values
+    return result

@@ -1,0 +1,104 @@
+"""Kernels by name, and as JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from bigkrr.errors import InputError, suggest
+from bigkrr.kernels import builtin
+from bigkrr.kernels.base import Combination, Kernel, Product, Scaled, Sum
+from bigkrr.kernels.foreign import Pairwise, Precomputed
+
+NAMED: dict[str, Any] = {
+    "linear": builtin.Linear,
+    "polynomial": builtin.Polynomial,
+    "poly": builtin.Polynomial,
+    "rbf": builtin.Gaussian,
+    "gaussian": builtin.Gaussian,
+    "abel": builtin.Abel,
+    "exponential": builtin.Abel,
+    "laplacian": builtin.Laplacian,
+    "matern": builtin.Matern,
+    "sigmoid": builtin.Sigmoid,
+    "cosine": builtin.Cosine,
+    "chi2": builtin.Chi2,
+    "additive_chi2": builtin.AdditiveChi2,
+    "precomputed": Precomputed,
+}
+_STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled}
+_STORED_NAMES = {kind: name for name, kind in reversed(_STORABLE.items())}
+
+
+def make_kernel(
+    kernel: Any,
+    gamma: Any,
+    degree: float,
+    coef0: float,
+    parameters: Mapping[str, Any] | None,
+    n_features: int,
+) -> Kernel:
+    """The kernel that scikit-learn's parameters describe."""
+    if parameters is not None and not isinstance(parameters, Mapping):
+        raise InputError(f"kernel_params must be a dictionary, not {parameters!r}.")
+    if isinstance(kernel, Kernel):
+        return kernel
+    if callable(kernel):
+        return Pairwise(kernel, dict(parameters or {}))
+    if not isinstance(kernel, str) or kernel not in NAMED:
+        raise InputError(f'Unknown kernel "{kernel}". {suggest(kernel, NAMED)}')
+    kind = NAMED[kernel]
+    if gamma is None:
+        gamma = 1.0 if kind is builtin.Chi2 else 1 / n_features
+    values = {"gamma": gamma, "degree": degree, "coef0": coef0, "nu": 1.5}
+    if kind is builtin.Matern and parameters:
+        if set(parameters) != {"nu"}:
+            raise InputError(f'The Matérn kernel takes only "nu" in kernel_params, not {list(parameters)}.')
+        values.update(parameters)
+    return kind(**{field.name: values[field.name] for field in fields(kind)})
+
+
+def takes_gamma(kernel: Any) -> bool:
+    """Whether the `gamma` parameter has any effect on this `kernel` parameter."""
+    return isinstance(kernel, str) and kernel in NAMED and hasattr(NAMED[kernel], "gamma")
+
+
+def is_builtin(kernel: Kernel) -> bool:
+    """True for our own classes and combinations of them. A subclass may compute anything, so it is not."""
+    if isinstance(kernel, Combination) and not all(map(is_builtin, kernel.parts)):
+        return False
+    return type(kernel) in _STORED_NAMES
+
+
+def kernel_to_json(kernel: Kernel) -> dict[str, Any]:
+    if type(kernel) not in _STORED_NAMES:
+        raise InputError(
+            "This model cannot be saved: its kernel is Python code, and a saved model holds no code, so that "
+            "opening one is safe. Combine the kernels in bigkrr.kernels instead, or pickle the estimator."
+        )
+    return _describe(kernel, kernel_to_json)
+
+
+def kernel_from_json(description: Mapping[str, Any]) -> Kernel:
+    values = {
+        name: kernel_from_json(value) if isinstance(value, dict) else value
+        for name, value in description.items()
+    }
+    return _STORABLE[values.pop("name")](**values)
+
+
+def kernel_key(kernel: Kernel) -> str | None:
+    """A text that identifies the function, or `None` if it is code that states no key."""
+    if type(kernel) in _STORED_NAMES:
+        description = _describe(kernel, kernel_key)
+    elif isinstance(kernel, Pairwise):
+        description = {"key": getattr(kernel.function, "key", None), "parameters": repr(kernel.parameters)}
+    else:
+        description = {"key": kernel.key}
+    return None if None in description.values() else json.dumps(description, sort_keys=True)
+
+
+def _describe(kernel: Any, describe_part: Any) -> dict[str, Any]:
+    values = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
+    values.update({name: describe_part(part) for name, part in values.items() if isinstance(part, Kernel)})
+    return {"name": _STORED_NAMES[type(kernel)], **values}

@@ -1,0 +1,23 @@
+"""What a fit did, and how far to trust it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    route: str  # "primal" or "dual"
+    solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr".
+    gram: str  # "zarr" or "recompute"; "none" on the primal route
+    n_samples: int
+    n_features: int
+    n_iter: int
+    residual: float  # The worst target's true relative residual
+    residual_floor: float  # About the least that float64 allows
+    converged: bool  # Whether the residual is within tol
+    stop: str  # "tolerance", "precision" or "singular"
+    rank: int = 0  # Of the preconditioner
+    tiles_computed: int = 0  # Stored tiles that this run wrote
+    tiles_reused: int = 0  # Stored tiles from an earlier run
+    resumed_from: int = 0  # An iteration
+    seconds: float = 0.0
+    precision: str = "float64"  # "mixed" if float32 sweeps did the work to the end

@@ -1,0 +1,81 @@
+"""(G Gᵀ + αI)⁻¹ with G = P S F, by Woodbury's identity. One factor serves every alpha and all weights."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from scipy import linalg
+
+from bigkrr.linalg.arrays import EPSILON, Indices, Matrix, Vector
+from bigkrr.linalg.system import RidgeSystem
+from bigkrr.preconditioners.factor import Factor
+
+EIGEN_ALPHAS = 6  # Past this, one eigendecomposition is worth its time, and saves memory.
+LEAST_SHIFT = 100 * EPSILON  # Of GᵀG's trace. Below it, the identity's subtraction leaves only noise.
+
+
+class Woodbury:
+    def __init__(self, factor: Factor, system: RidgeSystem) -> None:
+        self._factor, self._system = factor, system
+        self._shifts = system.alphas.astype(np.float64)
+        self._cores: list[tuple[Vector, Callable[[Matrix, Vector], Matrix]]] = []  # With the columns served.
+        if factor.rank == 0:
+            return
+        for group, products in enumerate(_products_by_group(factor, system)):
+            members = system.groups == group
+            self._shifts[members] = np.maximum(self._shifts[members], LEAST_SHIFT * np.trace(products))
+            self._add_cores(products, members)
+
+    def __call__(self, R: Matrix, columns: Indices) -> Matrix:
+        shifts = self._shifts[columns]
+        if not self._cores:
+            return R / shifts
+        C = self._factor.project(self._system.lift(R, columns))
+        for members, solve in self._cores:
+            if (chosen := members[columns]).any():
+                C[:, chosen] = solve(C[:, chosen], shifts[chosen])
+        return (R - self._system.lower(self._factor.expand(C), columns)) / shifts
+
+    def _add_cores(self, products: Matrix, members: Vector) -> None:
+        shifts = np.unique(self._shifts[members])
+        if len(shifts) <= EIGEN_ALPHAS:
+            try:
+                self._cores += [
+                    (members & (self._shifts == shift), _by_cholesky(products, shift)) for shift in shifts
+                ]
+                return
+            except linalg.LinAlgError:
+                pass  # Rounding made GᵀG indefinite; its eigenvalues can be clipped.
+        self._cores.append((members, _by_eigenvalues(products)))
+
+
+def _by_cholesky(products: Matrix, shift: float) -> Callable[[Matrix, Vector], Matrix]:
+    shifted = products.copy()
+    shifted.flat[:: len(shifted) + 1] += shift
+    triangle = linalg.cho_factor(shifted.T, lower=True, overwrite_a=True, check_finite=False)
+    return lambda C, _: linalg.cho_solve(triangle, C, check_finite=False)
+
+
+def _by_eigenvalues(products: Matrix) -> Callable[[Matrix, Vector], Matrix]:
+    values, vectors = linalg.eigh(products, check_finite=False, driver="evd")
+    return lambda C, shifts: vectors @ (vectors.T @ C / (np.maximum(values, 0)[:, None] + shifts))
+
+
+def _products_by_group(factor: Factor, system: RidgeSystem) -> Iterator[Matrix]:
+    """GᵀG for each set of weights. A fold's is the whole less its held-out rows, which are fewer."""
+    widest = system.weights.max(axis=1)
+    whole = None
+    for weights in system.weights.T:
+        lacking = widest - weights
+        if (
+            system.weights.shape[1] > 1
+            and 0 < 2 * lacking.sum() < weights.sum()
+            and not weights[lacking > 0].any()
+        ):
+            whole = factor.weighted_products(widest) if whole is None else whole
+            products = whole - factor.weighted_products(lacking)
+        else:
+            products = factor.weighted_products(weights)
+        if system.fit_intercept:
+            sums = factor.project(weights[:, None])
+            products -= sums @ sums.T / weights.sum()
+        yield products

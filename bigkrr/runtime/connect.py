@@ -1,0 +1,137 @@
+"""Find the cluster that the caller means, or start one when asked."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from dask.system import CPU_COUNT
+
+from bigkrr.errors import ClusterError, InputError
+from bigkrr.progress import Progress
+from bigkrr.runtime.base import Runtime
+from bigkrr.runtime.budget import Budget, Size, parse_size
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.runtime.threads import Threads
+
+
+@contextmanager
+def open_runtime(client: Any, budget: Budget, progress: Progress) -> Iterator[Runtime]:
+    """The given client's cluster, else the active client's, else threads."""
+    with open_client(client) as connected:
+        runtime: Runtime
+        if connected is None:
+            runtime = Threads(budget, progress, 1 if _inside_task() else None)
+        else:
+            from bigkrr.runtime.cluster.driver import Cluster
+
+            runtime = Cluster(connected, budget, progress)
+        try:
+            yield runtime
+        finally:
+            runtime.close()
+
+
+@contextmanager
+def open_client(
+    client: Any = None,
+    *,
+    workers: int | None = None,
+    scheduler_file: str | os.PathLike[str] | None = None,
+    memory_limit: Size = None,
+) -> Iterator[Any]:
+    """A `Client`, or `None` for threads. One that is opened here is closed here, and is never the default."""
+    if sum(choice is not None for choice in (client, workers, scheduler_file)) > 1:
+        raise InputError("Give only one of a scheduler, a scheduler file and a number of workers.")
+    with ExitStack() as stack:
+        if workers is not None:
+            client = stack.enter_context(_local_cluster(workers, memory_limit)).scheduler_address
+        if isinstance(client, str) or scheduler_file is not None:
+            yield _connect(client, scheduler_file, stack)
+        elif client is None:
+            yield active_client()
+        elif not hasattr(client, "scatter") or client.asynchronous:
+            raise InputError("client must be a synchronous distributed.Client, or a scheduler's address.")
+        else:
+            yield client
+
+
+def active_client() -> Any:
+    """The caller's current client. Inside a task there is none: waiting on other tasks there can deadlock."""
+    if "distributed" in sys.modules and not _inside_task():
+        from distributed import Client
+
+        with suppress(ValueError):
+            client = Client.current()
+            return client if client.status == "running" and not client.asynchronous else None
+    return None
+
+
+def _inside_task() -> bool:
+    if "distributed" in sys.modules:
+        from distributed import get_worker
+
+        with suppress(ValueError):
+            return get_worker() is not None
+    return False
+
+
+def _connect(address: str | None, scheduler_file: str | os.PathLike[str] | None, stack: ExitStack) -> Any:
+    from distributed import Client
+
+    if scheduler_file is not None and not os.path.isfile(scheduler_file):  # Dask would wait for it for ever.
+        raise InputError(f"There is no scheduler file at {os.fspath(scheduler_file)}.")
+    if address is not None and not address.strip():
+        raise InputError("The scheduler's address is empty.")
+    where = (address or os.fspath(scheduler_file or "")).rpartition("@")[2]
+    try:
+        client = Client(address, scheduler_file=scheduler_file, set_as_default=False)
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{where} does not lead to a scheduler: {error}") from None
+    except (OSError, RuntimeError, TypeError) as error:
+        cause = error.__cause__ or error
+        raise ClusterError(
+            f"Cannot connect to the scheduler at {where}: {cause}. "
+            "Check that it runs, and for tls:// that Dask's configuration names your certificate."
+        ) from None
+    stack.callback(_close, client)
+    return client
+
+
+def _close(client: Any) -> None:
+    with suppress(OSError):  # A dead scheduler must not hide the error that reported it.
+        client.close(timeout=5)
+
+
+@contextmanager
+def _local_cluster(workers: int, memory_limit: Size) -> Iterator[Any]:
+    from distributed import LocalCluster
+
+    from bigkrr.runtime.cluster.worker import WORKER_SHARE
+
+    if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
+        raise InputError(f"workers must be a whole number of at least 1, not {workers!r}.")
+    limit = parse_size(memory_limit, "memory_limit")
+    scratch = Scratch()
+    environment = dict(os.environ)
+    try:
+        with LocalCluster(
+            n_workers=workers,
+            threads_per_worker=max(CPU_COUNT // workers, 1),
+            # Dask's own limit lies above ours, so that it never pauses a worker that keeps to the budget.
+            memory_limit=max(int(limit / WORKER_SHARE), 10**9) if limit else "auto",
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
+            local_directory=str(scratch.path),
+            silence_logs=logging.CRITICAL,
+        ) as cluster:
+            yield cluster
+    finally:
+        # Dask's nannies set BLAS and allocator variables in this process too.
+        for name in set(os.environ) - set(environment):
+            del os.environ[name]
+        os.environ.update(environment)
+        scratch.close()

@@ -1,0 +1,65 @@
+"""Rounds on Dask's threaded scheduler, which needs no port and no `__main__` guard."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, reduce
+from typing import Any
+
+import dask.config
+import dask.threaded
+from dask.system import CPU_COUNT
+
+from bigkrr.progress import Progress
+from bigkrr.runtime.base import Call, Resources, Round, Runtime, Slot
+from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.budget import Budget, machine_memory
+from bigkrr.runtime.site import Site, Supply
+
+
+class Threads(Runtime):
+    def __init__(self, budget: Budget, progress: Progress, count: int | None = None) -> None:
+        super().__init__(budget, progress)
+        count = count or dask.config.get("num_workers", None) or CPU_COUNT
+        self._slots = [Slot("local", thread) for thread in range(count)]
+        self._site = Site(pulse=progress.pulse)
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="bigkrr")
+
+    def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
+        calls = make_calls(self._slots)
+        if len(calls) <= 1:
+            results = [self._execute(call) for call in calls]  # Alone, it may use all of BLAS's threads.
+        else:
+            graph = {(f"bigkrr-{label}", i): (partial(self._execute, call),) for i, call in enumerate(calls)}
+            with single_threaded_blas():
+                try:
+                    results = list(dask.threaded.get(graph, list(graph), pool=self._pool))
+                except BaseException:
+                    self.close()  # Dask returns at the first failure, and leaves the other tasks running.
+                    raise
+        return results if combine is None else reduce(combine, results)
+
+    def resources(self, directory: str | None = None) -> Resources:
+        memory = self.budget.free_memory()
+        return Resources(
+            1, len(self._slots), memory, self.budget.free_disk(directory), machine_memory(), memory
+        )
+
+    def allow(self, memory: int, disk: int) -> None:
+        self._site.memory, self._site.disk = memory, disk
+
+    def provide(self, name: str, supply: Supply) -> None:
+        self._site.supplies[name] = supply
+
+    def reaches(self, supply: Supply) -> bool:
+        return True
+
+    def forget(self, *names: str) -> None:
+        self._site.forget(*names)
+
+    def close(self) -> None:
+        self._site.close()
+        self._pool.shutdown()
+
+    def _execute(self, call: Call) -> Any:
+        with self._site.running_task():
+            return call.function(self._site, *call.arguments)

@@ -1,0 +1,68 @@
+"""A two-dimensional zarr array used as a cache, one whole chunk at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from bigkrr.linalg.arrays import Matrix
+from bigkrr.storage.arrays import array_layout
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import METADATA
+
+CHECKSUM_BYTES = 4
+
+
+def checksum(payload: Any) -> bytes:
+    """The trailer of zarr's crc32c codec."""
+    return int(google_crc32c.value(np.frombuffer(payload, np.uint8))).to_bytes(CHECKSUM_BYTES, "little")
+
+
+@dataclass(frozen=True)
+class ChunkStore:
+    """zarr writes the metadata and can read the array. Chunks bypass it, so that a local one can be mapped."""
+
+    folder: Folder
+    shape: tuple[int, int]
+    chunk: tuple[int, int]
+    dtype: Any
+    mark: dict[str, Any]
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk[0] * self.chunk[1] * np.dtype(self.dtype).itemsize + CHECKSUM_BYTES
+
+    def create(self) -> None:
+        """Write the metadata, unless it is there. Any number of workers may do so at once."""
+        import zarr
+
+        files: dict[str, Any] = {}
+        zarr.create_array(files, **array_layout(self.shape, self.dtype, self.chunk, self.mark))
+        metadata = files[METADATA].to_bytes()
+        if self.folder.read(METADATA) != metadata:
+            self.folder.write(METADATA, metadata)
+
+    def read(self, row: int, column: int, verify: bool) -> Matrix | None:
+        """The chunk with its padding, read-only; `None` if it is missing, torn or, with `verify`, corrupt."""
+        content = self.folder.map(f"c/{row}/{column}")
+        if content is None or len(content) != self.chunk_bytes:
+            return None
+        chunk = np.frombuffer(content, self._stored_dtype, self.chunk[0] * self.chunk[1])
+        if verify and checksum(chunk) != content[-CHECKSUM_BYTES:]:
+            return None
+        return chunk.reshape(self.chunk)
+
+    def write(self, row: int, column: int, values: Matrix) -> Matrix:
+        """Store the values, and return them padded with zeros to a whole chunk."""
+        if values.shape != self.chunk:
+            values = np.pad(
+                values, [(0, full - size) for full, size in zip(self.chunk, values.shape, strict=True)]
+            )
+        values = np.ascontiguousarray(values, self._stored_dtype)
+        self.folder.write(f"c/{row}/{column}", values.data, checksum(values))
+        return values
+
+    @property
+    def _stored_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype).newbyteorder("<")

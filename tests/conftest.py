@@ -1,0 +1,27 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from bigkrr.runtime.connect import open_client
+
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Two real worker processes on loopback. It is not the default client."""
+    with open_client(workers=2) as client:
+        yield client
+
+
+@pytest.fixture(params=["threads", "processes"])
+def where(request):
+    """A value for `client=`."""
+    return request.getfixturevalue("client") if request.param == "processes" else None
