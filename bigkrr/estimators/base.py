@@ -150,7 +150,7 @@ class KernelEstimator(BaseEstimator):
     def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
         """Become fitted. Called last, so that a failed fit leaves an earlier one whole."""
         for name in ("feature_names_in_", "encoding_"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if (names := _column_names(X)) is not None:
             self.feature_names_in_ = names
         self.n_features_in_ = model.n_features
@@ -210,7 +210,7 @@ class KernelEstimator(BaseEstimator):
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         public = object.__new__(type(self))
-        vars(public).update(vars(self), **dict.fromkeys(PRIVATE_PARAMETERS))
+        public.__dict__.update(vars(self), **dict.fromkeys(PRIVATE_PARAMETERS))
         return redact(BaseEstimator.__repr__(public, N_CHAR_MAX))
 
     def __setattr__(self, name: str, value: Any) -> None:

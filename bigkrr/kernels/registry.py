@@ -27,7 +27,7 @@ NAMED: dict[str, Any] = {
     "precomputed": Precomputed,
 }
 _STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled}
-_STORED_NAMES = {kind: name for name, kind in reversed(_STORABLE.items())}
+_STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
 
 def make_kernel(
@@ -80,7 +80,7 @@ def kernel_to_json(kernel: Kernel) -> dict[str, Any]:
 
 
 def kernel_from_json(description: Mapping[str, Any]) -> Kernel:
-    values = {
+    values: dict[str, Any] = {
         name: kernel_from_json(value) if isinstance(value, dict) else value
         for name, value in description.items()
     }

@@ -89,7 +89,7 @@ class Triangle:
 
     @classmethod
     def of(cls, A: Matrix) -> "Triangle":
-        return cls(np.linalg.qr(A, mode="r"))
+        return cls(np.asarray(np.linalg.qr(A, mode="r")))
 
     def __add__(self, other: "Triangle") -> "Triangle":
         return self.including(other.matrix)

@@ -16,7 +16,9 @@ from bigkrr.runtime.scratch import Scratch
 class Supply(Protocol):
     """Numbered blocks that the driver can always produce again."""
 
-    is_reused: bool  # False if each block is fetched once, so that a worker need not keep it.
+    @property
+    def is_reused(self) -> bool:
+        """False if each block is fetched once, so that a worker need not keep it."""
 
     def __getitem__(self, index: int) -> Any: ...
 
