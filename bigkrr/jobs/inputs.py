@@ -59,7 +59,7 @@ class Inputs:
             return ArraySource(name, {None: partial(self._rows, data, name)})
         files = find_files(locations, self.settings["storage_options"])
         if files[0].kind == "text":
-            return TextTable(files, wanted, options)
+            return TextTable(files, wanted, options, self.budget)
         if files[0].kind == "parquet":
             return ParquetTable(files, options, self.budget)
         return open_arrays(files, self.budget)

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from bigkrr import InputError
+from bigkrr import BudgetError, InputError
 from bigkrr.data.tables import text
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from bigkrr.runtime.budget import resident_bytes
 from tests.tables import inputs, learn, make_sales, sales_features, write
 
 SALES = make_sales()
@@ -187,6 +188,40 @@ def test_a_column_that_turns_out_to_be_numbers_is_not_text(tmp_path, monkeypatch
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 100)
     with pytest.raises(InputError, match='line 2: column "x" holds "low" among numbers'):
         learn(write(tmp_path, "x,y\n" + "low,1\n" * 20 + "3,2\n" * 60), target="y")
+
+
+@pytest.mark.parametrize(
+    ("content", "target", "X"),
+    [
+        ("x,y\n19700102,1\n19700201,2\n", "y", [[86400], [31 * 86400]]),
+        ("x,y\n10:30,1\n1:00 pm,2\n", "y", [[37800], [46800]]),
+        ("# From numpy\n# x y\n1 2\n3 4\n5 7\n", "y", [[1], [3], [5]]),
+        ("a,,,2\nb,4,5,6\nb,8,9,1\n", "column3", [[1, 0, 6, 7], [0, 1, 4, 5], [0, 1, 8, 9]]),
+        ("2019,2020,y\n1,2,3\n4,5,6\n", "y", [[1, 2], [4, 5]]),
+    ],
+)
+def test_small_files_that_invite_a_misreading(tmp_path, content, target, X):
+    assert_allclose(learn(write(tmp_path, content), target=target, standardize=False).train.X.read(), X)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("5k", "2k", "300"),
+        ("5 km", "2 km", "300 m"),
+        ("01/31/2024", "01/30/2024", "31/01/2024"),
+        ("2024-02-01", "2024-02-02", "2024-02-30"),
+        ("2024-02-01", "2024-02-02", "2024-02-03 10:00 IST"),
+    ],
+)
+def test_a_cell_in_another_spelling_than_its_column_is_refused(tmp_path, cells):
+    with pytest.raises(InputError, match=f'line 4: column "x" holds "{cells[2]}"'):
+        learn(write(tmp_path, "x,y\n" + "".join(f"{cell},1\n" for cell in cells)), target="y")
+
+
+def test_a_file_too_wide_for_the_budget_is_refused(tmp_path):
+    with pytest.raises(BudgetError, match="60,001 columns"):
+        learn(write(tmp_path, "y" + ",x" * 60_000), target="y", memory_limit=resident_bytes() + 10**8)
 
 
 def test_a_row_of_totals_is_refused(tmp_path):

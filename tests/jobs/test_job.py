@@ -81,3 +81,26 @@ def test_a_listener_or_the_clock_stops_a_job_and_leaves_no_model(tmp_path):
     with pytest.raises(FitInterrupted, match="--max-time"):
         Job(SALES, target="price", max_time="1us", out=tmp_path / "model").run()
     assert not os.listdir(tmp_path)
+
+
+def test_the_same_job_resumes_where_it_was_stopped(tmp_path):
+    def stop(update):
+        if update.iteration == 3:
+            raise FitInterrupted("enough")
+
+    path = write(tmp_path, SALES.to_csv(index=False))
+    job = Job(
+        path,
+        target="price",
+        holdout=0.2,
+        solver="cg",
+        rank=0,
+        gram="zarr",
+        tile_size=16,
+        workdir=tmp_path / "work",
+    )
+    with pytest.raises(FitInterrupted):
+        job.run(stop)
+    report = job.run().report_
+    assert (report.tiles_computed, report.tiles_reused) == (0, 6)
+    assert report.resumed_from > 0

@@ -146,7 +146,10 @@ class Scan:
             if reader.kind in ("date", "nested") or (reader.kind == "text" and not is_usable_text):
                 row = int((~np.isnan(y[:, index])).argmax())
                 raise reader.bad_cell(
-                    batch, row, ", but a target must hold numbers", "Choose another --target."
+                    batch,
+                    row,
+                    f", read as {reader.kind}, but a target must hold numbers",
+                    "Choose another --target.",
                 )
         for reader in (*self.features, *self.targets):
             if reader.levels.overflowed and reader.levels.limit == MAX_NAMED_LEVELS:

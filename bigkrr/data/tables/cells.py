@@ -62,6 +62,8 @@ class ColumnReader:
             if self._is_guessed:
                 self._watch_for_numbers(text, batch)
             return self.levels.read(text)
+        if self.kind == "date" and pa.types.is_integer(cells.type):
+            cells = as_text(cells)  # 20240131
         if not pa.types.is_string(cells.type):
             values = self._read_typed(cells, batch)
         elif self.kind == "date":
@@ -94,6 +96,8 @@ class ColumnReader:
 
     def _guess(self, cells: pa.Array, look_ahead: bool = True) -> Kind | None:
         """The kind of most cells, or `None` while there are none."""
+        if pa.types.is_integer(cells.type) and dates.look_like_dates(as_text(sample_of(cells.drop_null()))):
+            return "date"
         if not pa.types.is_string(cells.type):
             return None if cells.null_count == len(cells) else _typed_kind(cells.type)
         sample = sample_of(numbers.present(cells).drop_null())
@@ -102,6 +106,8 @@ class ColumnReader:
                 # "none" is a level among words, and an empty cell among numbers.
                 return self._ahead(lambda later: self._guess(later, look_ahead=False)) or "text"
             return None
+        if dates.look_like_dates(sample):
+            return "date"
         if numbers.read_plain(sample) is not None or 2 * max(numbers.count_numbers(sample).values()) > len(
             sample
         ):
@@ -134,6 +140,8 @@ class ColumnReader:
                 self.spelling, decimal=self._settle_decimal(numbers.present(cells), batch)
             )
         decimal, unit = self.spelling.decimal or ".", self.spelling.unit
+        if self._learned.unit not in (None, "%") and not numbers.holds(cells, str(unit)):
+            unit = None  # New rows need not repeat the unit.
         if self._is_tidy and unit is None and (values := numbers.read_plain(cells, decimal)) is not None:
             return values
         self._is_tidy = False
@@ -174,7 +182,7 @@ class ColumnReader:
         if self.spelling.date_order is None:
             self.spelling = replace(self.spelling, date_order=self._settle_order(text, batch))
         values = dates.read_dates(text, self.spelling.date_order or "dmy")
-        self._require_read(text, values, batch, " among dates")
+        self._require_read(text, values, batch, ", which cannot be read as a date")
         return values
 
     def _settle_order(self, text: pa.Array, batch: Batch) -> str | None:

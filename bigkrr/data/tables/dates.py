@@ -1,5 +1,6 @@
 """Dates and times as seconds since 1970. A time without a zone is taken as UTC."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -14,6 +15,10 @@ PARTS = (
     r"(?i)^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<day>.*?)"
     r"(?:(?:^|[T ,]+)(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?) ?"
     r"(?:Z|UTC|GMT)?(?P<zone>[+-]\d\d(?::?\d\d)?)?)?$"
+)
+DATED = re.compile(
+    r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
+    r"|((19|20)\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)($|[ T])"
 )
 # Slashes, dashes and commas have become spaces by the time that these are tried.
 CLEAR_DAYS = (
@@ -34,6 +39,11 @@ def typed_seconds(cells: pa.Array) -> Vector:
     return ticks.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / PER_SECOND[cells.type.unit]
 
 
+def look_like_dates(text: pa.Array) -> bool:
+    """Whether the cells are dates by their shape alone, even if they are numbers too, or prove unreadable."""
+    return bool(len(text)) and all(DATED.match(cell.as_py()) for cell in text)
+
+
 def read_iso(text: pa.Array) -> Vector | None:
     """The values, with NaN for null, if every cell is in ISO 8601."""
     for zone in (None, "UTC"):
@@ -50,6 +60,7 @@ def read_dates(text: pa.Array, order: str) -> Vector:
     day = pc.replace_substring_regex(day, r"^(\d{4})[-/](\d\d)$", r"\1-\2-01")
     day = pc.replace_substring_regex(day, r"^(\d\d?)[-/](\d\d?)[-/](\d+)$|^(\d+) \d+ \d+$", r"\1 \2 \3\4")
     day = pc.replace_substring_regex(day, r"\.?[-/, ]+", " ")
+    day = pc.replace_substring_regex(day, r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3")
     days = _seconds(day, (*ORDERED_DAYS[order], *CLEAR_DAYS), 0)
     times = _seconds(pc.replace_substring(time, " ", ""), TIMES, -SECONDS_FROM_1900) + SECONDS_FROM_1900
     return days + times - _zone_seconds(zone)

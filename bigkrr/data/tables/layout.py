@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from bigkrr.data.tables.limits import MAX_TITLE_ROWS
@@ -75,6 +75,8 @@ def _read(
             named, _, negated = max(naming, key=lambda score: (score[0] > 0, *score[1:]))
             start = -negated
     first = records[start]
+    if first.cells[0] == "#" and len(first.cells) == width + 1:  # As numpy.savetxt writes a header.
+        first = replace(first, cells=first.cells[1:])
     has_header = not options.no_header and (named > 0 or not _is_data(first, numeric) or _counts_up(first))
     layout = Layout(
         delimiter,
@@ -83,7 +85,8 @@ def _read(
         first.first_line,
         first.next_line if has_header else first.first_line,
     )
-    regular = sum(_fits(record, first) for record in records[start:]) / len(records[start:])
+    rows = [first, *records[start + 1 :]]
+    regular = sum(_fits(record, first) for record in rows) / len(rows)
     splits = len(first.cells) > 1 and regular > 0.5
     return (named > 0, splits, splits and delimiter != " ", regular, -start), layout
 
@@ -117,7 +120,8 @@ def _is_data(record: _Record, numeric: list[int]) -> bool:
 
 def _is_title(record: _Record, typical: _Record) -> bool:
     """A title or an export's details: a few cells, of which the first is not a number."""
-    is_short = len(record.cells) < len(typical.cells) or 2 * record.filled <= typical.filled
+    is_padded = 2 * record.filled <= typical.filled and (record.filled == 1 or not any(record.cells[2:]))
+    is_short = len(record.cells) < len(typical.cells) or is_padded
     first_cell = next(filter(None, record.cells))
     is_remark = first_cell.startswith("#") and len(record.cells) != len(typical.cells)
     return is_remark or (is_short and record.filled <= 2 and not NUMBER_LIKE.fullmatch(first_cell))

@@ -51,8 +51,8 @@ def read_numbers(
     """The values of trimmed cells, with NaN for each that is null or not a number."""
     text = pc.replace_substring(text, "−", "-")
     text = pc.replace_substring_regex(text, r"[\x{a0}\x{202f}\x{2009}]", " ")
-    if unit == "%":  # A bare 12 could be 12% or 1200%.
-        text = pc.if_else(pc.ends_with(text, "%"), text, None)
+    if unit is not None and unit not in CURRENCY:  # Beside 5k or 5%, a bare 300 could be either.
+        text = pc.if_else(pc.ends_with(text, unit), text, None)
     if unit is not None:
         quoted = rf"\Q{unit}\E"
         text = pc.replace_substring_regex(text, rf"^([-(]?){quoted} ?| ?{quoted}$", r"\1")

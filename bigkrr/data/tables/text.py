@@ -18,8 +18,10 @@ from bigkrr.data.files.finding import DataFile
 from bigkrr.data.tables.layout import Layout, find_layout, squeeze
 from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
 from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, as_array, read_ahead
-from bigkrr.errors import InputError
+from bigkrr.errors import BudgetError, InputError
 from bigkrr.linalg.arrays import Indices
+from bigkrr.progress import format_bytes
+from bigkrr.runtime.budget import Budget
 
 HEAD_LINES = 3 * MAX_TITLE_ROWS
 HEAD_CHARACTERS = 1_000_000
@@ -28,16 +30,25 @@ HEAD_CHARACTERS = 1_000_000
 BLOCK_CHARACTERS = 4_000_000
 WIDE_BLOCK_CHARACTERS = 12_000_000
 WIDE_COLUMNS = 500
+COLUMN_BYTES = 18_000  # What Arrow and the readers hold for a column, however few its rows.
 
 
 class TextTable(Table):
     """One or more text files. Each has its own header, and columns are matched by name."""
 
-    def __init__(self, files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions) -> None:
+    def __init__(
+        self, files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
+    ) -> None:
         self.options = options
         self._files, self._wanted = files, wanted
         self._first_layout = layout = self._find_layout(files[0])
         super().__init__(files[0].name, layout.names)
+        if (needed := COLUMN_BYTES * len(layout.names)) > (free := budget.free_memory()):
+            raise BudgetError(
+                f"{self.name} has {len(layout.names):,} columns, and reading them takes "
+                f"{format_bytes(needed)} where {format_bytes(free)} is free. "
+                "Raise memory_limit, or save it as .npy or zarr."
+            )
         self.favours_point = layout.delimiter != ";"
         if layout.title_lines:
             self.notes.append(f"Skipped {layout.title_lines} line(s) above the table.")
