@@ -9,9 +9,12 @@ from bigkrr.linalg.refinement import ROUGH_GAIN
 from bigkrr.preconditioners.cholesky import ROUGH_EPSILON, ROUGH_SHARE
 from bigkrr.runtime.base import Resources
 
+Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
+
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 BLAS_EFFICIENCY = 0.75
+MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
 FIRST_PANEL = 128
 WIDEST_PANEL = 512
 INDEFINITE_ITERATIONS = 150
@@ -41,41 +44,37 @@ class Costs:
     stored_share: float
     factor_memory: int  # What each worker can hold of the factor; the rest is read from disk.
 
-    def total(self, rank: int, trace: float) -> float:
-        """The whole solve, with a factor of this rank that leaves this trace."""
+    def total(self, rank: int, trace: Trace | None = None) -> float:
+        """The whole solve, with a factor of this rank."""
         return self.build + self.factor(rank) + self.iterations(rank, trace) * self.step(rank) + self.checks
 
-    def expected_trace(self, rank: int) -> float:
-        n = self.problem.n_samples
-        return self.problem.mean_weight * max(n - rank, 0) * self.spectrum.variance(rank)
+    def expected_trace(self, rank: float) -> float:
+        return self.problem.mean_weight * max(self.problem.n_samples - rank, 0) * self.spectrum.variance(rank)
 
-    def best_rank(self, most: int, start: int = 0, trace: Callable[[int], float] | None = None) -> int:
-        trace = trace or self.expected_trace
+    def best_rank(self, most: int, start: int = 0, trace: Trace | None = None) -> int:
         ranks = [start]
         while ranks[-1] < most:
             ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
-        return min(ranks, key=lambda rank: self.total(rank, trace(rank)))
+        return min(ranks, key=lambda rank: self.total(rank, trace))
 
     def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:
         """Whether some larger rank saves more than it costs, if the trace goes on falling as it just did."""
         rank, trace = traces[-1]
         if len(traces) < 3:
-            return (
-                rank == 0 or self.best_rank(most, rank, lambda r: min(self.expected_trace(r), trace)) > rank
-            )
+            return rank == 0 or self.best_rank(most, rank) > rank
         earlier_rank, earlier_trace = traces[-2]
         slope = math.log(max(trace, 1e-300) / max(earlier_trace, 1e-300)) / math.log(rank / earlier_rank)
-        return self.best_rank(most, rank, lambda r: trace * (r / rank) ** slope) > rank
+        return self.best_rank(most, rank, lambda later: trace * (later / rank) ** slope) > rank
 
-    def iterations(self, rank: int, trace: float) -> float:
-        """CG's bound, with the largest eigenvalue that is left taken as a few times trace / rank."""
+    def iterations(self, rank: int, trace: Trace | None = None) -> float:
+        """CG's bound. The largest eigenvalue that is left is about twice what one more pivot would remove."""
         if not self.problem.positive_definite:
             return INDEFINITE_ITERATIONS
-        largest = min(4 * trace / (rank + 4), trace)
+        trace, further = trace or self.expected_trace, 1 + rank / 8
+        largest = 2 * max(trace(rank) - trace(rank + further), 0) / further
         root = math.sqrt(1 + largest / self.problem.alpha) + 1e-9
-        return min(
-            1 + math.log(1 / self.tol) / math.log((root + 1) / (root - 1)), 2.0 * self.problem.n_samples
-        )
+        steps = math.log(1 / self.tol) / math.log1p(2 / (root - 1))
+        return min(0.5 + steps, 2.0 * self.problem.n_samples)
 
     def step(self, rank: int) -> float:
         return self.sweep + self.precondition(rank) + self.traffic
@@ -94,7 +93,7 @@ class Costs:
     def stored_sweep(self) -> float:
         itemsize = 4 if self.dtype == "float32" else 8
         seconds = self._each_entry(
-            itemsize / self.rates.read_bytes + 4 * self._columns / self.rates.flops[self.dtype]
+            MAPPING_COST * itemsize / self.rates.read_bytes + 4 * self._columns / self.rates.flops[self.dtype]
         )
         return max(
             seconds, self._entries * itemsize / self.resources.workers / DISK_BYTES * self.is_past_cache

@@ -26,6 +26,7 @@ SAMPLE_ROWS = 1024
 SAMPLE_BYTES = 16_000_000
 TRIAL_ROWS = 32
 SAMPLE_SECONDS = 0.2  # A kernel written in Python gets a smaller sample.
+TAIL_POWER = 0.6  # Of the mean over rows; it matched the true traces best on several real tables.
 CLUSTER_ROUND_SECONDS = 0.04
 
 _machine_rates: Rates | None = None
@@ -68,11 +69,12 @@ def _spectrum(K: Matrix) -> Spectrum:
     size, diagonal = len(K), np.abs(np.diagonal(K))
     off_diagonal = float(np.sqrt(max(np.vdot(K, K) - diagonal @ diagonal, 0) / max(size * (size - 1), 1)))
     K.flat[:: size + 1] += 1e-12 * diagonal + 1e-300
-    factor, failed = lapack.dpotrf(K.T, lower=True, overwrite_a=True, clean=False)
+    factor, failed = lapack.dpotrf(K.T, lower=True, overwrite_a=True)
     ranks, variances = [0], [float(diagonal.mean())]
-    for rank in () if failed else (rank for rank in (size // 32, size // 8, size // 2) if rank):
-        # Every later row is a fresh one to the first `rank`.
-        variances.append(float(np.square(np.tril(factor[rank:, rank:])).sum(axis=1).mean()))
+    for rank in () if failed else (rank for rank in (size // 64, size // 16, size // 4, size // 2) if rank):
+        # Random pivots seek out the worst rows, so these count for less than in a plain mean.
+        remaining = np.square(factor[rank:, rank:]).sum(axis=1)
+        variances.append(float(np.mean(remaining**TAIL_POWER) ** (1 / TAIL_POWER)))
         ranks.append(rank)
     return Spectrum(tuple(ranks), tuple(variances), off_diagonal)
 

@@ -140,7 +140,7 @@ def plan_iterative(
         stored_tiles=best.stored,
         rank=rank,
         max_rank=best.max_rank,
-        iterations=round(costs.iterations(rank, costs.expected_trace(rank))),
+        iterations=round(costs.iterations(rank)),
         limited_by=_limit(costs, rank),
         compiled=is_worth_compiling(problem),
         by_columns=problem.may_read_by_columns,
@@ -167,7 +167,7 @@ class _Choice:
 
     @property
     def seconds(self) -> float:
-        return self.costs.total(self.rank, self.costs.expected_trace(self.rank))
+        return self.costs.total(self.rank)
 
     @classmethod
     def best(
@@ -304,7 +304,7 @@ def _reason(problem: Problem, settings: Settings, best: _Choice, choices: list[_
 
 
 def _limit(costs: Costs, rank: int) -> str:
-    iterations = costs.iterations(rank, costs.expected_trace(rank))
+    iterations = costs.iterations(rank)
     is_disk_bound = costs.is_past_cache and costs.stored_share * costs.stored_sweep > costs.sweep / 2
     shares = {
         "the disk" if is_disk_bound else "arithmetic": iterations * costs.sweep + costs.checks + costs.build,

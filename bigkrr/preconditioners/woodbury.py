@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy import linalg
+from scipy.linalg.blas import dtrsv
 
 from bigkrr.linalg.arrays import EPSILON, Indices, Matrix, Vector
 from bigkrr.linalg.system import RidgeSystem
@@ -51,8 +52,15 @@ class Woodbury:
 def _by_cholesky(products: Matrix, shift: float) -> Callable[[Matrix, Vector], Matrix]:
     shifted = products.copy()
     shifted.flat[:: len(shifted) + 1] += shift
-    triangle = linalg.cho_factor(shifted.T, lower=True, overwrite_a=True, check_finite=False)
-    return lambda C, _: linalg.cho_solve(triangle, C, check_finite=False)
+    L, _ = linalg.cho_factor(shifted.T, lower=True, overwrite_a=True, check_finite=False)
+
+    def solve(C: Matrix, _: Vector) -> Matrix:
+        if C.shape[1] > 2:
+            return linalg.cho_solve((L, True), C, check_finite=False)
+        # LAPACK would first repack the triangle, which costs several times a solve with one vector.
+        return np.column_stack([dtrsv(L, dtrsv(L, column, lower=1), lower=1, trans=1) for column in C.T])
+
+    return solve
 
 
 def _by_eigenvalues(products: Matrix) -> Callable[[Matrix, Vector], Matrix]:
