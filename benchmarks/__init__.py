@@ -1,0 +1,1 @@
+"""Benchmarks of bigkrr beside its peers. `python -m benchmarks --help` lists the suites."""

@@ -1,0 +1,43 @@
+"""Predict the arrival delays of New York's flights of 2013, straight from the zipped CSV, on both routes."""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.cases import flights_file
+
+FEATURES = "month,day,sched_dep_time,sched_arr_time,dep_delay,air_time,distance,origin"
+TABLE = f"--target arr_delay --features {FEATURES} --missing drop"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.demo", description=__doc__)
+    parser.add_argument("--rows", type=int, default=20_000, help="training rows on the dual route")
+    rows = parser.parse_args(arguments).rows
+    steps = {
+        f"The dual route: {rows:,} flights, a Gaussian kernel, two worker processes, the Gram matrix in zarr": (
+            f"--max-rows {rows * 5 // 4} --holdout 0.2 --workers 2 --gram zarr --solver cg --out dual.zarr"
+        ),
+        "The primal route: all the flights, a quadratic kernel, one pass over the rows": (
+            "--holdout 0.2 --kernel poly --degree 2 --route primal --out primal.zarr"
+        ),
+    }
+    print("Data: nycflights13, by Hadley Wickham (CC0). Errors are in minutes.")
+    with tempfile.TemporaryDirectory(prefix="bigkrr-demo-") as scratch:
+        data = Path(scratch, "flights.csv.zip")
+        data.symlink_to(flights_file())
+        for title, flags in steps.items():
+            command = f"bigkrr fit {data.name} {TABLE} {flags}"
+            print(f"\n{title}\n$ {command}", flush=True)
+            if status := subprocess.call([sys.executable, "-m", *shlex.split(command)], cwd=scratch):
+                return status
+    print("\nThe models and the scratch data have been removed.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
