@@ -10,11 +10,13 @@ from bigkrr.cli.plan import plan
 from bigkrr.cli.predict import predict
 from bigkrr.cli.running import Commands
 from bigkrr.cli.score import score
+from bigkrr.cli.status import cancel, status
+from bigkrr.cli.submit import drive, submit
 
 
 @click.group(
     cls=Commands,
-    commands=[fit, predict, score, inspect, plan, gram],
+    commands=[fit, predict, score, inspect, plan, gram, submit, status, cancel, drive],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="bigkrr")

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from copy import copy
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
 
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
@@ -10,10 +13,14 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.fitting.plan import Plan
 from bigkrr.jobs.context import open_context
+from bigkrr.jobs.detaching import detach
+from bigkrr.jobs.files import anchor_paths, read_job_file
 from bigkrr.jobs.options import Settings, in_groups, read_settings
+from bigkrr.jobs.runs import Run
 from bigkrr.jobs.scores import Scores, score_holdout
-from bigkrr.progress import Listener, Progress, logger
-from bigkrr.storage.folder import Folder
+from bigkrr.jobs.watching import Submission
+from bigkrr.progress import Listener, Progress, Update, logger
+from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
 
 Announcer = Callable[[str], None]
@@ -43,17 +50,59 @@ class Job:
         self.data = data
         self.holdout_scores: Scores | None = None  # Of the latest run, if the job has a holdout.
 
+    @classmethod
+    def from_file(cls, path: Location, **changes: Any) -> Self:
+        """The job that a job file describes, with these keys in place of the file's."""
+        return cls(**read_job_file(path) | changes)
+
     def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> KernelRidge:
         """Fit, save the model if the job has an `out`, and return it."""
-        out = self.settings["out"]
-        if out is not None:
+        self.check()
+        if self.settings["workdir"] is None:
+            return self._fit(listener, announce)
+        run = Run(Folder(self.settings["workdir"], self.settings["storage_options"]), self.settings["out"])
+        with run.recording():
+            return self.run_as(run, listener, announce)
+
+    def submit(self) -> Submission:
+        """Start the job where it outlives this process: on its cluster, or else in a process of its own."""
+        return detach(self)
+
+    def check(self) -> None:
+        """Raise `InputError` for what is wrong before any data is read."""
+        make_estimator(self.settings).check_parameters()
+        if self.settings["out"] is not None:
             self._require_free("model")
+
+    def run_as(
+        self, run: Run, listener: Listener | None = None, announce: Announcer | None = None
+    ) -> KernelRidge:
+        """Fit and save, without `check`, and keep this run's status up to date."""
+
+        def tell(update: Update) -> None:
+            run(update)
+            if listener is not None:
+                listener(update)
+
+        model = self._fit(tell, announce)
+        holdout = {"holdout": self.holdout_scores} if self.holdout_scores else {}
+        run.result = {**asdict(model.report_), **holdout, "notes": model.encoding_.notes}
+        return model
+
+    def anchored(self, **changes: Any) -> Self:
+        """A copy with these settings, whose paths mean the same in any process."""
+        twin = copy(self)
+        twin.settings = anchor_paths({"data": self.data, **self.settings, **changes}, Path.cwd())
+        twin.data = twin.settings.pop("data")
+        return twin
+
+    def _fit(self, listener: Listener | None, announce: Announcer | None) -> KernelRidge:
         with self._prepared(listener, announce) as (estimator, data):
             estimator.fit(data.train.X, data.train.y, data.train.weights)
             estimator.encoding_ = data.encoding
             estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
-            if out is not None:
-                estimator.save(out, storage_options=self.settings["storage_options"])
+            if self.settings["out"] is not None:
+                estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
             if data.test is not None:
                 self.holdout_scores = score_holdout(
                     estimator.predict_encoded, data.train, data.test, data.encoding.target, Progress()

@@ -68,6 +68,8 @@ def test_urls(tmp_path):
     assert_holds_the_arrays(f"{root}/data.csv.gz", target="y")
     assert_holds_the_arrays(f"{root}/folder", target="y")
     assert_holds_the_arrays(f"{root}/X.npy", y=y)
+    with pytest.raises(InputError, match="not a usable URL"):
+        learn("nonesuch://data.csv", target="y")
     write_predictions(iter([pa.table({"p": y})]), Folder(f"{root}/p.npy"), True, Budget())
     assert_array_equal(np.load(io.BytesIO(fsspec.filesystem("memory").cat(f"{root}/p.npy"))), y)
 

@@ -91,7 +91,10 @@ def _find(location: Location, options: Mapping[str, Any] | None) -> list[DataFil
         if place.is_local:
             filesystem, path = fsspec.filesystem("file"), place.location
         else:
-            filesystem, path = fsspec.url_to_fs(place.location, **place.options)
+            try:
+                filesystem, path = fsspec.url_to_fs(place.location, **place.options)
+            except ValueError as error:  # An unknown protocol.
+                raise InputError(f"{name} is not a usable URL: {redact(str(error))}.") from None
         if filesystem.isfile(path):
             return [DataFile(name, path, filesystem, place)]
         if filesystem.isdir(path):

@@ -1,0 +1,83 @@
+"""Job files: TOML, whose keys are `data` and the options of a job."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bigkrr.errors import InputError, suggest
+from bigkrr.jobs.options import OPTIONS, SWITCH, read_settings
+from bigkrr.storage.folder import Location, is_url, local_path
+
+VERSION = 1
+PATHS = ("data", "workdir", "out", "scheduler_file")
+PATHS_OR_NAMES = ("y", "weight")  # These may name a column, or a member of an .npz file or a zarr group.
+KEYS = ("version", "data", *OPTIONS, *(f"no_{name}" for name, one in OPTIONS.items() if one.kind is SWITCH))
+
+
+def read_job_file(location: Location) -> dict[str, Any]:
+    """The file's checked keys, with its paths made absolute."""
+    path = local_path(location)
+    try:
+        written = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {os.fspath(location)}: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{os.fspath(location)} is not valid TOML: {error}.") from None
+    try:
+        keys = _checked(written)
+    except InputError as error:
+        raise InputError(f"{os.fspath(location)}: {error}") from None
+    return anchor_paths(keys, path.parent)
+
+
+def anchor_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The same keys, with each relative path taken from `base`."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list | tuple) and all(isinstance(one, str | os.PathLike) for one in value):
+            return [anchored(one) for one in value]
+        if not isinstance(value, str | os.PathLike) or is_url(value):
+            return value
+        return str(base / Path(os.fspath(value).removeprefix("file://")).expanduser())
+
+    def is_path(name: str, value: Any) -> bool:
+        if name in PATHS_OR_NAMES and isinstance(value, str):
+            return bool(Path(value).suffix) and os.path.exists(anchored(value))
+        return name in PATHS + PATHS_OR_NAMES
+
+    return {name: anchored(value) if is_path(name, value) else value for name, value in keys.items()}
+
+
+def _checked(written: Mapping[str, Any]) -> dict[str, Any]:
+    version = written.get("version", VERSION)
+    if type(version) is not int or version < 1:
+        raise InputError(f"version must be a whole number such as {VERSION}, not {version!r}.")
+    if version > VERSION:
+        raise InputError(f"its version is {version}, and this release reads up to {VERSION}. Upgrade bigkrr.")
+    keys: dict[str, Any] = {}
+    for spelling, value in written.items():
+        name = spelling.lower().replace("-", "_")
+        if name not in KEYS:
+            advice = "Put its keys at the top of the file." if isinstance(value, dict) else ""
+            raise InputError(f'there is no key "{spelling}". {suggest(name, KEYS)} {advice}'.strip())
+        if name in keys:
+            raise InputError(f'"{name}" is given twice.')
+        keys[name] = value
+    keys.pop("version", None)
+    _require_options_outside_tables(keys)
+    data = keys.get("data")
+    locations = data if isinstance(data, list) else [data]
+    if not locations or not all(isinstance(one, str) and one for one in locations):
+        raise InputError('"data" must be a path or a URL, or a list of them.')
+    read_settings({name: value for name, value in keys.items() if name != "data"})
+    return keys
+
+
+def _require_options_outside_tables(keys: Mapping[str, Any]) -> None:
+    """In TOML every key below a [header] belongs to that table, which is easily overlooked."""
+    for table, inside in keys.items():
+        for name in sorted(inside.keys() & {"data", *OPTIONS}) if isinstance(inside, dict) else ():
+            if not (table == "kernel_params" and name in ("gamma", "degree", "coef0")):
+                raise InputError(f'"{name}" stands below [{table}], and so belongs to it. Move it above.')

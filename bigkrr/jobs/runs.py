@@ -1,0 +1,157 @@
+"""Each run of a job keeps a status file in the work directory, and stops when a marker appears beside it."""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
+from bigkrr.progress import Update
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.lease import beating, heartbeat, is_alive, read_beat
+from bigkrr.storage.marks import read_mark, require_readable
+from bigkrr.storage.workdir import FORMAT, RUNS, VERSION, open_workdir
+
+STATUS_VERSION = 1
+BEAT_SECONDS = 1.0
+KEPT_RUNS = 20
+
+State = Literal["running", "done", "failed", "stopped", "cancelled", "dead"]
+
+
+@dataclass(frozen=True)
+class Status:
+    """A run as its last heartbeat left it. A "dead" run ended without a word: it was killed."""
+
+    state: State
+    run: str
+    phase: str
+    fraction: float | None  # Of the phase, as is `seconds_left`.
+    iteration: int | None
+    residual: float | None
+    seconds_left: float | None
+    seconds: float  # From the start to the last heartbeat.
+    seconds_silent: float  # Since the last heartbeat.
+    host: str
+    pid: int
+    is_restartable: bool  # Whether a cluster starts it again if it dies.
+    out: str | None
+    message: str | None  # Why it failed or stopped.
+    result: dict[str, Any] | None  # Once done: the report's fields, the notes, and any holdout scores.
+
+
+def new_run_name() -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:8]}"
+
+
+@dataclass
+class Run:
+    """A listener. It only remembers updates; a thread of its own does the slow writing."""
+
+    workdir: Folder
+    out: str | None
+    name: str = field(default_factory=new_run_name)
+    is_restartable: bool = False
+    result: dict[str, Any] | None = None
+    _latest: Update = Update("starting")  # noqa: RUF009  (It is frozen.)
+    _began: float = 0.0
+    _is_cancelled: bool = False
+
+    def __call__(self, update: Update) -> None:
+        self._latest = update
+        if self._is_cancelled:
+            raise FitInterrupted(f"Cancelled ({update}).")
+
+    @contextmanager
+    def recording(self, is_handed_on: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """A run that `is_handed_on` to another process leaves the last word to that."""
+        open_workdir(self.workdir.location, self.workdir.options)
+        _remove_old_runs(self.workdir)
+        self._began = time.time()
+        self._beat()
+        try:
+            with beating(self._beat, BEAT_SECONDS):
+                yield
+        except BaseException as error:
+            if not is_handed_on():
+                with suppress(StorageError):  # The first failure is the one to report.
+                    self._write(self._state_after(error), self._describe(error))
+            raise
+        result = self.result or {}
+        self._latest = Update("finished", 1.0, result.get("n_iter"), result.get("residual"))
+        self._write("done")
+
+    def _beat(self) -> None:
+        self._write("running")
+        self._is_cancelled = (self.workdir / RUNS).read(f"{self.name}.cancel") is not None
+
+    def _write(self, state: State, message: str | None = None) -> None:
+        record = {"version": STATUS_VERSION, **heartbeat(), **asdict(self._latest), "began": self._began}
+        record |= {"state": state, "message": message, "result": self.result}
+        record |= {"out": self.out and repr(Folder(self.out)), "is_restartable": self.is_restartable}
+        (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=float).encode())
+
+    def _state_after(self, error: BaseException) -> State:
+        if isinstance(error, FitInterrupted | KeyboardInterrupt):
+            return "cancelled" if self._is_cancelled else "stopped"
+        return "failed"
+
+    def _describe(self, error: BaseException) -> str:
+        text = str(error) if isinstance(error, BigKRRError) else f"{type(error).__name__}: {error}"
+        return self.workdir.hide_secrets(text)
+
+
+def read_run(workdir: Folder, name: str) -> Status | None:
+    """`None` if the run has not begun, or its file is damaged."""
+    record = read_beat(workdir / RUNS, f"{name}.json")
+    if record is None:
+        return None
+    if isinstance(version := record.get("version"), int):
+        require_readable(workdir / RUNS, {"format": "status", "version": max(version, 1)}, STATUS_VERSION)
+    with suppress(KeyError, TypeError):
+        if record["state"] == "running" and not is_alive(record):
+            record["state"] = "dead"
+        if record["state"] != "running":
+            record["seconds_left"] = None
+        record |= {
+            "run": name,
+            "host": record["machine"].split()[0],
+            "seconds": record["time"] - record["began"],
+            "seconds_silent": max(time.time() - record["time"], 0.0),
+        }
+        return Status(**{each.name: record[each.name] for each in fields(Status)})
+    return None
+
+
+def read_runs(workdir: Folder) -> list[Status]:
+    """The running ones first, and then by their last heartbeat, newest first."""
+    mark = read_mark(workdir) or {}
+    if mark.get("format") != FORMAT:
+        cause = "is not a bigkrr work directory" if workdir.exists() else "does not exist"
+        raise InputError(f"{workdir} {cause}. If only a cluster sees it, give --scheduler.")
+    require_readable(workdir, mark, VERSION)
+    runs = [status for name in _run_names(workdir) if (status := read_run(workdir, name))]
+    if not runs:
+        raise InputError(
+            f"No job has run in {workdir}. A Job or a command leaves a status; an estimator does not."
+        )
+    return sorted(runs, key=lambda run: (run.state != "running", run.seconds_silent))
+
+
+def mark_cancelled(workdir: Folder, name: str) -> None:
+    (workdir / RUNS).write(f"{name}.cancel", b"")
+
+
+def _run_names(workdir: Folder) -> list[str]:
+    return [name.removesuffix(".json") for name in (workdir / RUNS).names() if name.endswith(".json")]
+
+
+def _remove_old_runs(workdir: Folder) -> None:
+    for name in _run_names(workdir)[:-KEPT_RUNS]:
+        status = read_run(workdir, name)
+        if status is not None and status.state != "running":
+            for suffix in ("json", "cancel", "log"):
+                (workdir / RUNS / f"{name}.{suffix}").remove()
