@@ -27,11 +27,11 @@ from bigkrr.progress import logger
 from bigkrr.runtime.base import Resources
 from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
 from bigkrr.storage.folder import Folder
+from bigkrr.storage.workdir import LAYOUT
 
 LOADED_SHARE = (
     0.25  # Rows up to this share of the memory are loaded for the dual route, which reads them often.
 )
-LAYOUT = "layout.json"
 ASYMMETRY = 1e-5
 
 

@@ -85,7 +85,9 @@ def _connect(address: str | None, scheduler_file: str | os.PathLike[str] | None,
         raise InputError(f"There is no scheduler file at {os.fspath(scheduler_file)}.")
     if address is not None and not address.strip():
         raise InputError("The scheduler's address is empty.")
-    where = (address or os.fspath(scheduler_file or "")).rpartition("@")[2]
+    if address is not None and "@" in address:  # Dask would quote it in its errors and logs.
+        raise InputError("A scheduler's address takes no user or password. Dask authenticates by TLS.")
+    where = address or os.fspath(scheduler_file or "")
     try:
         client = Client(address, scheduler_file=scheduler_file, set_as_default=False)
     except (ValueError, KeyError) as error:

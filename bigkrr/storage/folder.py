@@ -17,6 +17,8 @@ from bigkrr.errors import BigKRRError, InputError, StorageError
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
+SECRET_NAME = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
+SHORTEST_SECRET = 4  # Hiding a shorter text would garble the message.
 
 
 def redact(text: str) -> str:
@@ -146,7 +148,7 @@ class Folder:
             extra = ' Install it with pip install ".[s3]".' if self.location.startswith("s3") else ""
             raise InputError(f"{self} needs a package that is not installed: {error}.{extra}") from None
         except OSError as error:
-            cause = redact(str(error.strerror or error))
+            cause = self.hide_secrets(str(error.strerror or error)).rstrip(".")
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 cause = "the disk is full. Free some space, choose another place, or lower disk_limit"
             raise StorageError(f"Cannot {verb} {self}: {cause}.") from None
@@ -154,7 +156,13 @@ class Folder:
             if self.is_local:
                 raise
             # Object-store clients raise their own classes.
-            raise StorageError(f"Cannot {verb} {self}: {redact(str(error))}") from None
+            raise StorageError(f"Cannot {verb} {self}: {self.hide_secrets(str(error))}") from None
+
+    def hide_secrets(self, text: str) -> str:
+        """`text` without this folder's credentials: servers and clients quote them in their errors."""
+        for secret in _secrets(self.options):
+            text = text.replace(secret, "***")
+        return redact(text)
 
     def _resolve(self) -> tuple[Any, str]:
         import fsspec
@@ -163,6 +171,14 @@ class Folder:
             return fsspec.filesystem("file"), self.location
         # Other processes write here too, so a cached listing would be stale.
         return fsspec.url_to_fs(self.location, **{"use_listings_cache": False, **self.options})
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) >= SHORTEST_SECRET and SECRET_NAME.search(name):
+            yield value
 
 
 def partial_sibling(target: Path) -> Path:

@@ -1,29 +1,44 @@
 """The work directory: tiles, factors and checkpoints, each under a name that follows from its content."""
 
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from bigkrr.errors import StorageError
+from bigkrr.progress import logger
 from bigkrr.runtime.site import Site
 from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder, Location
-from bigkrr.storage.marks import read_mark, require_readable, require_replaceable, write_marked_group
+from bigkrr.storage.marks import (
+    METADATA,
+    read_mark,
+    require_readable,
+    require_replaceable,
+    write_marked_group,
+)
 
 FORMAT = "work directory"
 VERSION = 1
+MARK = {"format": FORMAT, "version": VERSION}
+RUNS = "runs"  # The folder of the jobs' status files.
+LAYOUT = "layout.json"  # In each fit's folder.
 ABANDONED_SECONDS = 600
 
 
 def open_workdir(location: Location, options: Mapping[str, Any] | None) -> Folder:
     """Create the work directory, or check that an existing one is ours and not from a newer release."""
     folder = Folder(location, options)
+    if _has_lost_its_mark(folder):
+        logger.warning("%s is damaged, and will be replaced", folder / METADATA)
+        write_marked_group(folder, MARK)
     require_replaceable(folder, FORMAT)
     if mark := read_mark(folder):
         require_readable(folder, mark, VERSION)
         _remove_abandoned_writes(folder)
     else:
-        write_marked_group(folder, {"format": FORMAT, "version": VERSION})
+        write_marked_group(folder, MARK)
     return folder
 
 
@@ -42,9 +57,29 @@ class Place:
         """A worker that cannot see the work directory's mark shares no storage with it, and uses its own disk."""
         if self.workdir is None:
             return Folder(site.scratch) / self.name
-        if site.home is None or read_mark(self.workdir) is not None:
+        if site.home is None or _is_in_reach(self.workdir):
             return self.workdir / self.name
         return Folder(site.home) / "bigkrr-work" / self.name
+
+
+def _is_in_reach(workdir: Folder) -> bool:
+    try:
+        return read_mark(workdir) is not None
+    except StorageError as error:  # Another user's home, say, or a store that only the client can get to.
+        logger.warning("this worker keeps its tiles on its own disk: %s", error)
+        return False
+
+
+def _has_lost_its_mark(folder: Folder) -> bool:
+    """Whether the folder holds our fits and nothing else, without saying so."""
+    if (read_mark(folder) or {}).get("format") == FORMAT:
+        return False
+    fits = [
+        name for name in folder.names() if name not in (METADATA, RUNS) and not name.endswith(PARTIAL_SUFFIX)
+    ]
+    return all(re.fullmatch("[0-9a-f]{32}", name) for name in fits) and any(
+        (folder / name / LAYOUT).exists() for name in fits
+    )
 
 
 def _remove_abandoned_writes(folder: Folder) -> None:

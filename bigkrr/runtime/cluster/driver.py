@@ -1,11 +1,10 @@
 """The driver's side of a run: pin tasks to workers, send what they lack, and repeat a round that fails."""
 
 import concurrent.futures
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -15,20 +14,19 @@ from distributed.comm import get_address_host
 
 from bigkrr.errors import ClusterError
 from bigkrr.progress import Progress, logger
-from bigkrr.runtime.base import Call, Resources, Round, Runtime, Slot, unique_name
+from bigkrr.runtime.base import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.cluster import worker
-from bigkrr.runtime.cluster.link import Link, WorkerLost
-from bigkrr.runtime.cluster.versions import Versions, objection, version_probe
-from bigkrr.runtime.site import SiteLost, Supply
+from bigkrr.runtime.cluster.link import LOOK_SECONDS, Link, WorkerLost
+from bigkrr.runtime.cluster.rounds import Combine, Rounds
+from bigkrr.runtime.cluster.versions import objections, require_versions
+from bigkrr.runtime.site import Supply
 
 ATTEMPTS = 6
-INLINE_BYTES = 4_000  # Larger arguments are scattered, and so leave the driver once.
 SHIPMENT_BYTES = 32_000_000
-FAN_IN = 8
-TIDY_SECONDS = 20
+TIDY_SECONDS = 10
 
-_LOSSES = (WorkerLost, SiteLost, KilledWorker, concurrent.futures.CancelledError, OSError)
+_LOSSES = (WorkerLost, worker.Forgotten, KilledWorker, concurrent.futures.CancelledError, OSError)
 
 
 @dataclass
@@ -46,23 +44,27 @@ class Cluster(Runtime):
         super().__init__(budget, progress)
         self._client = client
         self._link = Link(client, progress)
+        self._rounds = Rounds(client, self._link)
         self._members: dict[str, _Member] = {}
+        self._looked = -math.inf  # When the members were last compared with the scheduler's workers.
         self._refused: set[str] = set()
         self._supplies: dict[str, Supply] = {}
         self._allowance = (0, 0)
         self._has_begun = False
 
-    def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
+    def run(self, label: str, make_calls: Round, combine: Combine | None = None) -> Any:
         for attempt in range(ATTEMPTS):
             try:
-                calls = make_calls(self._slots())
-                self._supply(calls)
-                return self._round(label, calls, combine)
+                with self._link.explaining():
+                    calls = make_calls(self._slots())
+                    self._supply(calls)
+                    return self._round(label, calls, combine)
             except _LOSSES as error:
                 loss = f"{type(error).__name__}: {error}"
                 logger.warning("repeating a round of %s (%s)", label, loss)
-                if isinstance(error, SiteLost):
-                    self._members.clear()
+                if isinstance(error, worker.Forgotten):
+                    self._members.pop(str(error), None)
+                self._looked = -math.inf
                 time.sleep(0.2 * 2**attempt)  # Lets the scheduler learn of the loss.
         raise ClusterError(
             f"A round of {label} failed {ATTEMPTS} times in a row ({loss}). Look at the workers' logs; "
@@ -104,47 +106,40 @@ class Cluster(Runtime):
     def close(self) -> None:
         self._tidy(None)
         self._members.clear()
+        self._rounds.close()
 
     def _tidy(self, names: tuple[str, ...] | None) -> None:
         if self._members:
             keys = [member.anchor.key for member in self._members.values()]
             options = {"workers": list(self._members), "on_error": "ignore", "asynchronous": True}
-            self._link.attempt(lambda: self._client.run(worker.tidy, keys, names, **options), TIDY_SECONDS)
+            self._link.attempt(
+                lambda: self._client.run(worker.tidy, keys, names, **options),
+                list(self._members),
+                TIDY_SECONDS,
+            )
 
     def _slots(self) -> list[Slot]:
-        while True:
+        # Asking costs a round trip, and a round notices by itself if one of its workers has left.
+        while not self._members or time.monotonic() - self._looked > LOOK_SECONDS:
             present = self._link.some_workers(self._refused)
             self._members = {name: member for name, member in self._members.items() if name in present}
             if joining := {name: present[name] for name in sorted(present) if name not in self._members}:
                 self._admit(joining)
-            if self._members:
-                return [
-                    Slot(name, i) for name, member in self._members.items() for i in range(member.threads)
-                ]
+            self._looked = time.monotonic()
+        return [Slot(name, i) for name, member in self._members.items() for i in range(member.threads)]
 
     def _admit(self, joining: dict[str, int]) -> None:
-        requests = [self._client.run(version_probe(), workers=list(joining), asynchronous=True)]
-        if not self._has_begun:
-            requests.append(self._ask_scheduler())
-        versions, *of_scheduler = self._link.wait(requests, joining)
-        objections = {name: objection(f"worker {name}", versions[name], _our_versions()) for name in joining}
-        objections |= {"": objection("the scheduler", found, _our_versions()) for found in of_scheduler}
-        reasons = "; ".join(filter(None, objections.values()))
-        if reasons and not self._has_begun:
-            raise ClusterError(
-                f"This cluster cannot run bigkrr: {reasons}. Install the same release everywhere."
-            )
-        if reasons:
-            logger.warning("going on without some new workers: %s", reasons)
-        self._has_begun = True
+        if self._has_begun:
+            refused = objections(self._client, self._link, list(joining))
+            if refused:
+                logger.warning("going on without some new workers: %s", "; ".join(refused.values()))
+            self._refused.update(refused)
+        else:
+            require_versions(self._client, self._link, list(joining))
+            self._has_begun = True
         for name, threads in joining.items():
-            if objections[name]:
-                self._refused.add(name)
-            else:
-                self._members[name] = _Member(threads, self._pinned("site", name, worker.open_site))
-
-    async def _ask_scheduler(self) -> Versions:
-        return await self._client.run_on_scheduler(version_probe())
+            if name not in self._refused:
+                self._members[name] = _Member(threads, self._rounds.open_site(name))
 
     def _supply(self, calls: list[Call]) -> None:
         """Send each worker the blocks that it needs and can neither read itself nor has already."""
@@ -193,85 +188,6 @@ class Cluster(Runtime):
                 (name, index) for name, index, _, is_reused in blocks if is_reused
             )
 
-    def _round(self, label: str, calls: list[Call], combine: Callable[[Any, Any], Any] | None = None) -> Any:
-        needed = {call.slot.worker for call in calls}
-        scattered = self._scatter(calls)
-        placed = [(call.slot.worker, self._submit(label, call, scattered)) for call in calls]
-        futures = (
-            [future for _, future in placed] if combine is None else [self._reduce(label, placed, combine)]
-        )
-        try:
-            (results,) = self._link.wait([self._client.gather(futures, asynchronous=True)], needed)
-        except BaseException:
-            for future in (*futures, *(future for _, future in placed), *scattered.values()):
-                future.release()  # A traceback would keep them, and their pinned tasks, alive.
-            raise
-        return results if combine is None else results[0]
-
-    def _scatter(self, calls: list[Call]) -> dict[int, Future]:
-        """Put each large argument on one worker that uses it; the others fetch it from there."""
-        users: dict[int, tuple[Any, list[str]]] = {}
-        for call in calls:
-            for argument in call.arguments:
-                for value in argument.values() if isinstance(argument, dict) else [argument]:
-                    if sizeof(value) > INLINE_BYTES:
-                        users.setdefault(id(value), (value, []))[1].append(call.slot.worker)
-        loads: dict[str, list[Any]] = defaultdict(list)
-        for value, addresses in users.values():
-            loads[min(addresses, key=lambda address: len(loads.get(address, ())))].append(value)
-        if not loads:
-            return {}
-        requests = [
-            self._client.scatter(values, workers=[address], hash=False, asynchronous=True)
-            for address, values in loads.items()
-        ]
-        futures = (future for batch in self._link.wait(requests, loads) for future in batch)
-        return dict(zip((id(value) for values in loads.values() for value in values), futures, strict=True))
-
-    def _submit(self, label: str, call: Call, scattered: dict[int, Future]) -> Future:
-        sent: list[Future] = []
-
-        def travelling(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: travelling(item) for name, item in value.items()}
-            if id(value) not in scattered:
-                return value
-            sent.append(scattered[id(value)])
-            return worker.Sent(len(sent) - 1)
-
-        work = worker.Work(call.function, tuple(map(travelling, call.arguments)), self._allowance)
-        return self._pinned(
-            label, call.slot.worker, worker.execute, self._members[call.slot.worker].anchor, work, *sent
-        )
-
-    def _reduce(
-        self, label: str, placed: list[tuple[str, Future]], combine: Callable[[Any, Any], Any]
-    ) -> Future:
-        """Combine within each worker, then among neighbouring workers, whose results overlap most."""
-        by_worker = defaultdict(list)
-        for address, future in placed:
-            by_worker[address].append((address, future))
-        groups = list(by_worker.values())
-        while True:
-            placed = [
-                (
-                    group[0][0],
-                    self._pinned(f"{label}-sum", group[0][0], worker.merge, combine, *(f for _, f in group)),
-                )
-                if len(group) > 1
-                else group[0]
-                for group in groups
-            ]
-            if len(placed) == 1:
-                return placed[0][1]
-            groups = [placed[start : start + FAN_IN] for start in range(0, len(placed), FAN_IN)]
-
-    def _pinned(self, label: str, address: str, function: Callable[..., Any], *arguments: Any) -> Future:
-        # Strictly: a stolen task would find none of its blocks. `Link.wait` notices if the worker leaves.
-        key = unique_name(f"bigkrr-{label}")
-        return self._client.submit(function, *arguments, key=key, workers=[address], pure=False)
-
-
-@cache
-def _our_versions() -> Versions:
-    return version_probe()()
+    def _round(self, label: str, calls: list[Call], combine: Combine | None = None) -> Any:
+        sites = {address: member.anchor for address, member in self._members.items()}
+        return self._rounds.run(label, calls, sites, self._allowance, combine)

@@ -3,17 +3,19 @@
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import dask.config
 from dask.utils import parse_timedelta
 from distributed import Client
 
-from bigkrr.errors import ClusterError
+from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.progress import Progress, format_seconds, logger
 
 LOOK_SECONDS = 0.5
+PAUSE_SECONDS = 20.0
 
 
 class WorkerLost(Exception):
@@ -29,22 +31,44 @@ class Link:
     def __init__(self, client: Client, progress: Progress) -> None:
         self._client, self._progress = client, progress
         self._patience = patience()
+        self._is_lost = False
+        self._halted: dict[str, float] = {}  # Since when each paused or retiring worker has been so.
 
     def workers(self) -> dict[str, int]:
-        """Threads by worker address."""
+        """Threads by worker address. One that stays paused or retiring runs no tasks, and is left out."""
         deadline = time.monotonic() + self._patience
 
         def look() -> None:
             if time.monotonic() > deadline or self._client.status in ("closing", "closed"):
                 raise self._unreachable()
 
+        async def ask() -> tuple[dict[str, int], dict[str, int]]:
+            scheduler = self._client.scheduler
+            if scheduler is None:
+                raise self._unreachable()
+            return await asyncio.gather(scheduler.ncores(), scheduler.ncores_running())
+
         look()
-        if self._client.scheduler is None:
-            raise self._unreachable()
         try:
-            return dict(self._wait([self._client.nthreads(asynchronous=True)], look)[0])
+            ((present, running),) = self._wait([ask()], look)
         except (OSError, RuntimeError, concurrent.futures.CancelledError):
             raise self._unreachable() from None
+        now = time.monotonic()
+        self._halted = {name: self._halted.get(name, now) for name in present.keys() - running.keys()}
+        grace = min(PAUSE_SECONDS, self._patience)
+        return {name: count for name, count in present.items() if now - self._halted.get(name, now) < grace}
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """A client that has lost its scheduler fails in many ways, and all mean the same."""
+        try:
+            yield
+        except BigKRRError:
+            raise
+        except Exception:
+            if self._client.status != "running":
+                raise self._unreachable() from None
+            raise
 
     def some_workers(self, excluded: set[str]) -> dict[str, int]:
         """Like `workers`, but waits a while for there to be one."""
@@ -52,7 +76,7 @@ class Link:
         while not (found := {name: count for name, count in self.workers().items() if name not in excluded}):
             if time.monotonic() > deadline:
                 raise ClusterError(
-                    f"The cluster has had no workers for {format_seconds(self._patience)}. Start some and run "
+                    f"The cluster has had no workers that can run tasks for {format_seconds(self._patience)}. Start some and run "
                     "this again; with a workdir it resumes. DASK_BIGKRR__PATIENCE=10min waits longer."
                 )
             logger.debug("waiting for workers")
@@ -71,17 +95,29 @@ class Link:
 
         return self._wait(requests, look)
 
-    def attempt(self, request: Callable[[], Awaitable[Any]], seconds: float) -> None:
-        """Make a request whose failure is no loss."""
-        if self._client.status != "running":
+    def attempt(self, request: Callable[[], Awaitable[Any]], needed: list[str], seconds: float) -> None:
+        """Make a request whose failure is no loss. It tells no progress, so it can follow a stop."""
+        deadline = time.monotonic() + seconds
+
+        def look() -> None:
+            if time.monotonic() > deadline or set(needed) - set(quiet.workers()):
+                raise TimeoutError
+
+        if self._client.status != "running" or self._is_lost:
             return
+        quiet = Link(self._client, Progress())
         try:
-            self._start([request()], seconds).result(seconds + 1)
+            quiet._wait([request()], look)
+        except FitInterrupted:  # From a signal handler.
+            raise
         except Exception as error:
             logger.debug("tidying up on the workers failed: %r", error)
 
     def _wait(self, requests: list[Awaitable[Any]], look: Callable[[], None]) -> list[Any]:
-        future = self._start(requests)
+        async def answers() -> list[Any]:
+            return await asyncio.gather(*requests)
+
+        future = asyncio.run_coroutine_threadsafe(answers(), self._client.loop.asyncio_loop)
         try:
             while not concurrent.futures.wait([future], LOOK_SECONDS).done:
                 self._progress.pulse()
@@ -90,15 +126,8 @@ class Link:
         finally:
             future.cancel()
 
-    def _start(
-        self, requests: list[Awaitable[Any]], seconds: float | None = None
-    ) -> concurrent.futures.Future[list[Any]]:
-        async def answers() -> list[Any]:
-            return await asyncio.wait_for(asyncio.gather(*requests), seconds)
-
-        return asyncio.run_coroutine_threadsafe(answers(), self._client.loop.asyncio_loop)
-
     def _unreachable(self) -> ClusterError:
+        self._is_lost = True
         return ClusterError(
             "The Dask scheduler does not answer, or the client is closed. "
             "Connect to a running cluster and run this again; with a workdir it resumes."

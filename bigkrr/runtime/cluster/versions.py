@@ -1,10 +1,39 @@
 """Check that a cluster's processes can run our tasks, before one shuts down trying."""
 
 from collections.abc import Callable
+from functools import cache
 
+from distributed import Client
+
+from bigkrr.errors import ClusterError
 from bigkrr.progress import logger
+from bigkrr.runtime.cluster.link import Link
 
 Versions = dict[str, str | None]
+
+
+def require_versions(client: Client, link: Link, workers: list[str]) -> None:
+    """Refuse a cluster whose scheduler, or one of whose workers, cannot run our tasks."""
+
+    async def ask() -> Versions:
+        return await client.run_on_scheduler(version_probe())
+
+    (found,) = link.wait([ask()], [])
+    reasons = [objection("the scheduler", found, _ours()), *objections(client, link, workers).values()]
+    if text := "; ".join(filter(None, reasons)):
+        raise ClusterError(f"This cluster cannot run bigkrr: {text}. Install the same release everywhere.")
+
+
+def objections(client: Client, link: Link, workers: list[str]) -> dict[str, str]:
+    """Those of the workers that cannot take part, each with the reason."""
+    (found,) = link.wait([client.run(version_probe(), workers=workers, asynchronous=True)], workers)
+    reasons = {name: objection(f"worker {name}", found[name], _ours()) for name in workers}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+@cache
+def _ours() -> Versions:
+    return version_probe()()
 
 
 def version_probe() -> Callable[[], Versions]:

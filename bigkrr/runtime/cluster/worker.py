@@ -3,15 +3,17 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 import cloudpickle
 from distributed import get_worker
+from distributed.protocol import pickle
 
-from bigkrr.errors import BigKRRError
+from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import LEAST_ROOM, Budget, machine_memory, resident_bytes
 from bigkrr.runtime.site import Site, SiteLost
@@ -19,26 +21,36 @@ from bigkrr.runtime.site import Site, SiteLost
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
 JANITOR_SECONDS = 1.0
 
-_sites: dict[str, Site] = {}
+_sites: dict[Hashable, Site] = {}
+
+
+class Forgotten(Exception):
+    """The worker at this address has restarted or is closing, and no longer holds what it was sent."""
 
 
 @dataclass(frozen=True)
 class Sent:
-    """Stands for the scattered value with this number."""
+    """Stands for the task's large argument with this number."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class Work:
-    """A call, opaque to Dask, which would otherwise search its arguments and log them on failure."""
+class Parcel:
+    """A pickled value. Dask would search a plain one, load it on the scheduler, and log it if its task failed."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...] = field(repr=False)
-    allowance: tuple[int, int]
+    def __init__(self, value: Any) -> None:
+        self._content = pickle.dumps(value)
+
+    def open(self) -> Any:
+        try:
+            return pickle.loads(self._content)
+        except ImportError as error:
+            raise ClusterError(
+                f"Worker {get_worker().address} cannot import what the fit needs: {error}. Install it there."
+            ) from None
 
 
-def open_site() -> str:
+def open_site() -> Hashable:
     """The task that anchors a site: when its result is released, even by a killed client, the site is freed."""
     worker = get_worker()
     key = worker.get_current_task()
@@ -48,22 +60,25 @@ def open_site() -> str:
     return key
 
 
-def execute(key: str, work: Work, *sent: Any) -> Any:
+def execute(key: Hashable, allowance: tuple[int, int], call: Parcel, *sent: Any) -> Any:
+    large = [value.open() if isinstance(value, Parcel) else value for value in sent]
+
     def arrived(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: arrived(item) for name, item in value.items()}
-        return sent[value.number] if isinstance(value, Sent) else value
+        return large[value.number] if isinstance(value, Sent) else value
 
-    site = _sites.get(key)
-    if site is None:
-        raise SiteLost(key)
-    site.memory, site.disk = work.allowance
-    with site.running_task(), single_threaded_blas():
-        return work.function(site, *map(arrived, work.arguments))
+    function, arguments = call.open()
+    if (site := _sites.get(key)) is not None:
+        site.memory, site.disk = allowance
+        # A closed site interrupts its tasks, but that is no request to stop the fit.
+        with suppress(SiteLost, FitInterrupted), site.running_task(), single_threaded_blas():
+            return function(site, *map(arrived, arguments))
+    raise Forgotten(get_worker().address)
 
 
-def merge(combine: Callable[[Any, Any], Any], *results: Any) -> Any:
-    return reduce(combine, results)
+def merge(combine: Parcel, *results: Any) -> Any:
+    return reduce(combine.open(), results)
 
 
 def measure(site: Site, budget: Budget, directory: str | None, neighbours: int) -> tuple[int, int, int]:
@@ -102,7 +117,7 @@ def receive(site: Site, blocks: dict[tuple[str, int, int, bool], Any], stale: li
         site.receive(name, index, block, size, is_reused)
 
 
-async def tidy(keys: list[str], names: tuple[str, ...] | None) -> None:
+async def tidy(keys: list[Hashable], names: tuple[str, ...] | None) -> None:
     """Forget these names in these sites, or with `None` close them."""
     for key in keys:
         if names is None:
@@ -111,12 +126,21 @@ async def tidy(keys: list[str], names: tuple[str, ...] | None) -> None:
             await asyncio.to_thread(site.forget, *names)
 
 
-def _close_when_released(worker: Any, key: str) -> None:
-    while key in _sites and key in worker.state.tasks and worker.status.name not in ("closing", "closed"):
+def is_closing(worker: Any) -> bool:
+    return worker.status.name in ("closing", "closed")
+
+
+def _close_when_released(worker: Any, key: Hashable) -> None:
+    def is_wanted() -> bool:
+        # A released task stays on the books while a task that depends on it still runs.
+        task = worker.state.tasks.get(key)
+        return task is not None and task.state in ("executing", "memory")
+
+    while key in _sites and is_wanted() and not is_closing(worker):
         time.sleep(JANITOR_SECONDS)
     _close(key)
 
 
-def _close(key: str) -> None:
+def _close(key: Hashable) -> None:
     if site := _sites.pop(key, None):
         site.close()
