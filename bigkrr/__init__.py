@@ -16,10 +16,15 @@ from bigkrr.errors import (
 )
 
 if TYPE_CHECKING:
+    from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
     from bigkrr.estimators.loading import load
+    from bigkrr.estimators.losses import KernelHuberRegressor, KernelLossRegressor
     from bigkrr.estimators.ridge import KernelRidge
+    from bigkrr.estimators.ridge_cv import KernelRidgeCV
     from bigkrr.fitting.plan import Plan
     from bigkrr.jobs.job import Job
+    from bigkrr.jobs.watching import Submission
+    from bigkrr.linalg.losses import Loss
     from bigkrr.model.report import Report
 
 __version__ = "0.1.0"
@@ -27,9 +32,16 @@ __version__ = "0.1.0"
 # Imported on first use, so that `bigkrr --help` does not wait for the numerical stack.
 _LAZY = {
     "Job": "bigkrr.jobs.job",
+    "KernelHuberRegressor": "bigkrr.estimators.losses",
+    "KernelLogisticRegression": "bigkrr.estimators.classifiers",
+    "KernelLossRegressor": "bigkrr.estimators.losses",
     "KernelRidge": "bigkrr.estimators.ridge",
+    "KernelRidgeCV": "bigkrr.estimators.ridge_cv",
+    "KernelRidgeClassifier": "bigkrr.estimators.classifiers",
+    "Loss": "bigkrr.linalg.losses",
     "Plan": "bigkrr.fitting.plan",
     "Report": "bigkrr.model.report",
+    "Submission": "bigkrr.jobs.watching",
     "load": "bigkrr.estimators.loading",
 }
 
@@ -41,11 +53,18 @@ __all__ = [
     "FitInterrupted",
     "InputError",
     "Job",
+    "KernelHuberRegressor",
+    "KernelLogisticRegression",
+    "KernelLossRegressor",
     "KernelRidge",
+    "KernelRidgeCV",
+    "KernelRidgeClassifier",
+    "Loss",
     "Plan",
     "PrecisionWarning",
     "Report",
     "StorageError",
+    "Submission",
     "load",
 ]
 

@@ -7,8 +7,9 @@ from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy, is_zarr
 from bigkrr.data.rows import MemoryRows
@@ -49,10 +50,10 @@ class KernelEstimator(BaseEstimator):
         self._settings()
         if not isinstance(self.fit_intercept, bool | np.bool_):
             raise InputError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
-        gamma = getattr(self, "gamma", None)
-        make_kernel(
-            self.kernel, None if _is_median(gamma) else gamma, self.degree, self.coef0, self.kernel_params, 1
-        )
+        for kernel, gamma in self._kernel_choices():
+            make_kernel(
+                kernel, None if _is_median(gamma) else gamma, self.degree, self.coef0, self.kernel_params, 1
+            )
 
     def predict_encoded(self, X: Any) -> Matrix:
         """The fitted function on numeric rows, with no table encoding applied and nothing left lazy."""
@@ -140,12 +141,15 @@ class KernelEstimator(BaseEstimator):
         with open_session(self._settings()) as session:
             yield session, session.dataset(X, y, sample_weight)
 
-    def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any) -> Kernel:
+    def _kernel_choices(self) -> list[tuple[Any, Any]]:
+        """Each pair of `kernel` and `gamma` that a fit may use."""
+        return [(self.kernel, getattr(self, "gamma", None))]
+
+    def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any, kernel: Any = None) -> Kernel:
+        kernel = self.kernel if kernel is None else kernel
         if _is_median(gamma):
-            gamma = median_gamma(dataset.X, self.kernel, session.seed) if takes_gamma(self.kernel) else None
-        return make_kernel(
-            self.kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1]
-        )
+            gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
+        return make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
 
     def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
         """Become fitted. Called last, so that a failed fit leaves an earlier one whole."""
@@ -231,6 +235,13 @@ class _Secrets(dict[str, Any]):
 
     def __repr__(self) -> str:
         return "{…}"
+
+
+def flattened(y: Any) -> Any:
+    """A single column as a vector, with scikit-learn's warning, for an estimator that has one target."""
+    if y is None or is_lazy(y) or sparse.issparse(y) or np.ma.is_masked(y):
+        return y
+    return column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y
 
 
 def _is_median(gamma: Any) -> bool:

@@ -5,11 +5,24 @@ from typing import Any
 
 from bigkrr.errors import InputError
 from bigkrr.estimators import state
+from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
+from bigkrr.estimators.losses import KernelHuberRegressor, KernelLossRegressor
 from bigkrr.estimators.ridge import KernelRidge
+from bigkrr.estimators.ridge_cv import KernelRidgeCV
 from bigkrr.model.format import load_model
 from bigkrr.storage.folder import Folder, Location
 
-ESTIMATORS = {kind.__name__: kind for kind in (KernelRidge,)}
+ESTIMATORS = {
+    kind.__name__: kind
+    for kind in (
+        KernelRidge,
+        KernelRidgeCV,
+        KernelRidgeClassifier,
+        KernelLogisticRegression,
+        KernelHuberRegressor,
+        KernelLossRegressor,
+    )
+}
 
 
 def load(path: Location, storage_options: Mapping[str, Any] | None = None) -> Any:

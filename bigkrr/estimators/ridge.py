@@ -1,26 +1,22 @@
 """Kernel ridge regression."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
-from bigkrr.estimators.base import KernelEstimator
-from bigkrr.estimators.scoring import r2_score
+from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.fitting.export import write_gram
 from bigkrr.fitting.plan import Plan
 from bigkrr.fitting.ridge import fit_ridge
 from bigkrr.fitting.task import plan_task
-from bigkrr.linalg.arrays import Matrix, Vector
+from bigkrr.linalg.arrays import Vector
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Folder, Location
 
 
-class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
+class KernelRidge(RidgeRegressor):
     """Exact kernel ridge regression: minimises Σ w (y − f(x))² + alpha ‖f‖².
 
     A replacement for `sklearn.kernel_ridge.KernelRidge`, whose parameters it takes.
@@ -46,10 +42,8 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     Attributes
     ----------
-    dual_coef_, X_fit_, coef_, intercept_, gamma_, kernel_, rkhs_norm_, n_iter_, history_, report_
+    dual_coef_, X_fit_, coef_, intercept_, gamma_, kernel_, rkhs_norm_, std_scale_, n_iter_, history_, report_
     """
-
-    _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
 
     def __init__(
         self,
@@ -89,17 +83,7 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             task = plan_task(session, dataset, self._kernel_for(session, dataset, self.gamma), alphas)
             model = fit_ridge(task, alphas, self.fit_intercept)
-        self._training = dataset if model.dual_coef is None else None
-        return self._adopt(model, X, dataset.Y.is_vector)
-
-    def predict(self, X: Any) -> Any:
-        """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
-        return self._evaluate(X)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², averaged over the targets, and streamed."""
-        with self._opened(self._numeric(X), y, sample_weight) as (session, dataset):
-            return r2_score(self.model_, dataset, session.runtime)
+        return self._adopt_ridge(model, X, dataset)
 
     def plan(self, X: Any, y: Any, sample_weight: Any = None) -> Plan:
         """What `fit` would do, and what it should take."""
@@ -115,27 +99,12 @@ class KernelRidge(MultiOutputMixin, RegressorMixin, KernelEstimator):
             kernel = self._kernel_for(session, dataset, self.gamma)
             write_gram(session, dataset.X, kernel, Folder(out, session.settings.storage_options), overwrite)
 
-    def _primal_dual_coef(self) -> Matrix:
-        """W (y − f(X)) / alpha. It takes a pass over the rows, so it waits until it is asked for."""
-        dataset, model = self._training, self.model_
-        if dataset is None:
-            raise AttributeError(
-                'dual_coef_ needs the training rows, which a primal model does not save. Use route="dual".'
-            )
-        if not model.alphas.all():
-            raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
-        errors = dataset.read_targets() - self.predict_encoded(dataset.X).reshape(dataset.Y.shape)
-        weights = dataset.read_weights()
-        coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
-        self._training = None
-        self.model_ = replace(model, dual_coef=coefficients)
-        return coefficients
 
-    def __getstate__(self) -> dict[str, Any]:
-        state, dataset = super().__getstate__(), self._training
-        if dataset is not None and not all(rows is None or rows.in_memory for rows in vars(dataset).values()):
-            state["_training"] = None
-        return state
+def one_penalty(alpha: Any, may_be_zero: bool = False) -> float:
+    alphas = penalties(alpha)
+    if len(alphas) > 1 or not (may_be_zero or alphas[0]):
+        raise InputError(f"alpha must be one {'' if may_be_zero else 'positive '}number here, not {alpha!r}.")
+    return float(alphas[0])
 
 
 def penalties(alpha: Any, n_targets: int | None = None) -> Vector:

@@ -59,19 +59,19 @@ class DirectSolver(DualSolver):
         tol: float | None = None,
         checkpoint: bool = True,
     ) -> DualSolution:
-        session, K = self.task.session, self._matrix()
+        session, K = self.task.session, self.matrix()
         session.progress.report("factorising")
         solution = solve_directly(K, system, tol or session.settings.tol, self.task.kernel.positive_definite)
         self.history = [(1, float(solution.residual.max()))]
         return solution
 
     def multiply(self, V: Matrix) -> Matrix:
-        return self._matrix() @ V
+        return self.matrix() @ V
 
     def close(self) -> None:
         self._dense = None
 
-    def _matrix(self) -> Matrix:
+    def matrix(self) -> Matrix:
         if self._dense is None:
             self._dense = self.gram.dense()
         return self._dense

@@ -86,6 +86,13 @@ class IterativeSolver(DualSolver):
             self._factor.close()
             self._factor = None
 
+    def factor(self, weights: Vector, alpha: float) -> Factor:
+        """The first call grows it, for these weights and this least penalty."""
+        if self._factor is None:
+            self._factor = self._grow_factor(weights, alpha)
+            self.rank = self._factor.rank
+        return self._factor
+
     def preconditioner(self, system: RidgeSystem, whole: RidgeSystem | None = None) -> Preconditioner:
         """For `system`. The first call grows the factor, for the weights and penalties of `whole`."""
         task = self.task
@@ -94,11 +101,8 @@ class IterativeSolver(DualSolver):
             ritz = Ritz(self.gram.multiply, system, task.plan.rank_if_indefinite, task.session.seed)
             self.rank = ritz.rank
             return ritz
-        if self._factor is None:
-            whole = whole or system
-            self._factor = self._grow_factor(whole.weights.max(axis=1), float(whole.alphas.min()))
-            self.rank = self._factor.rank
-        return Woodbury(self._factor, system)
+        whole = whole or system
+        return Woodbury(self.factor(whole.weights.max(axis=1), float(whole.alphas.min())), system)
 
     def _solve(
         self, whole: RidgeSystem, batch: slice, start: Matrix | None, tol: float, checkpoint: bool

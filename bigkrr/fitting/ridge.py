@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.linalg.arrays import Matrix, Vector, column_dots, column_norms
 from bigkrr.linalg.least_squares import PrimalSolution
 from bigkrr.linalg.system import DualSolution, RidgeSystem
-from bigkrr.model.function import Model
+from bigkrr.model.function import SUMMARY_SIDE, Model
 from bigkrr.model.report import Report
 
 
@@ -93,9 +94,11 @@ def primal_model(task: Task, design: Design, solution: PrimalSolution, solver: s
     report = _report(task, solver, solution.residual, solution.floor, stop, n_iter=1)
     judge(report, tol, coef)
     history = [(1, report.residual)]
-    return Model(
+    model = Model(
         task.kernel, X.shape[1], intercept, column_norms(coef), alphas, report, coef, rows=X, history=history
     )
+    is_small = len(coef) + len(alphas) <= SUMMARY_SIDE
+    return replace(model, summary=solution.summary, shift=design.shift) if is_small else model
 
 
 def judge(report: Report, tol: float, iterate: Matrix) -> None:

@@ -3,7 +3,7 @@
 Both summaries describe one matrix A = √W [1, X, Y]. The column of ones is there only with an intercept.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg, sparse
@@ -23,6 +23,7 @@ class PrimalSolution:
     residual: Vector  # Of the normal equations, relative
     floor: Vector
     is_singular: bool = False
+    summary: Matrix | None = None  # The matrix that was solved.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Products:
         if is_singular or not fit_intercept:
             floor = np.maximum(floor, FLOOR_FACTOR * np.sqrt(np.trace(A) * np.diagonal(self.matrix)[size:]))
         residual = column_norms(B - A @ coefficients - penalty)
-        return PrimalSolution(coefficients, ratio(residual, scale), ratio(floor, scale), is_singular)
+        return PrimalSolution(coefficients, ratio(residual, scale), ratio(floor, scale), is_singular, self.matrix)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class Triangle:
             if fit_intercept:
                 coefficients[0, chosen] = (R[0, size:] - R[0, 1:size] @ slopes) / R[0, 0]
             is_singular |= lacks_rank
-        return Products.of(self.matrix).judge(coefficients, alphas, fit_intercept, is_singular)
+        solution = Products.of(self.matrix).judge(coefficients, alphas, fit_intercept, is_singular)
+        return replace(solution, summary=self.matrix)
 
 
 def _solve_triangle(R: Matrix, B: Matrix) -> tuple[Matrix, bool]:

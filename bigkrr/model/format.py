@@ -37,7 +37,7 @@ VERSION = 1
 ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
 
-_SMALL_ARRAYS = ("intercept", "alphas", "coef", "dual_coef", "weights")
+_SMALL_ARRAYS = ("intercept", "alphas", "coef", "dual_coef", "weights", "summary", "shift")
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 

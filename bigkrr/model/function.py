@@ -8,6 +8,8 @@ from bigkrr.kernels.base import Kernel
 from bigkrr.linalg.arrays import Matrix, Vector
 from bigkrr.model.report import Report
 
+SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of a primal model.
+
 
 @dataclass(frozen=True)
 class Model:
@@ -27,6 +29,10 @@ class Model:
     rows: Rows | None = None  # The training rows.
     weights: Vector | None = None  # The training weights, on the dual route.
     history: list[tuple[int, float]] = field(default_factory=list)  # (iteration, residual)
+    # For the primal route's standard deviations: AᵀA, or R of A = QR if the solver is "qr", where
+    # A = √W [1, φ(X) − shift, Y − shift]. Without an intercept there is no shift and no 1.
+    summary: Matrix | None = None
+    shift: Vector | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle stands alone: it names no scratch directory, and holds no store's credentials."""

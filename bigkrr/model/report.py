@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Report:
     route: str  # "primal" or "dual"
-    solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr".
+    solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr". Other losses: "newton".
     gram: str  # "zarr" or "recompute"; "none" on the primal route
     n_samples: int
     n_features: int
@@ -21,3 +21,5 @@ class Report:
     resumed_from: int = 0  # An iteration
     seconds: float = 0.0
     precision: str = "float64"  # "mixed" if float32 sweeps did the work to the end
+    gradient_norm: float | None = None  # For Newton's method, where it is the residual
+    objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²

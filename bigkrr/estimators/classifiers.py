@@ -1,0 +1,244 @@
+"""Classifiers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+from sklearn.base import ClassifierMixin
+
+from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy
+from bigkrr.errors import InputError
+from bigkrr.estimators.base import KernelEstimator, flattened
+from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_classes
+from bigkrr.estimators.ridge import one_penalty
+from bigkrr.fitting.newton import fit_newton, plan_newton
+from bigkrr.fitting.plan import Plan
+from bigkrr.fitting.ridge import fit_ridge
+from bigkrr.fitting.session import Session
+from bigkrr.fitting.task import Task, plan_task
+from bigkrr.kernels.base import Kernel
+from bigkrr.linalg.arrays import Indices, Matrix, Vector
+from bigkrr.linalg.losses import Logistic, Softmax
+from bigkrr.model.function import Model
+from bigkrr.runtime.budget import Size
+from bigkrr.storage.folder import Location
+
+
+class Classifier(ClassifierMixin, KernelEstimator):
+    """Results are NumPy arrays for data in memory, and lazy Dask arrays for Dask or zarr."""
+
+    alpha: float
+    gamma: Any
+    class_weight: Any
+    _classes: Vector
+
+    def __init__(
+        self,
+        alpha: float = 1,
+        *,
+        class_weight: Any = None,
+        kernel: Any = "rbf",
+        gamma: Any = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: Mapping[str, Any] | None = None,
+        fit_intercept: bool = True,
+        route: str = "auto",
+        solver: str = "auto",
+        gram: str = "auto",
+        precision: str = "auto",
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        tile_size: int | None = None,
+        rank: int | None = None,
+        memory_limit: Size = None,
+        disk_limit: Size = None,
+        workdir: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        client: Any = None,
+        progress: Any = False,
+        random_state: Any = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        self._penalty()
+        given = self.class_weight
+        if isinstance(given, Mapping):
+            is_valid = all(isinstance(one, Real) and 0 <= float(one) < math.inf for one in given.values())
+        else:
+            is_valid = given is None or (isinstance(given, str) and given == "balanced")
+        if not is_valid:
+            raise InputError(
+                f'class_weight must be None, "balanced", or a non-negative number by label, not {given!r}.'
+            )
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """y holds one label for each row: text, whole numbers or booleans."""
+        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
+            model = self._fit(session, dataset, self._kernel_for(session, dataset, self.gamma))
+        self._classes = classes
+        return self._adopt(model, X, len(classes) == 2)
+
+    def plan(self, X: Any, y: Any, sample_weight: Any = None) -> Plan:
+        """What one ridge solve of the fit would do, and what it should take."""
+        with self._prepared(X, y, sample_weight) as (session, dataset, _):
+            return self._plan(session, dataset, self._kernel_for(session, dataset, self.gamma), True).plan
+
+    @property
+    def classes_(self) -> Vector:
+        _ = self._fitted
+        return self._classes if self.encoding_ is None else self.encoding_.target.decode(self._classes)
+
+    def decision_function(self, X: Any) -> Any:
+        """(n_samples, n_classes); with two classes (n_samples,), and positive for `classes_[1]`."""
+        return self._evaluate(X)
+
+    def predict(self, X: Any) -> Any:
+        scores, classes = self._evaluate(X), self.classes_
+        if not is_dask(scores):
+            return classes[codes_of(scores)]
+        axes = list(range(1, scores.ndim))
+        return scores.map_blocks(lambda block: classes[codes_of(block)], drop_axis=axes, meta=classes[:0])
+
+    def predict_encoded(self, X: Any) -> Indices:
+        """Places in `classes_`, for numeric rows."""
+        return codes_of(super().predict_encoded(X))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        with self._labelled(self._numeric(X), y, sample_weight) as (_, dataset, labels):
+            predicted = self.classes_[self.predict_encoded(dataset.X)]
+            if isinstance(labels[0], str) != isinstance(predicted[0], str):
+                raise InputError(
+                    f"y has labels such as {labels[0]!r}, but the classes are such as {predicted[0]!r}."
+                )
+            return float(np.average(predicted == labels, weights=dataset.read_weights()))
+
+    @contextmanager
+    def _labelled(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
+        """Labels are held in memory. Lazy numbers are read with X, so that a shared graph runs once."""
+        dtype = getattr(y, "dtype", None)
+        if y is None or (is_lazy(y) and isinstance(dtype, np.dtype) and dtype.kind in "fiub"):
+            with self._opened(X, y, sample_weight) as (session, dataset):
+                yield session, dataset, _one_column(dataset.read_targets()).astype(dtype)
+            return
+        labels = _one_column(np.asarray(flattened(y.compute() if is_dask(y) else y)))
+        with self._opened(X, np.broadcast_to(0.0, len(labels)), sample_weight) as (session, dataset):
+            yield session, dataset, labels
+
+    @contextmanager
+    def _prepared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
+        """The dataset has signs for targets, and the class weights among its weights."""
+        with self._labelled(X, y, sample_weight) as (session, dataset, labels):
+            classes, codes = encode_labels(labels)
+            weights = weigh_classes(self.class_weight, classes, codes, dataset.read_weights())
+            rows = None if weights is None else as_rows(weights, "sample_weight")
+            yield session, Dataset(dataset.X, SignRows(codes, len(classes)), rows), classes
+
+    def _penalty(self) -> float:
+        raise NotImplementedError
+
+    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
+        raise NotImplementedError
+
+    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
+        raise NotImplementedError
+
+    def _saved_state(self) -> dict[str, Any]:
+        classes = self._classes
+        labels = np.char.decode(classes, "latin1") if classes.dtype.kind == "S" else classes
+        if classes.dtype.kind in "Mm":
+            labels = classes.astype(np.int64)
+        return {"classes": labels.tolist(), "class_type": classes.dtype.str}
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        dtype, labels = np.dtype(saved["class_type"]), saved["classes"]
+        self._classes = np.char.encode(labels, "latin1") if dtype.kind == "S" else np.array(labels, dtype)
+
+
+class KernelRidgeClassifier(Classifier):
+    """Kernel ridge regression on +1 for a row's class and −1 for the others, as in scikit-learn's `RidgeClassifier`.
+
+    Parameters
+    ----------
+    alpha : float
+    class_weight : None, "balanced", or a dictionary from labels to weights
+
+    The others are those of `KernelRidge`, but by default the kernel is "rbf" and there is an intercept.
+    """
+
+    def _penalty(self) -> float:
+        return one_penalty(self.alpha, may_be_zero=True)
+
+    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
+        alphas = np.full(dataset.Y.shape[1], self._penalty())
+        return plan_task(session, dataset, kernel, alphas, always_measure=always_measure)
+
+    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
+        alphas = np.full(dataset.Y.shape[1], self._penalty())
+        return fit_ridge(self._plan(session, dataset, kernel, False), alphas, self.fit_intercept)
+
+
+class KernelLogisticRegression(Classifier):
+    """Minimises −Σ w log p(y | x) + (alpha / 2) ‖f‖² by Newton's method; multinomial for more than two classes.
+
+    Parameters
+    ----------
+    alpha : a positive float; 1 / C in scikit-learn's `LogisticRegression`
+    class_weight : None, "balanced", or a dictionary from labels to weights
+    tol, max_iter : limits on the gradient's relative norm, and on Newton's steps in one run
+
+    The others are those of `KernelRidge`, but by default the kernel is "rbf" and there is an intercept.
+    """
+
+    def predict_proba(self, X: Any) -> Any:
+        """(n_samples, n_classes), in the order of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict_log_proba(self, X: Any) -> Any:
+        scores, width = self._evaluate(X), len(self._classes)
+        if not is_dask(scores):
+            return _log_probabilities(scores)
+        return scores.map_blocks(
+            _log_probabilities,
+            new_axis=[1] if width == 2 else None,
+            chunks=(scores.chunks[0], (width,)),
+            meta=np.empty((0, width)),
+        )
+
+    def predict_proba_encoded(self, X: Any) -> Matrix:
+        """On numeric rows, with no table encoding applied."""
+        return np.exp(_log_probabilities(KernelEstimator.predict_encoded(self, X)))
+
+    @property
+    def gradient_norm_(self) -> float:
+        """‖ℓ′ + alpha c‖, relative to its value at the start; at most `tol`."""
+        return self.report_.residual
+
+    def _penalty(self) -> float:
+        return one_penalty(self.alpha)
+
+    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
+        return plan_newton(session, dataset, kernel, self._penalty(), always_measure)
+
+    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
+        loss = Logistic() if dataset.Y.is_vector else Softmax()
+        return fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
+
+
+def _log_probabilities(scores: Matrix) -> Matrix:
+    if scores.ndim == 1:
+        return special.log_expit(np.column_stack([-scores, scores]))
+    return special.log_softmax(scores, axis=1)
+
+
+def _one_column(labels: Matrix) -> Vector:
+    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
+        raise InputError(f"y must hold one label for each row, but its shape is {labels.shape}.")
+    return labels.reshape(-1)

@@ -1,0 +1,93 @@
+"""What the regressors share."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.estimators.base import KernelEstimator
+from bigkrr.estimators.scoring import r2_score
+from bigkrr.fitting.variance import amplitudes, predict_std, require_variance
+from bigkrr.linalg.arrays import Matrix
+from bigkrr.model.function import Model
+from bigkrr.model.predict import predict
+
+
+class Regressor(RegressorMixin, KernelEstimator):
+    def predict(self, X: Any) -> Any:
+        """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
+        return self._evaluate(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², averaged over the targets, and streamed."""
+        with self._opened(self._numeric(X), y, sample_weight) as (session, dataset):
+            return r2_score(self.model_, dataset, session.runtime)
+
+
+class RidgeRegressor(MultiOutputMixin, Regressor):
+    """A regressor of the squared loss, which is the mean of a Gaussian process."""
+
+    _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
+    _has_intercept: bool  # As `fit_intercept` was at the fit.
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr.
+
+        With `return_std`, two NumPy arrays: the predictions, and to 0.1% the standard deviations that
+        `GaussianProcessRegressor` gives for this kernel and alpha. Each row costs one column of a solve.
+        """
+        return self.predict_with_std_encoded(self._numeric(X)) if return_std else self._evaluate(X)
+
+    def predict_with_std_encoded(self, X: Any) -> tuple[Matrix, Matrix]:
+        """On numeric rows, with no table encoding applied."""
+        model = self._fitted
+        require_variance(model)
+        with self._opened(X, None, None, needs_target=False) as (session, dataset):
+            mean = predict(model, dataset.X, session.runtime)
+            return self._shaped(mean), self._shaped(
+                predict_std(session, model, dataset.X, self._has_intercept)
+            )
+
+    @property
+    def std_scale_(self) -> Any:
+        """The factor that puts standard deviations in the target's units: the prior's likeliest amplitude."""
+        model = self._fitted
+        if not (model.kernel.positive_definite and model.alphas.all()) or (
+            model.report.route == "primal" and model.summary is None
+        ):
+            raise AttributeError("This model has no standard deviation, and so no std_scale_.")
+        return self._shaped(amplitudes(model, self._has_intercept)[None])[0]
+
+    def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
+        self._training = dataset if model.dual_coef is None else None
+        self._has_intercept = bool(self.fit_intercept)
+        return self._adopt(model, X, dataset.Y.is_vector)
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {"has_intercept": self._has_intercept}
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        self._has_intercept = saved["has_intercept"]
+
+    def _primal_dual_coef(self) -> Matrix:
+        """W (y − f(X)) / alpha. It takes a pass over the rows, so it waits until it is asked for."""
+        dataset, model = self._training, self.model_
+        if dataset is None:
+            raise AttributeError(
+                'dual_coef_ needs the training rows, which a primal model does not save. Use route="dual".'
+            )
+        if not model.alphas.all():
+            raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
+        errors = dataset.read_targets() - self.predict_encoded(dataset.X).reshape(dataset.Y.shape)
+        weights = dataset.read_weights()
+        coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
+        self._training = None
+        self.model_ = replace(model, dual_coef=coefficients)
+        return coefficients
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, dataset = super().__getstate__(), self._training
+        if dataset is not None and not all(rows is None or rows.in_memory for rows in vars(dataset).values()):
+            state["_training"] = None
+        return state

@@ -1,0 +1,232 @@
+"""Kernel ridge regression that chooses its own parameters."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError
+from bigkrr.estimators import state
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.ridge import penalties
+from bigkrr.estimators.validation import (
+    check_splitter,
+    folds_of,
+    require_scorable,
+    results_of,
+    scoring_of,
+    with_parameter_columns,
+)
+from bigkrr.fitting.search import Candidate, Grid, Search
+from bigkrr.fitting.session import Session
+from bigkrr.kernels.registry import takes_gamma
+from bigkrr.linalg.arrays import Vector
+from bigkrr.runtime.budget import Size
+from bigkrr.storage.folder import Location
+
+PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
+FINDINGS = ("best_params_", "best_score_", "best_index_", "n_splits_")
+
+
+class KernelRidgeCV(RidgeRegressor):
+    """`KernelRidge` with alpha, gamma and the kernel chosen by cross-validation, then refitted on all the rows.
+
+    All the alphas and folds of one kernel share each sweep and one preconditioner. The scores are those of
+    `GridSearchCV`.
+
+    Parameters
+    ----------
+    alphas : the penalties to try; by default a walk in half decades, within 1e-6 to 1e6
+    gammas : the gammas to try; by default `gamma` if that is given, and otherwise a walk over powers of two
+    cv : a number of unshuffled folds, a fraction to hold out, a scikit-learn splitter, or pairs of row numbers
+    scoring : the name of a scikit-learn scorer, or one from `make_scorer`; by default R²
+    alpha_per_target : choose alpha for each target alone
+    prune : whether clear losers stop at a loose tolerance; "auto" says so above 10,000 rows
+    kernel : as in `KernelRidge`, but "rbf" by default; or a list of kernels to choose from
+
+    The others are those of `KernelRidge`.
+
+    Attributes
+    ----------
+    alpha_, gamma_, best_params_, best_score_, best_index_, n_splits_, cv_results_, and those of `KernelRidge`
+    """
+
+    alphas: Any
+    gammas: Any
+    gamma: Any
+    cv: Any
+    scoring: Any
+    alpha_per_target: bool
+    prune: Any
+
+    def __init__(
+        self,
+        alphas: Any = None,
+        gammas: Any = None,
+        cv: Any = 5,
+        *,
+        scoring: Any = None,
+        alpha_per_target: bool = False,
+        prune: Any = "auto",
+        kernel: Any = "rbf",
+        gamma: Any = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: Mapping[str, Any] | None = None,
+        fit_intercept: bool = False,
+        route: str = "auto",
+        solver: str = "auto",
+        gram: str = "auto",
+        precision: str = "auto",
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        tile_size: int | None = None,
+        rank: int | None = None,
+        memory_limit: Size = None,
+        disk_limit: Size = None,
+        workdir: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        client: Any = None,
+        progress: Any = False,
+        random_state: Any = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        self._alphas()
+        check_splitter(self.cv)
+        scoring_of(self.scoring, False)
+        if not isinstance(self.alpha_per_target, bool | np.bool_):
+            raise InputError(f"alpha_per_target must be True or False, not {self.alpha_per_target!r}.")
+        if not isinstance(self.prune, bool | np.bool_) and self.prune != "auto":
+            raise InputError(f'prune must be True, False or "auto", not {self.prune!r}.')
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """`groups` goes to the splitter. The weights count in the fits and in the scores."""
+        with (
+            self._opened(X, y, sample_weight) as (session, dataset),
+            self._search(session, dataset, X, groups) as search,
+        ):
+            search.run()
+            model = search.refit()
+        vars(self).update(self._findings(search))
+        return self._adopt_ridge(model, X, dataset)
+
+    def search(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> dict[str, Any]:
+        """The search alone: `cv_results_`, `best_params_` and the like by name. The estimator is unchanged."""
+        with (
+            self._opened(X, y, sample_weight) as (session, dataset),
+            self._search(session, dataset, X, groups) as search,
+        ):
+            search.run()
+        return self._findings(search)
+
+    @property
+    def alpha_(self) -> Any:
+        """A float, or with `alpha_per_target` one for each target."""
+        _ = self._fitted
+        return vars(self)["best_params_"]["alpha"]
+
+    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> Search:
+        folds = folds_of(self.cv, X, dataset, groups, session.seed)
+        scoring = scoring_of(self.scoring, self.alpha_per_target)
+        require_scorable(scoring, folds)
+        grid = Grid(
+            self._kernels(),
+            self._gammas(),
+            self._alphas(),
+            lambda kernel, gamma: self._kernel_for(session, dataset, gamma, kernel),
+        )
+        prune = len(dataset.X) > PRUNED_ROWS if isinstance(self.prune, str) else bool(self.prune)
+        return Search(session, dataset, grid, folds, scoring, self.fit_intercept, prune)
+
+    def _findings(self, search: Search) -> dict[str, Any]:
+        """The rows are in `GridSearchCV`'s order: by alpha, then gamma, then kernel."""
+        best, alphas = search.best, self._alphas()
+        candidates = sorted(search.candidates, key=lambda one: (one.gamma_index, one.kernel_index))
+        tried = sorted({alpha for one in candidates for alpha in one.scores})
+        trials = [
+            (self._parameters(one, alpha), one)
+            for alpha in (tried if alphas is None else alphas.tolist())
+            for one in candidates
+            if alpha in one.scores
+        ]
+        results = results_of(trials)
+        rows = [
+            row
+            for row, (given, one) in enumerate(trials)
+            if one is best and given["alpha"] in best.best_alphas
+        ]
+        chosen = self._parameters(
+            best, best.best_alphas if len(best.best_alphas) > 1 else float(best.best_alphas[0])
+        )
+        for name in search.edges:
+            value = best.gamma if name == "gamma" else chosen[name]
+            message = f"The best {name}, {value}, is at the edge of its grid. A better one may lie beyond it."
+            warnings.warn(message, UserWarning, stacklevel=3)
+        return {
+            "cv_results_": results,
+            "best_params_": chosen,
+            "best_score_": best.score,
+            "best_index_": max(rows, key=results["mean_test_score"].__getitem__),
+            "n_splits_": len(next(iter(best.scores.values()))),
+        }
+
+    def _parameters(self, candidate: Candidate, alpha: Any) -> dict[str, Any]:
+        """Those that were searched."""
+        parameters = {"alpha": alpha}
+        if self.gamma is None and takes_gamma(self._kernels()[candidate.kernel_index]):
+            parameters["gamma"] = candidate.gamma
+        if isinstance(self.kernel, list | tuple):
+            parameters["kernel"] = self.kernel[candidate.kernel_index]
+        return parameters
+
+    def _alphas(self) -> Vector | None:
+        try:
+            return None if self.alphas is None else penalties(self.alphas)
+        except InputError:
+            raise InputError(f"alphas must be finite, non-negative numbers, not {self.alphas!r}.") from None
+
+    def _gammas(self) -> list[Any] | None:
+        if self.gammas is None:
+            return None if self.gamma is None else [self.gamma]
+        if self.gamma is not None:
+            raise InputError("Give gamma or gammas, not both.")
+        if not any(map(takes_gamma, self._kernels())):
+            raise InputError(
+                f"gammas has no effect on the kernel {self.kernel!r}. Leave it out, or list kernels."
+            )
+        is_one = isinstance(self.gammas, str) or not np.iterable(self.gammas)
+        gammas = [np.asarray(gamma).tolist() for gamma in ([self.gammas] if is_one else self.gammas)]
+        if not gammas:
+            raise InputError("gammas is empty.")
+        return [float(gamma) if isinstance(gamma, int) else gamma for gamma in gammas]
+
+    def _kernels(self) -> list[Any]:
+        if not isinstance(self.kernel, list | tuple):
+            return [self.kernel]
+        if not self.kernel or any(isinstance(one, str) and one == "precomputed" for one in self.kernel):
+            raise InputError('A list of kernels must hold at least one, and not "precomputed".')
+        return list(self.kernel)
+
+    def _kernel_choices(self) -> list[tuple[Any, Any]]:
+        return [(kernel, gamma) for kernel in self._kernels() for gamma in self._gammas() or [None]]
+
+    def _saved_state(self) -> dict[str, Any]:
+        findings = {name: getattr(self, name) for name in FINDINGS}
+        results = {name: values for name, values in vars(self)["cv_results_"].items() if "param_" not in name}
+        return super()._saved_state() | {
+            "findings": state.to_json(findings),
+            "results": state.to_json(results),
+        }
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        super()._restore_state(saved)
+        findings, results = state.from_json(saved["findings"]), state.from_json(saved["results"])
+        if isinstance(alphas := findings["best_params_"]["alpha"], list):
+            findings["best_params_"]["alpha"] = np.array(alphas)
+        results = {name: values if name == "params" else np.array(values) for name, values in results.items()}
+        vars(self).update(findings, cv_results_=with_parameter_columns(results))
