@@ -42,11 +42,14 @@ class TaskTimes:
 
     def split(self, seconds: float, stores_tiles: bool) -> dict[str, float]:
         """A thread's mean time in each kind of task. The rest is communication, the driver, and waiting."""
+        from dask.utils import key_split
+
         spans = sorted(
-            (span["start"], span["stop"], task["key"].removeprefix("bigkrr-").rpartition("-")[0])
+            (span["start"], span["stop"], name.removeprefix("bigkrr-"))
             for task in self.stream.data
+            if (name := key_split(task["key"])).startswith("bigkrr-")
             for span in task["startstops"]
-            if span["action"] == "compute" and str(task["key"]).startswith("bigkrr-")
+            if span["action"] == "compute"
         )
         parts = dict.fromkeys(PARTS, 0.0)
         building = self.threads if stores_tiles else 0  # The first sweep writes the tiles.

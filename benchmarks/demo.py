@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     rows = parser.parse_args(arguments).rows
     steps = {
         f"The dual route: {rows:,} flights, a Gaussian kernel, two worker processes, the Gram matrix in zarr": (
-            f"--max-rows {rows * 5 // 4} --holdout 0.2 --workers 2 --gram zarr --solver cg --out dual.zarr"
+            f"--max-rows {rows} --holdout 0.2 --workers 2 --gram zarr --solver cg --out dual.zarr"
         ),
         "The primal route: all the flights, a quadratic kernel, one pass over the rows": (
             "--holdout 0.2 --kernel poly --degree 2 --route primal --out primal.zarr"

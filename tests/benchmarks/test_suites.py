@@ -68,7 +68,16 @@ def test_peers_agree_from_processes_of_their_own(suite, folder):
 
 
 def test_targets(suite, folder):
-    rows = "protein* kernel-*-protein-20k california* sweep flights fashion primal small".split()
+    rows = [
+        "protein*",
+        "kernel-*-protein-20k",
+        "california*",
+        "sweep",
+        "flights",
+        "fashion",
+        "primal",
+        "small",
+    ]
     rows += ["planner-protein", "planner-primal"]
     runs, checks = suite("targets", "--one-process", "--cases", folder, "--only", *rows)
     assert_answers_are_right(checks)
