@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from bigkrr.data.dataset import Dataset
@@ -30,6 +31,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
 
     _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
     _has_intercept: bool  # As `fit_intercept` was at the fit.
+    _n_weighted: int  # Training rows with any weight.
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr.
@@ -57,18 +59,21 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
             model.report.route == "primal" and model.summary is None
         ):
             raise AttributeError("This model has no standard deviation, and so no std_scale_.")
-        return self._shaped(amplitudes(model, self._has_intercept)[None])[0]
+        return self._shaped(amplitudes(model, self._n_weighted - self._has_intercept)[None])[0]
 
     def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
         self._training = dataset if model.dual_coef is None else None
         self._has_intercept = bool(self.fit_intercept)
+        self._n_weighted = len(dataset.X)
+        if (weights := dataset.weights) is not None:
+            self._n_weighted = sum(int(np.count_nonzero(weights.read(span))) for span in weights.spans())
         return self._adopt(model, X, dataset.Y.is_vector)
 
     def _saved_state(self) -> dict[str, Any]:
-        return {"has_intercept": self._has_intercept}
+        return {"has_intercept": self._has_intercept, "n_weighted": self._n_weighted}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._has_intercept = saved["has_intercept"]
+        self._has_intercept, self._n_weighted = saved["has_intercept"], saved["n_weighted"]
 
     def _primal_dual_coef(self) -> Matrix:
         """W (y − f(X)) / alpha. It takes a pass over the rows, so it waits until it is asked for."""

@@ -225,6 +225,8 @@ class KernelRidgeCV(RidgeRegressor):
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
         super()._restore_state(saved)
+        if isinstance(self.kernel, list) and None in self.kernel:  # Kernels of code, which lost.
+            self.kernel = [kernel for kernel in self.kernel if kernel is not None]
         findings, results = state.from_json(saved["findings"]), state.from_json(saved["results"])
         if isinstance(alphas := findings["best_params_"]["alpha"], list):
             findings["best_params_"]["alpha"] = np.array(alphas)

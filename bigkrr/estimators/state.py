@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.kernels.base import Kernel
-from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
+from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
 
 # These say where a fit ran, not what it found.
@@ -46,7 +46,7 @@ def restore(kind: Any, description: Mapping[str, Any], model: Model) -> Any:
 def to_json(value: Any) -> Any:
     """A parameter. Any other object, such as a random generator or a splitter, has done its work: it is dropped."""
     if isinstance(value, Kernel):
-        return {"kernel": kernel_to_json(value)}
+        return {"kernel": kernel_to_json(value)} if is_builtin(value) else None
     if isinstance(value, Mapping):
         return {"items": [[to_json(key), to_json(item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from bigkrr.linalg.arrays import Matrix
 from bigkrr.linalg.direct import solve_directly
 from bigkrr.linalg.system import DualSolution, RidgeSystem
 from bigkrr.runtime.base import unique_name
+from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.storage.workdir import Place
+
+THREADED_ROWS = 3000
 
 
 class DualSolver(ABC):
@@ -75,6 +78,12 @@ class DirectSolver(DualSolver):
         if self._dense is None:
             self._dense = self.gram.dense()
         return self._dense
+
+
+def blas_for_many_solves(task: Task) -> AbstractContextManager[None]:
+    """NumPy and SciPy each have a BLAS whose idle threads spin, so only large factorisations gain from them."""
+    is_large = task.plan.solver == "direct" and task.plan.n_samples > THREADED_ROWS
+    return nullcontext() if is_large else single_threaded_blas()
 
 
 @contextmanager

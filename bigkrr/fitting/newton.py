@@ -1,7 +1,7 @@
 """A fit of any convex loss: Newton's method, on the tiles and the factor of a ridge fit."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import ConvergenceError, InputError
-from bigkrr.fitting.dual import DirectSolver, DualSolver
+from bigkrr.fitting.dual import DirectSolver, DualSolver, blas_for_many_solves
 from bigkrr.fitting.iterative import IterativeSolver
 from bigkrr.fitting.ridge import dual_model, open_solver
 from bigkrr.fitting.session import Session
@@ -26,7 +26,6 @@ from bigkrr.linalg.newton import Newton, Objective, Point
 from bigkrr.linalg.refinement import MAX_ITER, Iterate, refine
 from bigkrr.linalg.system import DualSolution, RidgeSystem
 from bigkrr.model.function import Model
-from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.lease import lease
 from bigkrr.storage.records import read_record, write_record
@@ -66,7 +65,11 @@ def fit_newton(
     task = plan_newton(session, dataset, kernel, alpha)
     history = []
     # A step that overshoots may overflow the loss; the line search then takes a shorter one.
-    with open_solver(task) as solver, np.errstate(over="ignore", invalid="ignore"):
+    with (
+        open_solver(task) as solver,
+        blas_for_many_solves(task),
+        np.errstate(over="ignore", invalid="ignore"),
+    ):
         require_consistent(loss, objective.Y, objective.start.values)
         newton = Newton(objective, _Steps(solver, objective))
         with _checkpoints(solver, objective, newton) as save:
@@ -134,17 +137,16 @@ class _Steps:
         def observe(iterate: Iterate) -> None:
             solver.task.session.progress.report("solving", None, iterate.n_iter, iterate.residual)
 
-        with nullcontext() if isinstance(solver, DirectSolver) else single_threaded_blas():
-            is_rough = solver.precision == "mixed"
-            operator = SoftmaxOperator(
-                multiply, self._factor, hessian, objective.alpha, objective.fit_intercept, is_rough
-            )
-            B = operator.project(B).reshape(-1, 1)
-            iterate, method = Iterate(np.zeros(B.shape)), ConjugateGradient(operator, B.shape)
-            try:
-                refine(operator, method, B, iterate, _relative(accuracy, B), MAX_ITER, observe)
-            except NegativeCurvature:
-                raise InputError(NOT_DEFINITE) from None
+        is_rough = solver.precision == "mixed"
+        operator = SoftmaxOperator(
+            multiply, self._factor, hessian, objective.alpha, objective.fit_intercept, is_rough
+        )
+        B = operator.project(B).reshape(-1, 1)
+        iterate, method = Iterate(np.zeros(B.shape)), ConjugateGradient(operator, B.shape)
+        try:
+            refine(operator, method, B, iterate, _relative(accuracy, B), MAX_ITER, observe)
+        except NegativeCurvature:
+            raise InputError(NOT_DEFINITE) from None
         solver.precision = "mixed" if operator.is_rough else "float64"
         return _definite(operator.lift(iterate.X), operator.products)
 
@@ -156,8 +158,7 @@ class _Steps:
             return DenseFactor(solver.matrix(), objective.Y.shape[1])
         assert isinstance(solver, IterativeSolver)
         curvature = objective.hessian(objective.start, 0).curvature.max()
-        with single_threaded_blas():
-            return solver.factor(objective.weights[:, 0] * curvature, objective.alpha)
+        return solver.factor(objective.weights[:, 0] * curvature, objective.alpha)
 
 
 def _relative(accuracy: float, B: Matrix) -> float:

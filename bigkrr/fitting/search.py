@@ -14,6 +14,7 @@ import numpy as np
 
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
+from bigkrr.fitting.dual import blas_for_many_solves
 from bigkrr.fitting.folds import Fold, Scoring
 from bigkrr.fitting.gamma import median_gamma
 from bigkrr.fitting.ridge import dual_model, fit_ridge, open_solver
@@ -196,7 +197,8 @@ class Search(ExitStack):
             is_partial = self._grid.alphas is None and self._scoring.per_target
             bar = -np.inf if is_partial else max(rivals, default=-np.inf)
             validation = DualValidation(solver, folds, self._scoring, self._fit_intercept, batches)
-            scores = validation.scores(alphas, self._prune, bar)
+            with blas_for_many_solves(task):
+                scores = validation.scores(alphas, self._prune, bar)
 
             def refit(alphas: Vector) -> Model:
                 solver.history, solver.resumed_from = [], 0

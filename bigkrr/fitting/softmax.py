@@ -25,7 +25,7 @@ class DenseFactor:
 
     def __init__(self, K: Matrix, n_classes: int) -> None:
         triangle, pivots, rank, _ = lapack.dpstrf(K, lower=True)
-        self.rank = min(rank, DENSE_CORE_SIZE // n_classes)
+        self.rank = min(rank, min(DENSE_CORE_SIZE, len(K) + 100) // n_classes)
         self._F = np.tril(triangle[:, : self.rank])[np.argsort(pivots)]
 
     def project(self, V: Matrix) -> Matrix:

@@ -12,7 +12,6 @@ from bigkrr.fitting.folds import Fold, Scoring, Squares
 from bigkrr.fitting.iterative import IterativeSolver
 from bigkrr.linalg.arrays import Matrix, Vector, column_norms, spans
 from bigkrr.linalg.system import DualSolution, RidgeSystem
-from bigkrr.runtime.blas import single_threaded_blas
 
 LOOSE_TOL = 1e-3  # One float32 leg.
 LOOSE_SLACK = 2.0  # Held-out predictions are taken to be off by at most so many times the residual.
@@ -62,8 +61,7 @@ class DualValidation:
         is_iterative = isinstance(solver, IterativeSolver)
         if isinstance(solver, IterativeSolver) and solver.task.kernel.positive_definite:
             # For all the rows, so that it serves the refit too.
-            with single_threaded_blas():
-                solver.factor(np.ones(len(self._Y)) if self._weights is None else self._weights, alphas.min())
+            solver.factor(np.ones(len(self._Y)) if self._weights is None else self._weights, alphas.min())
         prune = prune and is_iterative and tol < LOOSE_TOL and isinstance(self._scoring.metric, str)
         if not (prune and solver.task.kernel.positive_definite):
             return Scores(self._finished(alphas, None), np.zeros(len(alphas), bool))

@@ -68,7 +68,7 @@ def predict_std(session: Session, model: Model, Z: Rows, fit_intercept: bool) ->
     return np.sqrt(np.maximum(variances, 0))[:, targets]
 
 
-def amplitudes(model: Model, fit_intercept: bool) -> Vector:
+def amplitudes(model: Model, degrees_of_freedom: int) -> Vector:
     """The likeliest σ for each target, if prior and noise are both multiplied by σ². The mean does not change."""
     weights = np.ones(1) if model.weights is None else model.weights
     if model.summary is None:
@@ -83,8 +83,7 @@ def amplitudes(model: Model, fit_intercept: bool) -> Vector:
                 for target, alpha in enumerate(model.alphas)
             ]
         )
-    count = model.report.n_samples if model.weights is None else np.count_nonzero(weights)
-    return np.sqrt(squares / max(count - fit_intercept, 1))
+    return np.sqrt(squares / max(degrees_of_freedom, 1))
 
 
 def _primal_variances(model: Model, Z: Rows, alpha: float) -> Vector:
