@@ -22,6 +22,7 @@ class Rows(ABC):
 
     is_sparse = False
     in_memory = False
+    is_checked = False  # Known to be finite, and out of the caller's reach.
     chunk_rows = 1  # Reads that start at multiples of this waste nothing.
     staged_bytes = 0  # Disk that bigkrr took to hold these rows.
 
@@ -57,7 +58,8 @@ class Rows(ABC):
     def read(self, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Block:
         rows = slice(*rows.indices(len(self))[:2])
         block = self._read(rows, columns).astype(self.dtype, copy=False)
-        _require_finite(block, self.name, rows.start, columns.start or 0)
+        if not self.is_checked:
+            _require_finite(block, self.name, rows.start, columns.start or 0)
         return block
 
     def spans(self, block_bytes: int = BLOCK_BYTES) -> Iterator[slice]:
@@ -81,12 +83,12 @@ class Rows(ABC):
 
     def load(self) -> "Rows":
         """A copy in memory."""
-        if self.is_sparse:
-            return MemoryRows(self.read().copy(), self.name)
-        array = np.empty(self.shape, self.dtype)
-        for span in self.spans():
+        array = self.read().copy() if self.is_sparse else np.empty(self.shape, self.dtype)
+        for span in () if self.is_sparse else self.spans():
             array[span] = self.read(span)
-        return MemoryRows(array[:, 0] if self.is_vector else array, self.name)
+        loaded = MemoryRows(array[:, 0] if self.is_vector else array, self.name)
+        loaded.is_checked = True
+        return loaded
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
         return np.asarray(self.load().read(), dtype)

@@ -87,8 +87,9 @@ def _squared(A: Block, B: Block) -> Matrix:
         return cdist(A, B, "sqeuclidean")
     else:
         centre = B.mean(axis=0)
-        near_B = B - centre
-        near_A = near_B if A is B else A - centre
+        is_near = 2 * centre @ centre <= _row_squares(B[::8]).mean()  # Then a copy would gain no digit.
+        near_B = B if is_near else B - centre
+        near_A = near_B if A is B else A if is_near else A - centre
     squares_A, squares_B = _row_squares(near_A), _row_squares(near_B)
     distances = _dot(near_A, near_B)
     distances *= -2

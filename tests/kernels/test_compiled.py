@@ -1,0 +1,116 @@
+"""The compiled loops against scikit-learn's kernels."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from bigkrr.kernels import Gaussian, Matern
+from bigkrr.kernels.evaluator import Evaluator
+from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.registry import make_kernel
+from tests import oracle
+
+TOLERANCES = {np.float64: 1e-12, np.float32: 2e-5}
+
+
+def check_products(name, dtype, n_rows, n_columns, width, targets):
+    random = np.random.default_rng(n_rows)
+    X, Z = (random.random((n, width)) / np.sqrt(width) for n in (n_rows, n_columns))
+    left, right = (random.normal(size=(n, targets)) for n in (n_rows, n_columns))
+    given = oracle.KERNELS[name]
+    kernel = make_kernel(name, given.get("gamma"), given.get("degree", 3), given.get("coef0", 1), None, width)
+    evaluator = Evaluator(kernel, dtype, compiled=True)
+    K = oracle.gram(X, Z, name, **given)
+    close = {"atol": TOLERANCES[dtype] * max(np.abs(K).max(), 1) * np.sqrt(n_rows + n_columns), "rtol": 0}
+    assert_allclose(evaluator.tile(X, Z), K, **close)
+
+    padded = np.zeros((640, 640), dtype)
+    padded[:n_rows, :n_columns] = K
+    for apply in (lambda o: evaluator.multiply(X, Z, o), lambda o: evaluator.multiply_stored(padded, o)):
+        operands = Operands(right, np.ones_like(left), left, np.ones_like(right))
+        apply(operands)
+        assert_allclose(operands.row_sums, 1 + K @ right, **close)
+        assert_allclose(operands.column_sums, 1 + K.T @ left, **close)
+
+    diagonal = Operands(left, np.zeros_like(left))
+    evaluator.multiply(X, X, diagonal)
+    assert_allclose(diagonal.row_sums, oracle.gram(X, X, name, **given) @ left, **close)
+
+
+@pytest.mark.parametrize("name", oracle.KERNELS)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("width", [3, 70])
+def test_every_kernel(name, dtype, width):
+    check_products(name, dtype, 601, 533, width, 3)
+
+
+@given(
+    st.sampled_from(["rbf", "laplacian", "poly"]),
+    st.sampled_from(list(TOLERANCES)),
+    st.integers(1, 640),
+    st.integers(1, 640),
+    st.sampled_from([1, 2, 9, 33, 300]),
+    st.integers(1, 5),
+)
+def test_ragged_shapes(name, dtype, n_rows, n_columns, width, targets):
+    check_products(name, dtype, n_rows, n_columns, width, targets)
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+def test_matern_smoothness(nu):
+    X, _, Z = oracle.sample(20)
+    expected = oracle.gram(X, Z, "matern", nu=nu, gamma=0.7)
+    for compiled in (False, True):
+        assert_allclose(Evaluator(Matern(0.7, nu), compiled=compiled).tile(X, Z), expected, rtol=1e-13)
+
+
+def test_the_exponential_keeps_its_digits_over_its_range():
+    Z = np.sqrt(np.linspace(0, 600, 5001))[:, None]
+    values = Evaluator(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), Z)[0]
+    exponents = Z[:, 0] ** 2
+    assert (np.abs(values / np.exp(-exponents) - 1) <= 1e-15 * (1 + exponents)).all()
+    assert 0 <= Evaluator(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), np.array([[1e200]])) < 1e-250
+
+
+@pytest.mark.parametrize("width", [1, 70])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_close_rows_far_from_the_rest(width, compiled):
+    X = np.zeros((4, width))
+    X[:, 0] = 0, 1, 1.7e9, 1.7e9 + 1
+    expected = np.kron(np.eye(2), [[1, np.exp(-0.5)], [np.exp(-0.5), 1]])
+    assert_allclose(Evaluator(Gaussian(0.5), compiled=compiled).tile(X, X), expected, atol=1e-14)
+
+
+ASSEMBLY = """
+from tests.kernels.test_compiled import check_products, np
+from bigkrr.kernels.compiled import loops
+for name in ("rbf", "matern", "sigmoid", "chi2"):
+    for dtype in (np.float64, np.float32):
+        check_products(name, dtype, 301, 270, 5, 2)
+print(*loops._multiply.inspect_asm().values())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
+@pytest.mark.parametrize(
+    ("cpu", "features", "wanted", "unwanted"),
+    [
+        ("haswell", "+avx,+avx2,+fma", r"vfmadd\d+p[sd].*ymm", "zmm"),
+        ("x86-64", "+sse2", r"mulp[sd].*xmm", "[yz]mm"),
+    ],
+)
+def test_the_loops_are_vector_code_without_avx512(cpu, features, wanted, unwanted, tmp_path, request):
+    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    assembly = subprocess.check_output(
+        [sys.executable, "-c", ASSEMBLY], env=os.environ | settings, cwd=request.config.rootpath, text=True
+    )
+    assert len(re.findall(wanted, assembly)) > 200
+    assert not re.search(f"%{unwanted}", assembly)

@@ -1,0 +1,88 @@
+"""The primal solve keeps its digits. The oracle is exact rational arithmetic."""
+
+import re
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import linalg, sparse
+
+from bigkrr import KernelRidge
+
+NIST = Path("/usr/share/gretl/data/nist")
+
+
+def exact_ridge(X, y, alpha=0, fit_intercept=False):
+    A = np.vectorize(Fraction, otypes=[object])(
+        np.column_stack([np.ones((len(X), int(fit_intercept))), X, y])
+    )
+    rows = A[:, :-1].T @ A
+    for i in range(int(fit_intercept), len(rows)):
+        rows[i, i] += Fraction(alpha)
+    for i in range(len(rows)):
+        rows[i] = rows[i] / rows[i, i]
+        for other in set(range(len(rows))) - {i}:
+            rows[other] = rows[other] - rows[other, i] * rows[i]
+    return rows[:, -1].astype(float)
+
+
+def digits(found, true):
+    return -np.log10(max(np.abs((found - true) / true).max(), 1e-15))
+
+
+def coefficients(model):
+    return np.append(model.intercept_, model.coef_) if model.fit_intercept else model.coef_
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize("alpha", [0, 1e-12])
+def test_nearly_collinear_badly_scaled_columns(fit_intercept, alpha, where):
+    random = np.random.default_rng(0)
+    base = random.normal(size=(200, 4))
+    X = np.column_stack(
+        [base[:, 0], base[:, 0] + 1e-6 * base[:, 1], 1e9 * base[:, 2], 1e-5 * base[:, 3] + 1e-3]
+    )
+    y = X @ [1, 2, 3e-9, 4e5] + 5 * fit_intercept + 1e-7 * random.normal(size=200)
+    model = KernelRidge(alpha, fit_intercept=fit_intercept, client=where).fit(X, y)
+    assert model.report_.solver == "qr"
+    assert digits(coefficients(model), exact_ridge(X, y, alpha, fit_intercept)) > 6.5
+
+
+def test_timestamps_need_no_second_pass():
+    random = np.random.default_rng(0)
+    X = 1.7e9 + random.normal(size=(300, 2))
+    y = (X - 1.7e9) @ [1, 2] + random.normal(size=300)
+    model = KernelRidge(1, fit_intercept=True).fit(X, y)
+    assert model.report_.solver == "cholesky"
+    assert digits(coefficients(model), exact_ridge(X, y, 1, True)) > 12
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_sparse_rows_with_weights(fit_intercept):
+    from sklearn.linear_model import Ridge
+
+    X = sparse.random_array((3000, 60), density=0.02, rng=0, format="csr")
+    y, weights = np.random.default_rng(0).random((2, 3000))
+    ours = KernelRidge(0.5, fit_intercept=fit_intercept).fit(X, y, weights)
+    theirs = Ridge(0.5, fit_intercept=fit_intercept).fit(X.toarray(), y, weights)
+    np.testing.assert_allclose(coefficients(ours), coefficients(theirs), atol=1e-11)
+
+
+@pytest.mark.skipif(not NIST.is_dir(), reason="needs Debian's gretl-data")
+@pytest.mark.parametrize(
+    "name",
+    ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley", *(f"Wampler{i}" for i in range(1, 6))],
+)
+def test_nist_certified_regressions(name):
+    text = (NIST / f"{name}.dat").read_text()
+    certified = dict(re.findall(r"^\s+B(\d+)\s+(\S+)\s+\S+\s*$", text, re.MULTILINE))
+    table = np.loadtxt(text.rpartition("Data:")[2].splitlines()[1:])
+    y, X, true = table[:, 0], table[:, 1:], np.array(list(certified.values()), float)
+    has_constant = "0" in certified
+    if X.shape[1] == 1:
+        X = X ** np.arange(1, len(true) + 1 - has_constant)
+    design = np.column_stack([np.ones((len(X), int(has_constant))), X])
+    wanted = digits(linalg.lstsq(design, y)[0], true) - 1
+    assert digits(coefficients(KernelRidge(0, fit_intercept=has_constant).fit(X, y)), true) >= wanted
+    assert digits(KernelRidge(0).fit(design, y).coef_, true) >= wanted
