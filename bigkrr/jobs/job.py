@@ -16,7 +16,7 @@ from bigkrr.jobs.context import open_context
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.files import anchor_paths, read_job_file
 from bigkrr.jobs.options import Settings, in_groups, read_settings
-from bigkrr.jobs.runs import Run
+from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
 from bigkrr.progress import Listener, Progress, Update, logger
@@ -102,7 +102,8 @@ class Job:
             estimator.encoding_ = data.encoding
             estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
             if self.settings["out"] is not None:
-                estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
+                with taking_turns_to_save(self.settings["workdir"], self.settings["storage_options"]):
+                    estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
             if data.test is not None:
                 self.holdout_scores = score_holdout(
                     estimator.predict_encoded, data.train, data.test, data.encoding.target, Progress()

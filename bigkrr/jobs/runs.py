@@ -3,15 +3,15 @@
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
-from bigkrr.progress import Update
+from bigkrr.progress import Progress, Update
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.lease import beating, heartbeat, is_alive, read_beat
+from bigkrr.storage.lease import beating, heartbeat, is_alive, lease, read_beat
 from bigkrr.storage.marks import read_mark, require_readable
 from bigkrr.storage.workdir import FORMAT, RUNS, VERSION, open_workdir
 
@@ -102,6 +102,11 @@ class Run:
     def _describe(self, error: BaseException) -> str:
         text = str(error) if isinstance(error, BigKRRError) else f"{type(error).__name__}: {error}"
         return self.workdir.hide_secrets(text)
+
+
+def taking_turns_to_save(workdir: str | None, options: Mapping[str, Any] | None) -> AbstractContextManager[None]:
+    """Two runs of one job end at the same moment, since the second waits for the first one's solve."""
+    return nullcontext() if workdir is None else lease(Folder(workdir, options) / RUNS / "saving", Progress())
 
 
 def read_run(workdir: Folder, name: str) -> Status | None:
