@@ -26,7 +26,7 @@ from bigkrr.storage.workdir import RUNS, open_workdir
 if TYPE_CHECKING:
     from bigkrr.jobs.job import Job
 
-LOOK_SECONDS = 0.1
+LOOK_SECONDS = 0.25
 DRIVER_PRIORITY = 1000  # Ahead of waiting tasks: the driver gives its thread back at once.
 
 
@@ -156,13 +156,18 @@ def _require_shared(order: Order, errands: Any) -> None:
 def _drive_on_worker(parcel: Any) -> BigKRRError | None:
     from distributed import Reschedule, get_worker, worker_client
 
-    from bigkrr.runtime.cluster.worker import is_closing
+    from bigkrr.runtime.cluster.worker import WORKER_SHARE, is_closing
 
     is_leaving = partial(is_closing, get_worker())
     with worker_client() as client:
         try:
             order: Order = parcel.open()
-            Order(order.job.anchored(scheduler=client), order.name).drive(True, is_leaving)
+            # Left to itself, the driver would plan with the whole machine's memory, and Dask would kill it.
+            allowed = int(WORKER_SHARE * (get_worker().memory_manager.memory_limit or 0)) or None
+            job = order.job.anchored(
+                scheduler=client, memory_limit=order.job.settings["memory_limit"] or allowed
+            )
+            Order(job, order.name).drive(is_restartable=True, is_handed_on=is_leaving)
         except Exception as error:
             if is_leaving():
                 raise Reschedule from None

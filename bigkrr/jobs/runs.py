@@ -104,7 +104,9 @@ class Run:
         return self.workdir.hide_secrets(text)
 
 
-def taking_turns_to_save(workdir: str | None, options: Mapping[str, Any] | None) -> AbstractContextManager[None]:
+def taking_turns_to_save(
+    workdir: str | None, options: Mapping[str, Any] | None
+) -> AbstractContextManager[None]:
     """Two runs of one job end at the same moment, since the second waits for the first one's solve."""
     return nullcontext() if workdir is None else lease(Folder(workdir, options) / RUNS / "saving", Progress())
 

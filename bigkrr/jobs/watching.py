@@ -15,7 +15,7 @@ from bigkrr.storage.folder import Folder, Location
 if TYPE_CHECKING:
     from bigkrr.estimators.ridge import KernelRidge
 
-LOOK_SECONDS = 0.25
+LOOK_SECONDS = 0.5
 CANCEL_SECONDS = 60.0
 
 Reach = Callable[[Callable[[], Any]], Any]  # Calls a function where the work directory is.

@@ -1,10 +1,12 @@
 """Find the cluster that the caller means, or start one when asked."""
 
+import json
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from dask.system import CPU_COUNT
@@ -48,8 +50,10 @@ def open_client(
     with ExitStack() as stack:
         if workers is not None:
             client = stack.enter_context(_local_cluster(workers, memory_limit)).scheduler_address
-        if isinstance(client, str) or scheduler_file is not None:
-            yield _connect(client, scheduler_file, stack)
+        if scheduler_file is not None:
+            client = _address_in(scheduler_file)
+        if isinstance(client, str):
+            yield _connect(client, stack)
         elif client is None:
             yield active_client()
         elif not hasattr(client, "scatter") or client.asynchronous:
@@ -78,24 +82,33 @@ def _inside_task() -> bool:
     return False
 
 
-def _connect(address: str | None, scheduler_file: str | os.PathLike[str] | None, stack: ExitStack) -> Any:
+def _address_in(scheduler_file: str | os.PathLike[str]) -> str:
+    """Read here, since Dask would wait for ever for a file that is missing."""
+    try:
+        return str(json.loads(Path(scheduler_file).expanduser().read_bytes())["address"])
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the scheduler file {os.fspath(scheduler_file)}: {error.strerror}."
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{os.fspath(scheduler_file)} is not a file that `dask scheduler` wrote.") from None
+
+
+def _connect(address: str, stack: ExitStack) -> Any:
     from distributed import Client
 
-    if scheduler_file is not None and not os.path.isfile(scheduler_file):  # Dask would wait for it for ever.
-        raise InputError(f"There is no scheduler file at {os.fspath(scheduler_file)}.")
-    if address is not None and not address.strip():
+    if not address.strip():
         raise InputError("The scheduler's address is empty.")
-    if address is not None and "@" in address:  # Dask would quote it in its errors and logs.
+    if "@" in address:  # Dask would quote it in its errors and logs.
         raise InputError("A scheduler's address takes no user or password. Dask authenticates by TLS.")
-    where = address or os.fspath(scheduler_file or "")
     try:
-        client = Client(address, scheduler_file=scheduler_file, set_as_default=False)
+        client = Client(address, set_as_default=False)
     except (ValueError, KeyError) as error:
-        raise InputError(f"{where} does not lead to a scheduler: {error}") from None
+        raise InputError(f"{address} does not lead to a scheduler: {error}") from None
     except (OSError, RuntimeError, TypeError) as error:
         cause = error.__cause__ or error
         raise ClusterError(
-            f"Cannot connect to the scheduler at {where}: {cause}. "
+            f"Cannot connect to the scheduler at {address}: {cause}. "
             "Check that it runs, and for tls:// that Dask's configuration names your certificate."
         ) from None
     stack.callback(_close, client)

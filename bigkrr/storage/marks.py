@@ -1,6 +1,7 @@
 """The mark, in a zarr node's attributes, that says what a folder is and that bigkrr wrote it."""
 
 import json
+import re
 from typing import Any
 
 from bigkrr.errors import InputError
@@ -40,8 +41,13 @@ def require_replaceable(folder: Folder, format_name: str) -> None:
     with folder.explaining("read"):
         is_file = folder.is_local and folder.path.is_file()
     # Listed first: another run may be marking the folder at this moment.
-    is_used = is_file or any(not name.endswith(PARTIAL_SUFFIX) for name in folder.names())
+    is_used = is_file or not all(map(_is_draft, folder.names()))
     if is_used and (read_mark(folder) or {}).get("format") != format_name:
         raise InputError(
             f"{folder} exists and is not a bigkrr {format_name}, so it is left as it is. Choose another path."
         )
+
+
+def _is_draft(name: str) -> bool:
+    """What a writer leaves if it is killed before its mark: a file not yet renamed, or a model's arrays."""
+    return name.endswith(PARTIAL_SUFFIX) or re.fullmatch("arrays-[0-9a-f]{12}", name) is not None

@@ -72,13 +72,16 @@ def _is_in_reach(workdir: Folder) -> bool:
 
 def _has_lost_its_mark(folder: Folder) -> bool:
     """Whether the folder holds our fits and nothing else, without saying so."""
-    if (read_mark(folder) or {}).get("format") == FORMAT:
+    mark = read_mark(folder) or {}
+    if mark.get("format") == FORMAT and "version" in mark:
         return False
     fits = [
         name for name in folder.names() if name not in (METADATA, RUNS) and not name.endswith(PARTIAL_SUFFIX)
     ]
     return all(re.fullmatch("[0-9a-f]{32}", name) for name in fits) and any(
-        (folder / name / LAYOUT).exists() for name in fits
+        part == LAYOUT or part.startswith(("gram-", "factor-", "solve-"))
+        for name in fits
+        for part in (folder / name).names()
     )
 
 

@@ -1,5 +1,7 @@
 """One small problem with many tiles and iterations, and ways to judge a fit of it."""
 
+from copy import copy
+
 import numpy as np
 
 from bigkrr import KernelRidge
@@ -30,7 +32,7 @@ def assert_right(model, X=X, y=Y, alpha=ALPHA, gamma=GAMMA):
     K = oracle.gram(X, X, "rbf", gamma=gamma)
     assert oracle.residual(K, y, alpha, model.dual_coef_) < 1.01 * SETTINGS["tol"]
     expected = oracle.gram(Z, X, "rbf", gamma=gamma) @ oracle.solve(K, y, alpha)[0]
-    np.testing.assert_allclose(model.predict(Z), expected, atol=1e-5)
+    np.testing.assert_allclose(copy(model).predict(Z), expected, atol=1e-5)  # A copy has no client.
 
 
 def chunk_files(folder, pattern="*/gram-*/c/*/*"):

@@ -24,7 +24,7 @@ def endless(tmp_path):
 
 def test_a_job_outlives_its_client_and_the_worker_that_drives_it(cluster, tmp_path):
     np.savez(tmp_path / "data.npz", X=X, y=Y)
-    path = write_job_file(tmp_path, JOB, data="data.npz", workdir="work", out="model", rank=12)
+    path = write_job_file(tmp_path, JOB, data="data.npz", workdir="work", out="model", rank=25)
     command = [*BIGKRR, "submit", path, "--detach", "--scheduler-file", cluster.file]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"bigkrr status {tmp_path / 'work'}" in printed

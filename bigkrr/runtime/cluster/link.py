@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import dask.config
@@ -13,6 +13,7 @@ from distributed import Client
 
 from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.progress import Progress, format_seconds, logger
+from bigkrr.runtime.base import unique_name
 
 LOOK_SECONDS = 0.5
 PAUSE_SECONDS = 20.0
@@ -73,15 +74,24 @@ class Link:
     def some_workers(self, excluded: set[str]) -> dict[str, int]:
         """Like `workers`, but waits a while for there to be one."""
         deadline = time.monotonic() + self._patience
-        while not (found := {name: count for name, count in self.workers().items() if name not in excluded}):
-            if time.monotonic() > deadline:
-                raise ClusterError(
-                    f"The cluster has had no workers that can run tasks for {format_seconds(self._patience)}. Start some and run "
-                    "this again; with a workdir it resumes. DASK_BIGKRR__PATIENCE=10min waits longer."
-                )
-            logger.debug("waiting for workers")
-            self._progress.pulse()
-            time.sleep(LOOK_SECONDS)
+        with ExitStack() as stack:
+            demand = None
+            while not (
+                found := {name: count for name, count in self.workers().items() if name not in excluded}
+            ):
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"The cluster has had no workers that can run tasks for {format_seconds(self._patience)}. "
+                        "Start some and run this again; with a workdir it resumes. "
+                        "DASK_BIGKRR__PATIENCE=10min waits longer."
+                    )
+                if demand is None:
+                    logger.info("waiting for workers")
+                    # An adaptive cluster starts no worker until a task waits for one.
+                    demand = self._client.submit(int, key=unique_name("bigkrr-demand"))
+                    stack.callback(demand.release)
+                self._progress.pulse()
+                time.sleep(LOOK_SECONDS)
         return found
 
     def wait(self, requests: list[Awaitable[Any]], needed: Iterable[str] | None) -> list[Any]:
@@ -117,14 +127,12 @@ class Link:
         async def answers() -> list[Any]:
             return await asyncio.gather(*requests)
 
+        # An abandoned request is left to fail by itself: cancelled, Dask's gather logs a traceback.
         future = asyncio.run_coroutine_threadsafe(answers(), self._client.loop.asyncio_loop)
-        try:
-            while not concurrent.futures.wait([future], LOOK_SECONDS).done:
-                self._progress.pulse()
-                look()
-            return future.result()
-        finally:
-            future.cancel()
+        while not concurrent.futures.wait([future], LOOK_SECONDS).done:
+            self._progress.pulse()
+            look()
+        return future.result()
 
     def _unreachable(self) -> ClusterError:
         self._is_lost = True
