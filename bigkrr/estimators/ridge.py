@@ -9,8 +9,9 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.fitting.export import write_gram
 from bigkrr.fitting.plan import Plan
+from bigkrr.fitting.planning.projection import Projection
 from bigkrr.fitting.ridge import fit_ridge
-from bigkrr.fitting.task import plan_task
+from bigkrr.fitting.task import foresee, plan_task
 from bigkrr.linalg.arrays import Vector
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Folder, Location
@@ -85,13 +86,29 @@ class KernelRidge(RidgeRegressor):
             model = fit_ridge(task, alphas, self.fit_intercept)
         return self._adopt_ridge(model, X, dataset)
 
-    def plan(self, X: Any, y: Any, sample_weight: Any = None) -> Plan:
-        """What `fit` would do, and what it should take."""
+    def plan(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        rows: int | None = None,
+        workers: int | None = None,
+        cores: int | None = None,
+        bandwidth: Size = None,
+    ) -> Plan:
+        """What `fit` would do, and what it should take.
+
+        The keywords make it a projection: to so many `rows` like these, on `workers` machines of so many `cores`,
+        whose links carry `bandwidth` bytes a second. `memory_limit` and `disk_limit` then describe each machine.
+        """
+        projection = Projection(rows, workers, cores, bandwidth)
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
-            return plan_task(
-                session, dataset, kernel, penalties(self.alpha, dataset.Y.shape[1]), always_measure=True
-            ).plan
+            alphas = penalties(self.alpha, dataset.Y.shape[1])
+            return foresee(
+                session, dataset, kernel, alphas, None if projection == Projection() else projection
+            )
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import numpy as np
 
 from bigkrr.data.blocks import RowBlocks
-from bigkrr.fitting.task import Task, keep_layout
+from bigkrr.fitting.layouts import keep_layout
+from bigkrr.fitting.task import Task
 from bigkrr.gram.matrix import Gram
 from bigkrr.gram.tasks import Tiles
 from bigkrr.gram.tiling import Tiling

@@ -9,8 +9,8 @@ import numpy as np
 
 from bigkrr.errors import BigKRRError
 from bigkrr.fitting.checkpoints import Checkpoints
-from bigkrr.fitting.costs import panel_width
 from bigkrr.fitting.dual import DualSolver
+from bigkrr.fitting.planning.costs import panel_width
 from bigkrr.gram.matrix import Gram
 from bigkrr.linalg.arrays import Indices, Matrix, Vector, spans
 from bigkrr.linalg.cg import ConjugateGradient

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bigkrr.kernels.evaluator import WORTH_COMPILING
 from bigkrr.progress import format_bytes, format_seconds
 
 
@@ -30,7 +31,6 @@ class Problem:
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
     is_builtin: bool = True
-    is_sparse: bool = False
     positive_definite: bool = True
     rows_in_memory: bool = True
     may_read_by_columns: bool = False
@@ -38,15 +38,23 @@ class Problem:
     disk_taken: int = 0  # Of disk_limit, by staged rows and by other fits in the work directory.
     kept_layout: KeptLayout | None = None
 
+    @property
+    def is_worth_compiling(self) -> bool:
+        """For an iterative solve, whose sweeps meet each entry some ten times."""
+        return 10 * self.n_samples**2 > WORTH_COMPILING
+
 
 @dataclass(frozen=True)
 class Rates:
     """One thread's speeds. The defaults stand in where a fit is too small to be worth measuring."""
 
-    entry_seconds: dict[str, float]  # One kernel entry and its product with a vector, by type.
+    # One kernel entry and its product with a vector, by type.
+    entry_seconds: dict[str, float] = field(default_factory=lambda: {"float64": 5e-9, "float32": 5e-9})
     flops: dict[str, float] = field(default_factory=lambda: {"float64": 3e10, "float32": 6e10})
     write_bytes: float = 1.5e9  # A second, into the page cache.
-    read_bytes: float = 8e9  # A second, from memory.
+    read_bytes: float = (
+        8e9  # A second, from memory. Assumed: a trial would only measure the processor's cache.
+    )
     round_seconds: float = 5e-4  # The fixed cost of a round of tasks.
 
 
@@ -90,6 +98,7 @@ class Plan:
     max_rank: int = 0
     iterations: int = 1
     limited_by: str = "arithmetic"
+    is_projection: bool = False  # For rows or machines that were only described.
     # How the solver is to work; none of this shows in the answer.
     compiled: bool = field(default=False, repr=False)
     by_columns: bool = field(default=False, repr=False)
@@ -123,4 +132,8 @@ class Plan:
         lines["time"] = f"about {format_seconds(self.seconds)}, limited by {self.limited_by}"
         lines["memory"] = f"{format_bytes(self.memory)} a process, beyond Python and the data already loaded"
         lines["disk"] = format_bytes(self.disk)
+        if self.is_projection:
+            lines["note"] = (
+                "This is a projection from a sample and from this machine's rates, not a measurement."
+            )
         return "\n".join(f"{name:<10}{text}" for name, text in lines.items())

@@ -1,7 +1,5 @@
 """From data and a kernel to a plan: gather the sizes, measure if it matters, and ask the planner."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +8,15 @@ from bigkrr.data.blocks import NumberedRows, RowBlocks
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.rows import Rows
 from bigkrr.errors import InputError
-from bigkrr.fitting.measure import measure, measure_machine
-from bigkrr.fitting.plan import KeptLayout, Plan, Problem, Spectrum
-from bigkrr.fitting.planner import plan_measured, plan_unmeasured
-from bigkrr.fitting.planner_iterative import is_worth_compiling
+from bigkrr.fitting.layouts import read_layout
+from bigkrr.fitting.plan import Plan, Problem, Rates, Spectrum
+from bigkrr.fitting.planning.direct import plan_if_direct
+from bigkrr.fitting.planning.measure import measure
+from bigkrr.fitting.planning.planner import plan_measured
+from bigkrr.fitting.planning.primal import plan_primal
+from bigkrr.fitting.planning.projection import Projection
 from bigkrr.fitting.session import Session
+from bigkrr.fitting.settings import Settings
 from bigkrr.kernels.base import Kernel
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.evaluator import Evaluator
@@ -27,11 +29,8 @@ from bigkrr.progress import logger
 from bigkrr.runtime.base import Resources
 from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.workdir import LAYOUT
 
-LOADED_SHARE = (
-    0.25  # Rows up to this share of the memory are loaded for the dual route, which reads them often.
-)
+LOADED_SHARE = 0.25  # Of the memory. The dual route reads its rows often, so it loads them if they fit.
 ASYMMETRY = 1e-5
 
 
@@ -60,40 +59,52 @@ def plan_task(
     always_measure: bool = False,
 ) -> Task:
     """`alphas` has the penalty of each right side, and `n_groups` counts the sets of weights among them."""
+    if always_measure:
+        return Task(session, dataset, kernel, foresee(session, dataset, kernel, alphas, None))
     settings, resources = session.settings, session.resources()
-    problem = _describe(dataset, kernel, alphas, n_groups, settings.disk_limit is not None)
-    rates = measure_machine(session.runtime) if always_measure else None
-    plan = plan_unmeasured(
-        problem, resources, settings, rates and replace(rates, entry_seconds={"float64": 0.0})
-    )
-    if plan is not None and plan.route == "primal":
+    problem = _describe(dataset, kernel, alphas, n_groups, settings)
+    if (plan := plan_primal(problem, resources, settings)) is not None:
         return Task(session, dataset, kernel, plan)
-
     dataset = replace(dataset, X=_settled(dataset.X, kernel, resources, session))
     problem, key = _with_storage(problem, session, dataset.X, kernel)
-    if plan is not None and not always_measure:
-        return Task(session, dataset, kernel, plan_unmeasured(problem, resources, settings) or plan, key)
-    session.progress.report("planning")
-    session.runtime.allow(0, resources.disk)
-    evaluator = Evaluator(kernel, compiled=plan.compiled if plan else is_worth_compiling(problem))
-    rates, spectrum = measure(session.runtime, evaluator, _kernel_rows(dataset.X, kernel), session.seed)
-    # Again, now that the rows and the compiler are in memory.
+    if (plan := plan_if_direct(problem, resources, settings)) is not None:
+        return Task(session, dataset, kernel, plan, key)
+    rates, spectrum = _measure(session, dataset.X, kernel, problem.is_worth_compiling)
+    # Asked again, now that the rows and the compiler are in memory.
     plan = plan_measured(problem, session.resources(), settings, rates, spectrum)
     logger.info("plan:\n%s", plan.describe())
     return Task(session, dataset, kernel, plan, key, spectrum)
 
 
-def keep_layout(folder: Folder, plan: Plan) -> None:
-    """Later runs cut and round their tiles the same way, whatever they measure, and so find these."""
-    folder.write(
-        LAYOUT,
-        json.dumps(
-            {"tile_size": plan.tile_size, "dtype": plan.tile_dtype, "stored": bool(plan.stored_tiles)}
-        ).encode(),
+def foresee(
+    session: Session, dataset: Dataset, kernel: Kernel, alphas: Vector, projection: Projection | None
+) -> Plan:
+    """The plan alone. Its time rests on measured rates even where a fit would not stop to measure them."""
+    settings, resources, X = session.settings, session.resources(), dataset.X
+    problem = _describe(dataset, kernel, alphas, 1, settings)
+    if projection is None and plan_primal(problem, resources, settings) is None:
+        X = _settled(X, kernel, resources, session)
+        problem, _ = _with_storage(problem, session, X, kernel)
+    if projection is not None:
+        problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
+    obvious = plan_primal(problem, resources, settings) or plan_if_direct(problem, resources, settings)
+    rates, spectrum = _measure(
+        session, X, kernel, obvious.compiled if obvious else problem.is_worth_compiling
+    )
+    if projection is None:
+        return plan_measured(problem, session.resources(), settings, rates, spectrum)
+    plan = plan_measured(problem, resources, settings, projection.rates(rates, resources), spectrum)
+    return replace(plan, is_projection=True)
+
+
+def _measure(session: Session, X: Rows, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
+    session.progress.report("planning")
+    return measure(
+        session.runtime, Evaluator(kernel, compiled=compiled), _kernel_rows(X, kernel), session.seed
     )
 
 
-def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, limits_disk: bool) -> Problem:
+def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, settings: Settings) -> Problem:
     X, weights = dataset.X, dataset.weights
     features = feature_map(kernel, X.shape[1])
     total = (
@@ -110,10 +121,9 @@ def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, l
         width=None if features is None else features.width,
         is_linear=type(kernel) is Linear,
         is_builtin=is_builtin(kernel),
-        is_sparse=X.is_sparse,
         positive_definite=kernel.positive_definite,
         rows_in_memory=X.in_memory,
-        disk_taken=(X.staged_bytes + dataset.Y.staged_bytes) * limits_disk,
+        disk_taken=(X.staged_bytes + dataset.Y.staged_bytes) * (settings.disk_limit is not None),
     )
 
 
@@ -150,14 +160,7 @@ def _with_storage(problem: Problem, session: Session, X: Rows, kernel: Kernel) -
         return problem, None
     key = fingerprint(fingerprint_rows((X.read(span) for span in X.spans()), X.shape), name)
     workdir = Folder(settings.workdir, settings.storage_options)
-    problem = replace(problem, is_kept=True)
-    with suppress(ValueError, KeyError, TypeError):
-        layout = json.loads((workdir / key).read(LAYOUT) or b"")
-        if layout["dtype"] in ("float32", "float64") and int(layout["tile_size"]) > 0:
-            problem = replace(
-                problem,
-                kept_layout=KeptLayout(int(layout["tile_size"]), layout["dtype"], bool(layout["stored"])),
-            )
+    problem = replace(problem, is_kept=True, kept_layout=read_layout(workdir / key))
     if settings.disk_limit is not None:
         problem = replace(problem, disk_taken=problem.disk_taken + workdir.size() - (workdir / key).size())
     return problem, key

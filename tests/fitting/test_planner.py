@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bigkrr import BudgetError
 from bigkrr.fitting.plan import Problem, Rates, Spectrum
-from bigkrr.fitting.planner import plan_measured
+from bigkrr.fitting.planning.planner import plan_measured
 from bigkrr.fitting.settings import Settings
 from bigkrr.runtime.base import Resources
 

@@ -1,11 +1,11 @@
 """Measure, on a worker and a sample of the rows, what the planner needs to know. It takes tens of milliseconds."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from scipy.linalg import lapack
@@ -20,6 +20,7 @@ from bigkrr.kernels.registry import is_builtin
 from bigkrr.linalg.arrays import Block, Matrix
 from bigkrr.runtime.base import Call, Runtime
 from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.scratch import scratch_parent
 from bigkrr.runtime.site import Site
 
 SAMPLE_ROWS = 1024
@@ -37,11 +38,6 @@ def measure(runtime: Runtime, evaluator: Evaluator, rows: Rows, seed: int) -> tu
     size = min(len(rows), SAMPLE_ROWS, max(SAMPLE_BYTES // rows.row_bytes, TRIAL_ROWS))
     sample = rows.take(random.choice(len(rows), size, replace=False))
     return runtime.run("measure", lambda slots: [Call(slots[0], _measure, (evaluator, sample))])[0]
-
-
-def measure_machine(runtime: Runtime) -> Rates:
-    """The rates that do not depend on a kernel."""
-    return runtime.run("measure", lambda slots: [Call(slots[0], _machine, ())])[0]
 
 
 def _measure(site: Site, evaluator: Evaluator, sample: Block) -> tuple[Rates, Spectrum]:
@@ -87,21 +83,20 @@ def _machine(site: Site) -> Rates:
             for dtype in ("float64", "float32"):
                 A = np.ones((320, 320), dtype)
                 flops[dtype] = 2 * len(A) ** 3 / _least_seconds(partial(np.matmul, A, A))
-        _machine_rates = Rates({}, flops)
-        if site.disk:
-            with suppress(OSError):
-                _machine_rates = replace(_machine_rates, write_bytes=_write_rate(site.scratch / "trial"))
+        _machine_rates = Rates(flops=flops)
+        with suppress(OSError):
+            _machine_rates = replace(_machine_rates, write_bytes=_write_rate(site.home))
     return (
         _machine_rates if site.home is None else replace(_machine_rates, round_seconds=CLUSTER_ROUND_SECONDS)
     )
 
 
-def _write_rate(path: Path, size: int = 4_000_000) -> float:
+def _write_rate(directory: str | None, size: int = 4_000_000) -> float:
     content = bytes(size)
 
     def write() -> None:
-        path.write_bytes(content)
-        path.unlink()
+        with tempfile.TemporaryFile(dir=directory or scratch_parent()) as file:
+            file.write(content)
 
     return size / _least_seconds(write)
 

@@ -15,6 +15,7 @@ DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: m
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 BLAS_EFFICIENCY = 0.75
 MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
+FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
 FIRST_PANEL = 128
 WIDEST_PANEL = 512
 INDEFINITE_ITERATIONS = 150
@@ -41,8 +42,8 @@ class Costs:
     spectrum: Spectrum
     tol: float
     dtype: str
-    stored_share: float
-    factor_memory: int  # What each worker can hold of the factor; the rest is read from disk.
+    stored_share: float = 0.0
+    factor_memory: int = 0  # What each worker can hold of the factor; the rest is read from disk.
 
     def total(self, rank: int, trace: Trace | None = None) -> float:
         """The whole solve, with a factor of this rank."""
@@ -76,6 +77,20 @@ class Costs:
         steps = math.log(1 / self.tol) / math.log1p(2 / (root - 1))
         return min(0.5 + steps, 2.0 * self.problem.n_samples)
 
+    def bottleneck(self, rank: int) -> str:
+        iterations = self.iterations(rank)
+        is_disk_bound = self.is_past_cache and self.stored_share * self.stored_sweep > self.sweep / 2
+        shares = {
+            "the disk" if is_disk_bound else "arithmetic": iterations * self.sweep + self.checks + self.build,
+            "the preconditioner": self.factor(rank) + iterations * self.precondition(rank),
+            "traffic through the driver": iterations * self.traffic,
+        }
+        return max(shares, key=shares.__getitem__)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 8
+
     def step(self, rank: int) -> float:
         return self.sweep + self.precondition(rank) + self.traffic
 
@@ -91,7 +106,7 @@ class Costs:
 
     @property
     def stored_sweep(self) -> float:
-        itemsize = 4 if self.dtype == "float32" else 8
+        itemsize = self.itemsize
         seconds = self._each_entry(
             MAPPING_COST * itemsize / self.rates.read_bytes + 4 * self._columns / self.rates.flops[self.dtype]
         )
@@ -101,12 +116,12 @@ class Costs:
 
     @property
     def is_past_cache(self) -> bool:
-        size = self.stored_share * self._entries * (4 if self.dtype == "float32" else 8)
+        size = self.stored_share * self._entries * self.itemsize
         return size > 0.8 * self.resources.page_cache * self.resources.workers
 
     @property
     def build(self) -> float:
-        itemsize = 4 if self.dtype == "float32" else 8
+        itemsize = self.itemsize
         entry = self.rates.entry_seconds[self.dtype] + itemsize * (
             1 / self.rates.write_bytes + 3 / self.rates.read_bytes
         )
@@ -147,13 +162,13 @@ class Costs:
 
     def factor_bytes(self, rank: int) -> int:
         precise = rank if self.factor_dtype(rank) == "float64" else min(rank, FIRST_PANEL)
-        return 4 * self.problem.n_samples * (rank + precise)
+        return 4 * self.problem.n_samples * (rank + precise) if self.problem.positive_definite else 0
 
     @property
     def traffic(self) -> float:
-        """One step's three rounds, with the vectors that pass the driver."""
+        """One step's three rounds, with four vectors that pass the driver and two that pass between workers."""
         vector = 8 * self.problem.n_samples * self._columns
-        passes = 4 / self.resources.bandwidth if self.resources.is_cluster else 0
+        passes = 6 / self.resources.bandwidth if self.resources.is_cluster else 0
         return 3 * self.rates.round_seconds + vector * (passes + 60 / self.rates.read_bytes)
 
     @property

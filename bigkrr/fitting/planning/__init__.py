@@ -1,0 +1,1 @@
+"""The planner. But for `measure`, it is pure: sizes, resources and rates in, a `Plan` out."""
