@@ -78,4 +78,7 @@ def held_out_errors(actual: np.ndarray, predicted: np.ndarray) -> dict[str, floa
 
 
 def _transposed_product(X: Any, C: np.ndarray) -> np.ndarray:
-    return sum(X[span].astype(float).T @ C[span] for span in blocks(len(C)))
+    total = np.zeros((X.shape[1], *C.shape[1:]))
+    for span in blocks(len(C)):
+        total += X[span].astype(float).T @ C[span]
+    return total

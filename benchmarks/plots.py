@@ -19,7 +19,7 @@ def panels(bench: Bench, count: int, title: str, suffix: str = "") -> Iterator[S
     """Axes side by side, saved beside the JSON with one legend."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(max(4.3 * count, 7), 4.6), layout="constrained")
+    figure = Figure(figsize=(max(4.6 * count, 7), 4.6), layout="constrained")
     axes = list(figure.subplots(1, count, squeeze=False)[0])
     for panel in axes:
         panel.grid(alpha=0.25)

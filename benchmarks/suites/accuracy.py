@@ -1,4 +1,4 @@
-"""Test error against time: bigkrr at several tolerances, beside Nystroem and random features."""
+"""Test error against time: bigkrr at a loose and a tight tolerance, beside Nystroem and random features."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -10,7 +10,7 @@ from benchmarks.processes import Record
 from benchmarks.suites.peers import add_case_options
 from benchmarks.trials import Trial
 
-TOLERANCES = (1e-1, 1e-2, 1e-6)
+TOLERANCES = (1e-2, 1e-6)
 APPROXIMATIONS = ("Nystroem", "random features")
 COLOURS = {"bigkrr": plots.BLUE, "Nystroem": plots.ORANGE, "random features": plots.GREEN}
 AS_GOOD = 1.01

@@ -39,7 +39,7 @@ def _primal(form: str, bench: Bench, options: Namespace) -> None:
         folder = Path(name)
         data = large_files.WRITERS[form](table, folder)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        heading = {"case": f"synthetic {form}, {size / 1e9:.2g} GB", "n": table.n, "p": table.p}
+        heading = {"case": f"synthetic {form}, {size / 1e6:,.0f} MB", "n": table.n, "p": table.p}
         command = partial(_command, bench, heading)
         model, predictions = folder / "model.zarr", folder / "predictions.npy"
         flags = ["--kernel", "linear", "--alpha", large_files.ALPHA, "--no-standardize"]

@@ -62,7 +62,7 @@ def _plot(bench: Bench, series: dict[str, list[Record]]) -> None:
             plots.curve(time, records, "n", "seconds", color=colour, label=name)
             drawn = plots.curve(memory, records, "n", "peak_bytes", 1e-9, color=colour)
             if name not in PEERS:
-                sizes = [{"n": r["n"], "disk": r["plan"]["disk"] / 1e9} for r in records if "plan" in r]
+                sizes = [{"n": r["n"], "disk": _stored_bytes(r) / 1e9} for r in records if "plan" in r]
                 plots.curve(disk, sizes, "n", "disk", color=colour)
             elif drawn and any(record["status"] == "cannot fit" for record in records):
                 n, peak = drawn[-1]["n"], drawn[-1]["peak_bytes"]
@@ -79,4 +79,12 @@ def _plot(bench: Bench, series: dict[str, list[Record]]) -> None:
         memory.set(title="Peak memory", xlabel="rows", ylabel="GB")
         disk.set(title="Disk for tiles (the others use none)", xlabel="rows", ylabel="GB")
         plots.logarithmic(*(axis for panel in (time, memory, disk) for axis in (panel.xaxis, panel.yaxis)))
-        disk.set_xlim(time.get_xlim())
+        sizes_run = sorted({record["n"] for records in series.values() for record in records})
+        for panel in (time, memory, disk):
+            panel.set(xlim=(sizes_run[0] / 1.2, sizes_run[-1] * 1.2), xticks=sizes_run[::2])
+
+
+def _stored_bytes(record: Record) -> int:
+    """Counted, since sampling the disk misses the peak of a short fit."""
+    plan = record["plan"]
+    return record["report"]["tiles_computed"] * plan["disk"] // max(plan["stored_tiles"], 1)

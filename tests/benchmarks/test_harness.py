@@ -63,6 +63,14 @@ def test_a_peer_that_is_absent_or_too_large_is_not_started(bench, monkeypatch):
     assert bench.once(Trial("dense", cases.waves(10**8)))["status"] == "cannot fit"
 
 
+def test_a_forced_choice_that_has_lost_is_stopped(tmp_path):
+    bench = Bench(tmp_path / "results", "tiny", tmp_path, one_process=True)
+    record = bench.once(Trial("bigkrr", CASE, {"solver": "cg"}, patience=0))
+    assert record["status"] == "stopped"
+    assert "seconds" not in record
+    assert not bench.has_failure
+
+
 def test_an_errors_text_loses_its_paths_and_addresses(bench):
     why = "no /home/me/x.zarr at tcp://node1:8786, n/2"
     record = bench.add({"contender": "bigkrr", "case": "any"}, {"status": "failed", "why": why})

@@ -55,15 +55,19 @@ def assert_answers_are_right(checks):
     assert [check for check in answers if not check["met"]] == []
 
 
-def test_peers_agree_from_processes_of_their_own(suite, folder):
-    runs, checks = suite("peers", "--case", folder / "protein.npz", "--kernel", "matern", "--gamma", 0.3)
+def test_peers_and_cold_starts_agree(suite, folder):
+    runs, checks = suite(
+        "peers", "--one-process", "--case", folder / "protein.npz", "--kernel", "matern", "--gamma", 0.3
+    )
     assert [run["contender"] for run in runs if run["status"] == "skipped"] == ["scikit-learn", "himalaya"]
     ours, dense, empty_cache, filled_cache = finished(runs)
     for run in (ours, empty_cache, filled_cache):
         assert run["residual"] < 1e-6
         assert run["test_rmse"] == pytest.approx(dense["test_rmse"], rel=1e-6)
         assert run["predicted_seconds"] > 0
-    assert 10e6 < dense["peak_bytes"] < ours["peak_bytes"]  # It has imported far less.
+    for cold in (empty_cache, filled_cache):  # These always get a new process.
+        assert cold["seconds_since_launch"] > cold["seconds"]
+        assert cold["peak_bytes"] > 50e6
     assert checks["dense / bigkrr, time"]["value"] == dense["seconds"] / ours["seconds"]
 
 
