@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+from bigkrr.data.encoding.base import Target
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import InputError
@@ -14,8 +15,9 @@ from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.fitting.plan import Plan
 from bigkrr.jobs.context import open_context
 from bigkrr.jobs.detaching import detach
+from bigkrr.jobs.estimators import TAKES_LABELS, make_estimator
 from bigkrr.jobs.files import anchor_paths, read_job_file
-from bigkrr.jobs.options import Settings, in_groups, read_settings
+from bigkrr.jobs.options import read_settings
 from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
@@ -24,11 +26,6 @@ from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
 
 Announcer = Callable[[str], None]
-
-ESTIMATOR_OPTIONS = (
-    *(name for name in in_groups("model", "solving") if name not in ("intercept", "max_time")),
-    *("memory_limit", "disk_limit", "storage_options", "random_state"),
-)
 
 
 class Job:
@@ -55,7 +52,7 @@ class Job:
         """The job that a job file describes, with these keys in place of the file's."""
         return cls(**read_job_file(path) | changes)
 
-    def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> KernelRidge:
+    def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
         """Fit, save the model if the job has an `out`, and return it."""
         self.check()
         if self.settings["workdir"] is None:
@@ -70,13 +67,11 @@ class Job:
 
     def check(self) -> None:
         """Raise `InputError` for what is wrong before any data is read."""
-        make_estimator(self.settings).check_parameters()
+        self._estimator().check_parameters()
         if self.settings["out"] is not None:
             self._require_free("model")
 
-    def run_as(
-        self, run: Run, listener: Listener | None = None, announce: Announcer | None = None
-    ) -> KernelRidge:
+    def run_as(self, run: Run, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
         """Fit and save, without `check`, and keep this run's status up to date."""
 
         def tell(update: Update) -> None:
@@ -96,9 +91,9 @@ class Job:
         twin.data = twin.settings.pop("data")
         return twin
 
-    def _fit(self, listener: Listener | None, announce: Announcer | None) -> KernelRidge:
+    def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
         with self._prepared(listener, announce) as (estimator, data):
-            estimator.fit(data.train.X, data.train.y, data.train.weights)
+            estimator = self._train(estimator, data)
             estimator.encoding_ = data.encoding
             estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
             if self.settings["out"] is not None:
@@ -108,12 +103,25 @@ class Job:
                 self.holdout_scores = score_holdout(
                     estimator.predict_encoded, data.train, data.test, data.encoding.target, Progress()
                 )
-        return estimator
+        return estimator.set_params(client=self.settings["scheduler"])
 
-    def plan(self, listener: Listener | None = None, announce: Announcer | None = None) -> Plan:
-        """What `run` would do. It reads the data, and writes nothing that stays."""
+    def _estimator(self, target: Target | None = None) -> Any:
+        return make_estimator(self.settings, target)
+
+    def _train(self, estimator: Any, data: TrainingSet) -> Any:
+        return estimator.fit(data.train.X, data.train.y, data.train.weights)
+
+    def plan(
+        self, listener: Listener | None = None, announce: Announcer | None = None, **projection: Any
+    ) -> Plan:
+        """What `run` would do. It reads the data, and writes nothing that stays.
+
+        `projection` takes the keywords of `KernelRidge.plan`.
+        """
         with self._prepared(listener, announce) as (estimator, data):
-            return estimator.plan(data.train.X, data.train.y, data.train.weights)
+            if projection and not isinstance(estimator, KernelRidge):
+                raise InputError("A projection is made only for regression with the squared loss.")
+            return estimator.plan(data.train.X, data.train.y, data.train.weights, **projection)
 
     def write_gram(self, listener: Listener | None = None, announce: Announcer | None = None) -> int:
         """Write the kernel matrix of the encoded rows to `out`, and return its number of rows."""
@@ -127,13 +135,12 @@ class Job:
     @contextmanager
     def _prepared(
         self, listener: Listener | None, announce: Announcer | None, needs_target: bool = True
-    ) -> Iterator[tuple[KernelRidge, TrainingSet]]:
-        estimator = make_estimator(self.settings)
+    ) -> Iterator[tuple[Any, TrainingSet]]:
+        estimator = self._estimator()
         estimator.check_parameters()
         with open_context(self.settings, listener) as (inputs, tell):
-            data = inputs.training_set(
-                self.data, labels=False if needs_target else None, needs_target=needs_target
-            )
+            data = inputs.training_set(self.data, TAKES_LABELS[self.settings["loss"]], needs_target)
+            estimator = self._estimator(data.encoding.target) if needs_target else estimator
             for note in data.encoding.notes:
                 (announce or logger.info)(note)
             try:
@@ -146,9 +153,3 @@ class Job:
         out = Folder(self.settings["out"], self.settings["storage_options"])
         require_new(out, self.settings["overwrite"])
         require_replaceable(out, format_name)
-
-
-def make_estimator(settings: Settings) -> KernelRidge:
-    return KernelRidge(
-        fit_intercept=settings["intercept"], **{name: settings[name] for name in ESTIMATOR_OPTIONS}
-    )

@@ -1,0 +1,44 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from bigkrr.cli import main
+
+
+def plan(arguments):
+    result = CliRunner().invoke(main, ["plan", *arguments.split(), "--json"])
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_a_cluster_that_is_only_described():
+    small, large = (plan(f"--rows 1e7 --columns 8 --workers {count} --cores 16") for count in (4, 64))
+    assert (large["n_samples"], large["threads"], large["is_projection"]) == (10**7, 1024, True)
+    assert large["seconds"] < small["seconds"] / 3
+    starved = plan("--rows 10,000,000 --columns 8 --workers 64 --cores 16 --bandwidth 10Mbit")
+    assert starved["limited_by"] == "traffic through the driver"
+
+
+def test_more_rows_like_these(tmp_path):
+    np.savez(tmp_path / "few.npz", X=np.random.default_rng(0).random((300, 3)), y=np.arange(300))
+    assert plan(f"{tmp_path}/few.npz")["solver"] == "direct"
+    assert plan(f"{tmp_path}/few.npz --rows 200000")["solver"] == "cg"
+    assert plan(f"{tmp_path}/few.npz --rows 200000 --kernel linear")["route"] == "primal"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "either DATA, or --rows and --columns"),
+        ("--columns 3", "either DATA"),
+        ("--rows 0.5 --columns 3", "whole number"),
+        ("--rows 1e9 --columns 3 --cores 1 --memory-limit 2GB", "memory_limit"),
+        ("--rows 1e6 --columns 3 --bandwidth fast", "bandwidth must be a size"),
+    ],
+)
+def test_refusals(arguments, message):
+    result = CliRunner().invoke(main, ["plan", *arguments.split()])
+    assert result.exit_code == 2
+    assert message in result.output
