@@ -116,6 +116,6 @@ def test_the_demo_scores_both_routes_and_leaves_nothing(tmp_path, monkeypatch, c
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert demo.main(["--rows", "400"]) == 0
     output = capfd.readouterr().out
-    assert "400 rows" in output
-    assert output.count("Held out") == 2
+    assert "Fitted 400 rows" in output
+    assert output.count("Held out, ") == 2
     assert list(tmp_path.iterdir()) == [data]
