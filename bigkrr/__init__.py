@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from bigkrr.estimators.ridge_cv import KernelRidgeCV
     from bigkrr.fitting.plan import Plan
     from bigkrr.jobs.job import Job
+    from bigkrr.jobs.tuning import TuningJob
     from bigkrr.jobs.watching import Submission
     from bigkrr.linalg.losses import Loss
     from bigkrr.model.report import Report
@@ -42,6 +43,7 @@ _LAZY = {
     "Plan": "bigkrr.fitting.plan",
     "Report": "bigkrr.model.report",
     "Submission": "bigkrr.jobs.watching",
+    "TuningJob": "bigkrr.jobs.tuning",
     "load": "bigkrr.estimators.loading",
 }
 
@@ -65,6 +67,7 @@ __all__ = [
     "Report",
     "StorageError",
     "Submission",
+    "TuningJob",
     "load",
 ]
 

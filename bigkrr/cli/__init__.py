@@ -12,11 +12,12 @@ from bigkrr.cli.running import Commands
 from bigkrr.cli.score import score
 from bigkrr.cli.status import cancel, status
 from bigkrr.cli.submit import drive, submit
+from bigkrr.cli.tune import tune
 
 
 @click.group(
     cls=Commands,
-    commands=[fit, predict, score, inspect, plan, gram, submit, status, cancel, drive],
+    commands=[fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="bigkrr")

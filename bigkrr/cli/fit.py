@@ -23,17 +23,27 @@ def fit(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     from bigkrr.jobs.job import Job
 
     job = Job(data, **options)
+    finish(job, run(job, as_json), as_json, {})
+
+
+def run(job: Any, as_json: bool) -> Any:
     try:
-        model = job.run(announce=partial(say, to_stderr=as_json))
+        return job.run(announce=partial(say, to_stderr=as_json))
     except FitInterrupted as stop:
         way_on = (
-            "Run the same command to resume." if options["workdir"] else "With --workdir, a fit can resume."
+            "Run the same command to resume."
+            if job.settings["workdir"]
+            else "With --workdir, a fit can resume."
         )
         raise FitInterrupted(f"{stop} {way_on}") from None
-    scores, out = job.holdout_scores, redact(options["out"])
+
+
+def finish(job: Any, model: Any, as_json: bool, more: dict[str, Any]) -> None:
+    """Print the result. `more` goes into the JSON."""
+    scores, out = job.holdout_scores, redact(job.settings["out"])
     if as_json:
         holdout = {"holdout": scores} if scores else {}
-        say_json({**asdict(model.report_), **holdout, "notes": model.encoding_.notes, "out": out})
+        say_json({**asdict(model.report_), **holdout, **more, "notes": model.encoding_.notes, "out": out})
         return
     say(describe_report(model.report_))
     if scores:

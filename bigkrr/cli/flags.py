@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bigkrr.jobs.options import FLAG, OPTIONS, SWITCH, Option
+from bigkrr.jobs.options import FLAG, OPTIONS, SEARCH_OPTIONS, SWITCH, Option
 
 DEFAULTS = {"progress": True}  # Where a command differs from a `Job`.
 
@@ -24,7 +24,25 @@ def job_flags(names: Iterable[str], required: Iterable[str] = (), **helps: str) 
     return decorate
 
 
-def _flag(option: Option, text: str | None, required: bool) -> Callable[[Any], Any]:
+def search_flags(command: Any) -> Any:
+    for option in reversed(SEARCH_OPTIONS.values()):
+        is_list = option.kind.repeats
+        command = _flag(option, None, False, *[f"{option.flag}s"] * is_list)(command)
+    return command
+
+
+def plot_flag(text: str) -> Callable[[Any], Any]:
+    def check(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+        if path is not None:
+            from bigkrr.jobs.plots import require_plottable
+
+            require_plottable(path)
+        return path
+
+    return click.option("--plot", metavar="FILE", callback=check, help=f"{text}, as .png, .svg or .pdf.")
+
+
+def _flag(option: Option, text: str | None, required: bool, *aliases: str) -> Callable[[Any], Any]:
     text = text or option.help
     if option.kind is SWITCH:
         both = f"{option.flag}/--no-{option.flag[2:]}"
@@ -33,11 +51,13 @@ def _flag(option: Option, text: str | None, required: bool) -> Callable[[Any], A
         )
     if option.kind is FLAG:
         return click.option(option.flag, is_flag=True, help=text)
+    default = ",".join(option.default) if isinstance(option.default, tuple) else option.default
     return click.option(
         option.flag,
+        *aliases,
         metavar=option.kind.metavar,
         multiple=option.kind.repeats,
         required=required,
         callback=lambda context, parameter, value: None if value == () else value,
-        help=text if option.default in (None, ()) else f"{text}  [default: {option.default}]",
+        help=text if option.default in (None, ()) else f"{text}  [default: {default}]",
     )

@@ -5,10 +5,10 @@ import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag
 from bigkrr.cli.printing import say, say_json
-from bigkrr.jobs.options import in_groups
+from bigkrr.jobs.options import LOSS_OPTIONS, in_groups
 from bigkrr.storage.folder import redact
 
-UNUSED = ("holdout", "alpha", "intercept")
+UNUSED = ("holdout", "alpha", "intercept", *LOSS_OPTIONS)
 FLAGS = [name for name in in_groups("columns", "reading", "rows", "model") if name not in UNUSED]
 
 

@@ -3,27 +3,38 @@ from typing import Any
 
 import click
 
-from bigkrr.cli.flags import job_flags, json_flag
+from bigkrr.cli.flags import job_flags, json_flag, plot_flag
 from bigkrr.cli.printing import describe_report, say, say_json
 from bigkrr.jobs.options import read_settings
 
 PARAMETERS = ("kernel", "gamma", "degree", "coef0", "kernel_params", "alpha", "fit_intercept", "tol")
+EXTRAS = {"delta": "delta_", "class_weight": "class_weight", "cv_score": "best_score_"}
 
 
 @click.command()
 @click.argument("model")
 @job_flags(["storage_options"])
+@plot_flag("Draw the residual of each iteration")
 @json_flag
-def inspect(model: str, as_json: bool, **options: Any) -> None:
+def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None:
     """Show MODEL's parameters, columns and report."""
     from bigkrr.estimators.loading import load
 
     fitted = load(model, storage_options=read_settings(options)["storage_options"])
-    parameters = {name: getattr(fitted, name) for name in PARAMETERS} | {"gamma": fitted.gamma_}
+    parameters = {name: getattr(fitted, name, None) for name in PARAMETERS} | {"gamma": fitted.gamma_}
+    parameters |= getattr(fitted, "best_params_", {})
+    parameters |= {
+        name: getattr(fitted, source) for name, source in EXTRAS.items() if hasattr(fitted, source)
+    }
+    if plot:
+        from bigkrr.jobs.plots import plot_history
+
+        plot_history(plot, fitted.history_, fitted.report_.solver, fitted.tol)
     encoding = fitted.encoding_
     if as_json:
         say_json(
             {
+                "estimator": type(fitted).__name__,
                 "parameters": parameters,
                 "intercept": fitted.intercept_,
                 "rkhs_norm": fitted.rkhs_norm_,
@@ -32,7 +43,8 @@ def inspect(model: str, as_json: bool, **options: Any) -> None:
             }
         )
         return
-    say(", ".join(f"{name}={value}" for name, value in parameters.items() if value is not None))
+    shown = ", ".join(f"{name}={value}" for name, value in parameters.items() if value is not None)
+    say(f"{type(fitted).__name__}: {shown}")
     if encoding is not None:
         say("\n".join([f"Target: {', '.join(encoding.target.names)}.", *encoding.notes]))
     elif hasattr(fitted, "feature_names_in_"):

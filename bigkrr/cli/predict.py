@@ -15,15 +15,25 @@ from bigkrr.storage.folder import redact
 @click.option(
     "--keep", metavar="COLUMN", multiple=True, help="Copy these columns, as text, before the predictions."
 )
+@click.option(
+    "--std", is_flag=True, help="Add the Gaussian process's standard deviation, in the kernel's units."
+)
+@click.option("--scaled-std", is_flag=True, help="The same, in the target's units.")
+@click.option("--proba", is_flag=True, help="Add each class's probability, for a logistic model.")
 @job_flags(in_groups("reading", "resources"))
 @json_flag
 def predict(model: str, data: tuple[str, ...], keep: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Write MODEL's prediction for each row of DATA, in order."""
     from bigkrr.jobs.applying import predict_to_file
 
-    n_rows = predict_to_file(model, data, keep, read_settings(options))
+    extras = [name for name in ("std", "scaled_std", "proba") if options.pop(name)]
+    if len(extras) > 1:
+        raise click.UsageError("Give only one of --std, --scaled-std and --proba.")
+    n_rows = predict_to_file(model, data, keep, read_settings(options), *extras)
     out = redact(options["out"])
     if as_json:
         say_json({"n_samples": n_rows, "out": out})
     else:
         say(f"Wrote {n_rows:,} row(s) of predictions to {out}.")
+        if extras == ["std"]:
+            say("The standard deviations are in the kernel's units; --scaled-std gives the target's.")

@@ -38,10 +38,11 @@ def describe_each_target(scores: Mapping[str, Any]) -> list[str]:
 def describe_report(report: Any) -> str:
     steps = f", {report.n_iter} iterations" if report.n_iter > 1 else ""
     resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
+    measure = "residual" if report.gradient_norm is None else "gradient norm"
     return (
         f"Fitted {report.n_samples:,} rows × {report.n_features:,} features "
         f"in {format_seconds(report.seconds)}: "
-        f"{report.route} route, {report.solver}{steps}{resumed}, residual {report.residual:.1e}."
+        f"{report.route} route, {report.solver}{steps}{resumed}, {measure} {report.residual:.1e}."
     )
 
 

@@ -16,6 +16,7 @@ from bigkrr.data.rows import MemoryRows
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.estimators import state
 from bigkrr.fitting.gamma import median_gamma
+from bigkrr.fitting.planning.projection import Projection
 from bigkrr.fitting.session import Session, open_session
 from bigkrr.fitting.settings import Settings
 from bigkrr.kernels.base import Kernel
@@ -242,6 +243,11 @@ def flattened(y: Any) -> Any:
     if y is None or is_lazy(y) or sparse.issparse(y) or np.ma.is_masked(y):
         return y
     return column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y
+
+
+def projection_of(given: Mapping[str, Any]) -> Projection | None:
+    """From the keywords of `plan`."""
+    return None if (projection := Projection(**given)) == Projection() else projection
 
 
 def _is_median(gamma: Any) -> bool:

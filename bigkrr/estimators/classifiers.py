@@ -12,14 +12,14 @@ from sklearn.base import ClassifierMixin
 
 from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy
 from bigkrr.errors import InputError
-from bigkrr.estimators.base import KernelEstimator, flattened
+from bigkrr.estimators.base import KernelEstimator, flattened, projection_of
 from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_classes
 from bigkrr.estimators.ridge import one_penalty
-from bigkrr.fitting.newton import fit_newton, plan_newton
+from bigkrr.fitting.newton import fit_newton, session_for_steps
 from bigkrr.fitting.plan import Plan
 from bigkrr.fitting.ridge import fit_ridge
 from bigkrr.fitting.session import Session
-from bigkrr.fitting.task import Task, plan_task
+from bigkrr.fitting.task import foresee, plan_task
 from bigkrr.kernels.base import Kernel
 from bigkrr.linalg.arrays import Indices, Matrix, Vector
 from bigkrr.linalg.losses import Logistic, Softmax
@@ -85,10 +85,12 @@ class Classifier(ClassifierMixin, KernelEstimator):
         self._classes = classes
         return self._adopt(model, X, len(classes) == 2)
 
-    def plan(self, X: Any, y: Any, sample_weight: Any = None) -> Plan:
-        """What one ridge solve of the fit would do, and what it should take."""
+    def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
+        """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
-            return self._plan(session, dataset, self._kernel_for(session, dataset, self.gamma), True).plan
+            kernel = self._kernel_for(session, dataset, self.gamma)
+            alphas = np.full(dataset.Y.shape[1], self._penalty())
+            return foresee(self._solving(session, kernel), dataset, kernel, alphas, projection_of(projection))
 
     @property
     def classes_(self) -> Vector:
@@ -144,8 +146,8 @@ class Classifier(ClassifierMixin, KernelEstimator):
     def _penalty(self) -> float:
         raise NotImplementedError
 
-    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
-        raise NotImplementedError
+    def _solving(self, session: Session, kernel: Kernel) -> Session:
+        return session
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         raise NotImplementedError
@@ -176,13 +178,9 @@ class KernelRidgeClassifier(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha, may_be_zero=True)
 
-    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
-        alphas = np.full(dataset.Y.shape[1], self._penalty())
-        return plan_task(session, dataset, kernel, alphas, always_measure=always_measure)
-
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         alphas = np.full(dataset.Y.shape[1], self._penalty())
-        return fit_ridge(self._plan(session, dataset, kernel, False), alphas, self.fit_intercept)
+        return fit_ridge(plan_task(session, dataset, kernel, alphas), alphas, self.fit_intercept)
 
 
 class KernelLogisticRegression(Classifier):
@@ -224,8 +222,8 @@ class KernelLogisticRegression(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha)
 
-    def _plan(self, session: Session, dataset: Dataset, kernel: Kernel, always_measure: bool) -> Task:
-        return plan_newton(session, dataset, kernel, self._penalty(), always_measure)
+    def _solving(self, session: Session, kernel: Kernel) -> Session:
+        return session_for_steps(session, kernel)
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         loss = Logistic() if dataset.Y.is_vector else Softmax()

@@ -9,11 +9,12 @@ import numpy as np
 
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
-from bigkrr.estimators.base import flattened
+from bigkrr.estimators.base import flattened, projection_of
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.estimators.ridge import one_penalty
-from bigkrr.fitting.newton import fit_newton, plan_newton
+from bigkrr.fitting.newton import fit_newton, session_for_steps
 from bigkrr.fitting.plan import Plan
+from bigkrr.fitting.task import foresee
 from bigkrr.linalg.losses import Huber, Loss, Squared
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
@@ -36,11 +37,12 @@ class NewtonRegressor(Regressor):
         self._keep_loss(loss)
         return self._adopt(model, X, True)
 
-    def plan(self, X: Any, y: Any, sample_weight: Any = None) -> Plan:
-        """The plan of one ridge solve. A fit takes the same memory and disk, and a few times as long."""
+    def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
+        """That of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
-            return plan_newton(session, dataset, kernel, one_penalty(self.alpha), always_measure=True).plan
+            steps, alphas = session_for_steps(session, kernel), np.array([one_penalty(self.alpha)])
+            return foresee(steps, dataset, kernel, alphas, projection_of(projection))
 
     @property
     def gradient_norm_(self) -> float:
@@ -158,7 +160,9 @@ class KernelHuberRegressor(NewtonRegressor):
         super().check_parameters()
         delta = self.delta
         if not (
-            delta == "auto" if isinstance(delta, str) else isinstance(delta, Real) and 0 < delta < math.inf
+            delta == "auto"
+            if isinstance(delta, str)
+            else isinstance(delta, Real) and 0 < float(delta) < math.inf
         ):
             raise InputError(f'delta must be a positive number or "auto", not {delta!r}.')
 

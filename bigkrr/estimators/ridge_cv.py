@@ -112,7 +112,7 @@ class KernelRidgeCV(RidgeRegressor):
         ):
             search.run()
             model = search.refit()
-        vars(self).update(self._findings(search))
+        self.__dict__.update(self._findings(search))
         return self._adopt_ridge(model, X, dataset)
 
     def search(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> dict[str, Any]:
@@ -231,4 +231,4 @@ class KernelRidgeCV(RidgeRegressor):
         if isinstance(alphas := findings["best_params_"]["alpha"], list):
             findings["best_params_"]["alpha"] = np.array(alphas)
         results = {name: values if name == "params" else np.array(values) for name, values in results.items()}
-        vars(self).update(findings, cv_results_=with_parameter_columns(results))
+        self.__dict__.update(findings, cv_results_=with_parameter_columns(results))

@@ -38,17 +38,18 @@ NOT_DEFINITE = (
 )
 
 
-def plan_newton(
-    session: Session, dataset: Dataset, kernel: Kernel, alpha: float, always_measure: bool = False
-) -> Task:
-    """The plan is that of one step. `max_iter` counts Newton's steps, so the steps themselves are not told it."""
+def session_for_steps(session: Session, kernel: Kernel) -> Session:
+    """Each step is a solve on the dual route. `max_iter` counts the steps, and so does not limit one."""
     if not kernel.positive_definite:
         raise InputError(NOT_DEFINITE)
     if session.settings.route == "primal":
         raise InputError('Only the squared loss has a primal route. Leave route at "auto".')
-    session = replace(session, settings=replace(session.settings, route="dual", max_iter=None))
+    return replace(session, settings=replace(session.settings, route="dual", max_iter=None))
+
+
+def _plan(session: Session, dataset: Dataset, kernel: Kernel, alpha: float) -> Task:
     n_outputs = dataset.Y.shape[1]
-    task = plan_task(session, dataset, kernel, np.full(n_outputs, alpha), always_measure=always_measure)
+    task = plan_task(session_for_steps(session, kernel), dataset, kernel, np.full(n_outputs, alpha))
     if n_outputs == 1:
         return task
     plan, rank = task.plan, most_rank(n_outputs, session.resources().driver_memory)
@@ -62,7 +63,7 @@ def fit_newton(
     settings, weights = session.settings, dataset.read_weights()
     weights = np.ones(len(dataset.X)) if weights is None else weights
     objective = Objective(loss, dataset.read_targets(), weights[:, None], alpha, fit_intercept)
-    task = plan_newton(session, dataset, kernel, alpha)
+    task = _plan(session, dataset, kernel, alpha)
     history = []
     # A step that overshoots may overflow the loss; the line search then takes a shorter one.
     with (

@@ -55,6 +55,7 @@ class SoftmaxOperator:
         self._alpha, self._fit_intercept = alpha, fit_intercept
         self.is_rough = is_rough
         self.products = np.zeros(hessian.curvature.shape)  # The last exact K c.
+        self._core: Any
         self._shift, self._core = self._factorise() if factor.rank else (alpha, None)
 
     def lift(self, U: Matrix) -> Matrix:

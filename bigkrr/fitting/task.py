@@ -56,11 +56,8 @@ def plan_task(
     kernel: Kernel,
     alphas: Vector,
     n_groups: int = 1,
-    always_measure: bool = False,
 ) -> Task:
     """`alphas` has the penalty of each right side, and `n_groups` counts the sets of weights among them."""
-    if always_measure:
-        return Task(session, dataset, kernel, foresee(session, dataset, kernel, alphas, None))
     settings, resources = session.settings, session.resources()
     problem = _describe(dataset, kernel, alphas, n_groups, settings)
     if (plan := plan_primal(problem, resources, settings)) is not None:

@@ -67,7 +67,8 @@ class DualValidation:
             return Scores(self._finished(alphas, None), np.zeros(len(alphas), bool))
 
         is_one_batch = self._batches.folds >= len(self._folds) and self._batches.alphas >= len(alphas)
-        bounds, start = np.empty((3, *self._shape(alphas))), None
+        bounds = np.empty((3, *self._shape(alphas)))
+        start: Matrix | None = None
         for chosen, folds, system, solution in self._solutions(alphas, LOOSE_TOL, None):
             sizes = np.sqrt(system.weights.sum(axis=0))[system.groups]
             slack = LOOSE_SLACK * np.maximum(solution.residual, LOOSE_TOL) * column_norms(system.right_side)

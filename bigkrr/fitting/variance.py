@@ -22,6 +22,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.metrics import dense
 from bigkrr.linalg.arrays import Block, Matrix, Vector, column_dots, column_norms, ratio, spans
+from bigkrr.linalg.least_squares import Triangle
 from bigkrr.linalg.system import RidgeSystem
 from bigkrr.model.function import SUMMARY_SIDE, Model
 from bigkrr.model.predict import require_features
@@ -107,7 +108,7 @@ def _root(model: Model, alpha: float, columns: Vector) -> Matrix:
     size = summary.shape[1] - len(model.alphas)
     penalties = np.diag(alpha * ((first <= columns) & (columns < size)))
     if model.report.solver == "qr":
-        return np.linalg.qr(np.vstack([summary[:, columns], np.sqrt(penalties)]), mode="r")
+        return Triangle.of(np.vstack([summary[:, columns], np.sqrt(penalties)])).matrix
     A = summary[np.ix_(columns, columns)] + penalties
     R = np.zeros(A.shape)
     R[:size, :size] = linalg.cholesky(A[:size, :size])

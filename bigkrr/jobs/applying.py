@@ -16,19 +16,27 @@ from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.options import Settings
+from bigkrr.jobs.plots import Comparison
 from bigkrr.jobs.predictor import Predictor, open_predictor
 from bigkrr.jobs.scores import Scorer, Scores
 from bigkrr.linalg.arrays import Matrix
 from bigkrr.storage.folder import Folder, Location
 
 
-def predict_to_file(model: Location, data: Any, keep: Sequence[str], settings: Settings) -> int:
-    """Write one prediction for each row to the settings' `out`, and return how many."""
+def predict_to_file(
+    model: Location, data: Any, keep: Sequence[str], settings: Settings, extra: str | None = None
+) -> int:
+    """Write one prediction for each row to the settings' `out`, and return how many.
+
+    `extra` adds columns: "std", "scaled_std" or "proba".
+    """
     out = Folder(settings["out"], settings["storage_options"])
     if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
         raise InputError(f"{out} is the input. Choose another path for the predictions.")
     require_writable(out, settings["overwrite"])
     with open_predictor(model, settings) as predictor:
+        if extra is not None:
+            predictor.add_columns(extra)
         has_text = keep or predictor.target.decode(np.zeros(1)).dtype.kind == "U"
         if has_text and suffix_of(out) in ARRAY_SUFFIXES:
             raise InputError(
@@ -43,7 +51,7 @@ def predict_to_file(model: Location, data: Any, keep: Sequence[str], settings: S
         return predictor.n_rows
 
 
-def score_model(model: Location, data: Any, settings: Settings) -> Scores:
+def score_model(model: Location, data: Any, settings: Settings, plot: str | None = None) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_predictor(model, settings) as predictor:
         wanted = settings["target"] or predictor.target.names
@@ -52,24 +60,30 @@ def score_model(model: Location, data: Any, settings: Settings) -> Scores:
             pairs = _pairs_in_table(predictor, source, source.columns.find_all(wanted))
         else:
             pairs = _pairs_with_array(predictor, source)
-        scorer = Scorer(predictor.target)
+        scorer, comparison = Scorer(predictor.target), Comparison(predictor.target) if plot else None
         for actual, predicted in pairs:
             if (has_target := ~np.isnan(actual).any(axis=1)).any():
                 scorer.add(actual[has_target], predicted[has_target])
+                if comparison:
+                    comparison.add(actual[has_target], predicted[has_target])
         if not scorer.n_samples:
             raise InputError(f"{source.name}: no row has a value for the target.")
+        if comparison and plot:
+            comparison.plot(plot)
         return {**scorer.scores(), "n_without_target": predictor.n_rows - scorer.n_samples}
 
 
 def _prediction_tables(
     predictor: Predictor, source: Table | ArraySource, kept: list[str]
 ) -> Generator[pa.Table, None, None]:
-    names = [f"{name}_pred" for name in predictor.target.names]
+    names = [f"{name}_pred" for name in predictor.target.names] + predictor.extra_names
+    n_targets = len(predictor.target.names)
     if doubled := set(names) & set(kept):
         raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
     for predicted, batch in predictor.predict(source, kept):
         copies = [as_text(batch.cells[name]) for name in kept] if batch else []
-        columns = predictor.target.decode(predicted).reshape(len(predicted), -1).T
+        values = predicted.reshape(len(predicted), -1).T
+        columns = [*predictor.target.decode(values[:n_targets]), *values[n_targets:]]
         yield pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
 
 

@@ -100,6 +100,23 @@ def _one_of(*choices: str) -> Kind:
     return Kind(expected, f"[{'|'.join(choices)}]", lambda value: choices[choices.index(str(value).lower())])
 
 
+def _list_of(kind: Kind, plural: str) -> Kind:
+    def convert(value: Any) -> list[Any]:
+        parts = [
+            part for one in _entries(value) for part in (one.split(",") if isinstance(one, str) else [one])
+        ]
+        return [
+            kind.convert(part.strip() if isinstance(part, str) else part) for part in _checked(parts, parts)
+        ]
+
+    return Kind(f"one or more {plural}", "LIST", convert, repeats=True)
+
+
+def _folds(value: Any) -> int | float:
+    number = _number(value)
+    return number if 0 < number < 1 else int(_checked(number, number >= 2 and number.is_integer()))
+
+
 def _passed_on(metavar: str) -> Kind:
     """For a value that the estimator or Dask checks."""
     return Kind("", metavar, lambda value: value)
@@ -124,6 +141,7 @@ FRACTION = Kind(
 DURATION = Kind('seconds, or a time such as "10m" or "2h"', "TIME", _seconds)
 KERNEL = Kind("a kernel", "NAME", lambda value: value.lower() if isinstance(value, str) else value)
 SIZE = _passed_on("SIZE")
+FOLDS = Kind("two or more folds, or a fraction such as 0.2", "N|FRACTION", _folds)
 
 # fmt: off
 OPTIONS = {option.name: option for option in (
@@ -148,6 +166,10 @@ OPTIONS = {option.name: option for option in (
     Option("max_rows", "rows", _whole(1), "Fit on a random sample of at most so many rows."),
     Option("random_state", "rows", _whole(0), "The seed of every random choice.", 0),
 
+    Option("loss", "model", _one_of("squared", "huber", "logistic"), "With squared, a text target means "
+           "classification; logistic takes any target as classes.", "squared"),
+    Option("delta", "model", NUMBER, "Where the Huber loss turns linear, in the target's units."),
+    Option("class_weight", "model", _one_of("balanced"), "Give every class the same total weight."),
     Option("alpha", "model", NUMBERS, "The ridge penalty. Repeat it for one per target.", 0.1),
     Option("kernel", "model", KERNEL, "linear, poly, rbf, abel, laplacian, matern, sigmoid, cosine, chi2, "
            "additive_chi2 or precomputed.", "rbf"),
@@ -179,7 +201,21 @@ OPTIONS = {option.name: option for option in (
     Option("out", "output", PATH, "Where to write the result."),
     Option("overwrite", "output", FLAG, "Replace an earlier result at --out.", False),
 )}
+
+# A search takes these too, the first three in place of those above.
+SEARCH_OPTIONS = {option.name: option for option in (
+    Option("alpha", "model", _list_of(NUMBER, "numbers"), "The penalties to try, with commas."),
+    Option("gamma", "model", _list_of(GAMMA, 'numbers or "median"'), "The gammas to try, with commas."),
+    Option("kernel", "model", _list_of(KERNEL, "kernels"), "The kernels to try, with commas.",
+           ("rbf", "abel", "laplacian")),
+    Option("cv", "rows", FOLDS, "The number of folds, or the part of the rows to validate on.", 5),
+    Option("split", "rows", _one_of("shuffled", "ordered", "time"), "Folds of random rows, of runs of rows, "
+           "or of rows after all those trained on.", "shuffled"),
+    Option("scoring", "model", TEXT, "A scikit-learn scorer's name, in place of r2."),
+    Option("alpha_per_target", "model", FLAG, "Choose alpha for each target alone.", False),
+)}
 # fmt: on
+LOSS_OPTIONS = ("loss", "delta", "class_weight")
 
 Settings = dict[str, Any]
 

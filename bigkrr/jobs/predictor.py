@@ -41,12 +41,36 @@ class Predictor:
         self._model = model
         self._encoding = model.encoding_
         shape = np.shape(model.intercept_)
-        self.target = self._encoding.target if self._encoding else Target.unnamed(int(np.prod(shape)))
+        self.target = self._encoding.target if self._encoding else _target_of(model)
+        self.extra_names: list[str] = []  # Of the columns that follow the predictions.
+        self._evaluate = model.predict_encoded
         self.is_vector = not shape or self.target.labels is not None
         if isinstance(self._encoding, TableEncoding):
             self._names = [column.name for column in self._encoding.columns]
         else:
             self._names = list(getattr(model, "feature_names_in_", ()))
+
+    def add_columns(self, extra: str) -> None:
+        """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
+        model, names = self._model, self.target.names
+
+        def with_probabilities(X: Any) -> Matrix:
+            probabilities = model.predict_proba_encoded(X)
+            return np.column_stack([probabilities.argmax(axis=1), probabilities])
+
+        def with_std(X: Any) -> Matrix:
+            mean, std = model.predict_with_std_encoded(X)
+            return np.column_stack([mean, std * (model.std_scale_ if extra == "scaled_std" else 1)])
+
+        if extra == "proba" and hasattr(model, "predict_proba"):
+            self.extra_names = [f"{names[0]}_proba_{label}" for label in self.target.labels or ()]
+        elif extra != "proba" and hasattr(model, "predict_with_std_encoded"):
+            self.extra_names = [f"{name}_std" for name in names]
+        else:
+            needed = "--loss logistic" if extra == "proba" else "a numeric target and the squared loss"
+            flag = extra.replace("_", "-")
+            raise InputError(f"--{flag} needs a model with {needed}, and this is a {type(model).__name__}.")
+        self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """`others` are columns that are wanted beside the features."""
@@ -78,7 +102,7 @@ class Predictor:
         for span in spans(
             len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
         ):
-            yield self._model.predict_encoded(X.read(span))
+            yield self._evaluate(X.read(span))
             self.inputs.progress.report("predicting", span.stop / len(X))
 
     def _of_table(self, table: Table, others: Sequence[str]) -> Iterator[tuple[Matrix, Batch]]:
@@ -92,7 +116,7 @@ class Predictor:
                 blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
                 if isinstance(self._encoding, ArrayEncoding):
                     blocks = (self._encoding.apply(block) for block in blocks)
-                yield np.concatenate(list(map(self._model.predict_encoded, blocks))), batch
+                yield np.concatenate(list(map(self._evaluate, blocks))), batch
                 self.inputs.progress.report("predicting", batch.fraction)
         reader.warn_of_unseen_levels()
 
@@ -104,3 +128,10 @@ class Predictor:
             f"{table.name} has {len(table.columns.names)} columns, but the model was fitted on an array, "
             f"and takes {self._model.n_features_in_} in the same order."
         )
+
+
+def _target_of(model: Any) -> Target:
+    """For a model that the library fitted."""
+    if hasattr(model, "classes_"):
+        return Target.unnamed(1, tuple(map(str, model.classes_.tolist())))
+    return Target.unnamed(np.size(model.intercept_))

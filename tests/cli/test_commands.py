@@ -141,7 +141,7 @@ def test_gram_and_plan():
         ("fit sales.csv --target prize --out m", 'no column "prize". Did you mean "price"?'),
         ("fit sales.csv --out m", "--target"),
         ("fit sales.csv --target price", "--out"),
-        ("fit sales.csv --target town --out m", "must hold numbers"),
+        ("fit sales.csv --target town --loss huber --out m", "must hold numbers"),
         ("fit sales.csv --target price --alpha much --out m", "--alpha must be"),
         ("fit absent.csv --target price --out model", "--overwrite"),
         ("fit sales.csv --target price --out . --overwrite", "left as it is"),

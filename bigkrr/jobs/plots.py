@@ -1,0 +1,131 @@
+"""Pictures of a search, of a model's predictions, and of its solve. They need matplotlib."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.encoding.base import Target
+from bigkrr.data.files.writing import require_new, suffix_of
+from bigkrr.errors import InputError
+from bigkrr.linalg.arrays import Matrix
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.outputs import whole_output
+
+SUFFIXES = (".png", ".svg", ".pdf")
+MOST_POINTS = 5000
+MOST_PANELS = 4
+MOST_NAMED_CLASSES = 25
+
+
+def require_plottable(path: str) -> None:
+    """Refuse, before any work, a picture that could not be written."""
+    out = Folder(path)
+    if not out.is_local or suffix_of(out) not in SUFFIXES or out.path.is_dir():
+        raise InputError(f"--plot must be a local file that ends in {', '.join(SUFFIXES)}, not {out}.")
+    require_new(out, overwrite=True)
+    if find_spec("matplotlib") is None:
+        raise InputError('--plot needs matplotlib. Install it with: pip install "bigkrr[plot]"')
+
+
+def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
+    """The score against alpha: a panel for each kernel, and a curve for each gamma."""
+    results, best = findings["cv_results_"], findings["best_index_"]
+    panels: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row, parameters in enumerate(results["params"]):
+        panels[str(parameters.get("kernel", ""))][parameters.get("gamma")].append(row)
+    alphas, means, spreads = (
+        results["param_alpha"].data,
+        results["mean_test_score"],
+        results["std_test_score"],
+    )
+    with _figure(path, len(panels), sharey=True) as row_of_axes:
+        for axes, (kernel, curves) in zip(row_of_axes, panels.items(), strict=True):
+            for gamma in sorted(curves, key=lambda gamma: gamma if isinstance(gamma, float) else 0):
+                rows = sorted(curves[gamma], key=alphas.__getitem__)
+                label = f"gamma {gamma:.4g}" if isinstance(gamma, float) else f"gamma {gamma}"
+                axes.errorbar(
+                    alphas[rows], means[rows], spreads[rows], marker=".", elinewidth=0.5, label=label
+                )
+                if best in rows:
+                    axes.plot(alphas[best], means[best], "k*", markersize=12, zorder=3)
+            if None not in curves:
+                axes.legend(fontsize="small")
+            axes.set(title=kernel, xlabel="alpha", xscale="log" if alphas.all() else "symlog")
+        row_of_axes[0].set_ylabel(f"cross-validated {scoring}")
+        if (shortfall := means.max() - np.median(means)) and means.min() < means.max() - 6 * shortfall:
+            # A few hopeless trials would flatten the rest.
+            row_of_axes[0].set_ylim(means.max() - 6 * shortfall, means.max() + spreads[best] + shortfall)
+
+
+def plot_history(path: str, history: Sequence[tuple[int, float]], solver: str, tol: float) -> None:
+    iterations, residuals = np.array(history, float).reshape(-1, 2).T
+    is_newton = solver == "newton"
+    with _figure(path, 1) as (axes,):
+        axes.semilogy(iterations, np.maximum(residuals, 1e-17), marker=".", label=solver)
+        axes.axhline(tol, color="grey", linestyle="--", label="tol")
+        axes.set(xlabel="iteration", ylabel="relative gradient norm" if is_newton else "relative residual")
+        axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        axes.legend()
+
+
+class Comparison:
+    """Predicted against actual values, seen a block at a time: a sample of numbers, or counts of labels."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._random = np.random.default_rng(0)
+        self._width = min(len(target.names), MOST_PANELS)
+        self._points = np.empty((0, 1 + 2 * self._width))  # A random key, the actual, the predicted.
+        n_classes = len(target.labels or ())
+        self._counts = np.zeros((n_classes + 1, n_classes), int)  # The last row is for unseen labels.
+
+    def add(self, actual: Matrix, predicted: Matrix) -> None:
+        predicted = predicted.reshape(len(predicted), -1)
+        if self._target.labels is not None:
+            np.add.at(self._counts, (actual[:, 0].astype(int), predicted[:, 0].astype(int)), 1)
+            return
+        keys = self._random.random(len(actual))
+        points = np.vstack(
+            [self._points, np.column_stack([keys, actual[:, : self._width], predicted[:, : self._width]])]
+        )
+        self._points = points[np.argsort(points[:, 0])[:MOST_POINTS]]
+
+    def plot(self, path: str) -> None:
+        with _figure(path, self._width) as row_of_axes:
+            for index, (axes, name) in enumerate(zip(row_of_axes, self._target.names, strict=False)):
+                if self._target.labels is None:
+                    actual, predicted = self._points[:, [1 + index, 1 + self._width + index]].T
+                    axes.scatter(actual, predicted, s=6, alpha=0.4, linewidths=0)
+                    axes.axline((actual[0], actual[0]), slope=1, color="grey", linestyle="--")
+                    axes.set(title=name, xlabel="actual", ylabel="predicted")
+                else:
+                    self._draw_counts(axes, self._target.labels)
+                    axes.set(title=name, xlabel="predicted", ylabel="actual")
+
+    def _draw_counts(self, axes: Any, labels: tuple[str, ...]) -> None:
+        counts = self._counts if self._counts[-1].any() else self._counts[:-1]
+        axes.figure.colorbar(axes.imshow(counts, cmap="Blues", vmin=0), label="rows")
+        if len(labels) <= MOST_NAMED_CLASSES:
+            names = [label[:30] for label in (*labels, "(unseen)")]
+            axes.set_xticks(range(len(labels)), names[:-1], rotation=45, ha="right", parse_math=False)
+            axes.set_yticks(range(len(counts)), names[: len(counts)], parse_math=False)
+            for (row, column), count in np.ndenumerate(counts):
+                colour = "white" if count > counts.max() / 2 else "black"
+                axes.text(column, row, count, ha="center", va="center", color=colour, fontsize="small")
+
+
+@contextmanager
+def _figure(path: str, n_panels: int, sharey: bool = False) -> Iterator[Any]:
+    """Yields a row of axes. The file appears whole, or not at all."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(1.5 + 4.5 * n_panels, 4.8), layout="constrained")
+    yield figure.subplots(1, n_panels, squeeze=False, sharey=sharey)[0]
+    for axes in figure.axes:
+        axes.title.set_parse_math(False)  # A user's dollar signs are text.
+    with whole_output(out := Folder(path)) as draft:
+        figure.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)
