@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint package lowest bench
 .PRECIOUS: .venv/installed-%
 
 demo: .venv/installed-demo
@@ -16,6 +16,17 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+package:
+	PYTHON=$(PYTHON) bash .ci/package
+
+# The test tools come second, at any version that leaves the lowest dependencies in place.
+lowest: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear build/lowest
+	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct --editable ".[plot,s3]"
+	$(BIN)/uv pip install --quiet --python build/lowest --editable ".[dev]"
+	PATH="$(CURDIR)/build/lowest/bin:$$PATH" build/lowest/bin/pytest -n 2 $(TESTS)
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks rows --size quick
