@@ -77,6 +77,7 @@ class Scan:
         self._sums = np.zeros(len(names) + len(targets))
         self._last_row = np.full(len(self._sums), -np.inf)
         self._last_place = ""
+        self._has_looked_ahead = False
 
     @property
     def has_labels(self) -> bool:
@@ -124,7 +125,9 @@ class Scan:
             return is_kept
         for index in np.flatnonzero(is_empty.any(axis=0)):
             reader = self.features[index]
-            if reader.kind in (None, "nested"):  # It may prove empty throughout, and be left out.
+            if reader.kind is None and not self._has_looked_ahead:
+                self._settle_empty_columns()
+            if reader.kind in (None, "nested"):  # It is left out, so it costs no row.
                 is_empty[:, index] = False
             elif self._roles.missing == "error":
                 advice = "Fill it in, or give --missing mean or --missing drop."
@@ -132,6 +135,17 @@ class Scan:
         is_incomplete = is_empty.any(axis=1)
         self.n_incomplete += int(np.count_nonzero(is_incomplete))
         return is_kept & ~is_incomplete
+
+    def _settle_empty_columns(self) -> None:
+        """One more pass, to tell the columns that are empty throughout from those that begin so."""
+        self._has_looked_ahead = True
+        readers = [reader for reader in self.features if reader.kind is None]
+        with closing(self.table.batches([reader.name for reader in readers])) as batches:
+            for batch in batches:
+                for reader in readers:
+                    reader.settle_kind(batch.cells[reader.name])
+                if all(reader.kind for reader in readers):
+                    return
 
     def _read_weights(self, reader: ColumnReader, is_kept: Vector, batch: Batch) -> Vector:
         weights = np.where(is_kept, reader.read(batch), 0)

@@ -2,9 +2,10 @@
 
 import json
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -79,6 +80,10 @@ class ColumnReader:
         if self._first_text is not None and self._excess_of_numbers > 0:
             raise self._error(*self._first_text, " among numbers")
 
+    def settle_kind(self, cells: pa.Array) -> None:
+        """Take the kind from cells further on, for a column that has been empty so far."""
+        self.kind = self.kind or self._guess(cells)
+
     def require_filled(self, values: Vector, batch: Batch, advice: str) -> None:
         if (is_empty := np.isnan(values)).any():
             place = batch.place(int(is_empty.argmax()))
@@ -92,6 +97,8 @@ class ColumnReader:
             advice = "Correct the cell."
             if self._may_drop:
                 advice = f"Correct the cell, or leave the column out with --drop {shlex.quote(self.name)}."
+                if self.kind == "date" or self.spelling.unit:
+                    advice += f" If its values are categories, give --categorical {shlex.quote(self.name)}."
         return InputError(f'{place}: column "{self.name}" holds {quoted(cell)}{fault}.\n{advice}')
 
     def _guess(self, cells: pa.Array, look_ahead: bool = True) -> Kind | None:
@@ -112,13 +119,14 @@ class ColumnReader:
             sample
         ):
             return "number"
-        if any(
-            2 * np.isnan(dates.read_dates(sample, order)).sum() < len(sample) for order in dates.ORDERED_DAYS
-        ):
-            return "date"
+        as_dates = [partial(dates.read_dates, order=order) for order in dates.ORDERED_DAYS]
+        if any(2 * np.isnan(read(sample)).sum() < len(sample) for read in as_dates):
+            return "text" if _are_categories(cells, as_dates) else "date"
         if (unit := numbers.common_unit(sample)) and 2 * max(
             numbers.count_numbers(sample, unit).values()
         ) > len(sample):
+            if _are_categories(cells, [partial(numbers.read_numbers, decimal=m, unit=unit) for m in ".,"]):
+                return "text"
             self.spelling = replace(self.spelling, unit=unit)
             return "number"
         return "text"
@@ -179,6 +187,10 @@ class ColumnReader:
     def _read_dates(self, text: pa.Array, batch: Batch) -> Vector:
         if (values := dates.read_iso(text)) is not None:
             return values
+        is_named = self._table.options.date_order in ("mdy", "ymd")
+        if (is_named or self._learned.orders_points) and dates.has_points(text):
+            self.spelling = replace(self.spelling, orders_points=True)
+            text = dates.without_points(text)
         if self.spelling.date_order is None:
             self.spelling = replace(self.spelling, date_order=self._settle_order(text, batch))
         values = dates.read_dates(text, self.spelling.date_order or "dmy")
@@ -186,14 +198,18 @@ class ColumnReader:
         return values
 
     def _settle_order(self, text: pa.Array, batch: Batch) -> str | None:
+        learned = self._learned.date_order
+        if learned == "ymd" and np.isnan(dates.read_dates(text, learned)).sum() == text.null_count:
+            return learned
         if proven := dates.proven_order(text):
+            if proven != learned and dates.year_may_lead(text, proven):
+                row = pc.index(text.is_valid(), True).as_py()
+                fault = ", and no date shows whether the year comes first or last"
+                raise self.bad_cell(batch, row, fault, f"Give --date-order ymd or --date-order {proven}.")
             return proven
         if not (differs := np.abs(dates.read_dates(text, "dmy") - dates.read_dates(text, "mdy")) > 0).any():
             return None
-        proven = (
-            self._ahead(lambda later: dates.proven_order(_present_text(later))) or self._learned.date_order
-        )
-        if proven:
+        if proven := self._ahead(lambda later: dates.proven_order(_present_text(later))) or learned:
             return proven
         fault = ", and no date shows whether the day or the month comes first"
         raise self.bad_cell(batch, int(differs.argmax()), fault, "Give --date-order dmy or --date-order mdy.")
@@ -239,6 +255,14 @@ def _typed_kind(dtype: pa.DataType) -> Kind:
     if pa.types.is_temporal(dtype) and not pa.types.is_interval(dtype):
         return "date"
     return "text" if pa.types.is_boolean(dtype) or pa.types.is_string(dtype) else "nested"
+
+
+def _are_categories(cells: pa.Array, readings: Iterable[Callable[[pa.Array], Vector]]) -> bool:
+    """Whether a few values recur, and no reading suits them all: 1st, 2nd and 3rd, or 4G, 5G and LTE."""
+    values, counts = numbers.present(cells).drop_null().value_counts().flatten()
+    recurring = values.filter(pc.greater(counts, 1))  # A value that stands alone may be a slip.
+    is_few = len(values) <= min(MAX_LEVELS, 2 * len(recurring))
+    return is_few and all(np.isnan(read(recurring)).any() for read in readings)
 
 
 def _present_text(cells: pa.Array) -> pa.Array:

@@ -20,6 +20,7 @@ DATED = re.compile(
     r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
     r"|((19|20)\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)($|[ T])"
 )
+POINTED = r"^(\d\d?)\.(\d\d?)\.(\d+)"
 # Slashes, dashes and commas have become spaces by the time that these are tried.
 CLEAR_DAYS = (
     "%Y %m %d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y", "%d %b %Y", "%d %B %Y", "%d %b %y", "%b %d %Y",
@@ -72,6 +73,22 @@ def proven_order(text: pa.Array) -> str | None:
         np.count_nonzero(~np.isnan(read_dates(text, order))) for order in ("dmy", "mdy")
     )
     return None if day_first == month_first else "dmy" if day_first > month_first else "mdy"
+
+
+def year_may_lead(text: pa.Array, order: str) -> bool:
+    """Whether all the dates read with the year first too, and then lie closer together, as 24-01-31 does."""
+    as_ordered, year_first = read_dates(text, order), read_dates(text, "ymd")
+    is_read = ~np.isnan(as_ordered)
+    return bool(is_read.any() and np.ptp(year_first[is_read]) < np.ptp(as_ordered[is_read]))
+
+
+def without_points(text: pa.Array) -> pa.Array:
+    """01.02.2024 as 01/02/2024, which has no order by custom."""
+    return pc.replace_substring_regex(text, POINTED, r"\1/\2/\3")
+
+
+def has_points(text: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, POINTED)).as_py())
 
 
 def _seconds(text: pa.Array, formats: Iterable[str], when_empty: float) -> Vector:

@@ -63,21 +63,26 @@ def _read(
     width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
     body = [record for record in records if len(record.cells) == width]
     numeric = _numeric_columns(body[-20:], width)
+    data = [record for record in body if _is_data(record, numeric)]
     start, named = 0, 0
     if options.skip_rows is None:
-        start = next((i for i, record in enumerate(records) if not _is_title(record, body[-1])), 0)
+        is_title = (_is_title(record, body[-1]) and not _is_gappy_row(record, data) for record in records)
+        start = next((i for i, title in enumerate(is_title) if not title), 0)
     if not options.no_header:
         # A row below the first row of data is no header, whatever it holds.
         end = next((i for i, r in enumerate(records) if len(r.cells) == width and _is_data(r, numeric)), None)
         above = records[: MAX_TITLE_ROWS if end is None else end + 1]
         naming = [(len(keys & set(map(name_key, r.cells))), r.filled, -i) for i, r in enumerate(above)]
+        if end is not None and any(score[0] and 2 * score[1] > width for score in naming[:end]):
+            del naming[end:]  # A grade "A" in the first row must not outbid a header with an unnamed column.
         if max(naming)[0]:
             named, _, negated = max(naming, key=lambda score: (score[0] > 0, *score[1:]))
             start = -negated
     first = records[start]
     if first.cells[0] == "#" and len(first.cells) == width + 1:  # As numpy.savetxt writes a header.
         first = replace(first, cells=first.cells[1:])
-    has_header = not options.no_header and (named > 0 or not _is_data(first, numeric) or _counts_up(first))
+    is_data = _is_data(first, numeric) or (_is_title(first, body[-1]) and _is_gappy_row(first, data))
+    has_header = not options.no_header and (named > 0 or not is_data or _counts_up(first))
     layout = Layout(
         delimiter,
         first.cells if has_header else [""] * len(first.cells),
@@ -125,6 +130,17 @@ def _is_title(record: _Record, typical: _Record) -> bool:
     first_cell = next(filter(None, record.cells))
     is_remark = first_cell.startswith("#") and len(record.cells) != len(typical.cells)
     return is_remark or (is_short and record.filled <= 2 and not NUMBER_LIKE.fullmatch(first_cell))
+
+
+def _is_gappy_row(record: _Record, data: list[_Record]) -> bool:
+    """Whether a row that is as empty as a title begins with a value that its column holds further down."""
+    column = next(index for index, cell in enumerate(record.cells) if cell)
+    return any(
+        row is not record
+        and len(row.cells) == len(record.cells)
+        and row.cells[column] == record.cells[column]
+        for row in data
+    )
 
 
 def _counts_up(record: _Record) -> bool:

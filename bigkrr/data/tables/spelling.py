@@ -10,3 +10,4 @@ class Spelling:
     decimal: str | None = None
     unit: str | None = None
     date_order: str | None = None
+    orders_points: bool = False  # 01.02.2024 follows `date_order` too, and is not taken as day first.

@@ -145,7 +145,8 @@ class Table(ABC):
 
 
 def name_key(name: str) -> str:
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+    """Leaves out the "# " that numpy.savetxt puts before a header."""
+    return re.sub(r"^# |[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
