@@ -114,3 +114,12 @@ def test_the_loops_are_vector_code_without_avx512(cpu, features, wanted, unwante
     )
     assert len(re.findall(wanted, assembly)) > 200
     assert not re.search(f"%{unwanted}", assembly)
+
+
+def test_long_float32_sums_round_no_more_than_their_entries():
+    random = np.random.default_rng(0)
+    X, Z, V = random.normal(size=(4096, 8)), random.normal(size=(256, 8)), random.normal(size=(4096, 1))
+    operands = Operands(V[:256], np.zeros((4096, 1)), V, np.zeros((256, 1)))
+    Evaluator(Gaussian(0.05), np.float32, compiled=True).multiply(X, Z, operands)
+    error = operands.column_sums - oracle.gram(Z, X, "rbf", gamma=0.05) @ V
+    assert np.linalg.norm(error) / np.sqrt(4096 * 256) < 1.5e-7

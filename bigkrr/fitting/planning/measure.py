@@ -98,7 +98,7 @@ def _write_rate(directory: str | None, size: int = 4_000_000) -> float:
         with tempfile.TemporaryFile(dir=directory or scratch_parent()) as file:
             file.write(content)
 
-    return size / _least_seconds(write)
+    return size / _least_seconds(write) / 2  # A long run of writes has no recently used pages to reuse.
 
 
 def _least_seconds(work: Callable[[], object]) -> float:

@@ -23,6 +23,7 @@ from bigkrr.linalg.arrays import Matrix
 GRAIN = 64  # Columns are padded to a multiple of this, which every vector width divides.
 PANEL_ROW_BYTES = 2048  # The width of a strip.
 PANEL_BYTES = 400_000  # The packed columns of one panel stay in the L2 cache.
+DRAIN_STRIPS = 32  # A longer float32 sum would round more than its entries do.
 DIFFERENCE_COLUMNS = 32  # Past this, a Gaussian goes through dot products where they keep their digits.
 SAFE_EXPONENT = 500.0  # The largest γ‖x‖² for that: an entry's relative error is about ε times it.
 
@@ -86,13 +87,14 @@ class _PackedOperands:
         origin = np.zeros(n_targets)
         right = _packed(operands.right, origin, panel, panel, dtype)
         self._row_sums = _aligned_zeros((-(-n_rows // STRIP_ROWS), n_targets, STRIP_ROWS), np.float64)
-        self._column_sums = _aligned_zeros(right.shape, dtype)
+        self._column_sums = np.zeros(right.shape)
         self.two_sided = operands.left is not None
         left = operands.row_sums if operands.left is None else operands.left
         self.arrays = (
             right,
             self._row_sums,
             _packed(left, origin, STRIP_ROWS, STRIP_ROWS, dtype),
+            _aligned_zeros(right.shape, dtype),
             self._column_sums,
         )
 
@@ -153,6 +155,14 @@ def _add_unpacked(packed: Matrix, out: Matrix) -> None:
 
 
 @_compiled
+def _drain(recent: Matrix, total: Matrix) -> None:
+    for target in range(recent.shape[0]):
+        for column in range(recent.shape[1]):
+            total[target, column] += recent[target, column]
+            recent[target, column] = 0
+
+
+@_compiled
 def _fill(
     metric: int,
     profile: int,
@@ -188,6 +198,7 @@ def _multiply(
     right: Matrix,
     row_sums: Matrix,
     left: Matrix,
+    recent: Matrix,
     column_sums: Matrix,
     two_sided: bool,
     symmetric: bool,
@@ -197,12 +208,15 @@ def _multiply(
         start = part * panel
         columns = groups[start // lanes : (start + panel) // lanes]
         width = len(columns) * lanes
-        across, down = right[part], column_sums[part]
+        across, down = right[part], recent[part]
         for index in range(min(len(rows), (start + panel) // STRIP_ROWS) if symmetric else len(rows)):
             both_sides = index * STRIP_ROWS < start if symmetric else two_sided
             measure_strip((metric, rows[index], columns, strip))
             profile_strip((profile, constants, degree, strip, width))
             multiply_strip((both_sides, strip, 0, width, across, row_sums[index], left[index], down))
+            if index % DRAIN_STRIPS == DRAIN_STRIPS - 1:
+                _drain(down, column_sums[part])
+        _drain(down, column_sums[part])
 
 
 @_compiled
@@ -212,6 +226,7 @@ def _multiply_stored(
     right: Matrix,
     row_sums: Matrix,
     left: Matrix,
+    recent: Matrix,
     column_sums: Matrix,
     two_sided: bool,
 ) -> None:
@@ -222,4 +237,6 @@ def _multiply_stored(
         for part in range(len(right)):
             start = part * panel
             columns = min(panel, width - start)
-            multiply_strip((two_sided, strip, start, columns, right[part], sums, weights, column_sums[part]))
+            multiply_strip((two_sided, strip, start, columns, right[part], sums, weights, recent[part]))
+            if index % DRAIN_STRIPS == DRAIN_STRIPS - 1 or index == len(row_sums) - 1:
+                _drain(recent[part], column_sums[part])

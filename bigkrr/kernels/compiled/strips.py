@@ -138,9 +138,9 @@ def multiply_strip(
                 for entry, total in zip(entries, sums, strict=True):
                     total.set(entry.times_plus(vector, total.get()))
                 if two_sided:
-                    down = column_sums.load(lanes, target, column)
-                    for entry, weight in zip(entries, weights, strict=True):
+                    down = entries[0] * weights[0]  # Summed apart from the running total, which rounds less.
+                    for entry, weight in zip(entries[1:], weights[1:], strict=True):
                         down = entry.times_plus(weight, down)
-                    column_sums.store(down, target, column)
+                    column_sums.store(column_sums.load(lanes, target, column) + down, target, column)
             across = lane_sums([total.get() for total in sums]).to_double()
             row_sums.store(row_sums.load(STRIP_ROWS, target, 0) + across, target, 0)
