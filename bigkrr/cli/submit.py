@@ -14,6 +14,7 @@ from bigkrr.cli.printing import say, say_json
 from bigkrr.errors import InputError
 from bigkrr.jobs.files import read_job_file
 from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
+from bigkrr.progress import logger
 from bigkrr.storage.folder import redact
 
 PLACES = ("workers", "scheduler", "scheduler_file")  # A job has one of these at most.
@@ -62,6 +63,8 @@ def submit(context: click.Context, job_file: str, detach: bool, as_json: bool, *
 @click.command(hidden=True)
 def drive() -> None:
     """The process of a detached job. `Job.submit` starts it, and sends the job on standard input."""
-    logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("bigkrr").setLevel(logging.INFO)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     pickle.load(sys.stdin.buffer).drive()

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import dask.config
 from dask.system import CPU_COUNT
 
 from bigkrr.errors import ClusterError, InputError
@@ -17,6 +18,9 @@ from bigkrr.runtime.base import Runtime
 from bigkrr.runtime.budget import Budget, Size, parse_size
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.threads import Threads
+
+# Ctrl-C reaches every process of a terminal. It is for the driver, which checkpoints and then stops the workers.
+IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @contextmanager
@@ -142,6 +146,7 @@ def _local_cluster(workers: int, memory_limit: Size) -> Iterator[Any]:
             dashboard_address="127.0.0.1:0",
             local_directory=str(scratch.path),
             silence_logs=logging.CRITICAL,
+            preload=[*dask.config.get("distributed.worker.preload"), IGNORE_CTRL_C],
         ) as cluster:
             yield cluster
     finally:

@@ -1,6 +1,9 @@
-"""submit, status and cancel, for jobs that run in this process."""
+"""submit, status and cancel, for jobs that are not detached."""
 
 import json
+import os
+import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +13,7 @@ import pytest
 from bigkrr import FitInterrupted, Job, load
 from bigkrr.jobs import runs
 from tests.cluster.fits import JOB, N_TILES, X, Y, assert_right, fit
-from tests.cluster.processes import until
+from tests.cluster.processes import BIGKRR, until
 from tests.cluster.terminal import bigkrr, write_job_file
 
 
@@ -91,3 +94,16 @@ def test_a_folder_without_a_job_is_bad_input_and_is_left_alone(command, tmp_path
     assert not list(tmp_path.iterdir())
     fit(X[:100], Y[:100], workdir=tmp_path)
     assert "No job has run" in bigkrr(command, tmp_path, status=2)
+
+
+def test_ctrl_c_with_worker_processes_stops_without_a_traceback(job_file, tmp_path):
+    write_job_file(tmp_path, JOB, data="data.npz", workdir="work", out="model", rank=5, workers=1)
+    command = [*BIGKRR, "submit", job_file]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        assert any("iteration" in update for update in process.stderr)
+        os.killpg(process.pid, signal.SIGINT)
+        rest = process.stderr.read()
+    assert "Stopped by SIGINT" in rest
+    assert "Traceback" not in rest
+    assert bigkrr("status", tmp_path / "work", "--json")["state"] == "stopped"
+    assert_right(fit(workdir=tmp_path / "work"))

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import time
+from functools import partial
 
 import numpy as np
 
@@ -39,10 +40,13 @@ def test_each_rerun_is_right_and_computes_no_finished_tile_again(cluster, tmp_pa
 
     # One moment in each equal part of the run, so that even a few reach every phase.
     moments = (np.arange(KILLS) + np.random.default_rng(0).random(KILLS)) / KILLS
-    for number, moment in enumerate(moments):
+    for number, moment in enumerate([*moments, None]):
         folder = tmp_path / str(number)
         driver = start_driver(folder, cluster.address)
-        time.sleep(moment * seconds)
+        if moment is None:  # The tiles are built in so short a time that chance may miss it.
+            until(partial(chunk_files, folder / "work"))
+        else:
+            time.sleep(moment * seconds)
         driver.kill()
         driver.join()
         state = Submission(folder / "work").status().state
@@ -50,7 +54,7 @@ def test_each_rerun_is_right_and_computes_no_finished_tile_again(cluster, tmp_pa
         tiles, panels = chunk_files(folder / "work"), chunk_files(folder / "work", PANELS)
 
         report = job_in(folder, cluster.address).run().report_
-        print(f"{moment:.2f}: {state}, {len(tiles)} tiles, {len(panels)} panels, from {report.resumed_from}")
+        print(f"{moment}: {state}, {len(tiles)} tiles, {len(panels)} panels, from {report.resumed_from}")
         assert_right(load(folder / "model"))
         assert tiles.items() <= chunk_files(folder / "work").items()
         assert panels.items() <= chunk_files(folder / "work", PANELS).items()

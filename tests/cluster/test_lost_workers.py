@@ -28,11 +28,17 @@ def test_workers_killed_in_the_factor_the_gram_build_and_cg(cluster, tmp_path, l
     assert len(chunk_files(tmp_path)) == N_TILES
 
 
-def test_tiles_on_a_killed_workers_own_disk_are_made_again(cluster):
+def test_a_worker_that_comes_back_at_its_address_is_sent_its_rows_again(cluster, log):
     name, address = cluster.addresses().popitem()
-    doom(cluster, address, "sweep", 3, signal.SIGKILL)
-    assert_right(fit(client=cluster.client))
-    assert cluster.workers[name].poll() == -signal.SIGKILL
+
+    def restart(update):
+        if update.iteration == 2 and name in cluster.workers:
+            cluster.kill(name)
+            cluster.start_worker("--worker-port", address.rpartition(":")[2])
+            cluster.scale(len(cluster.workers))
+
+    assert_right(fit(client=cluster.client, progress=restart))
+    assert f"Forgotten: {address}" in log.text
 
 
 def test_a_worker_that_shuts_down_is_no_request_to_stop(cluster):

@@ -111,7 +111,11 @@ class Cluster(Runtime):
     def _tidy(self, names: tuple[str, ...] | None) -> None:
         if self._members:
             keys = [member.anchor.key for member in self._members.values()]
-            options = {"workers": list(self._members), "on_error": "ignore", "asynchronous": True}
+            options: dict[str, Any] = {
+                "workers": list(self._members),
+                "on_error": "ignore",
+                "asynchronous": True,
+            }
             self._link.attempt(
                 lambda: self._client.run(worker.tidy, keys, names, **options),
                 list(self._members),

@@ -5,7 +5,7 @@ import concurrent.futures
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import dask.config
 from dask.utils import parse_timedelta
@@ -128,7 +128,7 @@ class Link:
             return await asyncio.gather(*requests)
 
         # An abandoned request is left to fail by itself: cancelled, Dask's gather logs a traceback.
-        future = asyncio.run_coroutine_threadsafe(answers(), self._client.loop.asyncio_loop)
+        future = asyncio.run_coroutine_threadsafe(answers(), cast(Any, self._client.loop).asyncio_loop)
         while not concurrent.futures.wait([future], LOOK_SECONDS).done:
             self._progress.pulse()
             look()

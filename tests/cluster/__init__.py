@@ -1,0 +1,1 @@
+"""Tests on real Dask processes. As a package, it stops them once its last test has run."""
