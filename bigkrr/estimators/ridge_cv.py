@@ -43,7 +43,7 @@ class KernelRidgeCV(RidgeRegressor):
     cv : a number of unshuffled folds, a fraction to hold out, a scikit-learn splitter, or pairs of row numbers
     scoring : the name of a scikit-learn scorer, or one from `make_scorer`; by default R²
     alpha_per_target : choose alpha for each target alone
-    prune : whether clear losers stop at a loose tolerance; "auto" says so above 10,000 rows
+    prune : whether clear losers stop at a loose tolerance; "auto" says so without `alphas`, or above 10,000 rows
     kernel : as in `KernelRidge`, but "rbf" by default; or a list of kernels to choose from
 
     The others are those of `KernelRidge`.
@@ -140,7 +140,8 @@ class KernelRidgeCV(RidgeRegressor):
             self._alphas(),
             lambda kernel, gamma: self._kernel_for(session, dataset, gamma, kernel),
         )
-        prune = len(dataset.X) > PRUNED_ROWS if isinstance(self.prune, str) else bool(self.prune)
+        is_costly = len(dataset.X) > PRUNED_ROWS or grid.alphas is None
+        prune = is_costly if isinstance(self.prune, str) else bool(self.prune)
         return Search(session, dataset, grid, folds, scoring, self.fit_intercept, prune)
 
     def _findings(self, search: Search) -> dict[str, Any]:

@@ -31,6 +31,7 @@ from bigkrr.storage.lease import lease
 from bigkrr.storage.records import read_record, write_record
 
 MAX_STEPS = 300
+ROUNDING = 1e-6  # Of K's norm: a precomputed kernel may have been rounded to float32.
 CHECKPOINT = "checkpoint"
 NOT_DEFINITE = (
     "The kernel is not positive definite, so with this loss the objective has no minimum. "
@@ -52,7 +53,7 @@ def _plan(session: Session, dataset: Dataset, kernel: Kernel, alpha: float) -> T
     task = plan_task(session_for_steps(session, kernel), dataset, kernel, np.full(n_outputs, alpha))
     if n_outputs == 1:
         return task
-    plan, rank = task.plan, most_rank(n_outputs, session.resources().driver_memory)
+    plan, rank = task.plan, most_rank(len(dataset.X), n_outputs, session.resources().driver_memory)
     return replace(task, plan=replace(plan, rank=min(plan.rank, rank), max_rank=min(plan.max_rank, rank)))
 
 
@@ -127,7 +128,7 @@ class _Steps:
         solution = solver.solve(system, tol=_relative(accuracy, system.right_side), checkpoint=False)
         if solver.name != solver.task.plan.solver:  # MINRES had to take over.
             raise InputError(NOT_DEFINITE)
-        return _definite(solution.coefficients, solution.products)
+        return self._definite(solution.coefficients, solution.products)
 
     def _solve_coupled(self, hessian: SoftmaxHessian, B: Matrix, accuracy: float) -> tuple[Matrix, Matrix]:
         solver, objective = self._solver, self._objective
@@ -149,7 +150,15 @@ class _Steps:
         except NegativeCurvature:
             raise InputError(NOT_DEFINITE) from None
         solver.precision = "mixed" if operator.is_rough else "float64"
-        return _definite(operator.lift(iterate.X), operator.products)
+        return self._definite(operator.lift(iterate.X), operator.products)
+
+    def _definite(self, C: Matrix, products: Matrix) -> tuple[Matrix, Matrix]:
+        """A user's kernel may not be what it claims. A negative cᵀK c within rounding proves nothing."""
+        if (square := np.vdot(C, products)) < 0:
+            probe = np.random.default_rng(0).standard_normal((len(C), 1))
+            if square < -ROUNDING * np.linalg.norm(self.multiply(probe)) * np.vdot(C, C):  # About ‖K‖ ‖c‖².
+                raise InputError(NOT_DEFINITE)
+        return C, products
 
     @cached_property
     def _factor(self) -> Any:
@@ -164,14 +173,6 @@ class _Steps:
 
 def _relative(accuracy: float, B: Matrix) -> float:
     return float(np.clip(accuracy / (np.linalg.norm(B) or 1), 100 * EPSILON, 0.5))
-
-
-def _definite(C: Matrix, products: Matrix) -> tuple[Matrix, Matrix]:
-    if np.vdot(C, products) < -1e-3 * np.linalg.norm(C) * np.linalg.norm(products) - EPSILON * np.vdot(
-        C, C
-    ) * len(C):
-        raise InputError(NOT_DEFINITE)
-    return C, products
 
 
 @contextmanager

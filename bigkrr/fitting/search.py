@@ -31,9 +31,10 @@ from bigkrr.progress import logger
 
 ALPHAS = 10 ** (np.arange(-12, 13) / 2)  # The walk's steps.
 FIRST_ALPHA = 11
-ALPHA_REACH = 2  # Steps to either side in a first try; a further try adds one more than this.
+ALPHA_REACH = 1  # Steps to either side in a first try; a further try adds one more than this.
 GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the winner's neighbours.
 GAMMA_REACH = 12
+HOPE = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
 WORTHWHILE = 1e-3  # The share of the remaining error that a step has to gain for the walk to go on.
 
 
@@ -135,13 +136,15 @@ class Search(ExitStack):
         dataset, kernel = self._dataset, self._grid.kernels[index]
         first = round(math.log2(median_gamma(dataset.X, kernel, self._session.seed, dataset.weights)))
         reach = range(first - GAMMA_REACH, first + GAMMA_REACH + 1)
-        leader = self._try(index, first, 2.0**first, self.best if self.candidates else None)
-        for stride in (GAMMA_STRIDE, -GAMMA_STRIDE):
+        leader = self._try(index, first, 2.0**first, None)
+        for stride in (-GAMMA_STRIDE, GAMMA_STRIDE):  # Smoother kernels first: they are cheaper.
             while (power := leader.gamma_index + stride) in reach:
                 other = self._try(index, power, 2.0**power, leader)
                 if not _is_gain(other.score, leader.score):
                     break
-                leader = other
+                gain, leader = other.score - leader.score, other
+                if self._is_hopeless(leader, gain):
+                    break
             if leader.gamma_index != first:
                 break
         return reach
@@ -159,6 +162,10 @@ class Search(ExitStack):
 
     def _walk_alpha(self, candidate: Candidate, near: Candidate | None) -> None:
         centre = FIRST_ALPHA if near is None else int(np.median(np.searchsorted(ALPHAS, near.best_alphas)))
+        if near is not None and self._grid.gammas is None:
+            # A smoother kernel wants a smaller penalty. Too large a guess is the cheaper mistake.
+            rise = candidate.gamma_index - near.gamma_index
+            centre = int(np.clip(centre + max(rise, -1), 0, len(ALPHAS) - 1))
         steps = range(centre - ALPHA_REACH, centre + ALPHA_REACH + 1)
         wanted = [ALPHAS[step] for step in steps if 0 <= step < len(ALPHAS)]
         while wanted:
@@ -169,9 +176,14 @@ class Search(ExitStack):
                 (tried[0], tried[1], ALPHAS[:low][-ALPHA_REACH - 1 :]),
                 (tried[-1], tried[-2], ALPHAS[high + 1 :][: ALPHA_REACH + 1]),
             ):
+                if self._is_hopeless(candidate, np.abs(candidate.mean(edge) - candidate.mean(inner)).mean()):
+                    continue
                 pairs = zip(candidate.best_alphas, candidate.mean(edge), candidate.mean(inner), strict=True)
                 if any(alpha == edge and _is_gain(score, other) for alpha, score, other in pairs):
                     wanted.extend(beyond)
+
+    def _is_hopeless(self, candidate: Candidate, gain: float) -> bool:
+        return any(candidate.score + HOPE * gain < other.score for other in self.candidates)
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
         session, dataset, folds = self._session, self._dataset, self._folds

@@ -12,12 +12,14 @@ from bigkrr.linalg.arrays import Indices, Matrix, Vector
 from bigkrr.linalg.hessians import SoftmaxHessian
 from bigkrr.preconditioners.woodbury import LEAST_SHIFT
 
-CORE_SIZE = 4096  # Classes × rank, at most: the side of the matrix that each step factorises.
+# Each step builds and factorises a matrix whose side is classes × rank.
+CORE_SIZE = 6144
+CORE_GROWTH = 18  # Times √n: building it then costs about as much as the step's sweeps.
 DENSE_CORE_SIZE = 1024  # Sweeps over a Gram matrix in memory are too cheap to be worth more.
 
 
-def most_rank(n_classes: int, memory: int) -> int:
-    return min(CORE_SIZE, math.isqrt(memory // 100)) // n_classes
+def most_rank(n_rows: int, n_classes: int, memory: int) -> int:
+    return min(CORE_SIZE, CORE_GROWTH * math.isqrt(n_rows), math.isqrt(memory // 100)) // n_classes
 
 
 class DenseFactor:
