@@ -112,8 +112,8 @@ def watch_scheduler(client: Client, steps: list[int]) -> list[dict]:
             "task_groups_on_record": sum(len(span.groups) for span in spans),
         }
 
-    K = np.diag(np.geomspace(1, 1e5, 640))
-    estimator = KernelRidge(1e-3, kernel="precomputed", tile_size=80, rank=8, client=client)
+    K = np.diag(np.geomspace(1, 2e4, 640))  # About 1,300 steps.
+    estimator = KernelRidge(1.0, kernel="precomputed", tile_size=80, rank=8, client=client)
     sizes = sample_steps(estimator, K, np.ones(len(K)), steps, lambda: client.run_on_scheduler(size))
     return [{"iteration": step, **found} for step, found in zip(steps, sizes, strict=True)]
 
@@ -121,7 +121,7 @@ def watch_scheduler(client: Client, steps: list[int]) -> list[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4, 8])
-    parser.add_argument("--iterations", type=int, default=1000, help="of the long solve, on the most workers")
+    parser.add_argument("--iterations", type=int, default=1000, help="on the most workers; 1200 at most")
     arguments = parser.parse_args()
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
