@@ -6,6 +6,7 @@ from typing import Any
 
 import dask
 import numpy as np
+from dask.utils import key_split
 from scipy import sparse
 
 from bigkrr.data.dataset import as_rows
@@ -32,9 +33,11 @@ def stage_collections(
 
     frames = _aligned_frames(sources)
     nodes = _frame_nodes(frames) if frames else []
-    for name, source in sources.items():
-        if name not in frames:
-            nodes += _frame_nodes({name: source}) if _is_frame(source) else _array_nodes(name, source)
+    others = {name: source for name, source in sources.items() if name not in frames}
+    if len(apart := [*list(frames.values())[:1], *others.values()]) > 1:
+        _require_one_order(apart)
+    for name, source in others.items():
+        nodes += _frame_nodes({name: source}) if _is_frame(source) else _array_nodes(name, source)
     if client is None:
         sinks = [dask.delayed(partial(put, order), pure=False)(node) for order, node in enumerate(nodes)]
         dask.compute(*sinks, scheduler="threads", optimize_graph=False)
@@ -72,30 +75,44 @@ def _aligned_frames(sources: dict[str, Any]) -> dict[str, Any]:
 
 
 def _frame_nodes(frames: dict[str, Any]) -> list[Any]:
-    """Join the columns first: apart, the optimiser may read or shuffle each into a different row order."""
-    joined, layout = None, {}
-    for name, frame in frames.items():
-        columns = [frame] if frame.ndim == 1 else [frame[column] for column in _unique_columns(frame, name)]
-        labels = [f"{name} {number}" for number in range(len(columns))]
-        layout[name] = labels[0] if frame.ndim == 1 else labels
-        if joined is not None:
-            joined = joined.assign(**dict(zip(labels, columns, strict=True)))
-        elif frame.ndim == 1:
-            joined = frame.to_frame(labels[0])
-        else:
-            joined = frame.rename(columns=dict(zip(frame.columns, labels, strict=True)))
-    assert joined is not None
-    return [dask.delayed(partial(_split_partition, layout), pure=False)(part) for part in joined.to_delayed()]
+    """Join the partitions first: apart, the optimiser may read or shuffle each into a different row order."""
+    import dask.dataframe as dd
+
+    joined = dd.map_partitions(
+        partial(_join_partitions, tuple(frames)),
+        *frames.values(),
+        meta=(None, object),
+        align_dataframes=False,  # By position, as scikit-learn matches rows.
+        enforce_metadata=False,
+    )
+    return [dask.delayed(_only_item, pure=False)(part) for part in joined.to_delayed()]
 
 
-def _unique_columns(frame: Any, name: str) -> list[Any]:
-    if not frame.columns.is_unique or frame.columns.empty:
-        raise InputError(f"{name} must have columns, each with a name of its own.")
-    return list(frame.columns)
+def _join_partitions(names: tuple[str, ...], *partitions: Any) -> Any:
+    import pandas as pd
+
+    if len(lengths := {len(partition) for partition in partitions}) > 1:
+        raise InputError(f"{' and '.join(names)} differ in length: one partition has {sorted(lengths)} rows.")
+    return pd.Series([dict(zip(names, map(as_numbers, names, partitions), strict=True))])
 
 
-def _split_partition(layout: dict[str, Any], partition: Any) -> Pieces:
-    return {name: as_numbers(name, partition[labels]) for name, labels in layout.items()}
+def _only_item(series: Any) -> Pieces:
+    return series.iloc[0]
+
+
+def _require_one_order(sources: list[Any]) -> None:
+    """A shuffle leaves rows in no fixed order, so sources that each run their own do not line up."""
+    shuffles = [
+        {key[0] if isinstance(key, tuple) else key for key in graph if "shuffle" in key_split(key)}
+        for graph in (
+            (source.optimize() if _is_frame(source) else source).__dask_graph__() for source in sources
+        )
+    ]
+    if len({frozenset(names) for names in shuffles if names}) > 1:
+        raise InputError(
+            "X and y each come from a shuffle, sort or merge of their own, so their rows may not line up. "
+            'Pass columns of one frame, as in fit(frame[columns], frame["y"]), or call frame.persist() first.'
+        )
 
 
 def _array_nodes(name: str, source: Any) -> list[Any]:

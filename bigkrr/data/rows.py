@@ -11,6 +11,7 @@ from scipy import sparse
 
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.linalg.arrays import Block, Indices, Matrix, Vector, spans
+from bigkrr.runtime.budget import release_freed_memory
 from bigkrr.storage.folder import redact
 
 EVERYTHING = slice(None)
@@ -68,8 +69,8 @@ class Rows(ABC):
     def block_rows(self, block_bytes: int = BLOCK_BYTES) -> int:
         """Rows in a block of about this size; whole chunks, unless they are far larger."""
         rows = max(block_bytes // max(self.row_bytes, 1), 1)
-        if self.chunk_rows > 8 * rows:
-            return 8 * rows
+        if self.chunk_rows > 4 * rows:
+            return 4 * rows
         return max(rows // self.chunk_rows, 1) * self.chunk_rows
 
     def take(self, indices: Indices) -> Block:
@@ -157,13 +158,28 @@ class ZarrRows(Rows):
 
     def _read(self, rows: slice, columns: slice) -> Block:
         try:
-            return self._array[rows][:, None] if self.is_vector else self._array[rows, columns]
+            return self._array[rows][:, None] if self.is_vector else self._read_in_parts(rows, columns)
         except BigKRRError:
             raise
         except (ValueError, RuntimeError, OSError) as error:
             raise InputError(
                 f"{self.name} is damaged or unreadable in rows {rows.start} to {rows.stop}: {redact(str(error))}"
             ) from None
+
+    def _read_in_parts(self, rows: slice, columns: slice) -> Matrix:
+        """zarr decodes all the chunks of a read at once, on threads whose freed memory the allocator keeps."""
+        height, width = self._array.chunks
+        chunk_bytes = height * width * self._array.dtype.itemsize
+        first, last, _ = columns.indices(self.shape[1])
+        if chunk_bytes * (2 + (last - first - 1) // width) <= 2 * BLOCK_BYTES:
+            return self._array[rows, columns]
+        block = np.empty((rows.stop - rows.start, last - first), self.dtype)
+        for down in _on_grid(rows.start, rows.stop, height):
+            for across in _on_grid(first, last, width * max(BLOCK_BYTES // chunk_bytes, 1)):
+                target = block[down.start - rows.start : down.stop - rows.start]
+                target[:, across.start - first : across.stop - first] = self._array[down, across]
+        release_freed_memory()
+        return block
 
     def stamp(self) -> Hashable | None:
         store = self._array.store
@@ -206,6 +222,7 @@ class ScaledRows(Rows):
     def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
         super().__init__(rows.shape, np.float64, rows.name)
         self._rows, self._offset, self._scale = rows, offset, scale
+        self.in_memory = rows.in_memory
         self.is_sparse, self.chunk_rows, self.staged_bytes = (
             rows.is_sparse,
             rows.chunk_rows,
@@ -234,6 +251,12 @@ class ScaledRows(Rows):
             block -= self._offset[columns]
         block /= self._scale[columns]
         return block
+
+
+def _on_grid(start: int, stop: int, step: int) -> Iterator[slice]:
+    """range(start, stop), cut at the multiples of `step`."""
+    for edge in range(start - start % step, stop, step):
+        yield slice(max(edge, start), min(edge + step, stop))
 
 
 def _is_finite(block: Block) -> bool:

@@ -40,7 +40,7 @@ class Stage:
         self._disk = budget.free_disk()
         self._held: dict[int, Block] = {}
         self._stored: dict[int, Rows] = {}
-        self._bytes = 0
+        self._bytes = self._claimed = 0
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
 
@@ -52,7 +52,9 @@ class Stage:
             self._bytes += rows.nbytes
             if self._bytes <= self._memory or rows.is_sparse:
                 return
-            if self._bytes > self._disk:
+            self._budget.staged.append(self._bytes - self._claimed)
+            self._claimed = self._bytes
+            if sum(self._budget.staged) > self._disk:
                 raise BudgetError(
                     f"{self._name} fits neither in memory nor in the {format_bytes(self._disk)} of disk that "
                     "may be used. Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."

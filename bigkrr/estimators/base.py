@@ -269,6 +269,6 @@ def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
             validate_data(estimator, X._meta, reset=reset, skip_check_array=True)
     except BigKRRError:
         raise
-    except ValueError as error:
+    except (ValueError, np.exceptions.DTypePromotionError) as error:
         raise InputError(str(error)) from None
     return X

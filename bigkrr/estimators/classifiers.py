@@ -180,7 +180,11 @@ class KernelRidgeClassifier(Classifier):
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         alphas = np.full(dataset.Y.shape[1], self._penalty())
-        return fit_ridge(plan_task(session, dataset, kernel, alphas), alphas, self.fit_intercept)
+        return fit_ridge(
+            plan_task(session, dataset, kernel, alphas, fit_intercept=self.fit_intercept),
+            alphas,
+            self.fit_intercept,
+        )
 
 
 class KernelLogisticRegression(Classifier):

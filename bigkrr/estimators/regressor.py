@@ -1,5 +1,6 @@
 """What the regressors share."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
@@ -13,6 +14,11 @@ from bigkrr.fitting.variance import amplitudes, predict_std, require_variance
 from bigkrr.linalg.arrays import Matrix
 from bigkrr.model.function import Model
 from bigkrr.model.predict import predict
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.threads import Threads
+
+EAGER_BYTES = 4_000_000
 
 
 class Regressor(RegressorMixin, KernelEstimator):
@@ -67,7 +73,14 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         self._n_weighted = len(dataset.X)
         if (weights := dataset.weights) is not None:
             self._n_weighted = sum(int(np.count_nonzero(weights.read(span))) for span in weights.spans())
-        return self._adopt(model, X, dataset.Y.is_vector)
+        self._adopt(model, X, dataset.Y.is_vector)
+        if (
+            self._training is not None
+            and model.alphas.all()
+            and dataset.X.nbytes + dataset.Y.nbytes <= EAGER_BYTES
+        ):
+            self._primal_dual_coef()  # Now, before the caller can change their arrays.
+        return self
 
     def _saved_state(self) -> dict[str, Any]:
         return {"has_intercept": self._has_intercept, "n_weighted": self._n_weighted}
@@ -76,15 +89,16 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         self._has_intercept, self._n_weighted = saved["has_intercept"], saved["n_weighted"]
 
     def _primal_dual_coef(self) -> Matrix:
-        """W (y − f(X)) / alpha. It takes a pass over the rows, so it waits until it is asked for."""
+        """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
         dataset, model = self._training, self.model_
         if dataset is None:
             raise AttributeError(
-                'dual_coef_ needs the training rows, which a primal model does not save. Use route="dual".'
+                'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
             )
         if not model.alphas.all():
             raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
-        errors = dataset.read_targets() - self.predict_encoded(dataset.X).reshape(dataset.Y.shape)
+        with closing(Threads(Budget(), Progress())) as runtime:
+            errors = dataset.read_targets() - predict(model, dataset.X, runtime)
         weights = dataset.read_weights()
         coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
         self._training = None

@@ -82,7 +82,8 @@ class KernelRidge(RidgeRegressor):
         """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            task = plan_task(session, dataset, self._kernel_for(session, dataset, self.gamma), alphas)
+            kernel = self._kernel_for(session, dataset, self.gamma)
+            task = plan_task(session, dataset, kernel, alphas, fit_intercept=self.fit_intercept)
             model = fit_ridge(task, alphas, self.fit_intercept)
         return self._adopt_ridge(model, X, dataset)
 

@@ -50,6 +50,7 @@ class Rates:
 
     # One kernel entry and its product with a vector, by type.
     entry_seconds: dict[str, float] = field(default_factory=lambda: {"float64": 5e-9, "float32": 5e-9})
+    fill_seconds: float = 0.0  # One float64 entry of a tile that is written out.
     flops: dict[str, float] = field(default_factory=lambda: {"float64": 3e10, "float32": 6e10})
     write_bytes: float = 1.5e9  # A second, into the page cache.
     read_bytes: float = (

@@ -67,12 +67,13 @@ def dual_model(solver: DualSolver, solution: DualSolution, alphas: Vector) -> Mo
     squares = column_dots(C, solution.products)
     norms = np.sqrt(np.where(squares >= 0, squares, 0 if task.kernel.positive_definite else np.nan))
     X = task.dataset.X
-    coef = _linear_coefficients(X, C) if type(task.kernel) is Linear else None
+    coef = _linear_coefficients(task.kernel_rows, C) if type(task.kernel) is Linear else None
+    intercept = solution.intercept - (0 if coef is None or task.origin is None else task.origin @ coef)
     weights = task.dataset.read_weights()
     return Model(
         task.kernel,
         X.shape[1],
-        solution.intercept,
+        intercept,
         norms,
         alphas,
         report,
@@ -110,7 +111,10 @@ def judge(report: Report, tol: float, iterate: Matrix) -> None:
         )
         warnings.warn(message, PrecisionWarning, stacklevel=5)
     elif report.stop == "precision":
-        message = f"{reached}: float64 cannot do better here. Raise alpha or tol, or standardise the columns."
+        message = (
+            f"{reached}, but float64 cannot vouch for less than {report.residual_floor:.1e} here. "
+            "Raise alpha or tol, or standardise the columns."
+        )
         warnings.warn(message, PrecisionWarning, stacklevel=5)
     elif report.stop == "max_iter":
         advice = "Raise max_iter, rank, alpha or tol; with a workdir, running again goes on from here"
@@ -132,7 +136,7 @@ def _report(task: Task, solver: str, residual: Vector, floor: Vector, stop: str,
         n_features=plan.n_features,
         residual=worst,
         residual_floor=float(floor.max()),
-        converged=bool(worst <= task.session.settings.tol),
+        converged=bool(worst <= task.session.settings.tol) and stop != "precision",
         stop=stop,
         seconds=task.session.seconds,
         **details,

@@ -128,7 +128,9 @@ class Search(ExitStack):
             return self._ready[1](alphas)
         self.close()
         return fit_ridge(
-            plan_task(self._session, self._dataset, best.kernel, alphas), alphas, self._fit_intercept
+            plan_task(self._session, self._dataset, best.kernel, alphas, fit_intercept=self._fit_intercept),
+            alphas,
+            self._fit_intercept,
         )
 
     def _walk_gamma(self, index: int) -> range:
@@ -196,7 +198,7 @@ class Search(ExitStack):
         columns = np.resize(
             np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * dataset.Y.shape[1]
         )
-        task = plan_task(session, dataset, candidate.kernel, columns, batches.folds)
+        task = plan_task(session, dataset, candidate.kernel, columns, batches.folds, self._fit_intercept)
         scores: Scores
         if task.plan.route == "primal":
             alphas = ALPHAS if self._grid.alphas is None else alphas  # They all come with the one pass.

@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigkrr.data.blocks import NumberedRows, RowBlocks
+from bigkrr.data.blocks import RowBlocks
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.rows import Rows
-from bigkrr.errors import InputError
 from bigkrr.fitting.layouts import read_layout
 from bigkrr.fitting.plan import Plan, Problem, Rates, Spectrum
 from bigkrr.fitting.planning.direct import plan_if_direct
@@ -15,23 +14,18 @@ from bigkrr.fitting.planning.measure import measure
 from bigkrr.fitting.planning.planner import plan_measured
 from bigkrr.fitting.planning.primal import plan_primal
 from bigkrr.fitting.planning.projection import Projection
+from bigkrr.fitting.preparation import is_wide, kernel_rows, origin_for, settle
 from bigkrr.fitting.session import Session
 from bigkrr.fitting.settings import Settings
 from bigkrr.kernels.base import Kernel
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.evaluator import Evaluator
 from bigkrr.kernels.features import feature_map
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
 from bigkrr.kernels.registry import is_builtin, kernel_key
 from bigkrr.linalg.arrays import Vector
 from bigkrr.progress import logger
-from bigkrr.runtime.base import Resources
 from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
 from bigkrr.storage.folder import Folder
-
-LOADED_SHARE = 0.25  # Of the memory. The dual route reads its rows often, so it loads them if they fit.
-ASYMMETRY = 1e-5
 
 
 @dataclass(frozen=True)
@@ -44,10 +38,11 @@ class Task:
     plan: Plan
     key: str | None = None  # Names the rows and the kernel in the work directory, if anything is kept there.
     spectrum: Spectrum | None = None
+    origin: Vector | None = None  # Taken from the rows before the kernel sees them.
 
     @property
     def kernel_rows(self) -> Rows:
-        return _kernel_rows(self.dataset.X, self.kernel)
+        return kernel_rows(self.dataset.X, self.kernel, self.origin)
 
 
 def plan_task(
@@ -56,21 +51,25 @@ def plan_task(
     kernel: Kernel,
     alphas: Vector,
     n_groups: int = 1,
+    fit_intercept: bool = False,
 ) -> Task:
     """`alphas` has the penalty of each right side, and `n_groups` counts the sets of weights among them."""
     settings, resources = session.settings, session.resources()
     problem = _describe(dataset, kernel, alphas, n_groups, settings)
     if (plan := plan_primal(problem, resources, settings)) is not None:
         return Task(session, dataset, kernel, plan)
-    dataset = replace(dataset, X=_settled(dataset.X, kernel, resources, session))
-    problem, key = _with_storage(problem, session, dataset.X, kernel)
+    dataset = replace(dataset, X=settle(dataset.X, kernel, resources, session, may_write=True))
+    origin = origin_for(dataset.X, kernel, fit_intercept)
+    rows = kernel_rows(dataset.X, kernel, origin)
+    problem = _describe(dataset, kernel, alphas, n_groups, settings) if dataset.X.staged_bytes else problem
+    problem, key = _with_storage(problem, session, rows, kernel)
     if (plan := plan_if_direct(problem, resources, settings)) is not None:
-        return Task(session, dataset, kernel, plan, key)
-    rates, spectrum = _measure(session, dataset.X, kernel, problem.is_worth_compiling)
+        return Task(session, dataset, kernel, plan, key, origin=origin)
+    rates, spectrum = _measure(session, rows, kernel, problem.is_worth_compiling)
     # Asked again, now that the rows and the compiler are in memory.
     plan = plan_measured(problem, session.resources(), settings, rates, spectrum)
     logger.info("plan:\n%s", plan.describe())
-    return Task(session, dataset, kernel, plan, key, spectrum)
+    return Task(session, dataset, kernel, plan, key, spectrum, origin)
 
 
 def foresee(
@@ -80,13 +79,13 @@ def foresee(
     settings, resources, X = session.settings, session.resources(), dataset.X
     problem = _describe(dataset, kernel, alphas, 1, settings)
     if projection is None and plan_primal(problem, resources, settings) is None:
-        X = _settled(X, kernel, resources, session)
-        problem, _ = _with_storage(problem, session, X, kernel)
+        X = settle(X, kernel, resources, session, may_write=False)
+        problem, _ = _with_storage(problem, session, kernel_rows(X, kernel), kernel)
     if projection is not None:
         problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
     obvious = plan_primal(problem, resources, settings) or plan_if_direct(problem, resources, settings)
     rates, spectrum = _measure(
-        session, X, kernel, obvious.compiled if obvious else problem.is_worth_compiling
+        session, kernel_rows(X, kernel), kernel, obvious.compiled if obvious else problem.is_worth_compiling
     )
     if projection is None:
         return plan_measured(problem, session.resources(), settings, rates, spectrum)
@@ -96,9 +95,7 @@ def foresee(
 
 def _measure(session: Session, X: Rows, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
     session.progress.report("planning")
-    return measure(
-        session.runtime, Evaluator(kernel, compiled=compiled), _kernel_rows(X, kernel), session.seed
-    )
+    return measure(session.runtime, Evaluator(kernel, compiled=compiled), X, session.seed)
 
 
 def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, settings: Settings) -> Problem:
@@ -110,7 +107,7 @@ def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, s
     return Problem(
         n_samples=len(X),
         n_features=X.shape[1],
-        row_bytes=_kernel_rows(X, kernel).row_bytes,
+        row_bytes=kernel_rows(X, kernel).row_bytes,
         n_columns=len(alphas),
         n_systems=len(np.unique(alphas)) * n_groups,
         alpha=float(alphas.min()),
@@ -124,30 +121,9 @@ def _describe(dataset: Dataset, kernel: Kernel, alphas: Vector, n_groups: int, s
     )
 
 
-def _settled(X: Rows, kernel: Kernel, resources: Resources, session: Session) -> Rows:
-    """The rows, checked, and copied if they are few: the model keeps them, and the caller may change theirs."""
-    session.progress.report("checking the rows")
-    if X.nbytes <= LOADED_SHARE * resources.driver_memory and not (
-        X.in_memory and isinstance(kernel, Precomputed)
-    ):
-        X = X.load()
-    else:
-        for span in X.spans():
-            X.read(span)
-            session.progress.pulse()
-    if isinstance(kernel, Precomputed):
-        _require_symmetric(X)
-    return X
-
-
 def _with_storage(problem: Problem, session: Session, X: Rows, kernel: Kernel) -> tuple[Problem, str | None]:
-    is_wide = (
-        X.shape[1] > 2 * COLUMNS_AT_ONCE
-        and not X.is_sparse
-        and is_builtin(kernel)
-        and not isinstance(kernel, Precomputed)
-    )
-    by_columns = is_wide and session.runtime.reaches(RowBlocks(X, 1))
+    """The problem as its rows and its work directory now stand, and their name there."""
+    by_columns = is_wide(X, kernel) and session.runtime.reaches(RowBlocks(X, 1))
     problem = replace(problem, rows_in_memory=X.in_memory, may_read_by_columns=by_columns)
     settings = session.settings
     if settings.workdir is None:
@@ -161,21 +137,3 @@ def _with_storage(problem: Problem, session: Session, X: Rows, kernel: Kernel) -
     if settings.disk_limit is not None:
         problem = replace(problem, disk_taken=problem.disk_taken + workdir.size() - (workdir / key).size())
     return problem, key
-
-
-def _kernel_rows(X: Rows, kernel: Kernel) -> Rows:
-    return NumberedRows(X) if isinstance(kernel, Precomputed) else X
-
-
-def _require_symmetric(K: Rows) -> None:
-    """Only the upper triangle is used, so any other matrix would silently become another one."""
-    if K.shape[0] != K.shape[1]:
-        raise InputError(f"A precomputed kernel must be a square matrix, but X has shape {K.shape}.")
-    probe = np.random.default_rng(0).standard_normal(len(K))
-    across, down = np.zeros(len(K)), np.zeros(len(K))
-    for span in K.spans():
-        block = K.read(span)
-        across[span] = block @ probe
-        down += block.T @ probe[span]
-    if np.linalg.norm(across - down) > ASYMMETRY * np.linalg.norm(across):
-        raise InputError("A precomputed kernel must be a symmetric matrix, and X is not.")

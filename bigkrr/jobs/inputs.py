@@ -1,6 +1,7 @@
 """Open what a job's `data` names, as a table or as arrays, and turn it into a training set."""
 
 import os
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -139,6 +140,9 @@ class Inputs:
         return as_rows(stage_sources({name: data}, self.budget, self.client, self.progress)[name], name)
 
     def _numbers_of(self, table: Table) -> Rows:
+        if len(table.columns.names) > 1:
+            names = ", ".join(table.columns.names)
+            warnings.warn(f"Every column of {table.name} is taken as a target: {names}.", stacklevel=2)
         reader = ValueReader(TableEncoding.plain(table.columns.names, Target(())), table)
         stage = Stage(self.budget, table.name)
         for order, batch in enumerate(table.batches(reader.names)):

@@ -17,6 +17,7 @@ Columns = Indices | slice
 
 ALL = slice(None)
 FLOOR_FACTOR = 4 * EPSILON
+DOUBTFUL_FLOOR = 1e-3  # Past this, a small residual may only show that a badly rounded K was solved well.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class RidgeSystem:
         residual = ratio(column_norms(self.right_side - self.lower(products) - self.alphas * U), scale)
         floor = ratio(FLOOR_FACTOR * (gram_norm + self.alphas) * column_norms(U), scale)
         if (residual <= tol).all():
-            stop = "singular" if stop == "singular" else "tolerance"
+            is_doubtful = (floor > max(tol, DOUBTFUL_FLOOR)).any()
+            stop = "singular" if stop == "singular" else "precision" if is_doubtful else "tolerance"
         elif stop in ("tolerance", "stagnation"):
             stop = "precision" if (residual <= np.maximum(floor, tol)).all() else "stagnation"
         intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(scale))

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 import numpy as np
+from scipy import sparse
 
 from bigkrr.data.blocks import RowBlocks
 from bigkrr.data.passes import stream
@@ -90,9 +91,18 @@ def _kernel_waves(model: Model, Z: Rows, runtime: Runtime) -> Generator[list[Mat
 def _through_features(
     site: Site, blocks: Iterator[list[Block]], features: FeatureMap, coef: Matrix
 ) -> Matrix:
-    return np.concatenate(
-        [features(Z[span]) @ coef for (Z,) in blocks for span in spans(Z.shape[0], features.rows_at_once)]
+    height = min(features.rows_at_once, max(BLOCK_BYTES // (8 * features.width), 1))
+    parts = (
+        Z[span]
+        for (Z,) in blocks
+        for span in spans(Z.shape[0], Z.shape[0] if _is_thin(Z, features) else height)
     )
+    return np.concatenate([features(part) @ coef for part in parts])
+
+
+def _is_thin(Z: Block, features: FeatureMap) -> bool:
+    """Sparse rows that stay sparse."""
+    return sparse.issparse(Z) and type(features) is FeatureMap
 
 
 def _through_kernel(

@@ -1,8 +1,9 @@
 """How much memory and disk one process may use."""
 
+import ctypes
 import shutil
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from numbers import Real
 
@@ -42,6 +43,9 @@ class Budget:
 
     memory_limit: int | None = None
     disk_limit: int | None = None
+    staged: list[int] = field(
+        default_factory=list, compare=False
+    )  # Bytes, from all the stages that share it.
 
     @classmethod
     def parse(cls, memory_limit: Size = None, disk_limit: Size = None) -> "Budget":
@@ -49,6 +53,8 @@ class Budget:
 
     def free_memory(self) -> int:
         """What this process may still allocate. The limit covers the interpreter and all that it holds."""
+        if self.memory_limit is not None:
+            release_freed_memory()
         used = resident_bytes()
         machine = int(MACHINE_SHARE * machine_memory())
         if self.memory_limit is None:
@@ -71,6 +77,12 @@ class Budget:
         """What this process may write under `directory`, by default the place for scratch data."""
         free = shutil.disk_usage(directory or scratch_parent()).free
         return int(DISK_SHARE * free) if self.disk_limit is None else min(self.disk_limit, free)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks for reuse, and they count as resident."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)
 
 
 def resident_bytes() -> int:

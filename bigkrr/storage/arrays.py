@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
 from bigkrr.storage.folder import Folder
 
 CHUNK_BYTES = 4_000_000
-CHUNK_COLUMNS = 4096
 
 
 def create_array(
@@ -43,8 +43,10 @@ def array_layout(
 
 
 def _row_chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Chunks of about equal height, since zarr pads the last one to full size."""
-    columns = tuple(_even_part(length, CHUNK_COLUMNS) for length in shape[1:])
+    """Chunks of about equal height, since zarr pads the last one to full size. Wide rows are cut as they are read."""
+    columns = tuple(
+        COLUMNS_AT_ONCE if length > 2 * COLUMNS_AT_ONCE else max(length, 1) for length in shape[1:]
+    )
     return (_even_part(shape[0], CHUNK_BYTES // (itemsize * int(np.prod(columns)))), *columns)
 
 

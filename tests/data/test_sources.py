@@ -2,6 +2,7 @@
 
 import itertools
 
+import cloudpickle
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -63,7 +64,7 @@ def test_sources(source, kernel, where, tmp_path):
 @pytest.mark.parametrize("kernel", PREDICTIONS)
 def test_rows_that_do_not_fit_are_staged(kernel, where, tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
-    monkeypatch.setattr("bigkrr.fitting.task.LOADED_SHARE", 0)
+    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
     with dask.config.set({"temporary-directory": str(tmp_path)}):
         model = KernelRidge(kernel=kernel, tile_size=50, client=where).fit(
             da.from_array(X, chunks=(17, 3)), y
@@ -114,7 +115,7 @@ def test_text_in_a_dask_frame_is_refused():
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize("solver", ["direct", "cg"])
 def test_wide_rows_are_read_by_columns(kernel, solver, where, tmp_path, monkeypatch):
-    monkeypatch.setattr("bigkrr.fitting.task.LOADED_SHARE", 0)
+    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
     wide = np.random.default_rng(0).normal(size=(40, 5000)).astype(np.float32)
     stored = zarr.create_array(tmp_path / "X.zarr", data=wide, chunks=(20, 1000))
     model = KernelRidge(kernel=kernel, solver=solver, tile_size=16, tol=1e-9, client=where)
@@ -135,3 +136,40 @@ def test_sparse_rows_stay_sparse(kernel):
     narrow = wide[:, ::20_000].toarray()
     K = oracle.gram(narrow, narrow, kernel, **({"gamma": 0.1} if kernel == "rbf" else {}))
     assert_allclose(model.predict(wide[:9]), K[:9] @ oracle.solve(K, targets, 1)[0], atol=1e-4)
+
+
+def test_frames_are_matched_by_position():
+    table = pd.DataFrame(X, columns=[*"abc"]).assign(y=X @ [1, 2, 3]).sample(frac=1, random_state=0)
+    frame = dd.from_pandas(table, 3, sort=False)
+    assert_allclose(KernelRidge(0).fit(frame[[*"abc"]].reset_index(drop=True), frame.y).coef_, [1, 2, 3])
+
+
+def test_separate_shuffles_are_refused():
+    frame = dd.from_pandas(pd.DataFrame(X, columns=[*"abc"]).assign(y=X @ [1, 2, 3]), 4).shuffle("a")
+    for data in (frame[[*"abc"]].values, frame[[*"abc"]]):
+        with pytest.raises(InputError, match="may not line up"):
+            KernelRidge().fit(data, frame.y.values)
+    table = frame.values
+    assert_allclose(KernelRidge(0).fit(table[:, :3], table[:, 3]).coef_, [1, 2, 3])
+
+
+def test_stages_share_one_disk_limit(monkeypatch):
+    monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
+    with pytest.raises(BudgetError):
+        KernelRidge(disk_limit=X.nbytes + 100).fit(da.from_array(X), da.from_array(X))
+
+
+def test_a_lazy_prediction_names_stored_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
+    many = np.random.default_rng(0).normal(size=(100, 1000))
+    stored = zarr.create_array(tmp_path / "X.zarr", data=many)
+    model = KernelRidge(kernel="rbf").fit(stored, y[:100])
+    pickled = cloudpickle.dumps(model.predict(stored))
+    assert len(pickled) < many.nbytes / 10
+    assert_allclose(cloudpickle.loads(pickled).compute(), model.predict(many))
+
+
+def test_large_zarr_chunks_are_read_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "BLOCK_BYTES", 100)
+    stored = rows.ZarrRows(as_zarr(X, tmp_path))
+    assert_allclose(stored.read(slice(5, 101), slice(1, 3)), X[5:101, 1:])

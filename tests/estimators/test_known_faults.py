@@ -188,3 +188,24 @@ def test_laplacian_and_abel_are_different_kernels():
         assert kernel([[0, 0]], [[3, 4]]) == pytest.approx(np.exp(exponent))
         model = bigkrr.KernelRidge(1, kernel=name, gamma=1).fit([[0, 0]], [2])
         assert model.predict([[3, 4]]) == pytest.approx(np.exp(exponent))
+
+
+def test_a_linear_model_with_an_intercept_ignores_an_offset(linear):
+    model = linear(alpha=0.1, fit_intercept=True).fit(X + 1.7e9, y)
+    assert_allclose(model.predict([[1.7e9 + 1.5], [1.7e9 + 2.5]]), [2.75, 2.75 + 5.5 / 5.1], atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg"])
+def test_a_gram_matrix_that_has_lost_its_digits_never_passes(solver):
+    model = bigkrr.KernelRidge(0.1, kernel="poly", degree=1, route="dual", solver=solver, fit_intercept=True)
+    with pytest.warns(bigkrr.PrecisionWarning):
+        assert not model.fit(X + 1.7e9, y).report_.converged
+
+
+def test_primal_dual_coefficients_are_those_of_the_fit(tmp_path):
+    targets = y.copy()
+    model = bigkrr.KernelRidge().fit(X, targets)
+    targets -= 5
+    model.save(tmp_path / "model")
+    for fitted in (model, bigkrr.load(tmp_path / "model")):
+        assert_allclose(fitted.dual_coef_, oracle.solve(X @ X.T, y, 1)[0])

@@ -122,9 +122,7 @@ class Costs:
     @property
     def build(self) -> float:
         itemsize = self.itemsize
-        entry = self.rates.entry_seconds[self.dtype] + itemsize * (
-            1 / self.rates.write_bytes + 3 / self.rates.read_bytes
-        )
+        entry = self._fill(self.dtype) + itemsize * (1 / self.rates.write_bytes + 3 / self.rates.read_bytes)
         return self.stored_share * (self._each_entry(entry) + self._rereading)
 
     @property
@@ -138,7 +136,7 @@ class Costs:
     def factor(self, rank: int) -> float:
         n, dtype = self.problem.n_samples, self.factor_dtype(rank)
         flops = (2 * rank + 2 * panel_width(rank)) / (BLAS_EFFICIENCY * self.rates.flops[dtype])
-        entry = self.rates.entry_seconds[dtype] + 40 / self.rates.read_bytes + flops
+        entry = self._fill(dtype) + 32 / self.rates.read_bytes + flops
         on_driver = self.problem.n_systems * rank**3 / 3 / (BLAS_EFFICIENCY * self.rates.flops["float64"])
         n_panels = math.ceil(rank / panel_width(rank // 2))
         rounds = n_panels * (
@@ -179,6 +177,11 @@ class Costs:
     @property
     def _entries(self) -> float:
         return self.problem.n_samples**2 / 2
+
+    def _fill(self, dtype: str) -> float:
+        """One entry of a tile that is written out. A sparse or linear product is far quicker than its tile."""
+        rates = self.rates
+        return max(rates.fill_seconds / (3 if dtype == "float32" else 1.5), rates.entry_seconds[dtype])
 
     def _each_entry(self, seconds: float) -> float:
         return self._entries * seconds / self.resources.threads

@@ -55,7 +55,14 @@ def _measure(site: Site, evaluator: Evaluator, sample: Block) -> tuple[Rates, Sp
             for dtype in (("float64", "float32") if is_builtin(evaluator.kernel) else ("float64",))
         }
         entry_seconds.setdefault("float32", entry_seconds["float64"])
-        return replace(_machine(site), entry_seconds=entry_seconds), _spectrum(evaluator.tile(sample, sample))
+        began = time.perf_counter()
+        K = evaluator.tile(sample, twin)
+        fill_seconds = (time.perf_counter() - began) / size**2
+        if (
+            fill_seconds > 4 * entry_seconds["float64"] and size**2 * fill_seconds > 0.02
+        ):  # Perhaps it was compiled.
+            fill_seconds = _least_seconds(lambda: evaluator.tile(sample, twin)) / size**2
+        return replace(_machine(site), entry_seconds=entry_seconds, fill_seconds=fill_seconds), _spectrum(K)
 
 
 def _spectrum(K: Matrix) -> Spectrum:
