@@ -10,6 +10,8 @@ import json
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 from typing import Any
@@ -55,17 +57,16 @@ def folds(case: Any, kernel: dict[str, Any], peer_seconds: float | None) -> dict
     X, y = case["X"], case["y"]
     if peer_seconds is None:
         train, _ = next(KFold(FOLDS).split(X))
-        # Its dense matrix would leave this process, and the page cache, in another state.
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            peer_seconds = pool.submit(
-                seconds, kernel_ridge.KernelRidge(**kernel), X[train], y[train]
-            ).result()
+        # OpenBLAS has crashed on matrices of this size, and that is no win: the ratio is then null.
+        with suppress(BrokenProcessPool), ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            peer = kernel_ridge.KernelRidge(**kernel)
+            peer_seconds = pool.submit(seconds, peer, X[train], y[train]).result()
     model = bigkrr.KernelRidgeCV(ALPHAS, cv=FOLDS, **kernel)
     search = seconds(model, X, y)
     return {
-        "sklearn_fit_seconds": peer_seconds,
+        "sklearn_fit_seconds": peer_seconds or "crashed",
         "search_seconds": search,
-        "times_as_fast": peer_seconds * len(ALPHAS) * FOLDS / search,
+        "times_as_fast": peer_seconds and peer_seconds * len(ALPHAS) * FOLDS / search,
         "alpha": model.alpha_,
         "pruned": int(model.cv_results_["pruned"].sum()),
     }
