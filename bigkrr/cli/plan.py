@@ -11,22 +11,19 @@ IGNORED = "Ignored, so that a fit's command can be planned as it is."
 WORKERS = "Start a local cluster of so many processes; in a projection, the machines to plan for."
 
 
-class Count(click.ParamType):  # type: ignore[type-arg]
-    name = "N"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        """Large numbers are typed as 1e7 or 10,000,000."""
-        number = click.FLOAT.convert(str(value).replace(",", ""), param, ctx)
-        if not (number >= 1 and number % 1 == 0):
-            self.fail(f"{value} is not a whole number of at least 1.", param, ctx)
-        return int(number)
+def count(text: str) -> int:
+    """Large numbers are typed as 1e7 or 10,000,000."""
+    number = float(text.replace(",", ""))
+    if not (number >= 1 and number % 1 == 0):
+        raise click.BadParameter(f"{text} is not a whole number of at least 1.")
+    return int(number)
 
 
 @click.command()
 @click.argument("data", nargs=-1)
-@click.option("--rows", type=Count(), help="Project to so many rows.")
-@click.option("--columns", type=Count(), help="With no DATA, project for so many standard normal columns.")
-@click.option("--cores", type=Count(), help="Project to workers with so many cores.")
+@click.option("--rows", type=count, help="Project to so many rows.")
+@click.option("--columns", type=count, help="With no DATA, project for so many standard normal columns.")
+@click.option("--cores", type=count, help="Project to workers with so many cores.")
 @click.option(
     "--bandwidth", metavar="SIZE", help="Project to links of so much a second, such as 1GB or 10Gbit."
 )

@@ -79,7 +79,9 @@ class Products:
         if is_singular or not fit_intercept:
             floor = np.maximum(floor, FLOOR_FACTOR * np.sqrt(np.trace(A) * np.diagonal(self.matrix)[size:]))
         residual = column_norms(B - A @ coefficients - penalty)
-        return PrimalSolution(coefficients, ratio(residual, scale), ratio(floor, scale), is_singular, self.matrix)
+        return PrimalSolution(
+            coefficients, ratio(residual, scale), ratio(floor, scale), is_singular, self.matrix
+        )
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@ MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
 ROUGH_GAIN = 5e-4  # What one float32 leg is asked for.
 WORTHWHILE = 0.5  # A leg must leave at most this share of the residual.
 ROUGH_WORTHWHILE = 0.05
-PATIENCE = 150  # Steps without halving the residual, at the least, before a leg is given up.
+# Steps without halving the residual, at the least, before a leg is given up. CG has long plateaus.
+PATIENCE = 2000
+ROUGH_PATIENCE = 150
 
 
 @dataclass
@@ -61,7 +63,9 @@ def refine(
             observe(iterate)
             if (has_gained := estimate < best / 2).any():
                 best[has_gained], last_gain = estimate[has_gained], iterate.n_iter
-            if iterate.n_iter - last_gain > max(PATIENCE, last_gain - began):
+            if iterate.n_iter - last_gain > max(
+                ROUGH_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
+            ):
                 break
             columns = columns[estimate[columns] > goal[columns]]
         return estimate

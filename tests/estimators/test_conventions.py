@@ -171,3 +171,9 @@ def test_median_gamma(kernel, metric):
     assert KernelRidge(kernel=kernel, gamma="median").fit(X, y).gamma_ == pytest.approx(
         1 / np.median(pdist(X, metric))
     )
+
+
+def test_a_long_plateau_is_not_stagnation():
+    spectrum = np.geomspace(1, 1e5, 640)
+    model = KernelRidge(kernel="precomputed", rank=0, tol=1e-8).fit(np.diag(spectrum), np.ones(640))
+    assert_allclose(model.dual_coef_, 1 / (spectrum + 1), rtol=1e-6)

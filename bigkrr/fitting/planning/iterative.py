@@ -120,7 +120,9 @@ def _tile_size(footprint: Footprint) -> int:
     size = 4096 if n >= 500_000 else 2048
     while size > 256 and Tiling(n, size).n_tiles < TILES_A_THREAD * threads:
         size //= 2
-    while size > 16 and replace(footprint, tile_size=size).tasks(0) > USABLE * resources.memory / 2:
+    # Wide rows are read again for each tile, so there large tiles matter more than room for the factor.
+    room = USABLE * resources.memory * (0.75 if problem.may_read_by_columns else 0.5)
+    while size > 16 and replace(footprint, tile_size=size).tasks(0) > room:
         size //= 2
     n_blocks = -(-n // size)
     if n_blocks > threads:

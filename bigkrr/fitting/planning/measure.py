@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
@@ -18,7 +19,7 @@ from bigkrr.kernels.evaluator import Evaluator
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.linalg.arrays import Block, Matrix
-from bigkrr.runtime.base import Call, Runtime
+from bigkrr.runtime.base import Call, Runtime, Slot
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.scratch import scratch_parent
 from bigkrr.runtime.site import Site
@@ -37,7 +38,16 @@ def measure(runtime: Runtime, evaluator: Evaluator, rows: Rows, seed: int) -> tu
     random = np.random.default_rng(seed)
     size = min(len(rows), SAMPLE_ROWS, max(SAMPLE_BYTES // rows.row_bytes, TRIAL_ROWS))
     sample = rows.take(random.choice(len(rows), size, replace=False))
-    return runtime.run("measure", lambda slots: [Call(slots[0], _measure, (evaluator, sample))])[0]
+
+    def make_calls(slots: list[Slot]) -> list[Call]:
+        """One answer is enough, but the others load the compiled loops in the same time."""
+        return [Call(slot, _measure, (evaluator, sample)) for slot in slots if slot.thread == 0]
+
+    return runtime.run("measure", make_calls, _first)
+
+
+def _first(one: Any, other: Any) -> Any:
+    return one
 
 
 def _measure(site: Site, evaluator: Evaluator, sample: Block) -> tuple[Rates, Spectrum]:
