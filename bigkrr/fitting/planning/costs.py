@@ -14,6 +14,7 @@ Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 BLAS_EFFICIENCY = 0.75
+SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
 MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
 FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
 FIRST_PANEL = 128
@@ -47,7 +48,8 @@ class Costs:
 
     def total(self, rank: int, trace: Trace | None = None) -> float:
         """The whole solve, with a factor of this rank."""
-        return self.build + self.factor(rank) + self.iterations(rank, trace) * self.step(rank) + self.checks
+        solving = self.iterations(rank, trace) * self.step(rank) + self.checks
+        return SLACK * (self.build + self.factor(rank) + solving)
 
     def expected_trace(self, rank: float) -> float:
         return self.problem.mean_weight * max(self.problem.n_samples - rank, 0) * self.spectrum.variance(rank)
