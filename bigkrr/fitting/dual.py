@@ -17,7 +17,7 @@ from bigkrr.linalg.arrays import Matrix
 from bigkrr.linalg.direct import solve_directly
 from bigkrr.linalg.system import DualSolution, RidgeSystem
 from bigkrr.runtime.base import unique_name
-from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.blas import blas_for, single_threaded_blas
 from bigkrr.storage.workdir import Place
 
 THREADED_ROWS = 3000
@@ -65,7 +65,9 @@ class DirectSolver(DualSolver):
     ) -> DualSolution:
         session, K = self.task.session, self.matrix()
         session.progress.report("factorising")
-        solution = solve_directly(K, system, tol or session.settings.tol, self.task.kernel.positive_definite)
+        tol = tol or session.settings.tol
+        with blas_for(len(K)):
+            solution = solve_directly(K, system, tol, self.task.kernel.positive_definite)
         self.history = [(1, float(solution.residual.max()))]
         return solution
 

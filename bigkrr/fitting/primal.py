@@ -18,6 +18,7 @@ from bigkrr.kernels.metrics import dense
 from bigkrr.linalg.arrays import Block, Matrix, Vector, spans
 from bigkrr.linalg.least_squares import PrimalSolution, Products, Triangle
 from bigkrr.runtime.base import Runtime
+from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.site import Site
 
 SHIFT_ROWS = 1000
@@ -83,10 +84,14 @@ def solve_primal(
     runtime: Runtime, dataset: Dataset, design: Design, alphas: Vector
 ) -> tuple[PrimalSolution, str]:
     """The solution, and the name of the factorisation that it took."""
-    fit_intercept = design.shift is not None
-    if solution := summarise(runtime, dataset, design, Products).solve(alphas, fit_intercept):
-        return solution, "cholesky"
-    return summarise(runtime, dataset, design, Triangle).solve(alphas, fit_intercept), "qr"
+
+    def solve_by(kind: type[Products] | type[Triangle]) -> Any:
+        summary = summarise(runtime, dataset, design, kind)
+        with blas_for(design.features.width):
+            return summary.solve(alphas, design.shift is not None)
+
+    solution = solve_by(Products)
+    return (solution, "cholesky") if solution else (solve_by(Triangle), "qr")
 
 
 def summarise(
