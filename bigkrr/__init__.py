@@ -18,32 +18,32 @@ from bigkrr.errors import (
 if TYPE_CHECKING:
     from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
     from bigkrr.estimators.loading import load
-    from bigkrr.estimators.losses import KernelHuberRegressor, KernelLossRegressor
+    from bigkrr.estimators.loss_regressors import KernelHuberRegressor, KernelLossRegressor
     from bigkrr.estimators.ridge import KernelRidge
     from bigkrr.estimators.ridge_cv import KernelRidgeCV
-    from bigkrr.fitting.plan import Plan
     from bigkrr.jobs.job import Job
-    from bigkrr.jobs.tuning import TuningJob
+    from bigkrr.jobs.tuning_job import TuningJob
     from bigkrr.jobs.watching import Submission
-    from bigkrr.linalg.losses import Loss
     from bigkrr.model.report import Report
+    from bigkrr.planning.problem import Plan
+    from bigkrr.solvers.losses import Loss
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `bigkrr --help` does not wait for the numerical stack.
 _LAZY = {
     "Job": "bigkrr.jobs.job",
-    "KernelHuberRegressor": "bigkrr.estimators.losses",
+    "KernelHuberRegressor": "bigkrr.estimators.loss_regressors",
     "KernelLogisticRegression": "bigkrr.estimators.classifiers",
-    "KernelLossRegressor": "bigkrr.estimators.losses",
+    "KernelLossRegressor": "bigkrr.estimators.loss_regressors",
     "KernelRidge": "bigkrr.estimators.ridge",
     "KernelRidgeCV": "bigkrr.estimators.ridge_cv",
     "KernelRidgeClassifier": "bigkrr.estimators.classifiers",
-    "Loss": "bigkrr.linalg.losses",
-    "Plan": "bigkrr.fitting.plan",
+    "Loss": "bigkrr.solvers.losses",
+    "Plan": "bigkrr.planning.problem",
     "Report": "bigkrr.model.report",
     "Submission": "bigkrr.jobs.watching",
-    "TuningJob": "bigkrr.jobs.tuning",
+    "TuningJob": "bigkrr.jobs.tuning_job",
     "load": "bigkrr.estimators.loading",
 }
 

@@ -1,5 +1,6 @@
 """Everything that bigkrr raises or warns on purpose."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -50,3 +51,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
         return f'Did you mean "{known[close[0]]}"?'
     names = list(known.values())
     return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}."
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and query strings of the URLs in it."""
+    text = re.sub(r"(://)[^/\s@:]*:[^\s@]*@|(://)[^/\s@]*@", "://", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", text)

@@ -6,9 +6,8 @@ import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag
 from bigkrr.cli.printing import describe_each_target, describe_report, describe_scores, say, say_json
-from bigkrr.errors import FitInterrupted
+from bigkrr.errors import FitInterrupted, redact
 from bigkrr.jobs.options import OPTIONS
-from bigkrr.storage.folder import redact
 
 
 @click.command()

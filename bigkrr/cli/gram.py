@@ -5,8 +5,8 @@ import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag
 from bigkrr.cli.printing import say, say_json
+from bigkrr.errors import redact
 from bigkrr.jobs.options import LOSS_OPTIONS, in_groups
-from bigkrr.storage.folder import redact
 
 UNUSED = ("holdout", "alpha", "intercept", *LOSS_OPTIONS)
 FLAGS = [name for name in in_groups("columns", "reading", "rows", "model") if name not in UNUSED]

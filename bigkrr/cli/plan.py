@@ -34,7 +34,7 @@ def plan(data: tuple[str, ...], columns: int | None, as_json: bool, **options: A
 
     --rows, --cores or --bandwidth make it a projection, for data or a cluster that you do not have yet.
     """
-    from bigkrr.jobs.projection import plan_job
+    from bigkrr.jobs.forecasts import plan_job
 
     projection = {name: options.pop(name) for name in ("rows", "cores", "bandwidth")}
     chosen = plan_job(data, options, columns, projection, partial(say, to_stderr=as_json))

@@ -4,8 +4,8 @@ import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag
 from bigkrr.cli.printing import say, say_json
+from bigkrr.errors import redact
 from bigkrr.jobs.options import in_groups, read_settings
-from bigkrr.storage.folder import redact
 
 
 @click.command()

@@ -10,8 +10,7 @@ from typing import Any
 import click
 
 from bigkrr.cli.printing import say
-from bigkrr.errors import BigKRRError, FitInterrupted, InputError
-from bigkrr.storage.folder import redact
+from bigkrr.errors import BigKRRError, FitInterrupted, InputError, redact
 
 BAD_INPUT, FAILURE = 2, 1
 

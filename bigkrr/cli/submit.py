@@ -11,11 +11,10 @@ from click.core import ParameterSource
 from bigkrr.cli.fit import fit
 from bigkrr.cli.flags import job_flags, json_flag
 from bigkrr.cli.printing import say, say_json
-from bigkrr.errors import InputError
-from bigkrr.jobs.files import read_job_file
+from bigkrr.errors import InputError, redact
+from bigkrr.jobs.job_files import read_job_file
 from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
 from bigkrr.progress import logger
-from bigkrr.storage.folder import redact
 
 PLACES = ("workers", "scheduler", "scheduler_file")  # A job has one of these at most.
 

@@ -28,7 +28,7 @@ def tune(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any)
     A gamma or alpha that is not listed is searched for.
     """
     from bigkrr.jobs.plots import plot_search
-    from bigkrr.jobs.tuning import TuningJob
+    from bigkrr.jobs.tuning_job import TuningJob
 
     job = TuningJob(data, **options)
     model = run(job, as_json)

@@ -9,12 +9,12 @@ import numpy as np
 from dask.utils import key_split
 from scipy import sparse
 
+from bigkrr.arrays import Block
 from bigkrr.data.dataset import as_rows
-from bigkrr.data.rows import Rows
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Block
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
 Pieces = dict[str, Block]  # One block of each source that shares a graph node.

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bigkrr.data.rows import EVERYTHING, MappedRows, MemoryRows, Rows, ZarrRows
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Matrix, Vector
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import EVERYTHING, MappedRows, MemoryRows, Rows, ZarrRows
 from bigkrr.runtime.budget import Budget
 
 MAX_TARGETS = 10_000

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bigkrr.data.rows import MemoryRows, Rows, StackedRows, ZarrRows
+from bigkrr.arrays import Block
 from bigkrr.errors import BudgetError, InputError
-from bigkrr.linalg.arrays import Block
 from bigkrr.progress import format_bytes
+from bigkrr.rows.sources import MemoryRows, Rows, StackedRows, ZarrRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
-from bigkrr.storage.arrays import create_array
 from bigkrr.storage.folder import Folder
+from bigkrr.storage.zarr_arrays import create_array
 
 MEMORY_SHARE = 0.15  # Joining the blocks at the end holds them twice.
 

@@ -10,21 +10,21 @@ import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
 
+from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy
 from bigkrr.errors import InputError
-from bigkrr.estimators.base import KernelEstimator, flattened, projection_of
+from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
 from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_classes
 from bigkrr.estimators.ridge import one_penalty
-from bigkrr.fitting.newton import fit_newton, session_for_steps
-from bigkrr.fitting.plan import Plan
-from bigkrr.fitting.ridge import fit_ridge
-from bigkrr.fitting.session import Session
-from bigkrr.fitting.task import foresee, plan_task
-from bigkrr.kernels.base import Kernel
-from bigkrr.linalg.arrays import Indices, Matrix, Vector
-from bigkrr.linalg.losses import Logistic, Softmax
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
+from bigkrr.planning.problem import Plan
+from bigkrr.routes.other_losses import fit_newton, session_for_steps
+from bigkrr.routes.route import fit_ridge
+from bigkrr.routes.session import Session
+from bigkrr.routes.task import foresee, plan_task
 from bigkrr.runtime.budget import Size
+from bigkrr.solvers.losses import Logistic, Softmax
 from bigkrr.storage.folder import Location
 
 

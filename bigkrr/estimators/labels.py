@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.multiclass import type_of_target
 
-from bigkrr.data.rows import Rows
+from bigkrr.arrays import Block, Indices, Matrix, Vector
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Block, Indices, Matrix, Vector
+from bigkrr.rows.sources import Rows
 
 MAX_CLASSES = 1000
 

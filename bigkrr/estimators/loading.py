@@ -6,7 +6,7 @@ from typing import Any
 from bigkrr.errors import InputError
 from bigkrr.estimators import state
 from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
-from bigkrr.estimators.losses import KernelHuberRegressor, KernelLossRegressor
+from bigkrr.estimators.loss_regressors import KernelHuberRegressor, KernelLossRegressor
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.estimators.ridge_cv import KernelRidgeCV
 from bigkrr.model.format import load_model

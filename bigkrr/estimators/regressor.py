@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
+from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
-from bigkrr.estimators.base import KernelEstimator
+from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.scoring import r2_score
-from bigkrr.fitting.variance import amplitudes, predict_std, require_variance
-from bigkrr.linalg.arrays import Matrix
 from bigkrr.model.function import Model
-from bigkrr.model.predict import predict
 from bigkrr.progress import Progress
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.variance import amplitudes, predict_std, require_variance
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
 

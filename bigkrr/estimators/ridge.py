@@ -5,14 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from bigkrr.arrays import Vector
 from bigkrr.errors import InputError
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.fitting.export import write_gram
-from bigkrr.fitting.plan import Plan
-from bigkrr.fitting.planning.projection import Projection
-from bigkrr.fitting.ridge import fit_ridge
-from bigkrr.fitting.task import foresee, plan_task
-from bigkrr.linalg.arrays import Vector
+from bigkrr.planning.problem import Plan
+from bigkrr.planning.projection import Projection
+from bigkrr.routes.gram_file import write_gram
+from bigkrr.routes.route import fit_ridge
+from bigkrr.routes.task import foresee, plan_task
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Folder, Location
 

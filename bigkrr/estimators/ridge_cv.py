@@ -6,12 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators import state
-from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.estimators.ridge import penalties
-from bigkrr.estimators.validation import (
+from bigkrr.estimators.cv_conventions import (
     check_splitter,
     folds_of,
     require_scorable,
@@ -19,12 +18,13 @@ from bigkrr.estimators.validation import (
     scoring_of,
     with_parameter_columns,
 )
-from bigkrr.fitting.search import Candidate, Grid, Search
-from bigkrr.fitting.session import Session
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
-from bigkrr.linalg.arrays import Vector
+from bigkrr.routes.session import Session
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
+from bigkrr.tuning.search import Candidate, Grid, Search
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
 FINDINGS = ("best_params_", "best_score_", "best_index_", "n_splits_")

@@ -5,8 +5,8 @@ import numpy as np
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.model.function import Model
-from bigkrr.model.predict import predict_in_parts
-from bigkrr.runtime.base import Runtime
+from bigkrr.routes.prediction import predict_in_parts
+from bigkrr.runtime.calls import Runtime
 
 
 def r2_score(model: Model, dataset: Dataset, runtime: Runtime) -> float:

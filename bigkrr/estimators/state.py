@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.kernels.base import Kernel
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
 

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from bigkrr.arrays import Matrix
 from bigkrr.data.encoding.from_arrays import label_codes
-from bigkrr.data.files.arrays import ArraySource
+from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
 from bigkrr.data.tables.cells import ColumnReader, as_text
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
+from bigkrr.jobs.applied_model import Predictor, open_predictor
 from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.options import Settings
 from bigkrr.jobs.plots import Comparison
-from bigkrr.jobs.predictor import Predictor, open_predictor
 from bigkrr.jobs.scores import Scorer, Scores
-from bigkrr.linalg.arrays import Matrix
 from bigkrr.storage.folder import Folder, Location
 
 

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.dataset import as_rows, stage_sources
-from bigkrr.data.encoding.base import Target
 from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling, TrainingSet
-from bigkrr.data.files.arrays import ArraySource, open_arrays
+from bigkrr.data.files.array_files import ArraySource, open_arrays
 from bigkrr.data.files.finding import find_files
-from bigkrr.data.rows import MemoryRows, Rows
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_frame
 from bigkrr.data.tables.parquet import ParquetTable
@@ -28,6 +27,7 @@ from bigkrr.data.tables.text import TextTable
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 
 COLUMN_OPTIONS = ("features", "drop", "categorical")

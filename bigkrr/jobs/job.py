@@ -7,20 +7,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
-from bigkrr.data.encoding.base import Target
+from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import InputError
 from bigkrr.estimators.ridge import KernelRidge
-from bigkrr.fitting.plan import Plan
+from bigkrr.jobs.choosing import TAKES_LABELS, make_estimator
 from bigkrr.jobs.context import open_context
 from bigkrr.jobs.detaching import detach
-from bigkrr.jobs.estimators import TAKES_LABELS, make_estimator
-from bigkrr.jobs.files import anchor_paths, read_job_file
+from bigkrr.jobs.job_files import anchor_paths, read_job_file
 from bigkrr.jobs.options import read_settings
 from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
+from bigkrr.planning.problem import Plan
 from bigkrr.progress import Listener, Progress, Update, logger
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable

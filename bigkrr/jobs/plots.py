@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.data.encoding.base import Target
+from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.files.writing import require_new, suffix_of
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Matrix
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.outputs import whole_output
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.data.encoding.base import Target
+from bigkrr.arrays import Block, Matrix, Vector, column_dots
+from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.training import count_codes
-from bigkrr.data.rows import Rows
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Block, Matrix, Vector, column_dots
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import Rows
 
 Scores = dict[str, Any]
 

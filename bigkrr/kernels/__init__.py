@@ -1,6 +1,5 @@
 """Kernels. Subclass `Kernel` for your own, and combine any with `+`, `*` and scaling."""
 
-from bigkrr.kernels.base import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.builtin import (
     Abel,
     AdditiveChi2,
@@ -13,6 +12,7 @@ from bigkrr.kernels.builtin import (
     Polynomial,
     Sigmoid,
 )
+from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 
 __all__ = [
     "Abel",

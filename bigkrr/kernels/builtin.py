@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
-from bigkrr.kernels.base import Kernel
 from bigkrr.kernels.formula import Formula, Metric, Profile
-from bigkrr.linalg.arrays import Block, Matrix, Vector
+from bigkrr.kernels.kernel import Kernel
 
 _MATERN_PROFILES = {0.5: Profile.MATERN_1, 1.5: Profile.MATERN_3, 2.5: Profile.MATERN_5}
 

@@ -7,10 +7,10 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
+from bigkrr.arrays import Block, Indices, Matrix, Vector
 from bigkrr.kernels import metrics
-from bigkrr.kernels.base import Kernel
 from bigkrr.kernels.builtin import Linear, Polynomial
-from bigkrr.linalg.arrays import Block, Indices, Matrix, Vector
+from bigkrr.kernels.kernel import Kernel
 
 CACHED_ENTRIES = 100_000
 LEAST_ROWS = 512

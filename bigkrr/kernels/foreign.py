@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.kernels.base import Kernel
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import dense
-from bigkrr.linalg.arrays import Block, Matrix, Vector
 
 
 @dataclass(frozen=True)

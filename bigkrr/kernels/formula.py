@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from bigkrr.linalg.arrays import Matrix, Vector
+from bigkrr.arrays import Matrix, Vector
 
 
 class Metric(IntEnum):

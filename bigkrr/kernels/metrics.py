@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.formula import Formula, Metric
-from bigkrr.linalg.arrays import Block, Matrix, Vector, spans
 
 COLUMNS_AT_ONCE = 2048
 DIFFERENCE_COLUMNS = 12  # Up to here, plain differences are as fast as a matrix product.

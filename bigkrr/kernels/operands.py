@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bigkrr.linalg.arrays import Matrix
+from bigkrr.arrays import Matrix
 
 
 @dataclass(frozen=True)

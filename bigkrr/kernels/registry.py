@@ -7,8 +7,8 @@ from typing import Any
 
 from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
-from bigkrr.kernels.base import Combination, Kernel, Product, Scaled, Sum
 from bigkrr.kernels.foreign import Pairwise, Precomputed
+from bigkrr.kernels.kernel import Combination, Kernel, Product, Scaled, Sum
 
 NAMED: dict[str, Any] = {
     "linear": builtin.Linear,

@@ -14,14 +14,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bigkrr.data.rows import MemoryRows, Rows, ZarrRows
+from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
-from bigkrr.linalg.arrays import Matrix, spans
 from bigkrr.model.function import Model
 from bigkrr.model.report import Report
-from bigkrr.storage.arrays import create_array
+from bigkrr.rows.sources import MemoryRows, Rows, ZarrRows
 from bigkrr.storage.folder import Folder, sync_tree
 from bigkrr.storage.marks import (
     METADATA,
@@ -31,6 +30,7 @@ from bigkrr.storage.marks import (
     write_marked_group,
 )
 from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.zarr_arrays import create_array
 
 FORMAT = "model"
 VERSION = 1

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bigkrr.data.rows import Rows
-from bigkrr.kernels.base import Kernel
-from bigkrr.linalg.arrays import Matrix, Vector
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.report import Report
+from bigkrr.rows.sources import Rows
 
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of a primal model.
 

@@ -1,6 +1,5 @@
 """How much memory and disk one process may use."""
 
-import ctypes
 import shutil
 import warnings
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from numbers import Real
 import psutil
 from dask.utils import parse_bytes
 
+from bigkrr.arrays import release_freed_memory
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.scratch import scratch_parent
@@ -77,12 +77,6 @@ class Budget:
         """What this process may write under `directory`, by default the place for scratch data."""
         free = shutil.disk_usage(directory or scratch_parent()).free
         return int(DISK_SHARE * free) if self.disk_limit is None else min(self.disk_limit, free)
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed blocks for reuse, and they count as resident."""
-    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
-        trim(0)
 
 
 def resident_bytes() -> int:

@@ -14,8 +14,8 @@ from dask.system import CPU_COUNT
 
 from bigkrr.errors import ClusterError, InputError
 from bigkrr.progress import Progress
-from bigkrr.runtime.base import Runtime
 from bigkrr.runtime.budget import Budget, Size, parse_size
+from bigkrr.runtime.calls import Runtime
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.threads import Threads
 

@@ -10,9 +10,9 @@ import dask.threaded
 from dask.system import CPU_COUNT
 
 from bigkrr.progress import Progress
-from bigkrr.runtime.base import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import Budget, machine_memory
+from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.site import Site, Supply
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from bigkrr.linalg.arrays import Matrix
-from bigkrr.storage.arrays import array_layout
+from bigkrr.arrays import Matrix
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import METADATA
+from bigkrr.storage.zarr_arrays import array_layout
 
 CHECKSUM_BYTES = 4
 

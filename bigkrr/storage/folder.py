@@ -12,19 +12,13 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from bigkrr.errors import BigKRRError, InputError, StorageError
+from bigkrr.errors import BigKRRError, InputError, StorageError, redact
 
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 SECRET_NAME = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
 SHORTEST_SECRET = 4  # Hiding a shorter text would garble the message.
-
-
-def redact(text: str) -> str:
-    """`text` without the passwords and query strings of the URLs in it."""
-    text = re.sub(r"(://)[^/\s@:]*:[^\s@]*@|(://)[^/\s@]*@", "://", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", text)
 
 
 def is_url(location: Location) -> bool:

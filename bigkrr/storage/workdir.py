@@ -4,12 +4,9 @@ import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from bigkrr.errors import StorageError
 from bigkrr.progress import logger
-from bigkrr.runtime.site import Site
 from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder, Location
 from bigkrr.storage.marks import (
     METADATA,
@@ -40,34 +37,6 @@ def open_workdir(location: Location, options: Mapping[str, Any] | None) -> Folde
     else:
         write_marked_group(folder, MARK)
     return folder
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where workers keep one set of chunks: under `name` in a work directory, or else in their scratch space."""
-
-    name: str
-    workdir: Folder | None = None
-
-    @property
-    def is_kept(self) -> bool:
-        return self.workdir is not None
-
-    def at(self, site: Site) -> Folder:
-        """A worker that cannot see the work directory's mark shares no storage with it, and uses its own disk."""
-        if self.workdir is None:
-            return Folder(site.scratch) / self.name
-        if site.home is None or _is_in_reach(self.workdir):
-            return self.workdir / self.name
-        return Folder(site.home) / "bigkrr-work" / self.name
-
-
-def _is_in_reach(workdir: Folder) -> bool:
-    try:
-        return read_mark(workdir) is not None
-    except StorageError as error:  # Another user's home, say, or a store that only the client can get to.
-        logger.warning("this worker keeps its tiles on its own disk: %s", error)
-        return False
 
 
 def _has_lost_its_mark(folder: Folder) -> bool:

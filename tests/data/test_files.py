@@ -12,11 +12,11 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from bigkrr import InputError, StorageError
-from bigkrr.data.files import arrays
+from bigkrr.data.files import array_files as arrays
 from bigkrr.data.files.writing import require_writable, write_predictions
-from bigkrr.data.rows import MappedRows
+from bigkrr.rows.sources import MappedRows
 from bigkrr.runtime.budget import Budget
-from bigkrr.storage import arrays as stored_arrays
+from bigkrr.storage import zarr_arrays as stored_arrays
 from bigkrr.storage.folder import Folder
 from tests.tables import learn, write
 

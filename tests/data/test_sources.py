@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from bigkrr import BudgetError, InputError, KernelRidge
-from bigkrr.data import rows, staging
+from bigkrr.data import staging
+from bigkrr.rows import sources as rows
 from tests import oracle
 
 X, y, Z = oracle.sample(120)
@@ -64,7 +65,7 @@ def test_sources(source, kernel, where, tmp_path):
 @pytest.mark.parametrize("kernel", PREDICTIONS)
 def test_rows_that_do_not_fit_are_staged(kernel, where, tmp_path, monkeypatch):
     monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
-    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
+    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
     with dask.config.set({"temporary-directory": str(tmp_path)}):
         model = KernelRidge(kernel=kernel, tile_size=50, client=where).fit(
             da.from_array(X, chunks=(17, 3)), y
@@ -115,7 +116,7 @@ def test_text_in_a_dask_frame_is_refused():
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize("solver", ["direct", "cg"])
 def test_wide_rows_are_read_by_columns(kernel, solver, where, tmp_path, monkeypatch):
-    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
+    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
     wide = np.random.default_rng(0).normal(size=(40, 5000)).astype(np.float32)
     stored = zarr.create_array(tmp_path / "X.zarr", data=wide, chunks=(20, 1000))
     model = KernelRidge(kernel=kernel, solver=solver, tile_size=16, tol=1e-9, client=where)
@@ -160,7 +161,7 @@ def test_stages_share_one_disk_limit(monkeypatch):
 
 
 def test_a_lazy_prediction_names_stored_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("bigkrr.fitting.preparation.LOADED_SHARE", 0)
+    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
     many = np.random.default_rng(0).normal(size=(100, 1000))
     stored = zarr.create_array(tmp_path / "X.zarr", data=many)
     model = KernelRidge(kernel="rbf").fit(stored, y[:100])

@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct
 
 from bigkrr import ConvergenceError, InputError, KernelRidge, KernelRidgeCV, load
-from bigkrr.fitting import variance
+from bigkrr.routes import variance
 from tests import oracle
 
 X, y, NEW = oracle.sample(120)

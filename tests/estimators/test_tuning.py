@@ -21,7 +21,7 @@ from sklearn.model_selection import (
 )
 
 from bigkrr import ConvergenceError, FitInterrupted, InputError, KernelRidge, KernelRidgeCV
-from bigkrr.fitting import validation
+from bigkrr.tuning import dual_folds as validation
 from tests import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best .* edge of its grid")

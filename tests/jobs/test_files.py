@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from bigkrr import InputError, Job
-from bigkrr.jobs.files import read_job_file
+from bigkrr.jobs.job_files import read_job_file
 
 ROOT = Path(__file__).parents[2]
 

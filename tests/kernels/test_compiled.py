@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from bigkrr.kernels import Gaussian, Matern
-from bigkrr.kernels.evaluator import Evaluator
+from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import make_kernel
 from tests import oracle
@@ -27,21 +27,21 @@ def check_products(name, dtype, n_rows, n_columns, width, targets):
     left, right = (random.normal(size=(n, targets)) for n in (n_rows, n_columns))
     given = oracle.KERNELS[name]
     kernel = make_kernel(name, given.get("gamma"), given.get("degree", 3), given.get("coef0", 1), None, width)
-    evaluator = Evaluator(kernel, dtype, compiled=True)
+    engine = Engine(kernel, dtype, compiled=True)
     K = oracle.gram(X, Z, name, **given)
     close = {"atol": TOLERANCES[dtype] * max(np.abs(K).max(), 1) * np.sqrt(n_rows + n_columns), "rtol": 0}
-    assert_allclose(evaluator.tile(X, Z), K, **close)
+    assert_allclose(engine.tile(X, Z), K, **close)
 
     padded = np.zeros((640, 640), dtype)
     padded[:n_rows, :n_columns] = K
-    for apply in (lambda o: evaluator.multiply(X, Z, o), lambda o: evaluator.multiply_stored(padded, o)):
+    for apply in (lambda o: engine.multiply(X, Z, o), lambda o: engine.multiply_stored(padded, o)):
         operands = Operands(right, np.ones_like(left), left, np.ones_like(right))
         apply(operands)
         assert_allclose(operands.row_sums, 1 + K @ right, **close)
         assert_allclose(operands.column_sums, 1 + K.T @ left, **close)
 
     diagonal = Operands(left, np.zeros_like(left))
-    evaluator.multiply(X, X, diagonal)
+    engine.multiply(X, X, diagonal)
     assert_allclose(diagonal.row_sums, oracle.gram(X, X, name, **given) @ left, **close)
 
 
@@ -69,15 +69,15 @@ def test_matern_smoothness(nu):
     X, _, Z = oracle.sample(20)
     expected = oracle.gram(X, Z, "matern", nu=nu, gamma=0.7)
     for compiled in (False, True):
-        assert_allclose(Evaluator(Matern(0.7, nu), compiled=compiled).tile(X, Z), expected, rtol=1e-13)
+        assert_allclose(Engine(Matern(0.7, nu), compiled=compiled).tile(X, Z), expected, rtol=1e-13)
 
 
 def test_the_exponential_keeps_its_digits_over_its_range():
     Z = np.sqrt(np.linspace(0, 600, 5001))[:, None]
-    values = Evaluator(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), Z)[0]
+    values = Engine(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), Z)[0]
     exponents = Z[:, 0] ** 2
     assert (np.abs(values / np.exp(-exponents) - 1) <= 1e-15 * (1 + exponents)).all()
-    assert 0 <= Evaluator(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), np.array([[1e200]])) < 1e-250
+    assert 0 <= Engine(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), np.array([[1e200]])) < 1e-250
 
 
 @pytest.mark.parametrize("width", [1, 70])
@@ -86,7 +86,7 @@ def test_close_rows_far_from_the_rest(width, compiled):
     X = np.zeros((4, width))
     X[:, 0] = 0, 1, 1.7e9, 1.7e9 + 1
     expected = np.kron(np.eye(2), [[1, np.exp(-0.5)], [np.exp(-0.5), 1]])
-    assert_allclose(Evaluator(Gaussian(0.5), compiled=compiled).tile(X, X), expected, atol=1e-14)
+    assert_allclose(Engine(Gaussian(0.5), compiled=compiled).tile(X, X), expected, atol=1e-14)
 
 
 ASSEMBLY = """
@@ -120,6 +120,6 @@ def test_long_float32_sums_round_no_more_than_their_entries():
     random = np.random.default_rng(0)
     X, Z, V = random.normal(size=(4096, 8)), random.normal(size=(256, 8)), random.normal(size=(4096, 1))
     operands = Operands(V[:256], np.zeros((4096, 1)), V, np.zeros((256, 1)))
-    Evaluator(Gaussian(0.05), np.float32, compiled=True).multiply(X, Z, operands)
+    Engine(Gaussian(0.05), np.float32, compiled=True).multiply(X, Z, operands)
     error = operands.column_sums - oracle.gram(Z, X, "rbf", gamma=0.05) @ V
     assert np.linalg.norm(error) / np.sqrt(4096 * 256) < 1.5e-7

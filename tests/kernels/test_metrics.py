@@ -5,11 +5,11 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from bigkrr.data.blocks import Window
-from bigkrr.data.rows import MemoryRows
 from bigkrr.kernels import Abel, Gaussian, Linear, Polynomial
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.registry import kernel_key, make_kernel
+from bigkrr.rows.blocks import Window
+from bigkrr.rows.sources import MemoryRows
 from tests import oracle
 
 

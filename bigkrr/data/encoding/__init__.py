@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bigkrr.data.encoding.base import Encoding, Target
+from bigkrr.data.encoding.encoding import Encoding, Target
 from bigkrr.errors import InputError
 
 __all__ = ["Encoding", "Target", "encoding_from_json"]
@@ -12,7 +12,7 @@ def encoding_from_json(stored: dict[str, Any]) -> Encoding:
     """The inverse of `Encoding.to_json`."""
     try:
         if stored["kind"] == "array":
-            from bigkrr.data.encoding.arrays import ArrayEncoding
+            from bigkrr.data.encoding.matrices import ArrayEncoding
 
             return ArrayEncoding.from_json(stored)
         if stored["kind"] == "table":

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import as_rows
-from bigkrr.data.encoding.arrays import as_lazy_matrix
-from bigkrr.data.encoding.base import Encoding, Target
-from bigkrr.data.rows import BLOCK_BYTES, Rows
+from bigkrr.data.encoding.encoding import Encoding, Target
+from bigkrr.data.encoding.matrices import as_lazy_matrix
 from bigkrr.data.tables.cells import ColumnReader, Kind, quoted
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_dask_frame, is_frame
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Matrix, Vector
+from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.data.encoding.arrays import ArrayEncoding
-from bigkrr.data.encoding.base import Target
+from bigkrr.arrays import Vector
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.matrices import ArrayEncoding
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Part, Sampling
 from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels
-from bigkrr.data.rows import Rows
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Vector
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
 

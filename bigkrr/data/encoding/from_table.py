@@ -8,19 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.data.encoding.base import Target
+from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.data.encoding.columns import Column, TableEncoding
+from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import EMPTY, Roles, Scan
 from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels, order_levels
-from bigkrr.data.rows import Rows
 from bigkrr.data.tables.cells import ColumnReader, quoted
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Matrix, Vector, spans
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.

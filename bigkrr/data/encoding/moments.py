@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from bigkrr.linalg.arrays import EPSILON, Block, Matrix, Vector, column_dots, ratio
+from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_dots, ratio
 
 
 class Moments:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from bigkrr.data.rows import MemoryRows, Rows
+from bigkrr.arrays import Block, Vector
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Block, Vector
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 
 STAGED_BLOCK_BYTES = 12_000_000

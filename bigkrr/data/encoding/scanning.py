@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.sampling import Part
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Matrix, Vector
 from bigkrr.progress import Progress
 
 # Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bigkrr.data.encoding.base import Encoding
+from bigkrr.arrays import Vector
+from bigkrr.data.encoding.encoding import Encoding
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.rows import Rows
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.levels import UNSEEN, level_key
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Vector
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
 

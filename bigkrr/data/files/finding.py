@@ -13,8 +13,8 @@ from zlib import error as ZlibError
 import fsspec
 from fsspec.compression import compr
 
-from bigkrr.errors import InputError
-from bigkrr.storage.folder import Folder, Location, redact
+from bigkrr.errors import InputError, redact
+from bigkrr.storage.folder import Folder, Location
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 KINDS = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".npy": "npy", ".npz": "npz"}

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
-from bigkrr.data.rows import Rows
+from bigkrr.arrays import spans
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import spans
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
-from bigkrr.storage.arrays import create_array
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
 from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")

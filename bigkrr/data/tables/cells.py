@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from bigkrr.arrays import Vector
 from bigkrr.data.tables import dates, numbers
 from bigkrr.data.tables.levels import Levels, level_key
 from bigkrr.data.tables.limits import MAX_LEVELS
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
 from bigkrr.errors import InputError
-from bigkrr.linalg.arrays import Vector
 
 T = TypeVar("T")
 Kind = Literal["number", "date", "text", "nested"]

@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from bigkrr.data.rows import Rows
+from bigkrr.arrays import spans
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
-from bigkrr.linalg.arrays import spans
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.folder import Folder
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from bigkrr.arrays import Vector
 from bigkrr.data.tables.numbers import NO_VALUE
-from bigkrr.linalg.arrays import Vector
 
 UNSEEN = -1
 WHOLE_NUMBER = re.compile(r"(-?)0*([0-9]+?)([.,]0+)?")

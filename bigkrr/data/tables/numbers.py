@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bigkrr.linalg.arrays import Vector
+from bigkrr.arrays import Vector
 
 NO_VALUE = frozenset(
     {"", "na", "n/a", "n.a.", "n.a", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "?"}

@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from bigkrr.arrays import Indices
 from bigkrr.data.files.finding import DataFile
 from bigkrr.data.tables.layout import Layout, find_layout, squeeze
 from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
 from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, as_array, read_ahead
 from bigkrr.errors import BudgetError, InputError
-from bigkrr.linalg.arrays import Indices
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.budget import Budget
 

@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from bigkrr.arrays import Matrix
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES
 from bigkrr.kernels.compiled.strips import (
     GROUP_REGISTERS,
@@ -18,7 +19,6 @@ from bigkrr.kernels.compiled.strips import (
 )
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.operands import Operands
-from bigkrr.linalg.arrays import Matrix
 
 GRAIN = 64  # Columns are padded to a multiple of this, which every vector width divides.
 PANEL_ROW_BYTES = 2048  # The width of a strip.

@@ -14,8 +14,8 @@ from distributed.comm import get_address_host
 
 from bigkrr.errors import ClusterError
 from bigkrr.progress import Progress, logger
-from bigkrr.runtime.base import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.cluster import worker
 from bigkrr.runtime.cluster.link import LOOK_SECONDS, Link, WorkerLost
 from bigkrr.runtime.cluster.rounds import Combine, Rounds

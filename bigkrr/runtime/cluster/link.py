@@ -13,7 +13,7 @@ from distributed import Client
 
 from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.progress import Progress, format_seconds, logger
-from bigkrr.runtime.base import unique_name
+from bigkrr.runtime.calls import unique_name
 
 LOOK_SECONDS = 0.5
 PAUSE_SECONDS = 20.0

@@ -10,7 +10,7 @@ from dask.sizeof import sizeof
 from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future
 
-from bigkrr.runtime.base import Call, unique_name
+from bigkrr.runtime.calls import Call, unique_name
 from bigkrr.runtime.cluster import worker
 from bigkrr.runtime.cluster.link import Link
 from bigkrr.runtime.cluster.worker import Parcel, Sent

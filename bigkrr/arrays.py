@@ -1,0 +1,45 @@
+"""The array types used throughout, and small helpers for them."""
+
+import ctypes
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Matrix: TypeAlias = NDArray[Any]
+Vector: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.intp]
+Block: TypeAlias = Any  # Rows of X: a float array, a CSR matrix, or a view that is read by columns.
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+def spans(length: int, size: int) -> Iterator[slice]:
+    """Cut range(length) into slices of `size`; the last may be shorter."""
+    for start in range(0, length, size):
+        yield slice(start, min(start + size, length))
+
+
+def column_dots(A: Matrix, B: Matrix) -> Vector:
+    return np.einsum("ij,ij->j", A, B)
+
+
+def column_norms(A: Matrix) -> Vector:
+    return np.sqrt(column_dots(A, A))
+
+
+def ratio(numerator: Vector, denominator: Vector) -> Vector:
+    """The quotient, and zero where the denominator is zero."""
+    return np.divide(
+        numerator,
+        denominator,
+        out=np.zeros(np.broadcast(numerator, denominator).shape),
+        where=denominator != 0,
+    )
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks for reuse, and they count as resident."""
+    if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,86 @@
+"""The encoding of a numeric matrix: each column is standardised."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.dataset import as_rows, is_dask, is_zarr
+from bigkrr.data.encoding.encoding import Encoding, Target
+from bigkrr.errors import InputError
+from bigkrr.rows.sources import Rows, ScaledRows
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayEncoding(Encoding):
+    """(X − offset) / scale. With no scale the rows stay as they are, and with no offset they stay sparse."""
+
+    n_columns: int
+    offset: Vector | None
+    scale: Vector | None
+    target: Target
+    notes: tuple[str, ...] = ()
+
+    def apply(self, Z: Any) -> Any:
+        if self.scale is None:
+            return Z
+        if (lazy := as_lazy_matrix(Z)) is not None:
+            require_width(lazy, self.n_columns)
+            return lazy.map_blocks(self._apply_block, meta=np.empty((0, 0)))
+        rows = as_rows(Z)
+        require_width(rows, self.n_columns)
+        return self.scaled(rows)
+
+    def scaled(self, rows: Rows) -> Rows:
+        if self.scale is None:
+            return rows
+        if rows.is_sparse and self.offset is not None:
+            rows = _Densified(rows)
+        return ScaledRows(rows, self.offset, self.scale)
+
+    def to_json(self) -> dict[str, Any]:
+        vectors = {"offset": self.offset, "scale": self.scale}
+        stored = asdict(replace(self, offset=None, scale=None))
+        return {"kind": "array", **stored, **{key: v.tolist() for key, v in vectors.items() if v is not None}}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "ArrayEncoding":
+        n_columns = stored["n_columns"]
+        offset, scale = (
+            None if stored[key] is None else np.array(stored[key], np.float64).reshape(n_columns)
+            for key in ("offset", "scale")
+        )
+        return cls(n_columns, offset, scale, Target.from_json(stored["target"]), tuple(stored["notes"]))
+
+    def _apply_block(self, block: Any) -> Matrix:
+        return self.scaled(as_rows(block)).read()
+
+
+class _Densified(Rows):
+    """Sparse rows for a model that was fitted on dense ones, which centring fills in."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows.shape, rows.dtype, rows.name)
+        self._rows = rows
+
+    def _read(self, rows: slice, columns: slice) -> Matrix:
+        return self._rows.read(rows, columns).toarray()
+
+
+def require_width(Z: Any, n_columns: int) -> None:
+    """Of `Rows` or a Dask array."""
+    name, shape = (Z.name, Z.shape[: 2 - Z.is_vector]) if isinstance(Z, Rows) else ("X", Z.shape)
+    if shape[1:] != (n_columns,):
+        raise InputError(f"{name} has shape {shape}, but the model takes rows of {n_columns} features.")
+
+
+def as_lazy_matrix(Z: Any) -> Any:
+    """For a Dask collection or a zarr array, a Dask array whose blocks hold whole rows; otherwise `None`."""
+    if not is_zarr(Z) and not is_dask(Z):
+        return None
+    import dask.array
+
+    from bigkrr.data.collections import whole_rows
+
+    return whole_rows(dask.array.from_zarr(Z) if is_zarr(Z) else Z)

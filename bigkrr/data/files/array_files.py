@@ -1,0 +1,140 @@
+"""Arrays in .npy, .npz and zarr, opened without being loaded."""
+
+import shutil
+import zipfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from scipy import sparse
+
+from bigkrr.data.files.finding import DataFile
+from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
+from bigkrr.progress import format_bytes
+from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows, ZarrRows
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.storage.folder import Folder
+
+MEMORY_SHARE = 0.15  # A packed array larger than this part of the free memory is unpacked to disk.
+
+
+class ArraySource:
+    """One unnamed array, or the named members of an .npz file or a zarr group."""
+
+    def __init__(self, name: str, members: dict[str | None, Callable[[], Rows]]) -> None:
+        self.name = name
+        self._members = members
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._members if name is not None]
+
+    def find(self, wanted: str) -> str | None:
+        """The member with this name, in any letter case."""
+        alike = [name for name in self.names if name.lower() == wanted.strip().lower()]
+        return wanted if wanted in alike else next(iter(alike), None)
+
+    def get(self, wanted: str) -> Rows:
+        """The member with this name, or else the only array."""
+        key = self.find(wanted)
+        if key is None and len(self._members) != 1:
+            raise InputError(f'{self.name} holds no array named "{wanted}". {suggest(wanted, self.names)}')
+        try:
+            return self._members[key or next(iter(self._members))]()
+        except BigKRRError:
+            raise
+        except (ValueError, EOFError, KeyError) as error:
+            cause = "it holds pickled objects, or is not an array" if "pickle" in str(error) else error
+            raise InputError(f"{self.name} cannot be read as an array of numbers: {cause}.") from None
+
+
+def open_arrays(files: Sequence[DataFile], budget: Budget) -> ArraySource:
+    first = files[0]
+    if first.kind == "npy":
+        return ArraySource(first.name, {None: partial(_stack_npy, files, budget)})
+    if len(files) > 1:
+        raise InputError(f"Give one {first.kind} source, not {len(files)}.")
+    return _open_zarr(first) if first.is_zarr else _open_npz(first, budget)
+
+
+def _stack_npy(files: Sequence[DataFile], budget: Budget) -> Rows:
+    pieces = [_open_npy(file, budget) for file in files]
+    for piece in pieces:
+        if piece.shape[1] != pieces[0].shape[1]:
+            raise InputError(f"{piece.name} and {pieces[0].name} differ in their number of columns.")
+    return pieces[0] if len(pieces) == 1 else StackedRows(pieces, str(files[0].place))
+
+
+def _open_npy(file: DataFile, budget: Budget) -> Rows:
+    if file.place.is_local and file.path.lower().endswith(".npy"):
+        with file.explaining():
+            return MappedRows(np.lib.format.open_memmap(file.path, mode="r"), file.name)
+    with file.open() as (content, _):
+        return _map_copy(content, file.size(), file.name, budget)
+
+
+def _open_npz(file: DataFile, budget: Budget) -> ArraySource:
+    with file.open() as (content, _), zipfile.ZipFile(content) as archive:
+        sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
+    if {"format", "shape", "data"} <= sizes.keys():
+        return ArraySource(file.name, {None: partial(_load_sparse, file, sum(sizes.values()), budget)})
+
+    def unpack(member: str) -> Rows:
+        name = f"{member} in {file.name}"
+        with (
+            file.open() as (content, _),
+            zipfile.ZipFile(content) as zipped,
+            zipped.open(f"{member}.npy") as npy,
+        ):
+            if sizes[member] <= MEMORY_SHARE * budget.free_memory():
+                return MemoryRows(np.lib.format.read_array(npy), name)
+            return _map_copy(npy, sizes[member], name, budget)
+
+    return ArraySource(file.name, {member: partial(unpack, member) for member in sizes})
+
+
+def _load_sparse(file: DataFile, size: int, budget: Budget) -> Rows:
+    if 2 * size > budget.free_memory():
+        raise BudgetError(
+            f"{file.name} is a sparse matrix of {format_bytes(size)}, which has to fit in memory twice. "
+            "Raise memory_limit."
+        )
+    with file.open() as (content, _):
+        matrix = sparse.csr_array(sparse.load_npz(content))
+    matrix.check_format()  # Indices out of range would be followed by compiled code.
+    return MemoryRows(matrix, file.name)
+
+
+def _map_copy(content: IO[bytes], size: int, name: str, budget: Budget) -> Rows:
+    if size > budget.free_disk():
+        raise BudgetError(
+            f"{name} needs {format_bytes(size)} of disk to be unpacked. "
+            "Raise disk_limit, or point TMPDIR at a larger disk."
+        )
+    scratch = Scratch()
+    try:
+        path = scratch.path / "array.npy"
+        with Folder(scratch.path).explaining("write"), open(path, "wb") as copy:
+            shutil.copyfileobj(content, copy, BLOCK_BYTES)
+        rows = MappedRows(np.lib.format.open_memmap(path, mode="r"), name)
+    finally:
+        scratch.close()  # The mapping keeps the bytes until it is dropped.
+    rows.staged_bytes = size
+    return rows
+
+
+def _open_zarr(file: DataFile) -> ArraySource:
+    import zarr
+
+    try:
+        with file.place.explaining("read"):
+            node: Any = zarr.open(file.place.zarr_store(read_only=True), mode="r")
+            arrays: dict[Any, Any] = {None: node} if isinstance(node, zarr.Array) else dict(node.arrays())
+    except BigKRRError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file.name} is not a readable zarr store: {redact(str(error))}") from None
+    names = {key: f"{key} in {file.name}" if key else file.name for key in arrays}
+    return ArraySource(file.name, {key: partial(ZarrRows, arrays[key], names[key]) for key in arrays})

@@ -1,0 +1,126 @@
+"""scikit-learn's `cv`, `scoring` and `cv_results_`, to and from what a search takes and finds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.model_selection import ShuffleSplit, check_cv
+
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.dataset import Dataset, is_lazy
+from bigkrr.errors import BigKRRError, InputError, suggest
+from bigkrr.tuning.folds import SQUARED_SCORES, Fold, Scoring, make_folds, require_weight, runs_of_rows
+from bigkrr.tuning.search import Candidate
+
+DEFAULT_FOLDS = 5
+
+
+def check_splitter(cv: Any) -> None:
+    if isinstance(cv, Real):
+        is_valid = int(cv) >= 2 if isinstance(cv, Integral) else 0 < float(cv) < 1
+    else:
+        is_valid = cv is None or (
+            not isinstance(cv, str) and (hasattr(cv, "split") or hasattr(cv, "__iter__"))
+        )
+    if not is_valid:
+        raise InputError(
+            "cv must be two or more folds, a fraction to hold out, a splitter, or pairs of training and "
+            f"held-out rows, not {cv!r}."
+        )
+
+
+def folds_of(cv: Any, X: Any, dataset: Dataset, groups: Any, seed: int) -> list[Fold]:
+    n_rows = len(dataset.X)
+    if groups is not None and not hasattr(cv, "split"):
+        raise InputError("groups needs a splitter that uses them, such as cv=GroupKFold().")
+    if cv is None or isinstance(cv, Integral):
+        folds = runs_of_rows(int(cv or DEFAULT_FOLDS), n_rows)
+    else:
+        splitter = ShuffleSplit(1, test_size=float(cv), random_state=seed) if isinstance(cv, Real) else cv
+        y = dataset.read_targets()
+        try:
+            splits = check_cv(splitter).split(
+                np.empty((n_rows, 0)) if is_lazy(X) else X,
+                y[:, 0] if dataset.Y.is_vector else y,
+                *([] if groups is None else [np.asarray(groups)]),
+            )
+            folds = make_folds(splits, n_rows)
+        except BigKRRError:
+            raise
+        except ValueError as error:
+            raise InputError(f"cv cannot split these rows: {error}") from None
+    require_weight(folds, dataset.read_weights())
+    return folds
+
+
+def require_scorable(scoring: Scoring, folds: Sequence[Fold]) -> None:
+    if scoring.metric == "r2" and any(np.count_nonzero(fold.test) < 2 for fold in folds):
+        raise InputError(
+            'R² is undefined for a fold that holds out 1 sample. Use fewer folds, or scoring="neg_mean_squared_error".'
+        )
+
+
+def scoring_of(scoring: Any, per_target: bool) -> Scoring:
+    if scoring is None or (isinstance(scoring, str) and scoring in SQUARED_SCORES):
+        return Scoring(scoring or "r2", per_target)
+    if isinstance(scoring, str) and scoring not in get_scorer_names():
+        raise InputError(f'Unknown scoring "{scoring}". {suggest(scoring, get_scorer_names())}')
+    scorer = get_scorer(scoring) if isinstance(scoring, str) else scoring
+    if not hasattr(scorer, "_score_func"):
+        raise InputError(
+            "scoring must be a name, or come from sklearn.metrics.make_scorer: the folds give predictions, "
+            "but no estimators."
+        )
+    return Scoring(_Metric(scorer), per_target)
+
+
+@dataclass(frozen=True)
+class _Metric:
+    scorer: Any
+
+    def __call__(self, Y: Matrix, predictions: Matrix, weights: Vector | None) -> float:
+        if Y.shape[1] == 1:
+            Y, predictions = Y[:, 0], predictions[:, 0]
+        return self.scorer(_Echo(), predictions, Y, **({} if weights is None else {"sample_weight": weights}))
+
+
+class _Echo(RegressorMixin, BaseEstimator):
+    """Lets a scorer judge predictions that exist already."""
+
+    def predict(self, predictions: Matrix) -> Matrix:
+        return predictions
+
+
+def results_of(trials: Sequence[tuple[dict[str, Any], Candidate]]) -> dict[str, Any]:
+    """`cv_results_`, with one row for each set of parameters."""
+    params = [one for one, _ in trials]
+    scores = np.array([candidate.scores[one["alpha"]] for one, candidate in trials])
+    splits = scores.mean(axis=2)
+    results = {
+        "params": params,
+        **{f"split{fold}_test_score": column for fold, column in enumerate(splits.T)},
+        "mean_test_score": splits.mean(axis=1),
+        "std_test_score": splits.std(axis=1),
+        "rank_test_score": rankdata(-splits.mean(axis=1), method="min").astype(np.int32),
+        "pruned": np.array([one["alpha"] in candidate.pruned for one, candidate in trials]),
+    }
+    if scores.shape[2] > 1:
+        results["mean_test_score_by_target"] = scores.mean(axis=1)
+    return with_parameter_columns(results)
+
+
+def with_parameter_columns(results: dict[str, Any]) -> dict[str, Any]:
+    """Add "param_alpha" and the like, masked where a kernel has no such parameter."""
+    params, columns = results["params"], {}
+    for name in sorted({name for one in params for name in one}):
+        is_number = all(isinstance(one.get(name, 0.0), float) for one in params)
+        columns[f"param_{name}"] = column = np.ma.masked_all(len(params), float if is_number else object)
+        for row, one in enumerate(params):
+            if name in one:
+                column.data[row], column.mask[row] = one[name], False
+    return columns | results

@@ -1,0 +1,274 @@
+"""What all the estimators share: parameters, input checks, prediction and saving."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import fields
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from bigkrr.arrays import Matrix
+from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy, is_zarr
+from bigkrr.errors import BigKRRError, InputError, redact
+from bigkrr.estimators import state
+from bigkrr.kernels.builtin import Linear
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.registry import make_kernel, takes_gamma
+from bigkrr.model.format import save_model
+from bigkrr.model.function import Model
+from bigkrr.model.report import Report
+from bigkrr.planning.projection import Projection
+from bigkrr.planning.settings import Settings
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.session import Session, open_session
+from bigkrr.rows.sources import MemoryRows
+from bigkrr.storage.folder import Folder, Location
+from bigkrr.tuning.gamma import median_gamma
+
+# Live connections and secrets: `clone` shares them, and nothing else shows or stores them.
+PRIVATE_PARAMETERS = ("client", "storage_options")
+
+
+class KernelEstimator(BaseEstimator):
+    """A subclass's `__init__` takes the kernel's parameters and the fields of `Settings`."""
+
+    kernel: Any
+    degree: float
+    coef0: float
+    kernel_params: Mapping[str, Any] | None
+    fit_intercept: bool
+
+    encoding_: Any = None  # Turns a table's raw columns into X, if the model was fitted from one.
+    model_: Model
+    _target_is_vector: bool
+
+    def check_parameters(self) -> None:
+        """Raise `InputError` for a parameter that no data could make valid."""
+        self._settings()
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise InputError(f"fit_intercept must be True or False, not {self.fit_intercept!r}.")
+        for kernel, gamma in self._kernel_choices():
+            make_kernel(
+                kernel, None if _is_median(gamma) else gamma, self.degree, self.coef0, self.kernel_params, 1
+            )
+
+    def predict_encoded(self, X: Any) -> Matrix:
+        """The fitted function on numeric rows, with no table encoding applied and nothing left lazy."""
+        check_is_fitted(self)
+        with open_session(self._settings()) as session:
+            return self._shaped(predict(self.model_, as_rows(X), session.runtime))
+
+    def save(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
+        check_is_fitted(self)
+        folder = Folder(path, storage_options or self._settings().storage_options)
+        save_model(self.model_, state.describe(self), folder)
+
+    @property
+    def report_(self) -> Report:
+        return self._fitted.report
+
+    @property
+    def n_iter_(self) -> int:
+        return self.report_.n_iter
+
+    @property
+    def history_(self) -> list[tuple[int, float]]:
+        """(iteration, residual), for the iterations of this run."""
+        return self._fitted.history
+
+    @property
+    def kernel_(self) -> Kernel:
+        return self._fitted.kernel
+
+    @property
+    def gamma_(self) -> Any:
+        """The kernel's gamma, as the default or "median" came out; `None` if it has none."""
+        return getattr(self.kernel_, "gamma", None)
+
+    @property
+    def intercept_(self) -> Any:
+        return self._shaped(self._fitted.intercept[None])[0]
+
+    @property
+    def rkhs_norm_(self) -> Any:
+        """‖f‖ for each target; NaN where an indefinite kernel makes its square negative."""
+        return self._shaped(self._fitted.rkhs_norm[None])[0]
+
+    @property
+    def coef_(self) -> Matrix:
+        """For the linear kernel: (n_features,), or (n_targets, n_features) as in scikit-learn's `Ridge`."""
+        model = self._fitted
+        if model.coef is None or type(model.kernel) is not Linear:
+            raise AttributeError("coef_ exists only for the linear kernel.")
+        return self._shaped(model.coef).T
+
+    @property
+    def dual_coef_(self) -> Matrix:
+        coefficients = self._fitted.dual_coef
+        return self._shaped(self._primal_dual_coef() if coefficients is None else coefficients)
+
+    @property
+    def X_fit_(self) -> Any:
+        """The training rows: an array if they are in memory, and otherwise an object that `np.asarray` reads."""
+        rows = self._fitted.rows
+        if rows is None:
+            raise AttributeError("X_fit_ was not saved: this model predicts without its training rows.")
+        return rows.array if isinstance(rows, MemoryRows) else rows
+
+    # What subclasses build on.
+
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store the `locals()` of `__init__` unchanged, as scikit-learn asks."""
+        for name in arguments.keys() - {"self", "__class__"}:
+            setattr(self, name, arguments[name])
+
+    def _settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+
+    @contextmanager
+    def _opened(
+        self, X: Any, y: Any, sample_weight: Any, needs_target: bool = True
+    ) -> Iterator[tuple[Session, Dataset]]:
+        """Check the parameters and the data, without touching the estimator's fitted state."""
+        self.check_parameters()
+        if y is None and needs_target:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        X = _checked(_Columns(), X, reset=True)
+        with open_session(self._settings()) as session:
+            yield session, session.dataset(X, y, sample_weight)
+
+    def _kernel_choices(self) -> list[tuple[Any, Any]]:
+        """Each pair of `kernel` and `gamma` that a fit may use."""
+        return [(self.kernel, getattr(self, "gamma", None))]
+
+    def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any, kernel: Any = None) -> Kernel:
+        kernel = self.kernel if kernel is None else kernel
+        if _is_median(gamma):
+            gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
+        return make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
+
+    def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
+        """Become fitted. Called last, so that a failed fit leaves an earlier one whole."""
+        for name in ("feature_names_in_", "encoding_"):
+            self.__dict__.pop(name, None)
+        if (names := _column_names(X)) is not None:
+            self.feature_names_in_ = names
+        self.n_features_in_ = model.n_features
+        self.model_, self._target_is_vector = model, target_is_vector
+        return self
+
+    def _numeric(self, X: Any) -> Any:
+        """New rows as the model takes them: encoded, and checked against the training columns."""
+        check_is_fitted(self)
+        return _checked(self, X if self.encoding_ is None else self.encoding_.apply(X), reset=False)
+
+    def _evaluate(self, X: Any) -> Any:
+        """The fitted function on raw rows; a lazy Dask array for Dask or zarr input."""
+        X = self._numeric(X)
+        if not (is_dask(X) or is_zarr(X)):
+            return KernelEstimator.predict_encoded(self, X)
+        from bigkrr.routes.lazy import predict_lazily
+
+        return self._shaped(predict_lazily(self.model_, X))
+
+    def _shaped(self, columns: Any) -> Any:
+        return columns[:, 0] if self._target_is_vector else columns
+
+    def _primal_dual_coef(self) -> Matrix:
+        raise AttributeError("This model was fitted on the primal route, and has no dual_coef_.")
+
+    def _saved_state(self) -> dict[str, Any]:
+        """Fitted attributes beyond the model, as JSON."""
+        return {}
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        """The inverse of `_saved_state`."""
+
+    @property
+    def _fitted(self) -> Model:
+        check_is_fitted(self)  # Its error is an AttributeError too, so `hasattr` works.
+        return self.model_
+
+    # scikit-learn's protocols.
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "model_" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = isinstance(self.kernel, str) and self.kernel == "precomputed"
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        shared = {name: getattr(self, name) for name in (*PRIVATE_PARAMETERS, "progress")}
+        others = {name: value for name, value in self.get_params(deep=False).items() if name not in shared}
+        twin = type(self)(**{name: clone(value, safe=False) for name, value in others.items()}, **shared)
+        if hasattr(self, "_metadata_request"):
+            twin._metadata_request = deepcopy(self._metadata_request)
+        return twin
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        public = object.__new__(type(self))
+        public.__dict__.update(vars(self), **dict.fromkeys(PRIVATE_PARAMETERS))
+        return redact(BaseEstimator.__repr__(public, N_CHAR_MAX))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_secret = name == "storage_options" and type(value) is dict and value
+        super().__setattr__(name, _Secrets(value) if is_secret else value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**super().__getstate__(), **dict.fromkeys(PRIVATE_PARAMETERS)}
+        return state | {"progress": False} if callable(state["progress"]) else state
+
+
+class _Columns(BaseEstimator):
+    """Takes what `validate_data` records, in place of an estimator whose fit may yet fail."""
+
+
+class _Secrets(dict[str, Any]):
+    """Storage options. A Pipeline prints its steps' parameters itself, so the value has to hide them."""
+
+    def __repr__(self) -> str:
+        return "{…}"
+
+
+def flattened(y: Any) -> Any:
+    """A single column as a vector, with scikit-learn's warning, for an estimator that has one target."""
+    if y is None or is_lazy(y) or sparse.issparse(y) or np.ma.is_masked(y):
+        return y
+    return column_or_1d(y, warn=True) if np.asarray(y).shape[1:] == (1,) else y
+
+
+def projection_of(given: Mapping[str, Any]) -> Projection | None:
+    """From the keywords of `plan`."""
+    return None if (projection := Projection(**given)) == Projection() else projection
+
+
+def _is_median(gamma: Any) -> bool:
+    return isinstance(gamma, str) and gamma == "median"
+
+
+def _column_names(X: Any) -> Any:
+    names = list(getattr(X, "column_names", None) or getattr(X, "columns", ()))
+    return np.array(names, object) if names and all(isinstance(name, str) for name in names) else None
+
+
+def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
+    """scikit-learn's checks and messages for data in memory; for the rest, those that read no rows."""
+    try:
+        if not is_lazy(X) and not np.ma.is_masked(X):
+            # Training rows are checked for NaN as they are read, which saves a pass and names the place.
+            X = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=not reset)
+        elif hasattr(X, "columns"):
+            validate_data(estimator, X._meta, reset=reset, skip_check_array=True)
+    except BigKRRError:
+        raise
+    except (ValueError, np.exceptions.DTypePromotionError) as error:
+        raise InputError(str(error)) from None
+    return X

@@ -1,0 +1,195 @@
+"""Regression with losses other than the square."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError
+from bigkrr.estimators.estimator import flattened, projection_of
+from bigkrr.estimators.regressor import Regressor
+from bigkrr.estimators.ridge import one_penalty
+from bigkrr.planning.problem import Plan
+from bigkrr.routes.other_losses import fit_newton, session_for_steps
+from bigkrr.routes.task import foresee
+from bigkrr.runtime.budget import Size
+from bigkrr.solvers.losses import Huber, Loss, Squared
+from bigkrr.storage.folder import Location
+
+
+class NewtonRegressor(Regressor):
+    alpha: float
+    gamma: Any
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        one_penalty(self.alpha)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays."""
+        with self._opened(X, flattened(y), sample_weight) as (session, dataset):
+            loss = self._loss_for(_with_one_target(dataset))
+            kernel = self._kernel_for(session, dataset, self.gamma)
+            model = fit_newton(session, dataset, kernel, loss, one_penalty(self.alpha), self.fit_intercept)
+        self._keep_loss(loss)
+        return self._adopt(model, X, True)
+
+    def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
+        """That of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
+        with self._opened(X, y, sample_weight) as (session, dataset):
+            kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
+            steps, alphas = session_for_steps(session, kernel), np.array([one_penalty(self.alpha)])
+            return foresee(steps, dataset, kernel, alphas, projection_of(projection))
+
+    @property
+    def gradient_norm_(self) -> float:
+        """‖ℓ′ + alpha c‖, relative to its value at the start; at most `tol`."""
+        return self.report_.residual
+
+    def _loss_for(self, dataset: Dataset) -> Loss:
+        raise NotImplementedError
+
+    def _keep_loss(self, loss: Any) -> None:
+        """Record what the data decided about the loss."""
+
+
+class KernelLossRegressor(NewtonRegressor):
+    """Minimises Σ w loss(y, f(x)) + (alpha / 2) ‖f‖² for a loss of your own, by Newton's method.
+
+    Parameters
+    ----------
+    loss : a `bigkrr.Loss`, or "squared". It is code, so a saved model keeps the fitted function without it.
+    alpha : a positive float
+    tol, max_iter : limits on the gradient's relative norm, and on Newton's steps in one run
+
+    The others are those of `KernelRidge`, but by default the kernel is "rbf" and there is an intercept.
+    `predict` returns f itself.
+    """
+
+    loss: Any
+
+    def __init__(
+        self,
+        loss: Any = "squared",
+        alpha: float = 1,
+        *,
+        kernel: Any = "rbf",
+        gamma: Any = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: Mapping[str, Any] | None = None,
+        fit_intercept: bool = True,
+        route: str = "auto",
+        solver: str = "auto",
+        gram: str = "auto",
+        precision: str = "auto",
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        tile_size: int | None = None,
+        rank: int | None = None,
+        memory_limit: Size = None,
+        disk_limit: Size = None,
+        workdir: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        client: Any = None,
+        progress: Any = False,
+        random_state: Any = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _loss_for(self, dataset: Dataset) -> Loss:
+        if isinstance(self.loss, Loss):
+            return self.loss
+        if isinstance(self.loss, str) and self.loss == "squared":
+            return Squared()
+        saved = " A saved model holds no code: set the loss again." * (self.loss is None)
+        raise InputError(f'loss must be an instance of bigkrr.Loss, or "squared", not {self.loss!r}.{saved}')
+
+
+class KernelHuberRegressor(NewtonRegressor):
+    """Kernel regression that wild targets cannot pull far: errors count squared up to `delta`, and linearly beyond.
+
+    Parameters
+    ----------
+    alpha : a positive float. With a very large `delta`, the model is `KernelRidge` with this alpha.
+    delta : in the target's units; "auto" is the target's median absolute deviation
+    tol, max_iter : limits on the gradient's relative norm, and on Newton's steps in one run
+
+    The others are those of `KernelRidge`, but by default the kernel is "rbf" and there is an intercept.
+
+    Attributes
+    ----------
+    delta_, gradient_norm_, and those of `KernelRidge`
+    """
+
+    delta: Any
+
+    def __init__(
+        self,
+        alpha: float = 1,
+        *,
+        delta: Any = "auto",
+        kernel: Any = "rbf",
+        gamma: Any = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: Mapping[str, Any] | None = None,
+        fit_intercept: bool = True,
+        route: str = "auto",
+        solver: str = "auto",
+        gram: str = "auto",
+        precision: str = "auto",
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        tile_size: int | None = None,
+        rank: int | None = None,
+        memory_limit: Size = None,
+        disk_limit: Size = None,
+        workdir: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        client: Any = None,
+        progress: Any = False,
+        random_state: Any = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        delta = self.delta
+        if not (
+            delta == "auto"
+            if isinstance(delta, str)
+            else isinstance(delta, Real) and 0 < float(delta) < math.inf
+        ):
+            raise InputError(f'delta must be a positive number or "auto", not {delta!r}.')
+
+    def _loss_for(self, dataset: Dataset) -> Loss:
+        if not isinstance(self.delta, str):
+            return Huber(float(self.delta))
+        y, weights = dataset.read_targets()[:, 0], dataset.read_weights()
+        weights = np.ones(len(y)) if weights is None else weights
+
+        def median(values: Any, weights: Any) -> float:
+            return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))
+
+        deviations = np.abs(y - median(y, weights))
+        others = weights * (deviations > 0)  # They set the scale if most targets are equal.
+        return Huber(median(deviations, weights) or (median(deviations, others) if others.any() else 1.0))
+
+    def _keep_loss(self, loss: Any) -> None:
+        self.delta_ = loss.delta
+
+    def _saved_state(self) -> dict[str, Any]:
+        return {"delta": self.delta_}
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        self.delta_ = saved["delta"]
+
+
+def _with_one_target(dataset: Dataset) -> Dataset:
+    if dataset.Y.shape[1] > 1:
+        raise InputError(f"This loss takes one target, but y has {dataset.Y.shape[1]}. Fit a model for each.")
+    return dataset

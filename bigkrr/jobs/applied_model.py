@@ -1,0 +1,137 @@
+"""A saved model that is run over new data, a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, spans
+from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
+from bigkrr.data.files.array_files import ArraySource
+from bigkrr.data.tables.table import Batch, Table
+from bigkrr.errors import InputError
+from bigkrr.estimators.loading import load
+from bigkrr.jobs.context import open_context
+from bigkrr.jobs.inputs import Inputs
+from bigkrr.jobs.options import Settings
+from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.storage.folder import Location
+
+
+@contextmanager
+def open_predictor(path: Location, settings: Settings) -> Iterator["Predictor"]:
+    model = load(path, storage_options=settings["storage_options"])
+    with open_context(settings) as (inputs, _):
+        model.set_params(
+            client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
+        )
+        model.check_parameters()
+        yield Predictor(model, inputs)
+
+
+class Predictor:
+    """Takes a model with a table's encoding, an array's, or none, as when the library fitted it."""
+
+    def __init__(self, model: Any, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.n_rows = 0
+        self._model = model
+        self._encoding = model.encoding_
+        shape = np.shape(model.intercept_)
+        self.target = self._encoding.target if self._encoding else _target_of(model)
+        self.extra_names: list[str] = []  # Of the columns that follow the predictions.
+        self._evaluate = model.predict_encoded
+        self.is_vector = not shape or self.target.labels is not None
+        if isinstance(self._encoding, TableEncoding):
+            self._names = [column.name for column in self._encoding.columns]
+        else:
+            self._names = list(getattr(model, "feature_names_in_", ()))
+
+    def add_columns(self, extra: str) -> None:
+        """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
+        model, names = self._model, self.target.names
+
+        def with_probabilities(X: Any) -> Matrix:
+            probabilities = model.predict_proba_encoded(X)
+            return np.column_stack([probabilities.argmax(axis=1), probabilities])
+
+        def with_std(X: Any) -> Matrix:
+            mean, std = model.predict_with_std_encoded(X)
+            return np.column_stack([mean, std * (model.std_scale_ if extra == "scaled_std" else 1)])
+
+        if extra == "proba" and hasattr(model, "predict_proba"):
+            self.extra_names = [f"{names[0]}_proba_{label}" for label in self.target.labels or ()]
+        elif extra != "proba" and hasattr(model, "predict_with_std_encoded"):
+            self.extra_names = [f"{name}_std" for name in names]
+        else:
+            needed = "--loss logistic" if extra == "proba" else "a numeric target and the squared loss"
+            flag = extra.replace("_", "-")
+            raise InputError(f"--{flag} needs a model with {needed}, and this is a {type(model).__name__}.")
+        self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
+
+    def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
+        """`others` are columns that are wanted beside the features."""
+        source = self.inputs.open(data, [*self._names, *others])
+        if isinstance(source, ArraySource) and not source.names and isinstance(self._encoding, TableEncoding):
+            return self._encoding.as_table(source.get("X"))
+        return source
+
+    def predict(
+        self, source: Table | ArraySource, others: Sequence[str] = ()
+    ) -> Iterator[tuple[Matrix, Batch | None]]:
+        """Predictions in the order of the rows, each block beside its batch if the source is a table."""
+        blocks: Iterator[tuple[Matrix, Batch | None]]
+        if isinstance(source, Table):
+            blocks = self._of_table(source, others)
+        elif isinstance(self._encoding, TableEncoding):
+            blocks = self._of_table(self._encoding.as_table(source.get("X")), ())
+        else:
+            blocks = ((predicted, None) for predicted in self._of_rows(source.get("X")))
+        for predicted, batch in blocks:
+            self.n_rows += len(predicted)
+            yield predicted, batch
+        if not self.n_rows:
+            raise InputError(f"{source.name} is empty: it has no rows.")
+
+    def _of_rows(self, X: Rows) -> Iterator[Matrix]:
+        require_width(X, self._model.n_features_in_)
+        X = self._encoding.scaled(X) if self._encoding else X
+        for span in spans(
+            len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
+        ):
+            yield self._evaluate(X.read(span))
+            self.inputs.progress.report("predicting", span.stop / len(X))
+
+    def _of_table(self, table: Table, others: Sequence[str]) -> Iterator[tuple[Matrix, Batch]]:
+        encoding = self._encoding
+        if not isinstance(encoding, TableEncoding):
+            encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
+        reader = ValueReader(encoding, table)
+        with closing(table.batches(list(dict.fromkeys([*reader.names, *others])))) as batches:
+            for batch in batches:
+                values = reader.read(batch)
+                blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
+                if isinstance(self._encoding, ArrayEncoding):
+                    blocks = (self._encoding.apply(block) for block in blocks)
+                yield np.concatenate(list(map(self._evaluate, blocks))), batch
+                self.inputs.progress.report("predicting", batch.fraction)
+        reader.warn_of_unseen_levels()
+
+    def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
+        for names in (table.columns.names, [name for name in table.columns.names if name not in others]):
+            if len(names) == self._model.n_features_in_:
+                return names
+        raise InputError(
+            f"{table.name} has {len(table.columns.names)} columns, but the model was fitted on an array, "
+            f"and takes {self._model.n_features_in_} in the same order."
+        )
+
+
+def _target_of(model: Any) -> Target:
+    """For a model that the library fitted."""
+    if hasattr(model, "classes_"):
+        return Target.unnamed(1, tuple(map(str, model.classes_.tolist())))
+    return Target.unnamed(np.size(model.intercept_))

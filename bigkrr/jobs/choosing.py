@@ -1,0 +1,50 @@
+"""The estimator that a job's options and target call for."""
+
+import re
+from typing import Any
+
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.errors import InputError
+from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
+from bigkrr.estimators.loss_regressors import KernelHuberRegressor
+from bigkrr.estimators.ridge import KernelRidge
+from bigkrr.jobs.options import LOSS_OPTIONS, Settings, in_groups
+
+ESTIMATOR_OPTIONS = (
+    *(name for name in in_groups("model", "solving") if name not in ("intercept", "max_time", *LOSS_OPTIONS)),
+    *("memory_limit", "disk_limit", "storage_options", "random_state"),
+)
+MOST_NUMBERS_AS_CLASSES = 20
+# Whether the target holds classes, by loss; `None` says so of text.
+TAKES_LABELS = {"squared": None, "huber": False, "logistic": True}
+
+
+def shared_parameters(settings: Settings) -> dict[str, Any]:
+    return {"fit_intercept": settings["intercept"], **{name: settings[name] for name in ESTIMATOR_OPTIONS}}
+
+
+def make_estimator(settings: Settings, target: Target | None = None) -> Any:
+    """Before the target is known, the estimator serves to check the parameters."""
+    loss, parameters = settings["loss"], shared_parameters(settings)
+    has_labels = loss == "logistic" if target is None else target.labels is not None
+    if settings["delta"] is not None and loss != "huber":
+        raise InputError("--delta belongs to --loss huber.")
+    if settings["class_weight"] is not None and target is not None and not has_labels:
+        raise InputError(
+            "--class-weight needs classes. If the target's numbers are, name it in --categorical."
+        )
+    if loss == "huber":
+        return KernelHuberRegressor(
+            delta="auto" if settings["delta"] is None else settings["delta"], **parameters
+        )
+    if not has_labels:
+        return KernelRidge(**parameters)
+    if target is not None and target.labels is not None and len(target.labels) > MOST_NUMBERS_AS_CLASSES:
+        fractions = [label for label in target.labels if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", label)]
+        if 2 * len(fractions) > len(target.labels):
+            raise InputError(
+                f"The target is continuous, with {len(target.labels):,} values such as {fractions[0]}, so it "
+                "holds no classes. Use --loss squared or huber."
+            )
+    kind = KernelLogisticRegression if loss == "logistic" else KernelRidgeClassifier
+    return kind(class_weight=settings["class_weight"], **parameters)

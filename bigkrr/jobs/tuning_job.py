@@ -1,0 +1,102 @@
+"""A job that chooses its kernel, gamma and alpha by cross-validation."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from sklearn.metrics import make_scorer
+from sklearn.model_selection import KFold, TimeSeriesSplit
+
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.errors import InputError
+from bigkrr.estimators.labels import SignRows, codes_of, weigh_classes
+from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
+from bigkrr.jobs.choosing import make_estimator, shared_parameters
+from bigkrr.jobs.job import Job
+from bigkrr.jobs.options import SEARCH_OPTIONS
+from bigkrr.tuning.dual_folds import LOOSE_TOL
+
+NON_NEGATIVE = {"chi2", "additive_chi2"}
+
+
+class TuningJob(Job):
+    """All that `bigkrr tune` does. `alpha`, `gamma` and `kernel` list the values to try.
+
+    After `run`, `findings` holds `cv_results_`, `best_params_`, `best_score_`, `best_index_` and `n_splits_`,
+    and `scoring` names their score.
+    """
+
+    def __init__(self, data: Any = None, **options: Any) -> None:
+        self.search = {name: option.read(options.pop(name, None)) for name, option in SEARCH_OPTIONS.items()}
+        kernels = self.search["kernel"]
+        # One kernel stands for all when the columns are encoded, and those of chi-squared allow no centring.
+        super().__init__(
+            data, **options, kernel=next((k for k in kernels if str(k) in NON_NEGATIVE), kernels[0])
+        )
+        if self.settings["loss"] != "squared":
+            raise InputError(
+                f"Only the squared loss can be tuned, not {self.settings['loss']}: its folds share their sweeps. "
+                "Tune without --loss, and give the kernel and gamma that it finds to fit."
+            )
+        self.findings: dict[str, Any] = {}
+        self.scoring = self.search["scoring"] or "r2"
+
+    def plan(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(
+            "A search has no single plan. Plan a Job with one of its kernels and its least alpha."
+        )
+
+    def _estimator(self, target: Target | None = None) -> Any:
+        make_estimator(self.settings, target)
+        search, kernels = self.search, list(self.search["kernel"])
+        chosen: dict[str, Any] = {
+            "gamma": None,
+            "kernel": kernels[0] if kernels == ["precomputed"] else kernels,
+        }
+        parameters = shared_parameters(self.settings) | chosen
+        del parameters["alpha"]
+        return KernelRidgeCV(
+            search["alpha"],
+            search["gamma"],
+            self._splitter(),
+            scoring=search["scoring"],
+            alpha_per_target=search["alpha_per_target"],
+            **parameters,
+        )
+
+    def _train(self, estimator: Any, data: TrainingSet) -> Any:
+        if (labels := data.encoding.target.labels) is None:
+            super()._train(estimator, data)
+            self.findings = {name: getattr(estimator, name) for name in ("cv_results_", *FINDINGS)}
+            return estimator
+        if self.search["scoring"] or self.search["alpha_per_target"]:
+            raise InputError(
+                "Classes are tuned for accuracy, so --scoring and --alpha-per-target do not apply."
+            )
+        train, self.scoring = data.train, "accuracy"
+        codes = train.y.read()[:, 0].astype(np.intp)
+        weights = None if train.weights is None else train.weights.read()[:, 0]
+        weights = weigh_classes(self.settings["class_weight"], np.arange(len(labels)), codes, weights)
+        estimator.set_params(scoring=make_scorer(_accuracy))
+        if len(codes) > PRUNED_ROWS:  # Further digits change hardly any row's class.
+            estimator.set_params(tol=max(estimator.tol, LOOSE_TOL))
+        self.findings = estimator.search(train.X, SignRows(codes, len(labels)), weights)
+        classifier = make_estimator(self.settings, data.encoding.target).set_params(
+            **self.findings["best_params_"], client=estimator.client, progress=estimator.progress
+        )
+        return super()._train(classifier, data)
+
+    def _splitter(self) -> Any:
+        cv, split = self.search["cv"], self.search["split"]
+        if isinstance(cv, float):
+            if split != "shuffled":
+                raise InputError(f"--split {split} takes a number of folds for --cv, not a fraction.")
+            return cv
+        if split == "shuffled":
+            return KFold(cv, shuffle=True, random_state=self.settings["random_state"])
+        return TimeSeriesSplit(cv) if split == "time" else cv
+
+
+def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None) -> float:
+    return float(np.average(codes_of(signs) == codes_of(scores), weights=sample_weight))

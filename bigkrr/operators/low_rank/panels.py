@@ -1,0 +1,185 @@
+"""What a worker does with its row blocks of the factor F.
+
+F grows by panels of columns. A panel of one row block follows from that block's rows, its earlier panels and a
+small `Step`, so any worker can make it again.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.sizeof import sizeof
+
+from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
+from bigkrr.errors import BudgetError
+from bigkrr.kernels.engine import Engine
+from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.runtime.places import Place
+from bigkrr.runtime.site import Site
+from bigkrr.storage.chunks import ChunkStore
+
+FORMAT = {"format": "factor panel", "version": 1}
+PRODUCT_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Step:
+    """The next panel is (k(X, pivots) − F @ coupling) @ inverse, in the type of `inverse`."""
+
+    pivots: Block  # Rows of X.
+    coupling: Matrix  # (rank so far, width)
+    inverse: Matrix  # (width, width)
+
+    def __sizeof__(self) -> int:
+        return int(sizeof(self.pivots)) + self.coupling.nbytes + self.inverse.nbytes
+
+
+@dataclass(frozen=True)
+class PanelKind:
+    name: str  # Follows from its step and all the earlier ones.
+    width: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Panels:
+    """How to get any panel, on any worker. The float64 panels come first."""
+
+    name: str  # Of the supply of steps.
+    rows: str
+    tiling: Tiling
+    engine: Engine
+    place: Place
+    kinds: tuple[PanelKind, ...] = ()
+
+    @property
+    def rank(self) -> int:
+        return sum(kind.width for kind in self.kinds)
+
+    @property
+    def notes(self) -> str:
+        return self.place.name
+
+    def of(self, site: Site, block: int) -> list[Matrix]:
+        site.check()
+        panels: list[Matrix] = []
+        for kind in self.kinds:
+            panel = site.notes(self.notes).get((block, kind.name))
+            panels.append(
+                panel if isinstance(panel, np.ndarray) else self._recover(site, block, panels, panel)
+            )
+        return panels
+
+    def _recover(self, site: Site, block: int, earlier: list[Matrix], store: ChunkStore | None) -> Matrix:
+        """Read or compute the next panel. `store` is where this site left it, if it has met it."""
+        kind, span, is_new = self.kinds[len(earlier)], self.tiling.span(block), store is None
+        if is_new and self.place.is_kept:
+            store = self._store(site, kind)
+        panel = None if store is None else store.read(block, 0, verify=is_new or not store.folder.is_local)
+        is_stored = panel is not None
+        panel = self._compute(site, block, earlier) if panel is None else panel[: span.stop - span.start]
+        key = block, kind.name
+        is_held = is_new and site.keep(self.notes, key, panel.copy() if is_stored else panel, panel.nbytes)
+        if is_held and store is None:
+            return panel
+        store = store or self._store(site, kind)
+        if is_new and not site.reserve_disk(self.notes, store.chunk_bytes):
+            if is_held:
+                return panel
+            raise BudgetError(
+                "The preconditioner fits neither in a worker's memory nor on its disk. "
+                "Lower rank, raise memory_limit or disk_limit, or add workers."
+            )
+        if not is_stored:
+            store.write(block, 0, panel)
+        site.notes(self.notes).setdefault(key, store)
+        return panel
+
+    def _compute(self, site: Site, block: int, earlier: list[Matrix]) -> Matrix:
+        step: Step = site.fetch(self.name, len(earlier))
+        engine = replace(self.engine, dtype=self.kinds[0].dtype)
+        remainder, start = engine.tile(site.fetch(self.rows, block), step.pivots), 0
+        for panel in earlier:
+            # What the float64 panels leave is small, and float32 keeps enough of its digits.
+            remainder = remainder.astype(panel.dtype, copy=False)
+            remainder -= panel @ step.coupling[start : start + panel.shape[1]].astype(panel.dtype, copy=False)
+            start += panel.shape[1]
+        return remainder.astype(step.inverse.dtype, copy=False) @ step.inverse
+
+    def _store(self, site: Site, kind: PanelKind) -> Any:
+        notes = site.notes(self.notes)
+        if kind.name not in notes:
+            shape, chunk = (self.tiling.n_rows, kind.width), (self.tiling.size, kind.width)
+            store = ChunkStore(self.place.at(site) / kind.name, shape, chunk, kind.dtype, FORMAT)
+            store.create()
+            notes[kind.name] = store
+        return notes[kind.name]
+
+
+def diagonal(site: Site, panels: Panels, blocks: list[int]) -> dict[int, Vector]:
+    """k(x, x) for each row."""
+    return {block: panels.engine.kernel.diagonal(site.fetch(panels.rows, block)) for block in blocks}
+
+
+def newest_squares(site: Site, panels: Panels, blocks: list[int]) -> dict[int, Vector]:
+    """What the newest panel takes from the diagonal. Asking is what makes it."""
+    newest = ((block, panels.of(site, block)[-1]) for block in blocks)
+    return {block: np.einsum("ij,ij->i", panel, panel) for block, panel in newest}
+
+
+def take_rows(site: Site, panels: Panels, blocks: list[int], indices: Indices) -> dict[int, Matrix]:
+    """Rows of F, by block."""
+    owners, offsets = np.divmod(indices, panels.tiling.size)
+    wanted = ((block, offsets[owners == block]) for block in blocks)
+    return {
+        block: np.hstack([panel[rows] for panel in panels.of(site, block)])
+        for block, rows in wanted
+        if len(rows)
+    }
+
+
+def project(site: Site, panels: Panels, blocks: list[int], V: Matrix) -> Matrix:
+    """These blocks' part of FᵀV, given their rows of V."""
+    total = np.zeros((V.shape[1], panels.rank))
+    for block, span in zip(blocks, spans(len(V), panels.tiling.size), strict=True):
+        total += np.hstack(
+            [V[span].T.astype(panel.dtype, copy=False) @ panel for panel in panels.of(site, block)]
+        )
+    return total.T
+
+
+def expand(site: Site, panels: Panels, blocks: list[int], C: Matrix) -> dict[int, Matrix]:
+    """F @ C, by block."""
+    ends = np.cumsum([kind.width for kind in panels.kinds])
+    parts = [part.astype(kind.dtype) for part, kind in zip(np.split(C, ends[:-1]), panels.kinds, strict=True)]
+    return {block: sum(map(np.matmul, panels.of(site, block), parts), np.zeros((1, 1))) for block in blocks}
+
+
+def weighted_products(site: Site, panels: Panels, blocks: list[int], weights: Vector) -> Matrix:
+    """These blocks' part of FᵀWF, given their weights. Rows without weight cost nothing."""
+    n_precise = sum(kind.dtype == "float64" for kind in panels.kinds)
+    split = sum(kind.width for kind in panels.kinds[:n_precise])
+    total = np.zeros((panels.rank, panels.rank))
+    for block, span in zip(blocks, spans(len(weights), panels.tiling.size), strict=True):
+        parts, roots = panels.of(site, block), np.sqrt(weights[span])
+        used = np.flatnonzero(roots)
+        for few in spans(len(used), max(PRODUCT_ROWS, panels.rank)):
+            rows = few if len(used) == len(roots) else used[few]
+            precise, rough = (
+                _scaled_rows(group, rows, roots) for group in (parts[:n_precise], parts[n_precise:])
+            )
+            total[:split, :split] += precise.T @ precise
+            total[:split, split:] += precise.T @ rough if split else 0
+            total[split:, split:] += rough.T @ rough
+    total[split:, :split] = total[:split, split:].T
+    return total
+
+
+def _scaled_rows(panels: list[Matrix], rows: slice | Indices, roots: Vector) -> Matrix:
+    roots = roots[rows]
+    if not panels:
+        return np.empty((len(roots), 0))
+    joined = np.hstack([panel[rows] for panel in panels])
+    if (roots != 1).any():
+        joined *= roots.astype(joined.dtype)[:, None]
+    return joined

@@ -1,0 +1,1 @@
+"""K in tiles that the workers compute or keep."""

@@ -1,0 +1,147 @@
+"""What a worker does with its tiles."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix
+from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.operands import Operands
+from bigkrr.operators.tiles.tiling import Stretch, Tiling
+from bigkrr.runtime.places import Place
+from bigkrr.runtime.site import Site
+from bigkrr.storage.chunks import ChunkStore
+
+FORMAT = {"format": "Gram store", "version": 1}
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How to get any tile, on any worker."""
+
+    rows: str  # The supply of row blocks.
+    tiling: Tiling
+    engine: Engine
+    place: Place
+    n_stored: int = 0
+    verify: bool = False  # Check every stored tile's checksum, not only those that are new to the worker.
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The numbers of the stored tiles that tasks wrote in this run, and that they found."""
+
+    written: frozenset[int] = frozenset()
+    found: frozenset[int] = frozenset()
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.written | other.written, self.found | other.found)
+
+
+@dataclass(frozen=True)
+class PartialProduct:
+    sums: dict[int, Matrix]  # By segment.
+    tally: Tally
+    seconds: dict[str, float] = field(default_factory=dict)  # By worker.
+
+    def __add__(self, other: "PartialProduct") -> "PartialProduct":
+        shared = {
+            segment: self.sums[segment] + other.sums[segment] for segment in self.sums.keys() & other.sums
+        }
+        slowest = {name: max(seconds, self.seconds.get(name, 0)) for name, seconds in other.seconds.items()}
+        return PartialProduct(
+            self.sums | other.sums | shared, self.tally + other.tally, self.seconds | slowest
+        )
+
+    def __sizeof__(self) -> int:
+        return sum(part.nbytes for part in self.sums.values())
+
+
+def multiply(
+    site: Site, tiles: Tiles, stretch: Stretch, worker: str, segment_blocks: int, segments: dict[int, Matrix]
+) -> PartialProduct:
+    """This stretch's part of K @ V. V comes in segments of `segment_blocks` row blocks."""
+    began = time.perf_counter()
+    sums = {segment: np.zeros(part.shape) for segment, part in segments.items()}
+    reader = _Reader(site, tiles)
+
+    def parts(block: int) -> tuple[Matrix, Matrix]:
+        segment, offset = divmod(block, segment_blocks)
+        span = slice(offset * tiles.tiling.size, (offset + 1) * tiles.tiling.size)
+        return segments[segment][span], sums[segment][span]
+
+    for row, column in tiles.tiling.tiles(stretch):
+        site.check()
+        (left, row_sums), (right, column_sums) = parts(row), parts(column)
+        operands = (
+            Operands(right, row_sums) if row == column else Operands(right, row_sums, left, column_sums)
+        )
+        stored = reader.stored(row, column)
+        if stored is None:
+            tiles.engine.multiply(*reader.row_blocks(row, column), operands)
+        else:
+            tiles.engine.multiply_stored(stored, operands)
+        del stored  # Unmaps it: mapped pages count towards the worker's memory.
+    return PartialProduct(sums, reader.tally(), {worker: time.perf_counter() - began})
+
+
+def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[list[Matrix], Tally]:
+    """The tiles themselves."""
+    reader, found = _Reader(site, tiles), []
+    for row, column in wanted:
+        site.check()
+        stored = reader.stored(row, column)
+        if stored is None:
+            found.append(tiles.engine.tile(*reader.row_blocks(row, column)))
+        else:
+            rows, columns = tiles.tiling.span(row), tiles.tiling.span(column)
+            found.append(stored[: rows.stop - rows.start, : columns.stop - columns.start].copy())
+    return found, reader.tally()
+
+
+class _Reader:
+    """One task's way to tiles. The store is a cache: whatever is wrong with a tile, it is computed again."""
+
+    def __init__(self, site: Site, tiles: Tiles) -> None:
+        self._site, self._tiles = site, tiles
+        self._notes = site.notes(tiles.place.name)  # The store, and for each tile met whether we wrote it.
+        self._met: set[int] = set()
+        self._recent: dict[int, Block] = {}
+
+    def row_blocks(self, row: int, column: int) -> tuple[Block, Block]:
+        self._recent = {block: rows for block, rows in self._recent.items() if block in (row, column)}
+        for block in {row, column} - self._recent.keys():
+            self._recent[block] = self._site.fetch(self._tiles.rows, block)
+        return self._recent[row], self._recent[column]
+
+    def stored(self, row: int, column: int) -> Matrix | None:
+        """The padded tile, written first if need be; `None` if it is not one that is stored."""
+        tiles = self._tiles
+        if not tiles.tiling.is_among(tiles.n_stored, row, column):
+            return None
+        store, number = self._store(), tiles.tiling.number(row, column)
+        is_new = number not in self._notes
+        if is_new and not self._site.reserve_disk(tiles.place.name, store.chunk_bytes):
+            return None
+        tile = store.read(row, column, verify=is_new or tiles.verify or not store.folder.is_local)
+        if tile is None:
+            tile = store.write(row, column, tiles.engine.tile(*self.row_blocks(row, column)))
+            self._notes[number] = True
+        self._notes.setdefault(number, False)
+        self._met.add(number)
+        return tile
+
+    def tally(self) -> Tally:
+        written = frozenset(number for number in self._met if self._notes[number])
+        return Tally(written, frozenset(self._met) - written)
+
+    def _store(self) -> Any:
+        if "store" not in self._notes:
+            tiles = self._tiles
+            n, size = tiles.tiling.n_rows, tiles.tiling.size
+            store = ChunkStore(tiles.place.at(self._site), (n, n), (size, size), tiles.engine.dtype, FORMAT)
+            store.create()
+            self._notes["store"] = store
+        return self._notes["store"]

@@ -1,0 +1,206 @@
+"""How long an iterative solve takes, as a function of the preconditioner's rank."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON, ROUGH_SHARE
+from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.refinement import ROUGH_GAIN
+
+Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
+
+DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
+ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
+BLAS_EFFICIENCY = 0.75
+SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
+MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
+FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
+FIRST_PANEL = 128
+WIDEST_PANEL = 512
+INDEFINITE_ITERATIONS = 150
+
+
+def panel_width(rank: int) -> int:
+    """Wide panels cost hardly more iterations than single pivots do, and each is only two rounds."""
+    return min(max(FIRST_PANEL, rank // 2 // 64 * 64), WIDEST_PANEL)
+
+
+def rough_error(problem: Problem, spectrum: Spectrum) -> float:
+    """About the norm of K's float32 rounding errors, as a share of alpha."""
+    entry = max(spectrum.off_diagonal, spectrum.variances[0] / math.sqrt(problem.n_samples))
+    return 2 * ROUGH_EPSILON * problem.mean_weight * entry * math.sqrt(problem.n_samples) / problem.alpha
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds, for one choice of precision and of the share of tiles that is stored."""
+
+    problem: Problem
+    resources: Resources
+    rates: Rates
+    spectrum: Spectrum
+    tol: float
+    dtype: str
+    stored_share: float = 0.0
+    factor_memory: int = 0  # What each worker can hold of the factor; the rest is read from disk.
+
+    def total(self, rank: int, trace: Trace | None = None) -> float:
+        """The whole solve, with a factor of this rank."""
+        solving = self.iterations(rank, trace) * self.step(rank) + self.checks
+        return SLACK * (self.build + self.factor(rank) + solving)
+
+    def expected_trace(self, rank: float) -> float:
+        return self.problem.mean_weight * max(self.problem.n_samples - rank, 0) * self.spectrum.variance(rank)
+
+    def best_rank(self, most: int, start: int = 0, trace: Trace | None = None) -> int:
+        ranks = [start]
+        while ranks[-1] < most:
+            ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
+        return min(ranks, key=lambda rank: self.total(rank, trace))
+
+    def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:
+        """Whether some larger rank saves more than it costs, if the trace goes on falling as it just did."""
+        rank, trace = traces[-1]
+        if len(traces) < 3:
+            return rank == 0 or self.best_rank(most, rank) > rank
+        earlier_rank, earlier_trace = traces[-2]
+        slope = math.log(max(trace, 1e-300) / max(earlier_trace, 1e-300)) / math.log(rank / earlier_rank)
+        return self.best_rank(most, rank, lambda later: trace * (later / rank) ** slope) > rank
+
+    def iterations(self, rank: int, trace: Trace | None = None) -> float:
+        """CG's bound. The largest eigenvalue that is left is about twice what one more pivot would remove."""
+        if not self.problem.positive_definite:
+            return INDEFINITE_ITERATIONS
+        trace, further = trace or self.expected_trace, 1 + rank / 8
+        largest = 2 * max(trace(rank) - trace(rank + further), 0) / further
+        root = math.sqrt(1 + largest / self.problem.alpha) + 1e-9
+        steps = math.log(1 / self.tol) / math.log1p(2 / (root - 1))
+        return min(0.5 + steps, 2.0 * self.problem.n_samples)
+
+    def bottleneck(self, rank: int) -> str:
+        iterations = self.iterations(rank)
+        is_disk_bound = self.is_past_cache and self.stored_share * self.stored_sweep > self.sweep / 2
+        shares = {
+            "the disk" if is_disk_bound else "arithmetic": iterations * self.sweep + self.checks + self.build,
+            "the preconditioner": self.factor(rank) + iterations * self.precondition(rank),
+            "traffic through the driver": iterations * self.traffic,
+        }
+        return max(shares, key=shares.__getitem__)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 8
+
+    def step(self, rank: int) -> float:
+        return self.sweep + self.precondition(rank) + self.traffic
+
+    @property
+    def sweep(self) -> float:
+        return self.stored_share * self.stored_sweep + (1 - self.stored_share) * self.computed_sweep(
+            self.dtype
+        )
+
+    def computed_sweep(self, dtype: str) -> float:
+        further_columns = 4 * (self._columns - 1) / self.rates.flops[dtype]
+        return self._each_entry(self.rates.entry_seconds[dtype] + further_columns) + self._rereading
+
+    @property
+    def stored_sweep(self) -> float:
+        itemsize = self.itemsize
+        seconds = self._each_entry(
+            MAPPING_COST * itemsize / self.rates.read_bytes + 4 * self._columns / self.rates.flops[self.dtype]
+        )
+        return max(
+            seconds, self._entries * itemsize / self.resources.workers / DISK_BYTES * self.is_past_cache
+        )
+
+    @property
+    def is_past_cache(self) -> bool:
+        size = self.stored_share * self._entries * self.itemsize
+        return size > 0.8 * self.resources.page_cache * self.resources.workers
+
+    @property
+    def build(self) -> float:
+        itemsize = self.itemsize
+        entry = self._fill(self.dtype) + itemsize * (1 / self.rates.write_bytes + 3 / self.rates.read_bytes)
+        return self.stored_share * (self._each_entry(entry) + self._rereading)
+
+    @property
+    def checks(self) -> float:
+        """The float64 sweeps that recompute the residual."""
+        if self.dtype == "float64":
+            return self.sweep * (1 + self.stored_share)
+        gain = min(max(ROUGH_GAIN, rough_error(self.problem, self.spectrum)), 0.5)
+        return max(math.ceil(math.log(4 * self.tol) / math.log(gain)), 1) * self.computed_sweep("float64")
+
+    def factor(self, rank: int) -> float:
+        n, dtype = self.problem.n_samples, self.factor_dtype(rank)
+        flops = (2 * rank + 2 * panel_width(rank)) / (BLAS_EFFICIENCY * self.rates.flops[dtype])
+        entry = self._fill(dtype) + 32 / self.rates.read_bytes + flops
+        on_driver = self.problem.n_systems * rank**3 / 3 / (BLAS_EFFICIENCY * self.rates.flops["float64"])
+        n_panels = math.ceil(rank / panel_width(rank // 2))
+        rounds = n_panels * (
+            3 * self.rates.round_seconds + self._reading + self._spilled(rank) / DISK_BYTES / 2
+        )
+        return n * rank * entry / self.resources.threads + on_driver + rounds
+
+    def precondition(self, rank: int) -> float:
+        dtype = self.factor_dtype(rank)
+        entry = (
+            4 if dtype == "float32" else 8
+        ) / self.rates.read_bytes + 2 * self._columns / self.rates.flops[dtype]
+        on_driver = 8 * rank**2 * self.problem.n_systems / self.rates.read_bytes
+        past_cache = max(self._spilled(rank) - self.resources.page_cache, 0) / DISK_BYTES
+        return 2 * (self.problem.n_samples * rank * entry / self.resources.threads + past_cache) + on_driver
+
+    def factor_dtype(self, rank: int) -> str:
+        """The type of most of its panels."""
+        is_rough = ROUGH_EPSILON * self.expected_trace(rank // 4) < ROUGH_SHARE * self.problem.alpha
+        return "float32" if is_rough and self.problem.is_builtin else "float64"
+
+    def factor_bytes(self, rank: int) -> int:
+        precise = rank if self.factor_dtype(rank) == "float64" else min(rank, FIRST_PANEL)
+        return 4 * self.problem.n_samples * (rank + precise) if self.problem.positive_definite else 0
+
+    @property
+    def traffic(self) -> float:
+        """One step's three rounds, with four vectors that pass the driver and two that pass between workers."""
+        vector = 8 * self.problem.n_samples * self._columns
+        passes = 6 / self.resources.bandwidth if self.resources.is_cluster else 0
+        return 3 * self.rates.round_seconds + vector * (passes + 60 / self.rates.read_bytes)
+
+    @property
+    def _columns(self) -> float:
+        """Columns with larger penalties drop out early."""
+        return max(self.problem.n_columns / (3 if self.problem.n_systems > 3 else 1), 1)
+
+    @property
+    def _entries(self) -> float:
+        return self.problem.n_samples**2 / 2
+
+    def _fill(self, dtype: str) -> float:
+        """One entry of a tile that is written out. A sparse or linear product is far quicker than its tile."""
+        rates = self.rates
+        return max(rates.fill_seconds / (3 if dtype == "float32" else 1.5), rates.entry_seconds[dtype])
+
+    def _each_entry(self, seconds: float) -> float:
+        return self._entries * seconds / self.resources.threads
+
+    @property
+    def _reading(self) -> float:
+        """One pass over rows that are not in memory."""
+        problem = self.problem
+        return (
+            0
+            if problem.rows_in_memory
+            else problem.n_samples * problem.row_bytes / DISK_BYTES / self.resources.workers
+        )
+
+    @property
+    def _rereading(self) -> float:
+        return self._reading * (1 + self.problem.n_samples / 4096)
+
+    def _spilled(self, rank: int) -> float:
+        return max(self.factor_bytes(rank) / self.resources.workers - self.factor_memory, 0)

@@ -1,0 +1,106 @@
+"""Whether the dual system is solved directly, and what that takes."""
+
+from bigkrr.errors import InputError
+from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.planning.costs import BLAS_EFFICIENCY, FIXED_SECONDS
+from bigkrr.planning.problem import Plan, Problem, Rates
+from bigkrr.planning.room import USABLE, refusal, tiles_that_fit
+from bigkrr.planning.settings import Settings
+from bigkrr.runtime.calls import Resources
+
+SMALL_ROWS = 2_000  # Up to here a direct solve ends before the compiled loops would have loaded.
+DIRECT_ROWS = 12_000  # The most for which one is chosen unasked.
+
+
+def plan_if_direct(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates | None = None
+) -> Plan | None:
+    """The plan, if sizes and settings alone call for a direct solve. Rates affect only the expected time."""
+    rates = rates or Rates()
+    if problem.alpha == 0 and settings.solver in ("cg", "minres"):
+        raise InputError(
+            f'solver="{settings.solver}" needs a positive alpha: without one the system may be singular. '
+            'Raise alpha, or use solver="direct".'
+        )
+    if settings.solver == "direct":
+        return plan_direct(problem, resources, rates, settings, "A direct solve was asked for.")
+    if problem.alpha == 0:
+        return plan_direct(problem, resources, rates, settings, "With alpha = 0 only a direct solve is safe.")
+    if may_be_direct(problem, resources, settings) and problem.n_samples <= SMALL_ROWS:
+        return plan_direct(problem, resources, rates, settings, "So few rows are quickest to solve directly.")
+    return None
+
+
+def may_be_direct(problem: Problem, resources: Resources, settings: Settings) -> bool:
+    fits = _direct_memory(problem, resources, settings) <= USABLE * resources.driver_memory
+    is_iterative = settings.solver != "auto" or settings.rank is not None or settings.precision == "mixed"
+    # Whoever asks for stored tiles expects the solver that uses them, unless the problem is tiny.
+    most = SMALL_ROWS if settings.gram == "zarr" or problem.is_kept else DIRECT_ROWS
+    return fits and not is_iterative and problem.n_samples <= most
+
+
+def _direct_tiling(problem: Problem, resources: Resources, settings: Settings) -> Tiling:
+    n = problem.n_samples
+    size = settings.tile_size or (problem.kept_layout or (None,))[0]
+    if size is None:
+        size = n if n <= 1024 else -(-n // -(-n // 512))
+        if not problem.may_read_by_columns:
+            size = min(
+                size, max(resources.memory // (24 * resources.threads_per_worker * problem.row_bytes), 1)
+            )
+    return Tiling(n, min(size, n))
+
+
+def _direct_memory(problem: Problem, resources: Resources, settings: Settings) -> int:
+    n, size = problem.n_samples, _direct_tiling(problem, resources, settings).size
+    matrices = 4 if problem.alpha == 0 or problem.n_systems > 1 else 2
+    rows = size * (min(problem.row_bytes, 16_384) if problem.may_read_by_columns else problem.row_bytes)
+    return 8 * n * (matrices * n + 8 * problem.n_columns) + resources.threads_per_worker * (
+        24 * size**2 + 4 * rows
+    )
+
+
+def plan_direct(
+    problem: Problem, resources: Resources, rates: Rates, settings: Settings, reason: str
+) -> Plan:
+    n, memory = problem.n_samples, _direct_memory(problem, resources, settings)
+    if memory > USABLE * resources.driver_memory:
+        advice = ', or use solver="cg" with a positive alpha'
+        raise refusal(f"A direct solve of {n:,} rows", memory, resources.driver_memory, advice)
+    tiling = _direct_tiling(problem, resources, settings)
+    disk = max(resources.disk - problem.disk_taken, 0)
+    stored = tiles_that_fit(tiling, 8, disk * resources.workers, settings) if settings.gram == "zarr" else 0
+    flops = BLAS_EFFICIENCY * rates.flops["float64"] * min(resources.threads_per_worker, 1 + n / 2000)
+    factorising = (
+        min(problem.n_systems, 4 + problem.n_systems / 3) * n**3 / 3 * (1 if problem.positive_definite else 2)
+    )
+    copying = 8 * n**2 * (10 / rates.read_bytes + resources.is_cluster / resources.bandwidth)
+    entries = (
+        n**2
+        / 2
+        * (1 + 1 / tiling.n_blocks)
+        * rates.entry_seconds["float64"]
+        / min(resources.threads, tiling.n_tiles)
+    )
+    seconds = FIXED_SECONDS + entries + copying + (factorising + 6 * n**2 * problem.n_columns) / flops
+    return Plan(
+        "dual",
+        "direct",
+        reason,
+        n,
+        problem.n_features,
+        resources.workers,
+        resources.threads,
+        seconds + 4 * rates.round_seconds,
+        memory,
+        disk=8 * stored * tiling.size**2,
+        gram="zarr" if stored else "recompute",
+        tile_size=tiling.size,
+        tiles=tiling.n_tiles,
+        stored_tiles=stored,
+        compiled=n > 2 * SMALL_ROWS,
+        by_columns=problem.may_read_by_columns,
+        columns_at_once=problem.n_columns,
+        memory_allowance=resources.memory // 4,
+        disk_allowance=disk,
+    )

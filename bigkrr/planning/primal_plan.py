@@ -1,0 +1,92 @@
+"""Whether the primal route applies and pays, and what it takes."""
+
+from dataclasses import replace
+
+from bigkrr.errors import InputError
+from bigkrr.planning.costs import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS
+from bigkrr.planning.problem import Plan, Problem, Rates
+from bigkrr.planning.room import USABLE, refusal
+from bigkrr.planning.settings import Settings
+from bigkrr.runtime.calls import Resources
+
+MAX_WIDTH = 20_000  # Features.
+
+
+def plan_primal(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates | None = None
+) -> Plan | None:
+    """`None` if the dual route is to be taken. Rates affect only the expected time."""
+    reason = _why_primal(problem, resources, settings)
+    return None if reason is None else _plan(problem, resources, rates or Rates(), reason)
+
+
+def _why_primal(problem: Problem, resources: Resources, settings: Settings) -> str | None:
+    n, width = problem.n_samples, problem.width
+    if settings.route == "primal":
+        if width is None:
+            raise InputError(
+                'route="primal" needs the linear kernel, or a polynomial of whole degree with coef0 ≥ 0: '
+                'no other has a finite set of features. Use route="dual".'
+            )
+        if width > MAX_WIDTH:
+            raise InputError(
+                f'The primal route would have {width:,} features; the limit is {MAX_WIDTH:,}. Use route="dual".'
+            )
+        if settings.solver in ("cg", "minres") or settings.gram == "zarr":
+            raise InputError(
+                'route="primal" has no Gram matrix and no iteration. Leave solver and gram at "auto".'
+            )
+        return "The primal route was asked for."
+    wants_dual = settings.route == "dual" or settings.solver in ("cg", "minres") or settings.gram == "zarr"
+    if wants_dual or width is None or width > MAX_WIDTH:
+        return None
+    # Polynomial features cost their square for each row, and a few dozen sweeps cost about 500 n for each.
+    is_fewer = (
+        width < n if problem.is_linear else 2 * width < n and (width**2 < 500 * n or problem.alpha == 0)
+    )
+    if is_fewer and _primal_memory(problem, resources) <= USABLE * min(
+        resources.memory, resources.driver_memory
+    ):
+        return f"{width:,} features give the same model as {n:,} dual coefficients, in one pass."
+    return None
+
+
+def _primal_memory(problem: Problem, resources: Resources) -> int:
+    """Each thread has a block, its features and three square matrices; QR needs the most."""
+    side = (problem.width or 0) + problem.n_columns + 1
+    rows = min(problem.n_samples, max(side, 1024))
+    block = min(problem.n_samples * problem.row_bytes, 8_000_000)
+    return resources.threads_per_worker * (8 * side * (3 * side + 2 * rows) + 3 * block) + 8 * side**2
+
+
+def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> Plan:
+    memory = _primal_memory(problem, resources)
+    if memory > USABLE * resources.memory:
+        raise refusal(
+            f"The primal route with {problem.width:,} features",
+            memory,
+            resources.memory,
+            ', or use route="dual"',
+        )
+    n, side = problem.n_samples, (problem.width or 0) + problem.n_columns
+    flops = BLAS_EFFICIENCY * rates.flops["float64"]
+    arithmetic = (n * side * (side / flops + 24 / rates.read_bytes) + side**3 / 3 / flops) / resources.threads
+    speed = (
+        resources.bandwidth
+        if resources.is_cluster and problem.rows_in_memory
+        else DISK_BYTES * resources.workers
+    )
+    reading = n * problem.row_bytes / speed * (resources.is_cluster or not problem.rows_in_memory)
+    seconds = FIXED_SECONDS + 4 * rates.round_seconds + arithmetic + reading
+    plan = Plan(
+        "primal",
+        "cholesky",
+        reason,
+        n,
+        problem.n_features,
+        resources.workers,
+        resources.threads,
+        seconds,
+        memory,
+    )
+    return replace(plan, limited_by="reading the rows" if reading > arithmetic else "arithmetic")

@@ -1,0 +1,196 @@
+"""The plan for CG or MINRES: tile size, stored or recomputed tiles, precision and rank."""
+
+from dataclasses import dataclass, replace
+
+from bigkrr.errors import BudgetError
+from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.planning.costs import ROUGH_LIMIT, WIDEST_PANEL, Costs, rough_error
+from bigkrr.planning.footprint import RITZ_VECTORS, Footprint
+from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
+from bigkrr.planning.room import USABLE, largest, refusal, tiles_that_fit
+from bigkrr.planning.settings import Settings
+from bigkrr.progress import format_bytes, format_seconds
+from bigkrr.runtime.calls import Resources
+
+MAX_RANK = 8192
+RITZ_RANK = 128
+TILE_GRAIN = 64
+TILES_A_THREAD = 6
+STORING_MARGIN = 0.9  # Storing takes disk, so it has to win clearly.
+PADDING = 1.1  # A stored panel of the last row block is padded to a whole chunk.
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The best rank for one precision, with tiles stored or not."""
+
+    costs: Costs
+    stored: int
+    rank: int
+    max_rank: int
+    factor_disk: float  # On each worker.
+
+    @property
+    def seconds(self) -> float:
+        return self.costs.total(self.rank)
+
+
+def plan_iterative(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+) -> Plan:
+    footprint, most_rank = _share_memory(problem, resources, settings)
+    choices = [
+        _choose(
+            footprint,
+            settings,
+            Costs(problem, resources, rates, spectrum, settings.tol, dtype),
+            most_rank,
+            stores,
+        )
+        for dtype in _dtypes(problem, settings, spectrum)
+        for stores in {"auto": (False, True), "zarr": (True,), "recompute": (False,)}[settings.gram]
+    ]
+    choices.sort(key=lambda choice: choice.seconds / (STORING_MARGIN if choice.stored else 1))
+    if problem.kept_layout is not None and problem.kept_layout.stored:
+        choices.sort(key=lambda choice: not choice.stored)  # The tiles are there already.
+    best, size = choices[0], footprint.tile_size
+    costs, spare = best.costs, footprint.spare(best.max_rank)
+    kept = costs.factor_bytes(best.rank) // resources.workers + footprint.sent_rows
+    # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
+    ritz_room = spare // (16 * RITZ_VECTORS * problem.n_samples) if problem.positive_definite else best.rank
+    return Plan(
+        "dual",
+        footprint.solver,
+        _reason(problem, settings, choices),
+        problem.n_samples,
+        problem.n_features,
+        resources.workers,
+        resources.threads,
+        best.seconds,
+        footprint.working(best.rank) + min(kept, spare),
+        disk=int(best.stored * size**2 * costs.itemsize + best.factor_disk * resources.workers),
+        gram="zarr" if best.stored else "recompute",
+        precision="mixed" if costs.dtype == "float32" else "float64",
+        tile_size=size,
+        tiles=Tiling(problem.n_samples, size).n_tiles,
+        stored_tiles=best.stored,
+        rank=best.rank,
+        max_rank=best.max_rank,
+        iterations=round(costs.iterations(best.rank)),
+        limited_by=costs.bottleneck(best.rank),
+        compiled=problem.is_worth_compiling,
+        by_columns=problem.may_read_by_columns,
+        rank_if_indefinite=min(best.max_rank, ritz_room, settings.rank or RITZ_RANK),
+        columns_at_once=footprint.columns,
+        memory_allowance=spare,
+        disk_allowance=max(resources.disk - problem.disk_taken, 0),
+        costs=costs,
+    )
+
+
+def _share_memory(problem: Problem, resources: Resources, settings: Settings) -> tuple[Footprint, int]:
+    """The tile size and the columns to solve at once, and the largest rank that there is room to build."""
+    n = problem.n_samples
+    solver = "minres" if settings.solver == "minres" or not problem.positive_definite else "cg"
+    footprint = Footprint(problem, resources, solver, 0)
+    footprint = replace(footprint, tile_size=min(settings.tile_size or _tile_size(footprint), n))
+    least_rank = min(settings.rank or 0, n)
+    spare = footprint.spare(least_rank)
+    if spare < 0:
+        needed = max(footprint.working(least_rank), footprint.driver(least_rank))
+        advice = ", or leave rank and tile_size unset" * bool(settings.rank or settings.tile_size)
+        raise refusal(
+            f"Solving for {n:,} rows", needed, min(resources.memory, resources.driver_memory), advice
+        )
+    # Columns may take half of what is spare, and building the factor most of the rest.
+    columns = largest(
+        1, problem.n_columns, lambda count: replace(footprint, columns=count).spare(least_rank) >= spare / 2
+    )
+    footprint = replace(footprint, columns=columns)
+    most_rank = min(n, MAX_RANK if problem.positive_definite else RITZ_RANK)
+    return footprint, largest(0, most_rank, lambda rank: footprint.spare(rank) >= spare / 8)
+
+
+def _tile_size(footprint: Footprint) -> int:
+    """As large as memory allows, with enough tiles to share out evenly, and blocks of about equal size."""
+    problem, resources = footprint.problem, footprint.resources
+    if problem.kept_layout is not None:
+        return problem.kept_layout.tile_size
+    n, threads = problem.n_samples, resources.threads
+    size = 4096 if n >= 500_000 else 2048
+    while size > 256 and Tiling(n, size).n_tiles < TILES_A_THREAD * threads:
+        size //= 2
+    # Wide rows are read again for each tile, so there large tiles matter more than room for the factor.
+    room = USABLE * resources.memory * (0.75 if problem.may_read_by_columns else 0.5)
+    while size > 16 and replace(footprint, tile_size=size).tasks(0) > room:
+        size //= 2
+    n_blocks = -(-n // size)
+    if n_blocks > threads:
+        n_blocks += -n_blocks % threads
+    grain = min(TILE_GRAIN, size)
+    return -(-n // (n_blocks * grain)) * grain
+
+
+def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
+    """The factor has the first claim on the disk, up to half of it if tiles are stored too."""
+    problem, resources = costs.problem, costs.resources
+    tiling, disk = Tiling(problem.n_samples, footprint.tile_size), max(resources.disk - problem.disk_taken, 0)
+    room = disk / 2 if stores and settings.rank is None else disk
+
+    def memory(rank: int) -> int:
+        return max(footprint.spare(rank) - footprint.sent_rows, 0)
+
+    def factor_disk(rank: int) -> float:
+        share = -(-tiling.n_blocks // resources.workers) / tiling.n_blocks  # Blocks are dealt whole.
+        size = PADDING * share * costs.factor_bytes(rank)
+        if size <= memory(rank):
+            return min(size, room) if problem.is_kept else 0
+        return size if problem.is_kept else size - memory(rank)
+
+    def with_tiles(disk_left: float, rank: int) -> tuple[Costs, int]:
+        stored = tiles_that_fit(tiling, costs.itemsize, disk_left * resources.workers, settings) * stores
+        return replace(costs, stored_share=stored / tiling.n_tiles, factor_memory=memory(rank)), stored
+
+    if settings.rank is not None:
+        rank = most_rank = min(settings.rank, problem.n_samples)
+        if factor_disk(rank) > disk:
+            raise BudgetError(
+                f"A preconditioner of rank {rank:,} takes {format_bytes(costs.factor_bytes(rank))}, which fits "
+                "neither in memory nor on disk. Leave rank unset, or raise memory_limit or disk_limit."
+            )
+    elif problem.positive_definite:
+        most_rank = largest(0, most_rank, lambda rank: factor_disk(rank) <= room)
+        rank = with_tiles(disk, most_rank // 4)[0].best_rank(most_rank)
+        most_rank = min(most_rank, rank + rank // 2 + 2 * WIDEST_PANEL)  # The sample may have misled.
+    else:
+        rank = most_rank
+    return _Choice(*with_tiles(disk - factor_disk(most_rank), most_rank), rank, most_rank, factor_disk(rank))
+
+
+def _dtypes(problem: Problem, settings: Settings, spectrum: Spectrum) -> tuple[str, ...]:
+    if settings.precision != "auto":
+        return ("float32" if settings.precision == "mixed" else "float64",)
+    if problem.kept_layout is not None and problem.kept_layout.stored and settings.gram != "recompute":
+        return (problem.kept_layout.dtype,)
+    if problem.is_kept and settings.gram == "zarr":
+        return ("float64",)  # Tiles that are kept on request are exact, so that they serve any later alpha.
+    is_safe = (
+        problem.is_builtin and problem.positive_definite and rough_error(problem, spectrum) < ROUGH_LIMIT
+    )
+    return ("float64", "float32") if is_safe and problem.is_worth_compiling else ("float64",)
+
+
+def _reason(problem: Problem, settings: Settings, choices: list[_Choice]) -> str:
+    best, dense = choices[0], format_bytes(8 * problem.n_samples**2)
+    sentences = [f"The Gram matrix would take {dense}, and is handled in tiles."]
+    if not problem.positive_definite:
+        sentences.append("The kernel is indefinite, which rules out conjugate gradient.")
+    chosen, rejected = ("Storing", "recomputing") if best.stored else ("Recomputing", "storing")
+    if other := next((choice for choice in choices if bool(choice.stored) != bool(best.stored)), None):
+        times = format_seconds(best.seconds), format_seconds(other.seconds)
+        sentences.append(f"{chosen} them should take {times[0]}, and {rejected} them {times[1]}.")
+    elif settings.gram != "auto":
+        sentences.append(f"{chosen} them was asked for.")
+    if best.costs.dtype == "float32":
+        sentences.append("Sweeps run in float32, and the residual is checked in float64.")
+    return " ".join(sentences)

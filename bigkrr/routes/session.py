@@ -1,0 +1,59 @@
+"""What one fit has open: its cluster or threads, its progress display and its work directory."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from bigkrr.data.dataset import Dataset, make_dataset
+from bigkrr.planning.settings import Settings
+from bigkrr.progress import Progress, track
+from bigkrr.runtime.calls import Resources, Runtime
+from bigkrr.runtime.connect import open_client, open_runtime
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.workdir import open_workdir
+
+
+@dataclass
+class Session:
+    settings: Settings
+    client: Any = field(repr=False)
+    runtime: Runtime
+    seed: int
+    began: float
+
+    @property
+    def progress(self) -> Progress:
+        return self.runtime.progress
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.began
+
+    @cached_property
+    def workdir(self) -> Folder | None:
+        """Created on first use."""
+        location = self.settings.workdir
+        return None if location is None else open_workdir(location, self.settings.storage_options)
+
+    def dataset(self, X: Any, y: Any, weights: Any) -> Dataset:
+        return make_dataset(X, y, weights, self.runtime.budget, self.client, self.progress)
+
+    def resources(self) -> Resources:
+        place = None if self.settings.workdir is None else Folder(self.settings.workdir)
+        return self.runtime.resources(
+            place.nearest_directory if place is not None and place.is_local else None
+        )
+
+
+@contextmanager
+def open_session(settings: Settings) -> Iterator[Session]:
+    began = time.perf_counter()
+    with (
+        track(settings.progress) as progress,
+        open_client(settings.client) as client,
+        open_runtime(client, settings.budget, progress) as runtime,
+    ):
+        yield Session(settings, client, runtime, settings.draw_seed(), began)

@@ -1,0 +1,273 @@
+"""A matrix that is read a few rows at a time, wherever it lives."""
+
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from bigkrr.arrays import Block, Indices, Matrix, Vector, release_freed_memory, spans
+from bigkrr.errors import BigKRRError, InputError, redact
+
+EVERYTHING = slice(None)
+BLOCK_BYTES = 8_000_000
+
+
+class Rows(ABC):
+    """An (n, p) matrix of finite numbers. Blocks come as float32 or float64, dense or CSR, not to be changed."""
+
+    is_sparse = False
+    in_memory = False
+    is_checked = False  # Known to be finite, and out of the caller's reach.
+    chunk_rows = 1  # Reads that start at multiples of this waste nothing.
+    staged_bytes = 0  # Disk that bigkrr took to hold these rows.
+
+    def __init__(self, shape: Sequence[int], dtype: Any, name: str) -> None:
+        if np.dtype(dtype).kind not in "fiub":
+            raise InputError(f"{name} must hold real numbers, but its type is {dtype}.")
+        if len(shape) not in (1, 2):
+            raise InputError(f"{name} must have one or two dimensions, but its shape is {tuple(shape)}.")
+        self.shape = (int(shape[0]), int(shape[1]) if len(shape) == 2 else 1)
+        self.is_vector = len(shape) == 1
+        self.dtype = np.dtype(np.float32 if dtype == np.float32 else np.float64)
+        self.name = name
+
+    @abstractmethod
+    def _read(self, rows: slice, columns: slice) -> Block:
+        """A two-dimensional block, of any numeric type."""
+
+    def stamp(self) -> Hashable | None:
+        """A value that is equal in any process that sees the same storage; `None` if only this one can."""
+        return None
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[1] * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.row_bytes
+
+    def read(self, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> Block:
+        rows = slice(*rows.indices(len(self))[:2])
+        block = self._read(rows, columns).astype(self.dtype, copy=False)
+        if not self.is_checked:
+            _require_finite(block, self.name, rows.start, columns.start or 0)
+        return block
+
+    def spans(self, block_bytes: int = BLOCK_BYTES) -> Iterator[slice]:
+        return spans(len(self), self.block_rows(block_bytes))
+
+    def block_rows(self, block_bytes: int = BLOCK_BYTES) -> int:
+        """Rows in a block of about this size; whole chunks, unless they are far larger."""
+        rows = max(block_bytes // max(self.row_bytes, 1), 1)
+        if self.chunk_rows > 4 * rows:
+            return 4 * rows
+        return max(rows // self.chunk_rows, 1) * self.chunk_rows
+
+    def take(self, indices: Indices) -> Block:
+        """These rows, in this order."""
+        taken = np.empty((len(indices), self.shape[1]), self.dtype)
+        for span in self.spans():
+            inside = (span.start <= indices) & (indices < span.stop)
+            if inside.any():
+                taken[inside] = self.read(span)[indices[inside] - span.start]
+        return taken
+
+    def load(self) -> "Rows":
+        """A copy in memory."""
+        array = self.read().copy() if self.is_sparse else np.empty(self.shape, self.dtype)
+        for span in () if self.is_sparse else self.spans():
+            array[span] = self.read(span)
+        loaded = MemoryRows(array[:, 0] if self.is_vector else array, self.name)
+        loaded.is_checked = True
+        return loaded
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
+        return np.asarray(self.load().read(), dtype)
+
+
+class MemoryRows(Rows):
+    """A NumPy array or a SciPy sparse matrix, not copied."""
+
+    in_memory = True
+
+    def __init__(self, array: Any, name: str = "X") -> None:
+        super().__init__(array.shape, array.dtype, name)
+        self.is_sparse = sparse.issparse(array)
+        if self.is_sparse:
+            array = sparse.csr_array(array)
+            if not array.has_canonical_format:
+                array = array.copy()
+                array.sum_duplicates()
+        self.array = array[:, None] if self.is_vector else array
+
+    @property
+    def row_bytes(self) -> int:
+        if self.is_sparse:
+            return 8 + 16 * self.array.nnz // max(len(self), 1)
+        return super().row_bytes
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self.array[rows] if columns == EVERYTHING else self.array[rows, columns]
+
+    def take(self, indices: Indices) -> Block:
+        taken = self.array[indices].astype(self.dtype, copy=False)
+        if not _is_finite(taken):
+            for span in self.spans():
+                self.read(span)  # Raises, with the place.
+        return taken
+
+
+class MappedRows(Rows):
+    """A `numpy.memmap`, whose pages are given back after each read: they count as the process's memory."""
+
+    def __init__(self, array: Any, name: str = "X") -> None:
+        super().__init__(array.shape, array.dtype, name)
+        self._array = array[:, None] if self.is_vector else array
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        source = self._array[rows, columns]
+        block = np.empty(source.shape, self.dtype)
+        mapping = getattr(self._array, "_mmap", None)
+        # The system maps pages in large runs, so a strided read can make far more resident than it copies.
+        axis = int(abs(source.strides[1]) > abs(source.strides[0]))
+        for span in spans(source.shape[axis], max(4 * BLOCK_BYTES // max(abs(source.strides[axis]), 1), 1)):
+            part = (EVERYTHING, span) if axis else span
+            block[part] = source[part]
+            if mapping is not None and self._array.mode != "c":
+                mapping.madvise(mmap.MADV_DONTNEED)
+        return block
+
+
+class ZarrRows(Rows):
+    """A zarr array."""
+
+    def __init__(self, array: Any, name: str = "X") -> None:
+        super().__init__(array.shape, array.dtype, name)
+        self._array = array
+        self.chunk_rows = array.chunks[0]
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        try:
+            return self._array[rows][:, None] if self.is_vector else self._read_in_parts(rows, columns)
+        except BigKRRError:
+            raise
+        except (ValueError, RuntimeError, OSError) as error:
+            raise InputError(
+                f"{self.name} is damaged or unreadable in rows {rows.start} to {rows.stop}: {redact(str(error))}"
+            ) from None
+
+    def _read_in_parts(self, rows: slice, columns: slice) -> Matrix:
+        """zarr decodes all the chunks of a read at once, on threads whose freed memory the allocator keeps."""
+        height, width = self._array.chunks
+        chunk_bytes = height * width * self._array.dtype.itemsize
+        first, last, _ = columns.indices(self.shape[1])
+        if chunk_bytes * (2 + (last - first - 1) // width) <= 2 * BLOCK_BYTES:
+            return self._array[rows, columns]
+        block = np.empty((rows.stop - rows.start, last - first), self.dtype)
+        for down in _on_grid(rows.start, rows.stop, height):
+            for across in _on_grid(first, last, width * max(BLOCK_BYTES // chunk_bytes, 1)):
+                target = block[down.start - rows.start : down.stop - rows.start]
+                target[:, across.start - first : across.stop - first] = self._array[down, across]
+        release_freed_memory()
+        return block
+
+    def stamp(self) -> Hashable | None:
+        store = self._array.store
+        if hasattr(store, "root"):
+            directory = store.root / self._array.path
+            status = os.stat(directory)
+            return str(directory.absolute()), status.st_ino, status.st_mtime_ns
+        if hasattr(store, "fs") and {"s3", "gs", "gcs", "abfs"} & set(np.atleast_1d(store.fs.protocol)):
+            return self.read(slice(0, 1)).tobytes()
+        return None
+
+
+class StackedRows(Rows):
+    """Several matrices, one below another."""
+
+    def __init__(self, pieces: Sequence[Rows], name: str = "X") -> None:
+        first = pieces[0]
+        self._pieces = list(pieces)
+        self._starts = np.cumsum([0, *map(len, pieces)])
+        shape = (self._starts[-1],) if first.is_vector else (self._starts[-1], first.shape[1])
+        super().__init__(shape, np.result_type(*{piece.dtype for piece in pieces}), name)
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        first = min(np.searchsorted(self._starts, rows.start, "right") - 1, len(self._pieces) - 1)
+        last = max(np.searchsorted(self._starts, rows.stop, "left"), first + 1)
+        blocks = [
+            piece._read(slice(max(rows.start - start, 0), min(rows.stop - start, len(piece))), columns)
+            for piece, start in zip(self._pieces[first:last], self._starts[first:last], strict=True)
+        ]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def stamp(self) -> Hashable | None:
+        stamps = tuple(piece.stamp() for piece in self._pieces)
+        return None if None in stamps else stamps
+
+
+class ScaledRows(Rows):
+    """(rows − offset) / scale, column by column. Sparse rows are only scaled, so their offset is `None`."""
+
+    def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
+        super().__init__(rows.shape, np.float64, rows.name)
+        self._rows, self._offset, self._scale = rows, offset, scale
+        self.in_memory = rows.in_memory
+        self.is_sparse, self.chunk_rows, self.staged_bytes = (
+            rows.is_sparse,
+            rows.chunk_rows,
+            rows.staged_bytes,
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return self._rows.row_bytes if self.is_sparse else super().row_bytes
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self._scaled(self._rows.read(rows, columns), columns)
+
+    def take(self, indices: Indices) -> Block:
+        return self._scaled(self._rows.take(indices), EVERYTHING)
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+    def _scaled(self, block: Block, columns: slice) -> Block:
+        block = block.astype(np.float64)
+        if self.is_sparse:
+            block.data /= self._scale[columns][block.indices]
+            return block
+        if self._offset is not None:
+            block -= self._offset[columns]
+        block /= self._scale[columns]
+        return block
+
+
+def _on_grid(start: int, stop: int, step: int) -> Iterator[slice]:
+    """range(start, stop), cut at the multiples of `step`."""
+    for edge in range(start - start % step, stop, step):
+        yield slice(max(edge, start), min(edge + step, stop))
+
+
+def _is_finite(block: Block) -> bool:
+    return bool(np.isfinite(block.data if sparse.issparse(block) else block).all())
+
+
+def _require_finite(block: Block, name: str, first_row: int, first_column: int) -> None:
+    if _is_finite(block):
+        return
+    cells = sparse.coo_array(block)
+    bad = np.flatnonzero(~np.isfinite(cells.data))[0]
+    what = "NaN" if np.isnan(cells.data[bad]) else "infinity"
+    raise InputError(
+        f"{name} contains {what} at row {first_row + cells.row[bad]}, column {first_column + cells.col[bad]} "
+        "(counting from 0). Remove or fill in such values."
+    )

@@ -1,0 +1,35 @@
+"""Preconditioned conjugate gradient, in its flexible form.
+
+Each direction is made conjugate to the last explicitly, and each step is an exact line search. So the method
+tolerates a float32 preconditioner, and a residual that is replaced on the way.
+"""
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.solvers.krylov import NegativeCurvature, Operator
+
+
+class ConjugateGradient:
+    def __init__(self, operator: Operator, shape: tuple[int, ...]) -> None:
+        self._operator = operator
+        self._R, self._P, self._AP = (np.zeros(shape) for _ in range(3))
+
+    def restart(self, R: Matrix, columns: Indices, keep_directions: bool) -> None:
+        self._R[:, columns] = R
+        if not keep_directions:
+            self._P[:, columns] = self._AP[:, columns] = 0
+
+    def step(self, X: Matrix, columns: Indices) -> Vector:
+        R, P, AP = self._R[:, columns], self._P[:, columns], self._AP[:, columns]
+        Z = self._operator.precondition(R, columns)
+        P = Z - ratio(column_dots(Z, AP), column_dots(P, AP)) * P
+        AP = self._operator.apply(P, columns)
+        curvature = column_dots(P, AP)
+        if (curvature < 0).any():
+            raise NegativeCurvature
+        step = ratio(column_dots(P, R), curvature)
+        X[:, columns] += step * P
+        R -= step * AP
+        self._R[:, columns], self._P[:, columns], self._AP[:, columns] = R, P, AP
+        return column_norms(R)

@@ -1,0 +1,205 @@
+"""Newton's method for Σ w ℓ(y, K c + b) + (α / 2) cᵀK c.
+
+The optimum has g = w ℓ′ + α c = 0 and, with an intercept, Σ c = 0. Every step keeps the second condition, and
+‖g / √w‖ measures the first. For the squared loss that is the residual of the ridge system.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from scipy import optimize
+
+from bigkrr.arrays import EPSILON, Matrix, Vector, ratio
+from bigkrr.errors import InputError
+from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
+from bigkrr.solvers.losses import Loss, Softmax
+from bigkrr.solvers.system import FLOOR_FACTOR, Stop
+
+FORCING = 0.1  # The most of the gradient that an inexact step may leave.
+PATIENCE = 5  # Steps in a row that gain nothing, before the solve is given up.
+BISECTIONS = 60
+
+
+class Steps(Protocol):
+    """The work that involves K."""
+
+    def multiply(self, V: Matrix) -> Matrix: ...
+
+    def solve(self, hessian: Hessian, B: Matrix, accuracy: float) -> tuple[Matrix, Matrix]:
+        """E = S P U and K E, where (P SᵀK S P + αI) U = P B up to a residual of norm `accuracy`."""
+
+
+@dataclass(frozen=True)
+class Point:
+    coefficients: Matrix  # (n_samples, n_outputs)
+    products: Matrix  # K c
+    intercept: Vector
+
+    @cached_property
+    def values(self) -> Matrix:
+        return self.products + self.intercept
+
+    def moved(self, direction: "Point", length: float) -> "Point":
+        return Point(
+            self.coefficients + length * direction.coefficients,
+            self.products + length * direction.products,
+            self.intercept + length * direction.intercept,
+        )
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Loss
+    Y: Matrix
+    weights: Matrix  # (n_samples, 1)
+    alpha: float
+    fit_intercept: bool
+
+    def value(self, point: Point) -> float:
+        losses = np.sum(self.weights * self.loss.value(self.Y, point.values))
+        return float(losses + self.alpha / 2 * np.vdot(point.coefficients, point.products))
+
+    def gradient(self, point: Point) -> Matrix:
+        return self.weights * self.loss.gradient(self.Y, point.values) + self.alpha * point.coefficients
+
+    def norm(self, G: Matrix) -> float:
+        return float(np.linalg.norm(ratio(G, np.sqrt(self.weights))))
+
+    def hessian(self, point: Point, damping: float) -> Hessian:
+        curvature = self.loss.curvature(self.Y, point.values)
+        if isinstance(self.loss, Softmax):
+            return SoftmaxHessian(curvature, self.weights)
+        if not (curvature >= 0).all():
+            raise InputError(
+                f"{type(self.loss).__name__}.curvature is negative or NaN: the loss must be convex."
+            )
+        damping = damping if (self.weights * curvature).any() else 1.0
+        if damping:
+            curvature = np.maximum(curvature, damping * self.loss.cautious_curvature(self.Y, point.values))
+        return RowwiseHessian(curvature, self.weights)
+
+    @cached_property
+    def start(self) -> Point:
+        """The best constant function."""
+        zeros = np.zeros(self.Y.shape)
+        if not self.fit_intercept:
+            return Point(zeros, zeros, zeros[0])
+        if isinstance(self.loss, Softmax):
+            totals = (self.weights * (self.Y > 0)).sum(axis=0)
+            logits = np.log(np.maximum(totals / totals.sum(), EPSILON))
+            return Point(zeros, zeros, logits - logits.mean())
+
+        def slope(constant: float) -> float:
+            return float(
+                np.clip(np.sum(self.weights * self.loss.gradient(self.Y, zeros + constant)), -1e300, 1e300)
+            )
+
+        reach = 1.0
+        while not slope(-reach) <= 0 <= slope(reach):
+            reach *= 16
+            if reach > 1e150:
+                raise InputError("No finite intercept minimises this loss on these targets.")
+        constant = self.Y[0, 0]
+        if slope(constant):
+            constant = optimize.brentq(slope, -reach, reach, xtol=1e-300, maxiter=200, disp=False)
+        return Point(zeros, zeros, np.array([constant]))
+
+
+class Newton:
+    """The attributes are the solve's state, which stays valid if it is interrupted."""
+
+    def __init__(self, objective: Objective, steps: Steps) -> None:
+        self._objective, self._steps = objective, steps
+        self.point = objective.start
+        self.n_iter = 0
+        self.floor = 0.0
+        # Where the loss is straight, a plain Newton step overshoots by far.
+        self.damping = float(not objective.loss.curvature(objective.Y, self.point.values).all())
+        self._scale = objective.norm(objective.gradient(self.point))
+
+    @property
+    def residual(self) -> float:
+        """The gradient's norm, relative to that of the best constant function."""
+        return self._relative(self._objective.gradient(self.point))
+
+    def minimise(self, tol: float, last_iteration: int, observe: Callable[[], None]) -> Stop:
+        """On return, `point` has a freshly computed K c."""
+        objective = self._objective
+        least, lowest, idle = self.residual, objective.value(self.point), 0
+        while True:
+            if self.residual <= tol or idle >= PATIENCE or self.n_iter >= last_iteration:
+                self._recompute()
+                if self.residual <= tol:
+                    return "tolerance"
+                if idle >= PATIENCE:
+                    return "precision" if self.residual <= self.floor else "stagnation"
+                if self.n_iter >= last_iteration:
+                    return "max_iter"
+            residual = self.residual
+            forcing = max(min(FORCING, residual**0.5), tol / residual / 4) * 0.03**idle
+            direction = self._direction(forcing)
+            length = self._length(direction, least)
+            self.point = self.point.moved(direction, length)
+            self.n_iter += 1
+            if length > 0.9:
+                self.damping /= 10
+            elif length < 0.3:
+                self.damping = min(max(3 * self.damping, 1e-4), 1)
+            value = objective.value(self.point)
+            has_gained = self.residual < 0.7 * least or value < lowest - 1e-10 * abs(lowest)
+            least, lowest, idle = min(least, self.residual), min(lowest, value), 0 if has_gained else idle + 1
+            observe()
+
+    def _direction(self, forcing: float) -> Point:
+        """Solve H (K d + δ) + α d = −g. Where H is flat, d is known; the rest is a weighted ridge system."""
+        objective, alpha = self._objective, self._objective.alpha
+        G, hessian = objective.gradient(self.point), objective.hessian(self.point, self.damping)
+        curved, flat = hessian.split(G)
+        D, KD = -flat / alpha, np.zeros(G.shape)
+        if D.any():
+            if objective.fit_intercept:
+                D -= hessian.times(hessian.constant_for(D + self.point.coefficients))
+            KD = self._steps.multiply(D)
+        accuracy = forcing * objective.norm(G) / np.sqrt(hessian.curvature.max())
+        E, KE = self._steps.solve(hessian, -curved - hessian.root_transposed(KD), accuracy)
+        D, KD = D + E, KD + KE
+        shift = hessian.constant_for(-G - alpha * D - hessian.times(KD))
+        return Point(D, KD, shift * objective.fit_intercept)
+
+    def _length(self, direction: Point, least: float) -> float:
+        """A line search on slopes, which keep their digits near the optimum, where values do not."""
+        objective = self._objective
+
+        def slope(length: float) -> float:
+            G = objective.gradient(self.point.moved(direction, length))
+            return float(np.vdot(G, direction.values))  # The intercept's term is right because Σ c = 0.
+
+        # The objective is blind to K's null space, and the gradient's norm is not.
+        if self._relative(objective.gradient(self.point.moved(direction, 1))) <= least / 2:
+            return 1.0
+        enough = -0.1 * slope(0)
+        if not enough > 0:
+            return 0.0
+        low, length, high = 0.0, 1.0, 1.0
+        for _ in range(BISECTIONS):
+            found = slope(length)
+            if abs(found) <= enough or (found < 0 and length == 1):
+                return length
+            low, high = (length, high) if found < 0 else (low, length)
+            length = (low + high) / 2
+        return low
+
+    def _recompute(self) -> None:
+        """K c was summed from the steps. How far it has drifted shows what float64 can resolve."""
+        objective, old = self._objective, self.point
+        if old.coefficients.any():
+            self.point = Point(old.coefficients, self._steps.multiply(old.coefficients), old.intercept)
+        noise = 4 * np.abs(self.point.products - old.products) + FLOOR_FACTOR * np.abs(old.values)
+        curvature = objective.loss.curvature(objective.Y, old.values)
+        self.floor = self._relative(objective.weights * curvature * noise) + FLOOR_FACTOR
+
+    def _relative(self, G: Matrix) -> float:
+        return self._objective.norm(G) / (self._scale or 1)

@@ -1,0 +1,109 @@
+"""Drive a Krylov method until the true residual is small.
+
+A recurrence drifts from the truth, and quickly in float32. So the method runs in legs, and each leg ends with a
+residual that is recomputed in float64. A leg that gains nothing ends float32, or else the solve.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, ratio
+from bigkrr.solvers.krylov import Method, NegativeCurvature, Operator
+from bigkrr.solvers.system import Stop
+
+MAX_ITER = 20_000
+MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
+ROUGH_GAIN = 5e-4  # What one float32 leg is asked for.
+WORTHWHILE = 0.5  # A leg must leave at most this share of the residual.
+ROUGH_WORTHWHILE = 0.05
+# Steps without halving the residual, at the least, before a leg is given up. CG has long plateaus.
+PATIENCE = 2000
+ROUGH_PATIENCE = 150
+
+
+@dataclass
+class Iterate:
+    """The solve's state, which stays valid if it is interrupted."""
+
+    X: Matrix
+    n_iter: int = 0
+    residual: float = 1.0  # The worst column's, relative.
+
+
+def refine(
+    operator: Operator,
+    method: Method,
+    B: Matrix,
+    iterate: Iterate,
+    tol: float,
+    last_iteration: int,
+    observe: Callable[[Iterate], None],
+) -> Stop:
+    """Improve `iterate` in place. On return, the operator's last exact product of each column is of that X."""
+    X, scale = iterate.X, column_norms(B)
+    residual = np.zeros(len(scale))
+
+    def verify(columns: Indices) -> Matrix:
+        R = B[:, columns]
+        if X[:, columns].any():
+            R = R - operator.apply_exactly(X[:, columns], columns)
+        residual[columns] = ratio(column_norms(R), scale[columns])
+        iterate.residual = float(residual.max())
+        return R
+
+    def run_leg(columns: Indices, goal: Vector) -> Vector:
+        estimate = residual.copy()
+        best, last_gain, began = residual.copy(), iterate.n_iter, iterate.n_iter
+        while len(columns) and iterate.n_iter < last_iteration:
+            estimate[columns] = method.step(X, columns) / scale[columns]
+            iterate.n_iter += 1
+            iterate.residual = float(estimate.max())
+            observe(iterate)
+            if (has_gained := estimate < best / 2).any():
+                best[has_gained], last_gain = estimate[has_gained], iterate.n_iter
+            if iterate.n_iter - last_gain > max(
+                ROUGH_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
+            ):
+                break
+            columns = columns[estimate[columns] > goal[columns]]
+        return estimate
+
+    active = np.arange(len(scale))
+    R, keep_directions = verify(active), False
+    while True:
+        is_open = residual[active] > tol
+        active, R = active[is_open], R[:, is_open]
+        if not len(active):
+            return "tolerance" if iterate.residual <= tol else "stagnation"
+        if iterate.n_iter >= last_iteration:
+            return "max_iter"
+        before = residual.copy()
+        method.restart(R, active, keep_directions)
+        try:
+            estimate = run_leg(active, _goals(before, tol, operator.is_rough))
+        except NegativeCurvature:
+            if not operator.is_rough:
+                raise
+            estimate, operator.is_rough = np.zeros_like(before), False
+            before[:] = np.inf  # float32 is to blame, so this leg's result is no sign of stagnation.
+        R = verify(active)
+        keep_directions = bool((residual[active] < 2 * estimate[active]).all())
+        if iterate.n_iter >= last_iteration:
+            continue
+        # A leg that began close to tol had little to gain; it has failed only if its recurrence misled it.
+        has_failed = residual > np.maximum(2 * np.minimum(estimate, tol), WORTHWHILE * before)
+        has_failed |= residual >= before
+        if operator.is_rough:
+            is_slow = residual > np.maximum(2 * tol, ROUGH_WORTHWHILE * before)
+            operator.is_rough = not (is_slow | has_failed)[active].any()
+        else:
+            active, R = active[~has_failed[active]], R[:, ~has_failed[active]]
+
+
+def _goals(residual: Vector, tol: float, is_rough: bool) -> Vector:
+    final = np.maximum(MARGIN * tol, 100 * EPSILON * residual)
+    if not is_rough:
+        return final
+    return np.where(ROUGH_GAIN * residual > 4 * final, ROUGH_GAIN * residual, final)

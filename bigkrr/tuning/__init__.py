@@ -1,0 +1,1 @@
+"""Folds, their scores, and the search over kernels and penalties."""

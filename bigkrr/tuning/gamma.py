@@ -1,0 +1,35 @@
+"""A kernel width from the data: one over the median distance between rows."""
+
+import numpy as np
+
+from bigkrr.kernels import metrics
+from bigkrr.kernels.builtin import Abel, Matern
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.kernels.registry import NAMED
+from bigkrr.rows.sources import Rows
+
+SAMPLE_ROWS = 1000
+SAMPLE_BYTES = 32_000_000
+
+
+def median_gamma(X: Rows, kernel: str, seed: int, weights: Rows | None = None) -> float:
+    """The distance is the one that this kernel's gamma multiplies; squared, for a kernel of dot products."""
+    size = min(len(X), SAMPLE_ROWS, max(SAMPLE_BYTES // X.row_bytes, 16))
+    chosen = np.sort(np.random.default_rng(seed).choice(len(X), size, replace=False))
+    sample = X.take(chosen)
+    kind = NAMED[kernel]
+    metric = kind().formula.metric
+    distances = metrics.measure(
+        Formula(Metric.SQUARED if metric == Metric.DOT else metric, Profile.POWER), sample, sample
+    )
+    pairs = None if weights is None else np.outer(*[weights.take(chosen)] * 2)
+    is_used = distances > 0  # Duplicate rows say nothing about scale.
+    if pairs is not None:
+        is_used &= pairs > 0
+    if not is_used.any():
+        return 1.0
+    if pairs is None:
+        median = np.median(distances[is_used])
+    else:
+        median = np.quantile(distances[is_used], 0.5, weights=pairs[is_used], method="inverted_cdf")
+    return float(median ** (-0.5 if kind in (Abel, Matern) else -1))

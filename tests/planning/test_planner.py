@@ -1,0 +1,90 @@
+"""The planner is pure, so its choices are tested at sizes that never run."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bigkrr import BudgetError
+from bigkrr.planning.planner import plan_measured
+from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.planning.settings import Settings
+from bigkrr.runtime.calls import Resources
+
+GB = 10**9
+SPECTRUM = Spectrum((0, 64, 256, 512), (1.0, 0.4, 0.2, 0.12), 0.1)
+
+
+def plan(n, p=8, memory=16 * GB, disk=100 * GB, workers=1, settings=None, **problem):
+    entry = 6e-10 + 4e-11 * p
+    resources = Resources(workers, 2 * workers, memory, disk, 20 * GB, memory, workers > 1)
+    return plan_measured(
+        Problem(n, p, 8 * p, **{"alpha": 0.1, **problem}),
+        resources,
+        Settings(**settings or {}),
+        Rates({"float64": entry, "float32": entry / 2}),
+        SPECTRUM,
+    )
+
+
+def test_routes():
+    assert plan(10**6, 100, width=100, is_linear=True).route == "primal"
+    assert plan(500, 499, width=499, is_linear=True).route == "primal"
+    assert plan(500, 501, width=501, is_linear=True).route == "dual"
+    assert plan(20_000, width=165).route == "primal"
+    assert plan(20_000, 40, width=12_341).route == "dual"
+    assert plan(10**6).route == "dual"
+
+
+def test_solvers():
+    assert plan(500).solver == "direct"
+    assert plan(30_000).solver == "cg"
+    assert plan(30_000, positive_definite=False).solver == "minres"
+    assert plan(9_000, alpha=0).solver == "direct"
+
+
+def test_costly_tiles_are_stored_and_cheap_ones_are_not():
+    assert plan(40_000, 784).gram == "zarr"
+    assert plan(40_000, 784, disk=0).gram == "recompute"
+    assert plan(400_000, 4).gram == "recompute"
+    partly = plan(40_000, 784, disk=GB)
+    assert 0 < partly.stored_tiles < partly.tiles
+
+
+def test_stiff_systems_stay_in_float64():
+    assert plan(30_000).precision == "mixed"
+    assert plan(30_000, alpha=1e-5).precision == "float64"
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"n": 10**8, "memory": GB},
+        {"n": 50_000, "alpha": 0},
+        {"n": 10**6, "memory": GB, "disk": 0, "settings": {"rank": 2000}},
+        {"n": 10**6, "p": 15_000, "width": 15_000, "memory": GB, "settings": {"route": "primal"}},
+        {"n": 10**5, "disk": 0, "settings": {"gram": "zarr"}},
+    ],
+)
+def test_a_refusal_says_what_would_fit(job):
+    with pytest.raises(BudgetError, match=r"(memory|disk)_limit"):
+        plan(**job)
+
+
+@given(
+    n=st.integers(3_000, 2_000_000),
+    p=st.sampled_from([2, 50, 2000]),
+    memory=st.integers(GB // 2, 30 * GB),
+    disk=st.integers(GB // 10, 200 * GB),
+    workers=st.sampled_from([1, 3, 16]),
+    gram=st.sampled_from(["auto", "zarr", "recompute"]),
+    is_kept=st.booleans(),
+)
+def test_a_plan_keeps_to_its_budgets(n, p, memory, disk, workers, gram, is_kept):
+    try:
+        chosen = plan(n, p, memory, disk, workers, {"gram": gram}, is_kept=is_kept)
+    except BudgetError:
+        assert memory < GB or disk < GB
+    else:
+        assert chosen.memory <= memory
+        assert chosen.disk <= disk * workers
+        assert 0 < chosen.seconds < float("inf")
