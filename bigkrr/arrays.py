@@ -1,6 +1,7 @@
 """The array types used throughout, and small helpers for them."""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -19,6 +20,11 @@ def spans(length: int, size: int) -> Iterator[slice]:
     """Cut range(length) into slices of `size`; the last may be shorter."""
     for start in range(0, length, size):
         yield slice(start, min(start + size, length))
+
+
+def is_sparse(block: Any) -> bool:
+    """Without importing SciPy, which takes longer than loading a model does."""
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(block)
 
 
 def column_dots(A: Matrix, B: Matrix) -> Vector:

@@ -10,10 +10,10 @@ from dask.utils import key_split
 from scipy import sparse
 
 from bigkrr.arrays import Block
-from bigkrr.data.dataset import as_rows
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
+from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 

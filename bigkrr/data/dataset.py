@@ -1,16 +1,15 @@
 """X, y and weights from any source, aligned and checked."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
-from bigkrr.rows.sources import EVERYTHING, MappedRows, MemoryRows, Rows, ZarrRows
+from bigkrr.rows.conversion import as_array, as_rows, is_dask, is_lazy
+from bigkrr.rows.sources import EVERYTHING, Rows
 from bigkrr.runtime.budget import Budget
 
 MAX_TARGETS = 10_000
@@ -53,7 +52,7 @@ def make_dataset(X: Any, y: Any, weights: Any, budget: Budget, client: Any, prog
     rows, weights = as_rows(sources["X"]), sources["sample_weight"]
     targets = as_rows(np.broadcast_to(0.0, len(rows)) if y is None else sources["y"], "y")
     if weights is not None and not isinstance(weights, Rows) and not is_lazy(weights):
-        weights = _as_numbers(weights, NAMES[2])
+        weights = as_array(weights, NAMES[2])
         weights = np.full(len(rows), weights) if weights.ndim == 0 else weights
     return Dataset(rows, targets, None if weights is None else as_rows(weights, NAMES[2]))
 
@@ -66,40 +65,6 @@ def stage_sources(sources: dict[str, Any], budget: Budget, client: Any, progress
     from bigkrr.data.collections import stage_collections
 
     return {**sources, **stage_collections(collections, budget, client, progress)}
-
-
-def as_rows(source: Any, name: str = "X") -> Rows:
-    """Anything but a Dask collection, without reading or copying it where that can be avoided."""
-    if isinstance(source, Rows):
-        return source
-    if is_zarr(source):
-        return ZarrRows(source, name)
-    if isinstance(source, np.memmap):
-        return MappedRows(source, name)
-    return MemoryRows(source if sparse.issparse(source) else _as_numbers(source, name), name)
-
-
-def is_dask(source: Any) -> bool:
-    return hasattr(source, "__dask_graph__") and hasattr(source, "to_delayed")
-
-
-def is_zarr(source: Any) -> bool:
-    return "zarr" in sys.modules and isinstance(source, getattr(sys.modules["zarr"], "Array", ()))
-
-
-def is_lazy(source: Any) -> bool:
-    """Whether converting the source to one array could exhaust the memory."""
-    return isinstance(source, Rows | np.memmap) or is_dask(source) or is_zarr(source)
-
-
-def _as_numbers(source: Any, name: str) -> Matrix:
-    if np.ma.is_masked(source):
-        raise InputError(f"{name} contains masked values. Remove or fill in such values.")
-    try:
-        array = np.asarray(source)
-        return array.astype(np.float64) if array.dtype.kind == "O" else array
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold numbers, with none missing: {error}") from None
 
 
 def _require_usable(weights: Rows) -> None:

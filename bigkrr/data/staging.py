@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from bigkrr.arrays import Block
-from bigkrr.errors import BudgetError, InputError
-from bigkrr.progress import format_bytes
-from bigkrr.rows.sources import MemoryRows, Rows, StackedRows, ZarrRows
+from bigkrr.errors import InputError
+from bigkrr.rows.sources import MemoryRows, Rows, StackedRows
+from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.folder import Folder
@@ -37,7 +37,6 @@ class Stage:
         self._name = name
         self._budget = budget
         self._memory = MEMORY_SHARE * budget.free_memory()
-        self._disk = budget.free_disk()
         self._held: dict[int, Block] = {}
         self._stored: dict[int, Rows] = {}
         self._bytes = self._claimed = 0
@@ -52,13 +51,8 @@ class Stage:
             self._bytes += rows.nbytes
             if self._bytes <= self._memory or rows.is_sparse:
                 return
-            self._budget.staged.append(self._bytes - self._claimed)
+            self._budget.claim_disk(self._bytes - self._claimed, self._name)
             self._claimed = self._bytes
-            if sum(self._budget.staged) > self._disk:
-                raise BudgetError(
-                    f"{self._name} fits neither in memory nor in the {format_bytes(self._disk)} of disk that "
-                    "may be used. Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."
-                )
             self._scratch = self._scratch or Scratch()
             waiting, self._held = self._held, {}
         while waiting:

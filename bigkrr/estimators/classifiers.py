@@ -11,7 +11,7 @@ from scipy import special
 from sklearn.base import ClassifierMixin
 
 from bigkrr.arrays import Indices, Matrix, Vector
-from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
 from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_classes
@@ -23,6 +23,7 @@ from bigkrr.routes.other_losses import fit_newton, session_for_steps
 from bigkrr.routes.route import fit_ridge
 from bigkrr.routes.session import Session
 from bigkrr.routes.task import foresee, plan_task
+from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.runtime.budget import Size
 from bigkrr.solvers.losses import Logistic, Softmax
 from bigkrr.storage.folder import Location

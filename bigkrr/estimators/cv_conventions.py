@@ -12,8 +12,9 @@ from sklearn.metrics import get_scorer, get_scorer_names
 from sklearn.model_selection import ShuffleSplit, check_cv
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.dataset import Dataset, is_lazy
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, suggest
+from bigkrr.rows.conversion import is_lazy
 from bigkrr.tuning.folds import SQUARED_SCORES, Fold, Scoring, make_folds, require_weight, runs_of_rows
 from bigkrr.tuning.search import Candidate
 

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.dataset import Dataset, as_rows, is_dask, is_lazy, is_zarr
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
@@ -25,6 +25,7 @@ from bigkrr.planning.projection import Projection
 from bigkrr.planning.settings import Settings
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session, open_session
+from bigkrr.rows.conversion import as_rows, is_dask, is_lazy, is_zarr
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.tuning.gamma import median_gamma

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.data.dataset import as_rows, stage_sources
+from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.columns import TableEncoding, ValueReader
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
@@ -27,6 +27,7 @@ from bigkrr.data.tables.text import TextTable
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
 from bigkrr.progress import Progress
+from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 

@@ -20,7 +20,8 @@ from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
 from bigkrr.model.report import Report
-from bigkrr.rows.sources import MemoryRows, Rows, ZarrRows
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.storage.folder import Folder, sync_tree
 from bigkrr.storage.marks import (
     METADATA,

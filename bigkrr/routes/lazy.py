@@ -9,10 +9,10 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix
 from bigkrr.data.collections import as_numbers, whole_rows
-from bigkrr.data.dataset import as_rows, is_zarr
 from bigkrr.model.function import Model
 from bigkrr.progress import Progress
 from bigkrr.routes.prediction import predict, require_features
+from bigkrr.rows.conversion import as_rows, is_zarr
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import Budget

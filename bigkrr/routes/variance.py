@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, column_norms, ratio, spans
-from bigkrr.data.dataset import Dataset, as_rows
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import ConvergenceError, InputError, PrecisionWarning
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.features import feature_map
@@ -23,6 +23,7 @@ from bigkrr.routes.prediction import require_features
 from bigkrr.routes.route import open_solver
 from bigkrr.routes.session import Session
 from bigkrr.routes.task import plan_task
+from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.least_squares import Triangle
 from bigkrr.solvers.system import RidgeSystem

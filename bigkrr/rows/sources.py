@@ -1,16 +1,14 @@
 """A matrix that is read a few rows at a time, wherever it lives."""
 
 import mmap
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, release_freed_memory, spans
-from bigkrr.errors import BigKRRError, InputError, redact
+from bigkrr.arrays import Block, Indices, Matrix, Vector, is_sparse, spans
+from bigkrr.errors import InputError
 
 EVERYTHING = slice(None)
 BLOCK_BYTES = 8_000_000
@@ -100,9 +98,11 @@ class MemoryRows(Rows):
 
     def __init__(self, array: Any, name: str = "X") -> None:
         super().__init__(array.shape, array.dtype, name)
-        self.is_sparse = sparse.issparse(array)
+        self.is_sparse = is_sparse(array)
         if self.is_sparse:
-            array = sparse.csr_array(array)
+            from scipy.sparse import csr_array
+
+            array = csr_array(array)
             if not array.has_canonical_format:
                 array = array.copy()
                 array.sum_duplicates()
@@ -144,50 +144,6 @@ class MappedRows(Rows):
             if mapping is not None and self._array.mode != "c":
                 mapping.madvise(mmap.MADV_DONTNEED)
         return block
-
-
-class ZarrRows(Rows):
-    """A zarr array."""
-
-    def __init__(self, array: Any, name: str = "X") -> None:
-        super().__init__(array.shape, array.dtype, name)
-        self._array = array
-        self.chunk_rows = array.chunks[0]
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        try:
-            return self._array[rows][:, None] if self.is_vector else self._read_in_parts(rows, columns)
-        except BigKRRError:
-            raise
-        except (ValueError, RuntimeError, OSError) as error:
-            raise InputError(
-                f"{self.name} is damaged or unreadable in rows {rows.start} to {rows.stop}: {redact(str(error))}"
-            ) from None
-
-    def _read_in_parts(self, rows: slice, columns: slice) -> Matrix:
-        """zarr decodes all the chunks of a read at once, on threads whose freed memory the allocator keeps."""
-        height, width = self._array.chunks
-        chunk_bytes = height * width * self._array.dtype.itemsize
-        first, last, _ = columns.indices(self.shape[1])
-        if chunk_bytes * (2 + (last - first - 1) // width) <= 2 * BLOCK_BYTES:
-            return self._array[rows, columns]
-        block = np.empty((rows.stop - rows.start, last - first), self.dtype)
-        for down in _on_grid(rows.start, rows.stop, height):
-            for across in _on_grid(first, last, width * max(BLOCK_BYTES // chunk_bytes, 1)):
-                target = block[down.start - rows.start : down.stop - rows.start]
-                target[:, across.start - first : across.stop - first] = self._array[down, across]
-        release_freed_memory()
-        return block
-
-    def stamp(self) -> Hashable | None:
-        store = self._array.store
-        if hasattr(store, "root"):
-            directory = store.root / self._array.path
-            status = os.stat(directory)
-            return str(directory.absolute()), status.st_ino, status.st_mtime_ns
-        if hasattr(store, "fs") and {"s3", "gs", "gcs", "abfs"} & set(np.atleast_1d(store.fs.protocol)):
-            return self.read(slice(0, 1)).tobytes()
-        return None
 
 
 class StackedRows(Rows):
@@ -251,20 +207,16 @@ class ScaledRows(Rows):
         return block
 
 
-def _on_grid(start: int, stop: int, step: int) -> Iterator[slice]:
-    """range(start, stop), cut at the multiples of `step`."""
-    for edge in range(start - start % step, stop, step):
-        yield slice(max(edge, start), min(edge + step, stop))
-
-
 def _is_finite(block: Block) -> bool:
-    return bool(np.isfinite(block.data if sparse.issparse(block) else block).all())
+    return bool(np.isfinite(block.data if is_sparse(block) else block).all())
 
 
 def _require_finite(block: Block, name: str, first_row: int, first_column: int) -> None:
     if _is_finite(block):
         return
-    cells = sparse.coo_array(block)
+    from scipy.sparse import coo_array
+
+    cells = coo_array(block)
     bad = np.flatnonzero(~np.isfinite(cells.data))[0]
     what = "NaN" if np.isnan(cells.data[bad]) else "infinity"
     raise InputError(

@@ -73,6 +73,16 @@ class Budget:
         )
         return self.memory_limit - INTERPRETER_BYTES
 
+    def claim_disk(self, size: int, what: str) -> None:
+        """Count scratch data that is about to be written against the disk that may be used."""
+        room = self.free_disk() + (sum(self.staged) if self.disk_limit is None else 0)
+        self.staged.append(size)
+        if sum(self.staged) > room:
+            raise BudgetError(
+                f"{what} fits neither in memory nor in the {format_bytes(room)} of disk that may be used. "
+                "Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."
+            )
+
     def free_disk(self, directory: str | None = None) -> int:
         """What this process may write under `directory`, by default the place for scratch data."""
         free = shutil.disk_usage(directory or scratch_parent()).free

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_dots
-from bigkrr.data.dataset import as_rows
 from bigkrr.errors import InputError, PrecisionWarning
 from bigkrr.kernels.features import feature_map
 from bigkrr.model.function import Model
@@ -22,6 +21,7 @@ from bigkrr.operators.tiles.tiled import NOT_FINITE
 from bigkrr.routes.primal import Design, solve_primal
 from bigkrr.routes.route import primal_model
 from bigkrr.routes.task import Task
+from bigkrr.rows.conversion import as_rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site

@@ -15,7 +15,7 @@ from scipy import sparse
 
 from bigkrr import BudgetError, InputError, KernelRidge
 from bigkrr.data import staging
-from bigkrr.rows import sources as rows
+from bigkrr.rows import zarr_rows as rows
 from tests import oracle
 
 X, y, Z = oracle.sample(120)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.dataset import as_rows
 from bigkrr.data.encoding.encoding import Encoding, Target
 from bigkrr.data.encoding.matrices import as_lazy_matrix
 from bigkrr.data.tables.cells import ColumnReader, Kind, quoted
@@ -19,6 +18,7 @@ from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
+from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.dataset import as_rows, is_dask, is_zarr
 from bigkrr.data.encoding.encoding import Encoding, Target
 from bigkrr.errors import InputError
+from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import Rows, ScaledRows
 
 

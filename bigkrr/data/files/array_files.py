@@ -12,7 +12,8 @@ from scipy import sparse
 from bigkrr.data.files.finding import DataFile
 from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
 from bigkrr.progress import format_bytes
-from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows, ZarrRows
+from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows
+from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.folder import Folder
