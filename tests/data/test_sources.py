@@ -15,7 +15,7 @@ from scipy import sparse
 
 from bigkrr import BudgetError, InputError, KernelRidge
 from bigkrr.data import staging
-from bigkrr.rows import zarr_rows as rows
+from bigkrr.rows import sources, zarr_rows
 from tests import oracle
 
 X, y, Z = oracle.sample(120)
@@ -70,7 +70,7 @@ def test_rows_that_do_not_fit_are_staged(kernel, where, tmp_path, monkeypatch):
         model = KernelRidge(kernel=kernel, tile_size=50, client=where).fit(
             da.from_array(X, chunks=(17, 3)), y
         )
-        assert isinstance(model.X_fit_, rows.StackedRows)
+        assert isinstance(model.X_fit_, sources.StackedRows)
         assert_allclose(np.asarray(model.X_fit_), X)
         assert_allclose(model.predict(X), PREDICTIONS[kernel], atol=1e-9)
         with pytest.raises(BudgetError, match="Raise memory_limit or disk_limit"):
@@ -171,6 +171,6 @@ def test_a_lazy_prediction_names_stored_rows(tmp_path, monkeypatch):
 
 
 def test_large_zarr_chunks_are_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(zarr_rows, "BLOCK_BYTES", 100)
     stored = rows.ZarrRows(as_zarr(X, tmp_path))
     assert_allclose(stored.read(slice(5, 101), slice(1, 3)), X[5:101, 1:])
