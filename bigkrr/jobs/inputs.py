@@ -17,13 +17,12 @@ from bigkrr.data.encoding.from_table import learn_table
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling, TrainingSet
-from bigkrr.data.files.array_files import ArraySource, open_arrays
+from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
+from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_frame
-from bigkrr.data.tables.parquet import ParquetTable
 from bigkrr.data.tables.table import ReadOptions, Table
-from bigkrr.data.tables.text import TextTable
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
 from bigkrr.progress import Progress
@@ -60,11 +59,7 @@ class Inputs:
         if (locations := locations_of(data)) is None:
             return ArraySource(name, {None: partial(self._rows, data, name)})
         files = find_files(locations, self.settings["storage_options"])
-        if files[0].kind == "text":
-            return TextTable(files, wanted, options, self.budget)
-        if files[0].kind == "parquet":
-            return ParquetTable(files, options, self.budget)
-        return open_arrays(files, self.budget)
+        return open_files(files, wanted, options, self.budget)
 
     def beside(self, source: ArraySource, given: Any, name: str) -> Rows:
         """The targets or weights that go with an array: a member of its source, a file, or an array."""
