@@ -172,5 +172,5 @@ def test_a_lazy_prediction_names_stored_rows(tmp_path, monkeypatch):
 
 def test_large_zarr_chunks_are_read_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(zarr_rows, "BLOCK_BYTES", 100)
-    stored = rows.ZarrRows(as_zarr(X, tmp_path))
+    stored = zarr_rows.ZarrRows(as_zarr(X, tmp_path))
     assert_allclose(stored.read(slice(5, 101), slice(1, 3)), X[5:101, 1:])
