@@ -10,6 +10,8 @@ from dataclasses import dataclass
 logger = logging.getLogger("bigkrr")
 
 PULSE_SECONDS = 0.5
+LINE_SECONDS = 5
+REPEAT_SECONDS = 60  # After so long, a log may repeat a line, to show that the work goes on.
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Update:
     fraction: float | None = None  # of this phase
     iteration: int | None = None
     residual: float | None = None
-    seconds_left: float | None = None  # in this phase
+    seconds_left: float | None = None  # in this phase, or in all the steps of `Progress.within`
+    note: str | None = None  # such as the best score so far
 
     def __str__(self) -> str:
         parts = [self.phase]
@@ -30,7 +33,9 @@ class Update:
             parts.append(f"{self.fraction:.0%}")
         if self.residual is not None:
             parts.append(f"residual {self.residual:.1e}")
-        if self.seconds_left is not None:
+        if self.note:
+            parts.append(self.note)
+        if self.seconds_left is not None and self.seconds_left >= 1:
             parts.append(f"{format_seconds(self.seconds_left)} left")
         return ", ".join(parts)
 
@@ -46,6 +51,8 @@ class Progress:
         self._latest = Update("starting")
         self._phase_began = self._last_told = time.monotonic()
         self._lock = threading.Lock()
+        self._is_nested = False
+        self._first_step: tuple[float, float] | None = None  # When it began, and at which fraction.
 
     def report(
         self,
@@ -54,21 +61,50 @@ class Progress:
         iteration: int | None = None,
         residual: float | None = None,
     ) -> None:
-        now = time.monotonic()
+        if self._is_nested:
+            logger.debug("%s", Update(phase, fraction, iteration, residual))
+            self.pulse()
+            return
+        now, self._first_step = time.monotonic(), None
         is_new = phase != self._latest.phase
         if is_new:
             self._phase_began = now
         seconds_left = None
         if fraction and not is_new:
             seconds_left = (now - self._phase_began) * max(1 - fraction, 0) / fraction
-        self._latest = Update(phase, fraction, iteration, residual, seconds_left)
-        logger.log(logging.INFO if is_new else logging.DEBUG, "%s", self._latest)
-        self._tell()
+        self._announce(Update(phase, fraction, iteration, residual, seconds_left))
+
+    @contextmanager
+    def within(self, phase: str, fraction: float | None = None, note: str | None = None) -> Iterator[None]:
+        """One step of a larger piece of work, of which `fraction` is done. Reports inside it only pulse.
+
+        Steps with no report between them belong together, whatever their phases, and share one time left.
+        """
+        if self._is_nested:
+            self.report(phase, fraction)
+            yield
+            return
+        now, done = time.monotonic(), fraction or 0.0
+        if self._first_step is None or done <= self._first_step[1]:
+            self._first_step = now, done
+        self._phase_began, first = self._first_step
+        seconds_left = (now - self._phase_began) * max(1 - done, 0) / (done - first) if done > first else None
+        self._announce(Update(phase, fraction, seconds_left=seconds_left, note=note))
+        self._is_nested = True
+        try:
+            yield
+        finally:
+            self._is_nested = False
 
     def pulse(self) -> None:
         """Repeat the latest update during a long step, so that the listener can stop it."""
         if time.monotonic() - self._last_told > PULSE_SECONDS:
             self._tell()
+
+    def _announce(self, update: Update) -> None:
+        logger.log(logging.INFO if update.phase != self._latest.phase else logging.DEBUG, "%s", update)
+        self._latest = update
+        self._tell()
 
     def _tell(self) -> None:
         self._last_told = time.monotonic()
@@ -107,16 +143,15 @@ def display() -> Iterator[Listener]:
         )
 
 
-def _occasionally(listener: Listener, seconds: float = 5) -> Listener:
-    """Pass on the first two updates of each phase, then one every few seconds."""
-    phase, count, last = "", 0, 0.0
+def _occasionally(listener: Listener) -> Listener:
+    """Pass on the first update of each phase, and then one that says something new every few seconds."""
+    shown, last = Update(""), 0.0
 
     def throttled(update: Update) -> None:
-        nonlocal phase, count, last
-        count = count + 1 if update.phase == phase else 1
-        phase = update.phase
-        if count <= 2 or time.monotonic() - last > seconds:
-            last = time.monotonic()
+        nonlocal shown, last
+        pause = REPEAT_SECONDS if str(update) == str(shown) else LINE_SECONDS
+        if update.phase != shown.phase or time.monotonic() - last > pause:
+            shown, last = update, time.monotonic()
             listener(update)
 
     return throttled
