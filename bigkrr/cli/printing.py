@@ -12,6 +12,8 @@ from bigkrr.progress import format_seconds
 
 SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
 
+_warnings: list[str] = []  # Not in click's context, which the threads that warn do not see.
+
 
 def say(text: str, to_stderr: bool = False) -> None:
     """Print a line. Control characters from a user's file must not steer the terminal."""
@@ -20,8 +22,19 @@ def say(text: str, to_stderr: bool = False) -> None:
     )
 
 
+def say_warning(message: str) -> None:
+    """Print a warning, once, and keep it for the command's JSON."""
+    if message not in _warnings:
+        _warnings.append(message)
+        say(f"Warning: {message}", to_stderr=True)
+
+
+def forget_warnings() -> None:
+    _warnings.clear()
+
+
 def say_json(result: Mapping[str, Any]) -> None:
-    click.echo(json.dumps(_plain(result), indent=2))
+    click.echo(json.dumps(_plain({**result, "warnings": _warnings}), indent=2))
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
