@@ -33,7 +33,10 @@ class Dataset:
         if self.weights is not None and not self.weights.is_vector:
             raise InputError(f"sample_weight must have one dimension, but its shape is {self.weights.shape}.")
         if self.Y.shape[1] > MAX_TARGETS:
-            raise InputError(f"y has {self.Y.shape[1]:,} targets, and the limit is {MAX_TARGETS:,}.")
+            raise InputError(
+                f"y has {self.Y.shape[1]:,} targets, and the limit is {MAX_TARGETS:,}. Targets are independent, "
+                f"so fit them in batches, such as y[:, :{MAX_TARGETS}]; with a workdir the batches share stored tiles."
+            )
         if self.weights is not None:
             _require_usable(self.weights)
 
