@@ -8,7 +8,7 @@ from bigkrr.cli.printing import say, say_json
 from bigkrr.errors import redact
 from bigkrr.jobs.options import LOSS_OPTIONS, in_groups
 
-UNUSED = ("holdout", "alpha", "intercept", *LOSS_OPTIONS)
+UNUSED = ("holdout", "split", "alpha", "intercept", *LOSS_OPTIONS)
 FLAGS = [name for name in in_groups("columns", "reading", "rows", "model") if name not in UNUSED]
 
 

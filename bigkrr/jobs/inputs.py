@@ -90,12 +90,19 @@ class Inputs:
         scale = settings["standardize"] and not is_precomputed
         # The chi-squared kernels are defined for non-negative values only.
         scaling = Scaling(scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale)
-        sampling = Sampling(settings["holdout"], settings["max_rows"], settings["random_state"])
-        weight = settings["weight"]
+        weight, groups = settings["weight"], settings["groups"]
+        sampling = Sampling(
+            settings["holdout"],
+            settings["max_rows"],
+            settings["random_state"],
+            settings["split"],
+            groups is not None,
+        )
         roles = Roles(
             **{option: settings[option] for option in ("target", *COLUMN_OPTIONS, "missing")},
             weight=str(weight) if isinstance(weight, str | int) else None,
             labels=labels,
+            groups=str(groups) if isinstance(groups, str | int) else None,
         )
         source = self.open(data, roles.named)
         if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
@@ -108,6 +115,8 @@ class Inputs:
                 f"{source.name} is a table, so its targets and weights must be columns of it, "
                 "named with --target and --weight."
             )
+        if groups is not None and roles.groups is None:
+            raise InputError(f"{source.name} is a table, so --groups must name one of its columns.")
         if needs_target and not roles.target:
             raise InputError(
                 f"Name the column of {source.name} to predict with --target. "
@@ -130,7 +139,17 @@ class Inputs:
             X,
             MemoryRows(np.zeros(len(X)), "y") if y is None else y,
             None if weight is None else self.beside(source, weight, "sample_weight"),
+            self._groups_beside(source),
         )
+
+    def _groups_beside(self, source: ArraySource) -> Rows | None:
+        if (given := self.settings["groups"]) is None:
+            return None
+        if locations_of(given) is None:  # The labels themselves, which need not be numbers.
+            given = np.unique(np.asarray(given), return_inverse=True)[1]
+        if (groups := self.beside(source, given, "groups")).shape[1] != 1:
+            raise InputError(f"--groups takes one value for each row, but has {groups.shape[1]} columns.")
+        return groups
 
     def _rows(self, data: Any, name: str) -> Rows:
         return as_rows(stage_sources({name: data}, self.budget, self.client, self.progress)[name], name)

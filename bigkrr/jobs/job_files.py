@@ -12,7 +12,7 @@ from bigkrr.storage.folder import Location, is_url, local_path
 
 VERSION = 1
 PATHS = ("data", "workdir", "out", "scheduler_file")
-PATHS_OR_NAMES = ("y", "weight")  # These may name a column, or a member of an .npz file or a zarr group.
+PATHS_OR_NAMES = ("y", "weight", "groups")  # These may name a column, or an array in a file or a store.
 KEYS = ("version", "data", *OPTIONS, *(f"no_{name}" for name, one in OPTIONS.items() if one.kind is SWITCH))
 
 

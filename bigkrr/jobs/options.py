@@ -163,6 +163,10 @@ OPTIONS = {option.name: option for option in (
     Option("no_header", "reading", FLAG, "The first row is data: name columns column0, column1, ...", False),
 
     Option("holdout", "rows", FRACTION, "Keep this part of the rows out of the fit, and score on it."),
+    Option("split", "rows", _one_of("shuffled", "ordered", "time"), "Hold out random rows, or else the last. "
+           "Folds are random rows, runs of rows, or rows after all those trained on.", "shuffled"),
+    Option("groups", "rows", _passed_on("COLUMN"), "Rows that agree in this column are held out together. "
+           "It is no feature."),
     Option("max_rows", "rows", _whole(1), "Fit on a random sample of at most so many rows."),
     Option("random_state", "rows", _whole(0), "The seed of every random choice.", 0),
 
@@ -209,8 +213,6 @@ SEARCH_OPTIONS = {option.name: option for option in (
     Option("kernel", "model", _list_of(KERNEL, "kernels"), "The kernels to try, with commas.",
            ("rbf", "abel", "laplacian")),
     Option("cv", "rows", FOLDS, "The number of folds, or the part of the rows to validate on.", 5),
-    Option("split", "rows", _one_of("shuffled", "ordered", "time"), "Folds of random rows, of runs of rows, "
-           "or of rows after all those trained on.", "shuffled"),
     Option("scoring", "model", TEXT, "A scikit-learn scorer's name, in place of r2."),
     Option("alpha_per_target", "model", FLAG, "Choose alpha for each target alone.", False),
 )}

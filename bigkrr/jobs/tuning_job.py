@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 from sklearn.metrics import make_scorer
-from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
@@ -15,6 +14,7 @@ from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
 from bigkrr.jobs.choosing import make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS
+from bigkrr.jobs.splitters import make_splitter
 from bigkrr.tuning.dual_folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
@@ -59,43 +59,35 @@ class TuningJob(Job):
         return KernelRidgeCV(
             search["alpha"],
             search["gamma"],
-            self._splitter(),
+            make_splitter(search["cv"], self.settings),
             scoring=search["scoring"],
             alpha_per_target=search["alpha_per_target"],
             **parameters,
         )
 
     def _train(self, estimator: Any, data: TrainingSet) -> Any:
+        train = data.train
+        groups = None if train.groups is None else train.groups.read()[:, 0]
         if (labels := data.encoding.target.labels) is None:
-            super()._train(estimator, data)
+            estimator.fit(train.X, train.y, train.weights, groups)
             self.findings = {name: getattr(estimator, name) for name in ("cv_results_", *FINDINGS)}
             return estimator
         if self.search["scoring"] or self.search["alpha_per_target"]:
             raise InputError(
                 "Classes are tuned for accuracy, so --scoring and --alpha-per-target do not apply."
             )
-        train, self.scoring = data.train, "accuracy"
+        self.scoring = "accuracy"
         codes = train.y.read()[:, 0].astype(np.intp)
         weights = None if train.weights is None else train.weights.read()[:, 0]
         weights = weigh_classes(self.settings["class_weight"], np.arange(len(labels)), codes, weights)
         estimator.set_params(scoring=make_scorer(_accuracy))
         if len(codes) > PRUNED_ROWS:  # Further digits change hardly any row's class.
             estimator.set_params(tol=max(estimator.tol, LOOSE_TOL))
-        self.findings = estimator.search(train.X, SignRows(codes, len(labels)), weights)
+        self.findings = estimator.search(train.X, SignRows(codes, len(labels)), weights, groups)
         classifier = make_estimator(self.settings, data.encoding.target).set_params(
             **self.findings["best_params_"], client=estimator.client, progress=estimator.progress
         )
         return super()._train(classifier, data)
-
-    def _splitter(self) -> Any:
-        cv, split = self.search["cv"], self.search["split"]
-        if isinstance(cv, float):
-            if split != "shuffled":
-                raise InputError(f"--split {split} takes a number of folds for --cv, not a fraction.")
-            return cv
-        if split == "shuffled":
-            return KFold(cv, shuffle=True, random_state=self.settings["random_state"])
-        return TimeSeriesSplit(cv) if split == "time" else cv
 
 
 def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None) -> float:

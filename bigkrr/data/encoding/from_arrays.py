@@ -1,6 +1,7 @@
 """Learn the encoding of a matrix."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -26,10 +27,7 @@ def learn_arrays(
     """Standardise X lazily. With `labels`, the distinct values of y are classes."""
     _require_aligned(given)
     levels = Levels(limit=MAX_NAMED_LEVELS)
-    train, test = (
-        Examples(given.X, _coded(given.y, levels, budget) if labels else given.y, given.weights),
-        None,
-    )
+    train, test = replace(given, y=_coded(given.y, levels, budget)) if labels else given, None
     if sampling.holdout or (sampling.max_rows or np.inf) < len(given.X):
         train, test, _ = sampling.split(_reporting(train, progress), budget, given.X.name)
     names = None
@@ -46,7 +44,7 @@ def learn_arrays(
     encoding = ArrayEncoding(train.X.shape[1], offset, scale, Target.unnamed(train.y.shape[1], names), notes)
 
     def encoded(examples: Examples) -> Examples:
-        return Examples(encoding.scaled(examples.X), examples.y, examples.weights)
+        return replace(examples, X=encoding.scaled(examples.X))
 
     return TrainingSet(encoded(train), test and encoded(test), encoding)
 
@@ -59,7 +57,7 @@ def _require_aligned(given: Examples) -> None:
     X = given.X
     if not len(X) or not X.shape[1]:
         raise InputError(f"{X.name} is empty: its shape is {X.shape}.")
-    for other in (given.y, given.weights):
+    for other in (given.y, given.weights, given.groups):
         if other is not None and len(other) != len(X):
             raise InputError(f"{X.name} has {len(X):,} rows, but {other.name} has {len(other):,}.")
 
@@ -80,7 +78,7 @@ def _coded(y: Rows, levels: Levels, budget: Budget) -> Rows:
 def _reporting(examples: Examples, progress: Progress) -> Iterator[Part]:
     done = 0
     for part in examples.parts():
-        done += part[0].shape[0]
+        done += part["X"].shape[0]
         progress.report("reading", done / len(examples.X))
         yield part
 

@@ -15,7 +15,7 @@ from bigkrr.runtime.budget import Budget
 STAGED_BLOCK_BYTES = 12_000_000
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
-Part = tuple[Block, ...]  # The same rows of X, of y, and of the weights if there are any.
+Part = dict[str, Block]  # The same rows of each member of `Examples`, by its name.
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,15 @@ class Examples:
     X: Rows
     y: Rows
     weights: Rows | None = None
+    groups: Rows | None = None  # A number for each row. Those with the same one are never parted.
 
     def parts(self) -> Iterator[Part]:
-        members = [rows for rows in (self.X, self.y, self.weights) if rows is not None]
-        for span in max(members, key=lambda rows: rows.row_bytes).spans():
-            yield tuple(rows.read(span)[:, 0] if rows.is_vector else rows.read(span) for rows in members)
+        members = {name: rows for name, rows in vars(self).items() if rows is not None}
+        for span in max(members.values(), key=lambda rows: rows.row_bytes).spans():
+            yield {
+                name: rows.read(span)[:, 0] if rows.is_vector else rows.read(span)
+                for name, rows in members.items()
+            }
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Sampling:
     holdout: float | None = None
     max_rows: int | None = None
     seed: int = 0
+    order: str = "shuffled"  # Any other holds out the last rows.
+    is_grouped: bool = False
 
     def split(
         self, parts: Iterable[Part], budget: Budget, name: str
@@ -42,23 +48,60 @@ class Sampling:
         """The training rows, the held-out rows, and how many rows there were. Both keep their order."""
         train = _Sample(self.max_rows, [self.seed, 1], budget)
         test = _Sample(self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget)
-        n_rows = 0
-        for part in parts:
-            if not (size := part[0].shape[0]):
-                continue
-            if self.holdout:
-                is_held = held_out(n_rows, n_rows + size, self.holdout, self.seed)
+        for part, is_held in self._marked(_filled(parts, name), budget):
+            if is_held is not None:
                 test.put(_select(part, is_held))
                 part = _select(part, ~is_held)
             train.put(part)
-            n_rows += size
-        if not n_rows:
-            raise InputError(
-                f"{name} has no rows to fit: none at all, or none left after dropping empty cells."
-            )
+        n_rows = train.n_rows + test.n_rows
         if self.holdout and not (train.n_rows and test.n_rows):
             raise InputError(f"{name} has {n_rows} row(s), too few for --holdout {self.holdout}.")
         return train.finish(), test.finish() if self.holdout else None, n_rows
+
+    def _marked(self, parts: Iterable[Part], budget: Budget) -> Iterator[tuple[Part, Vector | None]]:
+        """Each part, and which of its rows are held out."""
+        marks, start = None, 0
+        if self.holdout and (self.is_grouped or self.order != "shuffled"):
+            stages = _Stages(budget)  # The last rows, and a group's size, are known only at the end.
+            for part in parts:
+                stages.put(part)
+            whole = stages.finish()
+            groups = None if whole.groups is None else whole.groups.read()[:, 0]
+            marks = held_out_whole(len(whole.X), groups, self.holdout, self.order, self.seed)
+            parts = whole.parts()
+        for part in parts:
+            stop = start + _size(part)
+            if marks is not None:
+                yield part, marks[start:stop]
+            else:
+                yield part, held_out(start, stop, self.holdout, self.seed) if self.holdout else None
+            start = stop
+
+
+def held_out_whole(n_rows: int, groups: Vector | None, fraction: float, order: str, seed: int) -> Vector:
+    """Which rows are held out: the last ones, or whole groups with as nearly this share of the rows as can be."""
+    if groups is None:
+        return np.arange(n_rows) >= n_rows - round(fraction * n_rows)
+    codes = number_groups(groups, order)
+    if not codes.any():
+        raise InputError("All the rows are in one group, so none can be held out. Choose other --groups.")
+    if order == "shuffled":
+        codes = np.random.default_rng(seed).permutation(codes.max() + 1)[codes]
+    trained = np.cumsum(np.bincount(codes))[:-1]
+    return codes > np.abs(trained - (1 - fraction) * n_rows).argmin()
+
+
+def number_groups(groups: Vector, order: str) -> Vector:
+    """Each row's group as 0, 1, …, in the order of the groups' first rows."""
+    _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    codes = np.argsort(np.argsort(first))[inverse]
+    if order == "time" and (np.diff(codes) < 0).any():
+        raise InputError(
+            "--split time needs the rows of each of the --groups to stand together, as those of a day do, but "
+            "here a group comes back after another has begun. Leave out --groups to test on later rows, or "
+            "--split time to test on new groups."
+        )
+    return codes
 
 
 def held_out(start: int, stop: int, fraction: float, seed: int) -> Vector:
@@ -87,9 +130,9 @@ class _Sample:
         self._stages = _Stages(budget)
 
     def put(self, part: Part) -> None:
-        self.n_rows += part[0].shape[0]
+        self.n_rows += _size(part)
         if self._size is not None:
-            keys = self._random.random(part[0].shape[0])
+            keys = self._random.random(_size(part))
             self._least = np.append(self._least, keys)
             if len(self._least) > self._size:
                 self._least = np.partition(self._least, self._size - 1)[: self._size]
@@ -105,8 +148,8 @@ class _Sample:
         stays = np.concatenate(self._keys) <= self._least.max()
         stages, start = _Stages(self._budget), 0
         for part in examples.parts():
-            stages.put(_select(part, stays[start : start + part[0].shape[0]]))
-            start += part[0].shape[0]
+            stages.put(_select(part, stays[start : start + _size(part)]))
+            start += _size(part)
         return stages.finish()
 
 
@@ -114,27 +157,42 @@ class _Stages:
     """One `Stage` for each member of the parts, fed with blocks that are large enough to store."""
 
     def __init__(self, budget: Budget) -> None:
-        self._stages = [Stage(budget, name) for name in ("X", "y", "sample_weight")]
+        self._budget = budget
+        self._stages: dict[str, Stage] = {}
         self._waiting: list[Part] = []
-        self._bytes = self._order = self._members = 0
+        self._bytes = self._order = 0
 
     def put(self, part: Part) -> None:
         self._waiting.append(part)
-        self._bytes += sum(MemoryRows(block).nbytes for block in part)
+        self._bytes += sum(MemoryRows(block).nbytes for block in part.values())
         if self._bytes >= STAGED_BLOCK_BYTES:
             self._flush()
 
     def finish(self) -> Examples:
         self._flush()
-        return Examples(*(stage.finish() for stage in self._stages[: self._members]))
+        return Examples(**{name: stage.finish() for name, stage in self._stages.items()})
 
     def _flush(self) -> None:
-        for member, blocks in enumerate(zip(*self._waiting, strict=True)):
+        for name in self._waiting[0] if self._waiting else ():
+            if name not in self._stages:
+                self._stages[name] = Stage(self._budget, "sample_weight" if name == "weights" else name)
+            blocks = [part[name] for part in self._waiting]
             join = sparse.vstack if sparse.issparse(blocks[0]) else np.concatenate
-            self._stages[member].put(self._order, blocks[0] if len(blocks) == 1 else join(blocks))
-            self._members = member + 1
+            self._stages[name].put(self._order, blocks[0] if len(blocks) == 1 else join(blocks))
         self._waiting, self._bytes, self._order = [], 0, self._order + 1
 
 
 def _select(part: Part, chosen: Vector) -> Part:
-    return tuple(block[np.flatnonzero(chosen)] for block in part)
+    return {name: block[np.flatnonzero(chosen)] for name, block in part.items()}
+
+
+def _size(part: Part) -> int:
+    return part["X"].shape[0]
+
+
+def _filled(parts: Iterable[Part], name: str) -> Iterator[Part]:
+    filled = filter(_size, parts)
+    if (first := next(filled, None)) is None:
+        raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
+    yield first
+    yield from filled

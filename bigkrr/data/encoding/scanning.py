@@ -1,5 +1,6 @@
 """The one pass over a training table: each column's role, its cells as values, and what is amiss."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -32,10 +33,12 @@ class Roles:
     weight: str | None = None
     missing: str = "mean"
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
+    groups: str | None = None
 
     @property
     def named(self) -> list[str]:
-        return [*self.target, *self.features, *self.drop, *self.categorical, *filter(None, [self.weight])]
+        single = filter(None, [self.weight, self.groups])
+        return [*self.target, *self.features, *self.drop, *self.categorical, *single]
 
 
 class Scan:
@@ -51,7 +54,12 @@ class Scan:
             raise InputError(
                 f'"{doubled.pop()}" is the target, so it cannot be in --features, --drop or --weight.'
             )
-        excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights}
+        groups = [columns.find(roles.groups)] if roles.groups else []
+        if doubled := set(groups) & {*targets, *chosen}:
+            raise InputError(
+                f'"{doubled.pop()}" holds the --groups, so it cannot be in --target or --features.'
+            )
+        excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights, *groups}
         names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
         if not names:
             raise InputError(f"{table.name} has no column left to be a feature.")
@@ -71,6 +79,7 @@ class Scan:
             for name in targets
         ]
         self._weights = [ColumnReader(table, name, "number") for name in weights]
+        self._groups = [ColumnReader(table, name, "text", Levels(limit=sys.maxsize)) for name in groups]
         self.n_rows = self.n_without_target = self.n_incomplete = 0
         self.n_empty = np.zeros(len(names), np.intp)
         self._rising = np.arange(len(names))
@@ -89,7 +98,7 @@ class Scan:
         return [r.name for r in readers if r.kind == "number" and self.n_rows >= LEAST_ROWS_FOR_PATTERNS]
 
     def parts(self, progress: Progress) -> Iterator[Part]:
-        readers = [*self.features, *self.targets, *self._weights]
+        readers = [*self.features, *self.targets, *self._weights, *self._groups]
         progress.report("reading", 0)
         with closing(self.table.batches(list(dict.fromkeys(reader.name for reader in readers)))) as batches:
             for batch in batches:
@@ -115,9 +124,13 @@ class Scan:
         if (is_empty := np.isnan(values)).any():
             values[is_empty] = EMPTY
             is_kept = self._apply_missing_rule(is_empty & is_kept[:, None], is_kept, batch)
-        weights = [self._read_weights(reader, is_kept, batch) for reader in self._weights]
-        part = (values, y[:, 0] if y.shape[1] == 1 else y, *weights)
-        return part if is_kept.all() else tuple(block[is_kept] for block in part)
+        part = {"X": values, "y": y[:, 0] if y.shape[1] == 1 else y}
+        for reader in self._weights:
+            part["weights"] = self._read_weights(reader, is_kept, batch)
+        for reader in self._groups:
+            part["groups"] = np.where(is_kept, reader.read(batch), 0)
+            reader.require_filled(part["groups"], batch, "With --groups, every row needs a group.")
+        return part if is_kept.all() else {name: block[is_kept] for name, block in part.items()}
 
     def _apply_missing_rule(self, is_empty: Matrix, is_kept: Vector, batch: Batch) -> Vector:
         self.n_empty += is_empty.sum(axis=0)
