@@ -1,36 +1,40 @@
-"""Keep BLAS to one thread while tasks use the cores."""
+"""Keep BLAS to one thread while tasks use the cores, and keep tasks to what the caller allows BLAS."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any
 
 import scipy.linalg  # noqa: F401  (Loads SciPy's own BLAS, so that the controller finds it.)
 from threadpoolctl import ThreadpoolController
 
+from bigkrr.runtime.machine import cpu_count
+
 SMALL_SIDE = 1200
+MOST_BLAS_THREADS = 64  # NumPy's OpenBLAS stops here, on however many cores.
 
 _lock = threading.Lock()
-_users = 0
-_limiter: Any = None
+_limits: list[int] = []  # Ours that are in force.
+_callers: list[int] = []  # Each library's threads before the first of them.
 
 
 @contextmanager
-def single_threaded_blas() -> Iterator[None]:
-    """The setting belongs to the whole process, so the last user to leave restores it."""
-    global _users, _limiter
+def limited_blas(threads: int) -> Iterator[None]:
+    """The setting belongs to the whole process, so the lowest limit holds, and the last to leave restores it."""
     with _lock:
-        if _users == 0:
-            _limiter = _controller().limit(limits=1, user_api="blas")
-        _users += 1
+        _callers[:] = _callers_threads()
+        _limits.append(threads)
+        _apply()
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if _users == 0:
-                _limiter.restore_original_limits()
+            _limits.remove(threads)
+            _apply()
+
+
+def single_threaded_blas() -> AbstractContextManager[None]:
+    return limited_blas(1)
 
 
 def blas_for(side: int) -> AbstractContextManager[None]:
@@ -42,6 +46,28 @@ def blas_for(side: int) -> AbstractContextManager[None]:
     return single_threaded_blas() if side <= SMALL_SIDE else nullcontext()
 
 
+def blas_within_quota() -> AbstractContextManager[None]:
+    """BLAS counts the cores that it sees, whatever share of them a cgroup allows."""
+    cores = cpu_count()
+    with _lock:
+        return limited_blas(cores) if max(_callers_threads(), default=0) > cores else nullcontext()
+
+
+def allowed_threads() -> int:
+    """The cores, or fewer if `threadpool_limits` or the environment holds BLAS to fewer."""
+    with _lock:
+        return min([cpu_count(), *(count for count in _callers_threads() if count < MOST_BLAS_THREADS)])
+
+
+def _callers_threads() -> list[int]:
+    return list(_callers) if _limits else [library.num_threads for library in _blas().lib_controllers]
+
+
+def _apply() -> None:
+    for library, threads in zip(_blas().lib_controllers, _callers, strict=True):
+        library.set_num_threads(min([threads, *_limits]))
+
+
 @cache
-def _controller() -> ThreadpoolController:
-    return ThreadpoolController()
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")

@@ -3,15 +3,14 @@
 import shutil
 import warnings
 from dataclasses import dataclass, field
-from functools import cache
 from numbers import Real
 
-import psutil
 from dask.utils import parse_bytes
 
 from bigkrr.arrays import release_freed_memory
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
+from bigkrr.runtime.machine import machine_memory, resident_bytes
 from bigkrr.runtime.scratch import scratch_parent
 
 Size = int | float | str | None
@@ -87,19 +86,3 @@ class Budget:
         """What this process may write under `directory`, by default the place for scratch data."""
         free = shutil.disk_usage(directory or scratch_parent()).free
         return int(DISK_SHARE * free) if self.disk_limit is None else min(self.disk_limit, free)
-
-
-def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
-
-
-def machine_memory() -> int:
-    """What the machine, or this process's cgroup, has free."""
-    return int(min(psutil.virtual_memory().available, _machine_limit() - resident_bytes()))
-
-
-@cache
-def _machine_limit() -> int:
-    from distributed.system import memory_limit  # The least of the RAM, the cgroup and the rlimit.
-
-    return memory_limit()

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
-from dask.system import CPU_COUNT
 
 from bigkrr.errors import ClusterError, InputError
 from bigkrr.progress import Progress
+from bigkrr.runtime.blas import blas_within_quota
 from bigkrr.runtime.budget import Budget, Size, parse_size
 from bigkrr.runtime.calls import Runtime
+from bigkrr.runtime.machine import cpu_count
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.threads import Threads
 
@@ -26,7 +27,7 @@ IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 @contextmanager
 def open_runtime(client: Any, budget: Budget, progress: Progress) -> Iterator[Runtime]:
     """The given client's cluster, else the active client's, else threads."""
-    with open_client(client) as connected:
+    with open_client(client) as connected, blas_within_quota():
         runtime: Runtime
         if connected is None:
             runtime = Threads(budget, progress, 1 if _inside_task() else None)
@@ -138,7 +139,7 @@ def _local_cluster(workers: int, memory_limit: Size) -> Iterator[Any]:
     try:
         with LocalCluster(
             n_workers=workers,
-            threads_per_worker=max(CPU_COUNT // workers, 1),
+            threads_per_worker=max(cpu_count() // workers, 1),
             # Dask's own limit lies above ours, so that it never pauses a worker that keeps to the budget.
             memory_limit=max(int(limit / WORKER_SHARE), 10**9) if limit else "auto",
             host="127.0.0.1",

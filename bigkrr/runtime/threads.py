@@ -7,19 +7,19 @@ from typing import Any
 
 import dask.config
 import dask.threaded
-from dask.system import CPU_COUNT
 
 from bigkrr.progress import Progress
-from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.budget import Budget, machine_memory
+from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
+from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
+from bigkrr.runtime.machine import machine_memory
 from bigkrr.runtime.site import Site, Supply
 
 
 class Threads(Runtime):
     def __init__(self, budget: Budget, progress: Progress, count: int | None = None) -> None:
         super().__init__(budget, progress)
-        count = count or dask.config.get("num_workers", None) or CPU_COUNT
+        count = count or dask.config.get("num_workers", None) or allowed_threads()
         self._slots = [Slot("local", thread) for thread in range(count)]
         self._site = Site(pulse=progress.pulse)
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="bigkrr")

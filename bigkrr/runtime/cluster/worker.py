@@ -15,7 +15,8 @@ from distributed.protocol import pickle
 
 from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.budget import LEAST_ROOM, Budget, machine_memory, resident_bytes
+from bigkrr.runtime.budget import LEAST_ROOM, Budget
+from bigkrr.runtime.machine import machine_memory, resident_bytes
 from bigkrr.runtime.site import Site, SiteLost
 
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
