@@ -1,7 +1,9 @@
 """scikit-learn's `cv`, `scoring` and `cv_results_`, to and from what a search takes and finds."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import signature
 from numbers import Integral, Real
 from typing import Any
 
@@ -71,30 +73,63 @@ def scoring_of(scoring: Any, per_target: bool) -> Scoring:
         return Scoring(scoring or "r2", per_target)
     if isinstance(scoring, str) and scoring not in get_scorer_names():
         raise InputError(f'Unknown scoring "{scoring}". {suggest(scoring, get_scorer_names())}')
-    scorer = get_scorer(scoring) if isinstance(scoring, str) else scoring
-    if not hasattr(scorer, "_score_func"):
-        raise InputError(
-            "scoring must be a name, or come from sklearn.metrics.make_scorer: the folds give predictions, "
-            "but no estimators."
-        )
-    return Scoring(_Metric(scorer), per_target)
+    if not isinstance(scoring, str) and not callable(scoring):
+        raise InputError(f"scoring must be one name, or a function of (estimator, X, y), not {scoring!r}.")
+    return Scoring(_Metric(scoring), per_target)
 
 
-@dataclass(frozen=True)
 class _Metric:
-    scorer: Any
+    """A scorer as a function of predictions."""
+
+    def __init__(self, scoring: Any) -> None:
+        self._scorer = get_scorer(scoring) if isinstance(scoring, str) else scoring
+        self._name = (
+            f'"{scoring}"' if isinstance(scoring, str) else getattr(scoring, "__name__", repr(scoring))
+        )
+        parameters = signature(getattr(self._scorer, "_score_func", self._scorer)).parameters.values()
+        self._takes_weights = any(
+            one.name == "sample_weight" or one.kind is one.VAR_KEYWORD for one in parameters
+        )
+        self._has_warned = False
 
     def __call__(self, Y: Matrix, predictions: Matrix, weights: Vector | None) -> float:
         if Y.shape[1] == 1:
             Y, predictions = Y[:, 0], predictions[:, 0]
-        return self.scorer(_Echo(), predictions, Y, **({} if weights is None else {"sample_weight": weights}))
+        if weights is not None and not self._takes_weights and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The scoring {self._name} takes no sample_weight, so the weights count in the fits, but not in "
+                "the scores.",
+                stacklevel=2,
+            )
+        keywords = {"sample_weight": weights} if weights is not None and self._takes_weights else {}
+        try:
+            return float(self._scorer(_Echo(), _PredictedRows(predictions), Y, **keywords))
+        except (ValueError, TypeError, AttributeError, LookupError) as error:
+            raise InputError(
+                f"The scoring {self._name} cannot judge these folds: {str(error).rstrip('.')}. A scorer gets only "
+                "y and the continuous values of estimator.predict(X). Choose one for regression, such as "
+                '"r2"; for classes, probabilities, or a scorer that reads X or the model, use GridSearchCV.'
+            ) from error
+
+
+@dataclass(frozen=True)
+class _PredictedRows:
+    """A scorer's X. It is no array, so that a scorer that reads features fails, and does not read predictions."""
+
+    _predictions: Matrix
+
+    def __len__(self) -> int:
+        return len(self._predictions)
 
 
 class _Echo(RegressorMixin, BaseEstimator):
     """Lets a scorer judge predictions that exist already."""
 
-    def predict(self, predictions: Matrix) -> Matrix:
-        return predictions
+    def predict(self, X: _PredictedRows) -> Matrix:
+        return X._predictions
+
+    decision_function = predict
 
 
 def results_of(trials: Sequence[tuple[dict[str, Any], Candidate]]) -> dict[str, Any]:

@@ -227,7 +227,7 @@ def test_a_stopped_search_resumes(tmp_path):
         ({"cv": [([], [1, 2])]}, "no training rows"),
         ({"cv": iter([])}, "no folds"),
         ({"scoring": "r3"}, "Unknown scoring"),
-        ({"scoring": lambda estimator, X, y: 0}, "make_scorer"),
+        ({"scoring": ["r2", "neg_max_error"]}, "one name"),
     ],
 )
 def test_bad_parameters(parameters, message):
