@@ -1,6 +1,7 @@
 """How a fit tells its caller where it is, and how the caller stops it."""
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -136,7 +137,9 @@ def display() -> Iterator[Listener]:
         yield _occasionally(lambda update: console.out(str(update), highlight=False))
         return
     columns = bars.SpinnerColumn(), bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    # Lines for the same terminal go above the bar, or each would leave a copy of the bar behind.
+    shares_terminal = console.is_terminal and sys.stdout.isatty()
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("starting", total=1)
         yield lambda update: bar.update(
             task, description=str(update), completed=min(update.fraction or 0, 0.999)

@@ -3,6 +3,7 @@
 import click
 
 from bigkrr import __version__
+from bigkrr.cli.command import Command
 from bigkrr.cli.fit import fit
 from bigkrr.cli.gram import gram
 from bigkrr.cli.inspect import inspect
@@ -14,10 +15,12 @@ from bigkrr.cli.status import cancel, status
 from bigkrr.cli.submit import drive, submit
 from bigkrr.cli.tune import tune
 
+COMMANDS = fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive
+
 
 @click.group(
     cls=Commands,
-    commands=[fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive],
+    commands=list(map(Command.of, COMMANDS)),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="bigkrr")

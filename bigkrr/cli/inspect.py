@@ -1,10 +1,10 @@
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import click
 
 from bigkrr.cli.flags import job_flags, json_flag, plot_flag
-from bigkrr.cli.printing import describe_report, say, say_json
+from bigkrr.cli.printing import describe_report, describe_value, say, say_json
 from bigkrr.jobs.options import read_settings
 
 PARAMETERS = ("kernel", "gamma", "degree", "coef0", "kernel_params", "alpha", "fit_intercept", "tol")
@@ -43,11 +43,21 @@ def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None
             }
         )
         return
-    shown = ", ".join(f"{name}={value}" for name, value in parameters.items() if value is not None)
+    shown = ", ".join(f"{name}={describe_value(value)}" for name, value in _in_effect(parameters).items())
     say(f"{type(fitted).__name__}: {shown}")
     if encoding is not None:
         say("\n".join([f"Target: {', '.join(encoding.target.names)}.", *encoding.notes]))
     elif hasattr(fitted, "feature_names_in_"):
         say(f"Columns: {', '.join(fitted.feature_names_in_)}.")
     say(describe_report(fitted.report_))
-    say(f"Intercept: {fitted.intercept_}. RKHS norm: {fitted.rkhs_norm_}.")
+    say(f"Intercept: {describe_value(fitted.intercept_)}. RKHS norm: {describe_value(fitted.rkhs_norm_)}.")
+
+
+def _in_effect(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Without those that this kernel ignores."""
+    from bigkrr.kernels.registry import NAMED
+
+    kernel = parameters["kernel"]
+    used = {field.name for field in fields(NAMED[kernel])} if isinstance(kernel, str) else set()
+    unused = {"gamma", "degree", "coef0"} - used
+    return {name: value for name, value in parameters.items() if value is not None and name not in unused}

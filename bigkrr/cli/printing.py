@@ -11,6 +11,7 @@ import click
 from bigkrr.progress import format_seconds
 
 SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
+MOST_ENTRIES = 8
 
 _warnings: list[str] = []  # Not in click's context, which the threads that warn do not see.
 
@@ -35,6 +36,15 @@ def forget_warnings() -> None:
 
 def say_json(result: Mapping[str, Any]) -> None:
     click.echo(json.dumps(_plain({**result, "warnings": _warnings}), indent=2))
+
+
+def describe_value(value: Any) -> str:
+    """Six digits of a number, and the first few entries of a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        more = f", … {len(value):,} in all" * (len(value) > MOST_ENTRIES)
+        return f"[{', '.join(map(describe_value, value[:MOST_ENTRIES]))}{more}]"
+    return re.sub(r"\d+\.\d+(e[+-]\d+)?", lambda found: f"{float(found[0]):.6g}", str(value))
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:

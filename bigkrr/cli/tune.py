@@ -5,7 +5,7 @@ import click
 
 from bigkrr.cli.fit import finish, run
 from bigkrr.cli.flags import data_argument, job_flags, json_flag, plot_flag, search_flags
-from bigkrr.cli.printing import SCORE_NAMES, say
+from bigkrr.cli.printing import MOST_ENTRIES, SCORE_NAMES, say
 from bigkrr.jobs.options import OPTIONS, SEARCH_OPTIONS
 
 MOST_LINES = 8
@@ -34,10 +34,10 @@ def tune(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any)
     model = run(job, as_json)
     if not as_json:
         say(_describe(job.findings, job.scoring))
+    if plot:  # Before the JSON, which tells of its warnings or its failure.
+        plot_search(plot, job.findings, job.scoring)
     found = {name.removesuffix("_"): value for name, value in job.findings.items()}
     finish(job, model, as_json, {**found, "scoring": job.scoring})
-    if plot:
-        plot_search(plot, job.findings, job.scoring)
 
 
 def _describe(findings: Mapping[str, Any], scoring: str) -> str:
@@ -62,7 +62,9 @@ def _as_flags(parameters: Mapping[str, Any]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, str | float):
             return value if isinstance(value, str) else f"{value:.6g}"
-        return ",".join(map(shown, value))
+        return ",".join(map(shown, value[:MOST_ENTRIES])) + f",… ({len(value):,} in all)" * (
+            len(value) > MOST_ENTRIES
+        )
 
     return " ".join(
         f"--{name} {shown(parameters[name])}" for name in ("kernel", "gamma", "alpha") if name in parameters

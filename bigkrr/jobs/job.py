@@ -17,6 +17,7 @@ from bigkrr.jobs.context import open_context
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
 from bigkrr.jobs.options import read_settings
+from bigkrr.jobs.overlaps import require_apart
 from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
@@ -70,6 +71,7 @@ class Job:
         self._estimator().check_parameters()
         if self.settings["out"] is not None:
             self._require_free("model")
+        require_apart({"data": self.data, **self.settings})
 
     def run_as(self, run: Run, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
         """Fit and save, without `check`, and keep this run's status up to date."""
@@ -128,6 +130,7 @@ class Job:
         if self.settings["out"] is None:
             raise InputError("Say where to write the Gram matrix, with --out.")
         self._require_free("gram-matrix")
+        require_apart({"data": self.data, **self.settings})
         with self._prepared(listener, announce, needs_target=False) as (estimator, data):
             estimator.write_gram(data.train.X, self.settings["out"], overwrite=self.settings["overwrite"])
             return len(data.train.X)

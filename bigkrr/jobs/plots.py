@@ -1,5 +1,6 @@
 """Pictures of a search, of a model's predictions, and of its solve. They need matplotlib."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -110,12 +111,17 @@ class Comparison:
         counts = self._counts if self._counts[-1].any() else self._counts[:-1]
         axes.figure.colorbar(axes.imshow(counts, cmap="Blues", vmin=0), label="rows")
         if len(labels) <= MOST_NAMED_CLASSES:
-            names = [label[:30] for label in (*labels, "(unseen)")]
+            names = [_visible(label[:30]) for label in (*labels, "(unseen)")]
             axes.set_xticks(range(len(labels)), names[:-1], rotation=45, ha="right", parse_math=False)
             axes.set_yticks(range(len(counts)), names[: len(counts)], parse_math=False)
             for (row, column), count in np.ndenumerate(counts):
                 colour = "white" if count > counts.max() / 2 else "black"
                 axes.text(column, row, count, ha="center", va="center", color=colour, fontsize="small")
+
+
+def _visible(text: str) -> str:
+    """With escapes for the characters that XML forbids, or that no font has."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager
@@ -126,6 +132,6 @@ def _figure(path: str, n_panels: int, sharey: bool = False) -> Iterator[Any]:
     figure = Figure(figsize=(1.5 + 4.5 * n_panels, 4.8), layout="constrained")
     yield figure.subplots(1, n_panels, squeeze=False, sharey=sharey)[0]
     for axes in figure.axes:
-        axes.title.set_parse_math(False)  # A user's dollar signs are text.
+        axes.title.set(text=_visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
     with whole_output(out := Folder(path)) as draft:
         figure.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from bigkrr import __version__
 
@@ -23,15 +24,31 @@ def test_help_and_version_import_nothing_numerical():
         assert "numpy" not in result.stderr
 
 
-def test_sigterm_stops_a_fit_with_a_message(tmp_path):
+@pytest.mark.parametrize(
+    ("prefix", "signals"), [([], ["SIGTERM"]), ([], ["SIGHUP"]), (["nohup"], ["SIGHUP", "SIGTERM"])]
+)
+def test_a_signal_stops_a_fit_with_a_message(tmp_path, prefix, signals):
     X = np.random.default_rng(0).normal(size=(20_000, 3))
     np.savez(tmp_path / "data.npz", X=X, y=np.sin(X).sum(axis=1))
-    command = [*COMMAND, "fit", "data.npz", "--out", "model", "--workdir", "work", "--gram", "recompute"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+    command = [
+        *prefix,
+        *COMMAND,
+        "fit",
+        "data.npz",
+        "--out",
+        "model",
+        "--workdir",
+        "work",
+        "--gram",
+        "recompute",
+    ]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as process:
         assert any("planning" in update for update in process.stderr)
-        process.send_signal(signal.SIGTERM)
+        for name in signals:
+            process.send_signal(signal.Signals[name])
         rest = process.stderr.read()
     assert process.returncode == 1
-    assert "Stopped by SIGTERM. Run the same command to resume." in rest
+    assert f"Stopped by {signals[-1]}. Run the same command to resume." in rest
     assert "Traceback" not in rest
     assert not (tmp_path / "model").exists()
