@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, spans
-from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.encoding.arrow_values import ValueReader
+from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
 from bigkrr.data.files.array_files import ArraySource
@@ -22,17 +23,17 @@ from bigkrr.storage.folder import Location
 
 
 @contextmanager
-def open_predictor(path: Location, settings: Settings) -> Iterator["Predictor"]:
+def open_model(path: Location, settings: Settings) -> Iterator["AppliedModel"]:
     model = load(path, storage_options=settings["storage_options"])
     with open_context(settings) as (inputs, _):
         model.set_params(
             client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
         )
         model.check_parameters()
-        yield Predictor(model, inputs)
+        yield AppliedModel(model, inputs)
 
 
-class Predictor:
+class AppliedModel:
     """Takes a model with a table's encoding, an array's, or none, as when the library fitted it."""
 
     def __init__(self, model: Any, inputs: Inputs) -> None:
@@ -118,7 +119,7 @@ class Predictor:
                     blocks = (self._encoding.apply(block) for block in blocks)
                 yield np.concatenate(list(map(self._evaluate, blocks))), batch
                 self.inputs.progress.report("predicting", batch.fraction)
-        reader.warn_of_unseen_levels()
+        reader.watch.warn()
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
         for names in (table.columns.names, [name for name in table.columns.names if name not in others]):

@@ -15,7 +15,7 @@ from bigkrr.data.tables.cells import ColumnReader, as_text
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
-from bigkrr.jobs.applied_model import Predictor, open_predictor
+from bigkrr.jobs.applied_model import AppliedModel, open_model
 from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.options import Settings
 from bigkrr.jobs.plots import Comparison
@@ -34,33 +34,33 @@ def predict_to_file(
     if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
         raise InputError(f"{out} is the input. Choose another path for the predictions.")
     require_writable(out, settings["overwrite"])
-    with open_predictor(model, settings) as predictor:
+    with open_model(model, settings) as applied:
         if extra is not None:
-            predictor.add_columns(extra)
-        has_text = keep or predictor.target.decode(np.zeros(1)).dtype.kind == "U"
+            applied.add_columns(extra)
+        has_text = keep or applied.target.decode(np.zeros(1)).dtype.kind == "U"
         if has_text and suffix_of(out) in ARRAY_SUFFIXES:
             raise InputError(
                 f"{out} can hold numbers, but not labels or --keep columns. Write .csv or .parquet."
             )
-        source = predictor.open(data, keep)
+        source = applied.open(data, keep)
         if keep and not isinstance(source, Table):
             raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
         kept = source.columns.find_all(keep) if isinstance(source, Table) else []
-        with closing(_prediction_tables(predictor, source, kept)) as tables:
-            write_predictions(tables, out, predictor.is_vector, predictor.inputs.budget)
-        return predictor.n_rows
+        with closing(_prediction_tables(applied, source, kept)) as tables:
+            write_predictions(tables, out, applied.is_vector, applied.inputs.budget)
+        return applied.n_rows
 
 
 def score_model(model: Location, data: Any, settings: Settings, plot: str | None = None) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
-    with open_predictor(model, settings) as predictor:
-        wanted = settings["target"] or predictor.target.names
-        source = predictor.open(data, wanted)
+    with open_model(model, settings) as applied:
+        wanted = settings["target"] or applied.target.names
+        source = applied.open(data, wanted)
         if isinstance(source, Table) and settings["y"] is None:
-            pairs = _pairs_in_table(predictor, source, source.columns.find_all(wanted))
+            pairs = _pairs_in_table(applied, source, source.columns.find_all(wanted))
         else:
-            pairs = _pairs_with_array(predictor, source)
-        scorer, comparison = Scorer(predictor.target), Comparison(predictor.target) if plot else None
+            pairs = _pairs_with_array(applied, source)
+        scorer, comparison = Scorer(applied.target), Comparison(applied.target) if plot else None
         for actual, predicted in pairs:
             if (has_target := ~np.isnan(actual).any(axis=1)).any():
                 scorer.add(actual[has_target], predicted[has_target])
@@ -70,26 +70,26 @@ def score_model(model: Location, data: Any, settings: Settings, plot: str | None
             raise InputError(f"{source.name}: no row has a value for the target.")
         if comparison and plot:
             comparison.plot(plot)
-        return {**scorer.scores(), "n_without_target": predictor.n_rows - scorer.n_samples}
+        return {**scorer.scores(), "n_without_target": applied.n_rows - scorer.n_samples}
 
 
 def _prediction_tables(
-    predictor: Predictor, source: Table | ArraySource, kept: list[str]
+    applied: AppliedModel, source: Table | ArraySource, kept: list[str]
 ) -> Generator[pa.Table, None, None]:
-    names = [f"{name}_pred" for name in predictor.target.names] + predictor.extra_names
-    n_targets = len(predictor.target.names)
+    names = [f"{name}_pred" for name in applied.target.names] + applied.extra_names
+    n_targets = len(applied.target.names)
     if doubled := set(names) & set(kept):
         raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
-    for predicted, batch in predictor.predict(source, kept):
+    for predicted, batch in applied.predict(source, kept):
         copies = [as_text(batch.cells[name]) for name in kept] if batch else []
         values = predicted.reshape(len(predicted), -1).T
-        columns = [*predictor.target.decode(values[:n_targets]), *values[n_targets:]]
+        columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
         yield pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
 
 
-def _pairs_in_table(predictor: Predictor, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:
+def _pairs_in_table(applied: AppliedModel, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:
     """Blocks of actual values, with NaN where there is none, each beside its predictions."""
-    target = predictor.target
+    target = applied.target
     spellings = dict(enumerate(target.spellings))
     readers = [
         ColumnReader(
@@ -97,22 +97,22 @@ def _pairs_in_table(predictor: Predictor, table: Table, names: list[str]) -> Ite
         )
         for i, name in enumerate(names)
     ]
-    for predicted, batch in predictor.predict(table, names):
+    for predicted, batch in applied.predict(table, names):
         assert batch is not None
         yield np.column_stack([reader.read(batch) for reader in readers]), predicted
 
 
-def _pairs_with_array(predictor: Predictor, source: Table | ArraySource) -> Iterator[tuple[Matrix, Matrix]]:
-    y = predictor.inputs.targets_beside(
+def _pairs_with_array(applied: AppliedModel, source: Table | ArraySource) -> Iterator[tuple[Matrix, Matrix]]:
+    y = applied.inputs.targets_beside(
         source if isinstance(source, ArraySource) else ArraySource(source.name, {})
     )
     if y is None:
         raise InputError(f"{source.name} holds no y. Give a file of targets with --y.")
-    labels = predictor.target.labels
-    for predicted, _ in predictor.predict(source):
-        if predictor.n_rows > len(y):
+    labels = applied.target.labels
+    for predicted, _ in applied.predict(source):
+        if applied.n_rows > len(y):
             raise InputError(f"{source.name} has more rows than the {len(y):,} of {y.name}.")
-        actual = y.read(slice(predictor.n_rows - len(predicted), predictor.n_rows))
+        actual = y.read(slice(applied.n_rows - len(predicted), applied.n_rows))
         yield actual if labels is None else label_codes(actual[:, 0], Levels(labels))[:, None], predicted
-    if predictor.n_rows < len(y):
-        raise InputError(f"{source.name} has {predictor.n_rows:,} rows, but {y.name} has {len(y):,}.")
+    if applied.n_rows < len(y):
+        raise InputError(f"{source.name} has {applied.n_rows:,} rows, but {y.name} has {len(y):,}.")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.dataset import stage_sources
-from bigkrr.data.encoding.columns import TableEncoding, ValueReader
+from bigkrr.data.encoding.arrow_values import ValueReader
+from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
@@ -21,7 +22,8 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_frame
+from bigkrr.data.tables.frames import ArrayTable, FrameTable
+from bigkrr.data.tables.records import is_frame
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups

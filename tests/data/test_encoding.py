@@ -171,7 +171,7 @@ def test_arrays_are_standardised_in_any_container():
     expected, encoding = StandardScaler().fit_transform(X), restored(data.encoding)
     assert_allclose(data.train.X.read(), expected)
     for Z in (X, X.tolist(), sparse.csr_array(X), pd.DataFrame(X)):
-        assert_allclose(encoding.apply(Z).read(), expected)
+        assert_allclose(np.asarray(encoding.apply(Z)), expected)
     for Z in (da.from_array(X, (7, 2)), zarr.array(X, chunks=(6, 2))):
         assert_allclose(encoding.apply(Z).compute(), expected)
     with pytest.raises(InputError, match="rows of 3 features"):

@@ -1,25 +1,26 @@
 """The encoding of a table: named columns of numbers, dates and text become a matrix of features."""
 
 import re
-import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Encoding, Target
 from bigkrr.data.encoding.matrices import as_lazy_matrix
-from bigkrr.data.tables.cells import ColumnReader, Kind, quoted
-from bigkrr.data.tables.frames import ArrayTable, FrameTable, is_dask_frame, is_frame
-from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.spelling import Spelling
-from bigkrr.data.tables.table import Batch, Table
+from bigkrr.data.encoding.plain_values import PlainReader
+from bigkrr.data.encoding.watch import Expected, Said, Watch
+from bigkrr.data.tables.records import has_names, is_dask_frame, is_frame, is_records, is_series, pick
+from bigkrr.data.tables.spelling import Kind, Spelling
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
+
+if TYPE_CHECKING:
+    from bigkrr.data.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class TableEncoding(Encoding):
     target: Target
     offered: tuple[str, ...] = ()  # The columns at fit, with those that were then left out.
     notes: tuple[str, ...] = ()
+    ranges: tuple[tuple[float, float], ...] = ()  # Each column's least and greatest value at fit.
+    empty_shares: tuple[float, ...] = ()  # Of each column's cells at fit.
+    reading: dict[str, Any] = field(default_factory=dict)  # The reading flags that the fit was given.
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
@@ -62,41 +66,57 @@ class TableEncoding(Encoding):
     def block_rows(self) -> int:
         return max(2 * BLOCK_BYTES // (8 * self.n_features), 1)
 
-    def apply(self, Z: Any) -> Any:
-        nothing = np.empty((0, self.n_features))
-        if is_dask_frame(Z):
-            ValueReader(self, FrameTable(Z))  # Names a missing column now, not when the result is computed.
-            return _map_partitions(self.apply, Z, nothing)
-        if (lazy := as_lazy_matrix(Z)) is not None:
-            self._names_by_position(lazy.shape, "X")
-            return lazy.map_blocks(self.apply, chunks=(lazy.chunks[0], (self.n_features,)), meta=nothing)
-        table = FrameTable(Z) if is_frame(Z) else self.as_table(as_rows(Z))
-        reader = ValueReader(self, table)
-        blocks = [self.features(reader.read(batch)) for batch in table.batches(reader.names)]
-        reader.warn_of_unseen_levels()
-        return blocks[0] if len(blocks) == 1 else np.concatenate([nothing, *blocks])
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
 
-    def as_table(self, rows: Rows) -> Table:
+    @cached_property
+    def expected(self) -> Expected:
+        # A column that was not standardised has the scale 1, which says nothing of its spread.
+        moments = [(c.mean, c.scale if c.offset or c.scale != 1 else None) for c in self.columns]
+        mean, deviation = np.array(moments, np.float64).T
+        ranges = np.array(self.ranges) if self.ranges else None
+        kinds = [column.kind for column in self.columns]
+        return Expected(ranges, mean, deviation, self.names, kinds, self.empty_shares)
+
+    def apply(self, Z: Any, said: Said | None = None) -> Any:
+        """Plain Python and NumPy values are read as they are; all else goes through Arrow, imported late."""
+        if type(Z) is dict or is_records(Z) or is_series(Z):
+            Z = pick(Z, self.names)
+        elif isinstance(Z, list | tuple) or type(Z) is np.ndarray:
+            Z = self._by_position(Z)
+        elif is_dask_frame(Z):
+            self.apply(Z._meta)  # Names a missing column now, not when the result is computed.
+            return _map_partitions(partial(self.apply, said=set()), Z, np.empty((0, self.n_features)))
+        elif (lazy := as_lazy_matrix(Z)) is not None:
+            self._names_by_position(lazy.shape, "X")
+            chunks, nothing = (lazy.chunks[0], (self.n_features,)), np.empty((0, self.n_features))
+            return lazy.map_blocks(partial(self.apply, said=set()), chunks=chunks, meta=nothing)
+        watch = Watch(self.expected)
+        if (values := self._plain.read(Z, watch)) is not None:
+            X = self.features(values)
+        else:
+            from bigkrr.data.encoding.arrow_values import read_features
+
+            X = read_features(self, Z if is_frame(Z) else as_rows(Z), watch)
+        watch.warn(said)
+        return X
+
+    def as_table(self, rows: Rows) -> "Table":
         """A matrix has no names, so its columns are taken in the order of the fit."""
+        from bigkrr.data.tables.frames import ArrayTable
+
         return ArrayTable(rows, self._names_by_position(rows.shape, rows.name))
 
     def features(self, values: Matrix) -> Matrix:
         """From (n, columns) values, with NaN for empty cells and codes for text, to (n, n_features)."""
-        offset, scale, mean, places = self._layout
-        is_missing = np.isnan(values)
-        numbers = np.subtract(values, offset, order="C")
-        numbers /= scale
-        if is_missing.any():
-            np.copyto(numbers, (mean - offset) / scale, where=is_missing)
-        if all(column.kind != "text" for column in self.columns):
-            return numbers
-        X = np.zeros((len(values), self.n_features))
-        X[:, places] = numbers
-        for index, (column, start) in enumerate(zip(self.columns, places, strict=True)):
-            if column.kind == "text":
-                one_hot = X[:, start : start + column.width]
-                one_hot[:] = values[:, index, None] == np.arange(column.width)
-                one_hot[is_missing[:, index]] = column.shares
+        source, is_level, offset, scale, filling = self._layout
+        X = np.subtract(values if source is None else values.take(source, axis=1), offset, order="C")
+        X /= scale
+        is_missing = np.isnan(X)
+        if source is not None:
+            np.copyto(X, X == 0, where=is_level)
+        np.copyto(X, filling, where=is_missing)
         return X
 
     def to_json(self) -> dict[str, Any]:
@@ -109,59 +129,72 @@ class TableEncoding(Encoding):
 
         columns = tuple(column(**one) for one in stored["columns"])
         return cls(
-            columns, Target.from_json(stored["target"]), tuple(stored["offered"]), tuple(stored["notes"])
+            columns,
+            Target.from_json(stored["target"]),
+            tuple(stored["offered"]),
+            tuple(stored["notes"]),
+            tuple((low, high) for low, high in stored.get("ranges", ())),
+            tuple(stored.get("empty_shares", ())),
+            dict(stored.get("reading", ())),
         )
 
     @cached_property
-    def _layout(self) -> tuple[Vector, Vector, Vector, Vector]:
-        """Each column's offset, scale and mean, and the place of its first feature."""
-        offset, scale, mean = np.array(
-            [(c.offset, c.scale, c.mean) for c in self.columns], np.float64
-        ).T.copy()
-        return offset, scale, mean, np.cumsum([0, *(column.width for column in self.columns[:-1])])
+    def _plain(self) -> PlainReader:
+        return PlainReader([(c.kind, c.spelling, c.levels, c.mean is not None) for c in self.columns])
+
+    @cached_property
+    def _layout(self) -> tuple[Vector | None, Vector, Vector, Vector, Vector]:
+        """For each feature: its column, whether it is a level, its offset or code, scale, and value if empty."""
+        features: list[tuple[float, ...]] = []
+        for index, c in enumerate(self.columns):
+            if c.kind == "text":
+                features += [(index, True, code, 1, share) for code, share in enumerate(c.shares)]
+            else:
+                features.append((index, False, c.offset, c.scale, ((c.mean or 0) - c.offset) / c.scale))
+        source, is_level, offset, scale, filling = np.array(features, np.float64).T.copy()
+        return source.astype(np.intp) if is_level.any() else None, is_level > 0, offset, scale, filling
+
+    @cached_property
+    def _are_numbers(self) -> bool:
+        return all(column.kind == "number" for column in self.columns)
+
+    def _by_position(self, Z: Any) -> Any:
+        """The encoding's columns of rows without names: a matrix if all are numbers, and otherwise by name."""
+        try:
+            array = np.asarray(Z)
+        except ValueError:
+            raise InputError("The rows of X differ in length.") from None
+        if array.shape == (0,):
+            return dict.fromkeys(self.names, ())
+        names = self._names_by_position(array.shape, "X")
+        if array.dtype.kind not in "fiub":
+            array = np.asarray(Z, object if isinstance(Z, list | tuple) else None)
+        elif not np.isfinite(array).all():
+            return as_rows(array)  # Reading it names the place.
+        elif self._are_numbers and names == self.names:
+            return array
+        return pick(dict(zip(names, array.T, strict=True)), self.names)
 
     def _names_by_position(self, shape: tuple[int, ...], name: str) -> Sequence[str]:
-        for names in (self.offered, [column.name for column in self.columns]):
+        for names in (self.offered, self.names):
             if tuple(shape[1:]) == (len(names),):
                 return names
         if len(shape) == 2 and all(re.fullmatch(r"column\d+", name) for name in self.offered):
             return [f"column{index}" for index in range(shape[1])]  # Laid out as at fit, with the target.
         raise InputError(
             f"{name} has shape {shape}, but the model takes {len(self.columns)} columns: "
-            f"{', '.join(column.name for column in self.columns[:30])}. Give a table that names them."
+            f"{', '.join(self.names[:30])}. Give a table that names them."
         )
 
 
-class ValueReader:
-    """Reads a fitted encoding's columns from a table, by name."""
+def by_name(Z: Any, names: Sequence[str]) -> Any:
+    """The numbers in the columns `names`, in that order, if Z names its columns; and otherwise Z itself."""
+    return _plain_encoding(tuple(names)).apply(Z) if has_names(Z) else Z
 
-    def __init__(self, encoding: TableEncoding, table: Table) -> None:
-        self._columns = encoding.columns
-        self._readers = [
-            ColumnReader(table, table.columns.find(c.name), c.kind, Levels(c.levels), c.spelling)
-            for c in encoding.columns
-        ]
-        self.names = [reader.name for reader in self._readers]
 
-    def read(self, batch: Batch) -> Matrix:
-        values = np.empty((batch.n_rows, len(self._readers)), order="F")
-        for index, (column, reader) in enumerate(zip(self._columns, self._readers, strict=True)):
-            values[:, index] = reader.read(batch)
-            if column.mean is None and column.kind != "text":
-                reader.require_filled(
-                    values[:, index], batch, "Fill it in: this model has no mean to put there."
-                )
-        return values
-
-    def warn_of_unseen_levels(self) -> None:
-        for reader in self._readers:
-            if reader.levels.n_unseen:
-                warnings.warn(
-                    f'Column "{reader.name}" has {reader.levels.n_unseen:,} cell(s) with a level that was '
-                    f"not seen at fit, such as {quoted(reader.levels.unseen_example)}. "
-                    "They are encoded as zeros.",
-                    stacklevel=2,
-                )
+@lru_cache(maxsize=16)
+def _plain_encoding(names: tuple[str, ...]) -> TableEncoding:
+    return TableEncoding.plain(names, Target(()))
 
 
 def _map_partitions(encode: Any, frame: Any, nothing: Matrix) -> Any:

@@ -45,7 +45,10 @@ class Encoding(ABC):
 
     @abstractmethod
     def apply(self, Z: Any) -> Any:
-        """The features of raw rows: lazy for Dask and zarr input, and otherwise an array or `Rows`."""
+        """The features of raw rows: lazy for Dask and zarr input, and otherwise an array or `Rows`.
+
+        Warns of each column that looks broken beside the training rows.
+        """
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The encoding of a numeric matrix: each column is standardised."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Encoding, Target
+from bigkrr.data.encoding.watch import Expected, Said, Watch
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
-from bigkrr.rows.sources import Rows, ScaledRows
+from bigkrr.rows.sources import BLOCK_BYTES, Rows, ScaledRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +23,38 @@ class ArrayEncoding(Encoding):
     scale: Vector | None
     target: Target
     notes: tuple[str, ...] = ()
+    ranges: Matrix | None = None  # The least and greatest value at fit: of each column, or of all if sparse.
+    names: tuple[str, ...] = ()  # Of the columns, if the matrix was a frame.
 
-    def apply(self, Z: Any) -> Any:
-        if self.scale is None:
+    @cached_property
+    def expected(self) -> Expected:
+        unknown = np.full(self.n_columns, np.nan)
+        mean, deviation = (unknown if vector is None else vector for vector in (self.offset, self.scale))
+        return Expected(self.ranges, mean, deviation, self.names)
+
+    def apply(self, Z: Any, said: Said | None = None) -> Any:
+        if self.names and type(Z) is not np.ndarray:
+            from bigkrr.data.encoding.columns import by_name
+
+            Z = by_name(Z, self.names)
+        if self.scale is None and self.ranges is None:
             return Z
+        watch = Watch(self.expected)
+        if self._is_small_and_plain(Z):
+            watch.add(Z)
+            if not watch.is_unusual or np.isfinite(Z).all():
+                watch.warn(said)
+                return (
+                    Z if self.scale is None else (Z if self.offset is None else Z - self.offset) / self.scale
+                )
         if (lazy := as_lazy_matrix(Z)) is not None:
             require_width(lazy, self.n_columns)
-            return lazy.map_blocks(self._apply_block, meta=np.empty((0, 0)))
+            return lazy.map_blocks(partial(self._apply_block, said=set()), meta=np.empty((0, 0)))
         rows = as_rows(Z)
         require_width(rows, self.n_columns)
+        for span in rows.spans():
+            watch.add(rows.read(span))
+        watch.warn(said)
         return self.scaled(rows)
 
     def scaled(self, rows: Rows) -> Rows:
@@ -40,8 +65,8 @@ class ArrayEncoding(Encoding):
         return ScaledRows(rows, self.offset, self.scale)
 
     def to_json(self) -> dict[str, Any]:
-        vectors = {"offset": self.offset, "scale": self.scale}
-        stored = asdict(replace(self, offset=None, scale=None))
+        vectors = {"offset": self.offset, "scale": self.scale, "ranges": self.ranges}
+        stored = asdict(replace(self, offset=None, scale=None, ranges=None))
         return {"kind": "array", **stored, **{key: v.tolist() for key, v in vectors.items() if v is not None}}
 
     @classmethod
@@ -51,10 +76,18 @@ class ArrayEncoding(Encoding):
             None if stored[key] is None else np.array(stored[key], np.float64).reshape(n_columns)
             for key in ("offset", "scale")
         )
-        return cls(n_columns, offset, scale, Target.from_json(stored["target"]), tuple(stored["notes"]))
+        ranges = (
+            None if stored.get("ranges") is None else np.array(stored["ranges"], np.float64).reshape(-1, 2)
+        )
+        target, names = Target.from_json(stored["target"]), tuple(stored.get("names", ()))
+        return cls(n_columns, offset, scale, target, tuple(stored["notes"]), ranges, names)
 
-    def _apply_block(self, block: Any) -> Matrix:
-        return self.scaled(as_rows(block)).read()
+    def _is_small_and_plain(self, Z: Any) -> bool:
+        is_numeric = type(Z) is np.ndarray and Z.dtype.kind in "fiub"
+        return is_numeric and Z.shape[1:] == (self.n_columns,) and Z.nbytes <= BLOCK_BYTES
+
+    def _apply_block(self, block: Any, said: Said) -> Matrix:
+        return as_rows(self.apply(block, said)).read()
 
 
 class _Densified(Rows):

@@ -1,12 +1,11 @@
 """One column's cells as floats: what kind they are, how they are spelled, and which one is wrong."""
 
-import json
 import shlex
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,12 +15,11 @@ from bigkrr.arrays import Vector
 from bigkrr.data.tables import dates, numbers
 from bigkrr.data.tables.levels import Levels, level_key
 from bigkrr.data.tables.limits import MAX_LEVELS
-from bigkrr.data.tables.spelling import Spelling
+from bigkrr.data.tables.spelling import NO_VALUE, Kind, Spelling, quoted
 from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
 from bigkrr.errors import InputError
 
 T = TypeVar("T")
-Kind = Literal["number", "date", "text", "nested"]
 
 PLAIN_FRACTION = r"^[+-]?(0?\.\d|\d+\.(\d\d?|\d{4,})$)"  # Cannot be thousands.
 
@@ -109,7 +107,7 @@ class ColumnReader:
             return None if cells.null_count == len(cells) else _typed_kind(cells.type)
         sample = sample_of(numbers.present(cells).drop_null())
         if not len(sample):
-            if look_ahead and set(map(level_key, cells.drop_null().unique().to_pylist())) - numbers.NO_VALUE:
+            if look_ahead and set(map(level_key, cells.drop_null().unique().to_pylist())) - NO_VALUE:
                 # "none" is a level among words, and an empty cell among numbers.
                 return self._ahead(lambda later: self._guess(later, look_ahead=False)) or "text"
             return None
@@ -242,11 +240,6 @@ def as_text(cells: pa.Array) -> pa.Array:
     if _typed_kind(cells.type) != "nested" or pa.types.is_null(cells.type):
         return cells.cast(pa.string())
     return pa.array([None if cell is None else str(cell) for cell in cells.to_pylist()], pa.string())
-
-
-def quoted(cell: str) -> str:
-    """A cell in a message: short, and with control characters made visible."""
-    return json.dumps(cell if len(cell) <= 60 else f"{cell[:60]}…", ensure_ascii=False)
 
 
 def _typed_kind(dtype: pa.DataType) -> Kind:

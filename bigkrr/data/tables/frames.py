@@ -1,31 +1,24 @@
 """Tables that are already in this process or on a cluster: pandas, Arrow and Dask frames, and arrays."""
 
-import sys
 from collections.abc import Generator, Iterator, Sequence
+from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
-import dask
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-from scipy import sparse
 
-from bigkrr.arrays import spans
+from bigkrr.arrays import is_sparse, spans
+from bigkrr.data.tables.records import as_columns, is_dask_frame, is_records
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
+from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
-from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.folder import Folder
 
 BATCH_CELLS = 1_500_000
 MOST_BATCH_ROWS = 131_072
-
-
-def is_dask_frame(data: Any) -> bool:
-    return "dask.dataframe" in sys.modules and isinstance(data, sys.modules["dask.dataframe"].DataFrame)
-
-
-def is_frame(data: Any) -> bool:
-    return isinstance(data, pd.DataFrame | pa.Table | pa.RecordBatch) or is_dask_frame(data)
+MIXED_DATES = ("date", "mixed")  # Arrow would give all the first one's type, and so cut times to their days.
 
 
 def batch_rows(n_columns: int) -> int:
@@ -37,9 +30,10 @@ def row_place(name: str, start: int, row: int) -> str:
 
 
 class FrameTable(Table):
-    """A pandas, Arrow or Dask frame, without its index."""
+    """Anything that `is_frame`, without its index."""
 
     def __init__(self, frame: Any, options: ReadOptions | None = None, client: Any = None) -> None:
+        frame = _as_frame(frame)
         self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
         super().__init__("the frame", frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
         self.options = options or ReadOptions()
@@ -76,8 +70,12 @@ class FrameTable(Table):
         return self._client.compute(self._frame.to_delayed())
 
     @cached_property
-    def _spilled(self) -> Scratch:
+    def _spilled(self) -> Any:
         """All partitions, computed together and once: one by one, each would repeat any shuffle."""
+        import dask
+
+        from bigkrr.runtime.scratch import Scratch
+
         scratch = Scratch()
         parts = enumerate(self._frame.to_delayed())
         writes = [dask.delayed(pd.to_pickle)(part, str(scratch.path / str(number))) for number, part in parts]
@@ -96,11 +94,21 @@ class ArrayTable(Table):
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         for span in spans(len(self._rows), batch_rows(self._rows.shape[1])):
             block = self._rows.read(span)
-            block = block.toarray() if sparse.issparse(block) else block
+            block = block.toarray() if is_sparse(block) else block
             cells = {name: pa.array(block[:, self.columns.positions[name]]) for name in names}
             yield Batch(
                 cells, len(block), partial(row_place, self.name, span.start), span.stop / len(self._rows)
             )
+
+
+def _as_frame(data: Any) -> Any:
+    """A pandas, Dask or Arrow frame. A stream is read to its end, since it may not be read twice."""
+    if isinstance(data, pd.DataFrame | pa.Table | pa.RecordBatch) or is_dask_frame(data):
+        return data
+    try:
+        return pd.DataFrame(as_columns(data)) if is_records(data) else pa.table(data)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The {type(data).__name__} cannot be read as a table: {error}") from None
 
 
 def _cells(series: pd.Series) -> Any:
@@ -108,6 +116,10 @@ def _cells(series: pd.Series) -> Any:
         series = series.sparse.to_dense()
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
+    if series.dtype == object and pd.api.types.infer_dtype(series) in MIXED_DATES:
+        series = series.map(
+            lambda cell: str(cell) if isinstance(cell, date | np.datetime64) else cell, "ignore"
+        )
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Objects of mixed types are read as a file's cells would be.

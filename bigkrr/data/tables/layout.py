@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from bigkrr.data.tables.header import name_key
 from bigkrr.data.tables.limits import MAX_TITLE_ROWS
-from bigkrr.data.tables.numbers import NO_NUMBER
-from bigkrr.data.tables.table import ReadOptions, name_key
+from bigkrr.data.tables.spelling import NO_NUMBER
+from bigkrr.data.tables.table import ReadOptions
 
 DELIMITERS = "\t;|, "  # Among equals the first wins: commas and spaces also occur inside cells.
 NUMBER_LIKE = re.compile(r"[-+−($€£]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%)]?")

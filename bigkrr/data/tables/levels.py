@@ -3,12 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from bigkrr.arrays import Vector
-from bigkrr.data.tables.numbers import NO_VALUE
+from bigkrr.data.tables.spelling import NO_VALUE
 
 UNSEEN = -1
 WHOLE_NUMBER = re.compile(r"(-?)0*([0-9]+?)([.,]0+)?")
@@ -28,7 +28,6 @@ class Levels:
         self.spellings = list(known)
         self.limit = limit
         self.respelled: tuple[str, str] | None = None  # An example of two spellings taken as one.
-        self.n_unseen = 0
         self.unseen_example = ""
         self._codes = {level_key(level): code for code, level in enumerate(known)}
 
@@ -36,21 +35,20 @@ class Levels:
     def overflowed(self) -> bool:
         return self.limit is not None and len(self.spellings) > self.limit
 
-    def read(self, text: pa.Array) -> Vector:
-        """The cells' codes, with NaN where there is no value and `UNSEEN` for a level that is not known."""
+    def read(self, text: Any) -> Vector:
+        """Arrow cells' codes, with NaN where there is no value and `UNSEEN` for a level that is not known."""
         if self.overflowed:
             return np.zeros(len(text))
         coded = text.dictionary_encode()
         lookup = np.full(len(coded.dictionary) + 1, np.nan)
         for index, cell in enumerate(coded.dictionary.to_pylist()):
-            lookup[index] = self._code(cell.strip())
+            lookup[index] = self.code(cell.strip())
             if self.overflowed:
                 return np.zeros(len(text))
-        codes = lookup[coded.indices.fill_null(-1).to_numpy()]
-        self.n_unseen += int(np.count_nonzero(codes == UNSEEN))
-        return codes
+        return lookup[coded.indices.fill_null(-1).to_numpy()]
 
-    def _code(self, cell: str) -> float:
+    def code(self, cell: str) -> float:
+        """Of one trimmed cell."""
         key = level_key(cell)
         if key in self._codes:
             if (spelling := self.spellings[self._codes[key]]) != cell:

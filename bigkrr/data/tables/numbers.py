@@ -8,12 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigkrr.arrays import Vector
-
-NO_VALUE = frozenset(
-    {"", "na", "n/a", "n.a.", "n.a", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n", "?"}
-)
-# In a text column these are levels like any other.
-NO_NUMBER = NO_VALUE | {"none", "nil", "missing", "-", "--", "–", "—", ".", "..", "-nan"}
+from bigkrr.data.tables.spelling import NO_NUMBER
 
 CURRENCY = "$€£¥₹"
 WITH_UNIT = re.compile(

@@ -1,11 +1,8 @@
 """What every table offers: named columns, and batches of rows that know where they came from."""
 
 import codecs
-import re
-import unicodedata
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.data.tables.limits import MAX_COLUMNS
+from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.numbers import present, proven_decimal
-from bigkrr.errors import InputError, suggest
+from bigkrr.errors import InputError
 
 T = TypeVar("T")
 
@@ -75,59 +72,6 @@ class Batch:
         return marks.pop() if len(marks) == 1 else None
 
 
-class Columns:
-    """A header, in which a name is found whatever its letter case and spacing."""
-
-    def __init__(self, names: Sequence[str], holder: str) -> None:
-        if len(names) > MAX_COLUMNS:
-            raise InputError(
-                f"{holder} has {len(names):,} columns, and a table may have {MAX_COLUMNS:,}. "
-                "Save data as wide as this as .npy or zarr."
-            )
-        self.names = [name.strip() or f"column{index}" for index, name in enumerate(names)]
-        self.holder = holder
-        self.positions = {name: index for index, name in enumerate(self.names)}
-        self._counts = Counter(self.names)
-        self._alike: dict[str, list[str]] = defaultdict(list)
-        for name in self.positions:
-            self._alike[name_key(name)].append(name)
-
-    def __contains__(self, wanted: str) -> bool:
-        return bool(self._matches(wanted))
-
-    def find(self, wanted: str) -> str:
-        """The column's name as the header spells it."""
-        matches = self._matches(wanted)
-        if not matches:
-            raise InputError(f'{self.holder} has no column "{wanted}". {self._advice(wanted)}')
-        if len(matches) > 1 or self._counts[matches[0]] > 1:
-            raise InputError(f'{self.holder} has several columns named "{wanted}". Rename all but one.')
-        return matches[0]
-
-    def find_all(self, wanted: Iterable[str]) -> list[str]:
-        """The columns that flags name. An entry that is no column's name may be a list with commas."""
-        parts = [part for entry in wanted for part in ([entry] if entry in self else entry.split(","))]
-        return list(dict.fromkeys(map(self.find, parts)))
-
-    def _matches(self, wanted: str) -> list[str]:
-        if wanted.strip() in self.positions:
-            return [wanted.strip()]
-        key = name_key(wanted)
-        # pandas numbers the columns of a file without a header 0, 1, …
-        return self._alike.get(key) or self._alike.get(re.sub(r"^column(?=\d+$)", "", key), [])
-
-    def _advice(self, wanted: str) -> str:
-        if self.names and all(name == f"column{index}" for index, name in enumerate(self.names)):
-            return (
-                f"No header was found, so its columns are column0 to {self.names[-1]}. "
-                "If it has one, give --skip-rows or --delimiter."
-            )
-        advice = suggest(wanted, self.names)
-        if len(self.names) == 1:
-            advice += " If it has more than this one column, give --delimiter."
-        return advice
-
-
 class Table(ABC):
     """Rows that can be read in order, more than once."""
 
@@ -142,11 +86,6 @@ class Table(ABC):
     @abstractmethod
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         """All rows of the columns with these exact names. No batch is empty."""
-
-
-def name_key(name: str) -> str:
-    """Leaves out the "# " that numpy.savetxt puts before a header."""
-    return re.sub(r"^# |[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -164,7 +103,7 @@ def as_array(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
     if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
+        cells = as_array(cells.dictionary).take(cells.indices)
     if pa.types.is_large_string(cells.type) or pa.types.is_string_view(cells.type):
         cells = cells.cast(pa.string())
     return cells

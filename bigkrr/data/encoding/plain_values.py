@@ -1,0 +1,123 @@
+"""Values from plain Python and NumPy cells, without Arrow or pandas, whose import outlasts a prediction.
+
+Whatever is in any doubt is left to the Arrow readers, which also word all errors.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, date, datetime, timedelta
+from functools import partial
+from math import isfinite, nan
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.watch import Watch
+from bigkrr.data.tables.levels import UNSEEN, Levels
+from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling
+
+NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}([eE].*)?")
+ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?", re.ASCII)
+REALS = (float, int, np.floating, np.integer, np.bool_)
+EPOCH, UTC_EPOCH, SECOND = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
+
+
+class _NotPlain(ValueError):
+    pass
+
+
+class PlainReader:
+    """Takes each column's kind, spelling and levels, and whether its cells may be empty."""
+
+    def __init__(self, columns: Sequence[tuple[Kind, Spelling, Sequence[str], bool]]) -> None:
+        self._kinds = [kind for kind, *_ in columns]
+        self._readers = [_cell_reader(kind, spelling, levels) for kind, spelling, levels, _ in columns]
+        self._must_be_filled = [
+            i for i, (kind, *_, fills) in enumerate(columns) if kind != "text" and not fills
+        ]
+
+    def read(self, Z: Any, watch: Watch) -> Matrix | None:
+        """The values of a dict of the columns in order, or of a matrix of numbers; `None` if they are not plain."""
+        if type(Z) is np.ndarray:
+            watch.add(Z)
+            return Z
+        if type(Z) is not dict:
+            return None
+        columns = list(Z.values())
+        try:
+            if isinstance(columns[0], list | tuple | np.ndarray):
+                values = np.array(list(map(self._column, self._kinds, self._readers, columns)), np.float64).T
+            else:
+                values = np.array([[read(cell) for read, cell in zip(self._readers, columns, strict=True)]])
+        except (ValueError, OverflowError):
+            return None
+        if self._must_be_filled and np.isnan(values[:, self._must_be_filled]).any():
+            return None
+        watch.add(values)
+        if watch.is_unusual:
+            for index, kind in enumerate(self._kinds):
+                if kind == "text" and (is_unseen := values[:, index] == UNSEEN).any():
+                    cell = np.array(columns[index], object, ndmin=1)[is_unseen.argmax()]
+                    watch.unseen_examples[index] = str(cell).strip()
+        return values
+
+    @staticmethod
+    def _column(kind: Kind, read: Callable[[Any], float], cells: Any) -> Any:
+        if type(cells) is np.ndarray and cells.ndim == 1:
+            if kind == "number" and cells.dtype.kind in "fiub" and not np.isinf(cells).any():
+                return cells
+        elif not isinstance(cells, list | tuple):
+            raise _NotPlain
+        return list(map(read, cells))
+
+
+def _cell_reader(kind: Kind, spelling: Spelling, levels: Sequence[str]) -> Callable[[Any], float]:
+    if kind == "text":
+        return partial(_code, {level: float(code) for code, level in enumerate(levels)}, Levels(levels))
+    return _seconds if kind == "date" else partial(_number, spelling)
+
+
+def _number(spelling: Spelling, cell: Any) -> float:
+    if type(cell) is float and isfinite(cell):
+        return cell
+    if isinstance(cell, str):
+        cell = cell.strip(" ")
+        may_differ = spelling.unit == "%" or (spelling.decimal == "," and MAY_BE_THOUSANDS.fullmatch(cell))
+        if may_differ or not NUMBER.fullmatch(cell):
+            return _empty(cell)
+    elif not isinstance(cell, REALS) or isinstance(cell, np.timedelta64):
+        return _empty(cell)
+    return value if isfinite(value := float(cell)) else _empty(value)
+
+
+def _seconds(cell: Any) -> float:
+    if isinstance(cell, str) and ISO_DATE.fullmatch(cell):
+        cell = datetime.fromisoformat(cell)
+    if isinstance(cell, datetime):
+        return (cell - (EPOCH if cell.tzinfo is None else UTC_EPOCH)) / SECOND
+    if isinstance(cell, date):
+        return (cell - EPOCH.date()) / SECOND
+    if isinstance(cell, np.datetime64):
+        return float((cell - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+    return _empty(cell)
+
+
+def _code(exact: dict[str, float], levels: Levels, cell: Any) -> float:
+    if isinstance(cell, str):
+        return exact[cell] if cell in exact else float(levels.code(cell.strip()))
+    if isinstance(cell, int | np.integer | np.bool_):
+        return _code(exact, levels, str(cell).lower())
+    # Beyond these sizes, Python and Arrow spell a float in different ways.
+    if isinstance(cell, float | np.floating) and (cell == 0 or 1e-4 <= abs(float(cell)) < 1e10):
+        return _code(exact, levels, np.format_float_positional(cell, trim="-"))
+    return _empty(cell)
+
+
+def _empty(cell: Any) -> float:
+    if cell is None or (isinstance(cell, str) and cell.strip(" ").lower() in NO_NUMBER):
+        return nan
+    if isinstance(cell, float | np.floating) and cell != cell:
+        return nan
+    raise _NotPlain

@@ -1,0 +1,158 @@
+"""Counts what is amiss in new rows, a block at a time, and warns once of each column that looks broken."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.data.tables.spelling import Kind, quoted
+
+FAR_WIDTHS = 3  # Of the training range, beyond its ends.
+FAR_DEVIATIONS = 30  # From the mean, for a model that stores no ranges.
+NEAR_WIDTHS = 1e-3  # So close to the range is inside it.
+LEAST_ROWS_ALL_OUTSIDE = 10
+MOST_WARNINGS = 20
+LARGEST = float(np.finfo(np.float64).max)
+
+Said = set[tuple[int, str]]  # Columns and their faults, for the blocks of one lazy result to share.
+
+
+class Expected:
+    """What the training rows lead one to expect of each column. NaN is a mean or deviation that is unknown."""
+
+    def __init__(
+        self,
+        ranges: Matrix | None,
+        mean: Vector,
+        deviation: Vector,
+        names: Sequence[str] = (),
+        kinds: Sequence[Kind] = (),
+        empty_shares: Sequence[float] = (),
+    ) -> None:
+        n_columns = len(mean)
+        self.names, self.mean = names, mean
+        self.kinds = kinds or ["number"] * n_columns
+        self.empty_shares = np.array(empty_shares) if empty_shares else np.zeros(n_columns)
+        self.ranges = None if ranges is None else np.broadcast_to(ranges, (n_columns, 2)).T
+        self.is_text = np.array(kinds) == "text" if kinds else np.zeros(n_columns, bool)
+        sides = np.array([[-1.0], [1.0]])
+        with np.errstate(over="ignore", invalid="ignore"):
+            if self.ranges is None:
+                near = far = mean + sides * FAR_DEVIATIONS * deviation
+            else:
+                width = np.fmax(self.ranges[1] - self.ranges[0], deviation)  # A constant is scaled by 1.
+                width[width == 0] = 1
+                near, far = (self.ranges + sides * widths * width for widths in (NEAR_WIDTHS, FAR_WIDTHS))
+        # Pairs of lower and upper bounds. The code of a level that was not seen is below 0.
+        self.near, self.far = (
+            tuple(
+                np.where(self.is_text, [[0.0], [LARGEST]], np.where(np.isfinite(ends), ends, sides * LARGEST))
+            )
+            for ends in (near, far)
+        )
+
+    def name(self, index: int) -> str:
+        return self.names[index] if self.names else f"column{index}"
+
+
+class Watch:
+    """Takes values: numbers, seconds and level codes, with NaN for empty cells."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self.n_rows = 0
+        self.unseen_examples: dict[int, str] = {}
+        self.is_unusual = False  # Until it is, nothing is counted: one row must cost microseconds.
+
+    def add(self, values: Block) -> None:
+        self.n_rows += values.shape[0]
+        if not isinstance(values, np.ndarray):
+            self._add_sparse(values)
+            return
+        low, high = self._expected.near
+        is_inside = (low <= values) & (values <= high)
+        if np.count_nonzero(is_inside) < values.size:
+            rows, columns = np.nonzero(~is_inside)
+            self._count(values[rows, columns], columns)
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        """The cells of each fault, by column."""
+        kinds: dict[str, dict[str, int]] = {"empty_cells": {}, "unseen_levels": {}, "out_of_range": {}}
+        if self.is_unusual:
+            is_text = self._expected.is_text
+            tallies = (self._empty, self._far * is_text, self._far * ~is_text)
+            for by_column, tally in zip(kinds.values(), tallies, strict=True):
+                by_column.update(
+                    {self._expected.name(i): int(tally[i]) for i in np.flatnonzero(tally).tolist()}
+                )
+        return kinds
+
+    def warn(self, said: Said | None = None) -> None:
+        if not self.is_unusual:
+            return
+        faults = list(self._faults())
+        for index, fault, words in faults[:MOST_WARNINGS]:
+            if said is not None:
+                if (index, fault) in said:
+                    continue
+                said.add((index, fault))
+            warnings.warn(f'Column "{self._expected.name(index)}" {words}', stacklevel=3)
+        if more := dict.fromkeys(self._expected.name(index) for index, *_ in faults[MOST_WARNINGS:]):
+            names = ", ".join(list(more)[:MOST_WARNINGS]) + ", …" * (len(more) > MOST_WARNINGS)
+            warnings.warn(f"{len(more):,} more column(s) look broken: {names}", stacklevel=3)
+
+    def _add_sparse(self, values: Block) -> None:
+        low, high = (bound[values.indices] for bound in self._expected.near)
+        if (is_outside := (values.data < low) | (values.data > high)).any():
+            self._count(values.data[is_outside], values.indices[is_outside])
+
+    def _count(self, cells: Vector, columns: Vector) -> None:
+        """Of cells that are empty or outside their range."""
+        low, high = self._expected.far
+        if not self.is_unusual:
+            self.is_unusual = True
+            self._empty, self._outside, self._far = np.zeros((3, len(low)), np.intp)
+            self._example = np.zeros(len(low))
+        is_empty, is_far = np.isnan(cells), (cells < low[columns]) | (cells > high[columns])
+        for tally, chosen in ((self._empty, is_empty), (self._outside, ~is_empty), (self._far, is_far)):
+            tally += np.bincount(columns[chosen], minlength=len(low))
+        self._example[columns[is_far]] = cells[is_far]
+
+    def _faults(self) -> Iterator[tuple[int, str, str]]:
+        expected, n_rows = self._expected, self.n_rows
+        for index in np.flatnonzero(self._empty + self._outside).tolist():
+            kind, n_empty, n_far = expected.kinds[index], int(self._empty[index]), int(self._far[index])
+            if _are_too_many(n_empty, n_rows, float(expected.empty_shares[index])):
+                rows = f"all {n_rows:,} row(s)" if n_empty == n_rows else f"{n_empty:,} of {n_rows:,} rows"
+                yield index, "empty", f"is empty in {rows}. The training mean stands in for it."
+            if n_far and kind == "text":
+                cells = f"{n_far:,} cell(s) with a level that was not seen at fit"
+                example = quoted(self.unseen_examples.get(index, ""))
+                yield index, "unseen", f"has {cells}, such as {example}. They are encoded as zeros."
+            elif n_far:
+                cells = f"{n_far:,} cell(s) far outside {self._at_fit(index)}"
+                yield (
+                    index,
+                    "far",
+                    f"has {cells}, such as {_shown(self._example[index], kind)}. Check its unit.",
+                )
+            elif kind == "number" and self._outside[index] == n_rows - n_empty >= LEAST_ROWS_ALL_OUTSIDE:
+                yield index, "far", f"has no cell inside {self._at_fit(index)}. Check its unit."
+
+    def _at_fit(self, index: int) -> str:
+        expected = self._expected
+        if expected.ranges is None:
+            return f"its values at fit (whose mean was {_shown(expected.mean[index], expected.kinds[index])})"
+        low, high = (_shown(end, expected.kinds[index]) for end in expected.ranges[:, index])
+        return f"its range at fit ({low} to {high})"
+
+
+def _are_too_many(n_empty: int, n_rows: int, usual: float) -> bool:
+    """Whether most of the cells that the fit would expect to be filled are empty, and not by chance."""
+    excess = n_empty / n_rows - usual
+    return excess > (1 - usual) / 2 and excess**2 * n_rows > 4 * usual * (1 - usual)
+
+
+def _shown(value: float, kind: Kind) -> str:
+    return str(np.datetime64(int(value), "s")) if kind == "date" and abs(value) < 1e15 else f"{value:.6g}"

@@ -1,0 +1,67 @@
+"""The names of a table's columns, and how a name that the user gives is found among them."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from bigkrr.data.tables.limits import MAX_COLUMNS
+from bigkrr.errors import InputError, suggest
+
+
+class Columns:
+    """A header, in which a name is found whatever its letter case and spacing."""
+
+    def __init__(self, names: Sequence[str], holder: str) -> None:
+        if len(names) > MAX_COLUMNS:
+            raise InputError(
+                f"{holder} has {len(names):,} columns, and a table may have {MAX_COLUMNS:,}. "
+                "Save data as wide as this as .npy or zarr."
+            )
+        self.names = [name.strip() or f"column{index}" for index, name in enumerate(names)]
+        self.holder = holder
+        self.positions = {name: index for index, name in enumerate(self.names)}
+        self._counts = Counter(self.names)
+        self._alike: dict[str, list[str]] = defaultdict(list)
+        for name in self.positions:
+            self._alike[name_key(name)].append(name)
+
+    def __contains__(self, wanted: str) -> bool:
+        return bool(self._matches(wanted))
+
+    def find(self, wanted: str) -> str:
+        """The column's name as the header spells it."""
+        matches = self._matches(wanted)
+        if not matches:
+            raise InputError(f'{self.holder} has no column "{wanted}". {self._advice(wanted)}')
+        if len(matches) > 1 or self._counts[matches[0]] > 1:
+            raise InputError(f'{self.holder} has several columns named "{wanted}". Rename all but one.')
+        return matches[0]
+
+    def find_all(self, wanted: Iterable[str]) -> list[str]:
+        """The columns that flags name. An entry that is no column's name may be a list with commas."""
+        parts = [part for entry in wanted for part in ([entry] if entry in self else entry.split(","))]
+        return list(dict.fromkeys(map(self.find, parts)))
+
+    def _matches(self, wanted: str) -> list[str]:
+        if wanted.strip() in self.positions:
+            return [wanted.strip()]
+        key = name_key(wanted)
+        # pandas numbers the columns of a file without a header 0, 1, …
+        return self._alike.get(key) or self._alike.get(re.sub(r"^column(?=\d+$)", "", key), [])
+
+    def _advice(self, wanted: str) -> str:
+        if self.names and all(name == f"column{index}" for index, name in enumerate(self.names)):
+            return (
+                f"No header was found, so its columns are column0 to {self.names[-1]}. "
+                "If it has one, give --skip-rows or --delimiter."
+            )
+        advice = suggest(wanted, self.names)
+        if len(self.names) == 1:
+            advice += " If it has more than this one column, give --delimiter."
+        return advice
+
+
+def name_key(name: str) -> str:
+    """Leaves out the "# " that numpy.savetxt puts before a header."""
+    return re.sub(r"^# |[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
