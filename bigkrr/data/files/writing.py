@@ -14,7 +14,7 @@ from pyarrow import csv, parquet
 from bigkrr.arrays import spans
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
@@ -24,6 +24,7 @@ from bigkrr.storage.zarr_arrays import create_array
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 ARRAY_SUFFIXES = (".npy", ".zarr")
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d([eE][+-]?\d+)?\s*$"
 
@@ -52,7 +53,10 @@ def require_writable(out: Folder, overwrite: bool) -> None:
 
 
 def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool, budget: Budget) -> None:
-    """Write all of at least one batch, or nothing. In an array, the one column of a vector has no axis."""
+    """Write all of at least one batch, which may have no rows, or nothing.
+
+    In an array, the one column of a vector has no axis.
+    """
     suffix = suffix_of(out)
     if suffix in ARRAY_SUFFIXES:
         rows = _gather(batches, is_vector, budget)  # An array's shape is written before its numbers.
@@ -69,7 +73,7 @@ def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool,
             elif suffix == ".parquet":
                 with parquet.ParquetWriter(file, first.schema) as writer:
                     for batch in batches:
-                        writer.write_table(batch)
+                        writer.write_table(batch.cast(first.schema))
             else:
                 _write_text(batches, file, "\t" if suffix == ".tsv" else ",")
 
@@ -94,11 +98,16 @@ def _write_text(batches: Iterator[pa.Table], file: IO[bytes], delimiter: str) ->
         if index == 0:
             names = as_inert_text(pa.array(batch.column_names)).to_pylist()
             file.write(f"{delimiter.join(map(_quoted_if_needed, names))}\n".encode())
-        columns = [
-            as_inert_text(cells) if pa.types.is_string(cells.type) else cells for cells in batch.columns
-        ]
+        columns = [_as_csv_cells(cells) for cells in batch.columns]
         options = csv.WriteOptions(include_header=False, delimiter=delimiter)
         csv.write_csv(pa.table(columns, batch.column_names), file, options)
+
+
+def _as_csv_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text is made inert under whichever of Arrow's types it comes."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    return as_inert_text(cells.cast(pa.string())) if cells.type in TEXT_TYPES else cells
 
 
 def _quoted_if_needed(name: str) -> str:
@@ -106,11 +115,13 @@ def _quoted_if_needed(name: str) -> str:
 
 
 def _gather(batches: Iterator[pa.Table], is_vector: bool, budget: Budget) -> Rows:
-    stage = Stage(budget, "the predictions")
+    stage, n_rows = Stage(budget, "the predictions"), 0
     for order, batch in enumerate(batches):
         block = np.column_stack([cells.to_numpy() for cells in batch.columns]).astype(np.float64)
-        stage.put(order, block[:, 0] if is_vector else block)
-    return stage.finish()
+        block = block[:, 0] if is_vector else block
+        n_rows += len(block)
+        stage.put(order, block)
+    return stage.finish() if n_rows else MemoryRows(block)
 
 
 def _shape(rows: Rows) -> tuple[int, ...]:
