@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix
 from bigkrr.data.collections import as_numbers, whole_rows
+from bigkrr.data.lazy_zarr import zarr_as_dask
 from bigkrr.model.function import Model
 from bigkrr.progress import Progress
 from bigkrr.routes.prediction import predict, require_features
+from bigkrr.rows.anchoring import WitnessedRows
 from bigkrr.rows.conversion import as_rows, is_zarr
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
@@ -21,18 +22,16 @@ from bigkrr.runtime.threads import Threads
 
 def predict_lazily(model: Model, Z: Any) -> Any:
     """(n_rows, n_targets), in the blocks of Z."""
-    Z = (
-        _in_row_blocks(as_rows(Z))
-        if is_zarr(Z) and Z.ndim == 2
-        else whole_rows(da.from_zarr(Z) if is_zarr(Z) else Z)
-    )
+    Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
     if Z.ndim == 1 or not np.isnan(Z.shape[1]):
         require_features(model, Z.shape[1] if Z.ndim == 2 else None)
     n_targets = len(model.intercept)
     # Rows in lasting storage travel by name. A pickled model would bring them all along.
-    is_stored = model.rows is not None and not model.rows.staged_bytes and model.rows.stamp() is not None
-    travelling = replace(model, rows=None) if is_stored or model.coef is not None else model
-    node = dask.delayed((travelling, model.rows if is_stored else None), pure=False, traverse=False)
+    rows = model.rows if model.coef is None else None
+    is_stored = rows is not None and not rows.staged_bytes and rows.stamp() is not None
+    stored = WitnessedRows(rows, "The store of the model's training rows") if rows and is_stored else None
+    travelling = replace(model, rows=None if is_stored else rows)
+    node = dask.delayed((travelling, stored), pure=False, traverse=False)
     return Z.map_blocks(
         _predict_block,
         node,
@@ -40,13 +39,6 @@ def predict_lazily(model: Model, Z: Any) -> Any:
         meta=np.empty((0, n_targets)),
         token="bigkrr-predict",
     )
-
-
-def _in_row_blocks(rows: Rows) -> Any:
-    node = dask.delayed(rows, pure=False, traverse=False)
-    shapes = ((span, (span.stop - span.start, rows.shape[1])) for span in rows.spans())
-    blocks = [da.from_delayed(node.read(span), shape, rows.dtype) for span, shape in shapes]
-    return da.concatenate(blocks) if blocks else da.zeros(rows.shape)
 
 
 def _predict_block(Z: Block, parts: tuple[Model, Rows | None]) -> Matrix:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, release_freed_memory
 from bigkrr.errors import BigKRRError, InputError, redact
+from bigkrr.rows.anchoring import anchored
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
 
@@ -16,7 +17,7 @@ class ZarrRows(Rows):
 
     def __init__(self, array: Any, name: str = "X") -> None:
         super().__init__(array.shape, array.dtype, name)
-        self._array = array
+        self._array = anchored(array)
         self.chunk_rows = array.chunks[0]
 
     def _read(self, rows: slice, columns: slice) -> Block:

@@ -112,8 +112,7 @@ def as_lazy_matrix(Z: Any) -> Any:
     """For a Dask collection or a zarr array, a Dask array whose blocks hold whole rows; otherwise `None`."""
     if not is_zarr(Z) and not is_dask(Z):
         return None
-    import dask.array
-
     from bigkrr.data.collections import whole_rows
+    from bigkrr.data.lazy_zarr import zarr_as_dask
 
-    return whole_rows(dask.array.from_zarr(Z) if is_zarr(Z) else Z)
+    return whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)

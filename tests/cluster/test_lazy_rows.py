@@ -1,0 +1,59 @@
+"""A lazy prediction is right or an error, whatever its workers can see."""
+
+import shutil
+from dataclasses import replace
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+from bigkrr import Job, KernelLogisticRegression, KernelRidge, StorageError
+from bigkrr.rows.conversion import as_rows
+from tests.cluster.fits import X, Y, Z
+
+
+@pytest.fixture(scope="module")
+def methods():
+    classifier = KernelLogisticRegression(kernel="rbf").fit(X, Y > 0)
+    standardising = Job(X, y=Y).run()
+    plain = KernelRidge(kernel="rbf").fit(X, Y)
+    return [plain.predict, standardising.predict, classifier.decision_function, classifier.predict_proba]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_relative_path_is_read_by_workers_in_another_folder(
+    cluster, methods, tmp_path, monkeypatch, zarr_format
+):
+    monkeypatch.chdir(tmp_path)
+    stored = zarr.create_array("Z.zarr", data=Z, chunks=(7, 2), zarr_format=zarr_format)
+    for method in methods:
+        np.testing.assert_allclose(method(stored).compute(scheduler=cluster.client), method(Z), atol=1e-9)
+    assert not stored.store.root.is_absolute()
+
+
+def test_a_store_that_the_workers_cannot_see_is_an_error(cluster, methods, tmp_path):
+    private = zarr.create_array(f"memory://{tmp_path.name}", data=Z)
+    removed = zarr.create_array(tmp_path / "Z.zarr", data=Z)
+    lazy = [method(stored) for method in methods for stored in (private, removed)]
+    np.testing.assert_allclose(lazy[0].compute(scheduler="threads"), methods[0](Z))
+    shutil.rmtree(tmp_path / "Z.zarr")
+    for predictions in lazy:
+        with pytest.raises(StorageError, match="cannot be seen from the process"):
+            predictions.compute(scheduler=cluster.client)
+
+
+def test_training_rows_that_stay_in_their_store(cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    wide, new = rng.normal(size=(300, 200)), rng.normal(size=(5, 200))
+    model = KernelRidge(kernel="rbf").fit(zarr.create_array("X.zarr", data=wide), wide[:, 0])
+    expected = model.predict(new)
+    model.model_ = replace(
+        model.model_, rows=as_rows(zarr.open_array("X.zarr"))
+    )  # As a large model has them.
+    lazy = model.predict(da.from_array(new))
+    np.testing.assert_allclose(lazy.compute(scheduler=cluster.client), expected)
+    shutil.rmtree("X.zarr")
+    with pytest.raises(StorageError, match="training rows cannot be seen"):
+        lazy.compute(scheduler=cluster.client)
