@@ -5,33 +5,37 @@ import mmap
 import os
 import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from bigkrr.errors import BigKRRError, InputError, StorageError, redact
+from bigkrr.storage import filesystems
 
 Location = str | os.PathLike[str]
 
+LOCAL_PREFIX = re.compile("^(file|local)://")
 PARTIAL_SUFFIX = ".partial"
+EXTRAS = {"s3": "s3", "s3a": "s3", "sftp": "sftp", "ssh": "sftp"}
 SECRET_NAME = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
 SHORTEST_SECRET = 4  # Hiding a shorter text would garble the message.
 
 
 def is_url(location: Location) -> bool:
     text = os.fspath(location)
-    return "://" in text and not text.startswith("file://")
+    return "://" in text and not LOCAL_PREFIX.match(text)
 
 
 def local_path(location: Location) -> Path:
-    return Path(os.fspath(location).removeprefix("file://")).expanduser().absolute()
+    return Path(LOCAL_PREFIX.sub("", os.fspath(location))).expanduser().absolute()
 
 
 class Folder:
-    """A path or an fsspec URL. It pickles with its options, and prints without them."""
+    """A path or an fsspec URL. Its name is never a pattern. It pickles with its options, and prints without them."""
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
         self.is_local = not is_url(location)
@@ -39,9 +43,10 @@ class Folder:
         self.options = dict(options or {})
 
     def __truediv__(self, name: str) -> "Folder":
-        child = copy(self)
-        child.location = f"{self.location}/{name}"
-        return child
+        return self.joined(name)
+
+    def joined(self, *names: str) -> "Folder":
+        return self._at("/".join([self.location.removesuffix("/"), *names]))
 
     def __repr__(self) -> str:
         return redact(self.location)
@@ -51,33 +56,63 @@ class Folder:
         return Path(self.location)
 
     @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        """The root is its own parent."""
+        if self.is_local:
+            return self._at(str(self.path.parent))
+        protocol, _, rest = self.location.partition("://")
+        return self._at(f"{protocol}://{rest.rpartition('/')[0] or '/'}") if "/" in rest else self
+
+    @property
+    def is_object_store(self) -> bool:
+        return not self.is_local and filesystems.is_object_store(self.location)
+
+    @property
+    def can_rename(self) -> bool:
+        return self._posix()[0] is not None
+
+    @property
     def nearest_directory(self) -> str:
         """This local folder, or the nearest above it that exists: where to ask about its disk."""
         return str(next(path for path in (self.path, *self.path.parents) if path.is_dir()))
 
     def exists(self) -> bool:
-        with self.explaining("read"):
-            filesystem, path = self._resolve()
-            return bool(filesystem.exists(path))
+        return self._ask("exists")
+
+    def is_dir(self) -> bool:
+        return self._ask("isdir")
+
+    def is_file(self) -> bool:
+        return self._ask("isfile")
 
     def names(self) -> list[str]:
         """What the folder holds; nothing if it does not exist."""
-        with self.explaining("list"), suppress(FileNotFoundError):
-            filesystem, path = self._resolve()
+        with self.explaining("list"), suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                return sorted(os.listdir(self.location))
+            if not self.is_object_store and not self.is_dir():  # Servers differ in how they say so.
+                return []
+            filesystem, path = self.resolve()
             entries = (entry.rstrip("/") for entry in filesystem.ls(path, detail=False))
             return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
         return []
 
     def size(self) -> int:
         with self.explaining("list"), suppress(FileNotFoundError):
-            filesystem, path = self._resolve()
+            filesystem, path = self.resolve()
             return int(filesystem.du(path))
         return 0
 
     def read(self, name: str) -> bytes | None:
         """A file's bytes, or `None` if there is no such file."""
         with self.explaining("read"), suppress(FileNotFoundError, NotADirectoryError):
-            filesystem, path = self._resolve()
+            if self.is_local:
+                return (self.path / name).read_bytes()
+            filesystem, path = self.resolve()
             return bytes(filesystem.cat_file(f"{path}/{name}"))
         return None
 
@@ -94,42 +129,79 @@ class Folder:
         return None
 
     def write(self, name: str, *pieces: Any, durable: bool = False) -> None:
-        """Replace a file with these buffers, all at once. A `durable` file survives a power cut."""
+        """Replace a file with these buffers, all at once, and keep its mode. A `durable` file survives a power cut."""
+        target = self / name
         with self.explaining("write"):
-            if not self.is_local:
-                filesystem, path = self._resolve()
+            if not self.can_rename:
+                target.parent.make_directory()
+                filesystem, path = self.resolve()
                 filesystem.pipe_file(f"{path}/{name}", b"".join(pieces))
                 return
-            target = self.path / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = partial_sibling(target)
+            partial = target.parent / partial_name(target.name)
             try:
-                with open(partial, "wb") as file:
-                    file.writelines(pieces)
-                if durable:
-                    sync(partial)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-            if durable:
-                sync(target.parent)
+                with partial.create() as file:
+                    partial.set_mode(target.mode())
+                    file.writelines(pieces if self.is_local else [b"".join(pieces)])
+                if durable and self.is_local:
+                    sync(partial.path)
+                partial.rename(target)
+            except BaseException:
+                with suppress(StorageError):
+                    partial.remove()
+                raise
+            if durable and self.is_local:
+                sync(target.path.parent)
 
     def remove(self) -> None:
         """Delete this folder or file, and all below it."""
         with self.explaining("remove"), suppress(FileNotFoundError):
-            if self.is_local and self.path.is_dir():
+            if self.is_object_store:
+                filesystems.remove_objects(*self.resolve())
+            elif not self.is_local:
+                filesystem, path = self.resolve()
+                filesystems.remove_tree(filesystem, filesystem.info(path))
+            elif self.path.is_dir() and not self.path.is_symlink():
                 shutil.rmtree(self.path)
             else:
-                filesystem, path = self._resolve()
-                filesystem.rm(path, recursive=True)
+                self.path.unlink()
+
+    # These five are steps of a larger write, whose `explaining` names the place that the user knows.
+
+    def create(self) -> IO[bytes]:
+        """This file, emptied and open for writing."""
+        self.parent.make_directory()
+        if self.is_local:
+            return open(self.location, "wb")
+        filesystem, path = self.resolve()
+        return filesystem.open(path, "wb")
+
+    def make_directory(self) -> None:
+        if self.is_local:
+            self.path.mkdir(parents=True, exist_ok=True)
+        elif not self.is_object_store:
+            filesystems.make_directories(*self.resolve())
+
+    def rename(self, target: "Folder") -> None:
+        system, path = self._posix()
+        (os.replace if self.is_local else system.posix_rename)(path, target._posix()[1])
+
+    def mode(self) -> int | None:
+        """The permission bits, where this exists and has any."""
+        system, path = self._posix()
+        with suppress(FileNotFoundError):
+            return None if system is None else stat.S_IMODE(system.stat(path).st_mode)
+        return None
+
+    def set_mode(self, mode: int | None) -> None:
+        if mode is not None:
+            system, path = self._posix()
+            with suppress(OSError):  # Some mounts and servers have no modes to set.
+                system.chmod(path, mode)
 
     def zarr_store(self, read_only: bool = False) -> Any:
-        from zarr.storage import FsspecStore, LocalStore
+        from bigkrr.storage.zarr_stores import open_store
 
-        if self.is_local:
-            return LocalStore(self.location, read_only=read_only)
-        with self.explaining("open"):
-            return FsspecStore.from_url(self.location, storage_options=self.options, read_only=read_only)
+        return open_store(self, read_only)
 
     @contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
@@ -139,7 +211,8 @@ class Folder:
         except BigKRRError:
             raise
         except ImportError as error:
-            extra = ' Install it with pip install ".[s3]".' if self.location.startswith("s3") else ""
+            name = EXTRAS.get(self.location.partition("://")[0])
+            extra = f' Install it with pip install ".[{name}]".' if name else ""
             raise InputError(f"{self} needs a package that is not installed: {error}.{extra}") from None
         except OSError as error:
             cause = self.hide_secrets(str(error.strerror or error)).rstrip(".")
@@ -158,13 +231,30 @@ class Folder:
             text = text.replace(secret, "***")
         return redact(text)
 
-    def _resolve(self) -> tuple[Any, str]:
+    def resolve(self) -> tuple[Any, str]:
+        """fsspec's filesystem, with no stale listing, and the path in it."""
+        if not self.is_local:
+            return filesystems.open_filesystem(self.location, self.options)
         import fsspec
 
+        return fsspec.filesystem("file"), self.location
+
+    def _at(self, location: str) -> "Folder":
+        other = copy(self)
+        other.location = location
+        return other
+
+    def _ask(self, question: str) -> bool:
+        with self.explaining("read"):
+            system, path = (os.path, self.location) if self.is_local else self.resolve()
+            return bool(getattr(system, question)(path))
+
+    def _posix(self) -> tuple[Any, str]:
+        """What has `stat` and `chmod` for this place, if anything does, and the path for it."""
         if self.is_local:
-            return fsspec.filesystem("file"), self.location
-        # Other processes write here too, so a cached listing would be stale.
-        return fsspec.url_to_fs(self.location, **{"use_listings_cache": False, **self.options})
+            return os, self.location
+        filesystem, path = self.resolve()
+        return filesystems.sftp_client(filesystem), path
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
@@ -175,9 +265,9 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
-def partial_sibling(target: Path) -> Path:
-    """A fresh name beside `target`, to be renamed to it once it is whole."""
-    return target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+def partial_name(name: str) -> str:
+    """A fresh name for a draft, to be renamed to `name` once it is whole."""
+    return f".{name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
 
 
 def sync(path: Path) -> None:

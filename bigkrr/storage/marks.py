@@ -38,10 +38,8 @@ def require_readable(folder: Folder, mark: dict[str, Any], newest: int) -> None:
 
 def require_replaceable(folder: Folder, format_name: str) -> None:
     """Refuse a place that holds anything other than our own output of this format."""
-    with folder.explaining("read"):
-        is_file = folder.is_local and folder.path.is_file()
     # Listed first: another run may be marking the folder at this moment.
-    is_used = is_file or not all(map(_is_draft, folder.names()))
+    is_used = folder.is_file() or not all(map(_is_draft, folder.names()))
     if is_used and (read_mark(folder) or {}).get("format") != format_name:
         raise InputError(
             f"{folder} exists and is not a bigkrr {format_name}, so it is left as it is. Choose another path."

@@ -5,7 +5,6 @@ from itertools import chain
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,7 +17,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
-from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.outputs import require_creatable, whole_output
 from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
@@ -30,15 +29,14 @@ SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d([eE][+-]?\d+)?\s*$"
 
 
 def suffix_of(out: Folder) -> str:
-    return PurePosixPath(str(out)).suffix.lower()
+    return PurePosixPath(out.name).suffix.lower()
 
 
 def require_new(out: Folder, overwrite: bool) -> None:
     """Refuse, before any work, an output that exists or that could not be created."""
     if not overwrite and out.exists():
         raise InputError(f"{out} already exists. Choose another path, or replace it with --overwrite.")
-    if out.is_local and not (parent := next(p for p in out.path.parents if p.exists())).is_dir():
-        raise InputError(f"{out} cannot be created, because {parent} is not a folder.")
+    require_creatable(out, is_file=suffix_of(out) in (*TABLE_SUFFIXES, ".npy"))
 
 
 def require_writable(out: Folder, overwrite: bool) -> None:
@@ -48,7 +46,7 @@ def require_writable(out: Folder, overwrite: bool) -> None:
     require_new(out, overwrite)
     if suffix_of(out) == ".zarr":
         require_replaceable(out, MARK["format"])
-    elif out.path.is_dir() if out.is_local else out.names():
+    elif out.is_dir():
         raise InputError(f"{out} is a folder, so it is left as it is. Choose another path.")
 
 
@@ -67,7 +65,7 @@ def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool,
         if suffix == ".zarr":
             _write_zarr(rows, draft)
             return
-        with _create(draft) as file:
+        with draft.create() as file:
             if suffix == ".npy":
                 _write_npy(rows, file)
             elif suffix == ".parquet":
@@ -84,13 +82,6 @@ def as_inert_text(cells: pa.Array) -> pa.Array:
         pc.match_substring_regex(cells, FORMULA_START), pc.match_substring_regex(cells, SIGNED_NUMBER)
     )
     return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
-
-
-def _create(draft: Folder) -> Any:
-    if draft.is_local:
-        return open(draft.location, "wb")
-    filesystem, path = fsspec.url_to_fs(draft.location, **draft.options)
-    return filesystem.open(path, "wb")
 
 
 def _write_text(batches: Iterator[pa.Table], file: IO[bytes], delimiter: str) -> None:

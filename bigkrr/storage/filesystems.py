@@ -1,0 +1,74 @@
+"""What differs between fsspec's filesystems. Its `rm`, `mv`, `cat` and `copy` take names as patterns: avoid them."""
+
+import re
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from bigkrr.errors import InputError, redact
+
+# These have no directories, and making one could create a bucket.
+OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "hf", "http", "https"}
+NO_LISTINGS = {
+    "use_listings_cache": False
+}  # Other processes write here too, so a cached listing would be stale.
+KEEPALIVE_SECONDS = 30
+REMOVALS_AT_ONCE = 16
+
+
+def is_object_store(url: str) -> bool:
+    return not OBJECT_STORES.isdisjoint(re.findall(r"(\w+)://", url))
+
+
+def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+    import fsspec
+
+    named = url.partition("::")[0]
+    if "?" in named and "?" not in fsspec.core.strip_protocol(named):  # What is left would name another file.
+        raise InputError(f'{redact(url)}?…: this kind of URL cannot name a path that holds "?". Rename it.')
+    # SFTP would take the option for one of its connection's.
+    filesystem, path = fsspec.url_to_fs(
+        url, **({**NO_LISTINGS, **options} if is_object_store(url) else options)
+    )
+    if sftp_client(filesystem) is not None:
+        transport = filesystem.client.get_transport()
+        if not (transport and transport.is_active()):  # It may have lain idle for a whole fit.
+            filesystem.clear_instance_cache()
+            filesystem, path = fsspec.url_to_fs(url, **options)
+        filesystem.client.get_transport().set_keepalive(KEEPALIVE_SECONDS)
+    elif not is_object_store(url):
+        filesystem.invalidate_cache()
+    return filesystem, path
+
+
+def sftp_client(filesystem: Any) -> Any:
+    """paramiko's client, which renames and sets modes as `os` does; `None` for any other filesystem."""
+    return getattr(filesystem, "ftp", None) if "sftp" in filesystem.protocol else None
+
+
+def make_directories(filesystem: Any, path: str) -> None:
+    if filesystem.isdir(path):
+        return
+    if (parent := path.rpartition("/")[0]) and not filesystem.exists(parent):
+        make_directories(filesystem, parent)
+    try:
+        filesystem.makedirs(path, exist_ok=True)
+    except OSError:
+        if not filesystem.isdir(path):  # Another worker may have made it meanwhile.
+            raise
+
+
+def remove_objects(filesystem: Any, path: str) -> None:
+    with ThreadPoolExecutor(REMOVALS_AT_ONCE) as pool:
+        list(pool.map(filesystem.rm_file, filesystem.find(path)))
+
+
+def remove_tree(filesystem: Any, entry: Mapping[str, Any]) -> None:
+    if entry["type"] != "directory" or entry.get("islink"):
+        filesystem.rm_file(entry["name"])
+        return
+    for child in filesystem.ls(entry["name"], detail=True):
+        remove_tree(filesystem, child)
+    with suppress(FileNotFoundError):  # Where a directory lasts only as long as its files.
+        filesystem.rmdir(entry["name"])
