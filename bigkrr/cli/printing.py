@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,9 +19,10 @@ _warnings: list[str] = []  # Not in click's context, which the threads that warn
 
 def say(text: str, to_stderr: bool = False) -> None:
     """Print a line. Control characters from a user's file must not steer the terminal."""
-    click.echo(
-        re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text), err=to_stderr
-    )
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    stream = sys.stderr if to_stderr else sys.stdout
+    # While the progress bar shows, rich stands in for the stream, and click would write past it.
+    click.echo(text, stream if hasattr(stream, "rich_proxied_file") else None, err=to_stderr)
 
 
 def say_warning(message: str) -> None:
