@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.suites import accuracy, memory, million, peers, primal_dual, rows, targets, workers
+from benchmarks.suites import accuracy, faults, memory, million, peers, primal_dual, rows, targets, workers
 
 SUITES = {
     "peers": peers,
@@ -18,6 +18,7 @@ SUITES = {
     "primal-dual": primal_dual,
     "accuracy": accuracy,
     "million": million,
+    "faults": faults,
 }
 
 

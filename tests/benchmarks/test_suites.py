@@ -116,6 +116,14 @@ def test_memory_on_the_dual_route(suite, folder, monkeypatch):
     assert_answers_are_right(checks)
 
 
+def test_faults(suite):
+    scenarios = ["driver-threads-s3", "worker-cluster-local", "detached-cluster-local"]
+    runs, checks = suite("faults", "--only", *scenarios)
+    assert [run["case"] for run in runs] == scenarios
+    assert checks["of those, with the uninterrupted model"]["value"] == 3
+    assert sum(check["value"] for name, check in checks.items() if "in phase" in name) == 3
+
+
 def test_rows(suite):
     runs, _ = suite("rows", "--one-process", "--peers", "scikit-learn", "dense-blocked", plots=1)
     for n in (300, 600):
