@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.bench import Bench
+from benchmarks.releases import ReleaseBench
 from benchmarks.suites import accuracy, faults, memory, million, peers, primal_dual, rows, targets, workers
 
 SUITES = {
@@ -31,9 +32,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parts.append(options.case.stem)
     if getattr(options, "kernel", "rbf") != "rbf":
         parts.append(options.kernel)
+    if release := getattr(options, "release", None):
+        if options.scheduler or options.one_process:
+            raise SystemExit("--release needs processes of its own: leave out --scheduler and --one-process.")
+        parts.insert(1, "release")
     stem = options.out / "-".join(parts).replace("*", "all")[:200]
     with tempfile.TemporaryDirectory(prefix="bigkrr-bench-") as scratch:
-        bench = Bench(stem, options.size, Path(scratch), options.scheduler, options.one_process)
+        if release:
+            bench: Bench = ReleaseBench(stem, options.size, Path(scratch), release)
+        else:
+            bench = Bench(stem, options.size, Path(scratch), options.scheduler, options.one_process)
         try:
             SUITES[options.suite].run(bench, options)
         finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import machine, tables
-from benchmarks.processes import Crash, Record, run_apart, run_here
+from benchmarks.processes import Crash, Record, run_apart, run_command, run_here
 from benchmarks.rivals import PEERS
 from benchmarks.trials import Trial, run_trials
 
@@ -82,6 +82,20 @@ class Bench:
                 if waiting:
                     self.add(waiting.pop(0)[1], {"status": "crashed", "why": str(crash)})
         return records
+
+    def command(
+        self,
+        heading: Record,
+        arguments: Sequence[str],
+        folder: Path,
+        environment: Mapping[str, str] | None = None,
+    ) -> Record:
+        """A bigkrr command. Its relative paths lie in a subfolder that is named after the contender."""
+        (own := folder / heading["contender"]).mkdir(exist_ok=True)
+        try:
+            return self.add(dict(heading), {"status": "ok", **run_command(arguments, own, environment or {})})
+        except Crash as crash:
+            return self.add(dict(heading), {"status": "failed", "why": str(crash)})
 
     def skip(self, trial: Trial, why: str) -> Record:
         return self.add(_heading(trial), _objection(trial) or {"status": "skipped", "why": why})

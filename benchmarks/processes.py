@@ -18,6 +18,7 @@ import psutil
 Record = dict[str, Any]
 Work = Callable[[], Iterator[Record]]
 
+PYTHON = sys.executable, "-P", "-m"
 SAMPLE_SECONDS = 0.02
 SLOW_EVERY = 10  # Listing processes and files costs far more than reading a size.
 
@@ -72,7 +73,7 @@ class Watch:
 
 def run_apart(work: Work, scratch: Path, environment: Mapping[str, str]) -> Iterator[Record]:
     """The records that `work` yields in a new interpreter, each as soon as it is made."""
-    with _started([sys.executable, "-m", "benchmarks.child"], scratch, environment) as (process, watch):
+    with _started([*PYTHON, "benchmarks.child"], scratch, environment) as (process, watch):
         process.stdin.write(pickle.dumps(work))
         process.stdin.close()
         for line in process.stdout:
@@ -85,9 +86,9 @@ def run_here(work: Work) -> Iterator[Record]:
             yield _with_peaks(record, watch)
 
 
-def run_command(arguments: Sequence[str], scratch: Path) -> Record:
-    """One bigkrr command, from launch to exit."""
-    with _started([sys.executable, "-m", "bigkrr", *arguments, "--json"], scratch, {}) as (process, watch):
+def run_command(arguments: Sequence[str], folder: Path, environment: Mapping[str, str]) -> Record:
+    """One bigkrr command in this folder, from launch to exit."""
+    with _started([*PYTHON, "bigkrr", *arguments, "--json"], folder, environment) as (process, watch):
         output, _ = process.communicate()
         ended = time.time()
     return {"seconds": ended - watch.began, **watch.peaks(watch.began, ended), "_output": json.loads(output)}
@@ -97,10 +98,18 @@ def run_command(arguments: Sequence[str], scratch: Path) -> Record:
 def _started(
     command: list[str], scratch: Path, environment: Mapping[str, str]
 ) -> Iterator[tuple[Any, Watch]]:
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    """The `environment`'s PYTHONPATH comes before this checkout."""
+    paths = [
+        environment.get("PYTHONPATH"),
+        Path(__file__).parents[1],
+        *os.environ.get("PYTHONPATH", "").split(os.pathsep),
+    ]
+    path = os.pathsep.join(os.path.abspath(one) for one in paths if one)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        variables = {**os.environ, "PYTHONPATH": path, "TMPDIR": folder, **environment}
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+        variables = {**os.environ, **environment, "PYTHONPATH": path, "TMPDIR": folder}
+        process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=scratch, env=variables
+        )
         with process, Watch(process.pid, Path(folder)) as watch:
             try:
                 yield process, watch

@@ -10,7 +10,7 @@ COLUMNS = ("run", "seconds", "planned", "peak GB", "residual", "test error", "")
 
 def line(record: Record) -> str:
     name, *figures, remark = _cells(record)
-    shown = [f"{title} {cell}" for title, cell in zip(COLUMNS[1:], figures, strict=False) if cell]
+    shown = [f"{column} {cell}" for column, cell in zip(COLUMNS[1:], figures, strict=False) if cell]
     return f"{name}: {', '.join(filter(None, [*shown, remark]))}"
 
 
@@ -23,11 +23,15 @@ def summary(records: Sequence[Record], checks: Sequence[Record]) -> str:
     return "".join(f"\n{part}\n" for part in parts)
 
 
-def _cells(record: Record) -> tuple[str, ...]:
+def title(record: Record) -> str:
     who = " ".join(filter(None, [record["contender"], record.get("label")]))
     if "workers" in record:
         who += f" on {record['workers']}"
     shape = f" {record['n']:,}×{record['p']:,} {record['kernel']}" if "n" in record else ""
+    return f"{record['case']}{shape}, {who}"
+
+
+def _cells(record: Record) -> tuple[str, ...]:
     peak, is_sampled = record.get("peak_bytes"), "sample" in record.get("residual_of", "")
     remarks = [record["status"] * (record["status"] != "ok"), record.get("why")]
     if report := record.get("report"):
@@ -37,7 +41,7 @@ def _cells(record: Record) -> tuple[str, ...]:
             else f"{report['route']}, {report['solver']}"
         )
     return (
-        f"{record['case']}{shape}, {who}",
+        title(record),
         _number(record.get("seconds"), ".3g"),
         _number(record.get("predicted_seconds"), ".3g"),
         _number(peak and peak / 1e9, ".2f"),

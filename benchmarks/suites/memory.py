@@ -12,8 +12,8 @@ import numpy as np
 from benchmarks import large_files
 from benchmarks.bench import Bench, ratio
 from benchmarks.cases import Case
-from benchmarks.processes import Crash, Record, run_command
-from benchmarks.suites.targets import add_cases_option, check_answer, check_peak, real_trial, run_rows
+from benchmarks.processes import Record
+from benchmarks.suites.targets import add_row_options, check_answer, check_peak, real_trial, run_rows
 from benchmarks.trials import Trial
 
 LIMIT_GB = 1
@@ -21,7 +21,7 @@ LIMIT = f"{LIMIT_GB}GB"
 
 
 def add_options(parser: ArgumentParser) -> None:
-    add_cases_option(parser)
+    add_row_options(parser)
     parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
 
 
@@ -40,8 +40,8 @@ def _primal(form: str, bench: Bench, options: Namespace) -> None:
         data = large_files.WRITERS[form](table, folder)
         size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         heading = {"case": f"synthetic {form}, {size / 1e6:,.0f} MB", "n": table.n, "p": table.p}
-        command = partial(_command, bench, heading)
-        model, predictions = folder / "model.zarr", folder / "predictions.npy"
+        command = partial(_command, bench, folder, heading)
+        model, predictions = "model.zarr", "predictions.npy"
         flags = ["--kernel", "linear", "--alpha", large_files.ALPHA, "--no-standardize"]
         flags += ["--target", "y"] * (form != "zarr")
         fit = command("fit", [data, *flags, "--out", model])
@@ -49,17 +49,21 @@ def _primal(form: str, bench: Bench, options: Namespace) -> None:
         if fit["status"] != "ok":
             return
         coef, intercept = table.solve()
-        bench.check(f"{form}: relative error of β", _error(load(model).coef_, coef), most=1e-8)
+        bench.check(
+            f"{form}: relative error of β", _error(load(folder / "bigkrr" / model).coef_, coef), most=1e-8
+        )
         predict = command("predict", [model, data, "--out", predictions])
         check_peak(bench, predict, f"{form}, predict", LIMIT_GB)
         if predict["status"] == "ok":
-            predicted = np.load(predictions, mmap_mode="r")
+            predicted = np.load(folder / "bigkrr" / predictions, mmap_mode="r")
             errors = [_error(predicted[rows], X @ coef + intercept) for rows, X in _ends(table)]
             bench.check(f"{form}: relative error of the first and last predictions", max(errors), most=1e-8)
         if form == "parquet":
             parts = sorted(data.iterdir())
-            tenth = [*parts[: len(parts) // 10], *flags, "--out", folder / "tenth.zarr"]
-            fewer = _command(bench, heading | {"case": "a tenth of it", "n": table.n // 10}, "fit", tenth)
+            tenth = [*parts[: len(parts) // 10], *flags, "--out", "tenth.zarr"]
+            fewer = _command(
+                bench, folder, heading | {"case": "a tenth of it", "n": table.n // 10}, "fit", tenth
+            )
             bench.check("parquet: time of ten times the rows", ratio(fit, fewer), most=12)
 
 
@@ -72,14 +76,11 @@ def _error(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.linalg.norm(np.ravel(found) - expected) / np.linalg.norm(expected))
 
 
-def _command(bench: Bench, heading: Record, name: str, arguments: Sequence[object]) -> Record:
+def _command(bench: Bench, folder: Path, heading: Record, name: str, arguments: Sequence[object]) -> Record:
     where = ["--scheduler", bench.scheduler] if bench.scheduler else []
     record = {"contender": "bigkrr", "label": name, "kernel": "linear", **heading}
     words = [name, *map(str, arguments), "--memory-limit", LIMIT, "--no-progress", *where]
-    try:
-        return bench.add(record, {"status": "ok", **run_command(words, bench.scratch)})
-    except Crash as crash:
-        return bench.add(record, {"status": "failed", "why": str(crash)})
+    return bench.command(record, words, folder)
 
 
 def _dual(bench: Bench, trial: Trial, title: str) -> Record:

@@ -42,17 +42,25 @@ class MissingCase(Exception):
 
 
 def add_options(parser: ArgumentParser) -> None:
-    add_cases_option(parser)
+    add_row_options(parser)
     parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
     add_peer_options(parser)
 
 
-def add_cases_option(parser: ArgumentParser) -> None:
+def add_row_options(parser: ArgumentParser) -> None:
     parser.add_argument("--cases", type=Path, metavar="DIR", help="holds NAME.npz for each real case")
+    parser.add_argument(
+        "--release",
+        type=Path,
+        metavar="DIR",
+        help="compare with this checkout of bigkrr, in place of the peers",
+    )
 
 
 def run(bench: Bench, options: Namespace) -> None:
-    run_rows(bench, options, ROWS)
+    # The planner's rows compare choices within one release.
+    rows = {name: row for name, row in ROWS.items() if not (options.release and name.startswith("planner-"))}
+    run_rows(bench, options, rows)
 
 
 def run_rows(bench: Bench, options: Namespace, rows: dict[str, Callable[[Bench, Namespace], None]]) -> None:

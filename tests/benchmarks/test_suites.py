@@ -1,12 +1,15 @@
 """Each suite at its tiny size. Most share this process, since starting one costs more than the fits."""
 
 import json
+import shutil
 import socket
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import bigkrr
 from benchmarks import cases
 from benchmarks.__main__ import main
 from benchmarks.clusters import PARTS
@@ -114,6 +117,18 @@ def test_memory_on_the_dual_route(suite, folder, monkeypatch):
     assert [run["report"]["route"] for run in runs] == ["dual"] * 5
     assert [run["report"]["tiles_computed"] > 0 for run in runs[:2]] == [True, True]
     assert_answers_are_right(checks)
+
+
+def test_against_a_release_that_takes_more_memory(suite, folder):
+    package = shutil.copytree(Path(bigkrr.__file__).parent, folder / "earlier/bigkrr")
+    with open(package / "__init__.py", "a") as file:
+        file.write("BALLAST = b'x' * 400_000_000\n")
+    runs, checks = suite("targets", "--cases", folder, "--release", package.parent, "--only", "protein-20k")
+    assert [run["contender"] for run in runs] == ["bigkrr", "release"]
+    assert_answers_are_right(checks)
+    time, memory = (check["value"] for title, check in checks.items() if "/ release" in title)
+    assert time == runs[0]["seconds"] / runs[1]["seconds"]
+    assert memory < 0.6
 
 
 def test_faults(suite):
