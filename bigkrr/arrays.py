@@ -27,6 +27,10 @@ def is_sparse(block: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(block)
 
 
+def dense(X: Block) -> Matrix:
+    return X.toarray() if is_sparse(X) else X
+
+
 def column_dots(A: Matrix, B: Matrix) -> Vector:
     return np.einsum("ij,ij->j", A, B)
 

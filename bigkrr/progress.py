@@ -25,6 +25,7 @@ class Update:
     residual: float | None = None
     seconds_left: float | None = None  # in this phase, or in all the steps of `Progress.within`
     note: str | None = None  # such as the best score so far
+    step: "Update | None" = None  # the step of a larger piece of work that this phase belongs to
 
     def __str__(self) -> str:
         parts = [self.phase]
@@ -52,7 +53,7 @@ class Progress:
         self._latest = Update("starting")
         self._phase_began = self._last_told = time.monotonic()
         self._lock = threading.Lock()
-        self._is_nested = False
+        self._step: Update | None = None
         self._first_step: tuple[float, float] | None = None  # When it began, and at which fraction.
 
     def report(
@@ -62,9 +63,8 @@ class Progress:
         iteration: int | None = None,
         residual: float | None = None,
     ) -> None:
-        if self._is_nested:
-            logger.debug("%s", Update(phase, fraction, iteration, residual))
-            self.pulse()
+        if self._step is not None:
+            self._announce(Update(phase, fraction, iteration, residual, step=self._step))
             return
         now, self._first_step = time.monotonic(), None
         is_new = phase != self._latest.phase
@@ -77,11 +77,11 @@ class Progress:
 
     @contextmanager
     def within(self, phase: str, fraction: float | None = None, note: str | None = None) -> Iterator[None]:
-        """One step of a larger piece of work, of which `fraction` is done. Reports inside it only pulse.
+        """One step of a larger piece of work, of which `fraction` is done. Displays show it alone.
 
         Steps with no report between them belong together, whatever their phases, and share one time left.
         """
-        if self._is_nested:
+        if self._step is not None:
             self.report(phase, fraction)
             yield
             return
@@ -91,11 +91,15 @@ class Progress:
         self._phase_began, first = self._first_step
         seconds_left = (now - self._phase_began) * max(1 - done, 0) / (done - first) if done > first else None
         self._announce(Update(phase, fraction, seconds_left=seconds_left, note=note))
-        self._is_nested = True
+        self._step = self._latest
         try:
             yield
         finally:
-            self._is_nested = False
+            self._step = None
+
+    def follow(self, other: "Progress") -> None:
+        """Tell the other's listener from now on."""
+        self._listener = other._listener
 
     def pulse(self) -> None:
         """Repeat the latest update during a long step, so that the listener can stop it."""
@@ -103,7 +107,8 @@ class Progress:
             self._tell()
 
     def _announce(self, update: Update) -> None:
-        logger.log(logging.INFO if update.phase != self._latest.phase else logging.DEBUG, "%s", update)
+        is_news = update.step is None and update.phase != (self._latest.step or self._latest).phase
+        logger.log(logging.INFO if is_news else logging.DEBUG, "%s", update)
         self._latest = update
         self._tell()
 
@@ -134,16 +139,22 @@ def display() -> Iterator[Listener]:
 
     console = Console(stderr=True)
     if not (console.is_terminal or console.is_jupyter):
-        yield _occasionally(lambda update: console.out(str(update), highlight=False))
+        yield _outermost(_occasionally(lambda update: console.out(str(update), highlight=False)))
         return
     columns = bars.SpinnerColumn(), bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
     # Lines for the same terminal go above the bar, or each would leave a copy of the bar behind.
     shares_terminal = console.is_terminal and sys.stdout.isatty()
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=shares_terminal) as bar:
         task = bar.add_task("starting", total=1)
-        yield lambda update: bar.update(
-            task, description=str(update), completed=min(update.fraction or 0, 0.999)
+        yield _outermost(
+            lambda update: bar.update(
+                task, description=str(update), completed=min(update.fraction or 0, 0.999)
+            )
         )
+
+
+def _outermost(listener: Listener) -> Listener:
+    return lambda update: listener(update.step or update)
 
 
 def _occasionally(listener: Listener) -> Listener:

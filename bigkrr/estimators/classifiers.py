@@ -18,11 +18,10 @@ from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_cl
 from bigkrr.estimators.ridge import one_penalty
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
-from bigkrr.planning.problem import Plan
-from bigkrr.routes.other_losses import fit_newton, session_for_steps
-from bigkrr.routes.route import fit_ridge
+from bigkrr.planning.problem import Demand, Plan
+from bigkrr.routes.choice import fit_ridge, foresee
+from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.routes.session import Session
-from bigkrr.routes.task import foresee, plan_task
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.runtime.budget import Size
 from bigkrr.solvers.losses import Logistic, Softmax
@@ -90,8 +89,9 @@ class Classifier(ClassifierMixin, KernelEstimator):
         """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
             kernel = self._kernel_for(session, dataset, self.gamma)
-            alphas = np.full(dataset.Y.shape[1], self._penalty())
-            return foresee(self._solving(session, kernel), dataset, kernel, alphas, projection_of(projection))
+            return foresee(
+                session, dataset, kernel, self._demand(session, dataset, kernel), projection_of(projection)
+            )
 
     @property
     def classes_(self) -> Vector:
@@ -147,8 +147,8 @@ class Classifier(ClassifierMixin, KernelEstimator):
     def _penalty(self) -> float:
         raise NotImplementedError
 
-    def _solving(self, session: Session, kernel: Kernel) -> Session:
-        return session
+    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
+        return Demand(np.full(dataset.Y.shape[1], self._penalty()))
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         raise NotImplementedError
@@ -181,11 +181,7 @@ class KernelRidgeClassifier(Classifier):
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         alphas = np.full(dataset.Y.shape[1], self._penalty())
-        return fit_ridge(
-            plan_task(session, dataset, kernel, alphas, fit_intercept=self.fit_intercept),
-            alphas,
-            self.fit_intercept,
-        )
+        return fit_ridge(session, dataset, kernel, alphas, self.fit_intercept)
 
 
 class KernelLogisticRegression(Classifier):
@@ -227,8 +223,8 @@ class KernelLogisticRegression(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha)
 
-    def _solving(self, session: Session, kernel: Kernel) -> Session:
-        return session_for_steps(session, kernel)
+    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
+        return demand_of_steps(session, dataset, kernel, self._penalty())
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         loss = Logistic() if dataset.Y.is_vector else Softmax()

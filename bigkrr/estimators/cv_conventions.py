@@ -17,8 +17,9 @@ from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, suggest
 from bigkrr.rows.conversion import is_lazy
-from bigkrr.tuning.folds import SQUARED_SCORES, Fold, Scoring, make_folds, require_weight, runs_of_rows
+from bigkrr.tuning.folds import Fold, Scoring, make_folds, require_weight, runs_of_rows
 from bigkrr.tuning.search import Candidate
+from bigkrr.tuning.squares import SQUARED_SCORES
 
 DEFAULT_FOLDS = 5
 

@@ -17,6 +17,7 @@ from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.registry import make_kernel, takes_gamma
 from bigkrr.model.format import save_model
 from bigkrr.model.function import Model
@@ -32,6 +33,7 @@ from bigkrr.tuning.gamma import median_gamma
 
 # Live connections and secrets: `clone` shares them, and nothing else shows or stores them.
 PRIVATE_PARAMETERS = ("client", "storage_options")
+SMALL_MODEL = 100_000  # Coefficients. For a few rows, opening a runtime would take longer than the product.
 
 
 class KernelEstimator(BaseEstimator):
@@ -60,8 +62,11 @@ class KernelEstimator(BaseEstimator):
     def predict_encoded(self, X: Any) -> Matrix:
         """The fitted function on numeric rows, with no table encoding applied and nothing left lazy."""
         check_is_fitted(self)
+        Z, model = as_rows(X), self.model_
+        if 0 < len(Z) <= FEW_ROWS and not Z.is_vector and len(model.coefficients) <= SMALL_MODEL:
+            return self._shaped(model.predict(Z.read()))
         with open_session(self._settings()) as session:
-            return self._shaped(predict(self.model_, as_rows(X), session.runtime))
+            return self._shaped(predict(model, Z, session.runtime))
 
     def save(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
@@ -104,19 +109,19 @@ class KernelEstimator(BaseEstimator):
     def coef_(self) -> Matrix:
         """For the linear kernel: (n_features,), or (n_targets, n_features) as in scikit-learn's `Ridge`."""
         model = self._fitted
-        if model.coef is None or type(model.kernel) is not Linear:
+        if type(model.kernel) is not Linear:
             raise AttributeError("coef_ exists only for the linear kernel.")
-        return self._shaped(model.coef).T
+        return self._shaped(model.coefficients).T
 
     @property
     def dual_coef_(self) -> Matrix:
-        coefficients = self._fitted.dual_coef
+        coefficients = self._fitted.record.dual_coef
         return self._shaped(self._primal_dual_coef() if coefficients is None else coefficients)
 
     @property
     def X_fit_(self) -> Any:
         """The training rows: an array if they are in memory, and otherwise an object that `np.asarray` reads."""
-        rows = self._fitted.rows
+        rows = self._fitted.record.rows
         if rows is None:
             raise AttributeError("X_fit_ was not saved: this model predicts without its training rows.")
         return rows.array if isinstance(rows, MemoryRows) else rows
@@ -159,7 +164,7 @@ class KernelEstimator(BaseEstimator):
             self.__dict__.pop(name, None)
         if (names := _column_names(X)) is not None:
             self.feature_names_in_ = names
-        self.n_features_in_ = model.n_features
+        self.n_features_in_ = model.basis.n_features
         self.model_, self._target_is_vector = model, target_is_vector
         return self
 

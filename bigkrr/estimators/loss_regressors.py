@@ -13,8 +13,8 @@ from bigkrr.estimators.estimator import flattened, projection_of
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.estimators.ridge import one_penalty
 from bigkrr.planning.problem import Plan
-from bigkrr.routes.other_losses import fit_newton, session_for_steps
-from bigkrr.routes.task import foresee
+from bigkrr.routes.choice import foresee
+from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.runtime.budget import Size
 from bigkrr.solvers.losses import Huber, Loss, Squared
 from bigkrr.storage.folder import Location
@@ -41,8 +41,8 @@ class NewtonRegressor(Regressor):
         """That of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
-            steps, alphas = session_for_steps(session, kernel), np.array([one_penalty(self.alpha)])
-            return foresee(steps, dataset, kernel, alphas, projection_of(projection))
+            demand = demand_of_steps(session, dataset, kernel, one_penalty(self.alpha))
+            return foresee(session, dataset, kernel, demand, projection_of(projection))
 
     @property
     def gradient_norm_(self) -> float:

@@ -9,16 +9,20 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.scoring import r2_score
-from bigkrr.model.function import Model
+from bigkrr.model.function import DualRecord, Model, PrimalRecord
 from bigkrr.progress import Progress
+from bigkrr.routes.dual_posterior import DualPosterior
+from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.prediction import predict
-from bigkrr.routes.variance import amplitudes, predict_std, require_variance
+from bigkrr.routes.primal_posterior import PrimalPosterior
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
 
 EAGER_BYTES = 4_000_000
+POSTERIORS: dict[type, type[Posterior]] = {DualRecord: DualPosterior, PrimalRecord: PrimalPosterior}
 
 
 class Regressor(RegressorMixin, KernelEstimator):
@@ -36,6 +40,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
     """A regressor of the squared loss, which is the mean of a Gaussian process."""
 
     _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
+    _kept_posterior: Posterior | None = None
     _has_intercept: bool  # As `fit_intercept` was at the fit.
     _n_weighted: int  # Training rows with any weight.
 
@@ -49,26 +54,27 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
 
     def predict_with_std_encoded(self, X: Any) -> tuple[Matrix, Matrix]:
         """On numeric rows, with no table encoding applied."""
-        model = self._fitted
-        require_variance(model)
+        # Taken while in use, so that no other thread shares it, and no failure leaves it half done.
+        posterior = self.__dict__.pop("_kept_posterior", None) or self._posterior()
         with self._opened(X, None, None, needs_target=False) as (session, dataset):
-            mean = predict(model, dataset.X, session.runtime)
-            return self._shaped(mean), self._shaped(
-                predict_std(session, model, dataset.X, self._has_intercept)
-            )
+            std = posterior.std(session, dataset.X)
+            mean = predict(self.model_, dataset.X, session.runtime)
+        self._kept_posterior = posterior
+        return self._shaped(mean), self._shaped(std)
 
     @property
     def std_scale_(self) -> Any:
         """The factor that puts standard deviations in the target's units: the prior's likeliest amplitude."""
-        model = self._fitted
-        if not (model.kernel.positive_definite and model.alphas.all()) or (
-            model.report.route == "primal" and model.summary is None
-        ):
-            raise AttributeError("This model has no standard deviation, and so no std_scale_.")
-        return self._shaped(amplitudes(model, self._n_weighted - self._has_intercept)[None])[0]
+        try:
+            return self._shaped(self._posterior().amplitudes(self._n_weighted)[None])[0]
+        except InputError:
+            raise AttributeError("This model has no standard deviation, and so no std_scale_.") from None
+
+    def _posterior(self) -> Posterior:
+        return POSTERIORS[type(self._fitted.record)](self.model_, self._has_intercept)
 
     def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
-        self._training = dataset if model.dual_coef is None else None
+        self._training, self._kept_posterior = dataset if model.record.dual_coef is None else None, None
         self._has_intercept = bool(self.fit_intercept)
         self._n_weighted = len(dataset.X)
         if (weights := dataset.weights) is not None:
@@ -102,11 +108,11 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         weights = dataset.read_weights()
         coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
         self._training = None
-        self.model_ = replace(model, dual_coef=coefficients)
+        self.model_ = replace(model, record=replace(model.record, dual_coef=coefficients))
         return coefficients
 
     def __getstate__(self) -> dict[str, Any]:
-        state, dataset = super().__getstate__(), self._training
+        state, dataset = super().__getstate__() | {"_kept_posterior": None}, self._training
         if dataset is not None and not all(rows is None or rows.in_memory for rows in vars(dataset).values()):
             state["_training"] = None
         return state

@@ -8,11 +8,10 @@ import numpy as np
 from bigkrr.arrays import Vector
 from bigkrr.errors import InputError
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.planning.problem import Plan
+from bigkrr.planning.problem import Demand, Plan
 from bigkrr.planning.projection import Projection
+from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
-from bigkrr.routes.route import fit_ridge
-from bigkrr.routes.task import foresee, plan_task
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Folder, Location
 
@@ -83,8 +82,7 @@ class KernelRidge(RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             kernel = self._kernel_for(session, dataset, self.gamma)
-            task = plan_task(session, dataset, kernel, alphas, fit_intercept=self.fit_intercept)
-            model = fit_ridge(task, alphas, self.fit_intercept)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept)
         return self._adopt_ridge(model, X, dataset)
 
     def plan(
@@ -108,7 +106,7 @@ class KernelRidge(RidgeRegressor):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             return foresee(
-                session, dataset, kernel, alphas, None if projection == Projection() else projection
+                session, dataset, kernel, Demand(alphas), None if projection == Projection() else projection
             )
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:

@@ -25,6 +25,7 @@ from bigkrr.routes.session import Session
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
 from bigkrr.tuning.search import Candidate, Grid, Search
+from bigkrr.tuning.trials import Trials
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
 FINDINGS = ("best_params_", "best_score_", "best_index_", "n_splits_")
@@ -106,23 +107,16 @@ class KernelRidgeCV(RidgeRegressor):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """`groups` goes to the splitter. The weights count in the fits and in the scores."""
-        with (
-            self._opened(X, y, sample_weight) as (session, dataset),
-            self._search(session, dataset, X, groups) as search,
-        ):
-            search.run()
+        with self._opened(X, y, sample_weight) as (session, dataset):
+            search = self._search(session, dataset, X, groups)
             model = search.refit()
         self.__dict__.update(self._findings(search))
         return self._adopt_ridge(model, X, dataset)
 
     def search(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> dict[str, Any]:
         """The search alone: `cv_results_`, `best_params_` and the like by name. The estimator is unchanged."""
-        with (
-            self._opened(X, y, sample_weight) as (session, dataset),
-            self._search(session, dataset, X, groups) as search,
-        ):
-            search.run()
-        return self._findings(search)
+        with self._opened(X, y, sample_weight) as (session, dataset):
+            return self._findings(self._search(session, dataset, X, groups))
 
     @property
     def alpha_(self) -> Any:
@@ -142,7 +136,11 @@ class KernelRidgeCV(RidgeRegressor):
         )
         is_costly = len(dataset.X) > PRUNED_ROWS or grid.alphas is None
         prune = is_costly if isinstance(self.prune, str) else bool(self.prune)
-        return Search(session, dataset, grid, folds, scoring, self.fit_intercept, prune)
+        search = Search(
+            session, dataset, grid, Trials(session, dataset, folds, scoring, self.fit_intercept), prune
+        )
+        search.run()
+        return search
 
     def _findings(self, search: Search) -> dict[str, Any]:
         """The rows are in `GridSearchCV`'s order: by alpha, then gamma, then kernel."""

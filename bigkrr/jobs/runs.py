@@ -61,7 +61,7 @@ class Run:
     _is_cancelled: bool = False
 
     def __call__(self, update: Update) -> None:
-        self._latest = update
+        self._latest = update.step or update
         if self._is_cancelled:
             raise FitInterrupted(f"Cancelled ({update}).")
 
@@ -90,6 +90,7 @@ class Run:
 
     def _write(self, state: State, message: str | None = None) -> None:
         record = {"version": STATUS_VERSION, **heartbeat(), **asdict(self._latest), "began": self._began}
+        del record["step"]
         record |= {"state": state, "message": message, "result": self.result}
         record |= {"out": self.out and repr(Folder(self.out)), "is_restartable": self.is_restartable}
         (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=float).encode())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_dots
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples
@@ -13,6 +13,7 @@ from bigkrr.data.encoding.training import count_codes
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows
+from bigkrr.tuning.squares import Squares
 
 Scores = dict[str, Any]
 
@@ -23,8 +24,8 @@ class Scorer:
     def __init__(self, target: Target) -> None:
         self.n_samples = 0
         self._target = target
-        self._actual = Moments(len(target.names))
-        self._squares, self._absolutes = np.zeros((2, len(target.names)))
+        self._squares: Squares | None = None
+        self._absolutes = np.zeros(len(target.names))
         self._right = 0
 
     def add(self, actual: Matrix, predicted: Matrix) -> None:
@@ -36,8 +37,8 @@ class Scorer:
             )
         errors = actual - predicted
         self.n_samples += len(actual)
-        self._actual.add(actual)
-        self._squares += column_dots(errors, errors)
+        squares = Squares.of(actual, predicted[:, None])
+        self._squares = squares if self._squares is None else self._squares + squares
         self._absolutes += np.abs(errors).sum(axis=0)
         self._right += int(np.count_nonzero(errors == 0))
 
@@ -54,11 +55,14 @@ class Scorer:
         return {"n_samples": self.n_samples, **self._of(range(len(names))), **each}
 
     def _of(self, targets: Sequence[int]) -> Scores:
-        squares, spread = self._squares[targets], self._actual.squares[targets]
+        assert self._squares is not None
+        errors, r2 = self._squares.errors[0, targets], self._squares.scores("r2")[0, targets]
         return {
-            "rmse": float(np.sqrt(squares.mean() / self.n_samples)),
+            "rmse": float(np.hypot.reduce(errors) / np.sqrt(len(errors) * self.n_samples)),
             "mae": float(self._absolutes[targets].mean() / self.n_samples),
-            "r2": float(np.mean(1 - squares / spread)) if spread.all() else None,  # Undefined for a constant.
+            "r2": float(r2.mean())
+            if self._squares.spread[targets].all()
+            else None,  # Undefined for a constant.
         }
 
 

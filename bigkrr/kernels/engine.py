@@ -1,12 +1,12 @@
 """One tile of a kernel, or its product with vectors, by the fastest way that suits the rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from bigkrr.arrays import Block, Matrix
+from bigkrr.arrays import Block, Matrix, dense, is_sparse
 from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Builtin, Linear
@@ -18,6 +18,16 @@ from bigkrr.kernels.registry import is_builtin
 COMPILED_COLUMNS = 1024  # Past this, BLAS is faster and the profile's cost is lost in the product's.
 DENSIFIED_COLUMNS = 256
 WORTH_COMPILING = 2e7  # Entries. Fewer take NumPy less time than loading the compiler does.
+NOT_FINITE = (
+    "The kernel gave NaN or infinity. Scale the columns down or lower gamma; "
+    "a fractional degree needs gamma·x·z + coef0 to be non-negative."
+)
+
+
+def finite(values: Matrix) -> Matrix:
+    if not np.isfinite(values).all():
+        raise InputError(NOT_FINITE)
+    return values
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,16 @@ class Engine:
     kernel: Kernel
     dtype: Any = np.float64
     compiled: bool = False
+
+    @staticmethod
+    def tile_bytes(size: int) -> int:
+        """Counted even where the tile is fused away, since not every kernel's is."""
+        return 20 * size**2
+
+    @staticmethod
+    def block_bytes(size: int, row_bytes: int | None) -> int:
+        """Two blocks of rows and their packed copies; `None` for rows that are read a few columns at a time."""
+        return 6 * size * (8 * metrics.COLUMNS_AT_ONCE if row_bytes is None else row_bytes)
 
     def tile(self, X: Block, Z: Block) -> Matrix:
         """k(X, Z), as a new C-ordered array."""
@@ -46,13 +66,28 @@ class Engine:
                 f"The kernel returned shape {np.shape(values)} for blocks of {X.shape[0]} and {Z.shape[0]} rows. "
                 "It must return one value for each pair."
             )
-        return np.array(metrics.dense(values), self.dtype, order="C")
+        return np.array(dense(values), self.dtype, order="C")
+
+    def prepare(self, X: Matrix) -> Callable[[Matrix], Matrix]:
+        """Z ↦ k(Z, X) in float64, for many small dense Z: whatever depends on X alone is done now."""
+        kernel = self.kernel
+        if isinstance(kernel, Combination):
+            parts = {id(part): Engine(part).prepare(X) for part in kernel.parts}
+            return lambda Z: kernel.combine(lambda part: parts[id(part)](Z))
+        if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
+            return lambda Z: self.tile(Z, X)
+        formula = kernel.formula
+        measure = metrics.measuring_against(formula.metric, _transformed(formula, X.astype(np.float64)))
+
+        def tile(Z: Matrix) -> Matrix:
+            with np.errstate(over="ignore", invalid="ignore"):
+                return formula.apply_profile(measure(_transformed(formula, Z.astype(np.float64, copy=False))))
+
+        return tile
 
     def multiply(self, X: Block, Z: Block, operands: Operands) -> None:
         """Apply k(X, Z) to the operands, without holding the tile where that can be avoided."""
-        if type(self.kernel) is Linear and all(
-            isinstance(B, np.ndarray) or sparse.issparse(B) for B in (X, Z)
-        ):
+        if type(self.kernel) is Linear and all(isinstance(B, np.ndarray) or is_sparse(B) for B in (X, Z)):
             operands.row_sums[...] += X @ (Z.T @ operands.right)
             if operands.left is not None and operands.column_sums is not None:
                 operands.column_sums[...] += Z @ (X.T @ operands.left)
@@ -79,7 +114,7 @@ class Engine:
             return None
         formula, width = self.kernel.formula, X.shape[1]
         if width <= DENSIFIED_COLUMNS:
-            X, Z = metrics.dense(X), metrics.dense(Z)
+            X, Z = dense(X), dense(Z)
         if not (isinstance(X, np.ndarray) and isinstance(Z, np.ndarray)) or formula.degree % 1:
             return None
         if width > COMPILED_COLUMNS and formula.metric in (Metric.DOT, Metric.SQUARED):

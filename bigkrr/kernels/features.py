@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Linear, Polynomial
 from bigkrr.kernels.kernel import Kernel
@@ -47,7 +47,7 @@ class Monomials(FeatureMap):
 
     def __call__(self, X: Block) -> Matrix:
         variables = np.full((self._n_variables, X.shape[0]), math.sqrt(self.kernel.coef0))
-        variables[: self.n_columns] = (metrics.dense(X) * np.sqrt(self.kernel.gamma)).T
+        variables[: self.n_columns] = (dense(X) * np.sqrt(self.kernel.gamma)).T
         factors, weights = self._terms
         features = np.repeat(weights[:, None], X.shape[0], axis=1)
         for factor in factors.T:

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.metrics import dense
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Precomputed(Kernel):
 
 @dataclass(frozen=True)
 class Pairwise(Kernel):
-    """Anything that `sklearn.metrics.pairwise_kernels` can call."""
+    """A Gaussian-process kernel, or a function of two rows, called as scikit-learn would call it."""
 
     function: Callable[..., Any]
     parameters: Mapping[str, Any]
@@ -35,10 +35,17 @@ class Pairwise(Kernel):
         vars(self)["_has_unmentioned_noise"] = _holds_noise(self.function)
 
     def __call__(self, X: Block, Z: Block) -> Matrix:
-        from sklearn.metrics.pairwise import pairwise_kernels
-
         self._mention_noise()
-        return pairwise_kernels(X, Z, metric=self.function, **self.parameters)
+        function = partial(self.function, **self.parameters)
+        if _is_process_kernel(self.function):
+            return function(X, Z)
+        left, right = ([B[[i]] for i in range(B.shape[0])] if is_sparse(B) else B for B in (X, Z))
+        values = np.empty((X.shape[0], Z.shape[0]))
+        for row, x in enumerate(left):
+            first = row if X is Z else 0  # The lower triangle is known.
+            values[row, :first] = values[:first, row] if first else 0
+            values[row, first:] = np.ravel([function(x, z) for z in right[first:]])
+        return values
 
     def __getstate__(self) -> dict[str, Any]:
         self._mention_noise()  # On a worker, nobody would hear it.
@@ -54,8 +61,9 @@ class Pairwise(Kernel):
 
 
 def _holds_noise(part: Any) -> bool:
-    from sklearn.gaussian_process import kernels
+    is_noise = any(kind.__name__ == "WhiteKernel" for kind in type(part).__mro__)
+    return _is_process_kernel(part) and (is_noise or any(map(_holds_noise, vars(part).values())))
 
-    if isinstance(part, kernels.Kernel):
-        return isinstance(part, kernels.WhiteKernel) or any(map(_holds_noise, vars(part).values()))
-    return False
+
+def _is_process_kernel(function: Any) -> bool:
+    return hasattr(function, "is_stationary")

@@ -1,13 +1,12 @@
-"""The metrics in NumPy and SciPy, for blocks that are small, sparse or very wide."""
+"""The metrics in NumPy and SciPy, for blocks that are small, sparse or very wide. A few dense rows need no SciPy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.spatial.distance import cdist
 
-from bigkrr.arrays import Block, Matrix, Vector, spans
+from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.formula import Formula, Metric
 
@@ -15,6 +14,8 @@ COLUMNS_AT_ONCE = 2048
 DIFFERENCE_COLUMNS = 12  # Up to here, plain differences are as fast as a matrix product.
 CLOSE = 1e-3  # A squared distance below this share of the squared lengths has lost three digits.
 REPAIR_ENTRIES = 500_000
+FEW_ROWS = 16  # For so few, preparing the other rows, or importing SciPy, takes longer than measuring.
+SHARED_ROUNDING = 1e-14  # Of a row's length: what is left when equal sparse rows cancel.
 
 
 def measure(formula: Formula, X: Block, Z: Block, dtype: Any = np.float64) -> Matrix:
@@ -48,9 +49,9 @@ def column_parts(formula: Formula, X: Block, dtype: Any) -> Iterator[Block]:
     """X with its columns scaled, a few thousand columns at a time unless it is sparse."""
     scale = formula.column_scale
     require_columns(formula, X.shape[1])
-    if sparse.issparse(X):
-        X = sparse.csr_array(X, dtype=dtype)
-        yield X if scale is None else sparse.csr_array(X.multiply(scale))
+    if is_sparse(X):
+        X = _csr(X, dtype=dtype)
+        yield X if scale is None else _csr(X.multiply(scale))
         return
     for span in spans(X.shape[1], COLUMNS_AT_ONCE):
         part = np.asarray(X[:, span], dtype)
@@ -67,37 +68,47 @@ def require_non_negative(X: Matrix) -> None:
         raise InputError("The chi2 kernels need non-negative values, but X contains negative ones.")
 
 
-def dense(X: Block) -> Matrix:
-    return X.toarray() if sparse.issparse(X) else X
-
-
 def _row_squares(A: Block) -> Vector:
-    return A.multiply(A).sum(axis=1) if sparse.issparse(A) else np.einsum("ij,ij->i", A, A)
+    return A.multiply(A).sum(axis=1) if is_sparse(A) else np.einsum("ij,ij->i", A, A)
 
 
 def _dot(A: Block, B: Block) -> Matrix:
     return np.ascontiguousarray(dense(A @ B.T))
 
 
+def measuring_against(metric: Metric, B: Matrix) -> Callable[[Matrix], Matrix]:
+    if metric == Metric.SQUARED:
+        centre, near_B = _centred(B)
+        return partial(_through_dots, B, centre, np.asfortranarray(near_B), _row_squares(near_B))
+    return partial(_MEASURES[metric], B=np.asfortranarray(B))
+
+
 def _squared(A: Block, B: Block) -> Matrix:
-    if sparse.issparse(A) or sparse.issparse(B):
-        A, B = sparse.csr_array(A), sparse.csr_array(B)
-        near_A, near_B = A, B
+    if is_sparse(A) or is_sparse(B):
+        A, B = _csr(A), _csr(B)
     elif A.shape[1] <= DIFFERENCE_COLUMNS:
-        return cdist(A, B, "sqeuclidean")
-    else:
-        centre = B.mean(axis=0)
-        is_near = 2 * centre @ centre <= _row_squares(B[::8]).mean()  # Then a copy would gain no digit.
-        near_B = B if is_near else B - centre
-        near_A = near_B if A is B else A if is_near else A - centre
-    squares_A, squares_B = _row_squares(near_A), _row_squares(near_B)
+        return _cdist(A, B, "sqeuclidean")
+    centre, near_B = _centred(B)
+    return _through_dots(B, centre, near_B, _row_squares(near_B), A)
+
+
+def _centred(B: Block) -> tuple[Vector | None, Block]:
+    """Unless a copy would gain no digit."""
+    if is_sparse(B) or 2 * (centre := B.mean(axis=0)) @ centre <= _row_squares(B[::8]).mean():
+        return None, B
+    return centre, B - centre
+
+
+def _through_dots(B: Block, centre: Vector | None, near_B: Block, squares_B: Vector, A: Block) -> Matrix:
+    near_A = near_B if A is B else A if centre is None else A - centre
+    squares_A = _row_squares(near_A)
     distances = _dot(near_A, near_B)
     distances *= -2
     distances += squares_A[:, None]
     distances += squares_B
     # Close rows have nearly equal lengths, so one side's length is enough to find where digits cancelled.
     close = np.flatnonzero(distances < 2 * CLOSE * squares_A[:, None])
-    row_entries = 1 + A.nnz // A.shape[0] if sparse.issparse(A) else A.shape[1]
+    row_entries = 1 + A.nnz // A.shape[0] if is_sparse(A) else A.shape[1]
     for span in spans(len(close), max(REPAIR_ENTRIES // row_entries, 1)):
         rows, columns = np.divmod(close[span], B.shape[0])
         distances[rows, columns] = _row_squares(A[rows] - B[columns])
@@ -105,30 +116,49 @@ def _squared(A: Block, B: Block) -> Matrix:
 
 
 def _absolute(A: Block, B: Block) -> Matrix:
-    if sparse.issparse(A) or sparse.issparse(B):
-        from sklearn.metrics.pairwise import manhattan_distances
-
-        return manhattan_distances(_narrow_indices(A), _narrow_indices(B))
-    return cdist(A, B, "cityblock")
-
-
-def _narrow_indices(A: Block) -> Block:
-    A = sparse.csr_array(A, copy=True)
-    A.indices, A.indptr = sparse.safely_cast_index_arrays(A, np.int32)
-    return A
+    if is_sparse(A) or is_sparse(B) or A.shape[0] <= FEW_ROWS:
+        return _summed(lambda x, z: np.abs(x - z), A, B)
+    return _cdist(A, B, "cityblock")
 
 
 def _chi2(A: Block, B: Block) -> Matrix:
-    from sklearn.metrics.pairwise import additive_chi2_kernel
-
-    if sparse.issparse(A) or sparse.issparse(B):
-        A, B = sparse.csr_array(A), sparse.csr_array(B)
-        used = np.union1d(np.union1d(A.indices, B.indices), [0]).astype(np.intp)
-        parts = (used[span] for span in spans(len(used), COLUMNS_AT_ONCE))
-        return np.asarray(sum(_chi2(dense(A[:, part]), dense(B[:, part])) for part in parts))
     require_non_negative(A)
     require_non_negative(B)
-    return -additive_chi2_kernel(A, B)
+    return _summed(lambda x, z: (x - z) ** 2 / np.maximum(x + z, np.finfo(x.dtype).tiny), A, B)
+
+
+def _summed(term: Callable[[Matrix, Matrix], Matrix], A: Block, B: Block) -> Matrix:
+    """Σ term(x, z) over the columns, for a term that is |x| where z is zero."""
+    if not (is_sparse(A) or is_sparse(B)):
+        parts = spans(len(A), max(REPAIR_ENTRIES // B.size, 1))
+        columns = np.ascontiguousarray(B.T)[:, None]
+        return np.concatenate([term(A.T[:, part, None], columns).sum(axis=0) for part in parts])
+    left, right = _csr(A, dtype=np.float64).tocoo(), _csr(B, dtype=np.float64).tocoo()
+    total = np.add.outer(abs(left).sum(axis=1), abs(right).sum(axis=1))
+    # Only the pairs of entries that share a column correct that.
+    order = np.argsort(right.col, kind="stable")
+    first, last = (np.searchsorted(right.col[order], left.col, side) for side in ("left", "right"))
+    for span in spans(left.nnz, max(REPAIR_ENTRIES // int((last - first).max(initial=1)), 1)):
+        counts = last[span] - first[span]
+        own = np.repeat(np.arange(span.start, span.stop), counts)
+        other = order[np.arange(len(own)) + np.repeat(last[span] - counts.cumsum(), counts)]
+        x, z = left.data[own], right.data[other]
+        places = left.row[own].astype(np.intp) * B.shape[0] + right.row[other]
+        np.add.at(total.reshape(-1), places, term(x, z) - np.abs(x) - np.abs(z))
+    total[total < SHARED_ROUNDING * abs(left).sum(axis=1)[:, None]] = 0
+    return total
+
+
+def _cdist(A: Matrix, B: Matrix, name: str) -> Matrix:
+    from scipy.spatial.distance import cdist
+
+    return cdist(A, B, name)
+
+
+def _csr(A: Any, dtype: Any = None) -> Block:
+    from scipy.sparse import csr_array
+
+    return csr_array(A, dtype=dtype)
 
 
 _MEASURES = {Metric.DOT: _dot, Metric.SQUARED: _squared, Metric.ABSOLUTE: _absolute, Metric.CHI2: _chi2}

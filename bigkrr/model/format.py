@@ -12,13 +12,14 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
+from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
-from bigkrr.model.function import Model
+from bigkrr.model.bases import FeatureBasis, RowBasis
+from bigkrr.model.function import DualRecord, Model, PrimalRecord, Summary
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
@@ -38,7 +39,6 @@ VERSION = 1
 ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
 
-_SMALL_ARRAYS = ("intercept", "alphas", "coef", "dual_coef", "weights", "summary", "shift")
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
@@ -46,7 +46,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
     """`estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
-        "n_features": model.n_features,
+        "n_features": model.basis.n_features,
         "rkhs_norm": [None if np.isnan(norm) else norm for norm in model.rkhs_norm.tolist()],
         "report": asdict(model.report),
         "history": model.history,
@@ -87,34 +87,64 @@ def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
         name: _read_array(folder, f"{description['arrays']}/{name}", shape)
         for name, shape in description["shapes"].items()
     }
-    rows = arrays.get("rows")
+    return _model_of(description, arrays), description["estimator"]
+
+
+def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
+    kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
+    report, rows, dual_coef = Report(**description["report"]), arrays.get("rows"), arrays.get("dual_coef")
     if "rows-data" in arrays:
+        from scipy.sparse import csr_array
+
         parts = tuple(arrays[f"rows-{part}"] for part in _SPARSE_PARTS)
-        rows = MemoryRows(
-            sparse.csr_array(parts, shape=(len(arrays["dual_coef"]), description["n_features"]))
+        rows = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
+    features = feature_map(kernel, n_features) if "coef" in arrays else None
+    record: DualRecord | PrimalRecord
+    if report.route == "dual":
+        record = DualRecord(rows, arrays["dual_coef"], arrays.get("weights"))
+    else:  # Version 1 tells a triangle by the solver that made it.
+        summary = (
+            Summary(arrays["summary"], report.solver == "qr", arrays.get("shift"))
+            if "summary" in arrays
+            else None
         )
-    small: dict[str, Any] = {name: arrays.get(name) for name in _SMALL_ARRAYS}
-    model = Model(
-        kernel=kernel_from_json(description["kernel"]),
-        n_features=description["n_features"],
-        rkhs_norm=np.array(description["rkhs_norm"], float),
-        report=Report(**description["report"]),
-        history=[(iteration, residual) for iteration, residual in description["history"]],
-        rows=rows,
-        **small,
+        record = PrimalRecord(None, dual_coef, summary)
+    return Model(
+        FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features),
+        arrays["coef" if features else "dual_coef"],
+        arrays["intercept"],
+        kernel,
+        np.array(description["rkhs_norm"], float),
+        arrays["alphas"],
+        report,
+        [(iteration, residual) for iteration, residual in description["history"]],
+        record,
     )
-    return model, description["estimator"]
+
+
+def _arrays_of(model: Model) -> dict[str, Any]:
+    basis, record = model.basis, model.record
+    arrays: dict[str, Any] = {
+        "intercept": model.intercept,
+        "alphas": model.alphas,
+        "dual_coef": record.dual_coef,
+    }
+    if isinstance(record, DualRecord):
+        arrays["weights"] = record.weights
+    elif record.summary is not None:
+        arrays |= {"summary": record.summary.matrix, "shift": record.summary.shift}
+    if not isinstance(basis, RowBasis):
+        arrays["coef"] = model.coefficients
+    elif basis.rows.is_sparse:
+        matrix = basis.rows.read()
+        arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
+    elif not isinstance(model.kernel, Precomputed):
+        arrays["rows"] = basis.rows
+    return {name: values for name, values in arrays.items() if values is not None}
 
 
 def _write_arrays(model: Model, folder: Folder) -> dict[str, tuple[int, ...]]:
-    arrays: dict[str, Any] = {name: getattr(model, name) for name in _SMALL_ARRAYS}
-    if model.rows is not None and model.coef is None and not isinstance(model.kernel, Precomputed):
-        if model.rows.is_sparse:
-            matrix = model.rows.read()
-            arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
-        else:
-            arrays["rows"] = model.rows
-    arrays = {name: values for name, values in arrays.items() if values is not None}
+    arrays = _arrays_of(model)
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
     for name, values in arrays.items():
         array = create_array(folder / name, values.shape, values.dtype)

@@ -1,41 +1,73 @@
-"""A fitted function."""
+"""A fitted function, and what it remembers of its fit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.errors import InputError
+from bigkrr.kernels.engine import finite
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.bases import Basis, RowBasis
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import Rows
 
-SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of a primal model.
+
+@dataclass(frozen=True)
+class Function:
+    """Every array has one column, or one value, for each target."""
+
+    basis: Basis
+    coefficients: Matrix
+    intercept: Vector
+
+    def predict(self, Z: Block) -> Matrix:
+        self.require_features(Z.shape[1])
+        return finite(self.basis.evaluate(Z, self.coefficients)) + self.intercept
+
+    def require_features(self, n_columns: int | None) -> None:
+        if n_columns != (wanted := self.basis.n_features):
+            found = "one dimension" if n_columns is None else f"{n_columns} features"
+            raise InputError(f"X has {found}, but the model is expecting {wanted} features as input.")
 
 
 @dataclass(frozen=True)
-class Model:
-    """f(z) = φ(z) @ coef + intercept where there is a `coef`, and k(z, rows) @ dual_coef + intercept otherwise.
+class DualRecord:
+    rows: Rows | None  # A saved model keeps the training rows only if its basis needs them.
+    dual_coef: Matrix
+    weights: Vector | None
 
-    Every array has one column, or one value, for each target.
-    """
 
+@dataclass(frozen=True)
+class Summary:
+    """AᵀA, or R of A = QR, for A = √W [1, φ(X) − shift, Y − shift]. Without an intercept: no shift, and no 1."""
+
+    matrix: Matrix
+    is_triangle: bool
+    shift: Vector | None
+
+
+@dataclass(frozen=True)
+class PrimalRecord:
+    rows: Rows | None
+    dual_coef: Matrix | None  # It takes a pass, so it may wait to be asked for.
+    summary: Summary | None  # A large one is not kept.
+
+
+@dataclass(frozen=True)
+class Model(Function):
     kernel: Kernel
-    n_features: int
-    intercept: Vector
     rkhs_norm: Vector
     alphas: Vector
     report: Report
-    coef: Matrix | None = None
-    dual_coef: Matrix | None = None
-    rows: Rows | None = None  # The training rows.
-    weights: Vector | None = None  # The training weights, on the dual route.
-    history: list[tuple[int, float]] = field(default_factory=list)  # (iteration, residual)
-    # For the primal route's standard deviations: AᵀA, or R of A = QR if the solver is "qr", where
-    # A = √W [1, φ(X) − shift, Y − shift]. Without an intercept there is no shift and no 1.
-    summary: Matrix | None = None
-    shift: Vector | None = None
+    history: list[tuple[int, float]]  # (iteration, residual)
+    record: DualRecord | PrimalRecord
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle stands alone: it names no scratch directory, and holds no store's credentials."""
-        if self.rows is None or self.rows.in_memory:
+        basis, rows = self.basis, self.record.rows
+        if rows is None or rows.in_memory:
             return self.__dict__
-        return {**self.__dict__, "rows": self.rows.load() if self.coef is None else None}
+        if not (isinstance(basis, RowBasis) and basis.rows is rows):
+            return self.__dict__ | {"record": replace(self.record, rows=None)}
+        rows = rows.load()
+        return self.__dict__ | {"basis": replace(basis, rows=rows), "record": replace(self.record, rows=rows)}

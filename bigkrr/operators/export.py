@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from bigkrr.operators.tiles.tiled import Gram
-from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.storage.chunks import ChunkStore
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.outputs import whole_output
@@ -11,8 +10,8 @@ from bigkrr.storage.outputs import whole_output
 FORMAT = "gram-matrix"
 
 
-def export_gram(gram: Gram, tiling: Tiling, target: Folder) -> None:
-    n, size = tiling.n_rows, tiling.size
+def export_gram(gram: TiledMatrix, target: Folder) -> None:
+    n, size = len(gram.rows), gram.tiles.tiling.partition.size
     with whole_output(target) as draft:
         store = ChunkStore(draft, (n, n), (size, size), np.float64, {"format": FORMAT, "version": 1})
         for rows, columns, tile in gram.each_tile():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON, ROUGH_SHARE
 from bigkrr.planning.problem import Problem, Rates, Spectrum
@@ -59,6 +59,11 @@ class Costs:
         while ranks[-1] < most:
             ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
         return min(ranks, key=lambda rank: self.total(rank, trace))
+
+    def next_width(self, most: int | None, traces: list[tuple[int, float]], alpha: float) -> int:
+        """Of the next panel, or 0 if none pays. Without a `most`, the rank was given."""
+        costs = replace(self, problem=replace(self.problem, alpha=alpha))
+        return panel_width(traces[-1][0]) if most is None or costs.should_grow(traces, most) else 0
 
     def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:
         """Whether some larger rank saves more than it costs, if the trace goes on falling as it just did."""

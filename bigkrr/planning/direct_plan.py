@@ -1,12 +1,14 @@
 """Whether the dual system is solved directly, and what that takes."""
 
 from bigkrr.errors import InputError
+from bigkrr.kernels.engine import Engine
 from bigkrr.operators.tiles.tiling import Tiling
 from bigkrr.planning.costs import BLAS_EFFICIENCY, FIXED_SECONDS
 from bigkrr.planning.problem import Plan, Problem, Rates
 from bigkrr.planning.room import USABLE, refusal, tiles_that_fit
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers import direct
 
 SMALL_ROWS = 2_000  # Up to here a direct solve ends before the compiled loops would have loaded.
 DIRECT_ROWS = 12_000  # The most for which one is chosen unasked.
@@ -48,15 +50,15 @@ def _direct_tiling(problem: Problem, resources: Resources, settings: Settings) -
             size = min(
                 size, max(resources.memory // (24 * resources.threads_per_worker * problem.row_bytes), 1)
             )
-    return Tiling(n, min(size, n))
+    return Tiling.even(n, min(size, n))
 
 
 def _direct_memory(problem: Problem, resources: Resources, settings: Settings) -> int:
-    n, size = problem.n_samples, _direct_tiling(problem, resources, settings).size
-    matrices = 4 if problem.alpha == 0 or problem.n_systems > 1 else 2
-    rows = size * (min(problem.row_bytes, 16_384) if problem.may_read_by_columns else problem.row_bytes)
-    return 8 * n * (matrices * n + 8 * problem.n_columns) + resources.threads_per_worker * (
-        24 * size**2 + 4 * rows
+    n, size = problem.n_samples, _direct_tiling(problem, resources, settings).partition.size
+    row_bytes = None if problem.may_read_by_columns else problem.row_bytes
+    solving = direct.working_bytes(n, problem.n_columns, problem.alpha == 0 or problem.n_systems > 1)
+    return solving + resources.threads_per_worker * (
+        Engine.tile_bytes(size) + Engine.block_bytes(size, row_bytes)
     )
 
 
@@ -93,9 +95,9 @@ def plan_direct(
         resources.threads,
         seconds + 4 * rates.round_seconds,
         memory,
-        disk=8 * stored * tiling.size**2,
+        disk=8 * stored * tiling.partition.size**2,
         gram="zarr" if stored else "recompute",
-        tile_size=tiling.size,
+        tile_size=tiling.partition.size,
         tiles=tiling.n_tiles,
         stored_tiles=stored,
         compiled=n > 2 * SMALL_ROWS,
@@ -103,4 +105,5 @@ def plan_direct(
         columns_at_once=problem.n_columns,
         memory_allowance=resources.memory // 4,
         disk_allowance=disk,
+        operator="dense",
     )

@@ -1,18 +1,22 @@
-"""Where an iterative solve's memory goes. With threads, the driver's share comes out of the same budget."""
+"""The memory that an iterative solve's parts say they take. With threads, the driver shares the workers' budget."""
 
 import math
 from dataclasses import dataclass
 
-from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
-from bigkrr.operators.low_rank.panels import PRODUCT_ROWS
+from bigkrr.kernels.engine import Engine
+from bigkrr.operators.low_rank import panels
+from bigkrr.operators.low_rank.pivoting import PivotedCholesky
+from bigkrr.operators.tiles import sweeping
 from bigkrr.planning.costs import panel_width
 from bigkrr.planning.problem import Problem
 from bigkrr.planning.room import USABLE
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.cg import ConjugateGradient
+from bigkrr.solvers.minres import Minres
+from bigkrr.solvers.ritz import Ritz
+from bigkrr.solvers.woodbury import Woodbury
 
-DRIVER_VECTORS = {"cg": 18, "minres": 34}  # Alive at once for each column being solved.
 KEPT_VECTORS = 4  # For each column, solved or waiting.
-RITZ_VECTORS = 6  # For each Ritz pair, while they are being found.
 
 
 @dataclass(frozen=True)
@@ -27,22 +31,21 @@ class Footprint:
 
     def driver(self, rank: int) -> int:
         problem = self.problem
-        vectors = DRIVER_VECTORS[self.solver] * self.columns + KEPT_VECTORS * problem.n_columns
+        n, method = problem.n_samples, Minres if self.solver == "minres" else ConjugateGradient
+        vectors = 8 * n * (method.VECTORS * self.columns + KEPT_VECTORS * problem.n_columns)
         if not problem.positive_definite:
-            return 8 * problem.n_samples * (vectors + rank * (RITZ_VECTORS + min(problem.n_systems, 5)))
-        cores = 8 * rank**2 * (2 + min(problem.n_systems, 8))
-        pivots = (rank + min(panel_width(rank), rank)) * problem.row_bytes
-        return 8 * problem.n_samples * vectors + cores + pivots
+            return vectors + Ritz.driver_bytes(n, rank, problem.n_systems)
+        pivots = PivotedCholesky.driver_bytes(rank, min(panel_width(rank), rank), problem.row_bytes)
+        return vectors + Woodbury.driver_bytes(rank, problem.n_systems) + pivots
 
     def tasks(self, rank: int) -> int:
-        """One worker's tasks. Tiles are counted even where they are fused away, since not every kernel's are."""
+        """One worker's tasks."""
         problem, size = self.problem, self.tile_size
-        row_bytes = 16 * COLUMNS_AT_ONCE if problem.may_read_by_columns else 2 * problem.row_bytes
         columns = self.columns if problem.positive_definite else max(self.columns, rank)
-        sweeping = 20 * size**2 + 24 * columns * self._touched(self.resources.threads)
-        joined_rows = min(max(rank, PRODUCT_ROWS), size)
-        factoring = 24 * size * min(panel_width(rank), rank) + 16 * rank * (rank + joined_rows)
-        return self.resources.threads_per_worker * (3 * size * row_bytes + max(sweeping, factoring))
+        sweep = sweeping.task_bytes(size, columns, self._touched(self.resources.threads))
+        factoring = panels.task_bytes(size, rank, min(panel_width(rank), rank))
+        rows = Engine.block_bytes(size, None if problem.may_read_by_columns else problem.row_bytes)
+        return self.resources.threads_per_worker * (rows + max(sweep, factoring))
 
     def working(self, rank: int) -> int:
         """All that a worker's process needs, besides the rows and panels that it keeps."""

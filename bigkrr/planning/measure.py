@@ -12,11 +12,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bigkrr.arrays import Block, Matrix
-from bigkrr.errors import InputError
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
-from bigkrr.operators.tiles.tiled import NOT_FINITE
 from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
@@ -34,11 +32,12 @@ CLUSTER_ROUND_SECONDS = 0.04
 _machine_rates: Rates | None = None
 
 
-def measure(runtime: Runtime, engine: Engine, rows: Rows, seed: int) -> tuple[Rates, Spectrum]:
-    random = np.random.default_rng(seed)
+def sample_of(rows: Rows, seed: int) -> Block:
     size = min(len(rows), SAMPLE_ROWS, max(SAMPLE_BYTES // rows.row_bytes, TRIAL_ROWS))
-    sample = rows.take(random.choice(len(rows), size, replace=False))
+    return rows.take(np.random.default_rng(seed).choice(len(rows), size, replace=False))
 
+
+def measure(runtime: Runtime, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
     def make_calls(slots: list[Slot]) -> list[Call]:
         """One answer is enough, but the others load the compiled loops in the same time."""
         return [Call(slot, _measure, (engine, sample)) for slot in slots if slot.thread == 0]
@@ -77,9 +76,7 @@ def _measure(site: Site, engine: Engine, sample: Block) -> tuple[Rates, Spectrum
 
 def _spectrum(K: Matrix) -> Spectrum:
     """The rows are in random order, so each Cholesky pivot is one row's variance given the rows before it."""
-    if not np.isfinite(K).all():
-        raise InputError(NOT_FINITE)
-    size, diagonal = len(K), np.abs(np.diagonal(K))
+    size, diagonal = len(K), np.abs(np.diagonal(finite(K)))
     off_diagonal = float(np.sqrt(max(np.vdot(K, K) - diagonal @ diagonal, 0) / max(size * (size - 1), 1)))
     K.flat[:: size + 1] += 1e-12 * diagonal + 1e-300
     factor, failed = lapack.dpotrf(K.T, lower=True, overwrite_a=True)

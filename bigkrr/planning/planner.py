@@ -12,9 +12,14 @@ def plan_measured(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> Plan:
     """The quickest plan that fits."""
-    if plan := plan_primal(problem, resources, settings, rates) or plan_if_direct(
-        problem, resources, settings, rates
-    ):
+    primal = plan_primal(problem, resources, settings, rates)
+    return primal or plan_dual(problem, resources, settings, rates, spectrum)
+
+
+def plan_dual(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+) -> Plan:
+    if plan := plan_if_direct(problem, resources, settings, rates):
         return plan
     plan = plan_iterative(problem, resources, settings, rates, spectrum)
     if may_be_direct(problem, resources, settings):

@@ -8,6 +8,7 @@ from bigkrr.planning.problem import Plan, Problem, Rates
 from bigkrr.planning.room import USABLE, refusal
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.least_squares import working_bytes
 
 MAX_WIDTH = 20_000  # Features.
 
@@ -52,11 +53,11 @@ def _why_primal(problem: Problem, resources: Resources, settings: Settings) -> s
 
 
 def _primal_memory(problem: Problem, resources: Resources) -> int:
-    """Each thread has a block, its features and three square matrices; QR needs the most."""
+    """Each thread has a block, its features and a summary."""
     side = (problem.width or 0) + problem.n_columns + 1
     rows = min(problem.n_samples, max(side, 1024))
     block = min(problem.n_samples * problem.row_bytes, 8_000_000)
-    return resources.threads_per_worker * (8 * side * (3 * side + 2 * rows) + 3 * block) + 8 * side**2
+    return resources.threads_per_worker * (working_bytes(side, rows) + 3 * block) + 8 * side**2
 
 
 def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> Plan:

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bigkrr.arrays import Vector
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.progress import format_bytes, format_seconds
+
+ANY_RANK = 1 << 30
 
 
 class KeptLayout(NamedTuple):
@@ -15,6 +18,17 @@ class KeptLayout(NamedTuple):
     tile_size: int
     dtype: str
     stored: bool
+
+
+class Demand(NamedTuple):
+    """What is going to be solved."""
+
+    alphas: Vector  # One for each right side.
+    n_groups: int = 1  # The sets of weights among them.
+    is_dual: bool = False  # The primal route cannot serve it.
+    tol: float | None = None  # In place of the settings'.
+    most_rank: int = ANY_RANK
+    beside: "Plan | None" = None  # That of a route that stays open meanwhile.
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,8 @@ class Problem:
     n_columns: int = 1  # Right sides: targets, times penalties, times folds.
     n_systems: int = 1  # Distinct pairs of a penalty and weights.
     alpha: float = 1.0  # The least penalty.
+    tol: float | None = None
+    most_rank: int = ANY_RANK
     mean_weight: float = 1.0
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
@@ -66,6 +82,9 @@ class Spectrum:
     ranks: tuple[int, ...]
     variances: tuple[float, ...]  # The mean diagonal of K − F Fᵀ at each rank, beginning with 0.
     off_diagonal: float  # The root mean square of K's other entries.
+
+    def typical_entries(self, n_rows: int) -> tuple[float, float]:
+        return float(np.hypot(self.variances[0] / n_rows**0.5, self.off_diagonal)), self.variances[0]
 
     def variance(self, rank: float) -> float:
         """Past the sample, the last slope on a log-log plot goes on."""
@@ -107,7 +126,12 @@ class Plan:
     columns_at_once: int = field(default=1, repr=False)
     memory_allowance: int = field(default=0, repr=False)
     disk_allowance: int = field(default=0, repr=False)
-    costs: Any = field(default=None, repr=False, compare=False)
+    operator: str = field(default="tiles", repr=False)
+    precise_factor: bool = field(default=True, repr=False)
+    typical_entries: tuple[float, float] = field(
+        default=(0.0, 0.0), repr=False
+    )  # See `KernelMatrix.typical`.
+    next_width: Any = field(default=None, repr=False, compare=False)  # See `LowRank`.
 
     @property
     def tile_dtype(self) -> str:

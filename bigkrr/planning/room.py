@@ -23,7 +23,7 @@ def refusal(what: str, needed: int, free: int, advice: str = "") -> BudgetError:
 
 
 def tiles_that_fit(tiling: Tiling, itemsize: int, disk: float, settings: Settings) -> int:
-    size = itemsize * tiling.size**2 + CHECKSUM_BYTES
+    size = itemsize * tiling.partition.size**2 + CHECKSUM_BYTES
     if disk < size and settings.gram == "zarr":
         raise BudgetError(
             f'gram="zarr" needs disk for at least one tile of {format_bytes(size)}, and '

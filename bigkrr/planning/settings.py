@@ -11,6 +11,7 @@ import numpy as np
 
 from bigkrr.errors import InputError, suggest
 from bigkrr.runtime.budget import Budget, Size
+from bigkrr.storage.folder import Folder
 
 CHOICES = {
     "route": ("auto", "primal", "dual"),
@@ -58,6 +59,10 @@ class Settings:
     @property
     def budget(self) -> Budget:
         return Budget.parse(self.memory_limit, self.disk_limit)
+
+    @property
+    def work_folder(self) -> Folder | None:
+        return None if self.workdir is None else Folder(self.workdir, self.storage_options)
 
     def draw_seed(self) -> int:
         if isinstance(self.random_state, Integral):

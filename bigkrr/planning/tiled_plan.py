@@ -1,16 +1,18 @@
 """The plan for CG or MINRES: tile size, stored or recomputed tiles, precision and rank."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from bigkrr.errors import BudgetError
 from bigkrr.operators.tiles.tiling import Tiling
 from bigkrr.planning.costs import ROUGH_LIMIT, WIDEST_PANEL, Costs, rough_error
-from bigkrr.planning.footprint import RITZ_VECTORS, Footprint
+from bigkrr.planning.footprint import Footprint
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.room import USABLE, largest, refusal, tiles_that_fit
 from bigkrr.planning.settings import Settings
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.ritz import Ritz
 
 MAX_RANK = 8192
 RITZ_RANK = 128
@@ -43,7 +45,7 @@ def plan_iterative(
         _choose(
             footprint,
             settings,
-            Costs(problem, resources, rates, spectrum, settings.tol, dtype),
+            Costs(problem, resources, rates, spectrum, problem.tol or settings.tol, dtype),
             most_rank,
             stores,
         )
@@ -57,7 +59,7 @@ def plan_iterative(
     costs, spare = best.costs, footprint.spare(best.max_rank)
     kept = costs.factor_bytes(best.rank) // resources.workers + footprint.sent_rows
     # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
-    ritz_room = spare // (16 * RITZ_VECTORS * problem.n_samples) if problem.positive_definite else best.rank
+    ritz_room = spare // (16 * Ritz.VECTORS * problem.n_samples) if problem.positive_definite else best.rank
     return Plan(
         "dual",
         footprint.solver,
@@ -72,7 +74,7 @@ def plan_iterative(
         gram="zarr" if best.stored else "recompute",
         precision="mixed" if costs.dtype == "float32" else "float64",
         tile_size=size,
-        tiles=Tiling(problem.n_samples, size).n_tiles,
+        tiles=Tiling.even(problem.n_samples, size).n_tiles,
         stored_tiles=best.stored,
         rank=best.rank,
         max_rank=best.max_rank,
@@ -84,7 +86,9 @@ def plan_iterative(
         columns_at_once=footprint.columns,
         memory_allowance=spare,
         disk_allowance=max(resources.disk - problem.disk_taken, 0),
-        costs=costs,
+        precise_factor=settings.precision == "float64" or not problem.is_builtin,
+        typical_entries=spectrum.typical_entries(problem.n_samples),
+        next_width=partial(costs.next_width, None if settings.rank is not None else best.max_rank),
     )
 
 
@@ -107,7 +111,7 @@ def _share_memory(problem: Problem, resources: Resources, settings: Settings) ->
         1, problem.n_columns, lambda count: replace(footprint, columns=count).spare(least_rank) >= spare / 2
     )
     footprint = replace(footprint, columns=columns)
-    most_rank = min(n, MAX_RANK if problem.positive_definite else RITZ_RANK)
+    most_rank = min(n, problem.most_rank, MAX_RANK if problem.positive_definite else RITZ_RANK)
     return footprint, largest(0, most_rank, lambda rank: footprint.spare(rank) >= spare / 8)
 
 
@@ -118,7 +122,7 @@ def _tile_size(footprint: Footprint) -> int:
         return problem.kept_layout.tile_size
     n, threads = problem.n_samples, resources.threads
     size = 4096 if n >= 500_000 else 2048
-    while size > 256 and Tiling(n, size).n_tiles < TILES_A_THREAD * threads:
+    while size > 256 and Tiling.even(n, size).n_tiles < TILES_A_THREAD * threads:
         size //= 2
     # Wide rows are read again for each tile, so there large tiles matter more than room for the factor.
     room = USABLE * resources.memory * (0.75 if problem.may_read_by_columns else 0.5)
@@ -134,7 +138,10 @@ def _tile_size(footprint: Footprint) -> int:
 def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
     """The factor has the first claim on the disk, up to half of it if tiles are stored too."""
     problem, resources = costs.problem, costs.resources
-    tiling, disk = Tiling(problem.n_samples, footprint.tile_size), max(resources.disk - problem.disk_taken, 0)
+    tiling, disk = (
+        Tiling.even(problem.n_samples, footprint.tile_size),
+        max(resources.disk - problem.disk_taken, 0),
+    )
     room = disk / 2 if stores and settings.rank is None else disk
 
     def memory(rank: int) -> int:
@@ -152,7 +159,7 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
         return replace(costs, stored_share=stored / tiling.n_tiles, factor_memory=memory(rank)), stored
 
     if settings.rank is not None:
-        rank = most_rank = min(settings.rank, problem.n_samples)
+        rank = most_rank = min(settings.rank, problem.n_samples, problem.most_rank)
         if factor_disk(rank) > disk:
             raise BudgetError(
                 f"A preconditioner of rank {rank:,} takes {format_bytes(costs.factor_bytes(rank))}, which fits "

@@ -1,40 +1,49 @@
 """The last iterate of a solve, kept in the work directory."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 
-from bigkrr.solvers.refinement import Iterate
-from bigkrr.solvers.system import RidgeSystem
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.errors import BigKRRError
+from bigkrr.progress import Progress
 from bigkrr.storage.folder import Folder
+from bigkrr.storage.lease import lease
 from bigkrr.storage.records import read_record, write_record
 
 NAME = "checkpoint"
 TIME_SHARE = 0.05  # Of a solve, at most, goes into checkpoints.
 
+State = dict[str, Any]  # Arrays and numbers, with "n_iter" among them.
 
-class Checkpoints:
-    def __init__(self, parent: Folder, system: RidgeSystem) -> None:
-        """The name leaves out `tol` and the workers: a solve may resume with others."""
-        key = fingerprint(system.Y, system.alphas, system.weights, system.groups, system.fit_intercept)
-        self.folder = parent / f"solve-{key}"
-        self._saved = 0
-        self._due = 0.0
 
-    def load(self) -> Iterate | None:
-        record = read_record(self.folder, NAME)
-        if record is None:
-            return None
-        self._saved = int(record["n_iter"])
-        return Iterate(record["X"], self._saved)
+@contextmanager
+def checkpoints(
+    folder: Folder | None, progress: Progress, state: Callable[[], State], restore: Callable[[State], None]
+) -> Iterator[Callable[[], None]]:
+    """Restore what an earlier run left, and yield what to call after each step. However it ends, it is saved."""
+    if folder is None:
+        yield lambda: None
+        return
+    saved, due = 0, 0.0
 
-    def save(self, iterate: Iterate) -> None:
-        if iterate.n_iter != self._saved and np.isfinite(iterate.X).all():
-            began = time.monotonic()
-            write_record(self.folder, NAME, X=iterate.X, n_iter=iterate.n_iter)
-            self._saved, self._due = iterate.n_iter, began + (time.monotonic() - began) / TIME_SHARE
+    def save() -> None:
+        nonlocal saved, due
+        began, now = time.monotonic(), state()
+        if now["n_iter"] != saved and all(np.isfinite(value).all() for value in now.values()):
+            write_record(folder, NAME, **now)
+            saved, due = now["n_iter"], began + (time.monotonic() - began) / TIME_SHARE
 
-    def save_if_due(self, iterate: Iterate) -> None:
-        if time.monotonic() >= self._due:
-            self.save(iterate)
+    with lease(folder, progress):
+        if record := read_record(folder, NAME):
+            restore(record)
+        saved = state()["n_iter"]
+        try:
+            yield lambda: save() if time.monotonic() >= due else None
+        except BaseException:
+            with suppress(BigKRRError):  # The first failure is the one to report.
+                save()
+            raise
+        save()

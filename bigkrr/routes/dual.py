@@ -1,107 +1,151 @@
-"""The dual route's solvers. One holds a kernel's tiles and factor for any number of systems."""
+"""What the dual routes share: one coefficient for each row, from an operator and a preconditioner."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix
-from bigkrr.kernels.engine import Engine
-from bigkrr.operators.tiles.sweeping import Tiles
-from bigkrr.operators.tiles.tiled import Gram
-from bigkrr.operators.tiles.tiling import Tiling
-from bigkrr.routes.layouts import keep_layout
-from bigkrr.routes.task import Task
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.runtime.blas import blas_for, single_threaded_blas
-from bigkrr.runtime.calls import unique_name
+from bigkrr.arrays import Matrix, Vector, column_dots, column_norms, dense, ratio, spans
+from bigkrr.kernels.builtin import Linear
+from bigkrr.kernels.features import FeatureMap
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
+from bigkrr.model.function import DualRecord, Model
+from bigkrr.operators.kernel_matrix import KernelMatrix
+from bigkrr.planning.problem import Plan
+from bigkrr.routes.checkpoints import State, checkpoints
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import Rows
+from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.places import Place
-from bigkrr.solvers.direct import solve_directly
-from bigkrr.solvers.system import DualSolution, RidgeSystem
-
-THREADED_ROWS = 3000
-
-
-class DualSolver(ABC):
-    """The attributes say what has happened so far."""
-
-    def __init__(self, task: Task, tiles: Tiles) -> None:
-        self.task, self.tiles = task, tiles
-        self.gram = Gram(task.session.runtime, tiles)
-        self.name = task.plan.solver
-        self.precision = task.plan.precision
-        self.rank = 0
-        self.resumed_from = 0
-        self.history: list[tuple[int, float]] = []
-
-    @abstractmethod
-    def solve(
-        self,
-        system: RidgeSystem,
-        start: Matrix | None = None,
-        tol: float | None = None,
-        checkpoint: bool = True,
-    ) -> DualSolution:
-        """Solve from the coefficients `start`. The caller judges the solution's `stop`."""
-
-    @abstractmethod
-    def multiply(self, V: Matrix) -> Matrix:
-        """K @ V, in float64."""
-
-    @abstractmethod
-    def close(self) -> None: ...
+from bigkrr.solvers import iterative
+from bigkrr.solvers.interfaces import Preconditioner
+from bigkrr.solvers.iterative import Goal
+from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.solution import DualSolution, Fallback
+from bigkrr.solvers.system import RidgeSystem, System
+from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.storage.folder import Folder
 
 
-class DirectSolver(DualSolver):
-    _dense: Matrix | None = None
+class DualRoute(Route):
+    is_iterative = True  # So that a looser tolerance saves time.
+    operator: KernelMatrix
+    _weights: Vector | None = None
+
+    def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan) -> None:
+        super().__init__(session, data, kernel, plan)
+        self.goal, self._seed = Goal(self.tol, session.settings.max_iter), session.seed
+        self.rows, key = data.rows_for(kernel), data.key(kernel)
+        self._place = None if key is None else Place(key, session.workdir)
+        self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
+        self._rank, self._fallbacks = (
+            0,
+            Fallback.NONE,
+        )  # What one solve had to fall back on, the next begins with.
+        for fallback, is_planned in (
+            (Fallback.FLOAT64, plan.precision != "mixed"),
+            (Fallback.MINRES, plan.solver == "minres"),
+            (Fallback.INDEFINITE, not kernel.positive_definite),
+            (Fallback.PRECISE_FACTOR, plan.precise_factor),
+        ):
+            self._fallbacks |= fallback if is_planned else Fallback.NONE
+
+    def system(self, Y: Rows, alphas: Vector) -> RidgeSystem:
+        targets = np.asarray(dense(Y.read()), np.float64)
+        return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept)
 
     def solve(
-        self,
-        system: RidgeSystem,
-        start: Matrix | None = None,
-        tol: float | None = None,
-        checkpoint: bool = True,
+        self, system: RidgeSystem, start: Matrix | None = None, goal: Goal | None = None, is_kept: bool = True
     ) -> DualSolution:
-        session, K = self.task.session, self.matrix()
-        session.progress.report("factorising")
-        tol = tol or session.settings.tol
-        with blas_for(len(K)):
-            solution = solve_directly(K, system, tol, self.task.kernel.positive_definite)
-        self.history = [(1, float(solution.residual.max()))]
+        """From the coefficients `start`. If it `is_kept`, a later run can resume it."""
+        self.expect(system.weights.max(axis=1), float(system.alphas.min()))
+        solutions = []
+        for batch in spans(len(system.alphas), self.plan.columns_at_once):
+            part, folder = system.select(batch), None
+            if is_kept:  # The name leaves out `tol` and the workers: a solve may resume with others.
+                folder = self.folder(
+                    "solve", part.Y, part.alphas, part.weights, part.groups, part.fit_intercept
+                )
+            unknowns = None if start is None else part.unknowns(start[:, batch])
+            solutions.append(self.iterate(part, goal or self.goal, unknowns, folder))
+        return DualSolution.beside(*solutions)
+
+    def iterate(
+        self, system: System, goal: Goal, unknowns: Matrix | None = None, folder: Folder | None = None
+    ) -> DualSolution:
+        iterate = Iterate(np.zeros(system.right_side.shape) if unknowns is None else unknowns)
+        worst = 2 * goal.tol
+
+        def restore(saved: State) -> None:
+            iterate.X, iterate.n_iter = saved["X"], int(saved["n_iter"])
+
+        def preconditioner(taken: Fallback) -> Preconditioner:
+            made = self._preconditioner(system, taken)
+            self._rank = made.rank
+            self.progress.report("solving", 0, iterate.n_iter, iterate.residual)
+            return made
+
+        def observe(save: Callable[[], None], iterate: Iterate) -> None:
+            nonlocal worst
+            save()
+            worst = max(worst, iterate.residual)  # From there, it falls by about the same factor each step.
+            fraction = math.log(worst / max(iterate.residual, goal.tol)) / math.log(worst / goal.tol)
+            self.progress.report("solving", fraction, iterate.n_iter, iterate.residual)
+
+        with (
+            single_threaded_blas(),  # Its idle threads would spin on the cores that the tasks need.
+            checkpoints(
+                folder, self.progress, lambda: {"X": iterate.X, "n_iter": iterate.n_iter}, restore
+            ) as save,
+        ):
+            solution = iterative.solve(
+                system, self.operator, preconditioner, goal, iterate, self._fallbacks, partial(observe, save)
+            )
+        self._fallbacks = solution.fallbacks
         return solution
 
-    def multiply(self, V: Matrix) -> Matrix:
-        return self.matrix() @ V
+    def expect(self, weights: Vector, alpha: float) -> None:
+        """Say what the systems to come are like: the first weights that are told count, and the latest alpha."""
+        self._weights, self._alpha = weights if self._weights is None else self._weights, alpha
 
-    def close(self) -> None:
-        self._dense = None
+    def blas_for_many_solves(self) -> AbstractContextManager[None]:
+        """NumPy and SciPy each have a BLAS whose idle threads spin, so only large factorisations gain from them."""
+        return single_threaded_blas()
 
-    def matrix(self) -> Matrix:
-        if self._dense is None:
-            self._dense = self.gram.dense()
-        return self._dense
+    def folder(self, label: str, *content: Any) -> Folder | None:
+        """In the work directory, if anything is kept there."""
+        return None if self._place is None else (self._place / f"{label}-{fingerprint(*content)}").folder
 
+    def model(self, solution: DualSolution) -> Model:
+        X, C, intercept, weights = self.data.X, solution.coefficients, solution.intercept, self.data.weights
+        solver = "minres" if Fallback.MINRES in solution.fallbacks and self.is_iterative else self.plan.solver
+        precision = "float64" if Fallback.FLOAT64 in self._fallbacks else "mixed"
+        report = self._report(solution, solver, rank=self._rank, precision=precision, **self._details())
+        lengths = column_norms(C)
+        squares = column_dots(ratio(C, lengths), solution.products)
+        norms = np.sqrt(np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan))
+        basis: Basis = RowBasis.of(self.kernel, X, X.shape[1])
+        record = DualRecord(X, C, None if weights is None else weights.copy())
+        if type(self.kernel) is Linear:  # β = Xᵀc
+            basis = FeatureBasis(FeatureMap(X.shape[1]))
+            C = sum((self.rows.read(span).T @ C[span] for span in X.spans()), np.zeros(1))
+            origin = self.data.origin(self.kernel)
+            intercept = intercept if origin is None else intercept - origin @ C
+        norms *= np.sqrt(lengths)
+        return Model(
+            basis, C, intercept, self.kernel, norms, solution.alphas, report, history_of(solution), record
+        )
 
-def blas_for_many_solves(task: Task) -> AbstractContextManager[None]:
-    """NumPy and SciPy each have a BLAS whose idle threads spin, so only large factorisations gain from them."""
-    is_large = task.plan.solver == "direct" and task.plan.n_samples > THREADED_ROWS
-    return nullcontext() if is_large else single_threaded_blas()
+    @abstractmethod
+    def _preconditioner(self, system: System, taken: Fallback) -> Preconditioner: ...
 
-
-@contextmanager
-def open_tiles(task: Task) -> Iterator[Tiles]:
-    """Put the rows within the workers' reach, and say where their tiles are kept."""
-    plan, runtime = task.plan, task.session.runtime
-    name = unique_name("rows")
-    place = Place(unique_name("gram"))
-    if task.key is not None and (workdir := task.session.workdir) is not None:
-        keep_layout(workdir / task.key, plan)
-        place = Place(f"{task.key}/gram-{plan.tile_size}-{plan.tile_dtype}", workdir)
-    runtime.allow(plan.memory_allowance, plan.disk_allowance)
-    runtime.provide(name, RowBlocks(task.kernel_rows, plan.tile_size, plan.by_columns))
-    engine = Engine(task.kernel, np.dtype(plan.tile_dtype), plan.compiled)
-    try:
-        yield Tiles(name, Tiling(plan.n_samples, plan.tile_size), engine, place, plan.stored_tiles)
-    finally:
-        runtime.forget(name, place.name)
+    @abstractmethod
+    def _details(self) -> dict[str, Any]:
+        """What the report says of the operator."""

@@ -7,15 +7,12 @@ from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.operators.export import FORMAT, export_gram
-from bigkrr.operators.tiles.sweeping import Tiles
-from bigkrr.operators.tiles.tiled import Gram
-from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import format_bytes
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import RowBlocks
+from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
-from bigkrr.runtime.calls import unique_name
-from bigkrr.runtime.places import Place
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
 
@@ -30,8 +27,8 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
         raise InputError(f"{target} exists. Choose another path, or ask to overwrite it.")
     runtime, resources, n = session.runtime, session.resources(), len(X)
     size = min(TILE_ROWS, max(resources.memory // (24 * resources.threads_per_worker * X.row_bytes), 1))
-    tiling = Tiling(n, min(session.settings.tile_size or -(-n // -(-n // size)), n))
-    needed, free = 8 * (tiling.n_blocks * tiling.size) ** 2, runtime.budget.disk_limit
+    partition = Partition.even(n, min(session.settings.tile_size or -(-n // -(-n // size)), n))
+    needed, free = 8 * (len(partition) * partition.size) ** 2, runtime.budget.disk_limit
     if target.is_local:
         free = min(shutil.disk_usage(target.nearest_directory).free, needed if free is None else free)
     if free is not None and needed > free:
@@ -39,8 +36,8 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
             f"The Gram matrix of {n:,} rows takes {format_bytes(needed)}, and {format_bytes(free)} of disk may be "
             "used. Raise disk_limit, choose another place, or use fewer rows. A fit does not need it stored."
         )
-    name = unique_name("rows")
     runtime.allow(resources.memory // 4, resources.disk)
-    runtime.provide(name, RowBlocks(X, tiling.size))
-    tiles = Tiles(name, tiling, Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING), Place(name))
-    export_gram(Gram(runtime, tiles), tiling, target)
+    export_gram(
+        TiledMatrix(runtime, RowBlocks(X, partition), Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING)),
+        target,
+    )

@@ -4,11 +4,14 @@ import json
 from contextlib import suppress
 
 from bigkrr.planning.problem import KeptLayout, Plan
+from bigkrr.runtime.places import Place
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import LAYOUT
 
 
-def keep_layout(folder: Folder, plan: Plan) -> None:
+def keep_layout(place: Place, plan: Plan) -> None:
+    folder = place.folder
+    assert folder is not None
     layout = KeptLayout(int(plan.tile_size), plan.tile_dtype, bool(plan.stored_tiles))
     if layout.stored or read_layout(folder) is None:
         folder.write(LAYOUT, json.dumps(layout._asdict()).encode())

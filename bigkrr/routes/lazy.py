@@ -9,29 +9,25 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix
 from bigkrr.data.collections import as_numbers, whole_rows
 from bigkrr.data.lazy_zarr import zarr_as_dask
-from bigkrr.model.function import Model
-from bigkrr.progress import Progress
-from bigkrr.routes.prediction import predict, require_features
+from bigkrr.model.bases import RowBasis
+from bigkrr.model.function import Function
 from bigkrr.rows.anchoring import WitnessedRows
 from bigkrr.rows.conversion import as_rows, is_zarr
-from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.threads import Threads
 
 
-def predict_lazily(model: Model, Z: Any) -> Any:
+def predict_lazily(model: Function, Z: Any) -> Any:
     """(n_rows, n_targets), in the blocks of Z."""
     Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
     if Z.ndim == 1 or not np.isnan(Z.shape[1]):
-        require_features(model, Z.shape[1] if Z.ndim == 2 else None)
-    n_targets = len(model.intercept)
-    # Rows in lasting storage travel by name. A pickled model would bring them all along.
-    rows = model.rows if model.coef is None else None
-    is_stored = rows is not None and not rows.staged_bytes and rows.stamp() is not None
-    stored = WitnessedRows(rows, "The store of the model's training rows") if rows and is_stored else None
-    travelling = replace(model, rows=None if is_stored else rows)
-    node = dask.delayed((travelling, stored), pure=False, traverse=False)
+        model.require_features(Z.shape[1] if Z.ndim == 2 else None)
+    n_targets, basis = len(model.intercept), model.basis
+    if isinstance(basis, RowBasis) and not (rows := basis.rows).in_memory:
+        # Rows in lasting storage travel by name.
+        is_stored = not rows.staged_bytes and rows.stamp() is not None
+        rows = WitnessedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
+        basis = replace(basis, rows=rows)
+    node = dask.delayed(Function(basis, model.coefficients, model.intercept), pure=False, traverse=False)
     return Z.map_blocks(
         _predict_block,
         node,
@@ -41,9 +37,8 @@ def predict_lazily(model: Model, Z: Any) -> Any:
     )
 
 
-def _predict_block(Z: Block, parts: tuple[Model, Rows | None]) -> Matrix:
-    model = parts[0] if parts[1] is None else replace(parts[0], rows=parts[1])
+def _predict_block(Z: Block, function: Function) -> Matrix:
     if Z.shape[0] == 0:
-        return np.empty((0, len(model.intercept)))
+        return np.empty((0, len(function.intercept)))
     with single_threaded_blas():
-        return predict(model, as_rows(as_numbers("X", Z)), Threads(Budget(), Progress(), count=1))
+        return function.predict(as_rows(as_numbers("X", Z)).read())

@@ -1,31 +1,28 @@
-"""Predictions, block by block. Neither the new rows nor the training rows are held whole."""
+"""Predictions on a runtime, block by block. Neither the new rows nor the training rows are held whole."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import singledispatch
 
 import numpy as np
-from scipy import sparse
 
-from bigkrr.arrays import Block, Matrix, spans
-from bigkrr.errors import InputError
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine
-from bigkrr.kernels.features import FeatureMap, feature_map
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.operands import Operands
-from bigkrr.model.function import Model
-from bigkrr.operators.tiles.tiled import NOT_FINITE
+from bigkrr.arrays import Block, Matrix
+from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
+from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, expand
+from bigkrr.model.function import Function
 from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Runtime, unique_name
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
 
-BLOCK_BYTES = 16_000_000
-TILE_ROWS = 2048
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.
 
+Waves = Generator[list[Matrix], None, None]
 
-def predict(model: Model, Z: Rows, runtime: Runtime) -> Matrix:
+
+def predict(model: Function, Z: Rows, runtime: Runtime) -> Matrix:
     """(len(Z), n_targets)"""
     predictions = np.empty((len(Z), len(model.intercept)))
     for span, part in predict_in_parts(model, Z, runtime):
@@ -33,90 +30,64 @@ def predict(model: Model, Z: Rows, runtime: Runtime) -> Matrix:
     return predictions
 
 
-def predict_in_parts(model: Model, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
+def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
     """Rows of Z and their predictions, in order."""
-    require_features(model, None if Z.is_vector else Z.shape[1])
+    model.require_features(None if Z.is_vector else Z.shape[1])
     done = 0
-    with closing((_kernel_waves if model.coef is None else _feature_waves)(model, Z, runtime)) as waves:
+    with closing(_waves(model.basis, np.ascontiguousarray(model.coefficients), Z, runtime)) as waves:
         for part in (part for wave in waves for part in wave):
-            if not np.isfinite(part).all():
-                raise InputError(NOT_FINITE)
-            yield slice(done, done + len(part)), part + model.intercept
+            yield slice(done, done + len(part)), finite(part) + model.intercept
             done += len(part)
 
 
-def require_features(model: Model, n_columns: int | None) -> None:
-    if n_columns != model.n_features:
-        found = "one dimension" if n_columns is None else f"{n_columns} features"
-        raise InputError(f"X has {found}, but the model is expecting {model.n_features} features as input.")
-
-
-def _feature_waves(model: Model, Z: Rows, runtime: Runtime) -> Generator[list[Matrix], None, None]:
-    arguments = feature_map(model.kernel, model.n_features), model.coef
-    most_blocks = max(BLOCK_BYTES // (8 * Z.block_rows() * len(model.intercept)), 1)
+@singledispatch
+def _waves(basis: Basis, coefficients: Matrix, Z: Rows, runtime: Runtime) -> Waves:
+    """For a basis that is small enough to travel with each task."""
+    most = max(BLOCK_BYTES // (8 * Z.block_rows() * coefficients.shape[1]), 1)
     yield from stream(
-        runtime, "predicting", [Z], Z.block_rows(), _through_features, arguments, most_blocks=most_blocks
+        runtime, "predicting", [Z], Z.block_rows(), _evaluate, (basis, coefficients), most_blocks=most
     )
 
 
-def _kernel_waves(model: Model, Z: Rows, runtime: Runtime) -> Generator[list[Matrix], None, None]:
-    rows = (
-        MemoryRows(np.arange(model.n_features)[:, None])
-        if isinstance(model.kernel, Precomputed)
-        else model.rows
-    )
-    assert rows is not None
-    support = RowBlocks(rows, min(TILE_ROWS, max(BLOCK_BYTES // rows.row_bytes, 1)))
-    name, resources = unique_name("support"), runtime.resources()
+@_waves.register
+def _waves_over_rows(basis: RowBasis, coefficients: Matrix, Z: Rows, runtime: Runtime) -> Waves:
+    name, resources, n = unique_name("support"), runtime.resources(), len(basis.rows)
     runtime.allow(resources.memory // 2, resources.disk)
-    runtime.provide(name, support)
-    even_share = max(-(-len(Z) // resources.threads), 1 + 200_000 // len(rows))
+    runtime.provide(name, RowBlocks(basis.rows, basis.partition))
+    even_share = max(-(-len(Z) // resources.threads), 1 + 200_000 // n)
     height = min(TILE_ROWS // 2, max(BLOCK_BYTES // Z.row_bytes, 1), even_share)
-    engine = Engine(model.kernel, compiled=len(Z) * len(rows) > WORTH_COMPILING)
+    arguments = (
+        Engine(basis.kernel, compiled=len(Z) * n > WORTH_COMPILING),
+        name,
+        basis.partition,
+        coefficients,
+    )
+    needs, most = (
+        [(name, index) for index in range(len(basis.partition))],
+        max(WAVE_ENTRIES // (height * n), 1),
+    )
     try:
         yield from stream(
-            runtime,
-            "predicting",
-            [Z],
-            height,
-            _through_kernel,
-            (engine, name, support.size, np.ascontiguousarray(model.dual_coef)),
-            needs=[(name, index) for index in range(len(support))],
-            most_blocks=max(WAVE_ENTRIES // (height * len(rows)), 1),
+            runtime, "predicting", [Z], height, _expand, arguments, needs=needs, most_blocks=most
         )
     finally:
         runtime.forget(name)
 
 
-def _through_features(
-    site: Site, blocks: Iterator[list[Block]], features: FeatureMap, coef: Matrix
-) -> Matrix:
-    height = min(features.rows_at_once, max(BLOCK_BYTES // (8 * features.width), 1))
-    parts = (
-        Z[span]
-        for (Z,) in blocks
-        for span in spans(Z.shape[0], Z.shape[0] if _is_thin(Z, features) else height)
-    )
-    return np.concatenate([features(part) @ coef for part in parts])
+def _evaluate(site: Site, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix) -> Matrix:
+    return np.concatenate([basis.evaluate(Z, coefficients) for (Z,) in blocks])
 
 
-def _is_thin(Z: Block, features: FeatureMap) -> bool:
-    """Sparse rows that stay sparse."""
-    return sparse.issparse(Z) and type(features) is FeatureMap
-
-
-def _through_kernel(
+def _expand(
     site: Site,
     blocks: Iterator[list[Block]],
     engine: Engine,
-    support: str,
-    size: int,
-    dual_coef: Matrix,
+    name: str,
+    partition: Partition,
+    coefficients: Matrix,
 ) -> Matrix:
-    parts = []
-    for (Z,) in blocks:
-        parts.append(np.zeros((Z.shape[0], dual_coef.shape[1])))
-        for index, span in enumerate(spans(len(dual_coef), size)):
-            site.check()
-            engine.multiply(Z, site.fetch(support, index), Operands(dual_coef[span], parts[-1]))
-    return np.concatenate(parts)
+    def fetch(index: int) -> Block:
+        site.check()
+        return site.fetch(name, index)
+
+    return np.concatenate([expand(engine, Z, fetch, partition, coefficients) for (Z,) in blocks])

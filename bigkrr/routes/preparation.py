@@ -1,72 +1,166 @@
-"""Training rows as the dual route wants them: checked, and laid out for being read many times."""
+"""Training rows, checked, copied, hashed and sampled once, however many kernels are tried on them."""
+
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Vector, spans
+from bigkrr.arrays import Block, Vector, spans
+from bigkrr.data.dataset import Dataset
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Linear
+from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
-from bigkrr.kernels.registry import is_builtin
+from bigkrr.kernels.registry import is_builtin, kernel_key
+from bigkrr.planning.measure import measure, sample_of
+from bigkrr.planning.problem import Demand, Problem, Rates, Spectrum
+from bigkrr.progress import logger
+from bigkrr.routes.layouts import read_layout
 from bigkrr.routes.session import Session
-from bigkrr.rows.blocks import NumberedRows
-from bigkrr.rows.sources import BLOCK_BYTES, Rows, ScaledRows
+from bigkrr.rows.blocks import NumberedRows, RowBlocks
+from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows, ScaledRows
 from bigkrr.runtime.calls import Resources
+from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
 
 LOADED_SHARE = 0.25  # Of the memory.
 RESTAGED_BYTES = 40_000_000  # In one block.
 ASYMMETRY = 1e-5
 
 
-def settle(X: Rows, kernel: Kernel, resources: Resources, session: Session, may_write: bool) -> Rows:
-    """Few rows are copied: the model keeps them, and the caller may change theirs.
+class Prepared:
+    def __init__(
+        self, session: Session, X: Rows, weight_rows: Rows | None, fit_intercept: bool, staged_bytes: int = 0
+    ) -> None:
+        """`staged_bytes` is the disk that the targets take."""
+        self.X, self.weight_rows, self.fit_intercept = X, weight_rows, fit_intercept
+        self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
+        self._staged_bytes, self._is_settled = staged_bytes, False
+        # By the class of the rows as a kernel sees them.
+        self._digests: dict[type, str] = {}
+        self._samples: dict[type, Block] = {}
 
-    Very wide rows are staged again if the disk allows. Their own chunks may span all the columns, and would then
-    be read once for each few thousand.
-    """
-    progress, is_precomputed = session.progress, isinstance(kernel, Precomputed)
-    progress.report("checking the rows")
-    if X.nbytes <= LOADED_SHARE * resources.driver_memory and not (X.in_memory and is_precomputed):
-        X = X.load()
-    elif (
-        may_write
-        and is_wide(X, kernel)
-        and not (X.in_memory or X.staged_bytes)
-        and 2 * X.nbytes < resources.disk
-    ):
-        stage = Stage(session.runtime.budget, X.name)
-        for order, span in enumerate(spans(len(X), max(RESTAGED_BYTES // X.row_bytes, 1))):
-            stage.put(order, X.read(span))
-            progress.report("checking the rows", span.stop / len(X))
-        X = stage.finish()
-    else:
-        for span in X.spans():
-            X.read(span)
-            progress.pulse()
-    if is_precomputed:
-        _require_symmetric(X)
-    return X
+    @classmethod
+    def of(cls, session: Session, dataset: Dataset, fit_intercept: bool) -> "Prepared":
+        return cls(session, dataset.X, dataset.weights, fit_intercept, dataset.Y.staged_bytes)
+
+    @cached_property
+    def weights(self) -> Vector | None:
+        return None if self.weight_rows is None else np.asarray(self.weight_rows.read()[:, 0], np.float64)
+
+    def settle(self, kernel: Kernel, resources: Resources, may_write: bool) -> None:
+        """Lay the rows out for being read many times. Few are copied: the caller may change theirs later.
+
+        Very wide rows are staged again if the disk allows. Their own chunks may span all the columns, and would
+        then be read once for each few thousand.
+        """
+        if self._is_settled:
+            return
+        X, progress, is_precomputed = self.X, self._runtime.progress, isinstance(kernel, Precomputed)
+        progress.report("checking the rows")
+        may_restage = may_write and not (X.in_memory or X.staged_bytes) and 2 * X.nbytes < resources.disk
+        if X.nbytes <= LOADED_SHARE * resources.driver_memory and not (X.in_memory and is_precomputed):
+            X = X if X.is_checked and isinstance(X, MemoryRows) else X.load()
+        elif may_restage and self._is_wide(kernel):
+            stage = Stage(self._runtime.budget, X.name)
+            for order, span in enumerate(spans(len(X), max(RESTAGED_BYTES // X.row_bytes, 1))):
+                stage.put(order, X.read(span))
+                progress.report("checking the rows", span.stop / len(X))
+            X = stage.finish()
+        else:
+            for span in X.spans():
+                X.read(span)
+                progress.pulse()
+        if is_precomputed:
+            _require_symmetric(X)
+        self.X, self._is_settled = X, True
+
+    def origin(self, kernel: Kernel) -> Vector | None:
+        """With an intercept a linear model is the same about any origin, and one near the rows keeps K's digits."""
+        X = self.X
+        if not self.fit_intercept or type(kernel) is not Linear or X.is_sparse:
+            return None
+        return X.read(slice(0, max(BLOCK_BYTES // (8 * X.shape[1]), 1))).mean(axis=0, dtype=np.float64)
+
+    def rows_for(self, kernel: Kernel) -> Rows:
+        if isinstance(kernel, Precomputed):
+            return NumberedRows(self.X)
+        origin = self.origin(kernel)
+        return self.X if origin is None else _Shifted(self.X, origin, np.ones(len(origin)))
+
+    def key(self, kernel: Kernel) -> str | None:
+        """The name of the rows and the kernel in the work directory, if anything is kept there."""
+        if self._workdir is None or (name := kernel_key(kernel)) is None:
+            return None
+        if type(X := self.rows_for(kernel)) not in self._digests:
+            self._digests[type(X)] = fingerprint_rows(map(X.read, X.spans()), X.shape)
+        return fingerprint(self._digests[type(X)], name)
+
+    def measure(self, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
+        self._runtime.progress.report("planning")
+        if type(X := self.rows_for(kernel)) not in self._samples:
+            self._samples[type(X)] = sample_of(X, self._seed)
+        return measure(self._runtime, Engine(kernel, compiled=compiled), self._samples[type(X)])
+
+    def problem(self, kernel: Kernel, demand: Demand) -> Problem:
+        X, features, other = self.X, feature_map(kernel, self.X.shape[1]), demand.beside
+        taken = X.staged_bytes + self._staged_bytes + (other.disk // other.workers if other else 0)
+        return Problem(
+            n_samples=len(X),
+            n_features=X.shape[1],
+            row_bytes=NumberedRows(X).row_bytes if isinstance(kernel, Precomputed) else X.row_bytes,
+            n_columns=len(demand.alphas),
+            n_systems=len(np.unique(demand.alphas)) * demand.n_groups,
+            alpha=float(demand.alphas.min()),
+            tol=demand.tol,
+            most_rank=demand.most_rank,
+            mean_weight=self._mean_weight,
+            width=features.width if features and not demand.is_dual else None,
+            is_linear=type(kernel) is Linear,
+            is_builtin=is_builtin(kernel),
+            positive_definite=kernel.positive_definite,
+            rows_in_memory=X.in_memory,
+            disk_taken=taken * (self._runtime.budget.disk_limit is not None),
+        )
+
+    def stored_problem(self, kernel: Kernel, demand: Demand) -> Problem:
+        """The problem as the settled rows and the work directory stand."""
+        whole = RowBlocks(self.X, Partition.even(len(self.X), len(self.X)))
+        by_columns = self._is_wide(kernel) and self._runtime.reaches(whole)
+        problem, workdir = (
+            replace(self.problem(kernel, demand), may_read_by_columns=by_columns),
+            self._workdir,
+        )
+        if workdir is None:
+            return problem
+        if (key := self.key(kernel)) is None:
+            logger.warning("the kernel states no key, so nothing is kept in the work directory")
+            return problem
+        others = 0 if self._runtime.budget.disk_limit is None else workdir.size() - (workdir / key).size()
+        layout = read_layout(workdir / key)
+        return replace(problem, is_kept=True, kept_layout=layout, disk_taken=problem.disk_taken + others)
+
+    @cached_property
+    def _mean_weight(self) -> float:
+        rows = self.weight_rows
+        return (
+            1.0
+            if rows is None
+            else float(sum(rows.read(s).sum(dtype=float) for s in rows.spans())) / len(rows)
+        )
+
+    def _is_wide(self, kernel: Kernel) -> bool:
+        """Whether the kernel should, and can, take these rows a few thousand columns at a time."""
+        is_additive = is_builtin(kernel) and not isinstance(kernel, Precomputed)
+        return is_additive and not self.X.is_sparse and self.X.shape[1] > 2 * COLUMNS_AT_ONCE
 
 
-def is_wide(X: Rows, kernel: Kernel) -> bool:
-    """Whether the kernel should, and can, take these rows a few thousand columns at a time."""
-    is_additive = is_builtin(kernel) and not isinstance(kernel, Precomputed)
-    return is_additive and not X.is_sparse and X.shape[1] > 2 * COLUMNS_AT_ONCE
-
-
-def origin_for(X: Rows, kernel: Kernel, fit_intercept: bool) -> Vector | None:
-    """With an intercept a linear model is the same about any origin, and one near the rows keeps K's digits."""
-    if not fit_intercept or type(kernel) is not Linear or X.is_sparse:
-        return None
-    return X.read(slice(0, max(BLOCK_BYTES // (8 * X.shape[1]), 1))).mean(axis=0, dtype=np.float64)
-
-
-def kernel_rows(X: Rows, kernel: Kernel, origin: Vector | None = None) -> Rows:
-    if isinstance(kernel, Precomputed):
-        return NumberedRows(X)
-    return X if origin is None else ScaledRows(X, origin, np.ones(X.shape[1]))
+class _Shifted(ScaledRows):
+    """The rows about a linear model's origin."""
 
 
 def _require_symmetric(K: Rows) -> None:

@@ -1,26 +1,28 @@
 """The primal route: one streamed pass that summarises the rows, then a small system."""
 
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from bigkrr.arrays import Block, Matrix, Vector, spans
-from bigkrr.data.dataset import Dataset
-from bigkrr.errors import InputError
-from bigkrr.kernels.features import FeatureMap
-from bigkrr.kernels.metrics import dense
-from bigkrr.operators.tiles.tiled import NOT_FINITE
+from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, spans
+from bigkrr.kernels.engine import finite
+from bigkrr.kernels.features import FeatureMap, feature_map
+from bigkrr.model.bases import FeatureBasis
+from bigkrr.model.function import Model, PrimalRecord, Summary
+from bigkrr.routes.route import Route, history_of
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import blas_for
-from bigkrr.runtime.calls import Runtime
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.least_squares import PrimalSolution, Products, Triangle
+from bigkrr.solvers.least_squares import Products, Triangle
+from bigkrr.solvers.solution import Solution, judged
 
+SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
 SHIFT_ROWS = 1000
 SPARSE_SHARE = 0.05  # Sparser rows than this are multiplied as they are.
 
@@ -33,14 +35,14 @@ class Design:
     shift: Vector | None  # Near the means, so that they do not drown the variation.
 
     @classmethod
-    def of(cls, dataset: Dataset, features: FeatureMap, fit_intercept: bool) -> "Design":
+    def of(cls, rows: Rows, Y: Rows, features: FeatureMap, fit_intercept: bool) -> "Design":
         if not fit_intercept:
             return cls(features, None)
         first = slice(0, min(SHIFT_ROWS, features.rows_at_once))
-        X = features(dataset.X.read(first))
+        X = features(rows.read(first))
         # Medians are values of the data, so a constant column becomes exactly zero, and integers stay exact.
         centre = np.zeros(X.shape[1]) if sparse.issparse(X) else _middle(X)
-        return cls(features, np.concatenate([centre, _middle(dataset.read_targets(first))]))
+        return cls(features, np.concatenate([centre, _middle(dense(Y.read(first)))]))
 
     def matrices(
         self, X: Block, Y: Block, weights: Matrix | None, keep_sparse: bool, least_rows: int = 1
@@ -72,47 +74,87 @@ class Design:
                 A *= roots
             yield A
 
-    def split(self, solution: PrimalSolution) -> tuple[Matrix, Vector]:
-        """The coefficients and the intercept, for the rows as the user has them."""
-        if self.shift is None:
-            return solution.coefficients, np.zeros(solution.coefficients.shape[1])
-        offset, coef = solution.coefficients[0], solution.coefficients[1:]
-        return coef, offset + self.shift[len(coef) :] - self.shift[: len(coef)] @ coef
+
+Summaries = type[Products] | type[Triangle]
 
 
-def solve_primal(
-    runtime: Runtime, dataset: Dataset, design: Design, alphas: Vector
-) -> tuple[PrimalSolution, str]:
-    """The solution, and the name of the factorisation that it took."""
-
-    def solve_by(kind: type[Products] | type[Triangle]) -> Any:
-        summary = summarise(runtime, dataset, design, kind)
-        with blas_for(design.features.width):
-            return summary.solve(alphas, design.shift is not None)
-
-    solution = solve_by(Products)
-    return (solution, "cholesky") if solution else (solve_by(Triangle), "qr")
+@dataclass(frozen=True)
+class PrimalSystem:
+    Y: Rows
+    alphas: Vector
+    design: Design
+    summary: Products | Triangle | None = None  # If a pass has been made already.
 
 
-def summarise(
-    runtime: Runtime, dataset: Dataset, design: Design, kind: type[Products] | type[Triangle]
-) -> Any:
-    phase = "summing the rows" if kind is Products else "factorising the rows, to keep their digits"
-    block_rows = min(dataset.X.block_rows(), max(4_000_000 // dataset.Y.row_bytes, 1))
-    sources = dataset.X, dataset.Y, dataset.weights
-    summary = reduce(
-        operator.add, stream(runtime, phase, sources, block_rows, _summarise, (design, kind), operator.add)
-    )
-    if not np.isfinite(summary.matrix).all():
-        raise InputError(NOT_FINITE)
-    return summary
+@dataclass(frozen=True, kw_only=True)
+class PrimalSolution(Solution):
+    system: PrimalSystem  # With the summary that was solved.
 
 
-def _summarise(
-    site: Site, blocks: Iterator[list[Any]], design: Design, kind: type[Products] | type[Triangle]
-) -> Any:
+class PrimalRoute(Route):
+    def system(self, Y: Rows, alphas: Vector) -> PrimalSystem:
+        features = feature_map(self.kernel, self.data.X.shape[1])
+        assert features is not None
+        return PrimalSystem(Y, alphas, Design.of(self.data.X, Y, features, self.data.fit_intercept))
+
+    def solve(self, system: PrimalSystem) -> PrimalSolution:
+        """By the normal equations, or by QR where those would lose digits."""
+        summary = system.summary or self._summary(system, "summing the rows", Products)
+        while True:
+            with blas_for(system.design.features.width):
+                if found := summary.solve(system.alphas, self.data.fit_intercept):
+                    stop = judged(found.stop, found.residual, found.floor, self.tol)
+                    return PrimalSolution(
+                        **vars(replace(found, stop=stop)), system=replace(system, summary=summary)
+                    )
+            summary = self._summary(system, "factorising the rows, to keep their digits", Triangle)
+
+    def model(self, solution: PrimalSolution) -> Model:
+        coef, intercept, summary = solution.coefficients, solution.intercept, solution.system.summary
+        features, shift = solution.system.design.features, solution.system.design.shift
+        assert summary is not None
+        if shift is not None:
+            intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
+        is_small = len(coef) + len(intercept) <= SUMMARY_SIDE
+        kept = Summary(summary.matrix, isinstance(summary, Triangle), shift) if is_small else None
+        fitted = (
+            column_norms(coef),
+            solution.alphas,
+            self._report(solution, summary.name),
+            history_of(solution),
+        )
+        return Model(
+            FeatureBasis(features),
+            coef,
+            intercept,
+            self.kernel,
+            *fitted,
+            PrimalRecord(self.data.X, None, kept),
+        )
+
+    def sum_over_rows(
+        self,
+        phase: str,
+        columns: Sequence[Rows],
+        task: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        add: Any,
+    ) -> Any:
+        """One pass over blocks of X, the weights, the targets and any further `columns`."""
+        X = self.data.X
+        block_rows = min(X.block_rows(), max(4_000_000 // columns[0].row_bytes, 1))
+        sources = X, self.data.weight_rows, *columns
+        return reduce(add, stream(self.runtime, phase, sources, block_rows, task, arguments, add))
+
+    def _summary(self, system: PrimalSystem, phase: str, kind: Summaries) -> Products | Triangle:
+        summary = self.sum_over_rows(phase, [system.Y], _summarise, (system.design, kind), operator.add)
+        finite(summary.matrix)
+        return summary
+
+
+def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> Any:
     summary = None
-    for X, Y, weights in blocks:
+    for X, weights, Y in blocks:
         for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
             summary = kind.of(A) if summary is None else summary.including(A)
     return summary

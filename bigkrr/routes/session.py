@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from bigkrr.data.dataset import Dataset, make_dataset
 from bigkrr.planning.settings import Settings
 from bigkrr.progress import Progress, track
 from bigkrr.runtime.calls import Resources, Runtime
-from bigkrr.runtime.connect import open_client, open_runtime
+from bigkrr.runtime.connect import new_runtime, open_client, open_runtime
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import open_workdir
 
@@ -28,7 +28,6 @@ class Session:
     def progress(self) -> Progress:
         return self.runtime.progress
 
-    @property
     def seconds(self) -> float:
         return time.perf_counter() - self.began
 
@@ -38,11 +37,25 @@ class Session:
         location = self.settings.workdir
         return None if location is None else open_workdir(location, self.settings.storage_options)
 
+    def lasting(self) -> "Session":
+        """A twin that need not be closed: what its runtime keeps goes when nothing refers to it any more."""
+        progress = Progress()
+        progress.follow(self.progress)
+        return replace(self, runtime=new_runtime(self.client, self.runtime.budget, progress))
+
+    def take_over(self, later: "Session") -> bool:
+        """Report as a later session does, if that has the same cluster and settings."""
+        self.progress.follow(later.progress)
+        return (
+            later.client is self.client
+            and replace(later.settings, progress=self.settings.progress) == self.settings
+        )
+
     def dataset(self, X: Any, y: Any, weights: Any) -> Dataset:
         return make_dataset(X, y, weights, self.runtime.budget, self.client, self.progress)
 
     def resources(self) -> Resources:
-        place = None if self.settings.workdir is None else Folder(self.settings.workdir)
+        place = self.settings.work_folder
         return self.runtime.resources(
             place.nearest_directory if place is not None and place.is_local else None
         )

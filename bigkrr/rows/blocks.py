@@ -1,4 +1,4 @@
-"""Rows cut into numbered blocks, as tasks fetch them."""
+"""Blocks of rows, as tasks fetch them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices
-from bigkrr.kernels.metrics import dense
+from bigkrr.arrays import Block, Indices, dense
+from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import EVERYTHING, Rows
 
 
@@ -34,21 +34,16 @@ class Window:
 
 @dataclass(frozen=True)
 class RowBlocks:
-    """A `Supply` of `size` rows a block."""
+    """A `Supply`."""
 
     rows: Rows
-    size: int
+    partition: Partition
     by_columns: bool = False
     is_reused: bool = True
 
-    def __len__(self) -> int:
-        return -(-len(self.rows) // self.size)
-
-    def span(self, index: int) -> slice:
-        return slice(index * self.size, min((index + 1) * self.size, len(self.rows)))
-
     def __getitem__(self, index: int) -> Block:
-        return Window(self.rows, self.span(index)) if self.by_columns else self.rows.read(self.span(index))
+        span = self.partition.span(index)
+        return Window(self.rows, span) if self.by_columns else self.rows.read(span)
 
     def stamp(self) -> Hashable | None:
         return self.rows.stamp()

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +27,20 @@ IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 @contextmanager
 def open_runtime(client: Any, budget: Budget, progress: Progress) -> Iterator[Runtime]:
     """The given client's cluster, else the active client's, else threads."""
-    with open_client(client) as connected, blas_within_quota():
-        runtime: Runtime
-        if connected is None:
-            runtime = Threads(budget, progress, 1 if _inside_task() else None)
-        else:
-            from bigkrr.runtime.cluster.driver import Cluster
+    with (
+        open_client(client) as connected,
+        blas_within_quota(),
+        closing(new_runtime(connected, budget, progress)) as runtime,
+    ):
+        yield runtime
 
-            runtime = Cluster(connected, budget, progress)
-        try:
-            yield runtime
-        finally:
-            runtime.close()
+
+def new_runtime(client: Any, budget: Budget, progress: Progress) -> Runtime:
+    if client is None:
+        return Threads(budget, progress, 1 if _inside_task() else None)
+    from bigkrr.runtime.cluster.driver import Cluster
+
+    return Cluster(client, budget, progress)
 
 
 @contextmanager

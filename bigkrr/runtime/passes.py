@@ -6,6 +6,7 @@ from typing import Any
 
 from bigkrr.arrays import spans
 from bigkrr.rows.blocks import RowBlocks
+from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.site import Site
@@ -29,13 +30,14 @@ def stream(
 
     Yields each wave's results in the order of the rows, or their combination.
     """
+    partition = Partition.even(next(len(rows) for rows in sources if rows is not None), block_rows)
     supplies = {
-        unique_name("rows"): None if rows is None else RowBlocks(rows, block_rows, is_reused=False)
+        unique_name("rows"): None if rows is None else RowBlocks(rows, partition, is_reused=False)
         for rows in sources
     }
     present = {name: supply for name, supply in supplies.items() if supply is not None}
     names = tuple(name if name in present else None for name in supplies)
-    n_blocks, done, dealt = len(next(iter(present.values()))), 0, 0
+    n_blocks, done, dealt = len(partition), 0, 0
     each = most_blocks
     for name, supply in present.items():
         runtime.provide(name, supply)

@@ -20,6 +20,14 @@ class Place:
     def is_kept(self) -> bool:
         return self.workdir is not None
 
+    @property
+    def folder(self) -> Folder | None:
+        """As the driver sees it, if it is kept."""
+        return None if self.workdir is None else self.workdir / self.name
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(f"{self.name}/{name}", self.workdir)
+
     def at(self, site: Site) -> Folder:
         """A worker that cannot see the work directory's mark shares no storage with it, and uses its own disk."""
         if self.workdir is None:

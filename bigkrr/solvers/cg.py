@@ -6,11 +6,13 @@ tolerates a float32 preconditioner, and a residual that is replaced on the way.
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.arrays import Indices, Matrix, column_dots, ratio
 from bigkrr.solvers.krylov import NegativeCurvature, Operator
 
 
 class ConjugateGradient:
+    VECTORS = 18  # Alive at once for each column, with those of the solve around it.
+
     def __init__(self, operator: Operator, shape: tuple[int, ...]) -> None:
         self._operator = operator
         self._R, self._P, self._AP = (np.zeros(shape) for _ in range(3))
@@ -20,7 +22,7 @@ class ConjugateGradient:
         if not keep_directions:
             self._P[:, columns] = self._AP[:, columns] = 0
 
-    def step(self, X: Matrix, columns: Indices) -> Vector:
+    def step(self, columns: Indices) -> tuple[Matrix, Matrix]:
         R, P, AP = self._R[:, columns], self._P[:, columns], self._AP[:, columns]
         Z = self._operator.precondition(R, columns)
         P = Z - ratio(column_dots(Z, AP), column_dots(P, AP)) * P
@@ -29,7 +31,6 @@ class ConjugateGradient:
         if (curvature < 0).any():
             raise NegativeCurvature
         step = ratio(column_dots(P, R), curvature)
-        X[:, columns] += step * P
         R -= step * AP
         self._R[:, columns], self._P[:, columns], self._AP[:, columns] = R, P, AP
-        return column_norms(R)
+        return step * P, R

@@ -6,8 +6,10 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, spans
-from bigkrr.solvers.system import DualSolution, RidgeSystem
+from bigkrr.arrays import EPSILON, Matrix, Vector, spans
+from bigkrr.solvers.interfaces import KernelOperator
+from bigkrr.solvers.solution import DualSolution, Stop
+from bigkrr.solvers.system import RidgeSystem
 
 Inverse = Callable[[Matrix], Matrix]
 
@@ -15,26 +17,44 @@ EIGEN_ALPHAS = 12  # One eigendecomposition costs about this many Cholesky facto
 REFINEMENTS = 2
 
 
-def solve_directly(K: Matrix, system: RidgeSystem, tol: float, positive_definite: bool) -> DualSolution:
-    """Holds one more matrix of K's size, or three if the system is singular or has many penalties."""
+def working_bytes(n_rows: int, n_columns: int, by_eigenvalues: bool) -> int:
+    """K and a factor, or K and what an eigendecomposition takes."""
+    return 8 * n_rows * ((4 if by_eigenvalues else 2) * n_rows + 8 * n_columns)
+
+
+class Inverses:
+    """Factorises the systems of one K, and keeps the last for the next solve."""
+
+    def __init__(self, K: Matrix, positive_definite: bool) -> None:
+        self._K, self._positive_definite = K, positive_definite
+        self._matrix: _SystemMatrix | None = None
+
+    def of(self, roots: Vector, fit_intercept: bool) -> "_SystemMatrix":
+        if self._matrix is None or not self._matrix.has(roots, fit_intercept):
+            self._matrix = _SystemMatrix(self._K, roots, fit_intercept, self._positive_definite)
+        return self._matrix
+
+
+def solve_directly(
+    system: RidgeSystem, operator: KernelOperator, inverses: Inverses, tol: float
+) -> DualSolution:
     U, products = np.zeros_like(system.Y), np.zeros_like(system.Y)
-    norm, is_singular = 0.0, False
+    stop: Stop = "tolerance"
     for group in np.unique(system.groups):
-        matrix = _SystemMatrix(K, system.roots[:, group], system.fit_intercept, positive_definite)
+        matrix = inverses.of(system.roots[:, group], system.fit_intercept)
         alphas = np.unique(system.alphas[system.groups == group])
         for alpha in alphas:
             columns = np.flatnonzero((system.groups == group) & (system.alphas == alpha))
-            inverse = matrix.inverse(alpha, by_eigenvalues=len(alphas) > EIGEN_ALPHAS)
+            matrix.factorise(alpha, by_eigenvalues=len(alphas) > EIGEN_ALPHAS)
+            stop = "singular" if matrix.is_singular else stop
             remainder = wanted = system.right_side[:, columns]
             for _ in range(1 + REFINEMENTS):
-                U[np.ix_(matrix.used, columns)] += inverse(remainder[matrix.used])
-                products[:, columns] = K @ system.lift(U[:, columns], columns)
+                U[np.ix_(matrix.used, columns)] += matrix.solve(remainder[matrix.used])
+                products[:, columns] = operator.matmul(system.lift(U[:, columns], columns))
                 remainder = wanted - system.lower(products[:, columns], columns) - alpha * U[:, columns]
-                if (column_norms(remainder) <= tol * column_norms(wanted)).all():
+                if (system.errors(remainder, columns) <= tol).all():
                     break
-            del inverse  # Frees its factor before the next is made.
-        norm, is_singular = max(norm, matrix.norm), is_singular or matrix.is_singular
-    return system.solution(U, products, norm, 1, "singular" if is_singular else "tolerance", tol)
+    return system.solution(U, products, operator.sizes, stop, tol)
 
 
 class _SystemMatrix:
@@ -44,11 +64,23 @@ class _SystemMatrix:
         self.used = np.flatnonzero(roots)
         self.norm = 0.0
         self.is_singular = False
+        self.solve: Inverse = np.copy
+        self._alpha: float | None = None
         self._K, self._roots = K, roots[self.used]
         self._fit_intercept, self._positive_definite = fit_intercept, positive_definite
         self._eigen: tuple[Vector, Matrix] | None = None
 
-    def inverse(self, alpha: float, by_eigenvalues: bool) -> Inverse:
+    def has(self, roots: Vector, fit_intercept: bool) -> bool:
+        is_alike = fit_intercept == self._fit_intercept and np.count_nonzero(roots) == len(self.used)
+        return is_alike and np.array_equal(roots[self.used], self._roots)
+
+    def factorise(self, alpha: float, by_eigenvalues: bool) -> None:
+        """Make `solve` apply the inverse for this penalty."""
+        if alpha != self._alpha:
+            self.solve, self._alpha, self.is_singular = np.copy, None, False  # Frees the last factor first.
+            self.solve, self._alpha = self._inverse(alpha, by_eigenvalues), alpha
+
+    def _inverse(self, alpha: float, by_eigenvalues: bool) -> Inverse:
         if not by_eigenvalues:
             found = (self._cholesky(alpha) if self._positive_definite else None) or self._lu(alpha)
             if found is not None:
@@ -58,7 +90,7 @@ class _SystemMatrix:
         values, vectors = self._eigen
         shifted = values + alpha
         is_kept = np.abs(shifted) > self._negligible * np.abs(values).max()
-        self.is_singular |= not is_kept.all()
+        self.is_singular = not is_kept.all()
         reciprocals = np.divide(1, shifted, out=np.zeros_like(shifted), where=is_kept)
         return lambda B: vectors @ (reciprocals[:, None] * (vectors.T @ B))
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.arrays import Indices, Matrix
 
 
 class Operator(Protocol):
@@ -23,8 +23,8 @@ class Method(Protocol):
     def restart(self, R: Matrix, columns: Indices, keep_directions: bool) -> None:
         """Go on from these true residuals."""
 
-    def step(self, X: Matrix, columns: Indices) -> Vector:
-        """Improve these columns of X in place; return their residual norms as the recurrence has them."""
+    def step(self, columns: Indices) -> tuple[Matrix, Matrix]:
+        """What to add to these columns of X, and their residuals then, as the recurrence has them."""
 
 
 class NegativeCurvature(Exception):

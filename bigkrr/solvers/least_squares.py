@@ -3,27 +3,23 @@
 Both summaries describe one matrix A = √W [1, X, Y]. The column of ones is there only with an intercept.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import linalg, sparse
 from scipy.linalg import lapack
 
 from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_norms, ratio
-from bigkrr.solvers.system import FLOOR_FACTOR
+from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
 
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
 CONDITION_LIMIT = 1e6
 UNPENALISED_CONDITION_LIMIT = 30.0
 
 
-@dataclass(frozen=True)
-class PrimalSolution:
-    coefficients: Matrix  # (n_unknowns, n_targets); with an intercept, that is the first row
-    residual: Vector  # Of the normal equations, relative
-    floor: Vector
-    is_singular: bool = False
-    summary: Matrix | None = None  # The matrix that was solved.
+def working_bytes(side: int, n_rows: int) -> int:
+    """For one thread that adds so many rows at a time to a summary. QR needs the most."""
+    return 8 * side * (3 * side + 2 * n_rows)
 
 
 @dataclass(frozen=True)
@@ -31,6 +27,7 @@ class Products:
     """AᵀA: fast, but it squares the condition number."""
 
     matrix: Matrix
+    name = "cholesky"
 
     @classmethod
     def of(cls, A: Block) -> "Products":
@@ -45,7 +42,7 @@ class Products:
         self.matrix[...] += Products.of(A).matrix
         return self
 
-    def solve(self, alphas: Vector, fit_intercept: bool) -> PrimalSolution | None:
+    def solve(self, alphas: Vector, fit_intercept: bool) -> Solution | None:
         """One target for each penalty; `None` if digits would be lost."""
         size = len(self.matrix) - len(alphas)
         coefficients = np.empty((size, len(alphas)))
@@ -70,7 +67,7 @@ class Products:
 
     def judge(
         self, coefficients: Matrix, alphas: Vector, fit_intercept: bool, is_singular: bool = False
-    ) -> PrimalSolution:
+    ) -> Solution:
         size = len(coefficients)
         A, B = self.matrix[:size, :size], self.matrix[:size, size:]
         penalty = _penalties(size, 1.0, fit_intercept)[:, None] * alphas * coefficients
@@ -79,9 +76,10 @@ class Products:
         if is_singular or not fit_intercept:
             floor = np.maximum(floor, FLOOR_FACTOR * np.sqrt(np.trace(A) * np.diagonal(self.matrix)[size:]))
         residual = column_norms(B - A @ coefficients - penalty)
-        return PrimalSolution(
-            coefficients, ratio(residual, scale), ratio(floor, scale), is_singular, self.matrix
-        )
+        intercept = coefficients[0] if fit_intercept else np.zeros(len(alphas))
+        stop: Stop = "singular" if is_singular else "tolerance"
+        slopes = coefficients[int(fit_intercept) :]
+        return Solution(slopes, intercept, alphas, ratio(residual, scale), ratio(floor, scale), stop)
 
 
 @dataclass(frozen=True)
@@ -89,6 +87,7 @@ class Triangle:
     """R of A = QR: several times slower, and it keeps the digits."""
 
     matrix: Matrix
+    name = "qr"
 
     @classmethod
     def of(cls, A: Matrix) -> "Triangle":
@@ -100,7 +99,7 @@ class Triangle:
     def including(self, A: Matrix) -> "Triangle":
         return Triangle.of(np.vstack([self.matrix, A]))
 
-    def solve(self, alphas: Vector, fit_intercept: bool) -> PrimalSolution:
+    def solve(self, alphas: Vector, fit_intercept: bool) -> Solution:
         """One target for each penalty. A singular system gets the least coefficients that fit."""
         size = self.matrix.shape[1] - len(alphas)
         coefficients = np.empty((size, len(alphas)))
@@ -116,8 +115,7 @@ class Triangle:
             if fit_intercept:
                 coefficients[0, chosen] = (R[0, size:] - R[0, 1:size] @ slopes) / R[0, 0]
             is_singular |= lacks_rank
-        solution = Products.of(self.matrix).judge(coefficients, alphas, fit_intercept, is_singular)
-        return replace(solution, summary=self.matrix)
+        return Products.of(self.matrix).judge(coefficients, alphas, fit_intercept, is_singular)
 
 
 def _solve_triangle(R: Matrix, B: Matrix) -> tuple[Matrix, bool]:

@@ -6,11 +6,13 @@ itself is updated too.
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.arrays import Indices, Matrix, Vector, column_dots, ratio
 from bigkrr.solvers.krylov import Operator
 
 
 class Minres:
+    VECTORS = 34
+
     def __init__(self, operator: Operator, shape: tuple[int, ...]) -> None:
         self._operator = operator
         # The residual; the last two Lanczos vectors, and the newer one preconditioned; the last two directions.
@@ -25,7 +27,7 @@ class Minres:
         self._vectors[:, :, columns] = R, nothing, Q, Z, nothing, nothing
         self._scalars[:, columns] = zero, beta, one, zero, one, zero
 
-    def step(self, X: Matrix, columns: Indices) -> Vector:
+    def step(self, columns: Indices) -> tuple[Matrix, Matrix]:
         R, Q_old, Q, Z, W_old, W = self._vectors[:, :, columns]
         beta, phi, cos_old, sin_old, cos, sin = self._scalars[:, columns]
         AZ = self._operator.apply(Z, columns) - beta * Q_old
@@ -38,12 +40,12 @@ class Minres:
         cos_new, sin_new = ratio(pivot, length), ratio(beta_new, length)
 
         W_new = ratio(Z - above * W - sin_old * beta * W_old, length)
-        X[:, columns] += cos_new * phi * W_new
+        change = cos_new * phi * W_new
         phi = -sin_new * phi
         R = sin_new**2 * R + phi * cos_new * Q_new
         self._vectors[:, :, columns] = R, Q, Q_new, Z_new, W, W_new
         self._scalars[:, columns] = beta_new, phi, cos, sin, cos_new, sin_new
-        return column_norms(R)
+        return change, R
 
     def _normalised(self, Q: Matrix, columns: Indices) -> tuple[Matrix, Matrix, Vector]:
         Z = self._operator.precondition(Q, columns)

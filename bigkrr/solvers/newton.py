@@ -16,7 +16,7 @@ from bigkrr.arrays import EPSILON, Matrix, Vector, ratio
 from bigkrr.errors import InputError
 from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
 from bigkrr.solvers.losses import Loss, Softmax
-from bigkrr.solvers.system import FLOOR_FACTOR, Stop
+from bigkrr.solvers.solution import FLOOR_FACTOR, Stop
 
 FORCING = 0.1  # The most of the gradient that an inexact step may leave.
 PATIENCE = 5  # Steps in a row that gain nothing, before the solve is given up.

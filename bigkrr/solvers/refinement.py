@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, ratio
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms
 from bigkrr.solvers.krylov import Method, NegativeCurvature, Operator
-from bigkrr.solvers.system import Stop
+from bigkrr.solvers.solution import Stop
+from bigkrr.solvers.system import System
 
 MAX_ITER = 20_000
 MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
@@ -35,21 +36,24 @@ class Iterate:
 def refine(
     operator: Operator,
     method: Method,
-    B: Matrix,
+    system: System,
     iterate: Iterate,
     tol: float,
     last_iteration: int,
     observe: Callable[[Iterate], None],
 ) -> Stop:
     """Improve `iterate` in place. On return, the operator's last exact product of each column is of that X."""
-    X, scale = iterate.X, column_norms(B)
+    X, B = iterate.X, system.right_side
+    scale = np.ldexp(
+        1.0, np.frexp(column_norms(B))[1]
+    )  # The method's dot products would leave float64's range.
     residual = np.zeros(len(scale))
 
     def verify(columns: Indices) -> Matrix:
         R = B[:, columns]
         if X[:, columns].any():
             R = R - operator.apply_exactly(X[:, columns], columns)
-        residual[columns] = ratio(column_norms(R), scale[columns])
+        residual[columns] = system.errors(R, columns)
         iterate.residual = float(residual.max())
         return R
 
@@ -57,7 +61,9 @@ def refine(
         estimate = residual.copy()
         best, last_gain, began = residual.copy(), iterate.n_iter, iterate.n_iter
         while len(columns) and iterate.n_iter < last_iteration:
-            estimate[columns] = method.step(X, columns) / scale[columns]
+            change, R = method.step(columns)
+            X[:, columns] += scale[columns] * change
+            estimate[columns] = system.errors(scale[columns] * R, columns)
             iterate.n_iter += 1
             iterate.residual = float(estimate.max())
             observe(iterate)
@@ -80,7 +86,7 @@ def refine(
         if iterate.n_iter >= last_iteration:
             return "max_iter"
         before = residual.copy()
-        method.restart(R, active, keep_directions)
+        method.restart(R / scale[active], active, keep_directions)
         try:
             estimate = run_leg(active, _goals(before, tol, operator.is_rough))
         except NegativeCurvature:

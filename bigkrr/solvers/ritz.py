@@ -4,33 +4,37 @@ Two wide sweeps give the leading Ritz pairs (U, θ). U |θ + α|⁻¹ Uᵀ + (I 
 MINRES needs, and moves those eigenvalues to ±1.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
-from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.interfaces import KernelOperator
+from bigkrr.solvers.system import System
 
 
 class Ritz:
     """U is n × rank on the driver, so the planner keeps the rank within the driver's memory."""
 
-    def __init__(
-        self, multiply: Callable[[Matrix], Matrix], system: RidgeSystem, rank: int, seed: int
-    ) -> None:
-        self._system = system
+    VECTORS = 6  # For each pair, while they are being found.
+    is_rough = False
+
+    def __init__(self, operator: KernelOperator, system: System, rank: int, seed: int) -> None:
+        self._system, n = system, len(system.right_side)
         self._pairs: list[tuple[Vector, Matrix]] = []
-        self.rank = min(rank, len(system.Y))
-        for group in range(system.weights.shape[1] if self.rank else 0):
+        self.rank = min(rank, n)
+        for group in range(system.groups.max() + 1 if self.rank else 0):
             like = np.full(self.rank, np.flatnonzero(system.groups == group)[0])
-            basis = np.random.default_rng(seed).standard_normal((len(system.Y), self.rank))
-            basis = np.linalg.qr(system.lower(multiply(system.lift(basis, like)), like))[0]
+            basis = np.random.default_rng(seed).standard_normal((n, self.rank))
+            basis = np.linalg.qr(system.lower(operator.matmul(system.lift(basis, like), "full"), like))[0]
             values, rotation = np.linalg.eigh(
-                basis.T @ system.lower(multiply(system.lift(basis, like)), like)
+                basis.T @ system.lower(operator.matmul(system.lift(basis, like), "full"), like)
             )
             self._pairs.append((values, basis @ rotation))
 
-    def __call__(self, R: Matrix, columns: Indices) -> Matrix:
+    @classmethod
+    def driver_bytes(cls, n_rows: int, rank: int, n_systems: int) -> int:
+        return 8 * n_rows * rank * (cls.VECTORS + min(n_systems, 5))
+
+    def apply(self, R: Matrix, columns: Indices) -> Matrix:
         Z = R.copy()
         for group, (values, U) in enumerate(self._pairs):
             chosen = self._system.groups[columns] == group

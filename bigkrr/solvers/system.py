@@ -4,24 +4,60 @@ With S = √W, and P the projection away from √w if there is an intercept, it 
 the coefficients are c = S P u.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.solvers.interfaces import TallMatrix
+from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, judged
 
-Stop = Literal["tolerance", "precision", "singular", "max_iter", "stagnation"]
 Columns = Indices | slice
 
 ALL = slice(None)
-FLOOR_FACTOR = 4 * EPSILON
 DOUBTFUL_FLOOR = 1e-3  # Past this, a small residual may only show that a badly rounded K was solved well.
 
 
+class System(ABC):
+    """(P SᵀK S P + αI) U = B, for columns that each have a penalty, and belong to a group that shares S."""
+
+    alphas: Vector
+    groups: Indices
+
+    @cached_property
+    @abstractmethod
+    def right_side(self) -> Matrix: ...
+
+    @abstractmethod
+    def lift(self, U: Matrix, columns: Columns = ALL) -> Matrix:
+        """S P U: from unknowns to coefficients."""
+
+    @abstractmethod
+    def lower(self, V: Matrix, columns: Columns = ALL) -> Matrix:
+        """P SᵀV"""
+
+    @abstractmethod
+    def factor_products(self, factor: TallMatrix) -> Iterator[Matrix]:
+        """GᵀG for each group, where G = P SᵀF."""
+
+    @abstractmethod
+    def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
+        """Judge unknowns U, given the float64 products K S P U and the operator's `sizes`."""
+
+    def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
+        """What a solve has to bring under `tol`, for these residuals."""
+        return ratio(column_norms(R), self._scale[columns])
+
+    @cached_property
+    def _scale(self) -> Vector:
+        return column_norms(self.right_side)
+
+
 @dataclass(frozen=True)
-class RidgeSystem:
+class RidgeSystem(System):
     """Independent columns that share K: targets, penalties or folds. A fold gives its held-out rows zero weight."""
 
     Y: Matrix  # (n_samples, n_columns)
@@ -58,12 +94,10 @@ class RidgeSystem:
         return self.lower(centred)
 
     def lift(self, U: Matrix, columns: Columns = ALL) -> Matrix:
-        """S P U: from unknowns to coefficients."""
         roots = self._roots_of(columns)
         return roots * self._project(U, roots)
 
     def lower(self, V: Matrix, columns: Columns = ALL) -> Matrix:
-        """P S V"""
         roots = self._roots_of(columns)
         return self._project(roots * V, roots)
 
@@ -77,20 +111,32 @@ class RidgeSystem:
         weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, self.groups]
         return (weights * V).sum(axis=0) / weights.sum(axis=0)
 
-    def solution(
-        self, U: Matrix, products: Matrix, gram_norm: float, n_iter: int, stop: Stop, tol: float
-    ) -> "DualSolution":
-        """Judge unknowns U, given the float64 products K S P U and the norm of S K S."""
-        scale = column_norms(self.right_side)
+    def factor_products(self, factor: TallMatrix) -> Iterator[Matrix]:
+        """A fold's is the whole less its held-out rows, which are fewer."""
+        widest = self.weights.max(axis=1)
+        whole = None
+        for weights in self.weights.T:
+            lacking = widest - weights
+            if 0 < 2 * lacking.sum() < weights.sum() and not weights[lacking > 0].any():
+                whole = factor.weighted_products(widest) if whole is None else whole
+                products = whole - factor.weighted_products(lacking)
+            else:
+                products = factor.weighted_products(weights)
+            if self.fit_intercept:
+                sums = factor.project(weights[:, None])
+                products -= sums @ sums.T / weights.sum()
+            yield products
+
+    def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
+        scale, C = self._scale, self.lift(U)
         residual = ratio(column_norms(self.right_side - self.lower(products) - self.alphas * U), scale)
-        floor = ratio(FLOOR_FACTOR * (gram_norm + self.alphas) * column_norms(U), scale)
-        if (residual <= tol).all():
-            is_doubtful = (floor > max(tol, DOUBTFUL_FLOOR)).any()
-            stop = "singular" if stop == "singular" else "precision" if is_doubtful else "tolerance"
-        elif stop in ("tolerance", "stagnation"):
-            stop = "precision" if (residual <= np.maximum(floor, tol)).all() else "stagnation"
+        rounding = column_norms(sizes[:, None] * self.roots)[self.groups] * column_norms(sizes[:, None] * C)
+        floor = ratio(FLOOR_FACTOR * (rounding + self.alphas * column_norms(U)), scale)
+        stop = judged(stop, residual, floor, tol)
+        if stop == "tolerance" and (floor > max(tol, DOUBTFUL_FLOOR)).any():
+            stop = "precision"
         intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(scale))
-        return DualSolution(self.lift(U), intercept, products, residual, floor, n_iter, stop)
+        return DualSolution(C, intercept, self.alphas, residual, floor, stop, products=products)
 
     def _roots_of(self, columns: Columns) -> Matrix:
         return self.roots if self.roots.shape[1] == 1 else self.roots[:, self.groups[columns]]
@@ -99,30 +145,3 @@ class RidgeSystem:
         if not self.fit_intercept:
             return V
         return V - roots * (column_dots(np.broadcast_to(roots, V.shape), V) / column_dots(roots, roots))
-
-
-@dataclass(frozen=True)
-class DualSolution:
-    """The last iterate for a `RidgeSystem`, and how far to trust it."""
-
-    coefficients: Matrix  # c: (n_samples, n_columns)
-    intercept: Vector
-    products: Matrix  # K c in float64, on every row, held out or not
-    residual: Vector  # True and relative, for each column
-    floor: Vector  # About the least residual that float64 allows
-    n_iter: int
-    stop: Stop
-
-    @classmethod
-    def join(cls, parts: list["DualSolution"]) -> "DualSolution":
-        """Solutions of neighbouring columns, side by side. The worst stop counts."""
-        order = ["tolerance", "precision", "singular", "stagnation", "max_iter"]
-        return cls(
-            np.hstack([part.coefficients for part in parts]),
-            np.hstack([part.intercept for part in parts]),
-            np.hstack([part.products for part in parts]),
-            np.hstack([part.residual for part in parts]),
-            np.hstack([part.floor for part in parts]),
-            max(part.n_iter for part in parts),
-            max((part.stop for part in parts), key=order.index),
-        )

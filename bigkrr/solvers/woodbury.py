@@ -1,55 +1,46 @@
 """(G Gᵀ + αI)⁻¹ with G = P S F, by Woodbury's identity. One factor serves every alpha and all weights."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 from scipy import linalg
 from scipy.linalg.blas import dtrsv
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
-from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.interfaces import TallMatrix
+from bigkrr.solvers.system import System
 
 EIGEN_ALPHAS = 6  # Past this, one eigendecomposition is worth its time, and saves memory.
 LEAST_SHIFT = 100 * EPSILON  # Of GᵀG's trace. Below it, the identity's subtraction leaves only noise.
 
 
-class TallMatrix(Protocol):
-    """F, with K ≈ F Fᵀ."""
-
-    @property
-    def rank(self) -> int: ...
-
-    def project(self, V: Matrix) -> Matrix:
-        """FᵀV"""
-
-    def expand(self, C: Matrix) -> Matrix:
-        """F @ C"""
-
-    def weighted_products(self, weights: Vector) -> Matrix:
-        """FᵀWF"""
-
-
 class Woodbury:
-    def __init__(self, factor: TallMatrix, system: RidgeSystem) -> None:
+    def __init__(self, factor: TallMatrix, system: System) -> None:
         self._factor, self._system = factor, system
+        self.rank, self.is_rough = factor.rank, factor.is_rough
         self._shifts = system.alphas.astype(np.float64)
         self._cores: list[tuple[Vector, Callable[[Matrix, Vector], Matrix]]] = []  # With the columns served.
         if factor.rank == 0:
             return
-        for group, products in enumerate(_products_by_group(factor, system)):
+        for group, products in enumerate(system.factor_products(factor)):
             members = system.groups == group
             self._shifts[members] = np.maximum(self._shifts[members], LEAST_SHIFT * np.trace(products))
             self._add_cores(products, members)
 
-    def __call__(self, R: Matrix, columns: Indices) -> Matrix:
+    @staticmethod
+    def driver_bytes(rank: int, n_systems: int) -> int:
+        return 8 * rank**2 * (2 + min(n_systems, EIGEN_ALPHAS + 2))
+
+    def apply(self, R: Matrix, columns: Indices) -> Matrix:
         shifts = self._shifts[columns]
         if not self._cores:
             return R / shifts
-        C = self._factor.project(self._system.lift(R, columns))
+        # Where a system couples several outputs, their projections go one below another.
+        C = self._factor.project(self._system.lift(R, columns)).reshape(-1, R.shape[1], order="F")
         for members, solve in self._cores:
             if (chosen := members[columns]).any():
                 C[:, chosen] = solve(C[:, chosen], shifts[chosen])
+        C = np.ascontiguousarray(C.reshape(self.rank, -1, order="F"))
         return (R - self._system.lower(self._factor.expand(C), columns)) / shifts
 
     def _add_cores(self, products: Matrix, members: Vector) -> None:
@@ -82,24 +73,3 @@ def _by_cholesky(products: Matrix, shift: float) -> Callable[[Matrix, Vector], M
 def _by_eigenvalues(products: Matrix) -> Callable[[Matrix, Vector], Matrix]:
     values, vectors = linalg.eigh(products, check_finite=False, driver="evd")
     return lambda C, shifts: vectors @ (vectors.T @ C / (np.maximum(values, 0)[:, None] + shifts))
-
-
-def _products_by_group(factor: TallMatrix, system: RidgeSystem) -> Iterator[Matrix]:
-    """GᵀG for each set of weights. A fold's is the whole less its held-out rows, which are fewer."""
-    widest = system.weights.max(axis=1)
-    whole = None
-    for weights in system.weights.T:
-        lacking = widest - weights
-        if (
-            system.weights.shape[1] > 1
-            and 0 < 2 * lacking.sum() < weights.sum()
-            and not weights[lacking > 0].any()
-        ):
-            whole = factor.weighted_products(widest) if whole is None else whole
-            products = whole - factor.weighted_products(lacking)
-        else:
-            products = factor.weighted_products(weights)
-        if system.fit_intercept:
-            sums = factor.project(weights[:, None])
-            products -= sums @ sums.T / weights.sum()
-        yield products

@@ -8,9 +8,9 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.errors import InputError
+from bigkrr.tuning.squares import Squares
 
 MAX_FOLDS = 2000
-SQUARED_SCORES = ("r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
 
 
 @dataclass(frozen=True)
@@ -72,31 +72,6 @@ def _counts(rows: Any, n_rows: int, fold: int) -> Vector:
 
 
 @dataclass(frozen=True)
-class Squares:
-    """Weighted sums over one fold's held-out rows."""
-
-    errors: Matrix  # (n_alphas, n_targets)
-    spread: Vector  # Of each target about its mean.
-    weight: float
-
-    @classmethod
-    def of(cls, Y: Matrix, predictions: Matrix, weights: Vector) -> "Squares":
-        """`predictions` is (rows, n_alphas, n_targets)."""
-        shifted = Y - Y[weights.argmax()]  # A constant target has exactly no spread.
-        spread = weights @ (shifted - weights @ shifted / weights.sum()) ** 2
-        return cls(np.tensordot(weights, (predictions - Y[:, None]) ** 2, 1), spread, float(weights.sum()))
-
-    def scores(self, name: str, slack: Any = 0.0) -> Matrix:
-        """One of `SQUARED_SCORES`, if the root mean squared error were larger by `slack`."""
-        roots = np.maximum(np.sqrt(self.errors / self.weight) + slack, 0)
-        if name == "r2":
-            return 1 - np.divide(
-                self.weight * roots**2, self.spread, out=np.sign(roots), where=self.spread > 0
-            )
-        return -roots if name == "neg_root_mean_squared_error" else -(roots**2)
-
-
-@dataclass(frozen=True)
 class Scoring:
     """One of `SQUARED_SCORES` by name, or a function of the targets, predictions and weights. Higher is better."""
 
@@ -106,9 +81,7 @@ class Scoring:
     def __call__(self, Y: Matrix, predictions: Matrix, weights: Vector | None) -> Matrix:
         """(n_alphas, n_targets) if each target is judged alone, and otherwise (n_alphas, 1)."""
         if isinstance(self.metric, str):
-            return self.of_squares(
-                Squares.of(Y, predictions, np.ones(len(Y)) if weights is None else weights)
-            )
+            return self.of_squares(Squares.of(Y, predictions, weights))
         groups = [slice(t, t + 1) for t in range(Y.shape[1])] if self.per_target else [slice(None)]
         return np.array(
             [

@@ -6,7 +6,6 @@ as they improve. Neighbouring gammas like similar penalties, so each tries only 
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,21 +18,16 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.model.function import Model
 from bigkrr.progress import logger
-from bigkrr.routes.dual import blas_for_many_solves
-from bigkrr.routes.route import dual_model, fit_ridge, open_solver
 from bigkrr.routes.session import Session
-from bigkrr.routes.task import plan_task
-from bigkrr.solvers.system import RidgeSystem
-from bigkrr.tuning.dual_folds import Batches, DualValidation, Scores
-from bigkrr.tuning.folds import Fold, Scoring
 from bigkrr.tuning.gamma import median_gamma
-from bigkrr.tuning.primal_folds import PrimalValidation
+from bigkrr.tuning.trials import Trials
 
 ALPHAS = 10 ** (np.arange(-12, 13) / 2)  # The walk's steps.
 FIRST_ALPHA = 11
 ALPHA_REACH = 1  # Steps to either side in a first try; a further try adds one more than this.
 GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the winner's neighbours.
 GAMMA_REACH = 12
+WALK_LENGTH = 4
 HOPE = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
 WORTHWHILE = 1e-3  # The share of the remaining error that a step has to gain for the walk to go on.
 
@@ -75,25 +69,12 @@ class Grid:
     make_kernel: Callable[[Any, Any], Kernel]  # From one of `kernels` and a gamma.
 
 
-class Search(ExitStack):
-    """A context manager, since the last kernel's tiles and factor stay open for the refit."""
-
-    def __init__(
-        self,
-        session: Session,
-        dataset: Dataset,
-        grid: Grid,
-        folds: Sequence[Fold],
-        scoring: Scoring,
-        fit_intercept: bool,
-        prune: bool,
-    ) -> None:
-        super().__init__()
-        self._session, self._dataset, self._grid, self._folds = session, dataset, grid, folds
-        self._scoring, self._fit_intercept, self._prune = scoring, fit_intercept, prune
+class Search:
+    def __init__(self, session: Session, dataset: Dataset, grid: Grid, trials: Trials, prune: bool) -> None:
+        self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
+        self._grid, self._trials, self._prune = grid, trials, prune
         self.candidates: list[Candidate] = []
         self.edges: list[str] = []  # The parameters whose best value has nothing beyond it.
-        self._ready: tuple[Candidate, Callable[[Vector], Model]] | None = None
 
     @property
     def best(self) -> Candidate:
@@ -123,20 +104,12 @@ class Search(ExitStack):
 
     def refit(self) -> Model:
         best = self.best
-        alphas = np.resize(best.best_alphas, self._dataset.Y.shape[1])
-        if self._ready is not None and self._ready[0] is best:
-            return self._ready[1](alphas)
-        self.close()
-        return fit_ridge(
-            plan_task(self._session, self._dataset, best.kernel, alphas, fit_intercept=self._fit_intercept),
-            alphas,
-            self._fit_intercept,
-        )
+        return self._trials.refit(best.kernel, np.resize(best.best_alphas, self._dataset.Y.shape[1]))
 
     def _walk_gamma(self, index: int) -> range:
         """Returns the powers of two that were within reach."""
         dataset, kernel = self._dataset, self._grid.kernels[index]
-        first = round(math.log2(median_gamma(dataset.X, kernel, self._session.seed, dataset.weights)))
+        first = round(math.log2(median_gamma(dataset.X, kernel, self._seed, dataset.weights)))
         reach = range(first - GAMMA_REACH, first + GAMMA_REACH + 1)
         leader = self._try(index, first, 2.0**first, None)
         for stride in (-GAMMA_STRIDE, GAMMA_STRIDE):  # Smoother kernels first: they are cheaper.
@@ -154,13 +127,25 @@ class Search(ExitStack):
     def _try(self, index: int, place: int, gamma: Any, near: Candidate | None) -> Candidate:
         grid = self._grid
         candidate = Candidate(index, place, gamma, grid.make_kernel(grid.kernels[index], gamma))
-        if grid.alphas is not None:
-            self._score(candidate, np.array(list(dict.fromkeys(grid.alphas))))
-        else:
-            self._walk_alpha(candidate, near)
+        note = f"best {self.best.score:.4g}" if self.candidates else None
+        with self._progress.within(f"trying {_short(grid.kernels[index], gamma)}", self._fraction(), note):
+            if grid.alphas is not None:
+                self._score(candidate, np.array(list(dict.fromkeys(grid.alphas))))
+            else:
+                self._walk_alpha(candidate, near)
         self.candidates.append(candidate)
+        self._trials.keep(self.best.kernel)
         logger.info("%s: alpha %s scores %.6g", candidate.kernel, candidate.best_alphas, candidate.score)
         return candidate
+
+    def _fraction(self) -> float:
+        """Of the kernels that will be tried. A walk's length is a guess."""
+        grid, done = self._grid, len(self.candidates)
+        each = WALK_LENGTH if grid.gammas is None else len(grid.gammas)
+        planned = sum(each if takes_gamma(kernel) else 1 for kernel in grid.kernels) + 2 * (
+            grid.gammas is None
+        )
+        return done / max(planned, done + 1)
 
     def _walk_alpha(self, candidate: Candidate, near: Candidate | None) -> None:
         centre = FIRST_ALPHA if near is None else int(np.median(np.searchsorted(ALPHAS, near.best_alphas)))
@@ -188,40 +173,12 @@ class Search(ExitStack):
         return any(candidate.score + HOPE * gain < other.score for other in self.candidates)
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
-        session, dataset, folds = self._session, self._dataset, self._folds
-        self.close()
-        self._ready = None
-        session.progress.report(
-            f"trying {_short(self._grid.kernels[candidate.kernel_index], candidate.gamma)}"
-        )
-        batches = Batches.within(session.resources().driver_memory, dataset.Y.shape, len(folds), len(alphas))
-        columns = np.resize(
-            np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * dataset.Y.shape[1]
-        )
-        task = plan_task(session, dataset, candidate.kernel, columns, batches.folds, self._fit_intercept)
-        scores: Scores
-        if task.plan.route == "primal":
-            alphas = ALPHAS if self._grid.alphas is None else alphas  # They all come with the one pass.
-            primal = PrimalValidation(task, folds, self._scoring, self._fit_intercept)
-            scores, self._ready = primal.scores(alphas), (candidate, primal.refit)
-        else:
-            solver = self.enter_context(open_solver(task))
-            rivals = [other.score for other in self.candidates if not other.is_pruned]
-            # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
-            is_partial = self._grid.alphas is None and self._scoring.per_target
-            bar = -np.inf if is_partial else max(rivals, default=-np.inf)
-            validation = DualValidation(solver, folds, self._scoring, self._fit_intercept, batches)
-            with blas_for_many_solves(task):
-                scores = validation.scores(alphas, self._prune, bar)
-
-            def refit(alphas: Vector) -> Model:
-                solver.history, solver.resumed_from = [], 0
-                system = RidgeSystem.of(
-                    dataset.read_targets(), alphas, dataset.read_weights(), self._fit_intercept
-                )
-                return dual_model(solver, solver.solve(system), alphas)
-
-            self._ready = candidate, refit
+        validation, is_walk = self._trials.of(candidate.kernel, alphas), self._grid.alphas is None
+        alphas = ALPHAS if is_walk and validation.has_free_alphas else alphas
+        # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
+        rivals = [] if is_walk and validation.scoring.per_target else self.candidates
+        bar = max((other.score for other in rivals if not other.is_pruned), default=-np.inf)
+        scores = validation.scores(alphas, bar if self._prune else None)
         if not np.isfinite(scores.values).all():
             raise InputError(
                 "The score of a fold is NaN or infinite. Choose another scoring, or larger folds."

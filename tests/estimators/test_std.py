@@ -1,5 +1,7 @@
 """Standard deviations against GaussianProcessRegressor."""
 
+import pickle
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct
 
 from bigkrr import ConvergenceError, InputError, KernelRidge, KernelRidgeCV, load
-from bigkrr.routes import variance
 from tests import oracle
 
 X, y, NEW = oracle.sample(120)
@@ -44,13 +45,32 @@ def test_agreement_after_saving(case, fit_intercept, tmp_path):
     assert_allclose(mean, theirs.predict(Z), rtol=1e-2, atol=1e-3)
 
 
-def test_each_target_has_its_alpha_in_batches_of_lazy_rows(where, monkeypatch):
-    monkeypatch.setattr(variance, "MOST_COLUMNS", 7)
+def test_each_target_has_its_alpha_in_batches_of_lazy_rows(where):
+    many = np.tile(Z, (175, 1))  # More than are solved at once.
     model = KernelRidge([1, 0.1, 1], **GAUSSIAN, **CG | {"rank": 60}, client=where).fit(
         X, np.column_stack([y] * 3)
     )
-    theirs = [process(RBF(1), alpha, np.ones(len(X))).predict(Z, return_std=True)[1] for alpha in (1, 0.1, 1)]
-    assert_allclose(model.predict(da.from_array(Z, chunks=5), return_std=True)[1].T, theirs, rtol=1e-3)
+    theirs = [
+        process(RBF(1), alpha, np.ones(len(X))).predict(many, return_std=True)[1] for alpha in (1, 0.1, 1)
+    ]
+    assert_allclose(model.predict(da.from_array(many, chunks=500), return_std=True)[1].T, theirs, rtol=1e-3)
+
+
+def test_the_factor_is_kept_between_calls(where):
+    phases = []
+    model = KernelRidge(0.01, **GAUSSIAN, **CG, client=where).fit(X, y)
+    theirs = process(RBF(1), 0.01, np.ones(len(X))).predict(Z, return_std=True)[1]
+    for rows in (slice(6), slice(6, 12)):
+        phases.append([])
+        model.set_params(progress=lambda update, seen=phases[-1]: seen.append(update.phase))
+        assert_allclose(model.predict(Z[rows], return_std=True)[1], theirs[rows], rtol=1e-3)
+    assert "planning" in phases[0]
+    assert "preconditioning" in phases[0]
+    assert set(phases[1]) == {"standard deviations", "solving", "predicting"}
+    model.set_params(client=None, progress=False)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(Z, return_std=True)[1], theirs, rtol=1e-3)
+    refitted = model.set_params(alpha=1).fit(X, y).predict(Z, return_std=True)[1]
+    assert_allclose(refitted, process(RBF(1), 1, np.ones(len(X))).predict(Z, return_std=True)[1], rtol=1e-3)
 
 
 @given(st.integers(-10, 3), st.integers(0, 99))

@@ -21,7 +21,7 @@ from sklearn.model_selection import (
 )
 
 from bigkrr import ConvergenceError, FitInterrupted, InputError, KernelRidge, KernelRidgeCV
-from bigkrr.tuning import dual_folds as validation
+from bigkrr.rows.sources import MemoryRows
 from tests import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best .* edge of its grid")
@@ -134,18 +134,32 @@ def test_primal_and_dual_agree_on_any_shuffle(n_folds, n_rows, seed, fit_interce
     assert_allclose(scores("primal"), scores("dual"), atol=1e-8)
 
 
-@pytest.mark.parametrize("column_bytes", [validation.COLUMN_BYTES, 10**12], ids=["together", "one at a time"])
-def test_pruning_keeps_the_winner_exact_and_marks_the_rest(monkeypatch, column_bytes):
-    monkeypatch.setattr(validation, "COLUMN_BYTES", column_bytes)
+@pytest.mark.parametrize("n_folds", [2, 11], ids=["together", "in batches"])
+def test_pruning_keeps_the_winner_exact_and_marks_the_rest(n_folds):
     grid = {"alpha": [1e-3, 0.03, 1, 30], "gamma": [0.5, 20.0]}
-    ours = KernelRidgeCV(*grid.values(), 2, prune=True, **ROUTES["cg"][1]).fit(X, y)
-    theirs = GridSearchCV(kernel_ridge.KernelRidge(kernel="rbf"), grid, cv=2).fit(X, y)
+    ours = KernelRidgeCV(*grid.values(), n_folds, prune=True, **ROUTES["cg"][1]).fit(X, y)
+    theirs = GridSearchCV(kernel_ridge.KernelRidge(kernel="rbf"), grid, cv=n_folds).fit(X, y)
     errors = np.abs(ours.cv_results_["mean_test_score"] - theirs.cv_results_["mean_test_score"])
     pruned = ours.cv_results_["pruned"]
     assert pruned.sum() >= 5
     assert errors[~pruned].max() < 1e-8 < errors.max() < 5e-3
     assert ours.best_params_ == theirs.best_params_
     assert not pruned[ours.best_index_]
+
+
+def test_a_search_reads_its_rows_once_and_builds_one_factor_for_each_kernel(caplog, tmp_path):
+    class Counted(MemoryRows):
+        def _read(self, rows, columns):
+            reads.append(rows)
+            return super()._read(rows, columns)
+
+    reads = []
+    with caplog.at_level("DEBUG", "bigkrr"):
+        search = KernelRidgeCV(cv=3, workdir=tmp_path, **ROUTES["cg"][1]).fit(Counted(X), y)
+    gammas = [one["gamma"] for one in search.cv_results_["params"]]
+    assert len(gammas) > 3 * len(set(gammas)) > 9  # Some kernels were tried more than once.
+    assert caplog.messages.count("beginning a factor") == len(set(gammas))
+    assert len(reads) == 1
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -12,7 +12,6 @@ from scipy import sparse
 
 from bigkrr import InputError, KernelRidge, StorageError, load
 from bigkrr.kernels import Gaussian, Linear, Matern
-from bigkrr.model import format as model_format
 from tests import oracle
 
 X, Y, Z = oracle.sample(25, targets=2)
@@ -103,11 +102,11 @@ def test_only_a_model_is_replaced(saved, tmp_path):
 
 
 def test_a_failed_save_leaves_things_as_they_were(saved, tmp_path, monkeypatch):
-    def full(folder):
+    def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before, files = load(saved).predict(Z), sorted(tmp_path.rglob("*"))
-    monkeypatch.setattr(model_format, "sync_tree", full)
+    monkeypatch.setattr("os.fsync", full)
     for path in (saved, tmp_path / "new.zarr"):
         with pytest.raises(StorageError, match="disk is full"):
             KernelRidge().fit(X, Y).save(path)
@@ -117,13 +116,15 @@ def test_a_failed_save_leaves_things_as_they_were(saved, tmp_path, monkeypatch):
     assert_array_equal(load(saved).predict(Z), before)
 
 
-def test_many_rows_stay_in_the_store(saved, monkeypatch):
-    before = load(saved).predict(Z)
-    monkeypatch.setattr(model_format, "LOADED_BYTES", 0)
-    model = load(saved)
-    assert_array_equal(model.predict(Z), before)
+def test_many_rows_stay_in_the_store(saved):
+    wide = np.random.default_rng(0).normal(size=(25, 520_000))  # Just over 100 MB.
+    fitted = KernelRidge(kernel="rbf").fit(wide, Y)
+    fitted.save(saved)
+    before, model = fitted.predict(wide[:2]), load(saved)
+    assert not isinstance(model.X_fit_, np.ndarray)
+    assert_array_equal(model.predict(wide[:2]), before)
     copy = pickle.dumps(model)
     KernelRidge(kernel="rbf").fit(2 * X, Y).save(saved)
-    assert_array_equal(pickle.loads(copy).predict(Z), before)
+    assert_array_equal(pickle.loads(copy).predict(wide[:2]), before)
     with pytest.raises(InputError, match="replaced or damaged"):
-        model.predict(Z)
+        model.predict(wide[:2])

@@ -1,16 +1,28 @@
 """The factor does its job, wherever it has to live."""
 
-from dataclasses import replace
+from contextlib import closing
+from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 from bigkrr import KernelRidge
 from bigkrr.kernels import Gaussian
-from bigkrr.planning.settings import Settings
-from bigkrr.routes.route import fit_ridge
-from bigkrr.routes.session import open_session
-from bigkrr.routes.task import plan_task
+from bigkrr.kernels.engine import Engine
+from bigkrr.operators.low_rank.growing import LowRank
+from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.progress import Progress
+from bigkrr.rows.blocks import RowBlocks
+from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import MemoryRows
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.connect import open_runtime
+from bigkrr.solvers.iterative import Goal, solve
+from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.woodbury import Woodbury
 from tests import oracle
 
 X, y, _ = oracle.sample(600)
@@ -28,14 +40,34 @@ def test_outliers_are_found():
     assert model.n_iter_ <= 3
 
 
-@pytest.mark.parametrize("memory", [0, 200_000])
-def test_rows_and_factor_spill_to_disk(memory, where):
-    alphas = np.array([0.01])
-    with open_session(Settings(rank=150, tile_size=128, gram="recompute", client=where)) as session:
-        task = plan_task(session, session.dataset(X, y, None), Gaussian(1), alphas)
-        model = fit_ridge(replace(task, plan=replace(task.plan, memory_allowance=memory)), alphas, False)
-    assert oracle.residual(K, y, 0.01, model.dual_coef[:, 0]) <= 1e-6
-    assert model.report.n_iter <= 8
+@pytest.mark.parametrize("partition", [Partition.even(600, 128), Partition(600, (0, 7, 200, 201, 450))])
+@pytest.mark.parametrize("memory", [0, 200_000, 10**8])
+def test_rows_and_factor_spill_to_disk(memory, partition, where, tmp_path):
+    homes = (
+        [tmp_path] if where is None else where.run(lambda dask_worker: dask_worker.local_directory).values()
+    )
+    system = RidgeSystem.of(y[:, None], np.array([0.01]), None)
+    with (
+        dask.config.set({"temporary-directory": str(tmp_path)}),
+        open_runtime(where, Budget(), Progress()) as runtime,
+        closing(TiledMatrix(runtime, RowBlocks(MemoryRows(X), partition), Engine(Gaussian(1)))) as matrix,
+    ):
+        runtime.allow(memory, 10**9)
+        factor = LowRank(runtime, matrix, None, 0, (150, 150), lambda *_: 128).factor(
+            np.ones(600), 0.01, False
+        )
+        solution = solve(
+            system, matrix, lambda _: Woodbury(factor, system), Goal(1e-6), Iterate(np.zeros((600, 1)))
+        )
+        panels, rows = (
+            [path for home in homes for path in Path(home).glob(f"*/{name}")]
+            for name in ("panels-*/*/c/*/0", "rows-*/*")
+        )
+        assert_allclose(matrix.diagonal, 1)
+    assert bool(panels) == (memory < 10**8)
+    assert memory or where is None or rows
+    assert oracle.residual(K, y, 0.01, solution.coefficients[:, 0]) <= 1e-6
+    assert solution.n_iter <= 8
 
 
 def test_ritz_pairs_help_an_indefinite_kernel():

@@ -5,8 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.rows.partition import Partition
 
-tilings = st.builds(Tiling, st.integers(1, 300), st.integers(7, 80))
+tilings = st.builds(Tiling.even, st.integers(1, 300), st.integers(7, 80)) | st.builds(
+    lambda cuts: Tiling(Partition(100, (0, *sorted(cuts)))), st.sets(st.integers(1, 99), max_size=12)
+)
 
 
 @given(tilings, st.lists(st.floats(0, 1), max_size=9))
@@ -26,6 +29,6 @@ def test_the_stored_share_is_exact(tiling, share):
 
 
 def test_a_machine_touches_few_of_ten_million_rows():
-    tiling = Tiling(10_000_000, 4096)
+    tiling = Tiling.even(10_000_000, 4096)
     touched = [len(tiling.blocks(stretch)) for stretch in pairwise(np.linspace(0, 1, 65))]
     assert sum(touched) < 0.25 * 64 * tiling.n_blocks

@@ -1,9 +1,9 @@
 """A tall matrix F in row blocks on the workers. The driver never holds it."""
 
 import operator
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ class Factor:
     def __init__(self, runtime: Runtime, panels: Panels) -> None:
         self._runtime, self._panels = runtime, panels
         self._steps = _Steps()
-        self._owners: dict[int, Slot] = {}
+        self._slots: list[Slot] = []
+        self._hands: dict[Slot, list[int]] = {}
         runtime.provide(panels.name, self._steps)
 
     @property
@@ -38,8 +39,9 @@ class Factor:
     def kinds(self) -> tuple[PanelKind, ...]:
         return self._panels.kinds
 
-    def kernel_diagonal(self) -> Vector:
-        return self._by_block("diagonal", tasks.diagonal)
+    @property
+    def is_rough(self) -> bool:
+        return any(kind.dtype == "float32" for kind in self.kinds)
 
     def append(self, step: Step, name: str) -> Vector:
         """Add a panel, and return the sum of its squares in each row."""
@@ -81,7 +83,7 @@ class Factor:
 
     def _summed(self, label: str, task: Callable[..., Any], V: Matrix) -> Matrix:
         def own_rows(blocks: list[int]) -> tuple[Matrix]:
-            return (np.concatenate([V[self._panels.tiling.span(block)] for block in blocks]),)
+            return (np.concatenate([V[self._panels.partition.span(block)] for block in blocks]),)
 
         return self._runtime.run(label, lambda slots: self._calls(slots, task, own_rows), operator.add)
 
@@ -101,15 +103,12 @@ class Factor:
         ]
 
     def _deal(self, slots: list[Slot]) -> dict[Slot, list[int]]:
-        """A block stays with its owner for as long as that lives; moving it means computing it again."""
-        n_blocks, living = self._panels.tiling.n_blocks, set(slots)
-        if not self._owners:
-            self._owners = {block: slots[block * len(slots) // n_blocks] for block in range(n_blocks)}
-        loads = Counter(self._owners.values())
-        hands: dict[Slot, list[int]] = {}
-        for block in range(n_blocks):
-            if self._owners[block] not in living:
-                self._owners[block] = min(slots, key=loads.__getitem__)
-                loads[self._owners[block]] += 1
-            hands.setdefault(self._owners[block], []).append(block)
-        return hands
+        """Moving a block means computing it again, so it moves only from a slot that is lost or has too many."""
+        if slots != self._slots:
+            shares = dict(zip(slots, map(len, self._panels.partition.deal(len(slots))), strict=True))
+            hands = {slot: self._hands.get(slot, [])[:share] for slot, share in shares.items()}
+            free = iter(sorted(set(range(len(self._panels.partition))).difference(*hands.values())))
+            for slot, hand in hands.items():
+                hand += islice(free, shares[slot] - len(hand))
+            self._slots, self._hands = slots, {slot: hand for slot, hand in hands.items() if hand}
+        return self._hands

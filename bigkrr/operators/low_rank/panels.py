@@ -13,7 +13,7 @@ from dask.sizeof import sizeof
 from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.engine import Engine
-from bigkrr.operators.tiles.tiling import Tiling
+from bigkrr.rows.partition import Partition
 from bigkrr.runtime.places import Place
 from bigkrr.runtime.site import Site
 from bigkrr.storage.chunks import ChunkStore
@@ -47,7 +47,7 @@ class Panels:
 
     name: str  # Of the supply of steps.
     rows: str
-    tiling: Tiling
+    partition: Partition
     engine: Engine
     place: Place
     kinds: tuple[PanelKind, ...] = ()
@@ -72,12 +72,12 @@ class Panels:
 
     def _recover(self, site: Site, block: int, earlier: list[Matrix], store: ChunkStore | None) -> Matrix:
         """Read or compute the next panel. `store` is where this site left it, if it has met it."""
-        kind, span, is_new = self.kinds[len(earlier)], self.tiling.span(block), store is None
+        kind, is_new = self.kinds[len(earlier)], store is None
         if is_new and self.place.is_kept:
             store = self._store(site, kind)
         panel = None if store is None else store.read(block, 0, verify=is_new or not store.folder.is_local)
         is_stored = panel is not None
-        panel = self._compute(site, block, earlier) if panel is None else panel[: span.stop - span.start]
+        panel = self._compute(site, block, earlier) if panel is None else panel[: self.partition.count(block)]
         key = block, kind.name
         is_held = is_new and site.keep(self.notes, key, panel.copy() if is_stored else panel, panel.nbytes)
         if is_held and store is None:
@@ -109,16 +109,16 @@ class Panels:
     def _store(self, site: Site, kind: PanelKind) -> Any:
         notes = site.notes(self.notes)
         if kind.name not in notes:
-            shape, chunk = (self.tiling.n_rows, kind.width), (self.tiling.size, kind.width)
+            shape, chunk = (self.partition.n_rows, kind.width), (self.partition.size, kind.width)
             store = ChunkStore(self.place.at(site) / kind.name, shape, chunk, kind.dtype, FORMAT)
             store.create()
             notes[kind.name] = store
         return notes[kind.name]
 
 
-def diagonal(site: Site, panels: Panels, blocks: list[int]) -> dict[int, Vector]:
-    """k(x, x) for each row."""
-    return {block: panels.engine.kernel.diagonal(site.fetch(panels.rows, block)) for block in blocks}
+def task_bytes(size: int, rank: int, width: int) -> int:
+    """A new panel with what it is made from, and FᵀWF with the rows that are joined for it."""
+    return 24 * size * width + 16 * rank * (rank + min(max(rank, PRODUCT_ROWS), size))
 
 
 def newest_squares(site: Site, panels: Panels, blocks: list[int]) -> dict[int, Vector]:
@@ -129,7 +129,7 @@ def newest_squares(site: Site, panels: Panels, blocks: list[int]) -> dict[int, V
 
 def take_rows(site: Site, panels: Panels, blocks: list[int], indices: Indices) -> dict[int, Matrix]:
     """Rows of F, by block."""
-    owners, offsets = np.divmod(indices, panels.tiling.size)
+    owners, offsets = panels.partition.locate(indices)
     wanted = ((block, offsets[owners == block]) for block in blocks)
     return {
         block: np.hstack([panel[rows] for panel in panels.of(site, block)])
@@ -141,7 +141,7 @@ def take_rows(site: Site, panels: Panels, blocks: list[int], indices: Indices) -
 def project(site: Site, panels: Panels, blocks: list[int], V: Matrix) -> Matrix:
     """These blocks' part of FᵀV, given their rows of V."""
     total = np.zeros((V.shape[1], panels.rank))
-    for block, span in zip(blocks, spans(len(V), panels.tiling.size), strict=True):
+    for block, span in zip(blocks, panels.partition.only(blocks), strict=True):
         total += np.hstack(
             [V[span].T.astype(panel.dtype, copy=False) @ panel for panel in panels.of(site, block)]
         )
@@ -160,7 +160,7 @@ def weighted_products(site: Site, panels: Panels, blocks: list[int], weights: Ve
     n_precise = sum(kind.dtype == "float64" for kind in panels.kinds)
     split = sum(kind.width for kind in panels.kinds[:n_precise])
     total = np.zeros((panels.rank, panels.rank))
-    for block, span in zip(blocks, spans(len(weights), panels.tiling.size), strict=True):
+    for block, span in zip(blocks, panels.partition.only(blocks), strict=True):
         parts, roots = panels.of(site, block), np.sqrt(weights[span])
         used = np.flatnonzero(roots)
         for few in spans(len(used), max(PRODUCT_ROWS, panels.rank)):

@@ -10,12 +10,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
-from bigkrr.errors import InputError
-from bigkrr.kernels.engine import Engine
+from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.low_rank.factor import Factor
 from bigkrr.operators.low_rank.panels import Step
-from bigkrr.operators.tiles.tiled import NOT_FINITE
-from bigkrr.rows.sources import Rows
 from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.records import read_record, write_record
@@ -24,34 +21,41 @@ ROUGH_EPSILON = float(np.finfo(np.float32).eps)
 ROUGH_SHARE = (
     0.06  # A panel may be float32 once its rounding, ε × the remaining trace, is this share of alpha.
 )
+KEPT_SHARE = 10.0  # That bound is far from tight, so a panel that is there already serves smaller alphas too.
 NOISE = 100  # A pivot must be this many rounding errors large.
 REDUNDANT = 1e-5  # A pivot that its own block explains this well adds nothing.
+
+Traces = list[tuple[int, float]]  # (rank, the weighted trace of K − F Fᵀ)
 
 
 class PivotedCholesky:
     """Grows a factor. With a `journal`, the steps are kept there, and those of an earlier run are taken up."""
 
     def __init__(
-        self,
-        factor: Factor,
-        rows: Rows,
-        engine: Engine,
-        weights: Vector,
-        rough_below: float,
-        seed: int,
-        journal: Folder | None,
+        self, factor: Factor, matrix: KernelMatrix, weights: Vector, seed: int, journal: Folder | None
     ) -> None:
-        """`rough_below` is the least alpha that the factor must serve, or 0 to keep it all in float64."""
         self.factor = factor
-        self._rows, self._evaluator, self._weights = rows, engine, weights
-        self._alpha, self._seed, self._journal = rough_below, seed, journal
-        self._remaining = factor.kernel_diagonal().astype(np.float64)
-        if not np.isfinite(self._remaining).all():
-            raise InputError(NOT_FINITE)
+        self._rows, self._engine, self._weights = matrix.rows, matrix.engine, weights
+        self._seed, self._journal = seed, journal
+        self._remaining = matrix.diagonal.copy()
         self._noise = NOISE * EPSILON * np.abs(self._remaining)
-        self.traces = [(0, self._trace())]  # (rank, the weighted trace of K − F Fᵀ)
+        self.traces: Traces = [(0, self._trace())]
 
-    def resume(self, most: int) -> bool:
+    @staticmethod
+    def driver_bytes(rank: int, width: int, row_bytes: int) -> int:
+        """The pivots' rows."""
+        return (rank + width) * row_bytes
+
+    def serves(self, alpha: float) -> bool:
+        """Whether the panels so far are precise enough for this alpha."""
+        rough = (
+            trace
+            for kind, (_, trace) in zip(self.factor.kinds, self.traces, strict=False)
+            if kind.dtype == "float32"
+        )
+        return ROUGH_EPSILON * max(rough, default=0) <= KEPT_SHARE * alpha
+
+    def resume(self, most: int, alpha: float) -> bool:
         """Take up the next kept step, if it continues this factor, suits this alpha and stays within `most`."""
         record = None if self._journal is None else read_record(self._journal, self._record_name)
         if (
@@ -60,20 +64,20 @@ class PivotedCholesky:
             or self.factor.rank + len(record["indices"]) > most
         ):
             return False
-        if record["inverse"].dtype == np.float32 and self._next_dtype() == np.float64:
+        if record["inverse"].dtype == np.float32 and self._next_dtype(alpha) == np.float64:
             return False
         self._append(record["indices"], record["coupling"], record["inverse"])
         return True
 
-    def grow(self, width: int) -> bool:
-        """Add up to `width` columns; false if nothing is left to explain."""
-        dtype = self._next_dtype()
+    def grow(self, width: int, alpha: float) -> bool:
+        """Add up to `width` columns; false if nothing is left to explain. An alpha of 0 keeps them in float64."""
+        dtype = self._next_dtype(alpha)
         noise = self._noise_with(dtype)
         indices = self._draw(np.where(self._remaining > noise, self._weights * self._remaining, 0), width)
         if not len(indices):
             return False
         pivots, known = self._rows.take(indices), self.factor.take(indices).astype(np.float64)
-        block = self._evaluator.tile(pivots, pivots) - known @ known.T
+        block = self._engine.tile(pivots, pivots) - known @ known.T
         # Duplicate rows make the block singular. Scaled so, pivoting stops where only noise is left.
         scale = np.sqrt(np.maximum(noise[indices], REDUNDANT * self._remaining[indices]))
         triangle, order, rank, _ = lapack.dpstrf(block / scale / scale[:, None], tol=1.0)
@@ -106,11 +110,10 @@ class PivotedCholesky:
     def _trace(self) -> float:
         return float(self._weights @ np.maximum(self._remaining, 0))
 
-    def _next_dtype(self) -> Any:
+    def _next_dtype(self, alpha: float) -> Any:
         is_in_range = 1e-20 < self._remaining.max() < 1e20
-        is_rough = is_in_range and ROUGH_EPSILON * self.traces[-1][1] < ROUGH_SHARE * self._alpha
-        was_rough = any(kind.dtype == "float32" for kind in self.factor.kinds)
-        return np.float32 if is_rough or was_rough else np.float64
+        is_rough = is_in_range and ROUGH_EPSILON * self.traces[-1][1] < ROUGH_SHARE * alpha
+        return np.float32 if is_rough or self.factor.is_rough else np.float64
 
     def _noise_with(self, dtype: Any) -> Vector:
         return np.maximum(self._noise, NOISE * np.finfo(dtype).eps * self._remaining)

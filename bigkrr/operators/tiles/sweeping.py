@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
@@ -59,6 +59,16 @@ class PartialProduct:
         return sum(part.nbytes for part in self.sums.values())
 
 
+def task_bytes(size: int, n_columns: int, touched_rows: int) -> int:
+    """A tile, and for each column the operand, its sums and their copy on the way back."""
+    return Engine.tile_bytes(size) + 24 * n_columns * touched_rows
+
+
+def diagonal(site: Site, tiles: Tiles, blocks: range) -> Vector:
+    """k(x, x) for each row."""
+    return np.concatenate([tiles.engine.kernel.diagonal(site.fetch(tiles.rows, block)) for block in blocks])
+
+
 def multiply(
     site: Site, tiles: Tiles, stretch: Stretch, worker: str, segment_blocks: int, segments: dict[int, Matrix]
 ) -> PartialProduct:
@@ -68,8 +78,8 @@ def multiply(
     reader = _Reader(site, tiles)
 
     def parts(block: int) -> tuple[Matrix, Matrix]:
-        segment, offset = divmod(block, segment_blocks)
-        span = slice(offset * tiles.tiling.size, (offset + 1) * tiles.tiling.size)
+        segment = block // segment_blocks
+        span = tiles.tiling.partition.span_from(segment * segment_blocks, block)
         return segments[segment][span], sums[segment][span]
 
     for row, column in tiles.tiling.tiles(stretch):
@@ -96,8 +106,8 @@ def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[li
         if stored is None:
             found.append(tiles.engine.tile(*reader.row_blocks(row, column)))
         else:
-            rows, columns = tiles.tiling.span(row), tiles.tiling.span(column)
-            found.append(stored[: rows.stop - rows.start, : columns.stop - columns.start].copy())
+            count = tiles.tiling.partition.count
+            found.append(stored[: count(row), : count(column)].copy())
     return found, reader.tally()
 
 
@@ -140,7 +150,7 @@ class _Reader:
     def _store(self) -> Any:
         if "store" not in self._notes:
             tiles = self._tiles
-            n, size = tiles.tiling.n_rows, tiles.tiling.size
+            n, size = tiles.tiling.partition.n_rows, tiles.tiling.partition.size
             store = ChunkStore(tiles.place.at(self._site), (n, n), (size, size), tiles.engine.dtype, FORMAT)
             store.create()
             self._notes["store"] = store

@@ -1,38 +1,68 @@
-"""The Gram matrix, as the driver sees it."""
+"""K in tiles on the workers, as the driver sees it."""
 
 import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, ratio
-from bigkrr.errors import InputError
+from bigkrr.arrays import Matrix, Vector, ratio
+from bigkrr.kernels.engine import Engine, finite
+from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles import sweeping as tasks
 from bigkrr.operators.tiles.shares import Shares
 from bigkrr.operators.tiles.sweeping import PartialProduct, Tally, Tiles
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
-from bigkrr.runtime.calls import Call, Runtime, Slot
+from bigkrr.rows.blocks import RowBlocks
+from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
+from bigkrr.runtime.places import Place
+from bigkrr.solvers.interfaces import Accuracy
 
 WAVE_BYTES = 48_000_000
-NOT_FINITE = (
-    "The kernel gave NaN or infinity. Scale the columns down or lower gamma; "
-    "a fractional degree needs gamma·x·z + coef0 to be non-negative."
-)
 
 
-class Gram:
-    """`tiles` gives the working precision; exact products are always float64."""
+class TiledMatrix(KernelMatrix):
+    def __init__(
+        self,
+        runtime: Runtime,
+        blocks: RowBlocks,
+        engine: Engine,
+        place: Place | None = None,
+        n_stored: int = 0,
+        typical: tuple[float, float] = (0.0, 0.0),
+    ) -> None:
+        """`engine` has the precision of rough products, and of the tiles that are stored."""
+        super().__init__(blocks.rows, replace(engine, dtype=np.float64))
+        self._runtime, self._typical = runtime, typical
+        place = place or Place(unique_name("gram"))
+        self.tiles = tiles = Tiles(unique_name("rows"), Tiling(blocks.partition), engine, place, n_stored)
+        self._exact_tiles = replace(
+            tiles, engine=self.engine, n_stored=n_stored * (engine.dtype == np.float64)
+        )
+        self._shares, self._tally = Shares(), Tally()
+        runtime.provide(tiles.rows, blocks)
 
-    def __init__(self, runtime: Runtime, tiles: Tiles) -> None:
-        self._runtime, self._tiles = runtime, tiles
-        self.is_rough = np.dtype(tiles.engine.dtype) == np.float32
-        exact = replace(tiles, engine=replace(tiles.engine, dtype=np.float64))
-        self._exact_tiles = replace(exact, n_stored=0) if self.is_rough else exact
-        self._shares = Shares()
-        self._tally = Tally()
+    def close(self) -> None:
+        self._runtime.forget(self.tiles.rows, self.tiles.place.name)
+
+    def typical(self) -> tuple[float, float]:
+        return self._typical
+
+    @cached_property
+    def diagonal(self) -> Vector:
+        tiles = self._exact_tiles
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            hands = zip(slots, tiles.tiling.partition.deal(len(slots)), strict=True)
+            return [
+                Call(s, tasks.diagonal, (tiles, hand), [(tiles.rows, b) for b in hand])
+                for s, hand in hands
+                if hand
+            ]
+
+        return finite(np.concatenate(self._runtime.run("diagonal", make_calls), dtype=np.float64))
 
     @property
     def tiles_computed(self) -> int:
@@ -42,30 +72,20 @@ class Gram:
     def tiles_reused(self) -> int:
         return len(self._tally.found - self._tally.written)
 
-    def multiply(self, V: Matrix, rough: bool = False, verify: bool = False) -> Matrix:
-        """K @ V in one sweep. A result that decides anything must `verify` the stored tiles."""
-        tiles = replace(self._tiles if rough else self._exact_tiles, verify=verify)
+    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
+        """In one sweep."""
+        tiles = replace(
+            self.tiles if accuracy == "rough" else self._exact_tiles, verify=accuracy == "verified"
+        )
         scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
         product = self._sweep(tiles, ratio(V, scale))
-        if np.isfinite(product).all():
-            product *= scale
-            return product
-        if rough or (tiles.n_stored and not verify):
-            return self.multiply(V, verify=True)
-        raise InputError(NOT_FINITE)
-
-    def dense(self) -> Matrix:
-        n = self._tiles.tiling.n_rows
-        K = np.empty((n, n))
-        for rows, columns, tile in self.each_tile():
-            if tile.shape == K.shape:
-                return tile
-            K[rows, columns], K[columns, rows] = tile, tile.T
-        return K
+        if accuracy != "verified" and not np.isfinite(product).all():
+            return self.matmul(V)  # float32's range may be to blame, or a stored tile.
+        return np.multiply(finite(product), scale, out=product)
 
     def each_tile(self) -> Iterator[tuple[slice, slice, Matrix]]:
         """The upper triangle's tiles in float64, with their rows and columns, a few in memory at a time."""
-        tiling = self._tiles.tiling
+        tiling = self.tiles.tiling
         waiting = list(tiling.tiles())
         while waiting:
             self._runtime.progress.report("building the Gram matrix", 1 - len(waiting) / tiling.n_tiles)
@@ -75,16 +95,14 @@ class Gram:
             for (row, column), tile in zip(
                 dealt, (tile for found, _ in results for tile in found), strict=True
             ):
-                if not np.isfinite(tile).all():
-                    raise InputError(NOT_FINITE)
-                yield tiling.span(row), tiling.span(column), tile
+                yield tiling.partition.span(row), tiling.partition.span(column), finite(tile)
             del waiting[: len(dealt)], results
 
     def _collect_calls(
         self, waiting: list[tuple[int, int]], dealt: list[tuple[int, int]], slots: list[Slot]
     ) -> list[Call]:
         tiles = replace(self._exact_tiles, verify=True)
-        dealt[:] = waiting[: max(WAVE_BYTES // (8 * tiles.tiling.size**2), min(len(slots), 2))]
+        dealt[:] = waiting[: max(WAVE_BYTES // (8 * tiles.tiling.partition.size**2), min(len(slots), 2))]
         each = -(-len(dealt) // len(slots))
         hands = (dealt[start : start + each] for start in range(0, len(dealt), each))
         return [
@@ -101,7 +119,8 @@ class Gram:
             n_segments = 2 * math.isqrt(len({slot.worker for slot in slots}))
             segment_blocks = 1 << (-(-tiling.n_blocks // n_segments) - 1).bit_length()
             segments = [
-                V[tiling.span(first, segment_blocks)] for first in range(0, tiling.n_blocks, segment_blocks)
+                V[tiling.partition.span(first, segment_blocks)]
+                for first in range(0, tiling.n_blocks, segment_blocks)
             ]
             calls = []
             for slot, stretch in zip(slots, self._shares.stretches(slots), strict=True):

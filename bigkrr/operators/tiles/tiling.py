@@ -6,6 +6,8 @@ A run of that curve touches few row blocks, so a worker needs only a small part 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bigkrr.rows.partition import Partition
+
 Stretch = tuple[float, float]  # A run of the curve, as shares of all the work.
 _Square = tuple[int, int, int]  # First row block, first column block, and side in blocks.
 
@@ -14,19 +16,19 @@ WHOLE: Stretch = (0.0, 1.0)
 
 @dataclass(frozen=True)
 class Tiling:
-    n_rows: int
-    size: int
+    partition: Partition
+
+    @classmethod
+    def even(cls, n_rows: int, size: int) -> "Tiling":
+        return cls(Partition.even(n_rows, size))
 
     @property
     def n_blocks(self) -> int:
-        return -(-self.n_rows // self.size)
+        return len(self.partition)
 
     @property
     def n_tiles(self) -> int:
         return self.n_blocks * (self.n_blocks + 1) // 2
-
-    def span(self, block: int, count: int = 1) -> slice:
-        return slice(min(block * self.size, self.n_rows), min((block + count) * self.size, self.n_rows))
 
     @staticmethod
     def number(row: int, column: int) -> int:
@@ -73,6 +75,5 @@ class Tiling:
     def _work(self, square: _Square) -> int:
         """Entries of the full matrix that the square stands for."""
         row, column, side = square
-        rows, columns = self.span(row, side), self.span(column, side)
-        area = (rows.stop - rows.start) * (columns.stop - columns.start)
+        area = self.partition.count(row, side) * self.partition.count(column, side)
         return 0 if row > column else area if row == column else 2 * area

@@ -1,0 +1,97 @@
+"""The functions that a model's coefficients weigh: explicit features, or the kernel at the training rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, is_sparse, spans
+from bigkrr.kernels.engine import WORTH_COMPILING, Engine
+from bigkrr.kernels.features import FeatureMap
+from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.metrics import FEW_ROWS
+from bigkrr.kernels.operands import Operands
+from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import MemoryRows, Rows
+
+BLOCK_BYTES = 16_000_000
+TILE_ROWS = 2048
+
+
+class Basis(ABC):
+    n_features: int
+
+    @abstractmethod
+    def evaluate(self, Z: Block, coefficients: Matrix) -> Matrix: ...
+
+
+@dataclass(frozen=True)
+class FeatureBasis(Basis):
+    features: FeatureMap
+
+    @property
+    def n_features(self) -> int:  # type: ignore[override]
+        return self.features.n_columns
+
+    def evaluate(self, Z: Block, coefficients: Matrix) -> Matrix:
+        features = self.features
+        if type(features) is FeatureMap:
+            return Z @ coefficients
+        height = min(features.rows_at_once, max(BLOCK_BYTES // (8 * features.width), 1))
+        return np.concatenate([features(Z[span]) @ coefficients for span in spans(Z.shape[0], height)])
+
+
+@dataclass(frozen=True)
+class RowBasis(Basis):
+    kernel: Kernel
+    rows: Rows
+    n_features: int
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Any, n_features: int) -> "RowBasis":
+        """A precomputed kernel needs only the rows' numbers."""
+        return cls(
+            kernel,
+            MemoryRows(np.arange(n_features)[:, None]) if isinstance(kernel, Precomputed) else X,
+            n_features,
+        )
+
+    @cached_property
+    def partition(self) -> Partition:
+        return Partition.even(len(self.rows), min(TILE_ROWS, max(BLOCK_BYTES // self.rows.row_bytes, 1)))
+
+    def evaluate(self, Z: Block, coefficients: Matrix) -> Matrix:
+        if Z.shape[0] <= FEW_ROWS and not is_sparse(Z) and self._prepared is not None:
+            return self._prepared(Z) @ coefficients
+        engine = Engine(self.kernel, compiled=Z.shape[0] * len(self.rows) > WORTH_COMPILING)
+        parts = (Z[span] for span in spans(Z.shape[0], TILE_ROWS // 2))
+        read, partition = self.rows.read, self.partition
+        return np.concatenate(
+            [
+                expand(engine, part, lambda i: read(partition.span(i)), partition, coefficients)
+                for part in parts
+            ]
+        )
+
+    @cached_property
+    def _prepared(self) -> Callable[[Matrix], Matrix] | None:
+        rows = self.rows
+        is_small = rows.nbytes <= 2 * BLOCK_BYTES and not rows.is_sparse
+        return Engine(self.kernel).prepare(rows.read()) if is_small else None
+
+    def __reduce__(self) -> Any:
+        return RowBasis, (self.kernel, self.rows, self.n_features)
+
+
+def expand(
+    engine: Engine, Z: Block, fetch: Callable[[int], Block], partition: Partition, coefficients: Matrix
+) -> Matrix:
+    """k(Z, X) @ coefficients, with X a block at a time."""
+    sums = np.zeros((Z.shape[0], coefficients.shape[1]))
+    for index, span in enumerate(partition):
+        engine.multiply(Z, fetch(index), Operands(coefficients[span], sums))
+    return sums

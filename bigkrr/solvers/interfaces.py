@@ -1,0 +1,45 @@
+"""What the solvers need of a kernel matrix and of a preconditioner, wherever those live."""
+
+from typing import Literal, Protocol
+
+from bigkrr.arrays import Indices, Matrix, Vector
+
+# "rough" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
+Accuracy = Literal["rough", "full", "verified"]
+
+
+class KernelOperator(Protocol):
+    """K. It knows no targets, penalties or settings."""
+
+    @property
+    def sizes(self) -> Vector:
+        """s, with |Kᵢⱼ| about sᵢ sⱼ on average. It tells how a product is rounded."""
+
+    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
+
+
+class Preconditioner(Protocol):
+    rank: int
+    is_rough: bool  # Whether its own rounding could stall a solve.
+
+    def apply(self, R: Matrix, columns: Indices) -> Matrix:
+        """A positive definite approximation of the inverse, for these columns of one system."""
+
+
+class TallMatrix(Protocol):
+    """F, with K ≈ F Fᵀ."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def is_rough(self) -> bool: ...
+
+    def project(self, V: Matrix) -> Matrix:
+        """FᵀV"""
+
+    def expand(self, C: Matrix) -> Matrix:
+        """F @ C"""
+
+    def weighted_products(self, weights: Vector) -> Matrix:
+        """FᵀWF"""

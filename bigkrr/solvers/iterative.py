@@ -1,0 +1,95 @@
+"""An iterative solve of one system, and the one loop of its fallbacks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix
+from bigkrr.progress import logger
+from bigkrr.solvers.cg import ConjugateGradient
+from bigkrr.solvers.interfaces import KernelOperator, Preconditioner
+from bigkrr.solvers.krylov import NegativeCurvature
+from bigkrr.solvers.minres import Minres
+from bigkrr.solvers.refinement import MAX_ITER, Iterate, refine
+from bigkrr.solvers.solution import DualSolution, Fallback
+from bigkrr.solvers.system import System
+
+
+@dataclass(frozen=True)
+class Goal:
+    tol: float
+    max_iter: int | None = None
+    is_definite: bool = False  # Raise `NegativeCurvature`, where MINRES would take over.
+
+
+def solve(
+    system: System,
+    operator: KernelOperator,
+    preconditioner: Callable[[Fallback], Preconditioner],
+    goal: Goal,
+    iterate: Iterate,
+    taken: Fallback = Fallback.FLOAT64,
+    observe: Callable[[Iterate], None] = lambda _: None,
+) -> DualSolution:
+    """Go on from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
+    first, history = iterate.n_iter, []
+
+    def record(iterate: Iterate) -> None:
+        history.append((iterate.n_iter, iterate.residual))
+        observe(iterate)
+
+    while True:
+        matrix = _SystemMatrix(
+            operator, system, partial(preconditioner, taken), Fallback.FLOAT64 not in taken
+        )
+        method = (Minres if Fallback.MINRES in taken else ConjugateGradient)(matrix, iterate.X.shape)
+        try:
+            stop = refine(
+                matrix, method, system, iterate, goal.tol, first + (goal.max_iter or MAX_ITER), record
+            )
+        except NegativeCurvature:
+            if goal.is_definite:
+                raise
+            logger.warning("the kernel is not positive definite, so MINRES takes over")
+            taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
+            continue
+        if not matrix.is_rough and Fallback.FLOAT64 not in taken:
+            logger.info("rough products stalled, so float64 took over")
+            taken |= Fallback.FLOAT64
+        solution = system.solution(iterate.X, matrix.products, operator.sizes, stop, goal.tol)
+        if solution.stop != "stagnation" or not matrix.preconditioner.is_rough:
+            steps = tuple(history[:-1])
+            return replace(
+                solution, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken
+            )
+        taken |= Fallback.PRECISE_FACTOR
+
+
+class _SystemMatrix:
+    """P SᵀK S P + αI. It remembers each column's last exact K c, from which the solution is judged."""
+
+    def __init__(
+        self, operator: KernelOperator, system: System, make: Callable[[], Preconditioner], is_rough: bool
+    ) -> None:
+        self._operator, self._system, self._make = operator, system, make
+        self.is_rough = is_rough
+        self.products = np.zeros(system.right_side.shape)
+
+    @cached_property
+    def preconditioner(self) -> Preconditioner:
+        """Made late, since a resumed solve may be done already."""
+        return self._make()
+
+    def precondition(self, R: Matrix, columns: Indices) -> Matrix:
+        return self.preconditioner.apply(R, columns)
+
+    def apply(self, V: Matrix, columns: Indices) -> Matrix:
+        product = self._operator.matmul(self._system.lift(V, columns), "rough" if self.is_rough else "full")
+        return self._system.lower(product, columns) + self._system.alphas[columns] * V
+
+    def apply_exactly(self, V: Matrix, columns: Indices) -> Matrix:
+        product = self._operator.matmul(self._system.lift(V, columns))
+        self.products[:, columns] = product.reshape(V.shape)
+        return self._system.lower(product, columns) + self._system.alphas[columns] * V

@@ -1,0 +1,101 @@
+"""What a solve found, how far to trust it, and the verdict on that."""
+
+import warnings
+from dataclasses import dataclass, replace
+from enum import Flag, auto
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from bigkrr.arrays import EPSILON, Matrix, Vector
+from bigkrr.errors import ConvergenceError, PrecisionWarning
+
+Stop = Literal["tolerance", "precision", "singular", "stagnation", "max_iter"]  # From best to worst.
+
+FLOOR_FACTOR = 4 * EPSILON
+
+
+class Fallback(Flag):
+    """The slower and safer ways. A solve begins with those that were planned, and takes others as it must."""
+
+    NONE = 0
+    FLOAT64 = auto()  # No rough products.
+    MINRES = auto()
+    INDEFINITE = auto()  # A preconditioner that does not take K to be positive definite.
+    PRECISE_FACTOR = auto()
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The vectors have one value, and the matrices one column, for each right side."""
+
+    coefficients: Matrix
+    intercept: Vector
+    alphas: Vector
+    residual: Vector  # True and relative.
+    floor: Vector  # About the least residual that float64 allows.
+    stop: Stop
+    n_iter: int = 1
+    history: tuple[tuple[int, float], ...] = ()  # (iteration, residual), before the last.
+    resumed_from: int = 0
+    fallbacks: Fallback = Fallback.FLOAT64
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualSolution(Solution):
+    products: Matrix  # K c in float64, on every row, held out or not.
+
+    def beside(self, *others: "DualSolution") -> "DualSolution":
+        """With the solutions of further columns. The worst stop counts."""
+        parts = self, *others
+        by_column = ("coefficients", "intercept", "alphas", "residual", "floor", "products")
+        joined: dict[str, Any] = {
+            name: np.hstack([getattr(part, name) for part in parts]) for name in by_column
+        }
+        return replace(
+            parts[-1],
+            **joined,
+            stop=max((part.stop for part in parts), key=get_args(Stop).index),
+            n_iter=max(part.n_iter for part in parts),
+            history=sum((part.history for part in parts), ()),
+            resumed_from=max(part.resumed_from for part in parts),
+        )
+
+
+def judged(stop: Stop, residual: Vector, floor: Vector, tol: float) -> Stop:
+    """Why a solve ended, once its true residual is known."""
+    if stop == "singular":
+        return stop
+    if (residual <= tol).all():
+        return "tolerance"
+    if stop == "max_iter":
+        return stop
+    return "precision" if (residual <= np.maximum(floor, tol)).all() else "stagnation"
+
+
+def verdict(
+    solution: Solution,
+    tol: float,
+    quantity: str = "The residual",
+    remedy: str = "Raise rank, alpha or tol",
+    steps: str = "iterations",
+    is_vector: bool = False,
+) -> None:
+    """Only float64's own limits excuse a missed `tol`, and then with a warning."""
+    worst = float(solution.residual.max())
+    reached = f"{quantity} is {worst:.1e}, and tol is {tol:g}"
+    message = {
+        "tolerance": "",
+        "singular": "The system is singular, so the solution of least norm is taken. A larger alpha avoids this.",
+        "precision": f"{reached}, but float64 cannot vouch for less than {solution.floor.max():.1e} here. "
+        "Raise alpha or tol, or standardise the columns.",
+        "stagnation": f"{reached}, and it has stopped falling. {remedy}, and check that the kernel is symmetric.",
+        "max_iter": f"{reached}, after {solution.n_iter} {steps}. Raise max_iter; with a workdir, running again "
+        f"goes on from here. Or {remedy[0].lower()}{remedy[1:]}.",
+    }[solution.stop]
+    if solution.stop in ("stagnation", "max_iter"):
+        raise ConvergenceError(
+            message, solution.coefficients[:, 0] if is_vector else solution.coefficients, worst
+        )
+    if message:
+        warnings.warn(message, PrecisionWarning, stacklevel=6)

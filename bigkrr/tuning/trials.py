@@ -1,0 +1,63 @@
+"""The routes that a search has open: that of the kernel being tried, and the leader's, for the refit."""
+
+import numpy as np
+
+from bigkrr.arrays import Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.function import Model
+from bigkrr.planning.problem import Demand
+from bigkrr.routes.choice import open_route
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.session import Session
+from bigkrr.tuning.dual_folds import DualValidation
+from bigkrr.tuning.folds import Fold, Scoring
+from bigkrr.tuning.primal_folds import PrimalValidation
+from bigkrr.tuning.validation import Batches, Validation
+
+VALIDATIONS: dict[str, type[Validation]] = {"dual": DualValidation, "primal": PrimalValidation}
+KEPT_SHARE = 0.25  # Of the memory and of the disk, at most, goes to the leader while another kernel is tried.
+
+
+class Trials:
+    def __init__(
+        self, session: Session, dataset: Dataset, folds: list[Fold], scoring: Scoring, fit_intercept: bool
+    ) -> None:
+        self._session, self._Y, self._folds, self._scoring = session, dataset.Y, folds, scoring
+        self._data = Prepared.of(session, dataset, fit_intercept)
+        self._open: list[Validation] = []
+
+    def of(self, kernel: Kernel, alphas: Vector) -> Validation:
+        """The first alphas that a kernel is tried with decide its plan."""
+        if (validation := self._find(kernel)) is None:
+            resources = self._session.resources()
+            room = KEPT_SHARE * min(resources.memory, resources.driver_memory), KEPT_SHARE * resources.disk
+            leader = self._open[0].route.plan if self._open else None
+            if leader and (leader.memory > room[0] or leader.disk / leader.workers > room[1]):
+                self.keep(None)
+                leader = None
+            batches = Batches.within(resources.driver_memory, self._Y.shape, len(self._folds), len(alphas))
+            columns = np.resize(
+                np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * self._Y.shape[1]
+            )
+            route = open_route(
+                self._session, self._data, kernel, Demand(columns, batches.folds, beside=leader)
+            )
+            validation = VALIDATIONS[route.plan.route](route, self._Y, self._folds, self._scoring, batches)
+            self._open.append(validation)
+        return validation
+
+    def refit(self, kernel: Kernel, alphas: Vector) -> Model:
+        if validation := self._find(kernel):
+            return validation.refit(alphas)
+        with open_route(self._session, self._data, kernel, Demand(alphas)) as route:
+            return route.fit(route.system(self._Y, alphas), self._Y.is_vector)
+
+    def keep(self, kernel: Kernel | None) -> None:
+        """Close all the other kernels' routes."""
+        for route in (one.route for one in self._open if one.route.kernel is not kernel):
+            route.close()
+        self._open = [one for one in self._open if one.route.kernel is kernel]
+
+    def _find(self, kernel: Kernel) -> Validation | None:
+        return next((one for one in self._open if one.route.kernel is kernel), None)
