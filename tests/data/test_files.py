@@ -82,7 +82,8 @@ def test_unusable_sources_name_the_cause(tmp_path):
     np.save(tmp_path / "X.npy", X)
     write(tmp_path, (tmp_path / "X.npy").read_bytes()[:-8], "cut.npy")
     write(tmp_path, "text", "text.npz")
-    write(tmp_path, "", "notes/book.xlsx")
+    write(tmp_path, "", "notes/README.md")
+    write(tmp_path, "", "book.xls")
     os.mkfifo(tmp_path / "pipe.csv")
     for name, message in {
         "pickled.npz": "pickled objects",
@@ -92,8 +93,8 @@ def test_unusable_sources_name_the_cause(tmp_path):
         "X.npy": "holds no y",
         "cut.npy": "cannot be read as an array",
         "text.npz": "damaged",
-        "notes/book.xlsx": "Save it as CSV",
-        "notes": "holds no Parquet",
+        "book.xls": "Save it as CSV",
+        "notes": "holds no data file",
         "pipe.csv": "a pipe",
         "absent*.csv": "no such file",
     }.items():

@@ -1,19 +1,17 @@
 """Arrays in .npy, .npz and zarr, opened without being loaded."""
 
-import shutil
 import zipfile
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any
 
 import numpy as np
-from scipy import sparse
 
-from bigkrr.data.files.finding import DataFile
+from bigkrr.data.files.data_file import DataFile
 from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
 from bigkrr.progress import format_bytes
 from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows
-from bigkrr.rows.zarr_rows import ZarrRows
+from bigkrr.rows.zarr_rows import ZarrRows, dimensions_of, require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.folder import Folder
@@ -24,9 +22,12 @@ MEMORY_SHARE = 0.15  # A packed array larger than this part of the free memory i
 class ArraySource:
     """One unnamed array, or the named members of an .npz file or a zarr group."""
 
+    n_features: int | None = None  # What a model takes, for a format that does not state its width.
+
     def __init__(self, name: str, members: dict[str | None, Callable[[], Rows]]) -> None:
         self.name = name
-        self._members = members
+        self._members = {key: cache(load) for key, load in members.items()}  # Each is unpacked once.
+        self._first: Rows | None = None
 
     @property
     def names(self) -> list[str]:
@@ -43,12 +44,15 @@ class ArraySource:
         if key is None and len(self._members) != 1:
             raise InputError(f'{self.name} holds no array named "{wanted}". {suggest(wanted, self.names)}')
         try:
-            return self._members[key or next(iter(self._members))]()
+            rows = self._members[key or next(iter(self._members))]()
         except BigKRRError:
             raise
         except (ValueError, EOFError, KeyError) as error:
             cause = "it holds pickled objects, or is not an array" if "pickle" in str(error) else error
             raise InputError(f"{self.name} cannot be read as an array of numbers: {cause}.") from None
+        require_one_row_dimension(self._first, rows)
+        self._first = rows if self._first is None else self._first
+        return rows
 
 
 def open_arrays(files: Sequence[DataFile], budget: Budget) -> ArraySource:
@@ -65,15 +69,17 @@ def _stack_npy(files: Sequence[DataFile], budget: Budget) -> Rows:
     for piece in pieces:
         if piece.shape[1] != pieces[0].shape[1]:
             raise InputError(f"{piece.name} and {pieces[0].name} differ in their number of columns.")
-    return pieces[0] if len(pieces) == 1 else StackedRows(pieces, str(files[0].place))
+    rows = pieces[0] if len(pieces) == 1 else StackedRows(pieces, str(files[0].place))
+    rows.staged_bytes = sum(piece.staged_bytes for piece in pieces)
+    return rows
 
 
 def _open_npy(file: DataFile, budget: Budget) -> Rows:
-    if file.place.is_local and file.path.lower().endswith(".npy"):
+    if file.place.is_local and file.member is None and file.compression is None:
         with file.explaining():
             return MappedRows(np.lib.format.open_memmap(file.path, mode="r"), file.name)
     with file.open() as (content, _):
-        return _map_copy(content, file.size(), file.name, budget)
+        return _map_copy(content, file.name, budget)
 
 
 def _open_npz(file: DataFile, budget: Budget) -> ArraySource:
@@ -91,34 +97,40 @@ def _open_npz(file: DataFile, budget: Budget) -> ArraySource:
         ):
             if sizes[member] <= MEMORY_SHARE * budget.free_memory():
                 return MemoryRows(np.lib.format.read_array(npy), name)
-            return _map_copy(npy, sizes[member], name, budget)
+            return _map_copy(npy, name, budget)
 
     return ArraySource(file.name, {member: partial(unpack, member) for member in sizes})
 
 
-def _load_sparse(file: DataFile, size: int, budget: Budget) -> Rows:
+def require_room_for_sparse(name: str, size: int, budget: Budget) -> None:
     if 2 * size > budget.free_memory():
         raise BudgetError(
-            f"{file.name} is a sparse matrix of {format_bytes(size)}, which has to fit in memory twice. "
+            f"{name} is a sparse matrix of {format_bytes(size)}, which has to fit in memory twice. "
             "Raise memory_limit."
         )
+
+
+def _load_sparse(file: DataFile, size: int, budget: Budget) -> Rows:
+    from scipy import sparse
+
+    require_room_for_sparse(file.name, size, budget)
     with file.open() as (content, _):
         matrix = sparse.csr_array(sparse.load_npz(content))
     matrix.check_format()  # Indices out of range would be followed by compiled code.
     return MemoryRows(matrix, file.name)
 
 
-def _map_copy(content: IO[bytes], size: int, name: str, budget: Budget) -> Rows:
-    if size > budget.free_disk():
-        raise BudgetError(
-            f"{name} needs {format_bytes(size)} of disk to be unpacked. "
-            "Raise disk_limit, or point TMPDIR at a larger disk."
-        )
+def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
     scratch = Scratch()
     try:
         path = scratch.path / "array.npy"
-        with Folder(scratch.path).explaining("write"), open(path, "wb") as copy:
-            shutil.copyfileobj(content, copy, BLOCK_BYTES)
+        with open(path, "wb") as copy:
+            while block := content.read(BLOCK_BYTES):
+                budget.claim_disk(len(block), f"The unpacked {name}")
+                with Folder(scratch.path).explaining("write"):
+                    copy.write(block)
+                    copy.flush()
+        size = path.stat().st_size
         rows = MappedRows(np.lib.format.open_memmap(path, mode="r"), name)
     finally:
         scratch.close()  # The mapping keeps the bytes until it is dropped.
@@ -130,12 +142,28 @@ def _open_zarr(file: DataFile) -> ArraySource:
     import zarr
 
     try:
-        with file.place.explaining("read"):
-            node: Any = zarr.open(file.place.zarr_store(read_only=True), mode="r")
+        with file.place.explaining("read"), zarr.config.set({"array.rectilinear_chunks": True}):
+            store = file.place.zarr_store(read_only=True)
+            if hasattr(store, "fs"):
+                store.fs.invalidate_cache()
+            # Consolidated metadata is a listing that a later writer may not have brought up to date.
+            node: Any = zarr.open(store, mode="r")
+            if isinstance(node, zarr.Group):
+                node = zarr.open_group(store, mode="r", use_consolidated=False)
             arrays: dict[Any, Any] = {None: node} if isinstance(node, zarr.Array) else dict(node.arrays())
     except BigKRRError:
         raise
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{file.name} is not a readable zarr store: {redact(str(error))}") from None
+        cause = redact(str(error))
+        if "rectilinear" in cause:
+            cause = f"zarr {zarr.__version__} cannot read its rectilinear chunks. Upgrade zarr; that needs Python 3.12."
+        raise InputError(f"{file.name} is not a readable zarr store: {cause}") from None
+    # A map's coordinates x and y are not the members X and y.
+    axes = {name for key in arrays for name in dimensions_of(arrays[key]) if name != key}
+    arrays = {
+        key: arrays[key]
+        for key in arrays
+        if key not in axes & {"x", "y", "X", "Y"} or dimensions_of(arrays[key]) != (key,)
+    }
     names = {key: f"{key} in {file.name}" if key else file.name for key in arrays}
     return ArraySource(file.name, {key: partial(ZarrRows, arrays[key], names[key]) for key in arrays})

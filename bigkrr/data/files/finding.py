@@ -2,75 +2,51 @@
 
 import os
 import re
+import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
-from typing import IO, Any
-from zlib import error as ZlibError
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from posixpath import basename, dirname
+from typing import Any
 
 import fsspec
-from fsspec.compression import compr
 
+from bigkrr.data.files import formats
+from bigkrr.data.files.data_file import DataFile, partitions_in
+from bigkrr.data.files.table_formats import current_files, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-KINDS = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".npy": "npy", ".npz": "npz"}
-UNREADABLE = {".xlsx", ".xls", ".ods", ".json", ".jsonl", ".feather", ".arrow", ".h5", ".pkl", ".tar", ".tgz"}
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
-# A folder or an archive gives the first of these that it has, so that a README.txt is not taken for data.
-PREFERRED = ((".parquet", ".parq", ".pq"), (".csv", ".tsv"), (".data",), (".txt",), (".npy",))
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A file, a member of a zip archive, or a zarr folder."""
-
-    name: str  # For messages: it holds no secret.
-    path: str
-    filesystem: Any = field(repr=False)
-    place: Folder = field(repr=False)  # What the user named: this file, or the folder or glob that holds it.
-    member: str | None = None
-    is_zarr: bool = False
-
-    @property
-    def kind(self) -> str:
-        return "zarr" if self.is_zarr else KINDS.get(_suffix(self.member or self.path), "text")
-
-    @contextmanager
-    def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-        """The content, unpacked, and the stored file, whose position tells how much has been read."""
-        with self.explaining(), ExitStack() as stack:
-            content = stored = stack.enter_context(self.filesystem.open(self.path, "rb"))
-            if self.member is not None:
-                content = stack.enter_context(stack.enter_context(zipfile.ZipFile(stored)).open(self.member))
-            if compression := COMPRESSIONS.get(PurePosixPath(self.member or self.path).suffix.lower()):
-                content = stack.enter_context(compr[compression](content, mode="rb"))
-            yield content, stored
-
-    def size(self) -> int:
-        with self.explaining():
-            return int(self.filesystem.size(self.path))
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, EOFError, zipfile.BadZipFile, ZlibError) as error:
-            cause = redact(str(getattr(error, "strerror", None) or error)).rstrip(".")
-            raise InputError(f"{self.name} is damaged or unreadable: {cause}.") from None
+PART = re.compile(r"(\d+\.part|part-[-\w]+|\d{6}_\d+\w*)(\.\w+)?")  # As Dask, Spark and Hive name theirs.
+# A folder or an archive gives the first of these that it has; "part" is a PART that names no format.
+PREFERRED = (
+    (".parquet", ".parq", ".pq"),
+    (".csv", ".tsv"),
+    (".data",),
+    ("part",),
+    (".txt",),
+    (".npy",),
+    tuple(formats.KINDS),
+)
+NO_DATA = re.compile(
+    r"(.*/)?(__MACOSX/.*|\.(ipynb_checkpoints|git|hoodie)/.*|_(delta_log|spark_metadata)/.*|(\._|~\$)[^/]*"
+    r"|(readme|licen[cs]e)(\.txt)?|[^/]*(\.(md|rst|names|crc|md5|sha256)|_\$folder\$))|.*/|",
+    re.IGNORECASE,
+)
+MOST_NAMED = 5
 
 
 def find_files(locations: Sequence[Location], options: Mapping[str, Any] | None = None) -> list[DataFile]:
     """The files at these places, in the order given; those of one folder or glob in natural order."""
-    files = [
-        member for location in locations for file in _find(location, options) for member in _unpack(file)
-    ]
+    found = [_find(location, options) for location in locations]
+    _warn_of_tables([files[0] for files in found if len(found) > 1 and len(files) == 1])
+    files = [member for files in found for file in files for member in _unpack(file)]
+    files = [file for file in files if file.kind != "empty"] or files[:1]
     for file in files:
-        if (suffix := _suffix(file.member or file.path)) in UNREADABLE and not file.is_zarr:
-            raise InputError(f"{file.name}: bigkrr does not read {suffix} files. Save it as CSV or Parquet.")
+        if advice := formats.way_out(file.kind):
+            raise InputError(f"{file.name} is {file.kind}, which bigkrr does not read. {advice}.")
         if file.kind != files[0].kind:
             raise InputError(f"{files[0].name} and {file.name} are files of different kinds. Give one kind.")
     return files
@@ -88,57 +64,175 @@ def _find(location: Location, options: Mapping[str, Any] | None) -> list[DataFil
     place = Folder(location, options)
     name = redact(os.fspath(location))
     with place.explaining("read"):
-        if place.is_local:
-            filesystem, path = fsspec.filesystem("file"), place.location
-        else:
-            try:
-                filesystem, path = fsspec.url_to_fs(place.location, **place.options)
-            except ValueError as error:  # An unknown protocol.
-                raise InputError(f"{name} is not a usable URL: {redact(str(error))}.") from None
+        filesystem, path = _resolve(place, name)
+        named = DataFile(name, path, filesystem, place)
         if filesystem.isfile(path):
-            return [DataFile(name, path, filesystem, place)]
+            return [named]
         if filesystem.isdir(path):
             if any(filesystem.exists(f"{path}/{metadata}") for metadata in ZARR_METADATA):
-                return [DataFile(name, path, filesystem, place, is_zarr=True)]
-            inside = _data_among([found[len(path) :].lstrip("/") for found in filesystem.find(path)], name)
-            return [
-                DataFile(f"{name.rstrip('/')}/{end}", f"{path}/{end}", filesystem, place) for end in inside
-            ]
+                return [replace(named, is_zarr=True)]
+            return _data_among(_listed(named, path, filesystem.find(path), is_whole=True), name)
         if filesystem.exists(path):
             raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        matches = filesystem.glob(path) if re.search(r"[*?\[]", path) else []
-        found = [
-            match for match in matches if filesystem.isfile(match) and not _is_hidden(match.split("/")[-1])
-        ]
-    if not found:
-        raise InputError(f"{name}: there is no such file or folder.")
-    return [DataFile(redact(match), match, filesystem, place) for match in sorted(found, key=natural_key)]
+        if re.search(r"[*?\[]", path) and (matches := _matches(named)):
+            return matches
+    raise InputError(f"{name}: there is no such file or folder.")
+
+
+def _resolve(place: Folder, name: str) -> tuple[Any, str]:
+    """fsspec shares its filesystems, with what they have listed: others may have written since."""
+    if place.is_local:
+        return fsspec.filesystem("file"), place.location
+    try:
+        if "::" in place.location and "://" in (innermost := place.location.rpartition("::")[2]):
+            inner_options = place.options.get(innermost.partition("://")[0], {})
+            fsspec.url_to_fs(innermost, **inner_options)[0].invalidate_cache()
+        filesystem, path = fsspec.url_to_fs(place.location, **place.options)
+    except ValueError as error:  # An unknown protocol.
+        raise InputError(f"{name} is not a usable URL: {redact(str(error))}.") from None
+    filesystem.invalidate_cache()
+    return filesystem, path
+
+
+def _matches(glob: DataFile) -> list[DataFile]:
+    """The files that match; or, if only folders do, the data in those."""
+    filesystem, root = glob.filesystem, dirname(re.split(r"[*?\[]", glob.path)[0])
+    named = [part for part in glob.path[len(root) :].split("/") if _is_hidden(part)]
+    matches = filesystem.glob(glob.path, detail=True)
+    folders = [path for path, entry in matches.items() if entry["type"] == "directory"]
+    holder = replace(glob, name=redact(root))
+    files = _listed(holder, root, [path for path in matches.keys() - folders if filesystem.isfile(path)])
+    shown = _visible(files, glob.name, named)
+    folders = [] if "**" in glob.path else [path for path in folders if not _is_hidden(basename(path))]
+    if folders and not shown:
+        inside = [path for folder in folders for path in filesystem.find(folder)]
+        return _data_among(_listed(holder, root, inside), glob.name)
+    _warn_of_left(glob.name, list(map(basename, folders)), "they are folders, among files")
+    return list(shown.values())
+
+
+def _listed(holder: DataFile, root: str, paths: list[str], is_whole: bool = False) -> dict[str, DataFile]:
+    """These files by their paths within `root`, in natural order, but for those that a table's log disowns."""
+    ends = {path: path[len(root) :].lstrip("/") for path in sorted(paths, key=natural_key)}
+    files = {
+        path: replace(
+            holder, name=f"{holder.name.rstrip('/')}/{end}", path=path, partitions=partitions_in(end)
+        )
+        for path, end in ends.items()
+    }
+    stores = _zarr_stores(paths)
+    seen = [path for path in paths if not path.startswith(stores) and not _has_hidden(ends[path])]
+    for folder in _possible_tables(root, seen):
+        if kind := table_format(holder.filesystem, folder):
+            name = holder.name if folder == root else redact(folder)
+            current = current_files(holder.filesystem, folder, kind, name)
+            held = {path: files.pop(path) for path in list(files) if path.startswith(f"{folder}/")}
+            for end, partitions in current.items():
+                if (path := f"{folder}/{end}") in held:
+                    given = partitions_in(f"{root[len(folder) :]}/")
+                    below = {key: value for key, value in partitions.items() if key not in given}
+                    files[path] = replace(held[path], partitions=below)
+                elif is_whole and path.startswith(f"{root}/"):
+                    raise InputError(f"{name} is {kind} that has lost its file {end}.")
+    return {end: files[path] for path, end in ends.items() if path in files}
+
+
+def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
+    """`root`, the folders between it and these files, and the table of which it may be a part."""
+    top = re.sub(r"(?<=.)(/data)?(/[^/]+=[^/]*)*$", "", root, count=1)
+    folders = {root, top, re.sub(r"(/[^/]+=[^/]*)*$", "", root, count=1)}
+    for folder in set(map(dirname, paths)):
+        while len(folder) > len(root):
+            folders |= set() if "=" in basename(folder) else {folder}
+            folder = dirname(folder)
+    return sorted(filter(None, folders))
+
+
+def _warn_of_tables(named: list[DataFile]) -> None:
+    """A shell turns table/*.parquet into the names of all the files that the table ever had."""
+    files = {dirname(f.path): f for f in named if f.kind == "parquet" and f.name.endswith(basename(f.path))}
+    folders = {table: file for folder, file in files.items() for table in _possible_tables(folder, ())}
+    for folder, file in folders.items():
+        with file.place.explaining("read"):
+            kind = None if "://" in folder else table_format(file.filesystem, folder)
+        if kind:
+            warnings.warn(
+                f"{redact(folder)} is {kind}, so the files named in it may hold deleted rows. Name the folder.",
+                stacklevel=2,
+            )
 
 
 def _unpack(file: DataFile) -> list[DataFile]:
-    if file.is_zarr or not file.path.lower().endswith(".zip"):
+    if file.kind != "zip":
         return [file]
     with file.open() as (content, _), zipfile.ZipFile(content) as archive:
-        if any(entry.flag_bits & 1 for entry in archive.infolist()):
-            raise InputError(f"{file.name} is protected by a password. Unpack it first.")
-        members = _data_among(archive.namelist(), file.name)
-    return [replace(file, name=f"{file.name}/{member}", member=member) for member in members]
+        if file.member or any(entry.flag_bits & 1 for entry in archive.infolist()):
+            raise InputError(f"{file.name} is in another archive, or has a password. Unpack it first.")
+        names = sorted(archive.namelist(), key=natural_key)
+    if any(re.search(r"(^|/)(_delta_log|\.hoodie)/|\.metadata\.json$", name) for name in names):
+        raise InputError(f"{file.name} holds a Delta Lake, Hudi or Iceberg table. Unpack it first.")
+    members = {
+        name: replace(
+            file, name=f"{file.name}/{name}", member=name, partitions=file.partitions | partitions_in(name)
+        )
+        for name in names
+    }
+    return [inner for member in _data_among(members, file.name) for inner in _unpack(member)]
 
 
-def _data_among(paths: list[str], holder: str) -> list[str]:
-    visible = [path for path in paths if not any(map(_is_hidden, path.split("/")))]
-    for suffixes in PREFERRED:
-        if chosen := [path for path in visible if _suffix(path) in suffixes]:
-            return sorted(chosen, key=natural_key)
-    raise InputError(
-        f"{holder} holds no Parquet, CSV, TSV, .data, .txt or .npy file, and is not a zarr store."
-    )
+def _data_among(files: dict[str, DataFile], holder: str) -> list[DataFile]:
+    stores = _zarr_stores(list(files))
+    files = _visible({end: file for end, file in files.items() if not end.startswith(stores)}, holder)
+    if not files and stores:
+        raise InputError(f"{holder} holds a zarr store. Name the store's own folder, unpacked.")
+    if not files:
+        raise InputError(f"{holder} holds no data file.")
+    suffixes = {end: "part" if _is_bare_part(end) else formats.suffix_of(end) for end in files}
+    preferred = next((group for group in PREFERRED if set(group) & set(suffixes.values())), None)
+    chosen = [end for end in files if preferred is None or suffixes[end] in preferred]
+    kind = next((files[end].kind for end in chosen if files[end].kind != "empty"), None)
+    parts = [end for end in files if suffixes[end] == "part" and files[end].kind in (kind, "empty")]
+    taken = {*chosen, *parts}
+    left = [*stores, *(end for end in files if end not in taken)]
+    _warn_of_left(holder, left, f"only files such as {chosen[0]} are read")
+    return [file for end, file in files.items() if end in taken]
+
+
+def _visible(files: dict[str, DataFile], holder: str, named: Sequence[str] = ()) -> dict[str, DataFile]:
+    """Without notes and checksums, and without hidden names that match none of `named`."""
+    files = {end: file for end, file in files.items() if not NO_DATA.fullmatch(end)}
+    hidden = {end: None for end in files if _has_hidden(end, named)}
+    known = {suffix for group in PREFERRED for suffix in group}
+    data = [end for end in hidden if formats.suffix_of(end) in known or _is_bare_part(end)]
+    _warn_of_left(holder, data, "names that start with . or _ mark hidden or unfinished work")
+    return {end: file for end, file in files.items() if end not in hidden}
+
+
+def _zarr_stores(paths: Sequence[str]) -> tuple[str, ...]:
+    """The outermost ones, each with its final slash."""
+    stores = {path.removesuffix(basename(path)) for path in paths if basename(path) in ZARR_METADATA}
+    return tuple(sorted(s for s in stores if not any(s.startswith(other) for other in stores - {s})))
+
+
+def _is_bare_part(path: str) -> bool:
+    return bool(PART.fullmatch(basename(path))) and formats.suffix_of(path) in ("", ".part")
+
+
+def _has_hidden(path: str, named: Sequence[str] = ()) -> bool:
+    *folders, name = path.split("/")
+    parts = [name, *(folder for folder in folders if "=" not in folder)]
+    return any(_is_hidden(part) and not any(fnmatchcase(part, each) for each in named) for part in parts)
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))  # Such as _SUCCESS, _metadata and __MACOSX.
+    return name.startswith((".", "_"))  # Such as _SUCCESS, _metadata and _temporary.
 
 
-def _suffix(path: str) -> str:
-    name = PurePosixPath(path.partition("?")[0].lower() if "://" in path else path.lower())
-    return name.with_suffix("").suffix if name.suffix in COMPRESSIONS else name.suffix
+def _warn_of_left(holder: str, left: Sequence[str], reason: str) -> None:
+    if left:
+        more = f" and {len(left) - MOST_NAMED:,} more" if len(left) > MOST_NAMED else ""
+        warnings.warn(
+            f"{holder}: left out {', '.join(left[:MOST_NAMED])}{more}, since {reason}. "
+            "Name the files that you mean, or give a glob.",
+            stacklevel=2,
+        )
