@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, spans
+from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
+from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
@@ -18,7 +19,7 @@ from bigkrr.estimators.loading import load
 from bigkrr.jobs.context import open_context
 from bigkrr.jobs.inputs import Inputs
 from bigkrr.jobs.options import Settings
-from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.storage.folder import Location
 
 
@@ -46,10 +47,11 @@ class AppliedModel:
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
         self._evaluate = model.predict_encoded
         self.is_vector = not shape or self.target.labels is not None
-        if isinstance(self._encoding, TableEncoding):
-            self._names = [column.name for column in self._encoding.columns]
-        else:
-            self._names = list(getattr(model, "feature_names_in_", ()))
+        self._names = list(
+            self._encoding.names if self._encoding else getattr(model, "feature_names_in_", ())
+        )
+        unknown = np.full(model.n_features_in_, np.nan)
+        self.watch = Watch(self._encoding.expected if self._encoding else Expected(None, unknown, unknown))
 
     def add_columns(self, extra: str) -> None:
         """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
@@ -75,7 +77,10 @@ class AppliedModel:
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """`others` are columns that are wanted beside the features."""
-        source = self.inputs.open(data, [*self._names, *others])
+        of_model: dict[str, Any] = {}
+        if isinstance(self._encoding, TableEncoding):
+            of_model = {"at_fit": self._encoding.reading, "offered": self._encoding.offered}
+        source = self.inputs.open(data, [*self._names, *others], features=self._names, **of_model)
         if isinstance(source, ArraySource) and not source.names and isinstance(self._encoding, TableEncoding):
             return self._encoding.as_table(source.get("X"))
         return source
@@ -94,39 +99,40 @@ class AppliedModel:
         for predicted, batch in blocks:
             self.n_rows += len(predicted)
             yield predicted, batch
-        if not self.n_rows:
-            raise InputError(f"{source.name} is empty: it has no rows.")
+        self.watch.warn()
 
     def _of_rows(self, X: Rows) -> Iterator[Matrix]:
         require_width(X, self._model.n_features_in_)
-        X = self._encoding.scaled(X) if self._encoding else X
         for span in spans(
             len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
         ):
-            yield self._evaluate(X.read(span))
+            yield self._evaluate(self._scaled(X.read(span)))
             self.inputs.progress.report("predicting", span.stop / len(X))
 
     def _of_table(self, table: Table, others: Sequence[str]) -> Iterator[tuple[Matrix, Batch]]:
         encoding = self._encoding
         if not isinstance(encoding, TableEncoding):
             encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
-        reader = ValueReader(encoding, table)
+        reader = ValueReader(encoding, table, self.watch if encoding is self._encoding else None)
         with closing(table.batches(list(dict.fromkeys([*reader.names, *others])))) as batches:
             for batch in batches:
                 values = reader.read(batch)
                 blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
-                if isinstance(self._encoding, ArrayEncoding):
-                    blocks = (self._encoding.apply(block) for block in blocks)
-                yield np.concatenate(list(map(self._evaluate, blocks))), batch
+                yield np.concatenate([self._evaluate(self._scaled(block)) for block in blocks]), batch
                 self.inputs.progress.report("predicting", batch.fraction)
-        reader.watch.warn()
+
+    def _scaled(self, block: Block) -> Block:
+        if not isinstance(self._encoding, ArrayEncoding):
+            return block
+        self.watch.add(block)
+        return self._encoding.scaled(MemoryRows(block)).read()
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
-        for names in (table.columns.names, [name for name in table.columns.names if name not in others]):
+        for names in (table.data_names, [name for name in table.data_names if name not in others]):
             if len(names) == self._model.n_features_in_:
                 return names
         raise InputError(
-            f"{table.name} has {len(table.columns.names)} columns, but the model was fitted on an array, "
+            f"{table.name} has {len(table.data_names)} columns, but the model was fitted on an array, "
             f"and takes {self._model.n_features_in_} in the same order."
         )
 

@@ -13,7 +13,7 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
 from bigkrr.data.tables.cells import ColumnReader, as_text
 from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.table import Table
+from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.jobs.applied_model import AppliedModel, open_model
 from bigkrr.jobs.inputs import locations_of
@@ -24,9 +24,14 @@ from bigkrr.storage.folder import Folder, Location
 
 
 def predict_to_file(
-    model: Location, data: Any, keep: Sequence[str], settings: Settings, extra: str | None = None
-) -> int:
-    """Write one prediction for each row to the settings' `out`, and return how many.
+    model: Location,
+    data: Any,
+    keep: Sequence[str],
+    settings: Settings,
+    extra: str | None = None,
+    keep_types: bool = False,
+) -> dict[str, Any]:
+    """Write one prediction for each row to the settings' `out`, and return the counts of rows and odd cells.
 
     `extra` adds columns: "std", "scaled_std" or "proba".
     """
@@ -46,9 +51,11 @@ def predict_to_file(
         if keep and not isinstance(source, Table):
             raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
         kept = source.columns.find_all(keep) if isinstance(source, Table) else []
-        with closing(_prediction_tables(applied, source, kept)) as tables:
+        stored = source.types if isinstance(source, Table) and keep_types else {}
+        types = {name: _kept_type(stored.get(name), suffix_of(out)) for name in kept}
+        with closing(_prediction_tables(applied, source, types)) as tables:
             write_predictions(tables, out, applied.is_vector, applied.inputs.budget)
-        return applied.n_rows
+        return {"n_samples": applied.n_rows, **applied.watch.counts()}
 
 
 def score_model(model: Location, data: Any, settings: Settings, plot: str | None = None) -> Scores:
@@ -70,21 +77,51 @@ def score_model(model: Location, data: Any, settings: Settings, plot: str | None
             raise InputError(f"{source.name}: no row has a value for the target.")
         if comparison and plot:
             comparison.plot(plot)
-        return {**scorer.scores(), "n_without_target": applied.n_rows - scorer.n_samples}
+        return {
+            **scorer.scores(),
+            "n_without_target": applied.n_rows - scorer.n_samples,
+            **applied.watch.counts(),
+        }
 
 
 def _prediction_tables(
-    applied: AppliedModel, source: Table | ArraySource, kept: list[str]
+    applied: AppliedModel, source: Table | ArraySource, kept: dict[str, pa.DataType]
 ) -> Generator[pa.Table, None, None]:
     names = [f"{name}_pred" for name in applied.target.names] + applied.extra_names
     n_targets = len(applied.target.names)
     if doubled := set(names) & set(kept):
         raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
-    for predicted, batch in applied.predict(source, kept):
-        copies = [as_text(batch.cells[name]) for name in kept] if batch else []
-        values = predicted.reshape(len(predicted), -1).T
+
+    def table_of(copies: list[pa.Array], values: Matrix) -> pa.Table:
         columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
-        yield pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
+        return pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
+
+    for predicted, batch in applied.predict(source, list(kept)):
+        copies = [_copied(batch, name, dtype) for name, dtype in kept.items()] if batch else []
+        yield table_of(copies, predicted.reshape(len(predicted), -1).T)
+    if not applied.n_rows:
+        yield table_of([pa.nulls(0, dtype) for dtype in kept.values()], np.empty((len(names), 0)))
+
+
+def _kept_type(stored: pa.DataType | None, suffix: str) -> pa.DataType:
+    """Text files hold numbers as they are, and all else as text."""
+    if stored is None or pa.types.is_null(stored):
+        return pa.string()
+    is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_decimal(stored)
+    return stored if is_number or suffix == ".parquet" else pa.string()
+
+
+def _copied(batch: Batch, name: str, dtype: pa.DataType) -> pa.Array:
+    cells = batch.cells[name]
+    try:
+        if pa.types.is_dictionary(dtype):
+            cells = cells.cast(dtype.value_type).dictionary_encode()
+        return as_text(cells) if pa.types.is_string(dtype) else cells.cast(dtype)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(
+            f'{batch.place(0)}: column "{name}" cannot keep its first type, {dtype}: {error}\n'
+            "Leave out --keep-types to copy it as text."
+        ) from None
 
 
 def _pairs_in_table(applied: AppliedModel, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:

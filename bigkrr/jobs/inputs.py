@@ -23,7 +23,7 @@ from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
-from bigkrr.data.tables.records import is_frame
+from bigkrr.data.tables.records import has_names, is_dask_frame, is_frame
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
@@ -53,11 +53,15 @@ class Inputs:
     def budget(self) -> Budget:
         return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
 
-    def open(self, data: Any, wanted: Collection[str] = (), name: str = "X") -> Table | ArraySource:
-        """`wanted` are names that a text file's header is expected to hold."""
-        options = ReadOptions(**{option: self.settings[option] for option in in_groups("reading")})
+    def open(
+        self, data: Any, wanted: Collection[str] = (), name: str = "X", **of_model: Any
+    ) -> Table | ArraySource:
+        """`wanted` are names that a header is expected to hold. `of_model` are further `ReadOptions`."""
+        options = ReadOptions(
+            **{option: self.settings[option] for option in in_groups("reading")}, **of_model
+        )
         if is_frame(data):
-            return FrameTable(data, options, self.client)
+            return FrameTable(data, wanted, options, self.client, self.budget)
         if (locations := locations_of(data)) is None:
             return ArraySource(name, {None: partial(self._rows, data, name)})
         files = find_files(locations, self.settings["storage_options"])
@@ -91,7 +95,9 @@ class Inputs:
             )
         scale = settings["standardize"] and not is_precomputed
         # The chi-squared kernels are defined for non-negative values only.
-        scaling = Scaling(scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale)
+        scaling = Scaling(
+            scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale, not is_precomputed
+        )
         weight, groups = settings["weight"], settings["groups"]
         sampling = Sampling(
             settings["holdout"],
@@ -109,9 +115,14 @@ class Inputs:
         source = self.open(data, roles.named)
         if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
             source = ArrayTable(source.get("X"))
+        names: tuple[str, ...] = ()
+        # With y beside it, a frame is a matrix that names its columns. Dask's rows might not line up with y.
+        if isinstance(source, FrameTable) and settings["y"] is not None and not is_dask_frame(data):
+            names = tuple(source.data_names) if has_names(data) else ()
+            source = ArraySource(source.name, {None: partial(self._numbers_of, source, is_matrix=True)})
         if isinstance(source, ArraySource):
             examples = self._examples(source, needs_target)
-            return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress)
+            return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress, names)
         if settings["y"] is not None or (weight is not None and roles.weight is None):
             raise InputError(
                 f"{source.name} is a table, so its targets and weights must be columns of it, "
@@ -156,13 +167,13 @@ class Inputs:
     def _rows(self, data: Any, name: str) -> Rows:
         return as_rows(stage_sources({name: data}, self.budget, self.client, self.progress)[name], name)
 
-    def _numbers_of(self, table: Table) -> Rows:
-        if len(table.columns.names) > 1:
-            names = ", ".join(table.columns.names)
+    def _numbers_of(self, table: Table, is_matrix: bool = False) -> Rows:
+        if len(table.data_names) > 1 and not is_matrix:
+            names = ", ".join(table.data_names)
             warnings.warn(f"Every column of {table.name} is taken as a target: {names}.", stacklevel=2)
-        reader = ValueReader(TableEncoding.plain(table.columns.names, Target(())), table)
+        reader = ValueReader(TableEncoding.plain(table.data_names, Target(())), table)
         stage = Stage(self.budget, table.name)
         for order, batch in enumerate(table.batches(reader.names)):
             values = reader.read(batch)
-            stage.put(order, values[:, 0] if values.shape[1] == 1 else values)
+            stage.put(order, values[:, 0] if values.shape[1] == 1 and not is_matrix else values)
         return stage.finish()

@@ -50,6 +50,7 @@ def test_an_unseen_level_is_zeros_and_an_empty_one_the_training_mean(encoding):
     assert_allclose(X[:, 2:5], [[0, 0, 0], sales_features(SALES)[:, 2:5].mean(axis=0), [0, 1, 0]])
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
 def test_the_spelling_at_fit_settles_an_ambiguous_row_at_predict(tmp_path):
     encoding = restored(
         learn(

@@ -9,7 +9,7 @@ from bigkrr.data.encoding.watch import Watch
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.table import Batch, Table
+from bigkrr.data.tables.table import Batch, ReadOptions, Table
 from bigkrr.rows.sources import Rows
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class ValueReader:
 
 def read_features(encoding: "TableEncoding", Z: Any, watch: Watch) -> Matrix:
     """Of a frame, or of `Rows`."""
-    table = encoding.as_table(Z) if isinstance(Z, Rows) else FrameTable(Z)
+    options = ReadOptions(at_fit=encoding.reading)
+    table = encoding.as_table(Z) if isinstance(Z, Rows) else FrameTable(Z, encoding.names, options)
     reader = ValueReader(encoding, table, watch)
     blocks = [encoding.features(reader.read(batch)) for batch in table.batches(reader.names)]
     return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, encoding.n_features)), *blocks])

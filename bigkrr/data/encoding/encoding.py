@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.watch import Expected
 from bigkrr.data.tables.spelling import Spelling
 
 
@@ -42,6 +43,11 @@ class Encoding(ABC):
 
     target: Target
     notes: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def expected(self) -> Expected:
+        """What the training rows lead one to expect of new ones."""
 
     @abstractmethod
     def apply(self, Z: Any) -> Any:

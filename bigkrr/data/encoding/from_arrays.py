@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.arrays import Vector
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import ArrayEncoding
 from bigkrr.data.encoding.moments import Moments
@@ -22,9 +22,15 @@ from bigkrr.runtime.budget import Budget
 
 
 def learn_arrays(
-    given: Examples, labels: bool, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
+    given: Examples,
+    labels: bool,
+    scaling: Scaling,
+    sampling: Sampling,
+    budget: Budget,
+    progress: Progress,
+    columns: tuple[str, ...] = (),
 ) -> TrainingSet:
-    """Standardise X lazily. With `labels`, the distinct values of y are classes."""
+    """Standardise X lazily. With `labels`, the distinct values of y are classes. `columns` name those of X."""
     _require_aligned(given)
     levels = Levels(limit=MAX_NAMED_LEVELS)
     train, test = replace(given, y=_coded(given.y, levels, budget)) if labels else given, None
@@ -33,7 +39,7 @@ def learn_arrays(
     names = None
     if labels:
         train, test, names = order_labels(train, test, levels.spellings, budget)
-    offset, scale = _offset_and_scale(train.X, scaling, progress)
+    offset, scale, ranges = _measure(train.X, scaling, progress)
     treatment = (
         "as they are" if scale is None else "scaled, not centred" if offset is None else "standardised"
     )
@@ -41,7 +47,8 @@ def learn_arrays(
         describe_rows(len(given.X), train, test, sampling),
         f"Features: {train.X.shape[1]:,}, {treatment}.",
     )
-    encoding = ArrayEncoding(train.X.shape[1], offset, scale, Target.unnamed(train.y.shape[1], names), notes)
+    target = Target.unnamed(train.y.shape[1], names)
+    encoding = ArrayEncoding(train.X.shape[1], offset, scale, target, notes, ranges, columns)
 
     def encoded(examples: Examples) -> Examples:
         return replace(examples, X=encoding.scaled(examples.X))
@@ -83,12 +90,19 @@ def _reporting(examples: Examples, progress: Progress) -> Iterator[Part]:
         yield part
 
 
-def _offset_and_scale(X: Rows, scaling: Scaling, progress: Progress) -> tuple[Vector | None, Vector | None]:
-    if not scaling.scale:
-        return None, None
-    moments = Moments(X.shape[1])
+def _measure(
+    X: Rows, scaling: Scaling, progress: Progress
+) -> tuple[Vector | None, Vector | None, Matrix | None]:
+    """Each column's offset, scale and range."""
+    if not scaling.measure:
+        return None, None, None
+    moments = Moments(X.shape[1], X.dtype == np.float32)
     for span in X.spans():
         moments.add(X.read(span))
         progress.report("measuring columns", span.stop / len(X))
+    # A column of a sparse matrix may have too few values to show its range, so all share one.
+    ranges = np.array([[moments.ranges.min(), moments.ranges.max()]]) if X.is_sparse else moments.ranges
+    if not scaling.scale:
+        return None, None, ranges
     offset, scale = scaling.of(moments)
-    return offset if scaling.centre and not X.is_sparse else None, scale
+    return offset if scaling.centre and not X.is_sparse else None, scale, ranges

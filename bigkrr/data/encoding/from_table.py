@@ -16,7 +16,7 @@ from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import EMPTY, Roles, Scan
 from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels, order_levels
 from bigkrr.data.tables.cells import ColumnReader, quoted
-from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS
+from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS, MAX_NAMED_LEVELS
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
@@ -43,8 +43,10 @@ def learn_table(
     columns: dict[int, Column] = {}
     recodes: dict[int, Vector] = {}
     left_out: dict[str, list[str]] = defaultdict(list)
-    for index, (reader, deviation) in enumerate(zip(readers, moments.deviation, strict=True)):
-        if reason := _reason_to_leave_out(reader, moments.count[index], deviation):
+    if scan.row_names:
+        left_out["row names (--features keeps them)"] = scan.row_names
+    for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
+        if reason := _reason_to_leave_out(reader, moments.count[index], is_constant):
             left_out[reason].append(reader.name)
         elif reader.kind == "text":
             levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])
@@ -70,7 +72,15 @@ def learn_table(
     )
     _warn(scan, [readers[index] for index in columns])
     target = Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
-    encoding = TableEncoding(tuple(columns.values()), target, tuple(r.name for r in readers), notes)
+    encoding = TableEncoding(
+        tuple(columns.values()),
+        target,
+        tuple(r.name for r in readers),
+        notes,
+        tuple((low, high) for low, high in moments.ranges[list(columns)].tolist()),
+        tuple((1 - moments.count[list(columns)] / len(train.X)).tolist()),
+        table.reading,
+    )
     if encoding.n_features > MAX_COLUMNS:
         raise InputError(
             f"{table.name} has {encoding.n_features:,} features after one-hot encoding, and the limit is "
@@ -121,7 +131,7 @@ def _measure(
     staged: Rows, readers: list[ColumnReader], progress: Progress
 ) -> tuple[Moments, dict[int, Vector]]:
     """Each column's moments, and for text the number of rows at each level."""
-    moments = Moments(len(readers))
+    moments = Moments(len(readers), np.array([reader.is_single for reader in readers]))
     counts = {i: np.zeros(len(r.levels.spellings)) for i, r in enumerate(readers) if r.kind == "text"}
     for span in staged.spans():
         values = _read_values(staged, span)
@@ -133,14 +143,16 @@ def _measure(
     return moments, counts
 
 
-def _reason_to_leave_out(reader: ColumnReader, n_values: float, deviation: float) -> str | None:
+def _reason_to_leave_out(reader: ColumnReader, n_values: float, is_constant: bool) -> str | None:
     if reader.kind == "nested":
         return "neither numbers, dates nor text"
+    if reader.levels.is_full:
+        return f"text with more than {MAX_NAMED_LEVELS:,} levels"
     if reader.levels.overflowed:
         return f"text with more than {MAX_LEVELS} levels (--categorical keeps it)"
     if not n_values:
         return "empty"
-    return None if deviation else "constant"
+    return "constant" if is_constant else None
 
 
 def _describe_columns(columns: list[Column], scaling: Scaling) -> Iterator[str]:
@@ -173,7 +185,13 @@ def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator
 
 
 def _warn(scan: Scan, used: list[ColumnReader]) -> None:
-    for name in scan.likely_ids():
+    for name in (reader.name for reader in used if reader.name in scan.doubtful_row_names):
+        warnings.warn(
+            f'The column "{name}" has no name in the header, and may be an index, which can leak the target. '
+            f"If it is one, leave it out with --drop {shlex.quote(name)}.",
+            stacklevel=2,
+        )
+    for name in (name for name in scan.likely_ids() if name not in scan.doubtful_row_names):
         warnings.warn(
             f'Column "{name}" holds unique rising integers and looks like an ID, which can leak the target. '
             f"If it is one, leave it out with --drop {shlex.quote(name)}.",

@@ -1,35 +1,62 @@
 """Column means and spreads of a matrix that is seen a block at a time."""
 
 import numpy as np
-from scipy import sparse
 
-from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_dots, ratio
+from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_dots, is_sparse, ratio
+
+# Spreads, relative to the mean, that arithmetic leaves in a constant.
+DOUBLE_ROUNDING = 32 * EPSILON
+SINGLE_ROUNDING = 2 * float(np.finfo(np.float32).eps)
+RANGE_IN_DEVIATIONS = 16  # A rare value that lies further out is no rounding.
+LARGEST_WIDENED = 1e4  # Larger numbers may be exact in float32 by design, as 1e6 + 0.25 is.
 
 
 class Moments:
     """Merges blocks by the formula of Chan, Golub and LeVeque (1979). NaN cells are left out."""
 
-    def __init__(self, n_columns: int) -> None:
+    def __init__(self, n_columns: int, is_single: Vector | bool = False) -> None:
+        """`is_single` tells which columns were stored as float32."""
         self.count = np.zeros(n_columns)
         self.squares = np.zeros(n_columns)  # Of the deviations from the mean.
         self.mean = np.zeros(n_columns)
+        self.ranges = np.full((n_columns, 2), np.nan)
+        self._is_single = is_single
 
     @property
     def deviation(self) -> Vector:
         """The standard deviation: zero for a constant column, and infinite or NaN if it overflows."""
         deviation = np.sqrt(ratio(self.squares, self.count))
-        return np.where(deviation <= EPSILON * np.abs(self.mean) / 4, 0.0, deviation)
+        return np.where(self.is_constant, 0.0, deviation)
+
+    @property
+    def is_constant(self) -> Vector:
+        """Whether a column's values differ by rounding at most, as 0.3 and 0.1 + 0.2 do."""
+        ends, size = self.ranges, np.abs(self.mean)
+        with np.errstate(over="ignore", invalid="ignore"):
+            is_widened = (ends.astype(np.float32) == ends).all(axis=1) & (size < LARGEST_WIDENED)
+            width = ends[:, 1] - ends[:, 0]
+        is_exact = (ends == np.floor(ends)).all(axis=1) & (size <= np.where(self._is_single, 2**24, 2**53))
+        rounding = size * np.where(is_widened | self._is_single, SINGLE_ROUNDING, DOUBLE_ROUNDING) * ~is_exact
+        deviation = np.sqrt(ratio(self.squares, self.count))
+        return ~(width > 0) | ((deviation <= rounding) & (width <= RANGE_IN_DEVIATIONS * rounding))
 
     def add(self, block: Block) -> None:
         if not block.shape[0]:
             return
         with np.errstate(over="ignore", invalid="ignore"):
-            count, mean, squares = _of_sparse(block) if sparse.issparse(block) else _of_dense(block)
+            count, mean, squares = _of_sparse(block) if is_sparse(block) else _of_dense(block)
             share = ratio(count, self.count + count)
             step = mean - self.mean
             self.squares += squares + step * (step * self.count * share)
             self.mean += step * share
             self.count += count
+        for end, extreme in zip(self.ranges.T, (np.fmin, np.fmax), strict=True):
+            if is_sparse(block):
+                extreme.at(end, block.indices, block.data.astype(np.float64))
+                has_zeros = np.bincount(block.indices, minlength=len(end)) < block.shape[0]
+                extreme(end, 0, out=end, where=has_zeros)
+            else:
+                extreme(end, extreme.reduce(block, axis=0), out=end)
 
 
 def _of_dense(block: Matrix) -> tuple[Vector, Vector, Vector]:

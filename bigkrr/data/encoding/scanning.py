@@ -61,6 +61,11 @@ class Scan:
             )
         excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights, *groups}
         names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
+        named = {*chosen, *categorical}
+        unnamed = [name for name in columns.unnamed if name in names and name not in named]
+        self.row_names = unnamed if 0 < len(unnamed) < len(names) and table.row_names else []
+        self.doubtful_row_names = [] if self.row_names else unnamed
+        names = [name for name in names if name not in self.row_names]
         if not names:
             raise InputError(f"{table.name} has no column left to be a feature.")
         self.features = [

@@ -27,17 +27,22 @@ class TrainingSet:
 class Scaling:
     centre: bool = True
     scale: bool = True
+    measure: bool = True  # The columns of a precomputed kernel are no features, and have no ranges to keep.
 
     def of(self, moments: Moments, names: Sequence[str] | None = None) -> tuple[Vector, Vector]:
         """Each column's offset and scale."""
         deviation = moments.deviation
-        if not (is_finite := np.isfinite(deviation)).all():
-            column = int(is_finite.argmin())
-            name = f'"{names[column]}"' if names else column
-            raise InputError(f"Column {name} holds numbers too large to square in float64. Rescale it.")
+        is_too_small = (deviation == 0) & ~moments.is_constant & self.scale
+        for size, is_refused in (("large", ~np.isfinite(deviation)), ("small", is_too_small)):
+            if is_refused.any():
+                column = int(is_refused.argmax())
+                name = f'"{names[column]}"' if names else column
+                raise InputError(f"Column {name} holds numbers too {size} to square in float64. Rescale it.")
+        # The rounding in a large constant must stay small too.
+        of_constant = np.where(np.ptp(moments.ranges, axis=1) > 0, np.maximum(np.abs(moments.mean), 1), 1)
         return (
             moments.mean if self.centre else np.zeros_like(deviation),
-            np.where(deviation > 0, deviation, 1.0) if self.scale else np.ones_like(deviation),
+            np.where(deviation > 0, deviation, of_constant) if self.scale else np.ones_like(deviation),
         )
 
 

@@ -1,5 +1,6 @@
 """Counts what is amiss in new rows, a block at a time, and warns once of each column that looks broken."""
 
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -41,7 +42,7 @@ class Expected:
             if self.ranges is None:
                 near = far = mean + sides * FAR_DEVIATIONS * deviation
             else:
-                width = np.fmax(self.ranges[1] - self.ranges[0], deviation)  # A constant is scaled by 1.
+                width = np.fmax(self.ranges[1] - self.ranges[0], deviation)  # A constant has a scale too.
                 width[width == 0] = 1
                 near, far = (self.ranges + sides * widths * width for widths in (NEAR_WIDTHS, FAR_WIDTHS))
         # Pairs of lower and upper bounds. The code of a level that was not seen is below 0.
@@ -91,16 +92,17 @@ class Watch:
     def warn(self, said: Said | None = None) -> None:
         if not self.is_unusual:
             return
-        faults = list(self._faults())
-        for index, fault, words in faults[:MOST_WARNINGS]:
-            if said is not None:
-                if (index, fault) in said:
-                    continue
-                said.add((index, fault))
-            warnings.warn(f'Column "{self._expected.name(index)}" {words}', stacklevel=3)
+        faults, where, warn = list(self._faults()), "", warnings.warn
+        if said is not None:
+            faults = [fault for fault in faults if fault[:2] not in said]
+            said.update(fault[:2] for fault in faults)
+            # On a worker, only Dask's own function reaches the user.
+            where, warn = " The count is of one block.", getattr(sys.modules.get("distributed"), "warn", warn)
+        for index, _, words in faults[:MOST_WARNINGS]:
+            warn(f'Column "{self._expected.name(index)}" {words}{where}', stacklevel=3)
         if more := dict.fromkeys(self._expected.name(index) for index, *_ in faults[MOST_WARNINGS:]):
             names = ", ".join(list(more)[:MOST_WARNINGS]) + ", …" * (len(more) > MOST_WARNINGS)
-            warnings.warn(f"{len(more):,} more column(s) look broken: {names}", stacklevel=3)
+            warn(f"{len(more):,} more column(s) look broken: {names}", stacklevel=3)
 
     def _add_sparse(self, values: Block) -> None:
         low, high = (bound[values.indices] for bound in self._expected.near)

@@ -44,6 +44,8 @@ class ColumnReader:
         self._table, self._may_drop = table, may_drop
         self._learned = learned or Spelling()
         self.spelling = Spelling(table.options.decimal, self._learned.unit, table.options.date_order)
+        self._thousands = table.options.thousands or table.options.at_fit.get("thousands")
+        self.is_single = False  # Whether any cells came as float32.
         self._is_tidy = True
         self._is_guessed = kind is None
         self._excess_of_numbers = 0.0
@@ -95,9 +97,19 @@ class ColumnReader:
             advice = "Correct the cell."
             if self._may_drop:
                 advice = f"Correct the cell, or leave the column out with --drop {shlex.quote(self.name)}."
-                if self.kind == "date" or self.spelling.unit:
+                if (self.kind == "date" or self.spelling.unit) and self._has_few_levels():
                     advice += f" If its values are categories, give --categorical {shlex.quote(self.name)}."
         return InputError(f'{place}: column "{self.name}" holds {quoted(cell)}{fault}.\n{advice}')
+
+    def _has_few_levels(self) -> bool:
+        """Whether --categorical would take the column."""
+        levels = Levels(limit=MAX_LEVELS)
+
+        def fills_levels(cells: pa.Array) -> bool:
+            levels.read(as_text(cells))
+            return levels.is_full
+
+        return not self._ahead(fills_levels)
 
     def _guess(self, cells: pa.Array, look_ahead: bool = True) -> Kind | None:
         """The kind of most cells, or `None` while there are none."""
@@ -113,27 +125,27 @@ class ColumnReader:
             return None
         if dates.look_like_dates(sample):
             return "date"
-        if numbers.read_plain(sample) is not None or 2 * max(numbers.count_numbers(sample).values()) > len(
-            sample
-        ):
+        if numbers.read_plain(sample) is not None or self._are_mostly_numbers(sample):
             return "number"
         as_dates = [partial(dates.read_dates, order=order) for order in dates.ORDERED_DAYS]
         if any(2 * np.isnan(read(sample)).sum() < len(sample) for read in as_dates):
             return "text" if _are_categories(cells, as_dates) else "date"
-        if (unit := numbers.common_unit(sample)) and 2 * max(
-            numbers.count_numbers(sample, unit).values()
-        ) > len(sample):
+        if (unit := numbers.common_unit(sample)) and self._are_mostly_numbers(sample, unit):
             if _are_categories(cells, [partial(numbers.read_numbers, decimal=m, unit=unit) for m in ".,"]):
                 return "text"
             self.spelling = replace(self.spelling, unit=unit)
             return "number"
         return "text"
 
+    def _are_mostly_numbers(self, text: pa.Array, unit: str | None = None) -> bool:
+        return 2 * max(numbers.count_numbers(text, unit, self._thousands).values()) > len(text)
+
     def _read_typed(self, cells: pa.Array, batch: Batch) -> Vector:
         kind = _typed_kind(cells.type)
         if kind == self.kind == "date":
             return dates.typed_seconds(cells)
         if self.kind == "number" and (kind == "number" or pa.types.is_boolean(cells.type)):
+            self.is_single |= cells.type == pa.float32()
             if cells.type not in (pa.float32(), pa.float64()):
                 cells = cells.cast(pa.float64(), safe=False)
             return cells.to_numpy(zero_copy_only=False)
@@ -154,7 +166,7 @@ class ColumnReader:
         text = numbers.present(cells)
         if unit is None and (values := numbers.read_plain(text, decimal)) is not None:
             return values
-        values = numbers.read_numbers(text, decimal, self._table.options.thousands, unit)
+        values = numbers.read_numbers(text, decimal, self._thousands, unit)
         self._require_read(text, values, batch, f' among numbers in "{unit}"' if unit else " among numbers")
         return values
 
@@ -163,9 +175,9 @@ class ColumnReader:
         if not numbers.holds(text, ",") and pc.any(pc.match_substring_regex(text, PLAIN_FRACTION)).as_py():
             return "."
         unit = self.spelling.unit
-        if proven := numbers.proven_decimal(text, unit):
+        if proven := numbers.proven_decimal(text, unit, self._thousands):
             return proven
-        as_point, as_comma = (numbers.read_numbers(text, mark, unit=unit) for mark in ".,")
+        as_point, as_comma = (numbers.read_numbers(text, mark, self._thousands, unit) for mark in ".,")
         if not (differs := np.abs(as_point - as_comma) > 0).any():
             return None
         if proven := batch.decimal or self._learned.decimal:

@@ -16,6 +16,12 @@ PARTS = (
     r"(?:(?:^|[T ,]+)(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?) ?"
     r"(?:Z|UTC|GMT)?(?P<zone>[+-]\d\d(?::?\d\d)?)?)?$"
 )
+# After a day: 18.00.00, 18.00 and 18h00; and the comma in 18:00:00,250.
+OTHER_TIMES = (
+    (r"(\d\d[T ,]+\d\d?)\.(\d\d)\.(\d\d)(\D|$)", r"\1:\2:\3\4"),
+    (r"(\d\d[T ,]+\d\d?)[.h](\d\d)([^\d.]|$)", r"\1:\2\3"),
+    (r"( \d\d?:\d\d:\d\d|T\d\d:\d\d:\d\d),(\d)", r"\1.\2"),
+)
 DATED = re.compile(
     r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
     r"|((19|20)\d\d[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)($|[ T])"
@@ -56,7 +62,10 @@ def read_iso(text: pa.Array) -> Vector | None:
 
 def read_dates(text: pa.Array, order: str) -> Vector:
     """The values of trimmed cells, with NaN for each that is null or not a date in this order."""
-    parts = pc.extract_regex(pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]+", " "), PARTS)
+    text = pc.replace_substring_regex(text, r"[\s\x{a0}\x{202f}]+", " ")
+    for other, usual in OTHER_TIMES:
+        text = pc.replace_substring_regex(text, other, usual)
+    parts = pc.extract_regex(text, PARTS)
     day, time, zone = (pc.struct_field(parts, name) for name in ("day", "time", "zone"))
     day = pc.replace_substring_regex(day, r"^(\d{4})[-/](\d\d)$", r"\1-\2-01")
     day = pc.replace_substring_regex(day, r"^(\d\d?)[-/](\d\d?)[-/](\d+)$|^(\d+) \d+ \d+$", r"\1 \2 \3\4")

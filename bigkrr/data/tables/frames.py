@@ -1,20 +1,25 @@
 """Tables that are already in this process or on a cluster: pandas, Arrow and Dask frames, and arrays."""
 
-from collections.abc import Generator, Iterator, Sequence
+import pickle
+from collections.abc import Collection, Generator, Iterator, Sequence
 from datetime import date
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from bigkrr.arrays import is_sparse, spans
-from bigkrr.data.tables.records import as_columns, is_dask_frame, is_records
+from bigkrr.data.tables.header import name_key
+from bigkrr.data.tables.records import HOLDER, as_columns, is_dask_frame, is_records
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Folder
+
+if TYPE_CHECKING:
+    from bigkrr.runtime.budget import Budget
 
 BATCH_CELLS = 1_500_000
 MOST_BATCH_ROWS = 131_072
@@ -30,14 +35,21 @@ def row_place(name: str, start: int, row: int) -> str:
 
 
 class FrameTable(Table):
-    """Anything that `is_frame`, without its index."""
+    """Anything that `is_frame`. pandas' index is no column, unless it is `wanted` by its name."""
 
-    def __init__(self, frame: Any, options: ReadOptions | None = None, client: Any = None) -> None:
-        frame = _as_frame(frame)
+    def __init__(
+        self,
+        frame: Any,
+        wanted: Collection[str] = (),
+        options: ReadOptions | None = None,
+        client: Any = None,
+        budget: "Budget | None" = None,
+    ) -> None:
+        frame = _with_wanted_index(_as_frame(frame), wanted)
         self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
-        super().__init__("the frame", frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
+        super().__init__(HOLDER, frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
         self.options = options or ReadOptions()
-        self._frame, self._client = frame, client
+        self._frame, self._client, self._budget = frame, client, budget
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
@@ -77,8 +89,15 @@ class FrameTable(Table):
         from bigkrr.runtime.scratch import Scratch
 
         scratch = Scratch()
+
+        def spill(part: Any, number: int) -> None:
+            content = pickle.dumps(part, pickle.HIGHEST_PROTOCOL)
+            if self._budget is not None:
+                self._budget.claim_disk(len(content), "The Dask frame")
+            (scratch.path / str(number)).write_bytes(content)
+
         parts = enumerate(self._frame.to_delayed())
-        writes = [dask.delayed(pd.to_pickle)(part, str(scratch.path / str(number))) for number, part in parts]
+        writes = [dask.delayed(spill, pure=False)(part, number) for number, part in parts]
         with Folder(scratch.path).explaining("write"):
             dask.compute(*writes, scheduler="threads")
         return scratch
@@ -109,6 +128,24 @@ def _as_frame(data: Any) -> Any:
         return pd.DataFrame(as_columns(data)) if is_records(data) else pa.table(data)
     except (ValueError, TypeError) as error:
         raise InputError(f"The {type(data).__name__} cannot be read as a table: {error}") from None
+
+
+def _with_wanted_index(frame: Any, wanted: Collection[str]) -> Any:
+    keys = {name_key(part) for name in wanted for part in (name, *name.split(","))}
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        index = (frame.schema.pandas_metadata or {}).get("index_columns", ())
+        names = enumerate(frame.schema.names)
+        return frame.select([i for i, name in names if name not in index or name_key(name) in keys])
+    index = (frame._meta if is_dask_frame(frame) else frame).index.names
+    levels = [name for name in index if name is not None and name_key(str(name)) in keys]
+    held = {name_key(str(name)) for name in frame.columns} if levels else ()
+    if not (levels := [name for name in levels if name_key(str(name)) not in held]):
+        return frame
+    return (
+        frame.map_partitions(pd.DataFrame.reset_index, levels)
+        if is_dask_frame(frame)
+        else frame.reset_index(levels)
+    )
 
 
 def _cells(series: pd.Series) -> Any:

@@ -8,18 +8,26 @@ from collections.abc import Iterable, Sequence
 from bigkrr.data.tables.limits import MAX_COLUMNS
 from bigkrr.errors import InputError, suggest
 
+UNNAMED = re.compile(
+    r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+"
+)  # The last two, after pandas or readr have read a file.
+
 
 class Columns:
     """A header, in which a name is found whatever its letter case and spacing."""
 
-    def __init__(self, names: Sequence[str], holder: str) -> None:
+    def __init__(self, names: Sequence[str], holder: str, is_text: bool = False) -> None:
         if len(names) > MAX_COLUMNS:
             raise InputError(
                 f"{holder} has {len(names):,} columns, and a table may have {MAX_COLUMNS:,}. "
                 "Save data as wide as this as .npy or zarr."
             )
         self.names = [name.strip() or f"column{index}" for index, name in enumerate(names)]
-        self.holder = holder
+        self.holder, self._is_text = holder, is_text
+        n_unnamed = next(
+            (index for index, name in enumerate(names) if not UNNAMED.fullmatch(name.strip())), 0
+        )
+        self.unnamed = self.names[:n_unnamed]  # The first columns, if they have no name and later ones do.
         self.positions = {name: index for index, name in enumerate(self.names)}
         self._counts = Counter(self.names)
         self._alike: dict[str, list[str]] = defaultdict(list)
@@ -51,10 +59,12 @@ class Columns:
         return self._alike.get(key) or self._alike.get(re.sub(r"^column(?=\d+$)", "", key), [])
 
     def _advice(self, wanted: str) -> str:
+        if not self._is_text:
+            return suggest(wanted, self.names)
         if self.names and all(name == f"column{index}" for index, name in enumerate(self.names)):
             return (
                 f"No header was found, so its columns are column0 to {self.names[-1]}. "
-                "If it has one, give --skip-rows or --delimiter."
+                "If it has one, give --skip-rows or --delimiter, and no --no-header."
             )
         advice = suggest(wanted, self.names)
         if len(self.names) == 1:
@@ -63,5 +73,5 @@ class Columns:
 
 
 def name_key(name: str) -> str:
-    """Leaves out the "# " that numpy.savetxt puts before a header."""
-    return re.sub(r"^# |[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+    """Leaves out the "#" that numpy.savetxt puts before a header."""
+    return re.sub(r"^# |^#(?=[^\W\d])|[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -19,6 +19,8 @@ from bigkrr.data.tables.table import ReadOptions
 
 DELIMITERS = "\t;|, "  # Among equals the first wins: commas and spaces also occur inside cells.
 NUMBER_LIKE = re.compile(r"[-+−($€£]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%)]?")
+COMMENT_MARKS = ("#", "%", "//")
+BY_NUMBER = re.compile(r"column\d+")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Layout:
     has_header: bool
     title_lines: int  # Above the header, or above the data if there is no header.
     first_data_line: int  # Counting from 0.
+    skips_comments: bool  # Whether a line that begins with "# " cannot be a row.
+    doubts_row_names: (
+        bool  # Whether the cell that the header lacks may come of a stray delimiter in each row.
+    )
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,21 @@ def find_layout(lines: Sequence[str], wanted: Collection[str], options: ReadOpti
 
 def squeeze(line: str) -> str:
     """A line of columns that are aligned with blanks, with one space between them."""
+    if '"' in line:
+        return re.sub(r'("[^"]*")|\s+', lambda found: found[1] or " ", line.strip()) + "\n"
     return " ".join(line.split()) + "\n"
+
+
+def is_preamble(lines: Sequence[str], below: Sequence[str], layout: Layout) -> bool:
+    """Whether `lines` neither begin nor end as the rows `below` them do."""
+    body = _records(below[layout.first_data_line :], layout.delimiter)
+    numeric = _numeric_columns([r for r in body if len(r.cells) >= len(layout.names)][:20], len(layout.names))
+
+    def is_row(record: _Record) -> bool:
+        return len(record.cells) == len(body[0].cells) and not _numbers_and_words(record, numeric)[1]
+
+    records = _records(lines, layout.delimiter)
+    return bool(body) and not any(map(is_row, records[:1] + records[-1:]))
 
 
 def _read(
@@ -61,40 +81,104 @@ def _read(
     records = _records(lines, delimiter)
     if not records:
         return None
-    width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
-    body = [record for record in records if len(record.cells) == width]
+    marked = [record for record in records if lines[record.first_line].lstrip().startswith(COMMENT_MARKS)]
+    marked_lines = {record.first_line for record in marked}
+    plain = [record for record in records if record.first_line not in marked_lines] or records
+    if records[-1] in marked and len(marked) > len(plain) and len(records[-1].cells) == len(records[0].cells):
+        plain = records  # The rows themselves begin so, as colours do.
+    width = Counter(len(record.cells) for record in reversed(plain)).most_common(1)[0][0]
+    body = [record for record in plain if len(record.cells) == width]
     numeric = _numeric_columns(body[-20:], width)
     data = [record for record in body if _is_data(record, numeric)]
-    start, named = 0, 0
+
+    def may_be_row(record: _Record) -> bool:
+        is_filled_so = record.cells[0].lower() in NO_NUMBER or 0 not in numeric
+        return len(record.cells) == width and is_filled_so and (_is_data(record, numeric) or not numeric)
+
+    comments = {record.first_line for record in marked if not may_be_row(record)}
+    records = [_unmarked(record, width) if record.first_line in comments else record for record in records]
+    is_by_number = bool(keys) and all(map(BY_NUMBER.fullmatch, keys))
+    start = next((i for i, r in enumerate(records) if r.first_line not in comments), 0)
     if options.skip_rows is None:
-        is_title = (_is_title(record, body[-1]) and not _is_gappy_row(record, data) for record in records)
+        is_title = (
+            r.first_line in comments or (_is_title(r, body[-1]) and not _is_gappy_row(r, data))
+            for r in records
+        )
         start = next((i for i, title in enumerate(is_title) if not title), 0)
-    if not options.no_header:
-        # A row below the first row of data is no header, whatever it holds.
-        end = next((i for i, r in enumerate(records) if len(r.cells) == width and _is_data(r, numeric)), None)
-        above = records[: MAX_TITLE_ROWS if end is None else end + 1]
-        naming = [(len(keys & set(map(name_key, r.cells))), r.filled, -i) for i, r in enumerate(above)]
-        if end is not None and any(score[0] and 2 * score[1] > width for score in naming[:end]):
-            del naming[end:]  # A grade "A" in the first row must not outbid a header with an unnamed column.
-        if max(naming)[0]:
-            named, _, negated = max(naming, key=lambda score: (score[0] > 0, *score[1:]))
-            start = -negated
+    named = None if options.no_header else _naming_row(records, keys, comments, width, numeric)
+    if named is not None:
+        start = named
+    elif start and not (options.no_header or is_by_number) and _is_data(records[start], numeric):
+        above = records[start - 1]  # A header, if the user has misspelled its names.
+        start -= above.first_line in comments and len(above.cells) == width and not _is_data(above, numeric)
     first = records[start]
-    if first.cells[0] == "#" and len(first.cells) == width + 1:  # As numpy.savetxt writes a header.
-        first = replace(first, cells=first.cells[1:])
+    below = [record for record in records[start + 1 :] if record.first_line not in comments]
     is_data = _is_data(first, numeric) or (_is_title(first, body[-1]) and _is_gappy_row(first, data))
-    has_header = not options.no_header and (named > 0 or not is_data or _counts_up(first))
+    has_header = not options.no_header and (named is not None or not is_data or _counts_up(first, below))
+    is_doubtful = False
+    if has_header and not is_by_number and _lacks_row_names(first, below):
+        is_counted = delimiter != "," and _are_row_numbers(below)
+        is_doubtful = not (is_counted or lines[below[0].first_line].startswith('"'))
+        first = replace(first, cells=["", *first.cells])
     layout = Layout(
         delimiter,
-        first.cells if has_header else [""] * len(first.cells),
+        first.cells if has_header else _names_by_position(len(first.cells), options.offered),
         has_header,
         first.first_line,
         first.next_line if has_header else first.first_line,
+        0 in numeric or (bool(comments - {first.first_line}) and len(comments) == len(marked)),
+        is_doubtful,
     )
-    rows = [first, *records[start + 1 :]]
-    regular = sum(_fits(record, first) for record in rows) / len(rows)
+    regular = sum(_fits(record, first) for record in [first, *below]) / (1 + len(below))
     splits = len(first.cells) > 1 and regular > 0.5
-    return (named > 0, splits, splits and delimiter != " ", regular, -start), layout
+    return (named is not None, splits, splits and delimiter != " ", regular, -start), layout
+
+
+def _names_by_position(width: int, offered: Sequence[str]) -> list[str]:
+    """None, unless a model was fitted without a header, and this file holds its features and nothing else."""
+    is_just_these = len(offered) == width and all(map(BY_NUMBER.fullmatch, offered))
+    names = sorted(offered, key=lambda name: (len(name), name))
+    return names if is_just_these and names[-1] != f"column{width - 1}" else [""] * width
+
+
+def _naming_row(
+    records: list[_Record], keys: set[str], comments: set[int], width: int, numeric: list[int]
+) -> int | None:
+    """Of the rows that hold a wanted name, the likeliest header. Among comments, that is the last."""
+
+    def rank(index: int) -> tuple[int, ...]:
+        record = records[index]
+        is_comment = record.first_line in comments
+        fits = record.filled <= width <= len(record.cells) + 1
+        return fits, not is_comment, record.filled, index if is_comment else -index
+
+    # A row below the first row of data is no header, whatever it holds.
+    is_row = (
+        len(r.cells) == width and r.first_line not in comments and _is_data(r, numeric) for r in records
+    )
+    end = next((index for index, found in enumerate(is_row) if found), None)
+    above = records[: MAX_TITLE_ROWS if end is None else end + 1]
+    naming = [index for index, record in enumerate(above) if keys & set(map(name_key, record.cells))]
+    if any(index != end and 2 * records[index].filled > width and rank(index)[0] for index in naming):
+        # A grade "A" in the first row must not outbid a header with an unnamed column.
+        naming = [index for index in naming if index != end]
+    return max(naming, key=rank, default=None)
+
+
+def _unmarked(comment: _Record, width: int) -> _Record:
+    """Without a mark that stands alone, as numpy.savetxt writes one before a header."""
+    is_marked = comment.cells[0] in COMMENT_MARKS and len(comment.cells) == width + 1
+    return replace(comment, cells=comment.cells[1:]) if is_marked else comment
+
+
+def _lacks_row_names(header: _Record, rows: list[_Record]) -> bool:
+    """Whether the header is one cell short because the rows begin with their names, as in R's write.table."""
+    whole = [row for row in rows if len(row.cells) == len(header.cells) + 1]
+    are_named = len({row.cells[0] for row in whole}) == len(whole) >= len(rows) - 1 and 2 * len(whole) > len(
+        rows
+    )
+    are_fractions = any(NUMBER_LIKE.fullmatch(row.cells[0]) and not row.cells[0].isdecimal() for row in whole)
+    return are_named and not are_fractions and any(row.cells[-1] for row in whole)
 
 
 def _records(lines: Sequence[str], delimiter: str) -> list[_Record]:
@@ -117,20 +201,29 @@ def _numeric_columns(body: list[_Record], width: int) -> list[int]:
     return [column for column in range(min(width, 200)) if is_numeric(column)]
 
 
-def _is_data(record: _Record, numeric: list[int]) -> bool:
+def _numbers_and_words(record: _Record, numeric: list[int]) -> tuple[int, int]:
     cells = [record.cells[column] for column in numeric if column < len(record.cells)]
     numbers = sum(bool(NUMBER_LIKE.fullmatch(cell)) for cell in cells)
-    words = sum(cell.lower() not in NO_NUMBER for cell in cells) - numbers
+    return numbers, sum(cell.lower() not in NO_NUMBER for cell in cells) - numbers
+
+
+def _is_data(record: _Record, numeric: list[int]) -> bool:
+    numbers, words = _numbers_and_words(record, numeric)
     return numbers > 0 and numbers >= words
 
 
 def _is_title(record: _Record, typical: _Record) -> bool:
     """A title or an export's details: a few cells, of which the first is not a number."""
+    if _heads_an_index(record) and len(record.cells) == len(typical.cells):
+        return False
     is_padded = 2 * record.filled <= typical.filled and (record.filled == 1 or not any(record.cells[2:]))
     is_short = len(record.cells) < len(typical.cells) or is_padded
     first_cell = next(filter(None, record.cells))
-    is_remark = first_cell.startswith("#") and len(record.cells) != len(typical.cells)
-    return is_remark or (is_short and record.filled <= 2 and not NUMBER_LIKE.fullmatch(first_cell))
+    return is_short and record.filled <= 2 and not NUMBER_LIKE.fullmatch(first_cell)
+
+
+def _heads_an_index(record: _Record) -> bool:
+    return not record.cells[0] and all(record.cells[1:])
 
 
 def _is_gappy_row(record: _Record, data: list[_Record]) -> bool:
@@ -144,10 +237,15 @@ def _is_gappy_row(record: _Record, data: list[_Record]) -> bool:
     )
 
 
-def _counts_up(record: _Record) -> bool:
+def _counts_up(record: _Record, below: list[_Record]) -> bool:
     """Whether this is the header 0, 1, 2, … that pandas writes above an array."""
     cells = list(filter(None, record.cells))
-    return len(cells) > 3 and cells == list(map(str, range(len(cells))))
+    has_index = _heads_an_index(record) and _are_row_numbers(below)
+    return (len(cells) > 3 or has_index) and cells == list(map(str, range(len(cells))))
+
+
+def _are_row_numbers(rows: list[_Record]) -> bool:
+    return len({row.cells[0] for row in rows if row.cells[0].isdecimal()}) == len(rows) > 1
 
 
 def _fits(record: _Record, header: _Record) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Vector
+from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.data.tables.spelling import NO_VALUE
 
 UNSEEN = -1
@@ -35,17 +36,22 @@ class Levels:
     def overflowed(self) -> bool:
         return self.limit is not None and len(self.spellings) > self.limit
 
+    @property
+    def is_full(self) -> bool:
+        """Whether not even --categorical would take so many. Up to then, levels are counted past the limit."""
+        return self.overflowed and len(self.spellings) > MAX_NAMED_LEVELS
+
     def read(self, text: Any) -> Vector:
         """Arrow cells' codes, with NaN where there is no value and `UNSEEN` for a level that is not known."""
-        if self.overflowed:
+        if self.is_full:
             return np.zeros(len(text))
         coded = text.dictionary_encode()
         lookup = np.full(len(coded.dictionary) + 1, np.nan)
         for index, cell in enumerate(coded.dictionary.to_pylist()):
             lookup[index] = self.code(cell.strip())
-            if self.overflowed:
-                return np.zeros(len(text))
-        return lookup[coded.indices.fill_null(-1).to_numpy()]
+            if self.is_full:
+                break
+        return np.zeros(len(text)) if self.overflowed else lookup[coded.indices.fill_null(-1).to_numpy()]
 
     def code(self, cell: str) -> float:
         """Of one trimmed cell."""

@@ -54,9 +54,8 @@ def read_numbers(
     text = pc.replace_substring_regex(
         text, r"^\(([\d.].*)\)$|^([\d.].*)-$", r"-\1\2"
     )  # As accountants write.
-    marks = "".join(
-        f"\\x{{{ord(mark):x}}}" for mark in ("," if decimal == "." else ".") + " '’" + (thousands or "")
-    )
+    groupers = ",. '’" + (thousands or "")
+    marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in groupers if mark != decimal)
     whole = rf"(\d+|[1-9]\d{{0,2}}([{marks}]\d{{3}})+|[1-9]\d?([{marks}]\d\d)+[{marks}]\d{{3}})"
     number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
     text = pc.if_else(pc.match_substring_regex(text, number), text, None)
@@ -65,14 +64,16 @@ def read_numbers(
     return values / 100 if unit == "%" else values
 
 
-def count_numbers(text: pa.Array, unit: str | None = None) -> dict[str, int]:
+def count_numbers(text: pa.Array, unit: str | None = None, thousands: str | None = None) -> dict[str, int]:
     """How many trimmed cells are numbers under each decimal mark."""
-    return {mark: int(np.count_nonzero(~np.isnan(read_numbers(text, mark, unit=unit)))) for mark in ".,"}
+    return {
+        mark: int(np.count_nonzero(~np.isnan(read_numbers(text, mark, thousands, unit)))) for mark in ".,"
+    }
 
 
-def proven_decimal(text: pa.Array, unit: str | None = None) -> str | None:
+def proven_decimal(text: pa.Array, unit: str | None = None, thousands: str | None = None) -> str | None:
     """The decimal mark under which more of the cells are numbers: 0,5 proves a comma, and 1,234 nothing."""
-    counts = count_numbers(text, unit)
+    counts = count_numbers(text, unit, thousands)
     return None if counts["."] == counts[","] else max(counts, key=counts.__getitem__)
 
 

@@ -2,13 +2,13 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,7 @@ from bigkrr.errors import InputError
 T = TypeVar("T")
 
 SAMPLE_CELLS = 500
+REMEMBERED_FLAGS = ("delimiter", "thousands", "skip_rows", "encoding", "no_header")
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -34,6 +35,11 @@ class ReadOptions:
     skip_rows: int | None = None
     encoding: str | None = None
     no_header: bool = False
+    at_fit: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # A model's `Table.reading`, to use where it suits.
+    features: Sequence[str] = ()  # The columns that this model needs.
+    offered: Sequence[str] = ()  # Those, and the ones that its fit left out.
 
     def __post_init__(self) -> None:
         if self.delimiter is not None:
@@ -77,11 +83,35 @@ class Table(ABC):
 
     options = ReadOptions()
     favours_point = True  # Whether 1.234 is a fraction when nothing else tells.
+    is_text = False
 
     def __init__(self, name: str, names: Sequence[str]) -> None:
         self.name = name
-        self.columns = Columns(names, name)
+        self.columns = Columns(names, name, self.is_text)
         self.notes: list[str] = []
+        self.types: dict[str, pa.DataType] = {}  # As stored, where a column has a type.
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """What a model remembers of the reading flags. The columns' spellings keep the others."""
+        flags = {name: getattr(self.options, name) for name in REMEMBERED_FLAGS}
+        return {name: value for name, value in flags.items() if value}
+
+    @property
+    def data_names(self) -> list[str]:
+        return [name for name in self.columns.names if name not in self.row_names]
+
+    @cached_property
+    def row_names(self) -> list[str]:
+        """The first columns, if they have no name and tell the first batch's rows apart, as an index does."""
+        names = [name for name in self.columns.unnamed if self.columns.names.count(name) == 1]
+        if not names:
+            return []
+        with closing(self.batches(names)) as batches:
+            if (batch := next(batches, None)) is None:
+                return names
+        rows = zip(*(map(str, cells.to_pylist()) for cells in batch.cells.values()), strict=True)
+        return names if len(set(rows)) == batch.n_rows else []
 
     @abstractmethod
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:

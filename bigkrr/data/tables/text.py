@@ -2,12 +2,13 @@
 
 import csv
 import io
+import warnings
+import zlib
 from collections.abc import Collection, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import chain
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +17,13 @@ import pyarrow.csv
 
 from bigkrr.arrays import Indices
 from bigkrr.data.files.finding import DataFile
-from bigkrr.data.tables.layout import Layout, find_layout, squeeze
-from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
-from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, as_array, read_ahead
+from bigkrr.data.tables.layout import Layout, find_layout, is_preamble
+from bigkrr.data.tables.lines import Lines
+from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, read_ahead
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.budget import Budget
 
-HEAD_LINES = 3 * MAX_TITLE_ROWS
-HEAD_CHARACTERS = 1_000_000
 # Fixed, not taken from the free memory: sums depend on the blocks in their last bits, and a fit resumes
 # only on the very same numbers.
 BLOCK_CHARACTERS = 4_000_000
@@ -36,12 +35,15 @@ COLUMN_BYTES = 18_000  # What Arrow and the readers hold for a column, however f
 class TextTable(Table):
     """One or more text files. Each has its own header, and columns are matched by name."""
 
+    is_text = True
+
     def __init__(
         self, files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
     ) -> None:
         self.options = options
         self._files, self._wanted = files, wanted
-        self._first_layout = layout = self._find_layout(files[0])
+        self._first = self._find_layout(files[0])
+        layout = self._first[1]
         super().__init__(files[0].name, layout.names)
         if (needed := COLUMN_BYTES * len(layout.names)) > (free := budget.free_memory()):
             raise BudgetError(
@@ -55,18 +57,26 @@ class TextTable(Table):
         if not layout.has_header:
             self.notes.append(f"No header: the columns are column0 to {self.columns.names[-1]}.")
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        reading = super().reading
+        if self.options.skip_rows:
+            reading["skipped"] = _checksum(self._head(self._files[0], self.options)[0])
+        return reading
+
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         return read_ahead(self._batches(names))
 
     def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         for number, file in enumerate(self._files):
-            layout = self._find_layout(file) if number else self._first_layout
-            columns = Columns(layout.names, file.name)
+            options, layout = self._find_layout(file) if number else self._first
+            columns = Columns(layout.names, file.name, is_text=True)
+            block_size = WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
             positions = {name: columns.positions[columns.find(name)] for name in names}
             size = file.size()
-            with self._open(file) as (text, stored):
-                text.skip(layout.first_data_line)
-                while block := text.read_block(layout):
+            with self._open(file, options.encoding) as (text, stored):
+                text.skip((options.skip_rows or 0) + layout.first_data_line)
+                while block := text.read_block(layout, block_size):
                     cells, lines = _without_empty_rows(*block)
                     if len(lines):
                         yield Batch(
@@ -76,9 +86,9 @@ class TextTable(Table):
                             (number + stored.tell() / size) / len(self._files),
                         )
 
-    def _find_layout(self, file: DataFile) -> Layout:
-        with self._open(file) as (text, _):
-            layout = find_layout(text.read_head(), self._wanted, self.options)
+    def _find_layout(self, file: DataFile) -> tuple[ReadOptions, Layout]:
+        options = self._with_flags_of_fit(file) if self.options.at_fit else self.options
+        layout = find_layout(self._head(file, options)[1], self._wanted, options)
         if layout is None:
             raise InputError(
                 f"{file.name} is empty, or its first row has a cell of more than "
@@ -86,16 +96,62 @@ class TextTable(Table):
                 if file.size() > csv.field_size_limit()
                 else f"{file.name} is empty: it has no rows."
             )
-        return layout
+        if layout.doubts_row_names:
+            warnings.warn(
+                f"{file.name}: the header is one cell short, so each row's first cell is taken as the row's "
+                f"name. If a cell holds the delimiter {layout.delimiter!r} instead, put it in quotes.",
+                stacklevel=2,
+            )
+        return options, layout
+
+    def _with_flags_of_fit(self, file: DataFile) -> ReadOptions:
+        """The flags given now, and those of the fit's that this file shows itself to need."""
+        given, at_fit = self.options, self.options.at_fit
+        if "encoding" in at_fit and given.encoding is None and not self._is_utf8(file):
+            given = replace(given, encoding=at_fit["encoding"])
+        delimiters = dict.fromkeys([given.delimiter or at_fit.get("delimiter"), given.delimiter])
+        plain = [replace(given, delimiter=delimiter) for delimiter in delimiters]
+        head = self._head(file, given)[1]
+        with_header = next(
+            (options for options in plain if (found := self._suited(head, options)) and found.has_header),
+            None,
+        )
+        as_at_fit = [
+            replace(options, no_header=given.no_header or "no_header" in at_fit) for options in plain
+        ]
+        if "skip_rows" in at_fit and given.skip_rows is None:
+            skipping = [replace(options, skip_rows=at_fit["skip_rows"]) for options in as_at_fit]
+            skipped, below = self._head(file, skipping[0])
+            is_same = _checksum(skipped) == at_fit.get("skipped")
+            for options in skipping:
+                layout = self._suited(below, options)
+                if layout and (is_same or (not with_header and is_preamble(skipped, below, layout))):
+                    return options
+        return with_header or next((options for options in as_at_fit if self._suited(head, options)), given)
+
+    def _suited(self, head: list[str], options: ReadOptions) -> Layout | None:
+        """The layout under these options, if it has all the model's columns."""
+        layout = find_layout(head, self._wanted, options)
+        columns = Columns(layout.names if layout else [], "")
+        return layout if all(name in columns for name in options.features) else None
+
+    def _is_utf8(self, file: DataFile) -> bool:
+        with suppress(InputError), self._open(file, None) as (text, _):
+            # UTF-16 that holds only ASCII is valid UTF-8, with NULs.
+            return not any("\0" in block for block in iter(partial(text.stream.read, BLOCK_CHARACTERS), ""))
+        return False
+
+    def _head(self, file: DataFile, options: ReadOptions) -> tuple[list[str], list[str]]:
+        """The lines that are skipped, or the last of very many, and the first lines below them."""
+        with self._open(file, options.encoding) as (text, _):
+            return text.skip(options.skip_rows or 0), text.read_head()
 
     @contextmanager
-    def _open(self, file: DataFile) -> Iterator[tuple["_Text", IO[bytes]]]:
-        encoding = self.options.encoding or "utf-8"
+    def _open(self, file: DataFile, encoding: str | None) -> Iterator[tuple[Lines, IO[bytes]]]:
+        encoding = encoding or "utf-8"
         try:
             with file.open() as (content, stored), io.TextIOWrapper(content, encoding) as stream:
-                text = _Text(stream, file.name)
-                text.skip(self.options.skip_rows or 0)
-                yield text, stored
+                yield Lines(stream, file.name), stored
         except UnicodeError:
             raise InputError(
                 f"{file.name} is not {encoding} text. "
@@ -103,115 +159,8 @@ class TextTable(Table):
             ) from None
 
 
-@dataclass
-class _Text:
-    """An open file, and the number of lines taken from it."""
-
-    stream: IO[str]
-    name: str
-    line: int = 0
-
-    def skip(self, count: int) -> None:
-        for _ in range(count):
-            if not self._read_line():
-                break
-
-    def read_head(self) -> list[str]:
-        lines: list[str] = []
-        size = 0
-        while len(lines) < HEAD_LINES and (size < HEAD_CHARACTERS or len(lines) < 4):
-            if not (line := self._read_line()):
-                break
-            lines.append(line)
-            size += len(line)
-        return lines
-
-    def read_block(self, layout: Layout) -> tuple[list[pa.Array], Indices] | None:
-        """The columns of the next rows, and the line on which each row starts."""
-        first_line = self.line + 1
-        block = self._read_line()
-        block += self.stream.read(
-            WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
-        )
-        if not block:
-            return None
-        self.line = first_line - 1 + block.count("\n")
-        if not block.endswith("\n"):
-            block += self._read_line() or self._end_line()
-        if layout.delimiter == " ":
-            block = "".join(map(squeeze, block.split("\n")[:-1]))
-        cells = _parse_regular(block, layout)
-        if cells is not None and len(cells[0]) == self.line + 1 - first_line:
-            return cells, np.arange(first_line, self.line + 1)
-        return self._parse_irregular(block, first_line, layout)
-
-    def _parse_irregular(self, block: str, first_line: int, layout: Layout) -> tuple[list[pa.Array], Indices]:
-        """Row by row: for cells that span lines, and to say what is wrong with a row."""
-        width = len(layout.names)
-        least = max((i + 1 for i, name in enumerate(layout.names) if name), default=width)
-        last_line = self.line
-        source = chain(io.StringIO(block), iter(self._read_line, ""))  # The last row may run on.
-        reader = csv.reader(source, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
-        rows, lines = [], []
-        while (line := first_line + reader.line_num) <= last_line:
-            try:
-                row = next(reader)
-            except csv.Error as error:
-                raise InputError(
-                    f"{self.name}, line {line}: a quote is not closed where its cell ends, or a cell has "
-                    f"more than {csv.field_size_limit():,} characters ({error}). "
-                    'Write a quote inside a cell as "".'
-                ) from None
-            if not any(map(str.strip, row)):
-                continue
-            if len(row) < least or any(map(str.strip, row[width:])):
-                raise InputError(
-                    f"{self.name}, line {line}: the row has {len(row)} cell(s), but the table has {width} "
-                    f"columns separated by {layout.delimiter!r}. Correct or delete the line; or, if the "
-                    "table is misread, give --delimiter or --skip-rows."
-                )
-            rows.append(row[:width] + [""] * (width - len(row)))
-            lines.append(line)
-        columns = zip(*rows, strict=True) if rows else [()] * width
-        return [pa.array(column, pa.string()) for column in columns], np.array(lines, np.intp)
-
-    def _read_line(self) -> str:
-        """The next line, which always ends with a line break, or nothing at the end of the file."""
-        line = self.stream.readline(MAX_LINE_CHARACTERS + 1)
-        if not line:
-            return ""
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise InputError(
-                f"{self.name}, line {self.line + 1}: the line is longer than the limit of "
-                f"{MAX_LINE_CHARACTERS:,} characters. Save data as wide as this as .npy or zarr."
-            )
-        if self.line == 0:
-            line = line.removeprefix("\ufeff")
-        return line.removesuffix("\n") + self._end_line()
-
-    def _end_line(self) -> str:
-        self.line += 1
-        return "\n"
-
-
-def _parse_regular(block: str, layout: Layout) -> list[pa.Array] | None:
-    """Arrow's fast reading of lines that each hold one whole row, or `None` if they may not."""
-    if '"' in block:
-        last_line = block[block.rfind("\n", 0, -1) + 1 :]
-        if last_line.count('"') % 2 or f'{layout.delimiter} "' in block:
-            return None
-    data = block.encode()
-    names = list(map(str, range(len(layout.names))))
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, ignore_empty_lines=False),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-    except pa.ArrowInvalid:
-        return None
-    return list(map(as_array, table.columns))
+def _checksum(lines: list[str]) -> int:
+    return zlib.crc32("".join(lines).encode(errors="replace"))
 
 
 def _without_empty_rows(cells: list[pa.Array], lines: Indices) -> tuple[list[pa.Array], Indices]:

@@ -1,0 +1,144 @@
+"""The lines of an open text file, parsed into columns a block at a time."""
+
+import csv
+import io
+import re
+from collections import deque
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from bigkrr.arrays import Indices
+from bigkrr.data.tables.layout import Layout, squeeze
+from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
+from bigkrr.data.tables.table import as_array
+from bigkrr.errors import InputError
+
+HEAD_LINES = 3 * MAX_TITLE_ROWS
+HEAD_CHARACTERS = 1_000_000
+COMMENT = re.compile(r"^ *#\s", re.MULTILINE)
+
+
+@dataclass
+class Lines:
+    """An open file, and the number of lines taken from it."""
+
+    stream: IO[str]
+    name: str
+    line: int = 0
+
+    def skip(self, count: int) -> list[str]:
+        """Returns the last few of the lines."""
+        return list(deque(islice(iter(self._read_line, ""), count), HEAD_LINES))
+
+    def read_head(self) -> list[str]:
+        lines: list[str] = []
+        size = 0
+        while len(lines) < HEAD_LINES and (size < HEAD_CHARACTERS or len(lines) < 4):
+            if not (line := self._read_line()):
+                break
+            lines.append(line)
+            size += len(line)
+        return lines
+
+    def read_block(self, layout: Layout, size: int) -> tuple[list[pa.Array], Indices] | None:
+        """The columns of the next rows, and the line on which each row starts."""
+        first_line = self.line + 1
+        block = self._read_line()
+        block += self.stream.read(size)
+        if not block:
+            return None
+        self.line = first_line - 1 + block.count("\n")
+        if not block.endswith("\n"):
+            block += self._read_line() or self._end_line()
+        if layout.delimiter == " ":
+            block = "".join(map(squeeze, block.split("\n")[:-1]))
+        cells = _parse_regular(block, layout)
+        if cells is not None and len(cells[0]) == self.line + 1 - first_line:
+            return cells, np.arange(first_line, self.line + 1)
+        return self._parse_irregular(block, first_line, layout)
+
+    def _parse_irregular(self, block: str, first_line: int, layout: Layout) -> tuple[list[pa.Array], Indices]:
+        """Row by row: for cells that span lines, and to say what is wrong with a row."""
+        width = len(layout.names)
+        least = max((i + 1 for i, name in enumerate(layout.names) if name), default=width)
+        last_line = self.line
+        source = chain(io.StringIO(block), iter(self._read_line, ""))  # The last row may run on.
+        rows, lines, next_line = [], [], first_line
+        while (line := next_line) <= last_line:
+            text, next_line = next(source), line + 1
+            if layout.skips_comments and COMMENT.match(text):
+                continue
+            # Blanks belong to their cell, except before its opening quote.
+            is_spaced = _has_spaced_quote(text, layout)
+            reader = csv.reader(
+                chain([text], source), delimiter=layout.delimiter, skipinitialspace=is_spaced, strict=True
+            )
+            try:
+                row, next_line = next(reader), line + reader.line_num
+            except csv.Error as error:
+                raise InputError(
+                    f"{self.name}, line {line}: a quote is not closed where its cell ends, or a cell has "
+                    f"more than {csv.field_size_limit():,} characters ({error}). "
+                    'Write a quote inside a cell as "".'
+                ) from None
+            if not any(map(str.strip, row)):
+                continue
+            if len(row) < least or any(map(str.strip, row[width:])):
+                raise InputError(
+                    f"{self.name}, line {line}: the row has {len(row)} cell(s), but the table has {width} "
+                    f"columns separated by {layout.delimiter!r}. Correct or delete the line; or, if the "
+                    "table is misread, give --delimiter or --skip-rows."
+                )
+            rows.append(row[:width] + [""] * (width - len(row)))
+            lines.append(line)
+        columns = zip(*rows, strict=True) if rows else [()] * width
+        return [pa.array(column, pa.string()) for column in columns], np.array(lines, np.intp)
+
+    def _read_line(self) -> str:
+        """The next line, which always ends with a line break, or nothing at the end of the file."""
+        line = self.stream.readline(MAX_LINE_CHARACTERS + 1)
+        if not line:
+            return ""
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{self.name}, line {self.line + 1}: the line is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters. Save data as wide as this as .npy or zarr."
+            )
+        if self.line == 0:
+            line = line.removeprefix("\ufeff")
+        return line.removesuffix("\n") + self._end_line()
+
+    def _end_line(self) -> str:
+        self.line += 1
+        return "\n"
+
+
+def _has_spaced_quote(text: str, layout: Layout) -> bool:
+    return ' "' in text and bool(re.search(f'(^|{re.escape(layout.delimiter)}) +"', text, re.MULTILINE))
+
+
+def _parse_regular(block: str, layout: Layout) -> list[pa.Array] | None:
+    """Arrow's fast reading of lines that each hold one whole row, or `None` if they may not."""
+    if layout.skips_comments and "#" in block and COMMENT.search(block):
+        return None
+    if '"' in block:
+        last_line = block[block.rfind("\n", 0, -1) + 1 :]
+        if last_line.count('"') % 2 or _has_spaced_quote(block, layout):
+            return None
+    data = block.encode()
+    names = list(map(str, range(len(layout.names))))
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(data),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data) + 1, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, ignore_empty_lines=False),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    return list(map(as_array, table.columns))
