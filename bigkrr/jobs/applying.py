@@ -10,13 +10,15 @@ import pyarrow as pa
 from bigkrr.arrays import Matrix
 from bigkrr.data.encoding.from_arrays import label_codes
 from bigkrr.data.files.array_files import ArraySource
+from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
-from bigkrr.data.tables.cells import ColumnReader, as_text
+from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.jobs.applied_model import AppliedModel, open_model
 from bigkrr.jobs.inputs import locations_of
+from bigkrr.jobs.kept_columns import KeptColumns
 from bigkrr.jobs.options import Settings
 from bigkrr.jobs.plots import Comparison
 from bigkrr.jobs.scores import Scorer, Scores
@@ -50,10 +52,11 @@ def predict_to_file(
         source = applied.open(data, keep)
         if keep and not isinstance(source, Table):
             raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
-        kept = source.columns.find_all(keep) if isinstance(source, Table) else []
-        stored = source.types if isinstance(source, Table) and keep_types else {}
-        types = {name: _kept_type(stored.get(name), suffix_of(out)) for name in kept}
-        with closing(_prediction_tables(applied, source, types)) as tables:
+        names = source.columns.find_all(keep) if isinstance(source, Table) else []
+        locations = locations_of(data) if keep_types else None
+        typed = find_files(locations, settings["storage_options"]) if locations else []
+        kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
+        with closing(_prediction_tables(applied, source, kept)) as tables:
             write_predictions(tables, out, applied.is_vector, applied.inputs.budget)
         return {"n_samples": applied.n_rows, **applied.watch.counts()}
 
@@ -85,43 +88,21 @@ def score_model(model: Location, data: Any, settings: Settings, plot: str | None
 
 
 def _prediction_tables(
-    applied: AppliedModel, source: Table | ArraySource, kept: dict[str, pa.DataType]
+    applied: AppliedModel, source: Table | ArraySource, kept: KeptColumns
 ) -> Generator[pa.Table, None, None]:
     names = [f"{name}_pred" for name in applied.target.names] + applied.extra_names
     n_targets = len(applied.target.names)
-    if doubled := set(names) & set(kept):
+    if doubled := set(names) & set(kept.names):
         raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
 
-    def table_of(copies: list[pa.Array], values: Matrix) -> pa.Table:
+    def table_of(batch: Batch | None, values: Matrix) -> pa.Table:
         columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
-        return pa.table([*copies, *map(pa.array, columns)], [*kept, *names])
+        return pa.table([*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names])
 
-    for predicted, batch in applied.predict(source, list(kept)):
-        copies = [_copied(batch, name, dtype) for name, dtype in kept.items()] if batch else []
-        yield table_of(copies, predicted.reshape(len(predicted), -1).T)
+    for predicted, batch in applied.predict(source, kept.names):
+        yield table_of(batch, predicted.reshape(len(predicted), -1).T)
     if not applied.n_rows:
-        yield table_of([pa.nulls(0, dtype) for dtype in kept.values()], np.empty((len(names), 0)))
-
-
-def _kept_type(stored: pa.DataType | None, suffix: str) -> pa.DataType:
-    """Text files hold numbers as they are, and all else as text."""
-    if stored is None or pa.types.is_null(stored):
-        return pa.string()
-    is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored) or pa.types.is_decimal(stored)
-    return stored if is_number or suffix == ".parquet" else pa.string()
-
-
-def _copied(batch: Batch, name: str, dtype: pa.DataType) -> pa.Array:
-    cells = batch.cells[name]
-    try:
-        if pa.types.is_dictionary(dtype):
-            cells = cells.cast(dtype.value_type).dictionary_encode()
-        return as_text(cells) if pa.types.is_string(dtype) else cells.cast(dtype)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(
-            f'{batch.place(0)}: column "{name}" cannot keep its first type, {dtype}: {error}\n'
-            "Leave out --keep-types to copy it as text."
-        ) from None
+        yield table_of(None, np.empty((len(names), 0)))
 
 
 def _pairs_in_table(applied: AppliedModel, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:

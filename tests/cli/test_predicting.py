@@ -1,13 +1,16 @@
 """`predict` and `score` on files that are broken, empty, or saved in another way than at fit."""
 
 import json
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
+from pyarrow import parquet
 from sklearn.linear_model import Ridge
 
 from bigkrr.cli import main
@@ -128,6 +131,36 @@ def test_no_rows_give_no_predictions(suffix):
     assert Path("p.csv").read_text() == "town,price_pred,price_std\n"
     run(f"predict model none.{suffix} --out p.npy")
     assert np.load("p.npy").shape == (0,)
+
+
+@pytest.mark.usefixtures("_model")
+@pytest.mark.parametrize("n_rows", [0, 3])
+def test_kept_columns_keep_their_types(n_rows):
+    keys = pa.table(
+        {
+            "id": [2**62 + 1, None, -7],
+            "at": pa.array([1, 2, None], pa.timestamp("ns", "Europe/Oslo")),
+            "code": pa.array([" 007 ", "=1", None], pa.large_string()),
+            "kind": pa.array(pd.Categorical(["b", "a", None], ["c", "a", "b"], ordered=True)),
+            "sum": [Decimal("1.10"), Decimal("2.00"), None],
+            "raw": [b"\xff", b"", None],
+            "tags": [["a"], [], None],
+        }
+    )
+    features = pa.Table.from_pandas(SALES[:3])
+    table = pa.table([*keys.columns, *features.columns], keys.column_names + features.column_names)
+    parquet.write_table(table[:n_rows], "new.parquet")
+    keep = f"predict model new.parquet --keep {','.join(keys.column_names)}"
+    run(f"{keep} --keep-types --out p.parquet")
+    written, given = (
+        parquet.read_table(name, columns=keys.column_names) for name in ("p.parquet", "new.parquet")
+    )
+    assert written.schema == given.schema
+    pd.testing.assert_frame_equal(written.to_pandas(), given.to_pandas())
+    run(f"{keep} --keep-types --out p.csv")
+    assert not n_rows or Path("p.csv").read_text().splitlines()[1].startswith(f"{2**62 + 1},")
+    run(f"{keep} --out text.parquet")
+    assert parquet.read_schema("text.parquet").field("id").type == pa.string()
 
 
 @pytest.mark.usefixtures("_model")

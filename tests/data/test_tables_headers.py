@@ -93,6 +93,14 @@ def test_row_names_in_frames_and_beside_arrays(tmp_path):
         assert_array_equal(learn(ARRAY, y=y).train.y.read(), SALES[["price"]][:12])
 
 
+def test_row_names_in_the_parts_of_a_folder(tmp_path):
+    for year, rows in ((2020, SALES[:20]), (2021, SALES[20:])):
+        write(tmp_path, rows.reset_index(drop=True).to_csv(), f"year={year}/0.csv")
+    assert_allclose(
+        learn(tmp_path, target="price", drop="year").train.X.read(), sales_features(SALES), atol=1e-9
+    )
+
+
 def test_an_index_is_a_feature_when_it_is_named(tmp_path):
     keyed = SALES.rename_axis("key")
     for source, name in (

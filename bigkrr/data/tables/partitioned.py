@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 
@@ -45,6 +46,11 @@ class PartitionedTable(Table):
         names = [*first.columns.names, *(key for key in keys if key not in first.columns)]
         self.name, self.notes, self.columns = first.name, first.notes, type(first.columns)(names, first.name)
         self.options, self.favours_point = first.options, first.favours_point
+        self.columns.unnamed = first.columns.unnamed
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        return self._first.reading
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         keys, done = {self.columns.find(key): key for key in self._keys}, 0

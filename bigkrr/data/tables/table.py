@@ -89,7 +89,6 @@ class Table(ABC):
         self.name = name
         self.columns = Columns(names, name, self.is_text)
         self.notes: list[str] = []
-        self.types: dict[str, pa.DataType] = {}  # As stored, where a column has a type.
 
     @property
     def reading(self) -> dict[str, Any]:
