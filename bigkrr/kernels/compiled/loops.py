@@ -1,13 +1,12 @@
 """Whole tiles, strip by strip: pack the rows, then measure, shape and multiply while a strip is in cache."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES
 from bigkrr.kernels.compiled.strips import (
     GROUP_REGISTERS,
@@ -129,14 +128,7 @@ def _round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
-def _compiled(function: Callable[..., None]) -> Any:
-    try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
-    except RuntimeError:  # No cache folder is writable.
-        return numba.njit(nogil=True, error_model="numpy")(function)
-
-
-@_compiled
+@compiled
 def _pack(X: Matrix, centre: Matrix, packed: Matrix) -> None:
     lanes = packed.shape[2]
     for group in range(packed.shape[0]):
@@ -145,7 +137,7 @@ def _pack(X: Matrix, centre: Matrix, packed: Matrix) -> None:
                 packed[group, column, lane] = X[group * lanes + lane, column] - centre[column]
 
 
-@_compiled
+@compiled
 def _add_unpacked(packed: Matrix, out: Matrix) -> None:
     lanes = packed.shape[2]
     for group in range(packed.shape[0]):
@@ -154,7 +146,7 @@ def _add_unpacked(packed: Matrix, out: Matrix) -> None:
                 out[group * lanes + lane, column] += packed[group, column, lane]
 
 
-@_compiled
+@compiled
 def _drain(recent: Matrix, total: Matrix) -> None:
     for target in range(recent.shape[0]):
         for column in range(recent.shape[1]):
@@ -162,7 +154,7 @@ def _drain(recent: Matrix, total: Matrix) -> None:
             recent[target, column] = 0
 
 
-@_compiled
+@compiled
 def _fill(
     metric: int,
     profile: int,
@@ -186,7 +178,7 @@ def _fill(
                     target[column] = source[column]
 
 
-@_compiled
+@compiled
 def _multiply(
     metric: int,
     profile: int,
@@ -219,7 +211,7 @@ def _multiply(
         _drain(down, column_sums[part])
 
 
-@_compiled
+@compiled
 def _multiply_stored(
     stored: Matrix,
     width: int,
