@@ -1,6 +1,7 @@
 """Collect a stream of row blocks: in memory while they fit, and in zarr once they do not."""
 
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,10 @@ class Stage:
             self._bytes += rows.nbytes
             if self._bytes <= self._memory or rows.is_sparse:
                 return
-            self._budget.claim_disk(self._bytes - self._claimed, self._name)
-            self._claimed = self._bytes
             self._scratch = self._scratch or Scratch()
+            size, self._claimed = self._bytes - self._claimed, self._bytes
+            weakref.finalize(self._scratch, self._budget.release_disk, size)
+            self._budget.claim_disk(size, self._name)
             waiting, self._held = self._held, {}
         while waiting:
             self._store(*waiting.popitem(), Folder(self._scratch.path))

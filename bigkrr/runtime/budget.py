@@ -2,6 +2,9 @@
 
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -12,6 +15,7 @@ from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.machine import machine_memory, resident_bytes
 from bigkrr.runtime.scratch import scratch_parent
+from bigkrr.storage.folder import Folder
 
 Size = int | float | str | None
 
@@ -19,6 +23,18 @@ MACHINE_SHARE = 0.7  # Of the free memory, when no limit is given.
 DISK_SHARE = 0.8  # Of the free disk, when no limit is given.
 LEAST_ROOM = 32_000_000
 INTERPRETER_BYTES = 450_000_000  # At most this much of a process is Python and the libraries that we load.
+
+_account: ContextVar[list[int]] = ContextVar("bigkrr-disk-account")
+
+
+@contextmanager
+def one_disk_account() -> Iterator[None]:
+    """All the budgets that are made in here count their scratch data together, as the parts of a job must."""
+    token = _account.set(_account.get([]))
+    try:
+        yield
+    finally:
+        _account.reset(token)
 
 
 def parse_size(size: Size, name: str) -> int | None:
@@ -42,9 +58,8 @@ class Budget:
 
     memory_limit: int | None = None
     disk_limit: int | None = None
-    staged: list[int] = field(
-        default_factory=list, compare=False
-    )  # Bytes, from all the stages that share it.
+    # The bytes of scratch data that were claimed, and with a minus those that were released.
+    staged: list[int] = field(default_factory=lambda: _account.get([]), compare=False, repr=False)
 
     @classmethod
     def parse(cls, memory_limit: Size = None, disk_limit: Size = None) -> "Budget":
@@ -72,9 +87,14 @@ class Budget:
         )
         return self.memory_limit - INTERPRETER_BYTES
 
+    @property
+    def disk_left(self) -> int | None:
+        """What scratch data leaves of `disk_limit`."""
+        return None if self.disk_limit is None else max(self.disk_limit - sum(self.staged), 0)
+
     def claim_disk(self, size: int, what: str) -> None:
         """Count scratch data that is about to be written against the disk that may be used."""
-        room = self.free_disk() + (sum(self.staged) if self.disk_limit is None else 0)
+        room = sum(self.staged) + self.free_disk()
         self.staged.append(size)
         if sum(self.staged) > room:
             raise BudgetError(
@@ -82,7 +102,13 @@ class Budget:
                 "Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."
             )
 
+    def release_disk(self, size: int) -> None:
+        self.staged.append(-size)
+
     def free_disk(self, directory: str | None = None) -> int:
-        """What this process may write under `directory`, by default the place for scratch data."""
-        free = shutil.disk_usage(directory or scratch_parent()).free
-        return int(DISK_SHARE * free) if self.disk_limit is None else min(self.disk_limit, free)
+        """What this process may still write under `directory`, by default the place for scratch data."""
+        free, left = (
+            shutil.disk_usage(directory or Folder(scratch_parent()).nearest_directory).free,
+            self.disk_left,
+        )
+        return int(DISK_SHARE * free) if left is None else min(left, free)
