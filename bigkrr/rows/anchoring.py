@@ -41,12 +41,12 @@ class WitnessedRows(Rows):
 
     def _evidence(self) -> Hashable | None:
         try:
-            return self._rows.stamp(), self._zarr_array is None or _has_metadata(self._zarr_array)
+            return self._rows.stamp(), self._zarr_array is None or has_metadata(self._zarr_array)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
 
 
-def _has_metadata(array: Any) -> bool:
+def has_metadata(array: Any) -> bool:
     """Not every store has a stamp, but each keeps this beside the chunks."""
     from zarr.core.sync import sync
 

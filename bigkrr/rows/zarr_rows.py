@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, release_freed_memory
 from bigkrr.errors import BigKRRError, InputError, redact
-from bigkrr.rows.anchoring import anchored
+from bigkrr.rows.anchoring import anchored, has_metadata
 from bigkrr.rows.packing import packing_of
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
@@ -68,7 +68,7 @@ class ZarrRows(Rows):
             status = os.stat(directory)
             return str(directory.absolute()), status.st_ino, status.st_mtime_ns
         if hasattr(store, "fs") and {"s3", "gs", "gcs", "abfs"} & set(np.atleast_1d(store.fs.protocol)):
-            return self.read(slice(0, 1)).tobytes()
+            return self.read(slice(0, 1)).tobytes(), has_metadata(self._array)
         return None
 
 

@@ -60,13 +60,16 @@ def open_client(
         if scheduler_file is not None:
             client = _address_in(scheduler_file)
         if isinstance(client, str):
-            yield _connect(client, stack)
+            client = _connect(client, stack)
         elif client is None:
-            yield active_client()
+            client = active_client()
         elif not hasattr(client, "scatter") or client.asynchronous:
             raise InputError("client must be a synchronous distributed.Client, or a scheduler's address.")
-        else:
-            yield client
+        if client is not None:
+            from bigkrr.runtime.cluster.pythons import require_same_python
+
+            require_same_python(client)
+        yield client
 
 
 def active_client() -> Any:
@@ -102,14 +105,14 @@ def _address_in(scheduler_file: str | os.PathLike[str]) -> str:
 
 
 def _connect(address: str, stack: ExitStack) -> Any:
-    from distributed import Client
+    from bigkrr.runtime.cluster.own_client import OwnClient
 
     if not address.strip():
         raise InputError("The scheduler's address is empty.")
     if "@" in address:  # Dask would quote it in its errors and logs.
         raise InputError("A scheduler's address takes no user or password. Dask authenticates by TLS.")
     try:
-        client = Client(address, set_as_default=False)
+        client = OwnClient(address, set_as_default=False)
     except (ValueError, KeyError) as error:
         raise InputError(f"{address} does not lead to a scheduler: {error}") from None
     except (OSError, RuntimeError, TypeError) as error:
@@ -118,13 +121,8 @@ def _connect(address: str, stack: ExitStack) -> Any:
             f"Cannot connect to the scheduler at {address}: {cause}. "
             "Check that it runs, and for tls:// that Dask's configuration names your certificate."
         ) from None
-    stack.callback(_close, client)
+    stack.callback(client.discard)
     return client
-
-
-def _close(client: Any) -> None:
-    with suppress(OSError):  # A dead scheduler must not hide the error that reported it.
-        client.close(timeout=5)
 
 
 @contextmanager

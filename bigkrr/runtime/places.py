@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from bigkrr.errors import StorageError
-from bigkrr.progress import logger
+from bigkrr.runtime.reach import is_in_reach
 from bigkrr.runtime.site import Site
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import read_mark
@@ -32,14 +31,15 @@ class Place:
         """A worker that cannot see the work directory's mark shares no storage with it, and uses its own disk."""
         if self.workdir is None:
             return Folder(site.scratch) / self.name
-        if site.home is None or _is_in_reach(self.workdir):
+        if site.home is None or _sees(site, self.workdir):
             return self.workdir / self.name
         return Folder(site.home) / "bigkrr-work" / self.name
 
 
-def _is_in_reach(workdir: Folder) -> bool:
-    try:
-        return read_mark(workdir) is not None
-    except StorageError as error:  # Another user's home, say, or a store that only the client can get to.
-        logger.warning("this worker keeps its tiles on its own disk: %s", error)
-        return False
+def _sees(site: Site, workdir: Folder) -> bool:
+    """Asked once, since a store that only the client can get to may take long to fail."""
+    known = site.notes("work directories")
+    if workdir.location not in known:
+        answer = is_in_reach(lambda: read_mark(workdir) is not None, str(workdir))
+        known.setdefault(workdir.location, answer)  # All the worker's threads go by the first answer.
+    return known[workdir.location]

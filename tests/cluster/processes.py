@@ -27,8 +27,11 @@ def until(condition, seconds=60):
 class Processes:
     """`environment` goes to every process; `client_options` to our own client."""
 
-    def __init__(self, folder, host="127.0.0.1", protocol="tcp", environment=None, **client_options):
+    def __init__(
+        self, folder, host="127.0.0.1", protocol="tcp", environment=None, dask=DASK, **client_options
+    ):
         self.folder, self.host, self.protocol = Path(folder), host, protocol
+        self.dask = dask
         self.file = self.folder / "scheduler.json"
         self.environment = {
             **os.environ,
@@ -43,7 +46,9 @@ class Processes:
     def __enter__(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         where = ["--host", self.host, "--port", "0", "--protocol", self.protocol]
-        self.scheduler = self._start("scheduler", [*DASK, "scheduler", *where, "--scheduler-file", self.file])
+        self.scheduler = self._start(
+            "scheduler", [*self.dask, "scheduler", *where, "--scheduler-file", self.file]
+        )
         try:
             self.address = until(self._written_address)
             self.client = Client(self.address, set_as_default=False, **self._client_options)
@@ -62,7 +67,17 @@ class Processes:
     def start_worker(self, *options, host=None, prefix=(), environment=None):
         name = f"worker-{len(self.started)}"
         where = ["--host", host or self.host, "--protocol", self.protocol, "--name", name]
-        command = [*prefix, *DASK, "worker", self.address, *where, "--no-nanny", "--nthreads", "1", *options]
+        command = [
+            *prefix,
+            *self.dask,
+            "worker",
+            self.address,
+            *where,
+            "--no-nanny",
+            "--nthreads",
+            "1",
+            *options,
+        ]
         self.workers[name] = self._start(name, command, environment)
         return name
 

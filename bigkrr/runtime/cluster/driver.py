@@ -3,20 +3,20 @@
 import concurrent.futures
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 from dask.sizeof import sizeof
 from distributed import Client, Future, KilledWorker
-from distributed.comm import get_address_host
 
 from bigkrr.errors import ClusterError
 from bigkrr.progress import Progress, logger
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.cluster import worker
+from bigkrr.runtime.cluster.capacity import least_share, measure
 from bigkrr.runtime.cluster.link import LOOK_SECONDS, Link, WorkerLost
 from bigkrr.runtime.cluster.rounds import Combine, Rounds
 from bigkrr.runtime.cluster.versions import objections, require_versions
@@ -35,6 +35,7 @@ class _Member:
 
     threads: int
     anchor: Future
+    hold: Future
     held: set[tuple[str, int]] = field(default_factory=set)
     reads_itself: dict[str, bool] = field(default_factory=dict)
 
@@ -73,13 +74,9 @@ class Cluster(Runtime):
 
     def resources(self, directory: str | None = None) -> Resources:
         def make_calls(slots: list[Slot]) -> list[Call]:
-            hosts = {slot: get_address_host(slot.worker) for slot in slots if slot.thread == 0}
-            sharing = Counter(hosts.values())
-            return [
-                Call(slot, worker.measure, (self.budget, directory, sharing[hosts[slot]])) for slot in hosts
-            ]
+            return [Call(slot, measure, (self.budget, directory)) for slot in slots if slot.thread == 0]
 
-        memory, disk, page_cache = map(min, zip(*self.run("resources", make_calls), strict=True))
+        memory, disk, page_cache = least_share(self.run("resources", make_calls), self.budget)
         threads = [member.threads for member in self._members.values()]
         return Resources(
             len(threads), sum(threads), memory, disk, page_cache, self.budget.free_memory(), True
@@ -105,6 +102,8 @@ class Cluster(Runtime):
 
     def close(self) -> None:
         self._tidy(None)
+        for member in self._members.values():
+            member.hold.release()  # A traceback could keep it, and so its worker, for long.
         self._members.clear()
         self._rounds.close()
 
@@ -143,7 +142,8 @@ class Cluster(Runtime):
             self._has_begun = True
         for name, threads in joining.items():
             if name not in self._refused:
-                self._members[name] = _Member(threads, self._rounds.open_site(name))
+                anchor, hold = self._rounds.open_site(name)
+                self._members[name] = _Member(threads, anchor, hold)
 
     def _supply(self, calls: list[Call]) -> None:
         """Send each worker the blocks that it needs and can neither read itself nor has already."""

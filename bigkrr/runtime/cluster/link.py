@@ -7,13 +7,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
-import dask.config
-from dask.utils import parse_timedelta
 from distributed import Client
 
 from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.progress import Progress, format_seconds, logger
 from bigkrr.runtime.calls import unique_name
+from bigkrr.runtime.reach import patience
 
 LOOK_SECONDS = 0.5
 PAUSE_SECONDS = 20.0
@@ -21,11 +20,6 @@ PAUSE_SECONDS = 20.0
 
 class WorkerLost(Exception):
     """A worker that a round needs has left."""
-
-
-def patience() -> float:
-    """How long to wait for a scheduler or a first worker: Dask's setting `bigkrr.patience`."""
-    return float(parse_timedelta(dask.config.get("bigkrr.patience", "60s")))
 
 
 class Link:

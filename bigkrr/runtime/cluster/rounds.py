@@ -30,10 +30,11 @@ class Rounds:
         self._numbers = count(1)
         self._keepers: dict[str, Future] = {}
 
-    def open_site(self, address: str) -> Future:
-        """The future that keeps a new site on this worker open."""
-        key = self._key("site")
-        return self._submit({key: Task(key, worker.open_site)}, {key: address}, [key])[0]
+    def open_site(self, address: str) -> list[Future]:
+        """The futures that keep a new site on this worker open, and the worker in its cluster."""
+        site, hold = self._key("site"), self._key("hold")
+        tasks = {site: Task(site, worker.open_site), hold: Task(hold, worker.hold)}
+        return self._submit(tasks, dict.fromkeys(tasks, address), [site, hold])
 
     def run(
         self,

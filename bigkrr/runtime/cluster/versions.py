@@ -8,6 +8,7 @@ from distributed import Client
 from bigkrr.errors import ClusterError
 from bigkrr.progress import logger
 from bigkrr.runtime.cluster.link import Link
+from bigkrr.runtime.cluster.pythons import other_pythons, require_same_python
 
 Versions = dict[str, str | None]
 
@@ -18,6 +19,7 @@ def require_versions(client: Client, link: Link, workers: list[str]) -> None:
     async def ask() -> Versions:
         return await client.run_on_scheduler(version_probe())
 
+    require_same_python(client)
     (found,) = link.wait([ask()], [])
     reasons = [objection("the scheduler", found, _ours()), *objections(client, link, workers).values()]
     if text := "; ".join(filter(None, reasons)):
@@ -26,9 +28,11 @@ def require_versions(client: Client, link: Link, workers: list[str]) -> None:
 
 def objections(client: Client, link: Link, workers: list[str]) -> dict[str, str]:
     """Those of the workers that cannot take part, each with the reason."""
-    (found,) = link.wait([client.run(version_probe(), workers=workers, asynchronous=True)], workers)
-    reasons = {name: objection(f"worker {name}", found[name], _ours()) for name in workers}
-    return {name: reason for name, reason in reasons.items() if reason}
+    refused = other_pythons(client, link, workers)
+    if alike := [name for name in workers if name not in refused]:
+        (found,) = link.wait([client.run(version_probe(), workers=alike, asynchronous=True)], alike)
+        refused |= {name: why for name in alike if (why := objection(f"worker {name}", found[name], _ours()))}
+    return refused
 
 
 @cache

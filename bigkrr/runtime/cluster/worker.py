@@ -10,17 +10,17 @@ from functools import reduce
 from typing import Any
 
 import cloudpickle
-from distributed import get_worker
+from distributed import get_worker, secede
 from distributed.protocol import pickle
 
-from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
+from bigkrr.errors import ClusterError, FitInterrupted
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.budget import LEAST_ROOM, Budget
-from bigkrr.runtime.machine import machine_memory, resident_bytes
+from bigkrr.runtime.reach import is_in_reach
 from bigkrr.runtime.site import Site, SiteLost
 
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
 JANITOR_SECONDS = 1.0
+HOLD_SECONDS = 0.2
 
 _sites: dict[Hashable, Site] = {}
 
@@ -61,6 +61,15 @@ def open_site() -> Hashable:
     return key
 
 
+def hold() -> None:
+    """Run, without taking a thread, until released. An adaptive cluster retires no worker with such a task."""
+    worker = get_worker()
+    key = worker.get_current_task()
+    secede()
+    while _is_wanted(worker, key):
+        time.sleep(HOLD_SECONDS)
+
+
 def execute(key: Hashable, allowance: tuple[int, int], call: Parcel, *sent: Any) -> Any:
     large = [value.open() if isinstance(value, Parcel) else value for value in sent]
 
@@ -82,33 +91,20 @@ def merge(combine: Parcel, *results: Any) -> Any:
     return reduce(combine.open(), results)
 
 
-def measure(site: Site, budget: Budget, directory: str | None, neighbours: int) -> tuple[int, int, int]:
-    """This worker's free memory, disk and page cache. It shares its machine with `neighbours` − 1 others."""
-    memory = min(budget.free_memory(), Budget().free_memory() // neighbours)
-    if limit := get_worker().memory_manager.memory_limit:
-        memory = min(memory, max(int(WORKER_SHARE * limit) - resident_bytes(), LEAST_ROOM))
-    try:
-        disk = Budget().free_disk(directory or site.home)
-    except OSError:  # The directory is the client's alone.
-        disk = Budget().free_disk(site.home)
-    disk //= neighbours
-    return (
-        memory,
-        disk if budget.disk_limit is None else min(disk, budget.disk_limit),
-        machine_memory() // neighbours,
-    )
-
-
 def adopt(site: Site, name: str | None, pickled: bytes, stamp: Hashable) -> bool:
     """Whether the supply's storage is in reach. If so, read it here from now on, under `name`."""
-    try:
-        supply = cloudpickle.loads(pickled)
-        if supply.stamp() != stamp:
-            return False
-    except (OSError, ImportError, BigKRRError):
+    supplies = []
+
+    def look() -> bool:
+        supplies.append(cloudpickle.loads(pickled))  # Even this may connect to the store.
+        return bool(supplies[0].stamp() == stamp)
+
+    failed = site.notes("stamps out of reach")  # Each try may take long.
+    if stamp in failed or not is_in_reach(look, "the rows"):
+        failed[stamp] = True
         return False
     if name is not None:
-        site.supplies[name] = supply
+        site.supplies[name] = supplies[0]
     return True
 
 
@@ -131,13 +127,16 @@ def is_closing(worker: Any) -> bool:
     return worker.status.name in ("closing", "closed")
 
 
-def _close_when_released(worker: Any, key: Hashable) -> None:
-    def is_wanted() -> bool:
-        # A released task stays on the books while a task that depends on it still runs.
-        task = worker.state.tasks.get(key)
-        return task is not None and task.state in ("executing", "memory")
+def _is_wanted(worker: Any, key: Hashable) -> bool:
+    # A released task stays on the books while a task that depends on it still runs.
+    task = worker.state.tasks.get(key)
+    return (
+        task is not None and task.state in ("executing", "long-running", "memory") and not is_closing(worker)
+    )
 
-    while key in _sites and is_wanted() and not is_closing(worker):
+
+def _close_when_released(worker: Any, key: Hashable) -> None:
+    while key in _sites and _is_wanted(worker, key):
         time.sleep(JANITOR_SECONDS)
     _close(key)
 
