@@ -10,9 +10,8 @@ from bigkrr.errors import InputError, redact
 
 # These have no directories, and making one could create a bucket.
 OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "hf", "http", "https"}
-NO_LISTINGS = {
-    "use_listings_cache": False
-}  # Other processes write here too, so a cached listing would be stale.
+# Other processes write there too, so a cached listing would be stale.
+NO_LISTINGS = {"use_listings_cache": False}
 KEEPALIVE_SECONDS = 30
 REMOVALS_AT_ONCE = 16
 
@@ -54,7 +53,8 @@ def make_directories(filesystem: Any, path: str) -> None:
         make_directories(filesystem, parent)
     try:
         filesystem.makedirs(path, exist_ok=True)
-    except OSError:
+    except Exception:  # FTP's are not OSErrors.
+        filesystem.invalidate_cache()
         if not filesystem.isdir(path):  # Another worker may have made it meanwhile.
             raise
 

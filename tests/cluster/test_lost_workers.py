@@ -59,6 +59,7 @@ def test_a_worker_that_joins_takes_a_share(cluster):
     assert_right(fit(client=cluster.client, progress=add_a_worker))
     stories = cluster.client.run(lambda dask_worker: str(dask_worker.state.log), workers=joined)
     assert "bigkrr-sweep" in stories[joined[0]]
+    assert "bigkrr-project" in stories[joined[0]]  # A pass over the factor.
 
 
 def test_a_worker_that_stays_paused_is_left_out(cluster, log):
