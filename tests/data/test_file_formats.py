@@ -169,7 +169,7 @@ def test_libsvm_at_fit_predict_and_score(tmp_path, zero_based, pack):
 
 
 def test_libsvm_parts_differ_in_width_and_share_their_first_index(tmp_path):
-    for number, text in enumerate(["1.5 1:0.5\n2\n", "", "# A note\n-1 0:2 3:1e-2 # b\n"]):
+    for number, text in enumerate(["\ufeff1.5 1:0.5\r\n2\r\n", "", "# A note\n-1 0:2 3:1e-2 # b\n"]):
         write(tmp_path, text, f"part-{number}")
     assert_array_equal(fitted(tmp_path).X_fit_.toarray(), [[0, 0.5, 0, 0], [0, 0, 0, 0], [2, 0, 0, 0.01]])
     assert_array_equal(fitted(SPARK / "libsvm").X_fit_.toarray()[2:4], [[0, 3, 0], [3, 1, 6]])
@@ -179,8 +179,11 @@ def test_libsvm_with_long_lines_and_with_faults(tmp_path):
     wide = sparse.random(3, 9000, 1, random_state=0).tocsr()
     dump_svmlight_file(wide, y[:3], str(tmp_path / "wide"))
     assert_allclose(fitted(tmp_path / "wide").X_fit_.toarray(), wide.toarray())
-    with pytest.raises(InputError, match="cannot be read as libsvm"):
-        fitted(write(tmp_path, "1,2 1:0.5 2:1\n3 1:1\n"))
+    for text in ("1,2 1:0.5 2:1\n3 1:1\n", "1 1:0.5 2:1\n3 1:one\n", "1 1:nan 2:1\n3 1:1\n"):
+        with pytest.raises(InputError, match=r"cannot be read as libsvm|NaN at row 0"):
+            fitted(write(tmp_path, text))
+    odds = write(tmp_path, "5 3:1\n7 2:1\n" * 3)
+    assert rows_read(odds, target="column0", delimiter="space", no_header=True).shape == (6, 2)
     times = write(tmp_path, "".join(f"{i} 1{i}:30\n" for i in range(9)), "times.txt")
     assert_array_equal(np.diff(rows_read(times, target="column0")[:, 0]), 3600)
 

@@ -6,7 +6,6 @@ import warnings
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from posixpath import basename, dirname
 from typing import Any
 
@@ -14,28 +13,18 @@ import fsspec
 
 from bigkrr.data.files import formats
 from bigkrr.data.files.data_file import DataFile, partitions_in
+from bigkrr.data.files.selection import (
+    ZARR_METADATA,
+    data_among,
+    has_hidden,
+    is_hidden,
+    visible,
+    warn_of_left,
+    zarr_stores,
+)
 from bigkrr.data.files.table_formats import current_files, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
-
-ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
-PART = re.compile(r"(\d+\.part|part-[-\w]+|\d{6}_\d+\w*)(\.\w+)?")  # As Dask, Spark and Hive name theirs.
-# A folder or an archive gives the first of these that it has; "part" is a PART that names no format.
-PREFERRED = (
-    (".parquet", ".parq", ".pq"),
-    (".csv", ".tsv"),
-    (".data",),
-    ("part",),
-    (".txt",),
-    (".npy",),
-    tuple(formats.KINDS),
-)
-NO_DATA = re.compile(
-    r"(.*/)?(__MACOSX/.*|\.(ipynb_checkpoints|git|hoodie)/.*|_(delta_log|spark_metadata)/.*|(\._|~\$)[^/]*"
-    r"|(readme|licen[cs]e)(\.txt)?|[^/]*(\.(md|rst|names|crc|md5|sha256)|_\$folder\$))|.*/|",
-    re.IGNORECASE,
-)
-MOST_NAMED = 5
 
 
 def find_files(locations: Sequence[Location], options: Mapping[str, Any] | None = None) -> list[DataFile]:
@@ -71,7 +60,7 @@ def _find(location: Location, options: Mapping[str, Any] | None) -> list[DataFil
         if filesystem.isdir(path):
             if any(filesystem.exists(f"{path}/{metadata}") for metadata in ZARR_METADATA):
                 return [replace(named, is_zarr=True)]
-            return _data_among(_listed(named, path, filesystem.find(path), is_whole=True), name)
+            return data_among(_listed(named, path, filesystem.find(path), is_whole=True), name)
         if filesystem.exists(path):
             raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
         if re.search(r"[*?\[]", path) and (matches := _matches(named)):
@@ -97,17 +86,17 @@ def _resolve(place: Folder, name: str) -> tuple[Any, str]:
 def _matches(glob: DataFile) -> list[DataFile]:
     """The files that match; or, if only folders do, the data in those."""
     filesystem, root = glob.filesystem, dirname(re.split(r"[*?\[]", glob.path)[0])
-    named = [part for part in glob.path[len(root) :].split("/") if _is_hidden(part)]
+    named = [part for part in glob.path[len(root) :].split("/") if is_hidden(part)]
     matches = filesystem.glob(glob.path, detail=True)
     folders = [path for path, entry in matches.items() if entry["type"] == "directory"]
     holder = replace(glob, name=redact(root))
     files = _listed(holder, root, [path for path in matches.keys() - folders if filesystem.isfile(path)])
-    shown = _visible(files, glob.name, named)
-    folders = [] if "**" in glob.path else [path for path in folders if not _is_hidden(basename(path))]
+    shown = visible(files, glob.name, named)
+    folders = [] if "**" in glob.path else [path for path in folders if not is_hidden(basename(path))]
     if folders and not shown:
         inside = [path for folder in folders for path in filesystem.find(folder)]
-        return _data_among(_listed(holder, root, inside), glob.name)
-    _warn_of_left(glob.name, list(map(basename, folders)), "they are folders, among files")
+        return data_among(_listed(holder, root, inside), glob.name)
+    warn_of_left(glob.name, list(map(basename, folders)), "they are folders, among files")
     return list(shown.values())
 
 
@@ -120,8 +109,8 @@ def _listed(holder: DataFile, root: str, paths: list[str], is_whole: bool = Fals
         )
         for path, end in ends.items()
     }
-    stores = _zarr_stores(paths)
-    seen = [path for path in paths if not path.startswith(stores) and not _has_hidden(ends[path])]
+    stores = zarr_stores(paths)
+    seen = [path for path in paths if not path.startswith(stores) and not has_hidden(ends[path])]
     for folder in _possible_tables(root, seen):
         if kind := table_format(holder.filesystem, folder):
             name = holder.name if folder == root else redact(folder)
@@ -177,62 +166,4 @@ def _unpack(file: DataFile) -> list[DataFile]:
         )
         for name in names
     }
-    return [inner for member in _data_among(members, file.name) for inner in _unpack(member)]
-
-
-def _data_among(files: dict[str, DataFile], holder: str) -> list[DataFile]:
-    stores = _zarr_stores(list(files))
-    files = _visible({end: file for end, file in files.items() if not end.startswith(stores)}, holder)
-    if not files and stores:
-        raise InputError(f"{holder} holds a zarr store. Name the store's own folder, unpacked.")
-    if not files:
-        raise InputError(f"{holder} holds no data file.")
-    suffixes = {end: "part" if _is_bare_part(end) else formats.suffix_of(end) for end in files}
-    preferred = next((group for group in PREFERRED if set(group) & set(suffixes.values())), None)
-    chosen = [end for end in files if preferred is None or suffixes[end] in preferred]
-    kind = next((files[end].kind for end in chosen if files[end].kind != "empty"), None)
-    parts = [end for end in files if suffixes[end] == "part" and files[end].kind in (kind, "empty")]
-    taken = {*chosen, *parts}
-    left = [*stores, *(end for end in files if end not in taken)]
-    _warn_of_left(holder, left, f"only files such as {chosen[0]} are read")
-    return [file for end, file in files.items() if end in taken]
-
-
-def _visible(files: dict[str, DataFile], holder: str, named: Sequence[str] = ()) -> dict[str, DataFile]:
-    """Without notes and checksums, and without hidden names that match none of `named`."""
-    files = {end: file for end, file in files.items() if not NO_DATA.fullmatch(end)}
-    hidden = {end: None for end in files if _has_hidden(end, named)}
-    known = {suffix for group in PREFERRED for suffix in group}
-    data = [end for end in hidden if formats.suffix_of(end) in known or _is_bare_part(end)]
-    _warn_of_left(holder, data, "names that start with . or _ mark hidden or unfinished work")
-    return {end: file for end, file in files.items() if end not in hidden}
-
-
-def _zarr_stores(paths: Sequence[str]) -> tuple[str, ...]:
-    """The outermost ones, each with its final slash."""
-    stores = {path.removesuffix(basename(path)) for path in paths if basename(path) in ZARR_METADATA}
-    return tuple(sorted(s for s in stores if not any(s.startswith(other) for other in stores - {s})))
-
-
-def _is_bare_part(path: str) -> bool:
-    return bool(PART.fullmatch(basename(path))) and formats.suffix_of(path) in ("", ".part")
-
-
-def _has_hidden(path: str, named: Sequence[str] = ()) -> bool:
-    *folders, name = path.split("/")
-    parts = [name, *(folder for folder in folders if "=" not in folder)]
-    return any(_is_hidden(part) and not any(fnmatchcase(part, each) for each in named) for part in parts)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))  # Such as _SUCCESS, _metadata and _temporary.
-
-
-def _warn_of_left(holder: str, left: Sequence[str], reason: str) -> None:
-    if left:
-        more = f" and {len(left) - MOST_NAMED:,} more" if len(left) > MOST_NAMED else ""
-        warnings.warn(
-            f"{holder}: left out {', '.join(left[:MOST_NAMED])}{more}, since {reason}. "
-            "Name the files that you mean, or give a glob.",
-            stacklevel=2,
-        )
+    return [inner for member in data_among(members, file.name) for inner in _unpack(member)]

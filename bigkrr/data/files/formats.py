@@ -1,6 +1,8 @@
 """What a file is: told by its first bytes, and by its name where they do not tell."""
 
 import re
+from codecs import BOM_UTF8
+from itertools import takewhile
 from pathlib import PurePosixPath
 
 HEAD_BYTES = 32_768
@@ -57,7 +59,7 @@ FOREIGN = {
 }
 HADOOP_CODEC = "packed with a codec such as Hadoop's", "Write it with gzip, bzip2 or zstd, or as Parquet"
 
-NUMBER = rb"[-+]?[\d.]+(?:[eE][-+]?\d+)?"
+NUMBER = rb"[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 LIBSVM_LINE = re.compile(rb"\s*(?:[-+\d.,eE]+(?=\s|$))?(?:\s+qid:\d+)?(?:(?:^|\s+)\d+:%b)*\s*" % NUMBER)
 LIBSVM_PAIR = re.compile(rb"(?<!\S)(?!\d\d?:[0-5]\d(?!\S))\d+:")  # One that cannot be a time of day.
 
@@ -108,7 +110,10 @@ def _kind_of_zip(head: bytes) -> str:
 
 
 def _is_libsvm(head: bytes) -> bool:
-    text = re.sub(rb"#[^\n]*", b"", head)
+    text = re.sub(rb"#[^\n]*", b"", head.removeprefix(BOM_UTF8))
     if len(head) == HEAD_BYTES:
         text = text[: max(text.rfind(b" "), 0)]  # The last pair may be cut.
-    return all(map(LIBSVM_LINE.fullmatch, text.splitlines())) and bool(LIBSVM_PAIR.search(text))
+    first_lines = takewhile(
+        LIBSVM_LINE.fullmatch, text.splitlines()
+    )  # A fault further on is the reader's to name.
+    return any(map(LIBSVM_PAIR.search, first_lines))

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, cast
@@ -36,14 +37,16 @@ class LibsvmSource(ArraySource):
         for file in self._files:
             try:
                 with file.open() as (content, _):
-                    # Arrow's streams cannot be read line by line without a buffer.
-                    pieces.append(load_svmlight_file(io.BufferedReader(cast(Any, content)), zero_based=True))
+                    lines = io.BufferedReader(cast(Any, content))  # Arrow's streams have no lines.
+                    lines.read(len(BOM_UTF8) * lines.peek().startswith(BOM_UTF8))
+                    pieces.append(load_svmlight_file(lines, zero_based=True))
             except InputError:
                 raise
             except (ValueError, OverflowError) as error:
                 raise InputError(
                     f"{file.name} cannot be read as libsvm: {error}. "
-                    "Each line needs one number as its target, and then index:value pairs in rising order."
+                    "Each line needs one number as its target, and then index:value pairs in rising order. "
+                    "If it is a table, give --delimiter."
                 ) from None
         width = max(X.shape[1] for X, _ in pieces)
         for X, _ in pieces:

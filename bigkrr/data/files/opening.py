@@ -20,7 +20,7 @@ def open_files(
     files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
 ) -> Table | ArraySource:
     """`wanted` are the columns that the user or a model names."""
-    kind = files[0].kind
+    kind = "text" if files[0].kind == "libsvm" and options.delimiter else files[0].kind
     if kind in TABLE_READERS:
         return with_partitions(
             partial(TABLE_READERS[kind], wanted=wanted, options=options, budget=budget), files, wanted
