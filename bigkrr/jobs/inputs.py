@@ -22,8 +22,8 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
+from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
-from bigkrr.data.tables.records import has_names, is_dask_frame, is_frame
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups

@@ -114,6 +114,12 @@ def test_a_column_in_too_large_a_unit_is_named():
     assert '"area" has no cell inside its range' in said
 
 
+def test_a_row_without_any_value_is_warned_of():
+    encoding = learn(SALES, target="price").encoding
+    (said,) = warnings_of(lambda: encoding.apply(NEW.reindex(range(-2, 50))))
+    assert said.startswith("2 row(s) have no value")
+
+
 def test_empty_cells_as_at_fit_are_not_warned_of():
     encoding = learn(SALES.assign(area=SALES.area.where(SALES.index % 3 == 0)), target="price").encoding
     assert not warnings_of(lambda: encoding.apply(NEW[:2].assign(area=np.nan)))

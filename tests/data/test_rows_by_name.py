@@ -26,6 +26,7 @@ NEW = make_sales(12, seed=1)
 CONTAINERS = {
     "polars": pl.from_pandas,
     "polars categories": lambda frame: pl.from_pandas(frame).cast({"town": pl.Categorical}),
+    "lazy polars": lambda frame: pl.from_pandas(frame).lazy(),
     "duckdb": lambda frame: duckdb.connect().from_df(frame),
     "stream": lambda frame: pa.Table.from_pandas(frame).to_reader(5),
     "dict of lists": lambda frame: frame.to_dict("list"),
@@ -69,6 +70,18 @@ def test_one_row(encoding):
         encoding.apply(defaultdict(float, series.drop("change")))
     with pytest.raises(InputError, match="same length"):
         encoding.apply(row | {"area": [1, 2], "change": [1, 2, 3]})
+
+
+def test_no_rows_give_no_features(encoding):
+    for Z in (
+        NEW[:0],
+        pd.DataFrame(),
+        pl.DataFrame(),
+        pa.table(NEW)[:0].to_reader(),
+        [],
+        NEW[:0].to_dict("list"),
+    ):
+        assert encoding.apply(Z).shape == (0, 6)
 
 
 def test_what_has_no_names_goes_by_position(encoding):

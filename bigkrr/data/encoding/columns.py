@@ -13,7 +13,7 @@ from bigkrr.data.encoding.encoding import Encoding, Target
 from bigkrr.data.encoding.matrices import as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
 from bigkrr.data.encoding.watch import Expected, Said, Watch
-from bigkrr.data.tables.records import has_names, is_dask_frame, is_frame, is_records, is_series, pick
+from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_records, is_series, pick
 from bigkrr.data.tables.spelling import Kind, Spelling
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows

@@ -62,7 +62,7 @@ class Watch:
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
-        self.n_rows = 0
+        self.n_rows = self._n_empty_rows = 0
         self.unseen_examples: dict[int, str] = {}
         self.is_unusual = False  # Until it is, nothing is counted: one row must cost microseconds.
 
@@ -76,6 +76,8 @@ class Watch:
         if np.count_nonzero(is_inside) < values.size:
             rows, columns = np.nonzero(~is_inside)
             self._count(values[rows, columns], columns)
+            if len(rows) >= values.shape[1] > 1:
+                self._n_empty_rows += int(np.isnan(values).all(axis=1).sum())
 
     def counts(self) -> dict[str, dict[str, int]]:
         """The cells of each fault, by column."""
@@ -100,6 +102,9 @@ class Watch:
             where, warn = " The count is of one block.", getattr(sys.modules.get("distributed"), "warn", warn)
         for index, _, words in faults[:MOST_WARNINGS]:
             warn(f'Column "{self._expected.name(index)}" {words}{where}', stacklevel=3)
+        if self._n_empty_rows:
+            rows = f"{self._n_empty_rows:,} row(s) have no value for any feature"
+            warn(f"{rows}, and are predicted at the training means.{where}", stacklevel=3)
         if more := dict.fromkeys(self._expected.name(index) for index, *_ in faults[MOST_WARNINGS:]):
             names = ", ".join(list(more)[:MOST_WARNINGS]) + ", …" * (len(more) > MOST_WARNINGS)
             warn(f"{len(more):,} more column(s) look broken: {names}", stacklevel=3)

@@ -11,8 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from bigkrr.arrays import is_sparse, spans
+from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import name_key
-from bigkrr.data.tables.records import HOLDER, as_columns, is_dask_frame, is_records
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
@@ -46,6 +46,8 @@ class FrameTable(Table):
         budget: "Budget | None" = None,
     ) -> None:
         frame = _with_wanted_index(_as_frame(frame), wanted)
+        if not is_dask_frame(frame) and frame.shape == (0, 0):  # As one made from no records is.
+            frame = pd.DataFrame(columns=list(wanted))
         self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
         super().__init__(HOLDER, frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
         self.options = options or ReadOptions()
@@ -124,6 +126,7 @@ def _as_frame(data: Any) -> Any:
     """A pandas, Dask or Arrow frame. A stream is read to its end, since it may not be read twice."""
     if isinstance(data, pd.DataFrame | pa.Table | pa.RecordBatch) or is_dask_frame(data):
         return data
+    data = data.collect() if is_lazy_polars(data) else data
     try:
         return pd.DataFrame(as_columns(data)) if is_records(data) else pa.table(data)
     except (ValueError, TypeError) as error:

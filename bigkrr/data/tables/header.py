@@ -59,9 +59,11 @@ class Columns:
         return self._alike.get(key) or self._alike.get(re.sub(r"^column(?=\d+$)", "", key), [])
 
     def _advice(self, wanted: str) -> str:
+        if not self.names:
+            return "It has no columns."
         if not self._is_text:
             return suggest(wanted, self.names)
-        if self.names and all(name == f"column{index}" for index, name in enumerate(self.names)):
+        if all(name == f"column{index}" for index, name in enumerate(self.names)):
             return (
                 f"No header was found, so its columns are column0 to {self.names[-1]}. "
                 "If it has one, give --skip-rows or --delimiter, and no --no-header."

@@ -57,7 +57,7 @@ def find_layout(lines: Sequence[str], wanted: Collection[str], options: ReadOpti
 
 def squeeze(line: str) -> str:
     """A line of columns that are aligned with blanks, with one space between them."""
-    if '"' in line:
+    if '"' in line and ("  " in line or "\t" in line):
         return re.sub(r'("[^"]*")|\s+', lambda found: found[1] or " ", line.strip()) + "\n"
     return " ".join(line.split()) + "\n"
 

@@ -119,7 +119,8 @@ class Lines:
 
 
 def _has_spaced_quote(text: str, layout: Layout) -> bool:
-    return ' "' in text and bool(re.search(f'(^|{re.escape(layout.delimiter)}) +"', text, re.MULTILINE))
+    may_have = ' "' in text and (f"{layout.delimiter} " in text or "\n " in text or text[0] == " ")
+    return may_have and bool(re.search(f'(^|{re.escape(layout.delimiter)}) +"', text, re.MULTILINE))
 
 
 def _parse_regular(block: str, layout: Layout) -> list[pa.Array] | None:

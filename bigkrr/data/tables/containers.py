@@ -20,6 +20,10 @@ def is_dask_frame(data: Any) -> bool:
     return _is_instance(data, "dask.dataframe", "DataFrame")
 
 
+def is_lazy_polars(data: Any) -> bool:
+    return _is_instance(data, "polars", "LazyFrame")
+
+
 def is_series(data: Any) -> bool:
     return _is_instance(data, "pandas", "Series")
 
@@ -36,9 +40,8 @@ def is_records(data: Any) -> bool:
 def is_frame(data: Any) -> bool:
     """Records, a Dask frame, or whatever streams several columns to Arrow, as pandas, polars and DuckDB do."""
     is_one_column = hasattr(type(data), "dtype") or _is_instance(data, "pyarrow", "ChunkedArray")
-    return (
-        is_records(data) or is_dask_frame(data) or (hasattr(data, "__arrow_c_stream__") and not is_one_column)
-    )
+    is_stream = hasattr(data, "__arrow_c_stream__") and not is_one_column
+    return is_stream or is_records(data) or is_dask_frame(data) or is_lazy_polars(data)
 
 
 def has_names(data: Any) -> bool:
