@@ -127,12 +127,15 @@ def test_a_workbook(tmp_path):
     sales = make_sales()
     with pd.ExcelWriter(tmp_path / "sales.xlsx") as writer:
         pd.DataFrame().to_excel(writer, sheet_name="Empty")
+        FRAME.to_excel(writer, sheet_name="Other")
         sales.to_excel(writer, sheet_name="Sales", index=False, startrow=2)
         writer.sheets["Sales"]["A1"] = "Houses sold"
-        FRAME.to_excel(writer, sheet_name="Other")
     with pytest.warns(UserWarning, match='only the sheet "Sales" is read, not "Other"'):
-        model = fitted(tmp_path / "sales.xlsx", target="price", standardize=True)
+        model = fitted(tmp_path / "sales.xlsx", target="price", standardize=True, out=tmp_path / "m")
     assert_allclose(model.X_fit_, sales_features(sales), atol=1e-9)
+    sales.to_csv(tmp_path / "sales.csv", sep=";", decimal=",")
+    for name in ("sales.xlsx", "sales.csv"):
+        assert_allclose(predicted(tmp_path / "m", tmp_path / name).price_pred, model.predict(sales))
 
 
 def test_faults_in_a_workbook(tmp_path):

@@ -31,7 +31,7 @@ def write_years(folder):
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_dask_parts(tmp_path, compression):
-    dd.from_pandas(FRAME, npartitions=12).to_csv(tmp_path, index=False, compression=compression)
+    dd.from_pandas(FRAME, npartitions=11).to_csv(tmp_path, compression=compression)
     write(tmp_path, "About the data", "README.txt")
     assert_array_equal(rows_read(tmp_path, target="y"), X)
 

@@ -210,12 +210,17 @@ def test_null_vectors_and_vectors_of_another_size(tmp_path):
         fitted(tmp_path, target="label")
 
 
-def test_a_parquet_file_without_rows_has_its_columns():
-    table = ParquetTable(
-        find_files([SPARK / "no-rows"]), ["features[0]", "features[1]"], ReadOptions(), Budget()
-    )
-    assert table.columns.names == ["label", "features[0]", "features[1]", "amount", "day", "noon"]
-    assert not list(table.batches(table.columns.names))
+def test_files_without_rows_give_no_predictions(tmp_path):
+    fitted(SPARK / "corrected", target="label", out=tmp_path / "table")
+    pd.DataFrame().to_parquet(tmp_path / "bare.parquet")
+    for path in (SPARK / "no-rows", tmp_path / "bare.parquet"):
+        assert predicted(tmp_path / "table", path).shape == (0, 1)
+    fitted(X, y=y, out=tmp_path / "array")
+    np.save(tmp_path / "X.npy", X[:0])
+    np.savez(tmp_path / "X.npz", X=X[:0])
+    zarr.create_array(tmp_path / "X.zarr", data=X[:0])
+    for name in ("X.npy", "X.npz", "X.zarr"):
+        assert predicted(tmp_path / "array", tmp_path / name).shape == (0, 1)
 
 
 def test_bands_of_a_wide_parquet_file_count_against_the_disk_limit(tmp_path):

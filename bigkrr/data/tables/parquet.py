@@ -47,8 +47,8 @@ class ParquetTable(Table):
                     break
         unused = [name for name in index if name not in named_among(index, wanted)]
         names = [name for field in fields if field not in unused for name in self._names_of(field)]
-        super().__init__(file.name, names or list(wanted))
-        self.columns = types.VectorColumns(self.columns.names, self.name)
+        super().__init__(file.name, ())
+        self.columns = types.VectorColumns(names or list(wanted), self.name)
         self._known = Columns(fields, self.name)
         if unused:
             self.notes.append(f"Left out, as pandas' index: {', '.join(unused)}. --features can name it.")
