@@ -1,5 +1,6 @@
-"""What another client writes to an object store shows in this process's next fit."""
+"""Remote folders are read as local ones are, and as they are now."""
 
+import gzip
 import io
 import zipfile
 
@@ -7,8 +8,12 @@ import boto3
 import numpy as np
 import pytest
 import zarr
+from deltalake import write_deltalake
+from numpy.testing import assert_array_equal
 
+from tests.cluster.sftp import sftp_server
 from tests.reading import make_frame, rows_read
+from tests.tables import write
 
 
 @pytest.fixture
@@ -58,3 +63,19 @@ def test_a_member_added_to_a_zarr_group(s3, put, tmp_path):
         for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
             put(f"growing/{path.relative_to(tmp_path)}", path.read_bytes())
         assert len(rows_read("s3://bucket/growing", target=target, storage_options=s3)) == 4
+
+
+def test_folders_and_stores_over_s3_and_sftp(s3, put, tmp_path):
+    frame, root = make_frame().assign(year=[2020] * 6 + [2021] * 6), tmp_path / "root"
+    for rows in (frame[::-1], frame):
+        write_deltalake(root / "delta", rows, partition_by="year", mode="overwrite")
+    for year, rows in frame.groupby("year"):
+        write(root, gzip.compress(rows.drop(columns="year").to_csv().encode()), f"csv/year={year}/0.part")
+    zarr.save_group(root / "zarr", X=frame[["a", "b", "year"]].to_numpy(), y=frame.y.to_numpy())
+    for path in filter(lambda path: path.is_file(), root.rglob("*")):
+        put(f"remote/{path.relative_to(root)}", path.read_bytes())
+    with sftp_server(root) as sftp:
+        for url, options in (("s3://bucket/remote", s3), sftp):
+            for name in ("delta", "delta/**/*.parquet", "csv", "zarr"):
+                found = rows_read(f"{url}/{name}", target="y", storage_options=options)
+                assert_array_equal(found, frame[["a", "b", "year"]])

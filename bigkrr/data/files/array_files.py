@@ -144,8 +144,6 @@ def _open_zarr(file: DataFile) -> ArraySource:
     try:
         with file.place.explaining("read"), zarr.config.set({"array.rectilinear_chunks": True}):
             store = file.place.zarr_store(read_only=True)
-            if hasattr(store, "fs"):
-                store.fs.invalidate_cache()
             # Consolidated metadata is a listing that a later writer may not have brought up to date.
             node: Any = zarr.open(store, mode="r")
             if isinstance(node, zarr.Group):
