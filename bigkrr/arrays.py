@@ -36,7 +36,13 @@ def column_dots(A: Matrix, B: Matrix) -> Vector:
 
 
 def column_norms(A: Matrix) -> Vector:
-    return np.sqrt(column_dots(A, A))
+    """Right even where the squares would leave float64's range."""
+    norms = np.sqrt(column_dots(A, A))
+    if (is_extreme := ~((norms > 1e-140) & (norms < 1e140))).any() and len(A):
+        scale = np.abs(A[:, is_extreme]).max(axis=0)
+        with np.errstate(invalid="ignore"):
+            norms[is_extreme] = scale * np.linalg.norm(ratio(A[:, is_extreme], scale), axis=0)
+    return norms
 
 
 def ratio(numerator: Vector, denominator: Vector) -> Vector:

@@ -5,8 +5,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 logger = logging.getLogger("bigkrr")
 
@@ -96,6 +100,22 @@ class Progress:
             yield
         finally:
             self._step = None
+
+    def wait(self, phase: str, work: Callable[[], T]) -> T:
+        """Run one long library call beside this thread, which can still be stopped. The call then runs out unheeded."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self.report(phase)
+        threading.Thread(target=run, name="bigkrr-wait", daemon=True).start()
+        while not wait([outcome], PULSE_SECONDS).done:
+            self._tell()
+        return outcome.result()
 
     def follow(self, other: "Progress") -> None:
         """Tell the other's listener from now on."""

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from bigkrr.arrays import Matrix, spans
@@ -57,7 +58,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
     with whole_output(target) if is_new else nullcontext(target) as folder, target.explaining("write"):
         name = ARRAYS_PREFIX + uuid.uuid4().hex[:12]
         try:
-            description |= {"arrays": name, "shapes": _write_arrays(model, folder / name)}
+            description |= {"arrays": name, **_write_arrays(model, folder / name)}
             description = json.loads(json.dumps(description, allow_nan=False))
             mark = {
                 "format": FORMAT,
@@ -84,7 +85,9 @@ def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
     if mark.get("sha256") != _digest(description):
         raise InputError(f"The model {folder} is damaged: its description does not match its checksum.")
     arrays = {
-        name: _read_array(folder, f"{description['arrays']}/{name}", shape)
+        name: _read_array(
+            folder, f"{description['arrays']}/{name}", shape, description.get("crc32c", {}).get(name)
+        )
         for name, shape in description["shapes"].items()
     }
     return _model_of(description, arrays), description["estimator"]
@@ -143,19 +146,22 @@ def _arrays_of(model: Model) -> dict[str, Any]:
     return {name: values for name, values in arrays.items() if values is not None}
 
 
-def _write_arrays(model: Model, folder: Folder) -> dict[str, tuple[int, ...]]:
-    arrays = _arrays_of(model)
+def _write_arrays(model: Model, folder: Folder) -> dict[str, Any]:
+    """Their shapes and checksums. Those of the chunks would pass one that has taken another's place."""
+    arrays, checksums = _arrays_of(model), {}
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
     for name, values in arrays.items():
         array = create_array(folder / name, values.shape, values.dtype)
+        checksums[name] = 0
         for span in spans(len(values), array.chunks[0]):
-            array[span] = values.read(span) if isinstance(values, Rows) else values[span]
+            array[span] = chunk = values.read(span) if isinstance(values, Rows) else values[span]
+            checksums[name] = _extended(checksums[name], chunk)
     if folder.is_local:
         sync_tree(folder.path)
-    return {name: values.shape for name, values in arrays.items()}
+    return {"shapes": {name: values.shape for name, values in arrays.items()}, "crc32c": checksums}
 
 
-def _read_array(folder: Folder, path: str, shape: list[int]) -> Any:
+def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | None) -> Any:
     """An array, or `Rows` for the training rows. Every chunk is checked now, not at the first prediction."""
     import zarr
 
@@ -164,13 +170,16 @@ def _read_array(folder: Folder, path: str, shape: list[int]) -> Any:
         if list(array.shape) != shape:
             raise ValueError(f"its shape is {array.shape}, not {tuple(shape)}")
         stays = path.endswith("/rows") and array.nbytes > LOADED_BYTES
-        values = None if stays else np.empty(shape, array.dtype)
+        values, found = None if stays else np.empty(shape, array.dtype), 0
         for span in spans(shape[0], array.chunks[0]):
             chunk: Matrix = np.asarray(array[span])
             if (np.isnan(chunk) if chunk.dtype.kind == "f" else chunk < 0).any():
                 raise ValueError("a chunk is missing")
             if values is not None:
                 values[span] = chunk
+            found = _extended(found, chunk)
+        if checksum not in (None, found):
+            raise ValueError("a chunk is not the one that was saved there")
     except BigKRRError:
         raise
     except (ValueError, TypeError, KeyError, OSError) as error:
@@ -179,6 +188,11 @@ def _read_array(folder: Folder, path: str, shape: list[int]) -> Any:
     if stays:
         return ZarrRows(array, f"The model {folder} has been replaced or damaged since it was loaded: it")
     return MemoryRows(values) if path.endswith("/rows") else values
+
+
+def _extended(checksum: int, chunk: Matrix) -> int:
+    content = np.ascontiguousarray(chunk, chunk.dtype.newbyteorder("<"))
+    return int(google_crc32c.extend(checksum, np.frombuffer(content, np.uint8)))
 
 
 def _digest(description: Any) -> str:

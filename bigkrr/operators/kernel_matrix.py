@@ -30,6 +30,9 @@ class KernelMatrix(ABC):
     def typical(self) -> tuple[float, float]:
         """The root mean square of all the entries, and the mean of the diagonal."""
 
+    def distrust(self) -> bool:
+        return False
+
     @cached_property
     def sizes(self) -> Vector:
         entry, mean = self.typical()

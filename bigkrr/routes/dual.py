@@ -59,7 +59,7 @@ class DualRoute(Route):
 
     def system(self, Y: Rows, alphas: Vector) -> RidgeSystem:
         targets = np.asarray(dense(Y.read()), np.float64)
-        return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept)
+        return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept, has_targets=True)
 
     def solve(
         self, system: RidgeSystem, start: Matrix | None = None, goal: Goal | None = None, is_kept: bool = True

@@ -1,7 +1,7 @@
 """The dual routes that compute every entry of K: a direct solve, and an iterative one over the workers' tiles."""
 
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -58,14 +58,23 @@ class DirectRoute(_OnTiles):
         operator = self.operator
         self.progress.report("factorising")
         with blas_for(len(self.rows)):
-            return solve_directly(system, operator, self._inverses, (goal or self.goal).tol)
+            solution = solve_directly(system, operator, self._inverses, (goal or self.goal).tol)
+        if not (self._inverses.has_failed and self._tiled.tiles_reused and self._tiled.distrust()):
+            return solution
+        del operator, self.operator, self._inverses
+        return self.solve(system, start, goal)
 
     def blas_for_many_solves(self) -> AbstractContextManager[None]:
         return nullcontext() if len(self.rows) > THREADED_ROWS else single_threaded_blas()
 
     @cached_property
     def _inverses(self) -> Inverses:
-        return Inverses(self.operator.values, self.kernel.positive_definite)
+        return Inverses(
+            self.operator.values,
+            self.operator.sizes,
+            self.kernel.positive_definite,
+            partial(self.progress.wait, "finding the eigenvalues"),
+        )
 
     def _preconditioner(self, system: System, taken: Fallback) -> Preconditioner:
         """For a system that couples several outputs, which is too large to factorise."""

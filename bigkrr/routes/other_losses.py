@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Matrix, ratio
+from bigkrr.arrays import EPSILON, Matrix, column_norms, ratio
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel
@@ -49,6 +49,10 @@ def fit_newton(
     data, demand = Prepared.of(session, dataset, False), demand_of_steps(session, dataset, kernel, alpha)
     weights = np.ones(len(dataset.X)) if data.weights is None else data.weights
     objective = Objective(loss, dataset.read_targets(), weights[:, None], alpha, fit_intercept)
+    if not 1e-140 < (largest := np.abs(objective.Y).max() or 1) < 1e140:
+        raise InputError(
+            f"The targets reach {largest:.1e}, whose square this loss cannot hold in float64. Rescale them."
+        )
     # A step that overshoots may overflow the loss; the line search then takes a shorter one.
     with (
         open_dual_route(session, data, kernel, demand) as route,
@@ -116,7 +120,7 @@ class _Steps:
 
     def solve(self, hessian: Hessian, B: Matrix, accuracy: float) -> tuple[Matrix, Matrix]:
         def goal(system: System) -> Goal:
-            relative = accuracy / (np.linalg.norm(system.right_side) or 1)
+            relative = accuracy / (column_norms(system.right_side)[0] or 1)
             return Goal(float(np.clip(relative, 100 * EPSILON, 0.5)), is_definite=True)
 
         try:

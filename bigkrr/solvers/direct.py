@@ -1,12 +1,16 @@
 """The dual system by dense factorisation, for a Gram matrix that fits in memory."""
 
+import weakref
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Matrix, Vector, spans
+from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.solvers.eigen import eigh_in_place
 from bigkrr.solvers.interfaces import KernelOperator
 from bigkrr.solvers.solution import DualSolution, Stop
 from bigkrr.solvers.system import RidgeSystem
@@ -15,6 +19,7 @@ Inverse = Callable[[Matrix], Matrix]
 
 EIGEN_ALPHAS = 12  # One eigendecomposition costs about this many Cholesky factorisations.
 REFINEMENTS = 2
+EVEN = 100.0
 
 
 def working_bytes(n_rows: int, n_columns: int, by_eigenvalues: bool) -> int:
@@ -23,15 +28,22 @@ def working_bytes(n_rows: int, n_columns: int, by_eigenvalues: bool) -> int:
 
 
 class Inverses:
-    """Factorises the systems of one K, and keeps the last for the next solve."""
+    """Factorises the systems of one K, and keeps the last for the next solve. `wait` runs the slowest fallback."""
 
-    def __init__(self, K: Matrix, positive_definite: bool) -> None:
-        self._K, self._positive_definite = K, positive_definite
+    def __init__(
+        self,
+        K: Matrix,
+        sizes: Vector,
+        positive_definite: bool,
+        wait: Callable[[Any], Any] = lambda work: work(),
+    ) -> None:
+        self.K, self.sizes, self.positive_definite, self.wait = K, sizes, positive_definite, wait
+        self.has_failed = False  # Whether a matrix that should be definite had no Cholesky factor.
         self._matrix: _SystemMatrix | None = None
 
     def of(self, roots: Vector, fit_intercept: bool) -> "_SystemMatrix":
         if self._matrix is None or not self._matrix.has(roots, fit_intercept):
-            self._matrix = _SystemMatrix(self._K, roots, fit_intercept, self._positive_definite)
+            self._matrix = _SystemMatrix(weakref.proxy(self), roots, fit_intercept)
         return self._matrix
 
 
@@ -58,16 +70,15 @@ def solve_directly(
 
 
 class _SystemMatrix:
-    """P S K S P on the rows that have weight."""
+    """P S K S P + αI on the rows that have weight."""
 
-    def __init__(self, K: Matrix, roots: Vector, fit_intercept: bool, positive_definite: bool) -> None:
+    def __init__(self, source: Inverses, roots: Vector, fit_intercept: bool) -> None:
         self.used = np.flatnonzero(roots)
-        self.norm = 0.0
         self.is_singular = False
         self.solve: Inverse = np.copy
+        self._source, self._roots, self._fit_intercept = source, roots[self.used], fit_intercept
+        self._sizes = self._roots * source.sizes[self.used]
         self._alpha: float | None = None
-        self._K, self._roots = K, roots[self.used]
-        self._fit_intercept, self._positive_definite = fit_intercept, positive_definite
         self._eigen: tuple[Vector, Matrix] | None = None
 
     def has(self, roots: Vector, fit_intercept: bool) -> bool:
@@ -81,12 +92,16 @@ class _SystemMatrix:
             self.solve, self._alpha = self._inverse(alpha, by_eigenvalues), alpha
 
     def _inverse(self, alpha: float, by_eigenvalues: bool) -> Inverse:
-        if not by_eigenvalues:
-            found = (self._cholesky(alpha) if self._positive_definite else None) or self._lu(alpha)
-            if found is not None:
-                return found
+        # Rows of very different sizes are evened out first: scale is not singularity.
+        sizes = np.hypot(self._sizes, np.sqrt(alpha))
+        is_even = sizes.max() <= EVEN * sizes.min()
+        if not (by_eigenvalues and is_even):
+            scale = np.ones(len(sizes)) if is_even or not sizes.all() else 1 / sizes
+            found = self._cholesky(alpha, scale) if self._source.positive_definite else None
+            if (inverse := found or self._lu(alpha, scale)) is not None:
+                return partial(_scaled, inverse, scale[:, None], scale * self._roots * self._fit_intercept)
         if self._eigen is None:
-            self._eigen = linalg.eigh(self._build(0), overwrite_a=True, check_finite=False, driver="evd")
+            self._eigen = self._source.wait(partial(eigh_in_place, self._build(0, np.ones(len(sizes)))[0]))
         values, vectors = self._eigen
         shifted = values + alpha
         is_kept = np.abs(shifted) > self._negligible * np.abs(values).max()
@@ -98,38 +113,47 @@ class _SystemMatrix:
     def _negligible(self) -> float:
         return 4 * EPSILON * float(np.sqrt(len(self.used)))
 
-    def _cholesky(self, alpha: float) -> Inverse | None:
-        factor, failed = lapack.dpotrf(self._build(alpha), lower=True, overwrite_a=True, clean=False)
-        if failed or (
-            alpha <= self._negligible * self.norm and self._is_lost(lapack.dpocon(factor, 1.0, "L"))
-        ):
+    def _cholesky(self, alpha: float, scale: Vector) -> Inverse | None:
+        A, norm = self._build(alpha, scale)
+        factor, failed = lapack.dpotrf(A, lower=True, overwrite_a=True, clean=False)
+        self._source.has_failed |= bool(failed)
+        may_be_lost = alpha * scale.min() ** 2 <= self._negligible * norm
+        if failed or (may_be_lost and _is_lost(lapack.dpocon(factor, 1.0, "L"), norm)):
             return None
         return lambda B: linalg.cho_solve((factor, True), B, check_finite=False)
 
-    def _lu(self, alpha: float) -> Inverse | None:
-        factor, pivots, failed = lapack.dgetrf(self._build(alpha), overwrite_a=True)
-        if failed or self._is_lost(lapack.dgecon(factor, 1.0)):
+    def _lu(self, alpha: float, scale: Vector) -> Inverse | None:
+        A, norm = self._build(alpha, scale)
+        factor, pivots, failed = lapack.dgetrf(A, overwrite_a=True)
+        if failed or _is_lost(lapack.dgecon(factor, 1.0), norm):
             return None
         return lambda B: linalg.lu_solve((factor, pivots), B, check_finite=False)
 
-    def _is_lost(self, estimate: tuple[float, int]) -> bool:
-        """Given a norm of 1, LAPACK's condition estimate is about the least singular value."""
-        return not estimate[0] > EPSILON * self.norm
-
-    def _build(self, alpha: float) -> Matrix:
-        """The matrix plus αI, in the column order that LAPACK works on in place."""
-        roots, size = self._roots, len(self.used)
-        A = self._K.copy() if size == len(self._K) else self._K[np.ix_(self.used, self.used)]
+    def _build(self, alpha: float, scale: Vector) -> tuple[Matrix, float]:
+        """The matrix times `scale` on both sides, in the column order that LAPACK works on in place; and its norm."""
+        K, roots, size = self._source.K, self._roots * scale, len(self.used)
+        A = K.copy() if size == len(K) else K[np.ix_(self.used, self.used)]
         if (roots != 1).any():
             A *= roots
             A *= roots[:, None]
-        self.norm = float(np.linalg.norm(A))
+        norm = float(column_norms(A.reshape(-1, 1))[0])
+        A.flat[:: size + 1] += alpha * scale**2
         if self._fit_intercept:
             # P A P is singular along q, where the solution is zero; an ordinary eigenvalue goes there instead.
             q = roots / np.linalg.norm(roots)
             along = A @ q
-            along -= (q @ along + (self.norm / size or 1)) / 2 * q
+            along -= (q @ along + (norm / size or 1) + alpha * scale.min() ** 2) / 2 * q
             for span in spans(size, 256):
                 A[span] -= np.outer(q[span], along) + np.outer(along[span], q)
-        A.flat[:: size + 1] += alpha
-        return A.T
+        return A.T, norm
+
+
+def _scaled(inverse: Inverse, scale: Matrix, q: Vector, B: Matrix) -> Matrix:
+    """q is the direction that an intercept takes out, or zero."""
+    B = scale * B
+    return scale * inverse(B - np.outer(q, ratio(q @ B, q @ q)))
+
+
+def _is_lost(estimate: tuple[float, int], norm: float) -> bool:
+    """Given a norm of 1, LAPACK's condition estimate is about the least singular value."""
+    return not estimate[0] > EPSILON * norm

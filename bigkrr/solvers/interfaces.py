@@ -17,6 +17,9 @@ class KernelOperator(Protocol):
 
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
 
+    def distrust(self) -> bool:
+        """Discard whatever was stored, and say whether there was any."""
+
 
 class Preconditioner(Protocol):
     rank: int

@@ -50,6 +50,12 @@ def solve(
                 matrix, method, system, iterate, goal.tol, first + (goal.max_iter or MAX_ITER), record
             )
         except NegativeCurvature:
+            if operator.distrust():
+                logger.warning(
+                    "a definite kernel's matrix proved indefinite, so its stored tiles are discarded"
+                )
+                iterate.X[...] = 0
+                continue
             if goal.is_definite:
                 raise
             logger.warning("the kernel is not positive definite, so MINRES takes over")

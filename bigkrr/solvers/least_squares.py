@@ -15,6 +15,7 @@ from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
 CONDITION_LIMIT = 1e6
 UNPENALISED_CONDITION_LIMIT = 30.0
+UNEVEN = 1e4
 
 
 def working_bytes(side: int, n_rows: int) -> int:
@@ -91,6 +92,11 @@ class Triangle:
 
     @classmethod
     def of(cls, A: Matrix) -> "Triangle":
+        sizes = np.abs(A).max(axis=1)
+        if sizes.max() > UNEVEN * np.median(
+            sizes
+        ):  # Reflections keep a small row's digits only below the large.
+            A = A[np.argsort(-sizes)]
         return cls(np.asarray(np.linalg.qr(A, mode="r")))
 
     def __add__(self, other: "Triangle") -> "Triangle":

@@ -12,8 +12,9 @@ from typing import Protocol
 import numpy as np
 from scipy import optimize
 
-from bigkrr.arrays import EPSILON, Matrix, Vector, ratio
+from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio
 from bigkrr.errors import InputError
+from bigkrr.solvers.bulk import Bulk
 from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
 from bigkrr.solvers.losses import Loss, Softmax
 from bigkrr.solvers.solution import FLOOR_FACTOR, Stop
@@ -66,7 +67,7 @@ class Objective:
         return self.weights * self.loss.gradient(self.Y, point.values) + self.alpha * point.coefficients
 
     def norm(self, G: Matrix) -> float:
-        return float(np.linalg.norm(ratio(G, np.sqrt(self.weights))))
+        return float(column_norms(ratio(G, np.sqrt(self.weights)).reshape(-1, 1))[0])
 
     def hessian(self, point: Point, damping: float) -> Hessian:
         curvature = self.loss.curvature(self.Y, point.values)
@@ -119,10 +120,12 @@ class Newton:
         # Where the loss is straight, a plain Newton step overshoots by far.
         self.damping = float(not objective.loss.curvature(objective.Y, self.point.values).all())
         self._scale = objective.norm(objective.gradient(self.point))
+        slopes = objective.loss.gradient(objective.Y, self.point.values)
+        self._bulk = np.hypot.reduce(Bulk.of(slopes, objective.weights[:, 0] > 0).half)
 
     @property
     def residual(self) -> float:
-        """The gradient's norm, relative to that of the best constant function."""
+        """The gradient's norm, relative to that of the best constant function, or of its bulk if that is less."""
         return self._relative(self._objective.gradient(self.point))
 
     def minimise(self, tol: float, last_iteration: int, observe: Callable[[], None]) -> Stop:
@@ -202,4 +205,5 @@ class Newton:
         self.floor = self._relative(objective.weights * curvature * noise) + FLOOR_FACTOR
 
     def _relative(self, G: Matrix) -> float:
-        return self._objective.norm(G) / (self._scale or 1)
+        unweighted = column_norms(ratio(G, self._objective.weights).reshape(-1, 1))[0]
+        return max(self._objective.norm(G) / (self._scale or 1), float(unweighted / self._bulk))

@@ -88,7 +88,7 @@ def verdict(
         "tolerance": "",
         "singular": "The system is singular, so the solution of least norm is taken. A larger alpha avoids this.",
         "precision": f"{reached}, but float64 cannot vouch for less than {solution.floor.max():.1e} here. "
-        "Raise alpha or tol, or standardise the columns.",
+        "Raise alpha or tol, standardise the columns, or look for extreme targets and weights.",
         "stagnation": f"{reached}, and it has stopped falling. {remedy}, and check that the kernel is symmetric.",
         "max_iter": f"{reached}, after {solution.n_iter} {steps}. Raise max_iter; with a workdir, running again "
         f"goes on from here. Or {remedy[0].lower()}{remedy[1:]}.",

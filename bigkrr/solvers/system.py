@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.solvers.bulk import VOUCHED, Bulk
 from bigkrr.solvers.interfaces import TallMatrix
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, judged
 
@@ -65,14 +66,20 @@ class RidgeSystem(System):
     weights: Matrix  # (n_samples, n_groups)
     groups: Indices  # (n_columns,): the weights that each column uses
     fit_intercept: bool = False
+    has_targets: bool = False  # Y is the user's, so that its bulk counts too.
 
     @classmethod
     def of(
-        cls, Y: Matrix, alphas: Vector, weights: Vector | None, fit_intercept: bool = False
+        cls,
+        Y: Matrix,
+        alphas: Vector,
+        weights: Vector | None,
+        fit_intercept: bool = False,
+        has_targets: bool = False,
     ) -> "RidgeSystem":
         """Columns that all use the same weights."""
         column = np.ones((len(Y), 1)) if weights is None else weights[:, None]
-        return cls(Y, alphas, column, np.zeros(Y.shape[1], np.intp), fit_intercept)
+        return cls(Y, alphas, column, np.zeros(Y.shape[1], np.intp), fit_intercept, has_targets)
 
     def select(self, columns: Columns) -> "RidgeSystem":
         used, groups = np.unique(self.groups[columns], return_inverse=True)
@@ -127,16 +134,47 @@ class RidgeSystem(System):
                 products -= sums @ sums.T / weights.sum()
             yield products
 
+    def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
+        plain = super().errors(R, columns)
+        return (
+            np.maximum(plain, self._as_targets(R, columns) / self._bulk.half[columns])
+            if self.has_targets
+            else plain
+        )
+
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
-        scale, C = self._scale, self.lift(U)
-        residual = ratio(column_norms(self.right_side - self.lower(products) - self.alphas * U), scale)
-        rounding = column_norms(sizes[:, None] * self.roots)[self.groups] * column_norms(sizes[:, None] * C)
-        floor = ratio(FLOOR_FACTOR * (rounding + self.alphas * column_norms(U)), scale)
+        R, C = self.right_side - self.lower(products) - self.alphas * U, self.lift(U)
+        rounding = FLOOR_FACTOR * column_norms(sizes[:, None] * C)
+        noise = column_norms(sizes[:, None] * self.roots)[self.groups] * rounding
+        floor = ratio(noise + FLOOR_FACTOR * self.alphas * column_norms(U), self._scale)
+        residual = ratio(column_norms(R), self._scale)
+        if (
+            self.has_targets
+            and (is_hidden := (bulk := self._as_targets(R) / self._bulk.most) > max(tol, VOUCHED)).any()
+        ):
+            noise = np.linalg.norm(sizes) * rounding + FLOOR_FACTOR * column_norms(self.Y)
+            residual = np.maximum(residual, bulk * is_hidden)
+            floor = np.maximum(floor, noise / self._bulk.most * is_hidden)
         stop = judged(stop, residual, floor, tol)
         if stop == "tolerance" and (floor > max(tol, DOUBTFUL_FLOOR)).any():
             stop = "precision"
-        intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(scale))
+        intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(residual))
         return DualSolution(C, intercept, self.alphas, residual, floor, stop, products=products)
+
+    @cached_property
+    def _bulk(self) -> Bulk:
+        norms = np.empty((2, len(self.alphas)))
+        for group, weights in enumerate(self.weights.T):
+            norms[:, self.groups == group] = Bulk.of(self.Y[:, self.groups == group], weights > 0)
+        return Bulk(*norms)
+
+    @cached_property
+    def _is_unweighted(self) -> bool:
+        return bool(((self.weights == 0) | (self.weights == 1)).all())
+
+    def _as_targets(self, R: Matrix, columns: Columns = ALL) -> Vector:
+        """The norm of the change in y that would leave no residual."""
+        return column_norms(R if self._is_unweighted else ratio(R, self._roots_of(columns)))
 
     def _roots_of(self, columns: Columns) -> Matrix:
         return self.roots if self.roots.shape[1] == 1 else self.roots[:, self.groups[columns]]

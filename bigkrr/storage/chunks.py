@@ -1,5 +1,6 @@
 """A two-dimensional zarr array used as a cache, one whole chunk at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import google_crc32c
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import METADATA
 from bigkrr.storage.zarr_arrays import array_layout
@@ -21,13 +23,18 @@ def checksum(payload: Any) -> bytes:
 
 @dataclass(frozen=True)
 class ChunkStore:
-    """zarr writes the metadata and can read the array. Chunks bypass it, so that a local one can be mapped."""
+    """zarr writes the metadata and can read the array. Chunks bypass it, so that a local one can be mapped.
+
+    zarr's checksum would pass a sound chunk in the wrong place. So each has a seal beside it, which binds that
+    checksum to its place and to the store's `key`.
+    """
 
     folder: Folder
     shape: tuple[int, int]
     chunk: tuple[int, int]
     dtype: Any
     mark: dict[str, Any]
+    key: str | None = None  # Without one, nothing is sealed.
 
     @property
     def chunk_bytes(self) -> int:
@@ -43,25 +50,47 @@ class ChunkStore:
         if self.folder.read(METADATA) != metadata:
             self.folder.write(METADATA, metadata)
 
-    def read(self, row: int, column: int, verify: bool) -> Matrix | None:
-        """The chunk with its padding, read-only; `None` if it is missing, torn or, with `verify`, corrupt."""
+    def read(
+        self, row: int, column: int, verify: bool, compute: Callable[[], Matrix] | None = None
+    ) -> Matrix | None:
+        """The chunk with its padding, read-only; `None` if it is missing, torn or, with `verify`, not the right one.
+
+        A chunk without a seal, as the first release wrote them, has to equal what `compute` gives, and then gets one.
+        """
         content = self.folder.map(f"c/{row}/{column}")
         if content is None or len(content) != self.chunk_bytes:
             return None
-        chunk = np.frombuffer(content, self._stored_dtype, self.chunk[0] * self.chunk[1])
-        if verify and checksum(chunk) != content[-CHECKSUM_BYTES:]:
+        chunk = np.frombuffer(content, self._stored_dtype, self.chunk[0] * self.chunk[1]).reshape(self.chunk)
+        if not verify:
+            return chunk
+        if (trailer := checksum(chunk)) != content[-CHECKSUM_BYTES:]:
             return None
-        return chunk.reshape(self.chunk)
+        name, seal = self._seal(row, column, trailer)
+        if (found := self.folder.read(name)) is None and compute is not None:
+            values = self._padded(compute())
+            if not np.abs(chunk - values).max() <= 64 * np.finfo(self.dtype).eps * np.abs(values).max():
+                return None
+            self.folder.write(name, seal)
+        return chunk if found in (None, seal) else None
 
     def write(self, row: int, column: int, values: Matrix) -> Matrix:
         """Store the values, and return them padded with zeros to a whole chunk."""
+        values = self._padded(values)
+        trailer = checksum(values)
+        if self.key is not None:
+            self.folder.write(*self._seal(row, column, trailer))
+        self.folder.write(f"c/{row}/{column}", values.data, trailer)
+        return values
+
+    def _seal(self, row: int, column: int, trailer: bytes) -> tuple[str, bytes]:
+        return f"seals/{row}-{column}", fingerprint(self.key, int(row), int(column), trailer).encode()
+
+    def _padded(self, values: Matrix) -> Matrix:
         if values.shape != self.chunk:
             values = np.pad(
                 values, [(0, full - size) for full, size in zip(self.chunk, values.shape, strict=True)]
             )
-        values = np.ascontiguousarray(values, self._stored_dtype)
-        self.folder.write(f"c/{row}/{column}", values.data, checksum(values))
-        return values
+        return np.ascontiguousarray(values, self._stored_dtype)
 
     @property
     def _stored_dtype(self) -> np.dtype[Any]:

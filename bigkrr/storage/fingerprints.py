@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+
+from bigkrr.arrays import is_sparse
 
 
 def fingerprint(*parts: Any) -> str:
@@ -24,7 +25,7 @@ def fingerprint_rows(blocks: Iterable[Any], shape: tuple[int, int]) -> str:
     """A name for a matrix, however it is cut into blocks of rows."""
     values, columns, counts = (hashlib.sha256() for _ in range(3))
     for block in blocks:
-        if sparse.issparse(block):
+        if is_sparse(block):
             columns.update(block.indices.astype(np.int64).data)
             counts.update(np.diff(block.indptr).astype(np.int64).data)
             block = block.data

@@ -80,6 +80,7 @@ class DualValidation(Validation):
                     weights,
                     np.repeat(np.arange(len(folds)), len(penalties)),
                     self.route.data.fit_intercept,
+                    has_targets=True,
                 )
                 solution = self.route.solve(system, start, replace(self.route.goal, tol=tol))
                 quantity = f"With alpha = {system.alphas[solution.residual.argmax()]:g}, a fold's residual"

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class Tiles:
     place: Place
     n_stored: int = 0
     verify: bool = False  # Check every stored tile's checksum, not only those that are new to the worker.
+    is_suspect: bool = False  # Write each stored tile anew, once.
 
 
 @dataclass(frozen=True)
@@ -135,10 +137,13 @@ class _Reader:
         is_new = number not in self._notes
         if is_new and not self._site.reserve_disk(tiles.place.name, store.chunk_bytes):
             return None
-        tile = store.read(row, column, verify=is_new or tiles.verify or not store.folder.is_local)
+        compute = cache(lambda: tiles.engine.tile(*self.row_blocks(row, column)))
+        tile = None
+        if not tiles.is_suspect or self._notes.get(("fresh", number)):
+            tile = store.read(row, column, is_new or tiles.verify or not store.folder.is_local, compute)
         if tile is None:
-            tile = store.write(row, column, tiles.engine.tile(*self.row_blocks(row, column)))
-            self._notes[number] = True
+            tile = store.write(row, column, compute())
+            self._notes[number], self._notes["fresh", number] = True, tiles.is_suspect
         self._notes.setdefault(number, False)
         self._met.add(number)
         return tile
@@ -151,7 +156,9 @@ class _Reader:
         if "store" not in self._notes:
             tiles = self._tiles
             n, size = tiles.tiling.partition.n_rows, tiles.tiling.partition.size
-            store = ChunkStore(tiles.place.at(self._site), (n, n), (size, size), tiles.engine.dtype, FORMAT)
+            store = ChunkStore(
+                tiles.place.at(self._site), (n, n), (size, size), tiles.engine.dtype, FORMAT, tiles.place.name
+            )
             store.create()
             self._notes["store"] = store
         return self._notes["store"]

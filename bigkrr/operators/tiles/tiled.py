@@ -47,6 +47,14 @@ class TiledMatrix(KernelMatrix):
     def close(self) -> None:
         self._runtime.forget(self.tiles.rows, self.tiles.place.name)
 
+    def distrust(self) -> bool:
+        if self.tiles.is_suspect or not self._tally.written | self._tally.found:
+            return False
+        self.tiles, self._exact_tiles = (
+            replace(one, is_suspect=True) for one in (self.tiles, self._exact_tiles)
+        )
+        return True
+
     def typical(self) -> tuple[float, float]:
         return self._typical
 
