@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bigkrr.jobs.watching import Submission
     from bigkrr.model.report import Report
     from bigkrr.planning.problem import Plan
+    from bigkrr.predictor import Predictor
     from bigkrr.solvers.losses import Loss
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ _LAZY = {
     "KernelRidgeClassifier": "bigkrr.estimators.classifiers",
     "Loss": "bigkrr.solvers.losses",
     "Plan": "bigkrr.planning.problem",
+    "Predictor": "bigkrr.predictor",
     "Report": "bigkrr.model.report",
     "Submission": "bigkrr.jobs.watching",
     "TuningJob": "bigkrr.jobs.tuning_job",
@@ -64,6 +66,7 @@ __all__ = [
     "Loss",
     "Plan",
     "PrecisionWarning",
+    "Predictor",
     "Report",
     "StorageError",
     "Submission",

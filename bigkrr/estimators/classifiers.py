@@ -3,67 +3,37 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from scipy import special
 from sklearn.base import ClassifierMixin
 
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
-from bigkrr.estimators.labels import SignRows, codes_of, encode_labels, weigh_classes
+from bigkrr.estimators.labels import SignRows, encode_labels, weigh_classes
 from bigkrr.estimators.ridge import one_penalty
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Demand, Plan
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
-from bigkrr.runtime.budget import Size
 from bigkrr.solvers.losses import Logistic, Softmax
-from bigkrr.storage.folder import Location
 
 
+@dataclass(eq=False, repr=False)
 class Classifier(ClassifierMixin, KernelEstimator):
     """Results are NumPy arrays for data in memory, and lazy Dask arrays for Dask or zarr."""
 
-    alpha: float
-    gamma: Any
-    class_weight: Any
-    _classes: Vector
-
-    def __init__(
-        self,
-        alpha: float = 1,
-        *,
-        class_weight: Any = None,
-        kernel: Any = "rbf",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: Mapping[str, Any] | None = None,
-        fit_intercept: bool = True,
-        route: str = "auto",
-        solver: str = "auto",
-        gram: str = "auto",
-        precision: str = "auto",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        tile_size: int | None = None,
-        rank: int | None = None,
-        memory_limit: Size = None,
-        disk_limit: Size = None,
-        workdir: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        client: Any = None,
-        progress: Any = False,
-        random_state: Any = 0,
-    ) -> None:
-        self._keep_parameters(locals())
+    alpha: float = 1
+    _: KW_ONLY
+    class_weight: Any = None
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -154,15 +124,10 @@ class Classifier(ClassifierMixin, KernelEstimator):
         raise NotImplementedError
 
     def _saved_state(self) -> dict[str, Any]:
-        classes = self._classes
-        labels = np.char.decode(classes, "latin1") if classes.dtype.kind == "S" else classes
-        if classes.dtype.kind in "Mm":
-            labels = classes.astype(np.int64)
-        return {"classes": labels.tolist(), "class_type": classes.dtype.str}
+        return classes_to_json(self._classes)
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        dtype, labels = np.dtype(saved["class_type"]), saved["classes"]
-        self._classes = np.char.encode(labels, "latin1") if dtype.kind == "S" else np.array(labels, dtype)
+        self._classes = classes_from_json(saved)
 
 
 class KernelRidgeClassifier(Classifier):
@@ -203,9 +168,9 @@ class KernelLogisticRegression(Classifier):
     def predict_log_proba(self, X: Any) -> Any:
         scores, width = self._evaluate(X), len(self._classes)
         if not is_dask(scores):
-            return _log_probabilities(scores)
+            return log_probabilities(scores)
         return scores.map_blocks(
-            _log_probabilities,
+            log_probabilities,
             new_axis=[1] if width == 2 else None,
             chunks=(scores.chunks[0], (width,)),
             meta=np.empty((0, width)),
@@ -213,7 +178,7 @@ class KernelLogisticRegression(Classifier):
 
     def predict_proba_encoded(self, X: Any) -> Matrix:
         """On numeric rows, with no table encoding applied."""
-        return np.exp(_log_probabilities(KernelEstimator.predict_encoded(self, X)))
+        return np.exp(log_probabilities(KernelEstimator.predict_encoded(self, X)))
 
     @property
     def gradient_norm_(self) -> float:
@@ -229,12 +194,6 @@ class KernelLogisticRegression(Classifier):
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         loss = Logistic() if dataset.Y.is_vector else Softmax()
         return fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
-
-
-def _log_probabilities(scores: Matrix) -> Matrix:
-    if scores.ndim == 1:
-        return special.log_expit(np.column_stack([-scores, scores]))
-    return special.log_softmax(scores, axis=1)
 
 
 def _one_column(labels: Matrix) -> Vector:

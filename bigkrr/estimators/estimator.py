@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.tables.records import has_names, is_frame
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
@@ -28,6 +30,7 @@ from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session, open_session
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy, is_zarr
 from bigkrr.rows.sources import MemoryRows
+from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.tuning.gamma import median_gamma
 
@@ -36,18 +39,38 @@ PRIVATE_PARAMETERS = ("client", "storage_options")
 SMALL_MODEL = 100_000  # Coefficients. For a few rows, opening a runtime would take longer than the product.
 
 
-class KernelEstimator(BaseEstimator):
-    """A subclass's `__init__` takes the kernel's parameters and the fields of `Settings`."""
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Parameters(BaseEstimator):
+    """The keywords of every estimator, which `KernelRidge` explains. A subclass adds its own as further fields."""
 
-    kernel: Any
-    degree: float
-    coef0: float
-    kernel_params: Mapping[str, Any] | None
-    fit_intercept: bool
+    kernel: Any = "rbf"
+    gamma: Any = None
+    degree: float = 3
+    coef0: float = 1
+    kernel_params: Mapping[str, Any] | None = None
+    fit_intercept: bool = True
+    route: str = "auto"
+    solver: str = "auto"
+    gram: str = "auto"
+    precision: str = "auto"
+    tol: float = 1e-6
+    max_iter: int | None = None
+    tile_size: int | None = None
+    rank: int | None = None
+    memory_limit: Size = None
+    disk_limit: Size = None
+    workdir: Location | None = None
+    storage_options: Mapping[str, Any] | None = None
+    client: Any = None
+    progress: Any = False
+    random_state: Any = 0
 
+
+class KernelEstimator(_Parameters):
     encoding_: Any = None  # Turns a table's raw columns into X, if the model was fitted from one.
     model_: Model
     _target_is_vector: bool
+    _lost: frozenset[str] = frozenset()  # The private parameters that a pickle has dropped.
 
     def check_parameters(self) -> None:
         """Raise `InputError` for a parameter that no data could make valid."""
@@ -71,7 +94,7 @@ class KernelEstimator(BaseEstimator):
     def save(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
         check_is_fitted(self)
-        folder = Folder(path, storage_options or self._settings().storage_options)
+        folder = Folder(path, storage_options) if storage_options else self._settings().folder(path)
         save_model(self.model_, state.describe(self), folder)
 
     @property
@@ -128,13 +151,9 @@ class KernelEstimator(BaseEstimator):
 
     # What subclasses build on.
 
-    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
-        """Store the `locals()` of `__init__` unchanged, as scikit-learn asks."""
-        for name in arguments.keys() - {"self", "__class__"}:
-            setattr(self, name, arguments[name])
-
     def _settings(self) -> Settings:
-        return Settings(**{field.name: getattr(self, field.name) for field in fields(Settings)})
+        given = {field.name: getattr(self, field.name) for field in fields(Settings) if field.name != "lost"}
+        return Settings(**given, lost=self._lost)
 
     @contextmanager
     def _opened(
@@ -150,7 +169,7 @@ class KernelEstimator(BaseEstimator):
 
     def _kernel_choices(self) -> list[tuple[Any, Any]]:
         """Each pair of `kernel` and `gamma` that a fit may use."""
-        return [(self.kernel, getattr(self, "gamma", None))]
+        return [(self.kernel, self.gamma)]
 
     def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any, kernel: Any = None) -> Kernel:
         kernel = self.kernel if kernel is None else kernel
@@ -171,7 +190,12 @@ class KernelEstimator(BaseEstimator):
     def _numeric(self, X: Any) -> Any:
         """New rows as the model takes them: encoded, and checked against the training columns."""
         check_is_fitted(self)
-        return _checked(self, X if self.encoding_ is None else self.encoding_.apply(X), reset=False)
+        if self.encoding_ is not None:
+            return _checked(self, self.encoding_.apply(X), reset=False)
+        # scikit-learn itself checks the names of a pandas frame.
+        if hasattr(self, "feature_names_in_") and has_names(X) and not (is_frame(X) and hasattr(X, "iloc")):
+            return by_name(X, self.feature_names_in_)
+        return _checked(self, X, reset=False)
 
     def _evaluate(self, X: Any) -> Any:
         """The fitted function on raw rows; a lazy Dask array for Dask or zarr input."""
@@ -215,6 +239,8 @@ class KernelEstimator(BaseEstimator):
         shared = {name: getattr(self, name) for name in (*PRIVATE_PARAMETERS, "progress")}
         others = {name: value for name, value in self.get_params(deep=False).items() if name not in shared}
         twin = type(self)(**{name: clone(value, safe=False) for name, value in others.items()}, **shared)
+        if self._lost:
+            twin._lost = self._lost
         if hasattr(self, "_metadata_request"):
             twin._metadata_request = deepcopy(self._metadata_request)
         return twin
@@ -225,12 +251,23 @@ class KernelEstimator(BaseEstimator):
         return redact(BaseEstimator.__repr__(public, N_CHAR_MAX))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_secret = name == "storage_options" and type(value) is dict and value
-        super().__setattr__(name, _Secrets(value) if is_secret else value)
+        if name == "storage_options" and type(value) is dict and value:
+            value = _Secrets(value)
+        elif name == "workdir" and type(value) is str and redact(value) != value:
+            value = _SecretUrl(value)
+        if name in self._lost:
+            self._lost -= {name}
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), **dict.fromkeys(PRIVATE_PARAMETERS)}
+        if lost := {name for name in PRIVATE_PARAMETERS if getattr(self, name)}:
+            state["_lost"] = self._lost | lost
         return state | {"progress": False} if callable(state["progress"]) else state
+
+
+class _WrongType(InputError, TypeError):
+    """scikit-learn expects a `TypeError` here."""
 
 
 class _Columns(BaseEstimator):
@@ -242,6 +279,11 @@ class _Secrets(dict[str, Any]):
 
     def __repr__(self) -> str:
         return "{…}"
+
+
+class _SecretUrl(str):
+    def __repr__(self) -> str:
+        return repr(redact(str(self)))
 
 
 def flattened(y: Any) -> Any:
@@ -270,11 +312,20 @@ def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
     try:
         if not is_lazy(X) and not np.ma.is_masked(X):
             # Training rows are checked for NaN as they are read, which saves a pass and names the place.
-            X = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=not reset)
+            X = validate_data(
+                estimator,
+                X,
+                reset=reset,
+                accept_sparse="csr",
+                ensure_all_finite=not reset,
+                ensure_min_samples=int(reset),
+            )
         elif hasattr(X, "columns"):
             validate_data(estimator, X._meta, reset=reset, skip_check_array=True)
     except BigKRRError:
         raise
-    except (ValueError, np.exceptions.DTypePromotionError) as error:
-        raise InputError(str(error)) from None
+    except (ValueError, TypeError) as error:
+        has_text = is_frame(X) and reset and ("convert" in str(error) or isinstance(error, TypeError))
+        advice = " An estimator takes numbers; bigkrr.Job encodes a raw table's text and dates." * has_text
+        raise (_WrongType if isinstance(error, TypeError) else InputError)(f"{error}{advice}") from None
     return X

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.multiclass import type_of_target
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector
+from bigkrr.arrays import Block, Indices, Vector
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 
@@ -24,13 +24,6 @@ class SignRows(Rows):
 
     def _read(self, rows: slice, columns: slice) -> Block:
         return np.where(self._codes[rows, None] == self._classes[columns], 1.0, -1.0)
-
-
-def codes_of(scores: Matrix) -> Indices:
-    """The class that each row of signs or decision values stands for."""
-    if scores.ndim == 1 or scores.shape[1] == 1:
-        return (scores.reshape(-1) > 0).astype(np.intp)
-    return scores.argmax(axis=1)
 
 
 def encode_labels(labels: Vector) -> tuple[Vector, Indices]:

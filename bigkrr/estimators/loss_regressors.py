@@ -1,7 +1,7 @@
 """Regression with losses other than the square."""
 
 import math
-from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
@@ -15,14 +15,11 @@ from bigkrr.estimators.ridge import one_penalty
 from bigkrr.planning.problem import Plan
 from bigkrr.routes.choice import foresee
 from bigkrr.routes.other_losses import demand_of_steps, fit_newton
-from bigkrr.runtime.budget import Size
 from bigkrr.solvers.losses import Huber, Loss, Squared
-from bigkrr.storage.folder import Location
 
 
 class NewtonRegressor(Regressor):
     alpha: float
-    gamma: Any
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -56,6 +53,7 @@ class NewtonRegressor(Regressor):
         """Record what the data decided about the loss."""
 
 
+@dataclass(eq=False, repr=False)
 class KernelLossRegressor(NewtonRegressor):
     """Minimises Σ w loss(y, f(x)) + (alpha / 2) ‖f‖² for a loss of your own, by Newton's method.
 
@@ -69,36 +67,8 @@ class KernelLossRegressor(NewtonRegressor):
     `predict` returns f itself.
     """
 
-    loss: Any
-
-    def __init__(
-        self,
-        loss: Any = "squared",
-        alpha: float = 1,
-        *,
-        kernel: Any = "rbf",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: Mapping[str, Any] | None = None,
-        fit_intercept: bool = True,
-        route: str = "auto",
-        solver: str = "auto",
-        gram: str = "auto",
-        precision: str = "auto",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        tile_size: int | None = None,
-        rank: int | None = None,
-        memory_limit: Size = None,
-        disk_limit: Size = None,
-        workdir: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        client: Any = None,
-        progress: Any = False,
-        random_state: Any = 0,
-    ) -> None:
-        self._keep_parameters(locals())
+    loss: Any = "squared"
+    alpha: float = 1
 
     def _loss_for(self, dataset: Dataset) -> Loss:
         if isinstance(self.loss, Loss):
@@ -109,6 +79,7 @@ class KernelLossRegressor(NewtonRegressor):
         raise InputError(f'loss must be an instance of bigkrr.Loss, or "squared", not {self.loss!r}.{saved}')
 
 
+@dataclass(eq=False, repr=False)
 class KernelHuberRegressor(NewtonRegressor):
     """Kernel regression that wild targets cannot pull far: errors count squared up to `delta`, and linearly beyond.
 
@@ -125,36 +96,9 @@ class KernelHuberRegressor(NewtonRegressor):
     delta_, gradient_norm_, and those of `KernelRidge`
     """
 
-    delta: Any
-
-    def __init__(
-        self,
-        alpha: float = 1,
-        *,
-        delta: Any = "auto",
-        kernel: Any = "rbf",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: Mapping[str, Any] | None = None,
-        fit_intercept: bool = True,
-        route: str = "auto",
-        solver: str = "auto",
-        gram: str = "auto",
-        precision: str = "auto",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        tile_size: int | None = None,
-        rank: int | None = None,
-        memory_limit: Size = None,
-        disk_limit: Size = None,
-        workdir: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        client: Any = None,
-        progress: Any = False,
-        random_state: Any = 0,
-    ) -> None:
-        self._keep_parameters(locals())
+    alpha: float = 1
+    _: KW_ONLY
+    delta: Any = "auto"
 
     def check_parameters(self) -> None:
         super().check_parameters()

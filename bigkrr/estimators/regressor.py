@@ -18,6 +18,7 @@ from bigkrr.routes.dual_posterior import DualPosterior
 from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.primal_posterior import PrimalPosterior
+from bigkrr.rows.conversion import is_dask
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
 
@@ -56,6 +57,8 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         """On numeric rows, with no table encoding applied."""
         # Taken while in use, so that no other thread shares it, and no failure leaves it half done.
         posterior = self.__dict__.pop("_kept_posterior", None) or self._posterior()
+        if not is_dask(X) and np.shape(X)[:1] == (0,):
+            return self.predict_encoded(X), self.predict_encoded(X)
         with self._opened(X, None, None, needs_target=False) as (session, dataset):
             std = posterior.std(session, dataset.X)
             mean = predict(self.model_, dataset.X, session.runtime)

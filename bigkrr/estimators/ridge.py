@@ -1,6 +1,6 @@
 """Kernel ridge regression."""
 
-from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +13,10 @@ from bigkrr.planning.projection import Projection
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
 from bigkrr.runtime.budget import Size
-from bigkrr.storage.folder import Folder, Location
+from bigkrr.storage.folder import Location
 
 
+@dataclass(eq=False, repr=False)
 class KernelRidge(RidgeRegressor):
     """Exact kernel ridge regression: minimises Σ w (y − f(x))² + alpha ‖f‖².
 
@@ -45,33 +46,10 @@ class KernelRidge(RidgeRegressor):
     dual_coef_, X_fit_, coef_, intercept_, gamma_, kernel_, rkhs_norm_, std_scale_, n_iter_, history_, report_
     """
 
-    def __init__(
-        self,
-        alpha: Any = 1,
-        *,
-        kernel: Any = "linear",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: Mapping[str, Any] | None = None,
-        fit_intercept: bool = False,
-        route: str = "auto",
-        solver: str = "auto",
-        gram: str = "auto",
-        precision: str = "auto",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        tile_size: int | None = None,
-        rank: int | None = None,
-        memory_limit: Size = None,
-        disk_limit: Size = None,
-        workdir: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        client: Any = None,
-        progress: Any = False,
-        random_state: Any = 0,
-    ) -> None:
-        self._keep_parameters(locals())
+    alpha: Any = 1
+    _: KW_ONLY
+    kernel: Any = "linear"
+    fit_intercept: bool = False
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -113,7 +91,7 @@ class KernelRidge(RidgeRegressor):
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""
         with self._opened(X, None, None, needs_target=False) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
-            write_gram(session, dataset.X, kernel, Folder(out, session.settings.storage_options), overwrite)
+            write_gram(session, dataset.X, kernel, session.settings.folder(out), overwrite)
 
 
 def one_penalty(alpha: Any, may_be_zero: bool = False) -> float:

@@ -1,7 +1,7 @@
 """Kernel ridge regression that chooses its own parameters."""
 
 import warnings
-from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -22,8 +22,6 @@ from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
-from bigkrr.runtime.budget import Size
-from bigkrr.storage.folder import Location
 from bigkrr.tuning.search import Candidate, Grid, Search
 from bigkrr.tuning.trials import Trials
 
@@ -31,6 +29,7 @@ PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
 FINDINGS = ("best_params_", "best_score_", "best_index_", "n_splits_")
 
 
+@dataclass(eq=False, repr=False)
 class KernelRidgeCV(RidgeRegressor):
     """`KernelRidge` with alpha, gamma and the kernel chosen by cross-validation, then refitted on all the rows.
 
@@ -54,46 +53,14 @@ class KernelRidgeCV(RidgeRegressor):
     alpha_, gamma_, best_params_, best_score_, best_index_, n_splits_, cv_results_, and those of `KernelRidge`
     """
 
-    alphas: Any
-    gammas: Any
-    gamma: Any
-    cv: Any
-    scoring: Any
-    alpha_per_target: bool
-    prune: Any
-
-    def __init__(
-        self,
-        alphas: Any = None,
-        gammas: Any = None,
-        cv: Any = 5,
-        *,
-        scoring: Any = None,
-        alpha_per_target: bool = False,
-        prune: Any = "auto",
-        kernel: Any = "rbf",
-        gamma: Any = None,
-        degree: float = 3,
-        coef0: float = 1,
-        kernel_params: Mapping[str, Any] | None = None,
-        fit_intercept: bool = False,
-        route: str = "auto",
-        solver: str = "auto",
-        gram: str = "auto",
-        precision: str = "auto",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        tile_size: int | None = None,
-        rank: int | None = None,
-        memory_limit: Size = None,
-        disk_limit: Size = None,
-        workdir: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        client: Any = None,
-        progress: Any = False,
-        random_state: Any = 0,
-    ) -> None:
-        self._keep_parameters(locals())
+    alphas: Any = None
+    gammas: Any = None
+    cv: Any = 5
+    _: KW_ONLY
+    scoring: Any = None
+    alpha_per_target: bool = False
+    prune: Any = "auto"
+    fit_intercept: bool = False
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -162,9 +129,12 @@ class KernelRidgeCV(RidgeRegressor):
         chosen = self._parameters(
             best, best.best_alphas if len(best.best_alphas) > 1 else float(best.best_alphas[0])
         )
-        for name in search.edges:
-            value = best.gamma if name == "gamma" else chosen[name]
-            message = f"The best {name}, {value}, is at the edge of its grid. A better one may lie beyond it."
+        for name, values in search.edges.items():
+            shown = ", ".join(f"{value:g}" for value in sorted(set(values)))
+            count = f" for {len(values):,} of {len(best.best_alphas):,} targets" * (
+                name == "alpha" and len(best.best_alphas) > 1
+            )
+            message = f"The best {name}, {shown}, is at the edge of its grid{count}. A better one may lie beyond it."
             warnings.warn(message, UserWarning, stacklevel=3)
         return {
             "cv_results_": results,

@@ -19,6 +19,7 @@ from bigkrr.estimators.loading import load
 from bigkrr.jobs.context import open_context
 from bigkrr.jobs.inputs import Inputs
 from bigkrr.jobs.options import Settings
+from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.storage.folder import Location
 
@@ -26,19 +27,19 @@ from bigkrr.storage.folder import Location
 @contextmanager
 def open_model(path: Location, settings: Settings) -> Iterator["AppliedModel"]:
     model = load(path, storage_options=settings["storage_options"])
-    with open_context(settings) as (inputs, _):
+    with open_context(settings) as (inputs, tell):
         model.set_params(
             client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
         )
         model.check_parameters()
-        yield AppliedModel(model, inputs)
+        yield AppliedModel(model, inputs, tell)
 
 
 class AppliedModel:
     """Takes a model with a table's encoding, an array's, or none, as when the library fitted it."""
 
-    def __init__(self, model: Any, inputs: Inputs) -> None:
-        self.inputs = inputs
+    def __init__(self, model: Any, inputs: Inputs, tell: Listener) -> None:
+        self.inputs, self._tell = inputs, tell
         self.n_rows = 0
         self._model = model
         self._encoding = model.encoding_
@@ -69,6 +70,7 @@ class AppliedModel:
             self.extra_names = [f"{names[0]}_proba_{label}" for label in self.target.labels or ()]
         elif extra != "proba" and hasattr(model, "predict_with_std_encoded"):
             self.extra_names = [f"{name}_std" for name in names]
+            model.set_params(progress=self._tell)  # These solves take long enough to speak for themselves.
         else:
             needed = "--loss logistic" if extra == "proba" else "a numeric target and the squared loss"
             flag = extra.replace("_", "-")

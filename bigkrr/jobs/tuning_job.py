@@ -9,12 +9,13 @@ from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
-from bigkrr.estimators.labels import SignRows, codes_of, weigh_classes
+from bigkrr.estimators.labels import SignRows, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
 from bigkrr.jobs.choosing import make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS
 from bigkrr.jobs.splitters import make_splitter
+from bigkrr.model.classes import codes_of
 from bigkrr.tuning.dual_folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.errors import InputError, suggest
 from bigkrr.runtime.budget import Budget, Size
-from bigkrr.storage.folder import Folder
+from bigkrr.storage.folder import Folder, Location
 
 CHOICES = {
     "route": ("auto", "primal", "dual"),
@@ -38,6 +38,7 @@ class Settings:
     client: Any = field(default=None, repr=False)
     progress: Any = False
     random_state: Any = 0
+    lost: frozenset[str] = frozenset()  # Parameters that were given, and that a pickle has dropped.
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -62,7 +63,16 @@ class Settings:
 
     @property
     def work_folder(self) -> Folder | None:
-        return None if self.workdir is None else Folder(self.workdir, self.storage_options)
+        return None if self.workdir is None else self.folder(self.workdir)
+
+    def folder(self, location: Location) -> Folder:
+        folder = Folder(location, self.storage_options)
+        if "storage_options" in self.lost and not folder.is_local:
+            raise InputError(
+                f"This estimator was pickled or copied, which drops its storage_options, so {folder} could now mean "
+                "another server. Set storage_options again; in a search, leave n_jobs unset."
+            )
+        return folder
 
     def draw_seed(self) -> int:
         if isinstance(self.random_state, Integral):

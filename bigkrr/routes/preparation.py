@@ -1,5 +1,6 @@
 """Training rows, checked, copied, hashed and sampled once, however many kernels are tried on them."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property
 
@@ -39,6 +40,11 @@ class Prepared:
         """`staged_bytes` is the disk that the targets take."""
         self.X, self.weight_rows, self.fit_intercept = X, weight_rows, fit_intercept
         self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
+        if "client" in session.settings.lost:
+            where = "this process's threads" if session.client is None else "the active client"
+            warnings.warn(
+                f"A pickle or a copy dropped this estimator's client, so it runs on {where}.", stacklevel=2
+            )
         self._staged_bytes, self._is_settled = staged_bytes, False
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}

@@ -74,7 +74,7 @@ class Search:
         self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
         self._grid, self._trials, self._prune = grid, trials, prune
         self.candidates: list[Candidate] = []
-        self.edges: list[str] = []  # The parameters whose best value has nothing beyond it.
+        self.edges: dict[str, list[float]] = {}  # By parameter: best values that have nothing beyond them.
 
     @property
     def best(self) -> Candidate:
@@ -96,11 +96,11 @@ class Search:
                 if power in limits[best.kernel_index]:
                     self._try(best.kernel_index, power, 2.0**power, best)
         best, alphas = self.best, ALPHAS if grid.alphas is None else grid.alphas
-        if any(_is_at_edge(alpha, alphas) for alpha in best.best_alphas):
-            self.edges.append("alpha")
+        if outermost := [alpha for alpha in best.best_alphas if _is_at_edge(alpha, alphas)]:
+            self.edges["alpha"] = outermost
         gammas = [2.0**power for power in limits.get(best.kernel_index, ())] or grid.gammas or []
         if isinstance(best.gamma, float | int) and _is_at_edge(best.gamma, gammas):
-            self.edges.append("gamma")
+            self.edges["gamma"] = [best.gamma]
 
     def refit(self) -> Model:
         best = self.best
@@ -135,7 +135,9 @@ class Search:
                 self._walk_alpha(candidate, near)
         self.candidates.append(candidate)
         self._trials.keep(self.best.kernel)
-        logger.info("%s: alpha %s scores %.6g", candidate.kernel, candidate.best_alphas, candidate.score)
+        logger.info(
+            "%s: alpha %s scores %.6g", candidate.kernel, np.unique(candidate.best_alphas), candidate.score
+        )
         return candidate
 
     def _fraction(self) -> float:

@@ -4,6 +4,8 @@ import pickle
 
 import dask.array as da
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import kernel_ridge
@@ -11,9 +13,10 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_html_repr
 from sklearn.utils.estimator_checks import check_estimator
 
-from bigkrr import ConvergenceError, InputError, KernelRidge, PrecisionWarning
+from bigkrr import ConvergenceError, InputError, Job, KernelRidge, PrecisionWarning
 from tests import oracle
 
 X, y, Z = oracle.sample(30)
@@ -56,6 +59,60 @@ def test_clients_and_secrets_stay_out_of_copies(client, tmp_path):
     assert "hunter2" not in repr(KernelRidge(workdir="s3://me:hunter2@bucket/work"))
     assert_allclose(pickle.loads(pickle.dumps(model)).predict(Z), model.predict(Z))
     assert model.client is client
+
+
+def test_no_repr_shows_a_password_in_a_url():
+    model = KernelRidge(workdir="s3://me:hunter2@bucket/work?signature=hunter2")
+    pipeline, search = make_pipeline(model), GridSearchCV(model, {"alpha": [1]})
+    shown = [
+        repr(model.get_params()),
+        *(text(one) for one in (model, pipeline, search) for text in (repr, estimator_html_repr)),
+    ]
+    assert all("bucket/work" in text and "hunter2" not in text for text in shown)
+    assert clone(model).workdir == "s3://me:hunter2@bucket/work?signature=hunter2"
+
+
+def test_a_pickle_never_takes_its_work_to_another_endpoint(tmp_path):
+    X, y, Z = oracle.sample(20)
+    options = {"storage_options": {"skip_instance_cache": True}, "kernel": "rbf"}
+    fitted = KernelRidge(workdir=f"memory://{tmp_path}/work", **options).fit(X, y)
+    copy = pickle.loads(pickle.dumps(fitted))
+    assert copy.score(X, y) == fitted.score(X, y)
+    for use in (lambda: clone(copy).fit(X, y), lambda: copy.save(f"memory://{tmp_path}/model")):
+        with pytest.raises(InputError, match="drops its storage_options"):
+            use()
+    assert_allclose(copy.set_params(**options).fit(X, y).predict(Z), fitted.predict(Z))
+
+
+def test_a_pickle_says_that_it_lost_its_cluster(client):
+    X, y, _ = oracle.sample(20)
+    with pytest.warns(UserWarning, match="runs on this process's threads"):
+        pickle.loads(pickle.dumps(KernelRidge(client=client))).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        list("abab"),
+        pd.Categorical(list("abab")),
+        pd.date_range("2020", periods=4),
+        pd.period_range("2020", periods=4),
+    ],
+)
+def test_a_clone_of_a_table_model_says_who_encodes_tables(column):
+    table = pd.DataFrame({"a": [1.0, 2, 4, 3], "b": column, "y": [1, 2, 3, 5]})
+    with pytest.raises(InputError, match=r"bigkrr\.Job"):
+        clone(Job(table, target="y").run()).fit(table[["a", "b"]], table.y)
+
+
+def test_named_rows_go_by_name_and_no_rows_give_no_predictions():
+    X, y, _ = oracle.sample(20)
+    table = pd.DataFrame(X, columns=[*"abc"])
+    model, reordered = KernelRidge(kernel="rbf").fit(table, y), table[[*"cab"]]
+    for rows in (reordered.to_dict("list"), reordered.to_dict("records"), pa.table(reordered)):
+        assert_allclose(model.predict(rows), model.predict(table))
+    assert_allclose(model.predict(reordered.iloc[0]), model.predict(table[:1]))
+    assert [part.shape for part in model.predict(table[:0], return_std=True)] == [(0,), (0,)]
 
 
 def spoiled(array, value):

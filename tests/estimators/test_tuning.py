@@ -147,6 +147,13 @@ def test_pruning_keeps_the_winner_exact_and_marks_the_rest(n_folds):
     assert not pruned[ours.best_index_]
 
 
+def test_the_warning_about_many_targets_at_an_edge_is_short():
+    with pytest.warns(
+        UserWarning, match=r"^The best alpha, 10, is at the edge of its grid for 300 of 300 targets"
+    ):
+        KernelRidgeCV([10, 20], gamma=1, alpha_per_target=True).fit(X, np.outer(y, np.arange(1, 301)))
+
+
 def test_a_search_reads_its_rows_once_and_builds_one_factor_for_each_kernel(caplog, tmp_path):
     class Counted(MemoryRows):
         def _read(self, rows, columns):

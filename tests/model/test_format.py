@@ -87,6 +87,13 @@ def test_an_edited_description(saved, change, message):
         load(saved)
 
 
+def test_a_sound_chunk_in_the_wrong_place_is_noticed(saved):
+    (arrays,) = saved.glob("arrays-*")
+    (arrays / "intercept/c/0").write_bytes((arrays / "alphas/c/0").read_bytes())
+    with pytest.raises(InputError, match="not the one that was saved"):
+        load(saved)
+
+
 def test_only_a_model_is_replaced(saved, tmp_path):
     other = KernelRidge().fit(X, Y)
     other.save(saved)

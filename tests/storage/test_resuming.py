@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bigkrr import FitInterrupted, InputError
+from bigkrr import FitInterrupted, InputError, KernelRidge
+from bigkrr.kernels import Kernel
+from tests import oracle
 from tests.cluster.fits import N_TILES, X, Y, assert_right, chunk_files, fit
 
 DAMAGES = ("delete", "truncate", "empty", "flip")
@@ -82,6 +84,52 @@ def test_damaged_tiles_are_replaced_and_the_others_left(work, where):
     assert counts(model) == (4, N_TILES - 4, 4)
     assert [path.read_bytes() for path in tiles] == contents
     assert_right(model)
+
+
+@pytest.mark.parametrize("seals", ["kept", "copied too", "missing"])
+def test_a_sound_tile_in_the_wrong_place_is_replaced(work, seals, where):
+    (store,) = work.glob("*/gram-*")
+    right = (store / "c/0/1").read_bytes()
+    shutil.copy(store / "c/0/2", store / "c/0/1")
+    if seals == "copied too":
+        shutil.copy(store / "seals/0-2", store / "seals/0-1")
+    elif seals == "missing":  # As the first release left its stores.
+        shutil.rmtree(store / "seals")
+    model = fit(workdir=work, client=where)
+    assert counts(model) == (1, N_TILES - 1, 4)
+    assert (store / "c/0/1").read_bytes() == right
+    assert len(list(store.glob("seals/*"))) == N_TILES
+    assert_right(model)
+
+
+def test_another_kernels_whole_store_is_replaced(work):
+    (first,) = work.glob("*/gram-*")
+    fit(workdir=work, gamma=0.7)
+    (second,) = set(work.glob("*/gram-*")) - {first}
+    shutil.copytree(second, first, dirs_exist_ok=True)
+    model = fit(workdir=work)
+    assert counts(model) == (N_TILES, 0, 4)
+    assert_right(model)
+
+
+class Claimed(Kernel):
+    key = "the same, whatever the sign"
+
+    def __init__(self, sign):
+        self.sign = sign
+
+    def __call__(self, X, Z):
+        return self.sign * oracle.gram(X, Z, "rbf")
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg"])
+def test_a_definite_kernel_that_proves_indefinite_discards_its_tiles(solver, tmp_path):
+    rows, targets, _ = oracle.sample(60)
+    options = {"solver": solver, "gram": "zarr", "tile_size": 20, "rank": 0, "workdir": tmp_path}
+    KernelRidge(0.1, kernel=Claimed(-1), **options).fit(rows, targets)
+    model = KernelRidge(0.1, kernel=Claimed(1), **options).fit(rows, 2 * targets)
+    assert (model.report_.solver, model.report_.tiles_computed) == (solver, 6)
+    assert oracle.residual(oracle.gram(rows, rows, "rbf"), 2 * targets, 0.1, model.dual_coef_) <= 1e-6
 
 
 @pytest.mark.parametrize("how", DAMAGES)

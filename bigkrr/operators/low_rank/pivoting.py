@@ -15,7 +15,7 @@ from bigkrr.operators.low_rank.factor import Factor
 from bigkrr.operators.low_rank.panels import Step
 from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.records import read_record, write_record
+from bigkrr.storage.npz_records import read_record, write_record
 
 ROUGH_EPSILON = float(np.finfo(np.float32).eps)
 ROUGH_SHARE = (
