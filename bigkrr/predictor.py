@@ -8,7 +8,7 @@ import numpy as np
 from bigkrr.arrays import Matrix
 from bigkrr.data.encoding import encoding_from_json
 from bigkrr.data.encoding.columns import by_name
-from bigkrr.data.tables.records import has_names, is_records
+from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
 from bigkrr.model.classes import classes_from_json, codes_of, log_probabilities
 from bigkrr.model.format import load_model

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.columns import by_name
-from bigkrr.data.tables.records import has_names, is_frame
+from bigkrr.data.tables.containers import has_names, is_frame
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
@@ -320,6 +320,7 @@ def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
                 ensure_all_finite=not reset,
                 ensure_min_samples=int(reset),
             )
+            X = X.astype(np.float64) if X.dtype == object else X
         elif hasattr(X, "columns"):
             validate_data(estimator, X._meta, reset=reset, skip_check_array=True)
     except BigKRRError:

@@ -9,6 +9,7 @@ from bigkrr.errors import FitInterrupted
 from bigkrr.jobs.inputs import Inputs
 from bigkrr.jobs.options import Settings
 from bigkrr.progress import Listener, Progress, Update, display, format_seconds
+from bigkrr.runtime.budget import one_disk_account
 from bigkrr.runtime.connect import open_client
 
 
@@ -35,7 +36,7 @@ def open_context(settings: Settings, listener: Listener | None = None) -> Iterat
         for each in listeners:
             each(update)
 
-    with ExitStack() as stack:
+    with one_disk_account(), ExitStack() as stack:
         cluster = {name: settings[name] for name in ("workers", "scheduler_file", "memory_limit")}
         client = stack.enter_context(open_client(settings["scheduler"], **cluster))
         if settings["progress"]:

@@ -13,6 +13,7 @@ from bigkrr.kernels.builtin import (
     Sigmoid,
 )
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.sphere import Sphere
 
 __all__ = [
     "Abel",
@@ -28,5 +29,6 @@ __all__ = [
     "Product",
     "Scaled",
     "Sigmoid",
+    "Sphere",
     "Sum",
 ]

@@ -14,6 +14,7 @@ from bigkrr.kernels.formula import Formula, Metric
 from bigkrr.kernels.kernel import Combination, Kernel
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
+from bigkrr.kernels.sphere import Sphere, in_space
 
 COMPILED_COLUMNS = 1024  # Past this, BLAS is faster and the profile's cost is lost in the product's.
 DENSIFIED_COLUMNS = 256
@@ -53,6 +54,8 @@ class Engine:
         kernel = self.kernel
         if isinstance(kernel, Combination):
             return kernel.combine(lambda part: replace(self, kernel=part).tile(X, Z))
+        if type(kernel) is Sphere:
+            return replace(self, kernel=kernel.kernel).tile(in_space(X), in_space(Z))
         if prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 
@@ -74,6 +77,9 @@ class Engine:
         if isinstance(kernel, Combination):
             parts = {id(part): Engine(part).prepare(X) for part in kernel.parts}
             return lambda Z: kernel.combine(lambda part: parts[id(part)](Z))
+        if type(kernel) is Sphere:
+            inner = Engine(kernel.kernel).prepare(in_space(X))
+            return lambda Z: inner(in_space(Z))
         if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
             return lambda Z: self.tile(Z, X)
         formula = kernel.formula
@@ -91,6 +97,11 @@ class Engine:
             operands.row_sums[...] += X @ (Z.T @ operands.right)
             if operands.left is not None and operands.column_sums is not None:
                 operands.column_sums[...] += Z @ (X.T @ operands.left)
+        elif type(self.kernel) is Sphere:
+            points = in_space(X)
+            replace(self, kernel=self.kernel.kernel).multiply(
+                points, points if Z is X else in_space(Z), operands
+            )
         elif prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 

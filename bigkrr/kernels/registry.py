@@ -8,7 +8,7 @@ from typing import Any
 from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed
-from bigkrr.kernels.kernel import Combination, Kernel, Product, Scaled, Sum
+from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 
 NAMED: dict[str, Any] = {
     "linear": builtin.Linear,
@@ -26,7 +26,7 @@ NAMED: dict[str, Any] = {
     "additive_chi2": builtin.AdditiveChi2,
     "precomputed": Precomputed,
 }
-_STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled}
+_STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled, "sphere": Sphere}
 _STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
 
@@ -65,9 +65,8 @@ def takes_gamma(kernel: Any) -> bool:
 
 def is_builtin(kernel: Kernel) -> bool:
     """True for our own classes and combinations of them. A subclass may compute anything, so it is not."""
-    if isinstance(kernel, Combination) and not all(map(is_builtin, kernel.parts)):
-        return False
-    return type(kernel) in _STORED_NAMES
+    parts = (part for part in vars(kernel).values() if isinstance(part, Kernel))
+    return type(kernel) in _STORED_NAMES and all(map(is_builtin, parts))
 
 
 def kernel_to_json(kernel: Kernel) -> dict[str, Any]:

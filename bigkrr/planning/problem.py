@@ -51,7 +51,7 @@ class Problem:
     rows_in_memory: bool = True
     may_read_by_columns: bool = False
     is_kept: bool = False  # Whether tiles outlast the run, in a work directory.
-    disk_taken: int = 0  # Of disk_limit, by staged rows and by other fits in the work directory.
+    disk_taken: int = 0  # Of disk_limit, by other fits: in the work directory, or open beside this one.
     kept_layout: KeptLayout | None = None
 
     @property

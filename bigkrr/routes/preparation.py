@@ -34,10 +34,7 @@ ASYMMETRY = 1e-5
 
 
 class Prepared:
-    def __init__(
-        self, session: Session, X: Rows, weight_rows: Rows | None, fit_intercept: bool, staged_bytes: int = 0
-    ) -> None:
-        """`staged_bytes` is the disk that the targets take."""
+    def __init__(self, session: Session, X: Rows, weight_rows: Rows | None, fit_intercept: bool) -> None:
         self.X, self.weight_rows, self.fit_intercept = X, weight_rows, fit_intercept
         self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
         if "client" in session.settings.lost:
@@ -45,14 +42,14 @@ class Prepared:
             warnings.warn(
                 f"A pickle or a copy dropped this estimator's client, so it runs on {where}.", stacklevel=2
             )
-        self._staged_bytes, self._is_settled = staged_bytes, False
+        self._is_settled = False
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}
         self._samples: dict[type, Block] = {}
 
     @classmethod
     def of(cls, session: Session, dataset: Dataset, fit_intercept: bool) -> "Prepared":
-        return cls(session, dataset.X, dataset.weights, fit_intercept, dataset.Y.staged_bytes)
+        return cls(session, dataset.X, dataset.weights, fit_intercept)
 
     @cached_property
     def weights(self) -> Vector | None:
@@ -114,7 +111,7 @@ class Prepared:
 
     def problem(self, kernel: Kernel, demand: Demand) -> Problem:
         X, features, other = self.X, feature_map(kernel, self.X.shape[1]), demand.beside
-        taken = X.staged_bytes + self._staged_bytes + (other.disk // other.workers if other else 0)
+        taken = other.disk // other.workers if other else 0
         return Problem(
             n_samples=len(X),
             n_features=X.shape[1],

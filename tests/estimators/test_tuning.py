@@ -198,7 +198,7 @@ def test_the_walk_is_as_good_as_a_full_grid_in_any_units(scale):
 def test_a_best_value_at_the_edge_is_told(recwarn):
     KernelRidgeCV([1e-6, 0.01, 100], [1e-6, 0.3, 100]).fit(X, y)
     assert not recwarn
-    with pytest.warns(UserWarning, match="best alpha, 10.0, is at the edge"):
+    with pytest.warns(UserWarning, match="best alpha, 10, is at the edge"):
         KernelRidgeCV([10, 100], gamma=0.3).fit(X, y)
     with pytest.warns(UserWarning, match="best gamma, 30.0, is at the edge"):
         KernelRidgeCV([0.1], [30, 100]).fit(X, y)

@@ -1,0 +1,75 @@
+"""Kernels that fall smoothly with a Euclidean distance in up to three dimensions: those that a tree can serve."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, dense
+from bigkrr.errors import InputError
+from bigkrr.kernels.builtin import Abel, Gaussian, Matern
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.kernels.kernel import Kernel, Scaled, Sum
+from bigkrr.kernels.metrics import require_columns
+from bigkrr.kernels.sphere import Sphere, in_space
+
+MAX_DIMENSIONS = 3
+
+
+@dataclass(frozen=True)
+class Term:
+    """factor · profile(scale · ‖stretch ∘ (x − z)‖²). The largest stretch is 1."""
+
+    factor: float
+    profile: Profile
+    scale: float
+    stretch: tuple[float, ...]
+
+    def of_squares(self, squares: Matrix) -> Matrix:
+        """From squared distances, stretched already."""
+        return self.factor * Formula(Metric.SQUARED, self.profile).apply_profile(self.scale * squares)
+
+
+@dataclass(frozen=True)
+class Radial:
+    """A sum of terms."""
+
+    terms: tuple[Term, ...]
+    is_on_sphere: bool = False
+
+    @classmethod
+    def of(cls, kernel: Kernel, n_columns: int) -> "Radial":
+        """Raises `InputError` for any other kernel, and says why."""
+        if type(kernel) is Sphere and not (inner := cls.of(kernel.kernel, 3)).is_on_sphere:
+            return replace(inner, is_on_sphere=True)
+        if type(kernel) is Scaled and kernel.factor >= 0:
+            inner = cls.of(kernel.kernel, n_columns)
+            return replace(
+                inner, terms=tuple(replace(one, factor=one.factor * kernel.factor) for one in inner.terms)
+            )
+        if type(kernel) is Sum:
+            left, right = (cls.of(part, n_columns) for part in kernel.parts)
+            if left.is_on_sphere == right.is_on_sphere:
+                return replace(left, terms=left.terms + right.terms)
+        if not isinstance(kernel, Gaussian | Abel | Matern) or type(kernel) not in (Gaussian, Abel, Matern):
+            raise InputError(
+                f'gram="tree" serves the Gaussian, abel and Matérn kernels and their sums, not {kernel!r}. '
+                'Leave gram at "auto".'
+            )
+        if n_columns > MAX_DIMENSIONS:
+            raise InputError(
+                f'gram="tree" serves one to three columns, and X has {n_columns:,}. Leave gram at "auto".'
+            )
+        formula = kernel.formula
+        require_columns(formula, n_columns)
+        scales = np.ones(n_columns) if formula.column_scale is None else formula.column_scale
+        largest = float(scales.max())
+        stretch = tuple((scales / largest).tolist()) if largest else (1.0,) * n_columns
+        return cls((Term(1.0, formula.profile, formula.scale * largest**2, stretch),))
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.terms[0].stretch)
+
+    def points(self, X: Block) -> Matrix:
+        """The rows as the terms take them, in float64."""
+        return in_space(X) if self.is_on_sphere else np.asarray(dense(X), np.float64)
