@@ -10,6 +10,7 @@ from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_array, as_rows, is_dask, is_lazy
 from bigkrr.rows.sources import EVERYTHING, Rows
+from bigkrr.rows.zarr_rows import require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 
 MAX_TARGETS = 10_000
@@ -28,6 +29,7 @@ class Dataset:
         if 0 in self.X.shape or 0 in self.Y.shape:
             raise InputError(f"The data is empty: X has shape {self.X.shape}, and y {self.Y.shape}.")
         for other in (self.Y, self.weights):
+            require_one_row_dimension(self.X, other)
             if other is not None and len(other) != len(self.X):
                 raise InputError(f"X has {len(self.X):,} rows, but {other.name} has {len(other):,}.")
         if self.weights is not None and not self.weights.is_vector:

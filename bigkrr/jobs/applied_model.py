@@ -82,7 +82,12 @@ class AppliedModel:
         of_model: dict[str, Any] = {}
         if isinstance(self._encoding, TableEncoding):
             of_model = {"at_fit": self._encoding.reading, "offered": self._encoding.offered}
+            of_model["numbers"] = [
+                column.name for column in self._encoding.columns if column.kind == "number"
+            ]
         source = self.inputs.open(data, [*self._names, *others], features=self._names, **of_model)
+        if isinstance(source, ArraySource) and not isinstance(self._encoding, TableEncoding):
+            source.n_features = self._model.n_features_in_
         if isinstance(source, ArraySource) and not source.names and isinstance(self._encoding, TableEncoding):
             return self._encoding.as_table(source.get("X"))
         return source

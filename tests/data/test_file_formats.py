@@ -171,6 +171,19 @@ def test_libsvm_at_fit_predict_and_score(tmp_path, zero_based, pack):
     assert_allclose(scores["rmse"], np.sqrt(np.mean((expected - y) ** 2)), rtol=1e-5)
 
 
+def test_libsvm_takes_its_width_from_the_model(tmp_path):
+    model = fitted(np.c_[X, X], y=y, out=tmp_path / "m")
+    for text, row in (("0 0:1 2:3", [1, 0, 3, 0]), ("0 2:3 4:1", [0, 3, 0, 1]), ("0 2:3", [0, 3, 0, 0])):
+        assert_allclose(predicted(tmp_path / "m", write(tmp_path, text)).iloc[:, 0], model.predict([row]))
+    assert (
+        "counting from 1"
+        in command("predict", tmp_path / "m", tmp_path / "table.csv", "--out", tmp_path / "p.csv").output
+    )
+    with pytest.raises(AssertionError, match="has 5 features, but the model was fitted on 4"):
+        predicted(tmp_path / "m", write(tmp_path, "0 5:1"))
+    assert not len(predicted(tmp_path / "m", write(tmp_path, "", "none.libsvm")))
+
+
 def test_libsvm_parts_differ_in_width_and_share_their_first_index(tmp_path):
     for number, text in enumerate(["\ufeff1.5 1:0.5\r\n2\r\n", "", "# A note\n-1 0:2 3:1e-2 # b\n"]):
         write(tmp_path, text, f"part-{number}")

@@ -98,6 +98,10 @@ def test_times_are_refused(save, dtype):
 def test_dimensions_are_not_confused(save, tmp_path):
     with pytest.raises(InputError, match='run along "row"'):
         fitted(save(np.outer(y, WEIGHTS), dimensions=("column", "row")))
+    group = zarr.open_group(tmp_path / "d.zarr")
+    for fit in (KernelRidge().fit, lambda X, y: fitted(X, y=y)):
+        with pytest.raises(InputError, match='run along "row"'):
+            fit(group["X"], group["y"])
     xr.Dataset({"heat": (("y", "x"), X)}, {"y": y, "x": [1, 2, 3]}).to_zarr(tmp_path / "map")
     assert_array_equal(rows_read(tmp_path / "map", y=y), X)
 
@@ -174,6 +178,13 @@ def test_periods_in_a_process_where_pandas_has_not_met_parquet(tmp_path):
         check=True,
     )
     assert_allclose(np.load(tmp_path / "p.npy"), model.predict(TYPED))
+
+
+def test_a_model_that_was_fitted_on_the_ordinals_of_periods(tmp_path):
+    TYPED.to_parquet(tmp_path / "t.parquet")
+    ordinals = TYPED.assign(quarter=TYPED.quarter.array.asi8)
+    model = fitted(ordinals, target="y", standardize=True, out=tmp_path / "m")
+    assert_allclose(predicted(tmp_path / "m", tmp_path / "t.parquet").y_pred, model.predict(ordinals))
 
 
 def test_an_index_serves_those_that_name_it(tmp_path):

@@ -18,6 +18,7 @@ from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.zarr_rows import require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 
 
@@ -65,6 +66,7 @@ def _require_aligned(given: Examples) -> None:
     if not len(X) or not X.shape[1]:
         raise InputError(f"{X.name} is empty: its shape is {X.shape}.")
     for other in (given.y, given.weights, given.groups):
+        require_one_row_dimension(X, other)
         if other is not None and len(other) != len(X):
             raise InputError(f"{X.name} has {len(X):,} rows, but {other.name} has {len(other):,}.")
 

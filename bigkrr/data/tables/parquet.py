@@ -69,7 +69,7 @@ class ParquetTable(Table):
                 if not reader.metadata.num_rows:
                     continue
                 spelled = self._spelled(reader, file, {field: None for field, _ in sources.values()})
-                decoders, start = types.decoders(reader), 0
+                decoders, start = types.decoders(reader, self.options.numbers), 0
                 for stored, n_rows in self._read(reader, list(dict.fromkeys(spelled.values())), size):
                     place = partial(row_place, file.name, start)
                     cells = {

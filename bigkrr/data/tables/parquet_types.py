@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -35,11 +35,13 @@ class VectorColumns(Columns):
         return [name for name in self.names if name.startswith(start)]
 
 
-def decoders(reader: Any) -> dict[str, Decoder]:
-    """For each field of a file that needs one."""
+def decoders(reader: Any, numbers: Collection[str]) -> dict[str, Decoder]:
+    """For each field that needs one. A model that takes a period among its `numbers` was fitted on ordinals."""
     metadata, schema = reader.metadata.metadata or {}, reader.schema_arrow
     found: dict[str, Decoder] = {
-        field.name: partial(_period_starts, frequency) for field in schema if (frequency := _frequency(field))
+        field.name: _ordinals if field.name in numbers else partial(_period_starts, frequency)
+        for field in schema
+        if (frequency := _frequency(field))
     }
     if version := metadata.get(b"org.apache.spark.version"):
         int96 = {column.path for column in reader.schema if column.physical_type == "INT96"}
@@ -84,10 +86,14 @@ def _frequency(field: pa.Field) -> str | None:
     return None
 
 
+def _ordinals(cells: pa.Array) -> pa.Array:
+    return getattr(cells, "storage", cells)
+
+
 def _period_starts(frequency: str, cells: pa.Array) -> pa.Array:
     import pandas as pd
 
-    ordinals = getattr(cells, "storage", cells).fill_null(pd.NaT.value).to_numpy()
+    ordinals = _ordinals(cells).fill_null(pd.NaT.value).to_numpy()
     return pa.array(pd.PeriodIndex.from_ordinals(ordinals, freq=frequency).to_timestamp(), from_pandas=True)
 
 

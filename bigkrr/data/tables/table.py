@@ -39,7 +39,8 @@ class ReadOptions:
         default_factory=dict
     )  # A model's `Table.reading`, to use where it suits.
     features: Sequence[str] = ()  # The columns that this model needs.
-    offered: Sequence[str] = ()  # Those, and the ones that its fit left out.
+    numbers: Sequence[str] = ()  # Those of them that it takes as numbers.
+    offered: Sequence[str] = ()  # All of them, and the ones that its fit left out.
 
     def __post_init__(self) -> None:
         if self.delimiter is not None:
