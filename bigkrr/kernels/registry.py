@@ -9,6 +9,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
     "linear": builtin.Linear,
