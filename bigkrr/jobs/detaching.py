@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, Self
 
 import cloudpickle
 
@@ -23,18 +23,24 @@ from bigkrr.runtime.connect import open_client
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import RUNS, open_workdir
 
-if TYPE_CHECKING:
-    from bigkrr.jobs.job import Job
-
 LOOK_SECONDS = 0.25
 DRIVER_PRIORITY = 1000  # Ahead of waiting tasks: the driver gives its thread back at once.
+
+
+class Detachable(Protocol):
+    data: Any
+    settings: dict[str, Any]
+
+    def check(self) -> None: ...
+    def anchored(self, **changes: Any) -> Self: ...
+    def run_as(self, run: Run) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Order:
     """What a driver is given. It travels by pipe or by Dask, and is never stored: it may hold secrets."""
 
-    job: "Job"
+    job: Detachable
     name: str
 
     @property
@@ -60,7 +66,7 @@ class Order:
                 self.job.run_as(run)
 
 
-def detach(job: "Job") -> Submission:
+def detach(job: Detachable) -> Submission:
     settings = job.settings
     for name, use in (("workdir", "its status and checkpoints"), ("out", "its model")):
         if settings[name] is None:

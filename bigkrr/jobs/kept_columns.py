@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from bigkrr.data.files.data_file import DataFile
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.cells import as_text
 from bigkrr.data.tables.table import Batch, as_array
 from bigkrr.errors import InputError

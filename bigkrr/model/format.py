@@ -165,8 +165,10 @@ def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | Non
     """An array, or `Rows` for the training rows. Every chunk is checked now, not at the first prediction."""
     import zarr
 
+    from bigkrr.storage.zarr_stores import open_store
+
     try:
-        array = zarr.open_array((folder / path).zarr_store(read_only=True), mode="r")
+        array = zarr.open_array(open_store(folder / path, read_only=True), mode="r")
         if list(array.shape) != shape:
             raise ValueError(f"its shape is {array.shape}, not {tuple(shape)}")
         stays = path.endswith("/rows") and array.nbytes > LOADED_BYTES

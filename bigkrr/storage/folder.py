@@ -198,11 +198,6 @@ class Folder:
             with suppress(OSError):  # Some mounts and servers have no modes to set.
                 system.chmod(path, mode)
 
-    def zarr_store(self, read_only: bool = False) -> Any:
-        from bigkrr.storage.zarr_stores import open_store
-
-        return open_store(self, read_only)
-
     @contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
         """Turn a failure of the storage into an error that names the place and holds no secret."""

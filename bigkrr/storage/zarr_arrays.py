@@ -20,8 +20,10 @@ def create_array(
     """A new array in an empty folder. A missing chunk reads as NaN, or as -1 among integers."""
     import zarr
 
+    from bigkrr.storage.zarr_stores import open_store
+
     return zarr.create_array(
-        folder.zarr_store(), **array_layout(shape, dtype, chunks, mark), config={"write_empty_chunks": True}
+        open_store(folder), **array_layout(shape, dtype, chunks, mark), config={"write_empty_chunks": True}
     )
 
 

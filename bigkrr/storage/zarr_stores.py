@@ -10,7 +10,7 @@ from bigkrr.storage.filesystems import NO_LISTINGS
 from bigkrr.storage.folder import Folder
 
 
-def open_store(folder: Folder, read_only: bool) -> Any:
+def open_store(folder: Folder, read_only: bool = False) -> Any:
     if folder.is_local:
         return LocalStore(folder.location, read_only=read_only)
     if not folder.is_object_store:

@@ -17,6 +17,7 @@ from click.testing import CliRunner
 from bigkrr import InputError, Job, StorageError, load
 from bigkrr.cli import main
 from bigkrr.storage.folder import Folder
+from bigkrr.storage.zarr_stores import open_store
 from tests import oracle
 from tests.cluster.fits import GAMMA, JOB, X, Y, assert_right, fit
 from tests.cluster.processes import BIGKRR
@@ -85,7 +86,7 @@ def test_a_model_a_work_directory_and_a_gram_matrix_in_folders_yet_to_be_made(st
         assert model.report_.tiles_reused == reused
         Job(X[:50], **JOB, **places, out=f"{store.url}/d/gram").write_gram()
     assert_right(load(f"{store.url}/b/c/model*", storage_options=store.options))
-    gram = zarr.open_array(Folder(f"{store.url}/d/gram", store.options).zarr_store(True), mode="r")
+    gram = zarr.open_array(open_store(Folder(f"{store.url}/d/gram", store.options), True), mode="r")
     np.testing.assert_allclose(gram[...], oracle.gram(X[:50], X[:50], "rbf", gamma=GAMMA), atol=1e-12)
     names = list(store.files())
     assert len({name.split("/")[3] for name in names if "/arrays-" in name}) == 1

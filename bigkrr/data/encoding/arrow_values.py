@@ -1,25 +1,29 @@
 """Values from the Arrow cells of any table, for an encoding that is already fitted."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.encoding.watch import Watch
+from bigkrr.data.encoding.encoding import Column
+from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.table import Batch, ReadOptions, Table
-from bigkrr.rows.sources import Rows
+from bigkrr.data.tables.table import Batch, Table
 
-if TYPE_CHECKING:
-    from bigkrr.data.encoding.columns import TableEncoding
+
+class FittedColumns(Protocol):
+    @property
+    def columns(self) -> tuple[Column, ...]: ...
+
+    @property
+    def expected(self) -> Expected: ...
 
 
 class ValueReader:
     """Reads a fitted encoding's columns from a table, by name. `watch` counts what is amiss in them."""
 
-    def __init__(self, encoding: "TableEncoding", table: Table, watch: Watch | None = None) -> None:
+    def __init__(self, encoding: FittedColumns, table: Table, watch: Watch | None = None) -> None:
         self._columns = encoding.columns
         self._readers = [
             ColumnReader(table, table.columns.find(c.name), c.kind, Levels(c.levels), c.spelling)
@@ -39,12 +43,3 @@ class ValueReader:
                 reader.require_filled(values[:, index], batch, advice)
         self.watch.add(values)
         return values
-
-
-def read_features(encoding: "TableEncoding", Z: Any, watch: Watch) -> Matrix:
-    """Of a frame, or of `Rows`."""
-    options = ReadOptions(at_fit=encoding.reading)
-    table = encoding.as_table(Z) if isinstance(Z, Rows) else FrameTable(Z, encoding.names, options)
-    reader = ValueReader(encoding, table, watch)
-    blocks = [encoding.features(reader.read(batch)) for batch in table.batches(reader.names)]
-    return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, encoding.n_features)), *blocks])

@@ -9,36 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.encoding import Encoding, Target
-from bigkrr.data.encoding.matrices import as_lazy_matrix
+from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
 from bigkrr.data.encoding.watch import Expected, Said, Watch
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_records, is_series, pick
-from bigkrr.data.tables.spelling import Kind, Spelling
+from bigkrr.data.tables.spelling import Spelling
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
 if TYPE_CHECKING:
     from bigkrr.data.tables.table import Table
-
-
-@dataclass(frozen=True)
-class Column:
-    """A number or a date is one feature, (value − offset) / scale. Text is one feature for each level."""
-
-    name: str
-    kind: Kind = "number"
-    mean: float | None = None  # Stands in for an empty cell; without it, an empty cell is an error.
-    offset: float = 0.0
-    scale: float = 1.0
-    levels: tuple[str, ...] = ()
-    shares: tuple[float, ...] = ()  # Of the training rows at each level: the mean of the one-hot features.
-    spelling: Spelling = Spelling()  # noqa: RUF009 (it is frozen)
-
-    @property
-    def width(self) -> int:
-        return len(self.levels) if self.kind == "text" else 1
 
 
 @dataclass(frozen=True)
@@ -93,12 +74,8 @@ class TableEncoding(Encoding):
             chunks, nothing = (lazy.chunks[0], (self.n_features,)), np.empty((0, self.n_features))
             return lazy.map_blocks(partial(self.apply, said=set()), chunks=chunks, meta=nothing)
         watch = Watch(self.expected)
-        if (values := self._plain.read(Z, watch)) is not None:
-            X = self.features(values)
-        else:
-            from bigkrr.data.encoding.arrow_values import read_features
-
-            X = read_features(self, Z if is_frame(Z) else as_rows(Z), watch)
+        values = self._plain.read(Z, watch)
+        X = self._through_arrow(Z, watch) if values is None else self.features(values)
         watch.warn(said)
         return X
 
@@ -140,7 +117,7 @@ class TableEncoding(Encoding):
 
     @cached_property
     def _plain(self) -> PlainReader:
-        return PlainReader([(c.kind, c.spelling, c.levels, c.mean is not None) for c in self.columns])
+        return PlainReader(self.columns)
 
     @cached_property
     def _layout(self) -> tuple[Vector | None, Vector, Vector, Vector, Vector]:
@@ -157,6 +134,17 @@ class TableEncoding(Encoding):
     @cached_property
     def _are_numbers(self) -> bool:
         return all(column.kind == "number" for column in self.columns)
+
+    def _through_arrow(self, Z: Any, watch: Watch) -> Matrix:
+        from bigkrr.data.encoding.arrow_values import ValueReader
+        from bigkrr.data.tables.frames import FrameTable
+        from bigkrr.data.tables.table import ReadOptions
+
+        options = ReadOptions(at_fit=self.reading)
+        table = FrameTable(Z, self.names, options) if is_frame(Z) else self.as_table(as_rows(Z))
+        reader = ValueReader(self, table, watch)
+        blocks = [self.features(reader.read(batch)) for batch in table.batches(reader.names)]
+        return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, self.n_features)), *blocks])
 
     def _by_position(self, Z: Any) -> Any:
         """The encoding's columns of rows without names: a matrix if all are numbers, and otherwise by name."""

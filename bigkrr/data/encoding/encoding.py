@@ -1,4 +1,4 @@
-"""What the encodings of tables and of arrays share."""
+"""The parts that encodings are made of, and what those of tables and of arrays share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +8,26 @@ import numpy as np
 
 from bigkrr.arrays import Matrix
 from bigkrr.data.encoding.watch import Expected
-from bigkrr.data.tables.spelling import Spelling
+from bigkrr.data.tables.spelling import Kind, Spelling
+from bigkrr.rows.conversion import is_dask, is_zarr
+
+
+@dataclass(frozen=True)
+class Column:
+    """A number or a date is one feature, (value − offset) / scale. Text is one feature for each level."""
+
+    name: str
+    kind: Kind = "number"
+    mean: float | None = None  # Stands in for an empty cell; without it, an empty cell is an error.
+    offset: float = 0.0
+    scale: float = 1.0
+    levels: tuple[str, ...] = ()
+    shares: tuple[float, ...] = ()  # Of the training rows at each level: the mean of the one-hot features.
+    spelling: Spelling = Spelling()  # noqa: RUF009 (it is frozen)
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) if self.kind == "text" else 1
 
 
 @dataclass(frozen=True)
@@ -59,3 +78,13 @@ class Encoding(ABC):
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
         """Plain values, from which `encoding_from_json` restores this."""
+
+
+def as_lazy_matrix(Z: Any) -> Any:
+    """For a Dask collection or a zarr array, a Dask array whose blocks hold whole rows; otherwise `None`."""
+    if not is_zarr(Z) and not is_dask(Z):
+        return None
+    from bigkrr.data.collections import whole_rows
+    from bigkrr.data.lazy_zarr import zarr_as_dask
+
+    return whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)

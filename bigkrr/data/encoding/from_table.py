@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, spans
-from bigkrr.data.encoding.columns import Column, TableEncoding
-from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.encoding import Column, Target
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import EMPTY, Roles, Scan

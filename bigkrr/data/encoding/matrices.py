@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.encoding import Encoding, Target
+from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.watch import Expected, Said, Watch
 from bigkrr.errors import InputError
-from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
+from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows, ScaledRows
 
 
@@ -34,8 +35,6 @@ class ArrayEncoding(Encoding):
 
     def apply(self, Z: Any, said: Said | None = None) -> Any:
         if self.names and type(Z) is not np.ndarray:
-            from bigkrr.data.encoding.columns import by_name
-
             Z = by_name(Z, self.names)
         if self.scale is None and self.ranges is None:
             return Z
@@ -106,13 +105,3 @@ def require_width(Z: Any, n_columns: int) -> None:
     name, shape = (Z.name, Z.shape[: 2 - Z.is_vector]) if isinstance(Z, Rows) else ("X", Z.shape)
     if shape[1:] != (n_columns,):
         raise InputError(f"{name} has shape {shape}, but the model takes rows of {n_columns} features.")
-
-
-def as_lazy_matrix(Z: Any) -> Any:
-    """For a Dask collection or a zarr array, a Dask array whose blocks hold whole rows; otherwise `None`."""
-    if not is_zarr(Z) and not is_dask(Z):
-        return None
-    from bigkrr.data.collections import whole_rows
-    from bigkrr.data.lazy_zarr import zarr_as_dask
-
-    return whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)

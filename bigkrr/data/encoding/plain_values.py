@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.watch import Watch
 from bigkrr.data.tables.levels import UNSEEN, Levels
 from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling
@@ -29,14 +30,10 @@ class _NotPlain(ValueError):
 
 
 class PlainReader:
-    """Takes each column's kind, spelling and levels, and whether its cells may be empty."""
-
-    def __init__(self, columns: Sequence[tuple[Kind, Spelling, Sequence[str], bool]]) -> None:
-        self._kinds = [kind for kind, *_ in columns]
-        self._readers = [_cell_reader(kind, spelling, levels) for kind, spelling, levels, _ in columns]
-        self._must_be_filled = [
-            i for i, (kind, *_, fills) in enumerate(columns) if kind != "text" and not fills
-        ]
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._kinds = [column.kind for column in columns]
+        self._readers = list(map(_cell_reader, columns))
+        self._must_be_filled = [i for i, c in enumerate(columns) if c.kind != "text" and c.mean is None]
 
     def read(self, Z: Any, watch: Watch) -> Matrix | None:
         """The values of a dict of the columns in order, or of a matrix of numbers; `None` if they are not plain."""
@@ -73,10 +70,11 @@ class PlainReader:
         return list(map(read, cells))
 
 
-def _cell_reader(kind: Kind, spelling: Spelling, levels: Sequence[str]) -> Callable[[Any], float]:
-    if kind == "text":
-        return partial(_code, {level: float(code) for code, level in enumerate(levels)}, Levels(levels))
-    return _seconds if kind == "date" else partial(_number, spelling)
+def _cell_reader(column: Column) -> Callable[[Any], float]:
+    if column.kind == "text":
+        codes = {level: float(code) for code, level in enumerate(column.levels)}
+        return partial(_code, codes, Levels(column.levels))
+    return _seconds if column.kind == "date" else partial(_number, column.spelling)
 
 
 def _number(spelling: Spelling, cell: Any) -> float:

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from bigkrr.data.files.data_file import DataFile
+from bigkrr.data.data_file import DataFile
 from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
 from bigkrr.progress import format_bytes
 from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows
@@ -141,9 +141,11 @@ def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
 def _open_zarr(file: DataFile) -> ArraySource:
     import zarr
 
+    from bigkrr.storage.zarr_stores import open_store
+
     try:
         with file.place.explaining("read"), zarr.config.set({"array.rectilinear_chunks": True}):
-            store = file.place.zarr_store(read_only=True)
+            store = open_store(file.place, read_only=True)
             # Consolidated metadata is a listing that a later writer may not have brought up to date.
             node: Any = zarr.open(store, mode="r")
             if isinstance(node, zarr.Group):

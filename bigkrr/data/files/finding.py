@@ -11,8 +11,8 @@ from typing import Any
 
 import fsspec
 
-from bigkrr.data.files import formats
-from bigkrr.data.files.data_file import DataFile, partitions_in
+from bigkrr.data import formats
+from bigkrr.data.data_file import DataFile, partitions_in
 from bigkrr.data.files.selection import (
     ZARR_METADATA,
     data_among,

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.files.array_files import ArraySource, require_room_for_sparse
-from bigkrr.data.files.data_file import DataFile
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from functools import partial
 
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.files.array_files import ArraySource, open_arrays
-from bigkrr.data.files.data_file import DataFile
 from bigkrr.data.files.libsvm import LibsvmSource
 from bigkrr.data.files.workbooks import open_workbooks
 from bigkrr.data.tables.parquet import ParquetTable

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from posixpath import basename
 
-from bigkrr.data.files import formats
-from bigkrr.data.files.data_file import DataFile
+from bigkrr.data import formats
+from bigkrr.data.data_file import DataFile
 from bigkrr.errors import InputError
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from bigkrr.data.files.data_file import Partitions, partitions_in
+from bigkrr.data.data_file import Partitions, partitions_in
 from bigkrr.errors import InputError
 
 DELTA, STREAM = "a Delta Lake table", "the output of a Spark stream"

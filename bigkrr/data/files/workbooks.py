@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from bigkrr.data.files.data_file import DataFile
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.header import name_key
 from bigkrr.data.tables.limits import MAX_TITLE_ROWS
 from bigkrr.data.tables.table import ReadOptions, Table

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from bigkrr.data.files.data_file import DataFile
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables import parquet_types as types
 from bigkrr.data.tables.frames import batch_rows, row_place
 from bigkrr.data.tables.header import Columns

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from bigkrr.data.files.data_file import DataFile, Partitions, partitions_in
+from bigkrr.data.data_file import DataFile, Partitions, partitions_in
 from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.table import Batch, Table
 

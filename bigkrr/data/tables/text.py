@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from bigkrr.arrays import Indices
-from bigkrr.data.files.finding import DataFile
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.layout import Layout, find_layout, is_preamble
 from bigkrr.data.tables.lines import Lines
 from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, read_ahead

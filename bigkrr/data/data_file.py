@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from fsspec.compression import compr
 
-from bigkrr.data.files import formats
+from bigkrr.data import formats
 from bigkrr.errors import InputError
 from bigkrr.storage.folder import Folder
 
