@@ -309,6 +309,7 @@ def _column_names(X: Any) -> Any:
 
 def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
     """scikit-learn's checks and messages for data in memory; for the rest, those that read no rows."""
+    is_table = reset and is_frame(X)
     try:
         if not is_lazy(X) and not np.ma.is_masked(X):
             # Training rows are checked for NaN as they are read, which saves a pass and names the place.
@@ -326,7 +327,7 @@ def _checked(estimator: BaseEstimator, X: Any, reset: bool) -> Any:
     except BigKRRError:
         raise
     except (ValueError, TypeError) as error:
-        has_text = is_frame(X) and reset and ("convert" in str(error) or isinstance(error, TypeError))
+        has_text = is_table and ("convert" in str(error) or isinstance(error, TypeError))
         advice = " An estimator takes numbers; bigkrr.Job encodes a raw table's text and dates." * has_text
         raise (_WrongType if isinstance(error, TypeError) else InputError)(f"{error}{advice}") from None
     return X
