@@ -50,3 +50,19 @@ def sample(n, p=3, targets=None, seed=0):
     X = 2 * random.random((n, p))
     Y = np.sin(X @ random.normal(size=(p, targets or 1))) + 0.1 * random.normal(size=(n, targets or 1))
     return X, Y if targets else Y[:, 0], 2 * random.random((7, p))
+
+
+def chords(X, Z):
+    """Between places in degrees, in km, by the haversine formula."""
+    (lat, lon), (other_lat, other_lon) = np.radians(X, dtype=float).T[..., None], np.radians(Z, dtype=float).T
+    east = np.cos(lat) * np.cos(other_lat) * np.sin((lon - other_lon) / 2) ** 2
+    return 2 * 6371 * np.sqrt(np.sin((lat - other_lat) / 2) ** 2 + east)
+
+
+def places(n):
+    """Places all over the globe, a smooth noisy target, and new places at the poles and the date line."""
+    random = np.random.default_rng(0)
+    X = np.column_stack([np.degrees(np.arcsin(random.uniform(-1, 1, n))), random.uniform(-180, 180, n)])
+    X[:4] = [90, 20], [-90, 0], [10, 179.9], [10, -179.9]
+    y = np.cos(chords(X, [[20, 180]])[:, 0] / 3000) + 0.05 * random.normal(size=n)
+    return X, y, np.array([[90, -100], [-89.9, 45], [10, 180], [10, -180], [11, -179], [0, 0], [-40, 100]])

@@ -55,9 +55,9 @@ def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None
 
 def _in_effect(parameters: dict[str, Any]) -> dict[str, Any]:
     """Without those that this kernel ignores."""
-    from bigkrr.kernels.registry import NAMED
+    from bigkrr.kernels.registry import class_of
 
     kernel = parameters["kernel"]
-    used = {field.name for field in fields(NAMED[kernel])} if isinstance(kernel, str) else set()
+    used = {field.name for field in fields(class_of(kernel))} if isinstance(kernel, str) else set()
     unused = {"gamma", "degree", "coef0"} - used
     return {name: value for name, value in parameters.items() if value is not None and name not in unused}

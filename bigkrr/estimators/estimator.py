@@ -20,7 +20,8 @@ from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import FEW_ROWS
-from bigkrr.kernels.registry import make_kernel, takes_gamma
+from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
+from bigkrr.kernels.sphere import Sphere
 from bigkrr.model.format import save_model
 from bigkrr.model.function import Model
 from bigkrr.model.report import Report
@@ -117,7 +118,8 @@ class KernelEstimator(_Parameters):
     @property
     def gamma_(self) -> Any:
         """The kernel's gamma, as the default or "median" came out; `None` if it has none."""
-        return getattr(self.kernel_, "gamma", None)
+        kernel = self.kernel_
+        return getattr(kernel.kernel if isinstance(kernel, Sphere) else kernel, "gamma", None)
 
     @property
     def intercept_(self) -> Any:
@@ -173,7 +175,7 @@ class KernelEstimator(_Parameters):
 
     def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any, kernel: Any = None) -> Kernel:
         kernel = self.kernel if kernel is None else kernel
-        if _is_median(gamma):
+        if _is_median(gamma) or (gamma is None and is_on_sphere(kernel)):  # In km, 1/p would mean nothing.
             gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
         return make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
 

@@ -9,6 +9,9 @@ from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeC
 from bigkrr.estimators.loss_regressors import KernelHuberRegressor
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.options import LOSS_OPTIONS, Settings, in_groups
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.registry import is_on_sphere
+from bigkrr.kernels.sphere import Sphere, has_sphere
 
 ESTIMATOR_OPTIONS = (
     *(name for name in in_groups("model", "solving") if name not in ("intercept", "max_time", *LOSS_OPTIONS)),
@@ -20,7 +23,26 @@ TAKES_LABELS = {"squared": None, "huber": False, "logistic": True}
 
 
 def shared_parameters(settings: Settings) -> dict[str, Any]:
-    return {"fit_intercept": settings["intercept"], **{name: settings[name] for name in ESTIMATOR_OPTIONS}}
+    own = {"fit_intercept": settings["intercept"], "kernel": kernel_parameter(settings["kernel"], settings)}
+    return {name: settings[name] for name in ESTIMATOR_OPTIONS} | own
+
+
+def kernel_parameter(kernel: Any, settings: Settings) -> Any:
+    """With `lat_lon`, the same kernel on the sphere."""
+    is_placed = is_on_sphere(kernel) or (isinstance(kernel, Kernel) and has_sphere(kernel))
+    if settings["lat_lon"] is None:
+        if is_placed:
+            raise InputError(
+                "A kernel on the sphere takes degrees. Name its two columns with --lat-lon LAT,LON."
+            )
+        return kernel
+    if is_placed:
+        return kernel
+    if isinstance(kernel, Kernel):
+        return Sphere(kernel)
+    if not is_on_sphere(name := f"sphere_{kernel}"):
+        raise InputError(f"With --lat-lon, --kernel must be rbf, abel or matern, not {kernel}.")
+    return name
 
 
 def make_estimator(settings: Settings, target: Target | None = None) -> Any:

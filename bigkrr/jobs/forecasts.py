@@ -32,6 +32,8 @@ def plan_job(
         return Job(data, **options).plan(announce=announce, **projection)
     if columns > MAX_COLUMNS:
         raise InputError(f"--columns is {columns:,}, and the limit is {MAX_COLUMNS:,}.")
+    if options.get("lat_lon"):
+        raise InputError("--lat-lon names columns of DATA. Give a sample of the places, with --rows.")
     shape = max(min(SAMPLE_ROWS, SAMPLE_BYTES // (8 * columns)), TRIAL_ROWS), columns
     X = np.random.default_rng(0).standard_normal(shape)
     return Job(X, **{**options, "y": X[:, 0], "target": None}).plan(**projection)

@@ -2,16 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from bigkrr.arrays import dense
 from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.coordinates import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
@@ -93,7 +95,8 @@ class Inputs:
             raise InputError(
                 "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
             )
-        scale = settings["standardize"] and not is_precomputed
+        lat_lon = settings["lat_lon"] or ()
+        scale = settings["standardize"] and not is_precomputed and not lat_lon
         # The chi-squared kernels are defined for non-negative values only.
         scaling = Scaling(
             scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale, not is_precomputed
@@ -110,6 +113,7 @@ class Inputs:
             **{option: settings[option] for option in ("target", *COLUMN_OPTIONS, "missing")},
             weight=str(weight) if isinstance(weight, str | int) else None,
             labels=labels,
+            lat_lon=lat_lon,
             groups=str(groups) if isinstance(groups, str | int) else None,
         )
         source = self.open(data, roles.named)
@@ -122,6 +126,9 @@ class Inputs:
             source = ArraySource(source.name, {None: partial(self._numbers_of, source, is_matrix=True)})
         if isinstance(source, ArraySource):
             examples = self._examples(source, needs_target)
+            if lat_lon:
+                _require_places(examples.X, names, lat_lon)
+                scaling = Scaling(False, False, False)  # A longitude has no range to be outside of.
             return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress, names)
         if settings["y"] is not None or (weight is not None and roles.weight is None):
             raise InputError(
@@ -177,3 +184,19 @@ class Inputs:
             values = reader.read(batch)
             stage.put(order, values[:, 0] if values.shape[1] == 1 and not is_matrix else values)
         return stage.finish()
+
+
+def _require_places(X: Rows, names: Sequence[str], lat_lon: Sequence[str]) -> None:
+    """A matrix is taken whole."""
+    if X.shape[1] != 2 or list(lat_lon) not in (list(names), ["0", "1"], ["column0", "column1"]):
+        raise InputError(
+            f"{X.name} is a matrix with its targets beside it, so it must hold just the latitude and then the "
+            "longitude, with --lat-lon 0,1. To choose among columns, give a table and --target."
+        )
+    for span in X.spans():
+        places = dense(X.read(span))
+        for row, column in np.argwhere(are_off_the_earth(places))[:1]:
+            raise InputError(
+                f"{X.name}, row {span.start + row}: {places[row, column]:g}, {describe_limit(column)}. "
+                "Correct it. The latitude comes first."
+            )

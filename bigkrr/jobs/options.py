@@ -76,6 +76,11 @@ def _name(value: Any) -> str:
     return str(_checked(value, isinstance(value, str | Integral) and not isinstance(value, bool)))
 
 
+def _two_names(value: Any) -> list[str]:
+    names = [_name(one).strip() for one in (value.split(",") if isinstance(value, str) else _entries(value))]
+    return _checked(names, len(names) == len(set(names) - {""}) == 2)
+
+
 def _path(value: Any) -> str:
     return _checked(os.fspath(value), os.fspath(value))
 
@@ -131,6 +136,7 @@ NUMBERS = Kind("a number, or one for each target", "NUMBER", _numbers, repeats=T
 NAMES = Kind(
     "one or more column names", "COLUMN", lambda value: list(map(_name, _entries(value))), repeats=True
 )
+LAT_LON = Kind("two columns, the latitude and then the longitude", "LAT,LON", _two_names)
 MAPPING = Kind('a JSON object such as {"key": 1}', "JSON", _mapping)
 GAMMA = Kind(
     'a number or "median"', "NUMBER|median", lambda v: "median" if str(v).lower() == "median" else _numbers(v)
@@ -150,6 +156,8 @@ OPTIONS = {option.name: option for option in (
     Option("features", "columns", NAMES, "Use only these columns: repeat it, or list them with commas.", ()),
     Option("drop", "columns", NAMES, "Leave these columns out.", ()),
     Option("categorical", "columns", NAMES, "Take these as categories, even if they hold numbers.", ()),
+    Option("lat_lon", "columns", LAT_LON, "Fit on the sphere, with only these two columns, in degrees. "
+           "Distances are in km."),
     Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, an array member or a file."),
     Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
     Option("standardize", "columns", SWITCH, "Give numeric columns mean 0 and variance 1.", True),
@@ -185,7 +193,8 @@ OPTIONS = {option.name: option for option in (
 
     Option("route", "solving", _one_of("auto", "primal", "dual"), "Solve for features or for rows.", "auto"),
     Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
-    Option("gram", "solving", _one_of("auto", "zarr", "recompute"), "Store the Gram tiles, or not.", "auto"),
+    Option("gram", "solving", _one_of("auto", "zarr", "recompute", "tree"), "Store the Gram tiles, recompute them, "
+           "or use a tree, which serves one to three columns.", "auto"),
     Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps only.", "auto"),
     Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6),
     Option("max_iter", "solving", _whole(1), "The most iterations."),

@@ -11,7 +11,7 @@ from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.labels import SignRows, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
-from bigkrr.jobs.choosing import make_estimator, shared_parameters
+from bigkrr.jobs.choosing import kernel_parameter, make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS
 from bigkrr.jobs.splitters import make_splitter
@@ -19,6 +19,7 @@ from bigkrr.model.classes import codes_of
 from bigkrr.tuning.dual_folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
+KERNELS_ON_SPHERE = ("abel", "matern", "rbf")
 
 
 class TuningJob(Job):
@@ -29,6 +30,8 @@ class TuningJob(Job):
     """
 
     def __init__(self, data: Any = None, **options: Any) -> None:
+        if options.get("lat_lon") is not None and options.get("kernel") is None:
+            options["kernel"] = KERNELS_ON_SPHERE
         self.search = {name: option.read(options.pop(name, None)) for name, option in SEARCH_OPTIONS.items()}
         kernels = self.search["kernel"]
         # One kernel stands for all when the columns are encoded, and those of chi-squared allow no centring.
@@ -50,7 +53,7 @@ class TuningJob(Job):
 
     def _estimator(self, target: Target | None = None) -> Any:
         make_estimator(self.settings, target)
-        search, kernels = self.search, list(self.search["kernel"])
+        search, kernels = self.search, [kernel_parameter(one, self.settings) for one in self.search["kernel"]]
         chosen: dict[str, Any] = {
             "gamma": None,
             "kernel": kernels[0] if kernels == ["precomputed"] else kernels,

@@ -27,6 +27,8 @@ NAMED: dict[str, Any] = {
     "additive_chi2": builtin.AdditiveChi2,
     "precomputed": Precomputed,
 }
+# These stand for Sphere(the named kernel), so that its gamma is a parameter that a search can walk.
+ON_SPHERE = {f"sphere_{name}": name for name in ("rbf", "gaussian", "abel", "exponential", "matern")}
 _STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled, "sphere": Sphere}
 _STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
@@ -46,8 +48,10 @@ def make_kernel(
         return kernel
     if callable(kernel):
         return Pairwise(kernel, dict(parameters or {}))
+    if is_on_sphere(kernel):
+        return Sphere(make_kernel(ON_SPHERE[kernel], gamma, degree, coef0, parameters, n_features))
     if not isinstance(kernel, str) or kernel not in NAMED:
-        raise InputError(f'Unknown kernel "{kernel}". {suggest(kernel, NAMED)}')
+        raise InputError(f'Unknown kernel "{kernel}". {suggest(kernel, [*NAMED, *ON_SPHERE])}')
     kind = NAMED[kernel]
     if gamma is None:
         gamma = 1.0 if kind is builtin.Chi2 else 1 / n_features
@@ -61,7 +65,17 @@ def make_kernel(
 
 def takes_gamma(kernel: Any) -> bool:
     """Whether the `gamma` parameter has any effect on this `kernel` parameter."""
-    return isinstance(kernel, str) and kernel in NAMED and hasattr(NAMED[kernel], "gamma")
+    return isinstance(kernel, str) and hasattr(class_of(kernel), "gamma")
+
+
+def is_on_sphere(kernel: Any) -> bool:
+    """Whether this `kernel` parameter is one of the names in `ON_SPHERE`."""
+    return isinstance(kernel, str) and kernel in ON_SPHERE
+
+
+def class_of(name: str) -> Any:
+    """On the sphere, that of the kernel inside. `None` for an unknown name."""
+    return NAMED.get(ON_SPHERE.get(name, name))
 
 
 def is_builtin(kernel: Kernel) -> bool:

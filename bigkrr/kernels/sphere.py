@@ -6,7 +6,9 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, dense
 from bigkrr.errors import InputError
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.builtin import Builtin
+from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Combination, Kernel
 
 EARTH_RADIUS = 6371.0  # km
 
@@ -24,6 +26,7 @@ class Sphere(Kernel):
     def __post_init__(self) -> None:
         if not isinstance(self.kernel, Kernel):
             raise InputError(f"Sphere takes a kernel, such as Abel(gamma=0.01), not {self.kernel!r}.")
+        _require_usable(self.kernel)
 
     def __call__(self, X: Block, Z: Block) -> Matrix:
         return self.kernel(in_space(X), in_space(Z))
@@ -36,18 +39,40 @@ class Sphere(Kernel):
         return self.kernel.positive_definite
 
 
+def has_sphere(kernel: Kernel) -> bool:
+    """Whether the kernel, or a part of it, reads its columns as degrees."""
+    return (
+        any(map(has_sphere, kernel.parts)) if isinstance(kernel, Combination) else isinstance(kernel, Sphere)
+    )
+
+
+def _require_usable(kernel: Kernel) -> None:
+    if isinstance(kernel, Sphere | Precomputed):
+        raise InputError(
+            f"Sphere takes a kernel of points in space, such as Abel(gamma=0.01), not {kernel!r}."
+        )
+    if isinstance(kernel, Builtin) and kernel.formula.column_scale is not None:
+        raise InputError(
+            f"On the sphere, gamma must be one number, but {kernel!r} has one for each column. "
+            "Distances there are in km in every direction."
+        )
+    for part in kernel.parts if isinstance(kernel, Combination) else ():
+        _require_usable(part)
+
+
 def in_space(places: Block) -> Matrix:
     """(x, y, z) in km."""
     places = np.asarray(dense(places), np.float64)
-    if places.shape[1] != 2:
-        raise InputError(f"Sphere takes two columns, latitude and longitude, but X has {places.shape[1]}.")
+    if places.shape[1:] != (2,):
+        raise InputError(f"Sphere takes two columns, latitude and longitude, but X has shape {places.shape}.")
     if (is_wrong := np.abs(places[:, 0]) > 90).any():
         raise InputError(
             f"A latitude lies between -90 and 90, but one is {places[is_wrong.argmax(), 0]:g}. "
             "Latitude comes first and longitude second, both in degrees."
         )
-    latitude, longitude = np.radians(places).T
-    ring = EARTH_RADIUS * np.cos(latitude)
+    # One place must be one point however it is written: the abel kernel would show the rounding.
+    latitude, longitude = np.radians(places[:, 0]), np.radians(places[:, 1] % 360)
+    ring = EARTH_RADIUS * np.sin(np.pi / 2 - np.abs(latitude))
     return np.column_stack(
         [ring * np.cos(longitude), ring * np.sin(longitude), EARTH_RADIUS * np.sin(latitude)]
     )

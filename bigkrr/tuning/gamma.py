@@ -5,7 +5,8 @@ import numpy as np
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Abel, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
-from bigkrr.kernels.registry import NAMED
+from bigkrr.kernels.registry import class_of, is_on_sphere
+from bigkrr.kernels.sphere import in_space
 from bigkrr.rows.sources import Rows
 
 SAMPLE_ROWS = 1000
@@ -16,8 +17,8 @@ def median_gamma(X: Rows, kernel: str, seed: int, weights: Rows | None = None) -
     """The distance is the one that this kernel's gamma multiplies; squared, for a kernel of dot products."""
     size = min(len(X), SAMPLE_ROWS, max(SAMPLE_BYTES // X.row_bytes, 16))
     chosen = np.sort(np.random.default_rng(seed).choice(len(X), size, replace=False))
-    sample = X.take(chosen)
-    kind = NAMED[kernel]
+    sample = in_space(X.take(chosen)) if is_on_sphere(kernel) else X.take(chosen)
+    kind = class_of(kernel)
     metric = kind().formula.metric
     distances = metrics.measure(
         Formula(Metric.SQUARED if metric == Metric.DOT else metric, Profile.POWER), sample, sample

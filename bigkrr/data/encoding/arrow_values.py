@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.coordinates import require_degrees
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.tables.cells import ColumnReader
@@ -24,7 +25,7 @@ class ValueReader:
     """Reads a fitted encoding's columns from a table, by name. `watch` counts what is amiss in them."""
 
     def __init__(self, encoding: FittedColumns, table: Table, watch: Watch | None = None) -> None:
-        self._columns = encoding.columns
+        self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
         self._readers = [
             ColumnReader(table, table.columns.find(c.name), c.kind, Levels(c.levels), c.spelling)
             for c in encoding.columns
@@ -41,5 +42,7 @@ class ValueReader:
             elif column.mean is None:
                 advice = "Fill it in: this model has no mean to put there."
                 reader.require_filled(values[:, index], batch, advice)
+        if self._are_places:
+            require_degrees(self._readers, batch, values)
         self.watch.add(values)
         return values

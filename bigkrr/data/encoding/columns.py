@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.encoding.coordinates import are_off_the_earth
 from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
 from bigkrr.data.encoding.watch import Expected, Said, Watch
@@ -33,6 +34,7 @@ class TableEncoding(Encoding):
     ranges: tuple[tuple[float, float], ...] = ()  # Each column's least and greatest value at fit.
     empty_shares: tuple[float, ...] = ()  # Of each column's cells at fit.
     reading: dict[str, Any] = field(default_factory=dict)  # The reading flags that the fit was given.
+    lat_lon: bool = False  # Whether the columns are a latitude and a longitude.
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
@@ -58,7 +60,7 @@ class TableEncoding(Encoding):
         mean, deviation = np.array(moments, np.float64).T
         ranges = np.array(self.ranges) if self.ranges else None
         kinds = [column.kind for column in self.columns]
-        return Expected(ranges, mean, deviation, self.names, kinds, self.empty_shares)
+        return Expected(ranges, mean, deviation, self.names, kinds, self.empty_shares, self.lat_lon)
 
     def apply(self, Z: Any, said: Said | None = None) -> Any:
         """Plain Python and NumPy values are read as they are; all else goes through Arrow, imported late."""
@@ -75,6 +77,8 @@ class TableEncoding(Encoding):
             return lazy.map_blocks(partial(self.apply, said=set()), chunks=chunks, meta=nothing)
         watch = Watch(self.expected)
         values = self._plain.read(Z, watch)
+        if self.lat_lon and values is not None and are_off_the_earth(values).any():
+            values = None  # The Arrow readers name the cell.
         X = self._through_arrow(Z, watch) if values is None else self.features(values)
         watch.warn(said)
         return X
@@ -113,6 +117,7 @@ class TableEncoding(Encoding):
             tuple((low, high) for low, high in stored.get("ranges", ())),
             tuple(stored.get("empty_shares", ())),
             dict(stored.get("reading", ())),
+            stored.get("lat_lon", False),
         )
 
     @cached_property

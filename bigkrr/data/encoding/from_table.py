@@ -45,8 +45,12 @@ def learn_table(
     left_out: dict[str, list[str]] = defaultdict(list)
     if scan.row_names:
         left_out["row names (--features keeps them)"] = scan.row_names
+    if scan.not_places:
+        left_out["as --lat-lon takes only its two columns"] = scan.not_places
     for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
-        if reason := _reason_to_leave_out(reader, moments.count[index], is_constant):
+        if roles.lat_lon and len(train.X):  # Even a constant one is needed, and neither has a mean.
+            columns[index] = Column(reader.name, spelling=reader.spelling)
+        elif reason := _reason_to_leave_out(reader, moments.count[index], is_constant):
             left_out[reason].append(reader.name)
         elif reader.kind == "text":
             levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])
@@ -65,12 +69,18 @@ def learn_table(
     notes = (
         *table.notes,
         describe_rows(n_rows, train, test, sampling),
-        *_describe_columns(list(columns.values()), scaling),
+        *(
+            [
+                f"Latitude and longitude, in degrees, with distances in km: {_listed([r.name for r in readers])}."
+            ]
+            if roles.lat_lon
+            else _describe_columns(list(columns.values()), scaling)
+        ),
         *reasons,
         *_describe_empty_cells(scan, roles, list(columns)),
         *([f"Labels ({len(labels)}): {_listed(labels)}."] if labels else []),
     )
-    _warn(scan, [readers[index] for index in columns])
+    _warn(scan, [readers[index] for index in columns], bool(roles.lat_lon))
     target = Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
     encoding = TableEncoding(
         tuple(columns.values()),
@@ -80,6 +90,7 @@ def learn_table(
         tuple((low, high) for low, high in moments.ranges[list(columns)].tolist()),
         tuple((1 - moments.count[list(columns)] / len(train.X)).tolist()),
         table.reading,
+        bool(roles.lat_lon),
     )
     if encoding.n_features > MAX_COLUMNS:
         raise InputError(
@@ -178,20 +189,23 @@ def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator
     if scan.n_without_target:
         yield f"Rows dropped for having no target: {scan.n_without_target:,}."
     if scan.n_incomplete:
-        yield f"Rows dropped for having empty cells: {scan.n_incomplete:,}."
+        cells = "an empty or impossible coordinate" if roles.lat_lon else "empty cells"
+        yield f"Rows dropped for having {cells}: {scan.n_incomplete:,}."
     gaps = [f"{scan.features[index].name} ({scan.n_empty[index]:,})" for index in used if scan.n_empty[index]]
     if gaps:
         yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {_listed(gaps)}."
 
 
-def _warn(scan: Scan, used: list[ColumnReader]) -> None:
+def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
     for name in (reader.name for reader in used if reader.name in scan.doubtful_row_names):
         warnings.warn(
             f'The column "{name}" has no name in the header, and may be an index, which can leak the target. '
             f"If it is one, leave it out with --drop {shlex.quote(name)}.",
             stacklevel=2,
         )
-    for name in (name for name in scan.likely_ids() if name not in scan.doubtful_row_names):
+    for name in (
+        name for name in scan.likely_ids() if not are_places and name not in scan.doubtful_row_names
+    ):
         warnings.warn(
             f'Column "{name}" holds unique rising integers and looks like an ID, which can leak the target. '
             f"If it is one, leave it out with --drop {shlex.quote(name)}.",

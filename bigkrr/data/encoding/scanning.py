@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.sampling import Part
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
@@ -34,11 +35,12 @@ class Roles:
     missing: str = "mean"
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
     groups: str | None = None
+    lat_lon: Sequence[str] = ()  # If given, the only features.
 
     @property
     def named(self) -> list[str]:
         single = filter(None, [self.weight, self.groups])
-        return [*self.target, *self.features, *self.drop, *self.categorical, *single]
+        return [*self.target, *self.features, *self.drop, *self.categorical, *self.lat_lon, *single]
 
 
 class Scan:
@@ -61,7 +63,12 @@ class Scan:
             )
         excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights, *groups}
         names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
-        named = {*chosen, *categorical}
+        places = [columns.find(name) for name in roles.lat_lon]
+        self.not_places = [name for name in names if places and name not in places]
+        if places:
+            _require_only_places(places, chosen, categorical - set(targets), {*targets, *dropped, *groups})
+            names = places
+        named = {*chosen, *categorical, *places}
         unnamed = [name for name in columns.unnamed if name in names and name not in named]
         self.row_names = unnamed if 0 < len(unnamed) < len(names) and table.row_names else []
         self.doubtful_row_names = [] if self.row_names else unnamed
@@ -71,7 +78,7 @@ class Scan:
         self.features = [
             ColumnReader(table, name, "text", Levels(limit=MAX_NAMED_LEVELS))
             if name in categorical
-            else ColumnReader(table, name, may_drop=True)
+            else ColumnReader(table, name, "number" if places else None, may_drop=not places)
             for name in names
         ]
         self.targets = [
@@ -126,6 +133,8 @@ class Scan:
         is_kept: Any = ~np.isnan(y).any(axis=1)
         self.n_rows += batch.n_rows
         self.n_without_target += int(np.count_nonzero(~is_kept))
+        if self._roles.lat_lon:
+            self._check_places(values, is_kept, batch)
         if (is_empty := np.isnan(values)).any():
             values[is_empty] = EMPTY
             is_kept = self._apply_missing_rule(is_empty & is_kept[:, None], is_kept, batch)
@@ -136,6 +145,18 @@ class Scan:
             part["groups"] = np.where(is_kept, reader.read(batch), 0)
             reader.require_filled(part["groups"], batch, "With --groups, every row needs a group.")
         return part if is_kept.all() else {name: block[is_kept] for name, block in part.items()}
+
+    def _check_places(self, places: Matrix, is_kept: Vector, batch: Batch) -> None:
+        """No mean stands in for a coordinate. Under --missing drop, an impossible one counts as empty."""
+        if self._roles.missing == "drop":
+            places[are_off_the_earth(places)] = np.nan
+            return
+        places = np.where(is_kept[:, None], places, 0)
+        require_degrees(self.features, batch, places, ", or give --missing drop")
+        for reader, column in zip(self.features, places.T, strict=True):
+            reader.require_filled(
+                column, batch, "Every row needs a place. Fill it in, or give --missing drop."
+            )
 
     def _apply_missing_rule(self, is_empty: Matrix, is_kept: Vector, batch: Batch) -> Vector:
         self.n_empty += is_empty.sum(axis=0)
@@ -218,6 +239,21 @@ class Scan:
                 f"{self._last_place}: the last row holds the totals of the rows above it, and would be "
                 "fitted as one more row. Delete it."
             )
+
+
+def _require_only_places(
+    places: list[str], chosen: list[str], categorical: set[str], taken: set[str]
+) -> None:
+    if places[0] == places[1]:
+        raise InputError(f'--lat-lon names the column "{places[0]}" twice.')
+    for name in sorted(set(places) & (taken | categorical)):
+        raise InputError(
+            f'"{name}" is in --lat-lon, so it cannot be in --target, --drop, --groups or --categorical.'
+        )
+    for name in sorted({*chosen, *categorical} - set(places)):
+        raise InputError(
+            f'With --lat-lon, its two columns are the only features. Take "{name}" out of --features and --categorical.'
+        )
 
 
 def _stack(columns: list[Vector]) -> Matrix:

@@ -30,12 +30,16 @@ class Expected:
         names: Sequence[str] = (),
         kinds: Sequence[Kind] = (),
         empty_shares: Sequence[float] = (),
+        lat_lon: bool = False,
     ) -> None:
         n_columns = len(mean)
         self.names, self.mean = names, mean
         self.kinds = kinds or ["number"] * n_columns
         self.empty_shares = np.array(empty_shares) if empty_shares else np.zeros(n_columns)
         self.ranges = None if ranges is None else np.broadcast_to(ranges, (n_columns, 2)).T
+        self.lat_lon = lat_lon
+        # Longitudes are compared within the turn that begins here, opposite to their range.
+        self.first_longitude = ranges[1].mean() - 180 if lat_lon and ranges is not None else None
         self.is_text = np.array(kinds) == "text" if kinds else np.zeros(n_columns, bool)
         sides = np.array([[-1.0], [1.0]])
         with np.errstate(over="ignore", invalid="ignore"):
@@ -71,6 +75,8 @@ class Watch:
         if not isinstance(values, np.ndarray):
             self._add_sparse(values)
             return
+        if (first := self._expected.first_longitude) is not None:
+            values = np.column_stack([values[:, 0], (values[:, 1] - first) % 360 + first])
         low, high = self._expected.near
         is_inside = (low <= values) & (values <= high)
         if np.count_nonzero(is_inside) < values.size:

@@ -1,0 +1,134 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+
+from bigkrr import InputError, Job, KernelRidge, Predictor, load
+from bigkrr.cli import main
+from bigkrr.kernels import Abel, Sphere
+from tests import oracle
+
+X, y, Z = oracle.places(120)
+TABLE = pd.DataFrame({"lon": X[:, 1], "depth": y**2, "lat": X[:, 0], "y": y})
+ABEL = "--lat-lon lat,lon --target y --kernel abel --gamma 0.001 --out model"
+FIT = f"fit data.csv {ABEL}"
+
+
+def bigkrr(line, status=0):
+    result = CliRunner().invoke(main, [*line.split(), "--json"], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)["error"]["message"] if status else json.loads(result.stdout)
+
+
+def expected(X=X, y=y):
+    c, b = oracle.solve(np.exp(-1e-3 * oracle.chords(X, X)), y, 0.1, fit_intercept=True)
+    return np.exp(-1e-3 * oracle.chords(Z, X)) @ c + b
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_csv("data.csv", index=False)
+    pd.DataFrame({"lat": Z[:, 0], "lon": Z[:, 1] % 360}).to_csv("new.csv", index=False)
+
+
+def test_fit_predict_plan_and_gram():
+    assert "Left out, as --lat-lon takes only its two columns: depth." in bigkrr(FIT)["notes"]
+    assert bigkrr("predict model new.csv --out out.npy")["warnings"] == []
+    library = KernelRidge(0.1, kernel=Sphere(Abel(1e-3)), fit_intercept=True).fit(X, y)
+    assert load("model").kernel_ == library.kernel_
+    assert_allclose(np.load("out.npy"), library.predict(Z), atol=1e-9)
+    assert_allclose(Predictor("model").predict({"lon": Z[:, 1], "lat": Z[:, 0]}), expected(), atol=1e-9)
+    assert "gamma=0.001" in CliRunner().invoke(main, ["inspect", "model"]).output
+    assert bigkrr(f"plan data.csv {ABEL}")["route"] == "dual"
+    bigkrr(f"gram data.csv {ABEL}.gram")
+    assert_allclose(zarr.open("model.gram")[:], np.exp(-1e-3 * oracle.chords(X, X)), atol=1e-12)
+
+
+def test_job_files_arrays_and_kernel_objects():
+    Path("job.toml").write_text(
+        'data="data.csv"\ntarget="y"\nlat_lon=["lat","lon"]\nkernel="abel"\ngamma=1e-3'
+    )
+    for job in (
+        Job.from_file("job.toml"),
+        Job(X, y=y, lat_lon="0,1", kernel="abel", gamma=1e-3),
+        Job(TABLE[["lat", "lon"]], y=y, lat_lon="lat,lon", kernel=Sphere(Abel(1e-3))),
+        Job(TABLE, target="y", lat_lon=("lat", "lon"), features="lon,lat", kernel=Abel(1e-3)),
+    ):
+        assert_allclose(job.run().predict(Z), expected(), atol=1e-9)
+    with pytest.raises(InputError, match="just the latitude and then the longitude"):
+        Job(X, y=y, lat_lon="1,0").run()
+    with pytest.raises(InputError, match="row 1: -999, but a longitude"):
+        Job(np.array([[0, 0], [0, -999.0]]), y=y[:2], lat_lon="0,1").run()
+    with pytest.raises(InputError, match="--lat-lon"):  # It would get standardised degrees.
+        Job(X, y=y, kernel=2 * Sphere(Abel(1e-3))).run()
+
+
+def test_tune():
+    found = bigkrr("tune data.csv --lat-lon lat,lon --target y --alphas 0.01,0.1 --cv 3 --out model")
+    assert len({one["gamma"] for one in found["cv_results"]["params"]}) > 3
+    assert found["best_score"] > 0.9
+    best = " ".join(f"--{name} {value}" for name, value in found["best_params"].items())
+    bigkrr(f"fit data.csv --lat-lon lat,lon --target y {best} --out again")
+    assert isinstance(load("model").kernel_, Sphere)
+    assert_allclose(load("model").predict(Z), load("again").predict(Z), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "words"),
+    [
+        ("lat", "", "is empty"),
+        ("lat", 91, "a latitude lies between -90 and 90"),
+        ("lon", -999, "a longitude lies between"),
+    ],
+)
+def test_a_bad_coordinate_is_refused_or_dropped(column, cell, words):
+    table = TABLE.astype(object)
+    table.loc[5, column] = cell
+    table.to_csv("data.csv", index=False)
+    for line in (FIT, f"{FIT} --missing error"):
+        assert f'line 7: column "{column}"' in (message := bigkrr(line, 2))
+        assert words in message
+    bigkrr(f"{FIT} --missing drop")
+    assert_allclose(load("model").predict(Z), expected(np.delete(X, 5, 0), np.delete(y, 5)), atol=1e-9)
+    assert f'line 7: column "{column}"' in bigkrr("predict model data.csv --out out.npy", 2)
+    with pytest.raises(InputError, match=words):
+        Predictor("model").predict({"lat": 0.0, "lon": 0.0} | {column: cell})
+
+
+def test_compass_letters_are_not_dropped():
+    TABLE.assign(lat=[f"{abs(value):.3f} S" for value in X[:, 0]]).to_csv("data.csv", index=False)
+    assert 'line 2: column "lat"' in bigkrr(FIT, 2)
+
+
+def test_range_warnings_go_round_the_globe():
+    """The places lie along one parallel, whose constant column must stay."""
+    region = pd.DataFrame({"lat": 40.0, "lon": np.arange(-110, -90), "y": y[:20]})
+    region.to_csv("data.csv", index=False)
+    assert bigkrr(FIT)["warnings"] == []
+    for shift, n_warnings in ((360, 0), (-360, 0), (180, 1)):
+        region.assign(lon=region.lon + shift).to_csv("new.csv", index=False)
+        assert len(bigkrr("predict model new.csv --out out.npy --overwrite")["warnings"]) == n_warnings
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--features lat,lon,depth", 'Take "depth" out'),
+        ("--categorical depth", 'Take "depth" out'),
+        ("--drop lon", '"lon" is in --lat-lon'),
+        ("--lat-lon lon,lat", "the latitude comes first"),
+        ("--lat-lon lat", "two columns"),
+        ("--lat-lon lat,LAT", "twice"),
+        ("--lat-lon lat,east", 'no column "east"'),
+        ("--kernel laplacian", "rbf, abel or matern"),
+        ("--gamma 1,2", "gamma must be one number"),
+    ],
+)
+def test_refusals(flags, words):
+    assert words in bigkrr(f"{FIT} {flags}", 2)
