@@ -1,6 +1,9 @@
 """Everything that bigkrr raises or warns on purpose."""
 
 import re
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -43,6 +46,13 @@ class PrecisionWarning(UserWarning):
     """The system is singular, or too ill-conditioned for float64 to reach `tol`."""
 
 
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called bigkrr, from whatever depth."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    outermost = max(depth for depth, name in enumerate(modules) if name.startswith("bigkrr."))
+    warnings.warn(message, category, stacklevel=outermost + 2)
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the closest of `choices`, or else lists them."""
     known = {choice.lower(): choice for choice in choices}
@@ -55,5 +65,5 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 def redact(text: str) -> str:
     """`text` without the passwords and query strings of the URLs in it."""
-    text = re.sub(r"(://)[^/\s@:]*:[^\s@]*@|(://)[^/\s@]*@", "://", text)
+    text = re.sub(r"://([^/\s@:]*:[^\s@]*@)?([^/\s]*@)?", "://", text)  # A user or a password may hold "@".
     return re.sub(r"(://[^\s?]*)\?[^\s\"']*", r"\1", text)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_dots, column_norms, ratio, spans
-from bigkrr.errors import InputError
+from bigkrr.errors import InputError, PrecisionWarning, warn_caller
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.planning.problem import Demand
@@ -25,6 +25,7 @@ RESOLUTION = 1e-12  # Of the prior variance: about what its subtraction leaves i
 FIRST_TOL = 1e-3
 MOST_COLUMNS = 2048
 OUTGROWN = 16  # A route that was planned for so many times fewer columns is planned again.
+IMPRECISE = "float64 cannot give every standard deviation to 0.1% here. A larger alpha avoids this."
 
 
 class DualPosterior(Posterior):
@@ -107,11 +108,10 @@ def _remaining(route: DualRoute, whole: RidgeSystem, prior: Vector, scale: Vecto
         is_open = gap > allowed
         if not is_open.any():
             return variances
-        if solution.stop != "tolerance":
-            verdict(
-                solution, tol, "To give the standard deviations to 0.1%, the residual", "Raise rank or alpha"
-            )
+        if solution.stop in ("precision", "singular"):
+            warn_caller(IMPRECISE, PrecisionWarning)
             return variances
+        verdict(solution, tol, "For the standard deviations, the residual", "Raise rank or alpha")
         wanted = solution.residual * np.sqrt(ratio(ACCURACY * np.maximum(upper, allowed), 4 * gap))
         tol = float(np.clip(wanted[is_open].min(), tol / 1000, tol / 3))
         columns, start = columns[is_open], solution.coefficients[:, is_open]

@@ -1,6 +1,5 @@
 """Training rows, checked, copied, hashed and sampled once, however many kernels are tried on them."""
 
-import warnings
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +8,7 @@ import numpy as np
 from bigkrr.arrays import Block, Vector, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.staging import Stage
-from bigkrr.errors import InputError
+from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.features import feature_map
@@ -39,9 +38,7 @@ class Prepared:
         self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
         if "client" in session.settings.lost:
             where = "this process's threads" if session.client is None else "the active client"
-            warnings.warn(
-                f"A pickle or a copy dropped this estimator's client, so it runs on {where}.", stacklevel=2
-            )
+            warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
         self._is_settled = False
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}

@@ -1,6 +1,5 @@
 """What a solve found, how far to trust it, and the verdict on that."""
 
-import warnings
 from dataclasses import dataclass, replace
 from enum import Flag, auto
 from typing import Any, Literal, get_args
@@ -8,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Matrix, Vector
-from bigkrr.errors import ConvergenceError, PrecisionWarning
+from bigkrr.errors import ConvergenceError, PrecisionWarning, warn_caller
 
 Stop = Literal["tolerance", "precision", "singular", "stagnation", "max_iter"]  # From best to worst.
 
@@ -80,22 +79,23 @@ def verdict(
     remedy: str = "Raise rank, alpha or tol",
     steps: str = "iterations",
     is_vector: bool = False,
+    system: str = "The system",
 ) -> None:
     """Only float64's own limits excuse a missed `tol`, and then with a warning."""
     worst = float(solution.residual.max())
     reached = f"{quantity} is {worst:.1e}, and tol is {tol:g}"
     message = {
         "tolerance": "",
-        "singular": "The system is singular, so the solution of least norm is taken. A larger alpha avoids this.",
+        "singular": f"{system} is singular, so the solution of least norm is taken. A larger alpha avoids this.",
         "precision": f"{reached}, but float64 cannot vouch for less than {solution.floor.max():.1e} here. "
         "Raise alpha or tol, standardise the columns, or look for extreme targets and weights.",
         "stagnation": f"{reached}, and it has stopped falling. {remedy}, and check that the kernel is symmetric.",
         "max_iter": f"{reached}, after {solution.n_iter} {steps}. Raise max_iter; with a workdir, running again "
-        f"goes on from here. Or {remedy[0].lower()}{remedy[1:]}.",
+        f"goes on from here. Otherwise {remedy[0].lower()}{remedy[1:]}.",
     }[solution.stop]
     if solution.stop in ("stagnation", "max_iter"):
         raise ConvergenceError(
             message, solution.coefficients[:, 0] if is_vector else solution.coefficients, worst
         )
     if message:
-        warnings.warn(message, PrecisionWarning, stacklevel=6)
+        warn_caller(message, PrecisionWarning)

@@ -84,7 +84,8 @@ class DualValidation(Validation):
                 )
                 solution = self.route.solve(system, start, replace(self.route.goal, tol=tol))
                 quantity = f"With alpha = {system.alphas[solution.residual.argmax()]:g}, a fold's residual"
-                verdict(solution, tol, quantity, "Leave the least alphas out, raise rank or tol")
+                remedy = "Leave the least alphas out, or raise rank or tol"
+                verdict(solution, tol, quantity, remedy, system="A fold's system")
                 yield chosen, folds, system, solution
 
     def _held_out(
