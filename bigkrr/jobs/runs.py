@@ -92,7 +92,7 @@ class Run:
         record = {"version": STATUS_VERSION, **heartbeat(), **asdict(self._latest), "began": self._began}
         del record["step"]
         record |= {"state": state, "message": message, "result": self.result}
-        record |= {"out": self.out and repr(Folder(self.out)), "is_restartable": self.is_restartable}
+        record |= {"out": self.out and Folder(self.out).reopenable, "is_restartable": self.is_restartable}
         (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=float).encode())
 
     def _state_after(self, error: BaseException) -> State:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 from bigkrr.errors import BigKRRError, InputError, StorageError, redact
 from bigkrr.storage import filesystems
@@ -19,6 +20,7 @@ from bigkrr.storage import filesystems
 Location = str | os.PathLike[str]
 
 LOCAL_PREFIX = re.compile("^(file|local)://")
+LOGINS = ("sftp://", "ssh://", "ftp://", "smb://")
 PARTIAL_SUFFIX = ".partial"
 EXTRAS = {"s3": "s3", "s3a": "s3", "sftp": "sftp", "ssh": "sftp"}
 SECRET_NAME = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
@@ -50,6 +52,12 @@ class Folder:
 
     def __repr__(self) -> str:
         return redact(self.location)
+
+    @property
+    def reopenable(self) -> str:
+        """The location without secrets, but with the user of a login. Elsewhere that name may be a token."""
+        user = urlsplit(self.location).username if self.location.startswith(LOGINS) else None
+        return repr(self).replace("://", f"://{user}@", 1) if user else repr(self)
 
     @property
     def path(self) -> Path:

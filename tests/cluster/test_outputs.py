@@ -14,14 +14,14 @@ import pytest
 import zarr
 from click.testing import CliRunner
 
-from bigkrr import InputError, Job, StorageError, load
+from bigkrr import InputError, Job, StorageError, Submission, load
 from bigkrr.cli import main
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.zarr_stores import open_store
 from tests import oracle
 from tests.cluster.fits import GAMMA, JOB, X, Y, assert_right, fit
 from tests.cluster.processes import BIGKRR
-from tests.cluster.sftp import sftp_server
+from tests.cluster.sftp import PASSWORD, sftp_server
 
 SMALL = {"tile_size": 300, "rank": 150}
 
@@ -91,6 +91,18 @@ def test_a_model_a_work_directory_and_a_gram_matrix_in_folders_yet_to_be_made(st
     names = list(store.files())
     assert len({name.split("/")[3] for name in names if "/arrays-" in name}) == 1
     assert not any(".partial" in name or "lease" in name for name in names)
+
+
+@pytest.mark.parametrize("store", ["sftp"], indirect=True)
+@pytest.mark.parametrize("login_end", ["@", f":{PASSWORD}@"], ids=["user", "user and password"])
+def test_a_run_remembers_the_user_of_its_out_and_no_password(store, login_end, tmp_path):
+    options = {key: value for key, value in store.options.items() if login_end == "@" or key != "password"}
+    out = f"{store.url.replace('@', login_end)}/model"
+    Job(X, y=Y, **JOB | SMALL, workdir=tmp_path, out=out, storage_options=options).run()
+    submission = Submission(tmp_path, storage_options=store.options)
+    assert submission.status().out == f"{store.url}/model"
+    assert_right(submission.result())
+    assert not any(PASSWORD in path.read_text() for path in tmp_path.glob("runs/*.json"))
 
 
 @pytest.mark.parametrize("name", ["p[12].csv", "p*.zarr", "d[12]/p1.npy", "p?.parquet"])

@@ -25,3 +25,17 @@ def test_what_a_killed_save_left_behind_may_be_replaced_and_nothing_else(tmp_pat
     (tmp_path / "arrays-of-mine").mkdir()
     with pytest.raises(ValueError, match="left as it is"):
         require_replaceable(Folder(tmp_path), "model")
+
+
+@pytest.mark.parametrize(
+    ("url", "kept"),
+    [
+        ("sftp://me:p@ss@host:22/a", "sftp://me@host:22/a"),
+        ("sftp://me@work:hush@host/a@b", "sftp://me@work@host/a@b"),
+        ("ftp://me@host/a", "ftp://me@host/a"),
+        ("https://token@host/a?signature=1", "https://host/a"),
+        ("s3://key:secret@bucket/a", "s3://bucket/a"),
+    ],
+)
+def test_only_the_user_of_a_login_is_kept(url, kept):
+    assert Folder(url).reopenable == kept
