@@ -14,11 +14,12 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 from bigkrr import KernelRidge, Report, load
 from bigkrr.cli import main
-from bigkrr.data.tables import text
+from bigkrr.data.tables.text import BLOCK_CHARACTERS
 from tests.tables import make_sales, sales_features
 
 SALES = make_sales(60)
 NEW = make_sales(25, seed=1)
+REMARKS = dict.fromkeys(("remark", "reply"), "z" * (BLOCK_CHARACTERS // 40))  # NEW then takes two blocks.
 EXPECTED = linear_model.Ridge(0.1).fit(sales_features(SALES), SALES.price).predict(sales_features(NEW, SALES))
 
 
@@ -62,9 +63,9 @@ def test_json_holds_the_report_and_the_flags_reach_the_solver():
 
 
 @pytest.mark.usefixtures("_model")
-def test_predictions_come_in_order_in_every_format(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 300)
-    NEW.assign(ID=[f"{row:03}" for row in range(25)]).iloc[:, ::-1].to_csv("new.csv", sep=";", decimal=",")
+def test_predictions_come_in_order_in_every_format():
+    new = NEW.assign(ID=[f"{row:03}" for row in range(25)], **REMARKS)
+    new.iloc[:, ::-1].to_csv("new.csv", sep=";", decimal=",")
     assert bigkrr("predict model new.csv --out p.csv --keep id --keep town --json")["n_samples"] == 25
     written = pd.read_csv("p.csv", dtype={"ID": str})
     assert list(written) == ["ID", "town", "price_pred"]
@@ -164,13 +165,12 @@ def test_bad_input_exits_with_2_and_changes_nothing(line, message):
 
 
 @pytest.mark.usefixtures("_model")
-def test_a_late_bad_cell_leaves_earlier_predictions_whole(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 300)
-    NEW.assign(town="Bodø").to_csv("new.csv", index=False)
+def test_a_late_bad_cell_leaves_earlier_predictions_whole():
+    NEW.assign(town="Bodø", **REMARKS).to_csv("new.csv", index=False)
     assert 'Warning: Column "town" has 25 cell(s)' in bigkrr("predict model new.csv --out p.csv")
     before = Path("p.csv").read_bytes()
     with open("new.csv", "a") as file:
-        file.write("12 EUR,1,Oslo,2024-01-01,5\n")
+        file.write("12 EUR,1,Oslo,2024-01-01,5,a,b\n")
     assert 'new.csv, line 27: column "area"' in bigkrr(
         "predict model new.csv --out p.csv --overwrite", status=2
     )

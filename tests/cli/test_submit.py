@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from bigkrr import FitInterrupted, Job, load
-from bigkrr.jobs import runs
+from bigkrr.jobs.runs import KEPT_RUNS
 from tests.cluster.fits import JOB, N_TILES, X, Y, assert_right, fit
 from tests.cluster.processes import BIGKRR, until
 from tests.cluster.terminal import bigkrr, write_job_file
@@ -80,11 +80,10 @@ def test_a_run_on_another_machine_is_judged_by_its_heartbeat(job_file, tmp_path,
     assert bigkrr("status", tmp_path / "work", "--json")["state"] == state
 
 
-def test_only_recent_runs_are_kept(job_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(runs, "KEPT_RUNS", 2)
-    for _ in range(5):
+def test_only_recent_runs_are_kept(job_file, tmp_path):
+    for _ in range(KEPT_RUNS + 3):
         bigkrr("submit", job_file, "--max-time", "0.001", status=1)
-    assert len(list(tmp_path.glob("work/runs/*"))) == 3
+    assert len(list(tmp_path.glob("work/runs/*"))) == KEPT_RUNS + 1
 
 
 @pytest.mark.parametrize("command", ["status", "cancel"])

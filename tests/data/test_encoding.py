@@ -13,10 +13,9 @@ from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
 from bigkrr import InputError
-from bigkrr.data import staging
-from bigkrr.data.encoding import encoding_from_json, from_table, sampling
+from bigkrr.data.encoding import encoding_from_json, sampling
 from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.tables import frames
+from tests.budgets import tight_limit
 from tests.tables import learn, make_sales, sales_features, write
 
 SALES = make_sales()
@@ -125,20 +124,18 @@ def test_an_array_of_labels():
     assert data.encoding.target.labels == ("3", "5", "7")
 
 
-def test_staged_and_sampled_rows_keep_their_order_and_leak_nothing(monkeypatch):
-    monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
-    monkeypatch.setattr(from_table, "MEMORY_SHARE", 0)
-    monkeypatch.setattr(sampling, "STAGED_BLOCK_BYTES", 5000)
-    monkeypatch.setattr(frames, "MOST_BATCH_ROWS", 70)
-    frame = make_sales(500).assign(price=np.arange(500.0))
-    data = learn(frame, target="price", holdout=0.2, max_rows=150)
+def test_staged_and_sampled_rows_keep_their_order_and_leak_nothing():
+    more = np.random.default_rng(0).normal(size=(50_000, 294))  # 120 MB, in about ten batches.
+    frame = make_sales(len(more)).assign(price=np.arange(50_000.0)).join(pd.DataFrame(more).add_prefix("x"))
+    data = learn(frame, target="price", holdout=0.2, max_rows=15_000, memory_limit=tight_limit())
     train, test = (frame.iloc[part.y.read()[:, 0].astype(int)] for part in (data.train, data.test))
     assert data.train.X.staged_bytes
-    assert (len(train), len(test)) == (150, 100)
+    assert (len(train), len(test)) == (15_000, 10_000)
     assert train.index.is_monotonic_increasing
     assert train.index.intersection(test.index).empty
-    assert 200 < np.mean(train.index) < 300
-    assert_allclose(data.train.X.read(), sales_features(train), atol=1e-9)
+    assert 20_000 < np.mean(train.index) < 30_000
+    expected = np.c_[sales_features(train), StandardScaler().fit_transform(more[train.index])]
+    assert np.abs(data.train.X.read() - expected).max() < 1e-9
     assert_allclose(
         data.test.X.read(slice(5, 60), slice(1, 4)), sales_features(test, train)[5:60, 1:4], atol=1e-9
     )

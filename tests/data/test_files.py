@@ -12,12 +12,11 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from bigkrr import InputError, StorageError
-from bigkrr.data.files import array_files as arrays
 from bigkrr.data.files.writing import require_writable, write_predictions
 from bigkrr.rows.sources import MappedRows
 from bigkrr.runtime.budget import Budget
-from bigkrr.storage import zarr_arrays as stored_arrays
 from bigkrr.storage.folder import Folder
+from tests.budgets import tight_limit
 from tests.tables import learn, write
 
 X = np.random.default_rng(0).normal(size=(23, 3))
@@ -43,11 +42,15 @@ def test_npy_files_are_mapped(tmp_path):
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_large_npz_members_are_not_loaded(tmp_path, monkeypatch, save):
+def test_large_npz_members_are_not_loaded(tmp_path, save):
     save(tmp_path / "data.npz", x=np.asfortranarray(X), Y=y, w=y**2, X_test=X[:2])
     assert_array_equal(assert_holds_the_arrays(tmp_path / "data.npz", weight="w").weights.read()[:, 0], y**2)
-    monkeypatch.setattr(arrays, "MEMORY_SHARE", 0)
-    assert isinstance(assert_holds_the_arrays(tmp_path / "data.npz").X, MappedRows)
+    large = np.asfortranarray(np.tile(X, (50, 1100)))  # 30 MB
+    save(tmp_path / "data.npz", x=large, Y=np.tile(y, 50))
+    train = learn(tmp_path / "data.npz", standardize=False, memory_limit=tight_limit()).train
+    assert isinstance(train.X, MappedRows)
+    assert_array_equal(train.X.read(), large)
+    assert_array_equal(train.y.read()[:, 0], np.tile(y, 50))
 
 
 def test_sparse_npz_and_zarr(tmp_path):
@@ -118,12 +121,11 @@ def batches():
         ("p.zarr", zarr.load),
     ],
 )
-def test_predictions_are_written_whole_or_not_at_all(tmp_path, monkeypatch, name, read):
+def test_predictions_are_written_whole_or_not_at_all(tmp_path, name, read):
     def failing():
         yield next(batches())
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(stored_arrays, "CHUNK_BYTES", 7 * 16)  # Chunks that the batches do not line up with.
     out = Folder(tmp_path / name)
     write_predictions(batches(), out, False, Budget())
     with pytest.raises((StorageError, OSError)):
@@ -133,6 +135,15 @@ def test_predictions_are_written_whole_or_not_at_all(tmp_path, monkeypatch, name
     require_writable(out, overwrite=True)
     with pytest.raises(InputError, match="--overwrite"):
         require_writable(out, overwrite=False)
+
+
+def test_batches_need_not_line_up_with_the_chunks(tmp_path):
+    values = np.random.default_rng(0).normal(size=(600_001, 2))
+    parts = (pa.table({"a": part[:, 0], "b": part[:, 1]}) for part in np.array_split(values, 7))
+    write_predictions(parts, Folder(tmp_path / "p.zarr"), False, Budget())
+    written = zarr.open_array(tmp_path / "p.zarr")
+    assert 1 < written.nchunks < 7
+    assert_array_equal(written[:], values)
 
 
 @pytest.mark.parametrize("name", ["mine.zarr", "mine.csv"])

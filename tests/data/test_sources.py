@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from bigkrr import BudgetError, InputError, KernelRidge
-from bigkrr.data import staging
-from bigkrr.rows import sources, zarr_rows
+from bigkrr.rows.zarr_rows import ZarrRows
 from tests import oracle
+from tests.budgets import tight_limit
 
 X, y, Z = oracle.sample(120)
 PREDICTIONS = {
@@ -62,19 +62,30 @@ def test_sources(source, kernel, where, tmp_path):
     assert model.score(data, targets) == pytest.approx(1 - np.mean((y - predictions) ** 2) / y.var())
 
 
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """45 MB of rows, their targets, and their zarr store."""
+    rows = np.random.default_rng(0).normal(size=(1400, 4000))
+    path = tmp_path_factory.mktemp("large") / "X.zarr"
+    zarr.create_array(path, data=rows, chunks=(111, 4000), compressors=None)
+    return rows, np.sin(rows[:, 0]), path
+
+
 @pytest.mark.parametrize("kernel", PREDICTIONS)
-def test_rows_that_do_not_fit_are_staged(kernel, where, tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
-    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
+def test_rows_that_do_not_fit_are_staged(kernel, where, large, tmp_path):
+    rows, targets, path = large
+    K, lazy = oracle.gram(rows, rows, kernel), da.from_zarr(path)
     with dask.config.set({"temporary-directory": str(tmp_path)}):
-        model = KernelRidge(kernel=kernel, tile_size=50, client=where).fit(
-            da.from_array(X, chunks=(17, 3)), y
+        model = KernelRidge(
+            kernel=kernel, solver="direct", tile_size=100, memory_limit=tight_limit(), client=where
         )
-        assert isinstance(model.X_fit_, sources.StackedRows)
-        assert_allclose(np.asarray(model.X_fit_), X)
-        assert_allclose(model.predict(X), PREDICTIONS[kernel], atol=1e-9)
+        model.fit(lazy, targets).set_params(memory_limit=None)
+        assert sum(path.stat().st_size for path in tmp_path.glob("*/rows-*/c/*/*")) >= rows.nbytes
+        assert not isinstance(model.X_fit_, np.ndarray)
+        assert np.array_equal(model.X_fit_, rows)
+        assert_allclose(model.predict(rows[::10]), K[::10] @ oracle.solve(K, targets, 1)[0], atol=1e-9)
         with pytest.raises(BudgetError, match="Raise memory_limit or disk_limit"):
-            KernelRidge(disk_limit=100).fit(da.from_array(X), y)
+            KernelRidge(memory_limit=tight_limit(), disk_limit=100).fit(lazy, targets)
 
 
 def test_a_source_is_computed_once():
@@ -115,14 +126,24 @@ def test_text_in_a_dask_frame_is_refused():
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize("solver", ["direct", "cg"])
-def test_wide_rows_are_read_by_columns(kernel, solver, where, tmp_path, monkeypatch):
-    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
-    wide = np.random.default_rng(0).normal(size=(40, 5000)).astype(np.float32)
-    stored = zarr.create_array(tmp_path / "X.zarr", data=wide, chunks=(20, 1000))
-    model = KernelRidge(kernel=kernel, solver=solver, tile_size=16, tol=1e-9, client=where)
-    assert model.plan(stored, y[:40]).by_columns
+def test_wide_rows_are_read_by_columns(kernel, solver, where, tmp_path):
+    wide = np.random.default_rng(0).standard_normal((400, 28_000), np.float32)  # 45 MB
+    targets = np.resize(y, len(wide))
+    stored = zarr.create_array(tmp_path / "X.zarr", data=wide, chunks=(200, 2048), compressors=None)
     K = oracle.gram(wide.astype(float), wide.astype(float), kernel)
-    assert_allclose(model.fit(stored, y[:40]).predict(wide), K @ oracle.solve(K, y[:40], 1)[0], atol=1e-7)
+    model = KernelRidge(
+        kernel=kernel,
+        solver=solver,
+        tile_size=200,
+        rank=10 if solver == "cg" else None,
+        tol=1e-9,
+        client=where,
+    )
+    model.plan(wide[:200], targets[:200])  # What this imports would take from the limit.
+    assert model.set_params(memory_limit=tight_limit()).plan(stored, targets).by_columns
+    model.fit(stored, targets).set_params(memory_limit=None)
+    assert not isinstance(model.X_fit_, np.ndarray)
+    assert_allclose(model.predict(wide), K @ oracle.solve(K, targets, 1)[0], atol=1e-7)
     assert model.report_.route == "dual"
 
 
@@ -154,23 +175,24 @@ def test_separate_shuffles_are_refused():
     assert_allclose(KernelRidge(0).fit(table[:, :3], table[:, 3]).coef_, [1, 2, 3])
 
 
-def test_stages_share_one_disk_limit(monkeypatch):
-    monkeypatch.setattr(staging, "MEMORY_SHARE", 0)
-    with pytest.raises(BudgetError):
-        KernelRidge(disk_limit=X.nbytes + 100).fit(da.from_array(X), da.from_array(X))
+def test_stages_share_one_disk_limit(large):
+    lazy = da.from_zarr(large[2])
+    with pytest.raises(BudgetError, match="disk that may be used"):
+        KernelRidge(memory_limit=tight_limit(), disk_limit=lazy.nbytes + 100).fit(lazy, lazy + 1)
 
 
-def test_a_lazy_prediction_names_stored_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("bigkrr.routes.preparation.LOADED_SHARE", 0)
-    many = np.random.default_rng(0).normal(size=(100, 1000))
-    stored = zarr.create_array(tmp_path / "X.zarr", data=many)
-    model = KernelRidge(kernel="rbf").fit(stored, y[:100])
-    pickled = cloudpickle.dumps(model.predict(stored))
-    assert len(pickled) < many.nbytes / 10
-    assert_allclose(cloudpickle.loads(pickled).compute(), model.predict(many))
+def test_a_lazy_prediction_names_stored_rows(large, tmp_path):
+    rows, targets, path = large
+    new = zarr.create_array(tmp_path / "Z.zarr", data=rows[:100])
+    model = KernelRidge(kernel="rbf", solver="direct", tile_size=100, memory_limit=tight_limit()).fit(
+        zarr.open_array(path), targets
+    )
+    pickled = cloudpickle.dumps(model.set_params(memory_limit=None).predict(new))
+    assert len(pickled) < new.nbytes / 10
+    assert_allclose(cloudpickle.loads(pickled).compute(), model.predict(rows[:100]))
 
 
-def test_large_zarr_chunks_are_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(zarr_rows, "BLOCK_BYTES", 100)
-    stored = zarr_rows.ZarrRows(as_zarr(X, tmp_path))
-    assert_allclose(stored.read(slice(5, 101), slice(1, 3)), X[5:101, 1:])
+def test_large_zarr_chunks_are_read_in_parts(large, tmp_path):
+    rows = large[0]
+    stored = zarr.create_array(tmp_path / "X.zarr", data=rows, chunks=(600, 1500), compressors=None)
+    assert np.array_equal(ZarrRows(stored).read(slice(5, 1301), slice(1, 3900)), rows[5:1301, 1:3900])

@@ -11,13 +11,17 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from bigkrr import BudgetError, InputError
-from bigkrr.data.tables import text
+from bigkrr.data.tables.layout import find_layout
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from bigkrr.data.tables.lines import Lines
+from bigkrr.data.tables.table import ReadOptions
+from bigkrr.data.tables.text import BLOCK_CHARACTERS
 from bigkrr.runtime.budget import resident_bytes
 from tests.tables import inputs, learn, make_sales, sales_features, write
 
 SALES = make_sales()
 CLEAN = SALES.to_csv(index=False)
+LONG = "z" * (BLOCK_CHARACTERS // 45)  # Fifty such cells reach into the second block.
 HEADER, _, BODY = CLEAN.partition("\n")
 
 
@@ -147,17 +151,10 @@ def test_an_ambiguous_form_names_its_flag(tmp_path, cells, flag, options, values
         ("02/01/1970", "13/01/1970", (86400, 12 * 86400)),
     ],
 )
-def test_late_rows_settle_what_early_ones_leave_open(tmp_path, monkeypatch, early, late, values):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 100)
-    path = write(
-        tmp_path,
-        "x;y\n"
-        + f"{early};1\n" * 50
-        + f"{late};2\n{late};3\n"
-        + "9;4\n" * (late == "2")
-        + "-5;4\n" * (late == "2"),
-    )
-    assert_allclose(learn(path, target="y", standardize=False).train.X.read()[[0, 50], 0], values)
+def test_late_rows_settle_what_early_ones_leave_open(tmp_path, early, late, values):
+    rows = f"{early};1;{LONG}\n" * 50 + f"{late};2;a\n{late};3;a\n" + "9;4;a\n-5;4;a\n" * (late == "2")
+    data = learn(write(tmp_path, f"x;y;t\n{rows}"), target="y", drop="t", standardize=False)
+    assert_allclose(data.train.X.read()[[0, 50], 0], values)
 
 
 @pytest.mark.parametrize(
@@ -172,9 +169,8 @@ def test_late_rows_settle_what_early_ones_leave_open(tmp_path, monkeypatch, earl
         ('1,a,"2', "line 903: a quote is not closed"),
     ],
 )
-def test_a_bad_row_is_named_by_its_line(tmp_path, monkeypatch, row, message):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 500)
-    before = "Title\nx,t,y\n" + '1.5,"two\nlines",2\n\n' * 100 + "2.5,#b,3\n" * 600
+def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):
+    before = "Title\nx,t,y\n" + f'1.5,"two{LONG}\nlines",2\n\n' * 100 + "2.5,#b,3\n" * 600
     with pytest.raises(InputError, match=f"deep.csv, {message}"):
         learn(write(tmp_path, f"{before}{row}\n" + "1,a,2\n" * 5, "deep.csv"), target="y")
 
@@ -184,10 +180,9 @@ def test_an_open_quote_in_the_last_column_swallows_no_rows(tmp_path):
         learn(write(tmp_path, 'x,y,t\n1,2,a\n2,3,"b\n3,4,a\n4,5,b\n'), target="y")
 
 
-def test_a_column_that_turns_out_to_be_numbers_is_not_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARACTERS", 100)
+def test_a_column_that_turns_out_to_be_numbers_is_not_text(tmp_path):
     with pytest.raises(InputError, match='line 2: column "x" holds "low" among numbers'):
-        learn(write(tmp_path, "x,y\n" + "low,1\n" * 20 + "3,2\n" * 60), target="y")
+        learn(write(tmp_path, "x,y,t\n" + f"low,1,{LONG}\n" * 50 + "3,2,a\n" * 150), target="y", drop="t")
 
 
 @pytest.mark.parametrize(
@@ -262,10 +257,15 @@ def test_cells_survive_any_quoting_and_any_block_size(tmp_path_factory, rows, bl
     buffer = io.StringIO()
     csv.writer(buffer).writerows([["p", "q", "r"], *rows])
     path = write(tmp_path_factory.mktemp("cells"), buffer.getvalue())
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "BLOCK_CHARACTERS", block)
-        batches = list(inputs(delimiter=",").open(path, "pqr").batches("pqr"))
+    batches = list(inputs(delimiter=",").open(path, "pqr").batches("pqr"))
     read = [
         row for batch in batches for row in np.array([c.to_pylist() for c in batch.cells.values()]).T.tolist()
     ]
     assert read == [row for row in rows if any(row)]
+    lines = Lines(io.StringIO(path.read_text("utf-8")), path.name)
+    layout = find_layout(lines.skip(1), "pqr", ReadOptions(delimiter=","))
+    blocks = iter(lambda: lines.read_block(layout, block), None)
+    in_blocks = [
+        list(row) for cells, _ in blocks for row in zip(*(c.to_pylist() for c in cells), strict=True)
+    ]
+    assert [row for row in in_blocks if any(row)] == read

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr import InputError
-from bigkrr.data.tables import parquet
+from bigkrr import BudgetError, InputError
+from tests.budgets import tight_limit
 from tests.tables import learn, make_sales, sales_features, write
 
 SALES = make_sales()
@@ -58,11 +58,14 @@ def test_partition_folders_become_a_column(tmp_path):
     assert_allclose(X, sales_features(SALES.sort_values("town", kind="stable")), atol=1e-9)
 
 
-def test_columns_that_do_not_fit_in_memory_together_are_read_in_bands(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "MEMORY_SHARE", 0)
-    SALES.to_parquet(tmp_path / "sales.parquet", row_group_size=25)
-    X = learn(tmp_path / "sales.parquet", target="price").train.X.read()
-    assert_allclose(X, sales_features(SALES), atol=1e-9)
+def test_columns_that_do_not_fit_in_memory_together_are_read_in_bands(tmp_path):
+    more = np.random.default_rng(0).normal(size=(len(SALES), 600))
+    path = tmp_path / "sales.parquet"
+    SALES.join(pd.DataFrame(more).add_prefix("x")).to_parquet(path, row_group_size=25)
+    X = learn(path, target="price", memory_limit=tight_limit()).train.X.read()
+    assert_allclose(X, np.c_[sales_features(SALES), (more - more.mean(axis=0)) / more.std(axis=0)], atol=1e-9)
+    with pytest.raises(BudgetError, match="disk"):  # The bands wait there.
+        learn(path, target="price", memory_limit=tight_limit(), disk_limit=1000)
 
 
 def test_faults_in_parquet_name_the_file(tmp_path):

@@ -1,16 +1,15 @@
 """Scratch data counts once against disk_limit, for as long as it is there."""
 
+import dask.array as da
 import numpy as np
 import pytest
 
-from bigkrr import BudgetError
+from bigkrr import BudgetError, Job
 from bigkrr.data.staging import Stage
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget, one_disk_account
 from bigkrr.runtime.connect import open_runtime
-from bigkrr.runtime.machine import resident_bytes
-
-MB = 10**6
+from tests.budgets import MB, tight_limit
 
 
 def test_the_budgets_of_one_job_share_an_account():
@@ -20,7 +19,7 @@ def test_the_budgets_of_one_job_share_an_account():
         return stage.finish()
 
     with one_disk_account():
-        reading, fitting = (Budget.parse(resident_bytes() + 150 * MB, "70MB") for _ in range(2))
+        reading, fitting = (Budget.parse(tight_limit(), "70MB") for _ in range(2))
     rows = staged(reading)
     with open_runtime(None, fitting, Progress()) as runtime:
         assert runtime.resources().disk == 70 * MB - rows.staged_bytes == 30 * MB
@@ -29,3 +28,26 @@ def test_the_budgets_of_one_job_share_an_account():
     del rows
     assert staged(fitting).staged_bytes == 40 * MB
     assert Budget.parse(None, "70MB").free_disk() == 70 * MB
+
+
+def test_a_job_that_stages_its_rows_plans_for_what_is_left():
+    X = np.random.default_rng(0).normal(
+        size=(4000, 1000)
+    )  # 32 MB. Its tiles take 0.5 MB each, and 68 MB in all.
+    lazy = da.from_array(X, chunks=(250, -1), name=False)
+    options = {
+        "y": X[:, 0],
+        "solver": "cg",
+        "gram": "zarr",
+        "precision": "float64",
+        "tile_size": 250,
+        "rank": 20,
+    }
+
+    def plan(rows, disk_limit):
+        return Job(rows, memory_limit=tight_limit(), disk_limit=disk_limit, **options).plan()
+
+    Job(X, **options).plan()  # What this imports would take from the limit.
+    in_memory, staged = plan(X, 20 * MB), plan(lazy, 20 * MB + X.nbytes)
+    assert 15 * MB < staged.disk <= 20 * MB
+    assert staged.stored_tiles == in_memory.stored_tiles
