@@ -103,16 +103,8 @@ class Progress:
 
     def wait(self, phase: str, work: Callable[[], T]) -> T:
         """Run one long library call beside this thread, which can still be stopped. The call then runs out unheeded."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
         self.report(phase)
-        threading.Thread(target=run, name="bigkrr-wait", daemon=True).start()
+        outcome = in_background(work)
         while not wait([outcome], PULSE_SECONDS).done:
             self._tell()
         return outcome.result()
@@ -137,6 +129,20 @@ class Progress:
         if self._listener is not None:
             with self._lock:
                 self._listener(self._latest)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """On a daemon thread: a pool's would keep the process alive for a call that nobody waits for any more."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="bigkrr-background", daemon=True).start()
+    return outcome
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Matrix, Vector, dense
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_array, as_rows, is_dask, is_lazy
@@ -28,10 +28,7 @@ class Dataset:
             raise InputError("X must have two dimensions. Reshape a single column with X.reshape(-1, 1).")
         if 0 in self.X.shape or 0 in self.Y.shape:
             raise InputError(f"The data is empty: X has shape {self.X.shape}, and y {self.Y.shape}.")
-        for other in (self.Y, self.weights):
-            require_one_row_dimension(self.X, other)
-            if other is not None and len(other) != len(self.X):
-                raise InputError(f"X has {len(self.X):,} rows, but {other.name} has {len(other):,}.")
+        require_aligned(self.X, self.Y, self.weights)
         if self.weights is not None and not self.weights.is_vector:
             raise InputError(f"sample_weight must have one dimension, but its shape is {self.weights.shape}.")
         if self.Y.shape[1] > MAX_TARGETS:
@@ -44,8 +41,7 @@ class Dataset:
 
     def read_targets(self, span: slice = EVERYTHING) -> Matrix:
         """(rows, n_targets), in float64."""
-        targets = self.Y.read(span)
-        return np.asarray(targets.toarray() if self.Y.is_sparse else targets, np.float64)
+        return np.asarray(dense(self.Y.read(span)), np.float64)
 
     def read_weights(self, span: slice = EVERYTHING) -> Vector | None:
         return None if self.weights is None else np.asarray(self.weights.read(span)[:, 0], np.float64)
@@ -70,6 +66,13 @@ def stage_sources(sources: dict[str, Any], budget: Budget, client: Any, progress
     from bigkrr.data.collections import stage_collections
 
     return {**sources, **stage_collections(collections, budget, client, progress)}
+
+
+def require_aligned(X: Rows, *others: Rows | None) -> None:
+    for other in others:
+        require_one_row_dimension(X, other)
+        if other is not None and len(other) != len(X):
+            raise InputError(f"{X.name} has {len(X):,} rows, but {other.name} has {len(other):,}.")
 
 
 def _require_usable(weights: Rows) -> None:

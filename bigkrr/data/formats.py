@@ -113,7 +113,6 @@ def _is_libsvm(head: bytes) -> bool:
     text = re.sub(rb"#[^\n]*", b"", head.removeprefix(BOM_UTF8))
     if len(head) == HEAD_BYTES:
         text = text[: max(text.rfind(b" "), 0)]  # The last pair may be cut.
-    first_lines = takewhile(
-        LIBSVM_LINE.fullmatch, text.splitlines()
-    )  # A fault further on is the reader's to name.
+    # A fault further on is the reader's to name.
+    first_lines = takewhile(LIBSVM_LINE.fullmatch, text.splitlines())
     return any(map(LIBSVM_PAIR.search, first_lines))

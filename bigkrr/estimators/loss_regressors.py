@@ -103,11 +103,8 @@ class KernelHuberRegressor(NewtonRegressor):
     def check_parameters(self) -> None:
         super().check_parameters()
         delta = self.delta
-        if not (
-            delta == "auto"
-            if isinstance(delta, str)
-            else isinstance(delta, Real) and 0 < float(delta) < math.inf
-        ):
+        is_positive = isinstance(delta, Real) and 0 < float(delta) < math.inf
+        if not (is_positive or (isinstance(delta, str) and delta == "auto")):
             raise InputError(f'delta must be a positive number or "auto", not {delta!r}.')
 
     def _loss_for(self, dataset: Dataset) -> Loss:

@@ -11,16 +11,16 @@ from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.estimators.scoring import r2_score
 from bigkrr.model.function import DualRecord, Model, PrimalRecord
 from bigkrr.progress import Progress
 from bigkrr.routes.dual_posterior import DualPosterior
 from bigkrr.routes.posterior import Posterior
-from bigkrr.routes.prediction import predict
+from bigkrr.routes.prediction import predict, predict_in_parts
 from bigkrr.routes.primal_posterior import PrimalPosterior
 from bigkrr.rows.conversion import is_dask
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
+from bigkrr.tuning.squares import Squares
 
 EAGER_BYTES = 4_000_000
 POSTERIORS: dict[type, type[Posterior]] = {DualRecord: DualPosterior, PrimalRecord: PrimalPosterior}
@@ -32,9 +32,16 @@ class Regressor(RegressorMixin, KernelEstimator):
         return self._evaluate(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², averaged over the targets, and streamed."""
+        """R², averaged over the targets, and streamed. A constant target scores as in scikit-learn."""
         with self._opened(self._numeric(X), y, sample_weight) as (session, dataset):
-            return r2_score(self.model_, dataset, session.runtime)
+            if (given := dataset.Y.shape[1]) != (fitted := len(self.model_.intercept)):
+                raise InputError(f"y has {given} targets, but the model predicts {fitted}.")
+            total = None
+            for span, predictions in predict_in_parts(self.model_, dataset.X, session.runtime):
+                if (weights := dataset.read_weights(span)) is None or weights.any():
+                    squares = Squares.of(dataset.read_targets(span), predictions[:, None], weights)
+                    total = squares if total is None else total + squares
+        return float("nan") if total is None or len(dataset.X) < 2 else float(total.scores("r2").mean())
 
 
 class RidgeRegressor(MultiOutputMixin, Regressor):
@@ -83,11 +90,8 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         if (weights := dataset.weights) is not None:
             self._n_weighted = sum(int(np.count_nonzero(weights.read(span))) for span in weights.spans())
         self._adopt(model, X, dataset.Y.is_vector)
-        if (
-            self._training is not None
-            and model.alphas.all()
-            and dataset.X.nbytes + dataset.Y.nbytes <= EAGER_BYTES
-        ):
+        is_small = dataset.X.nbytes + dataset.Y.nbytes <= EAGER_BYTES
+        if is_small and self._training is not None and model.alphas.all():
             self._primal_dual_coef()  # Now, before the caller can change their arrays.
         return self
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from bigkrr.arrays import Vector
 from bigkrr.errors import InputError
+from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.planning.problem import Demand, Plan
-from bigkrr.planning.projection import Projection
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
 from bigkrr.runtime.budget import Size
@@ -79,13 +79,11 @@ class KernelRidge(RidgeRegressor):
         The keywords make it a projection: to so many `rows` like these, on `workers` machines of so many `cores`,
         whose links carry `bandwidth` bytes a second. `memory_limit` and `disk_limit` then describe each machine.
         """
-        projection = Projection(rows, workers, cores, bandwidth)
+        projection = projection_of({"rows": rows, "workers": workers, "cores": cores, "bandwidth": bandwidth})
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            return foresee(
-                session, dataset, kernel, Demand(alphas), None if projection == Projection() else projection
-            )
+            return foresee(session, dataset, kernel, Demand(alphas), projection)
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

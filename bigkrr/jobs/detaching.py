@@ -20,6 +20,7 @@ from bigkrr.jobs.runs import Run, new_run_name, read_run
 from bigkrr.jobs.watching import Submission
 from bigkrr.progress import format_seconds, logger
 from bigkrr.runtime.connect import open_client
+from bigkrr.runtime.reach import patience
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import RUNS, open_workdir
 
@@ -77,9 +78,8 @@ def detach(job: Detachable) -> Submission:
         Submission, order.workdir.location, order.name, storage_options=order.workdir.options
     )
     if settings["workers"] is None or any(cluster.values()):
-        with open_client(
-            settings["scheduler"], **{k: settings[k] for k in ("workers", "scheduler_file")}
-        ) as client:
+        ways = {name: settings[name] for name in ("workers", "scheduler_file")}
+        with open_client(settings["scheduler"], **ways) as client:
             if client is not None:
                 _start_on_cluster(order, client)
                 with suppress(StorageError, InputError):
@@ -122,7 +122,6 @@ def _start_on_cluster(order: Order, client: Any) -> None:
     from distributed import fire_and_forget
 
     from bigkrr.runtime.cluster.errands import Errands
-    from bigkrr.runtime.cluster.link import patience
     from bigkrr.runtime.cluster.worker import Parcel
 
     errands = Errands(client)

@@ -46,9 +46,8 @@ class KeptColumns:
             return cells
         if not pa.types.is_dictionary(stored.type):
             return cells.cast(stored.type)
-        levels = pa.concat_arrays(
-            [as_array(stored.dictionary), cells.drop_null()]
-        ).unique()  # In their order.
+        # In their order.
+        levels = pa.concat_arrays([as_array(stored.dictionary), cells.drop_null()]).unique()
         return pa.DictionaryArray.from_arrays(pc.index_in(cells, levels), levels).cast(stored.type)
 
 

@@ -38,11 +38,9 @@ def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
     panels: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row, parameters in enumerate(results["params"]):
         panels[str(parameters.get("kernel", ""))][parameters.get("gamma")].append(row)
-    alphas, means, spreads = (
-        results["param_alpha"].data,
-        results["mean_test_score"],
-        results["std_test_score"],
-    )
+    alphas = results["param_alpha"].data
+    means = results["mean_test_score"]
+    spreads = results["std_test_score"]
     with _figure(path, len(panels), sharey=True) as row_of_axes:
         for axes, (kernel, curves) in zip(row_of_axes, panels.items(), strict=True):
             for gamma in sorted(curves, key=lambda gamma: gamma if isinstance(gamma, float) else 0):

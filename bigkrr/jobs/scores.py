@@ -47,12 +47,10 @@ class Scorer:
         if self._target.labels is not None:
             return {"n_samples": self.n_samples, "accuracy": self._right / self.n_samples}
         names = self._target.names
-        each = (
-            {"targets": {name: self._of([index]) for index, name in enumerate(names)}}
-            if len(names) > 1
-            else {}
-        )
-        return {"n_samples": self.n_samples, **self._of(range(len(names))), **each}
+        scores = {"n_samples": self.n_samples, **self._of(range(len(names)))}
+        if len(names) > 1:
+            scores["targets"] = {name: self._of([index]) for index, name in enumerate(names)}
+        return scores
 
     def _of(self, targets: Sequence[int]) -> Scores:
         assert self._squares is not None
@@ -60,9 +58,7 @@ class Scorer:
         return {
             "rmse": float(np.hypot.reduce(errors) / np.sqrt(len(errors) * self.n_samples)),
             "mae": float(self._absolutes[targets].mean() / self.n_samples),
-            "r2": float(r2.mean())
-            if self._squares.spread[targets].all()
-            else None,  # Undefined for a constant.
+            "r2": float(r2.mean()) if self._squares.spread[targets].all() else None,  # None for a constant.
         }
 
 

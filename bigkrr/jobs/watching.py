@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError
 from bigkrr.jobs.runs import Status, mark_cancelled, read_run, read_runs
+from bigkrr.runtime.reach import patience
 from bigkrr.storage.folder import Folder, Location
 
 if TYPE_CHECKING:
@@ -88,8 +89,6 @@ class Submission:
         while True:
             status: Status = reach(partial(_read, self._folder, name))
             if status.state == "dead" and status.is_restartable:
-                from bigkrr.runtime.cluster.link import patience
-
                 revival = revival or time.monotonic() + patience()
             elif status.state == "running":
                 revival = None

@@ -1,1 +1,1 @@
-"""The Gram matrix: its tiling, its store, and its product with vectors."""
+"""The kernel matrix in each of its forms, and the approximations of it that precondition a solve."""

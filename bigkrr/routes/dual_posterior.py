@@ -43,11 +43,8 @@ class DualPosterior(Posterior):
         return np.hypot(np.sqrt(self._model.alphas) * errors, self._model.rkhs_norm)
 
     def _variances(self, session: Session, Z: Rows, alphas: Vector) -> Matrix:
-        weights, has_intercept, variances = (
-            self._weights,
-            self._fit_intercept,
-            np.empty((len(Z), len(alphas))),
-        )
+        weights, has_intercept = self._weights, self._fit_intercept
+        variances = np.empty((len(Z), len(alphas)))
         room = session.resources().driver_memory // (400 * len(weights))
         width = int(np.clip(min(room, Z.block_rows(), len(Z)), 1, MOST_COLUMNS))
         # With an intercept, the weights of a prediction sum to one: start from the weighted mean.

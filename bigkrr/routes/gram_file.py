@@ -1,21 +1,25 @@
-"""Write a Gram matrix out, for other programs."""
+"""The whole symmetric matrix, as a plain zarr array for other programs."""
 
 import shutil
+
+import numpy as np
 
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.operators.export import FORMAT, export_gram
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import format_bytes
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
+from bigkrr.storage.chunks import ChunkStore
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
+from bigkrr.storage.outputs import whole_output
 
+FORMAT = "gram-matrix"
 TILE_ROWS = 1024
 
 
@@ -37,7 +41,14 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
             "used. Raise disk_limit, choose another place, or use fewer rows. A fit does not need it stored."
         )
     runtime.allow(resources.memory // 4, resources.disk)
-    export_gram(
-        TiledMatrix(runtime, RowBlocks(X, partition), Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING)),
-        target,
-    )
+    engine, size = Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING), partition.size
+    with whole_output(target) as draft:
+        store = ChunkStore(draft, (n, n), (size, size), np.float64, {"format": FORMAT, "version": 1})
+        for rows, columns, tile in TiledMatrix(runtime, RowBlocks(X, partition), engine).each_tile():
+            row, column = rows.start // size, columns.start // size
+            if row == column:
+                store.write(row, column, np.triu(tile) + np.triu(tile, 1).T)
+            else:
+                store.write(row, column, tile)
+                store.write(column, row, tile.T)
+        store.create()  # Last, so that an object store never shows an array with chunks missing.

@@ -117,20 +117,9 @@ class PrimalRoute(Route):
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
         is_small = len(coef) + len(intercept) <= SUMMARY_SIDE
         kept = Summary(summary.matrix, isinstance(summary, Triangle), shift) if is_small else None
-        fitted = (
-            column_norms(coef),
-            solution.alphas,
-            self._report(solution, summary.name),
-            history_of(solution),
-        )
-        return Model(
-            FeatureBasis(features),
-            coef,
-            intercept,
-            self.kernel,
-            *fitted,
-            PrimalRecord(self.data.X, None, kept),
-        )
+        report, record = self._report(solution, summary.name), PrimalRecord(self.data.X, None, kept)
+        basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
+        return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
 
     def sum_over_rows(
         self,

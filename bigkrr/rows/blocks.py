@@ -8,7 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Indices, dense
 from bigkrr.rows.partition import Partition
-from bigkrr.rows.sources import EVERYTHING, Rows
+from bigkrr.rows.sources import Rows
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ class NumberedRows(Rows):
         self.chunk_rows, self.in_memory = rows.chunk_rows, rows.in_memory
 
     def _read(self, rows: slice, columns: slice) -> Block:
-        return np.column_stack([dense(self._rows.read(rows)), np.arange(rows.start, rows.stop)])[
-            EVERYTHING, columns
-        ]
+        return np.column_stack([dense(self._rows.read(rows)), np.arange(rows.start, rows.stop)])[:, columns]
 
     def take(self, indices: Indices) -> Block:
         return np.column_stack([dense(self._rows.take(indices)), indices]).astype(np.float64, copy=False)

@@ -81,10 +81,8 @@ def _packing(attributes: dict[str, Any], stored: np.dtype) -> Packing:
     marks = [as_stored(mark) for key in MARKS for mark in _numbers(attributes.get(key, ()))]
     low, high = _numbers(attributes.get("valid_range", (-np.inf, np.inf)))
     (low,), (high,) = _numbers(attributes.get("valid_min", low)), _numbers(attributes.get("valid_max", high))
-    (scale,), (offset,) = (
-        _numbers(attributes.get("scale_factor", 1)),
-        _numbers(attributes.get("add_offset", 0)),
-    )
+    (scale,) = _numbers(attributes.get("scale_factor", 1))
+    (offset,) = _numbers(attributes.get("add_offset", 0))
     # A range has the type of the numbers that it bounds.
     is_unpacked = dtype.kind != "f" and any(
         isinstance(end, float) and np.isfinite(end) for end in (low, high)

@@ -177,11 +177,9 @@ class ScaledRows(Rows):
         super().__init__(rows.shape, np.float64, rows.name)
         self._rows, self._offset, self._scale = rows, offset, scale
         self.in_memory = rows.in_memory
-        self.is_sparse, self.chunk_rows, self.staged_bytes = (
-            rows.is_sparse,
-            rows.chunk_rows,
-            rows.staged_bytes,
-        )
+        self.is_sparse = rows.is_sparse
+        self.chunk_rows = rows.chunk_rows
+        self.staged_bytes = rows.staged_bytes
 
     @property
     def row_bytes(self) -> int:

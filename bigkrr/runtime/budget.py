@@ -107,8 +107,6 @@ class Budget:
 
     def free_disk(self, directory: str | None = None) -> int:
         """What this process may still write under `directory`, by default the place for scratch data."""
-        free, left = (
-            shutil.disk_usage(directory or Folder(scratch_parent()).nearest_directory).free,
-            self.disk_left,
-        )
+        free = shutil.disk_usage(directory or Folder(scratch_parent()).nearest_directory).free
+        left = self.disk_left
         return int(DISK_SHARE * free) if left is None else min(left, free)

@@ -1,13 +1,11 @@
 """How long to wait for others, and whether a worker gets an answer from a store in that time."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 
 import dask.config
 from dask.utils import parse_timedelta
 
-from bigkrr.progress import logger
+from bigkrr.progress import in_background, logger
 
 REACH_SECONDS = 20.0
 
@@ -19,17 +17,8 @@ def patience() -> float:
 
 def is_in_reach(look: Callable[[], bool], what: str) -> bool:
     """Whether `look` says so in time. Stores' clients raise classes of their own, and retry for minutes."""
-    answer: Future[bool] = Future()
-
-    def ask() -> None:
-        try:
-            answer.set_result(look())
-        except Exception as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=ask, name="bigkrr-reach", daemon=True).start()
     try:
-        return answer.result(min(REACH_SECONDS, patience()))
+        return in_background(look).result(min(REACH_SECONDS, patience()))
     except Exception as error:
         # The error's text may quote a key.
         logger.info("this worker cannot reach %s (%s), and does without", what, type(error).__name__)

@@ -25,22 +25,15 @@ class Bulk(NamedTuple):
     @classmethod
     def of(cls, Y: Matrix, is_used: Vector) -> "Bulk":
         used = np.flatnonzero(is_used)
-        few = (
-            used
-            if len(used) <= SAMPLE_ROWS
-            else np.random.default_rng(0).choice(used, SAMPLE_ROWS, replace=False)
-        )
+        few = used
+        if len(used) > SAMPLE_ROWS:
+            few = np.random.default_rng(0).choice(used, SAMPLE_ROWS, replace=False)
         sample = np.sort(Y[few], axis=0)
         middle = sample[len(few) // 2]
         deviations = np.sort(np.abs(sample - middle), axis=0)
-        n_equal = (deviations <= 100 * EPSILON * np.abs(middle)).sum(
-            axis=0
-        )  # These say nothing of the scale.
+        # Targets that equal the median say nothing of the scale.
+        n_equal = (deviations <= 100 * EPSILON * np.abs(middle)).sum(axis=0)
+        n_others, columns = np.maximum(len(few) - n_equal - 1, 0), np.arange(len(middle))
         deviations = np.vstack([deviations, np.full(len(middle), np.inf)]) * (SLACK * np.sqrt(len(used)))
-        half, most = (
-            deviations[
-                n_equal + (share * np.maximum(len(few) - n_equal - 1, 0)).astype(int), np.arange(len(middle))
-            ]
-            for share in (0.5, 0.9)
-        )
+        half, most = (deviations[n_equal + (share * n_others).astype(int), columns] for share in (0.5, 0.9))
         return cls(np.maximum(half, REACH * column_norms(Y[used])), most)

@@ -6,10 +6,10 @@ Both summaries describe one matrix A = √W [1, X, Y]. The column of ones is the
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_norms, ratio
+from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_norms, dense, ratio
 from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
 
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
@@ -32,8 +32,7 @@ class Products:
 
     @classmethod
     def of(cls, A: Block) -> "Products":
-        product = A.T @ A
-        return cls(product.toarray() if sparse.issparse(product) else product)
+        return cls(dense(A.T @ A))
 
     def __add__(self, other: "Products") -> "Products":
         return Products(self.matrix + other.matrix)
@@ -93,10 +92,8 @@ class Triangle:
     @classmethod
     def of(cls, A: Matrix) -> "Triangle":
         sizes = np.abs(A).max(axis=1)
-        if sizes.max() > UNEVEN * np.median(
-            sizes
-        ):  # Reflections keep a small row's digits only below the large.
-            A = A[np.argsort(-sizes)]
+        if sizes.max() > UNEVEN * np.median(sizes):
+            A = A[np.argsort(-sizes)]  # Reflections keep a small row's digits only below the large.
         return cls(np.asarray(np.linalg.qr(A, mode="r")))
 
     def __add__(self, other: "Triangle") -> "Triangle":

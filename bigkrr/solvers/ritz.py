@@ -39,12 +39,9 @@ class Ritz:
         for group, (values, U) in enumerate(self._pairs):
             chosen = self._system.groups[columns] == group
             # What U leaves out is about as large as its least eigenvalue; that is where the rest should lie.
-            rest = (
-                self._system.alphas[columns][chosen]
-                + np.abs(values).min()
-                + 1e3 * EPSILON * np.abs(values).max()
-            )
-            sizes = np.maximum(np.abs(values[:, None] + self._system.alphas[columns][chosen]), 1e-3 * rest)
+            alphas = self._system.alphas[columns][chosen]
+            rest = alphas + np.abs(values).min() + 1e3 * EPSILON * np.abs(values).max()
+            sizes = np.maximum(np.abs(values[:, None] + alphas), 1e-3 * rest)
             if rest.all():
                 Z[:, chosen] += U @ ((rest / sizes - 1) * (U.T @ R[:, chosen]))
         return Z

@@ -109,21 +109,16 @@ class PrimalValidation(Validation):
         coefficients = np.zeros((self._side - n_targets, len(alphas), n_targets))
         with single_threaded_blas():
             for index, alpha in enumerate(alphas):
-                if (
-                    solution := summary.solve(np.full(n_targets, alpha), self.route.data.fit_intercept)
-                ) is None:
+                solution = summary.solve(np.full(n_targets, alpha), self.route.data.fit_intercept)
+                if solution is None:
                     raise _LostDigits
-                verdict(solution, self.route.tol, "A fold's residual")
+                verdict(solution, self.route.tol, "A fold's residual", system="A fold's system")
                 coefficients[0, index], coefficients[1:, index] = solution.intercept, solution.coefficients
         return coefficients
 
     def _score_by_predicting(self, fold: Fold, coefficients: Matrix) -> Matrix:
-        X, weights, design, rows = (
-            self.route.data.X,
-            self.route.data.weights,
-            self._system.design,
-            fold.held_out,
-        )
+        X, weights = self.route.data.X, self.route.data.weights
+        design, rows = self._system.design, fold.held_out
         features, flat = design.features, coefficients.reshape(len(coefficients), -1)
         shift = np.zeros(self._side - 1) if design.shift is None else design.shift
         predictions = np.empty((len(rows), flat.shape[1]))
@@ -133,11 +128,8 @@ class PrimalValidation(Validation):
                 predictions[first:last] = features(X.read(span)[rows[first:last] - span.start]) @ flat[1:]
         predictions += flat[0] - shift[: features.width] @ flat[1:]
         predictions = predictions.reshape(len(rows), *coefficients.shape[1:]) + shift[features.width :]
-        return self.scoring(
-            dense(self.Y.read())[rows].astype(np.float64),
-            predictions,
-            None if weights is None else weights[rows],
-        )
+        Y = dense(self.Y.read())[rows].astype(np.float64)
+        return self.scoring(Y, predictions, None if weights is None else weights[rows])
 
 
 def _parts(folds: Sequence[Fold], most: int | None) -> tuple[Vector, Indices] | None:

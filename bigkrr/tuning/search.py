@@ -144,9 +144,8 @@ class Search:
         """Of the kernels that will be tried. A walk's length is a guess."""
         grid, done = self._grid, len(self.candidates)
         each = WALK_LENGTH if grid.gammas is None else len(grid.gammas)
-        planned = sum(each if takes_gamma(kernel) else 1 for kernel in grid.kernels) + 2 * (
-            grid.gammas is None
-        )
+        planned = sum(each if takes_gamma(kernel) else 1 for kernel in grid.kernels)
+        planned += 2 if grid.gammas is None else 0  # The winner's neighbours.
         return done / max(planned, done + 1)
 
     def _walk_alpha(self, candidate: Candidate, near: Candidate | None) -> None:

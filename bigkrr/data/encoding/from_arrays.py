@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.dataset import require_aligned
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import ArrayEncoding
 from bigkrr.data.encoding.moments import Moments
@@ -18,7 +19,6 @@ from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows
-from bigkrr.rows.zarr_rows import require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 
 
@@ -32,7 +32,9 @@ def learn_arrays(
     columns: tuple[str, ...] = (),
 ) -> TrainingSet:
     """Standardise X lazily. With `labels`, the distinct values of y are classes. `columns` name those of X."""
-    _require_aligned(given)
+    if 0 in given.X.shape:
+        raise InputError(f"{given.X.name} is empty: its shape is {given.X.shape}.")
+    require_aligned(given.X, given.y, given.weights, given.groups)
     levels = Levels(limit=MAX_NAMED_LEVELS)
     train, test = replace(given, y=_coded(given.y, levels, budget)) if labels else given, None
     if sampling.holdout or (sampling.max_rows or np.inf) < len(given.X):
@@ -59,16 +61,6 @@ def learn_arrays(
 
 def label_codes(values: Vector, levels: Levels) -> Vector:
     return levels.read(pa.array(values).cast(pa.string()))
-
-
-def _require_aligned(given: Examples) -> None:
-    X = given.X
-    if not len(X) or not X.shape[1]:
-        raise InputError(f"{X.name} is empty: its shape is {X.shape}.")
-    for other in (given.y, given.weights, given.groups):
-        require_one_row_dimension(X, other)
-        if other is not None and len(other) != len(X):
-            raise InputError(f"{X.name} has {len(X):,} rows, but {other.name} has {len(other):,}.")
 
 
 def _coded(y: Rows, levels: Levels, budget: Budget) -> Rows:

@@ -43,9 +43,9 @@ class ArrayEncoding(Encoding):
             watch.add(Z)
             if not watch.is_unusual or np.isfinite(Z).all():
                 watch.warn(said)
-                return (
-                    Z if self.scale is None else (Z if self.offset is None else Z - self.offset) / self.scale
-                )
+                if self.scale is None:
+                    return Z
+                return (Z if self.offset is None else Z - self.offset) / self.scale
         if (lazy := as_lazy_matrix(Z)) is not None:
             require_width(lazy, self.n_columns)
             return lazy.map_blocks(partial(self._apply_block, said=set()), meta=np.empty((0, 0)))

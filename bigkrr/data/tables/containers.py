@@ -11,9 +11,8 @@ from bigkrr.data.tables.header import Columns, name_key
 from bigkrr.errors import InputError
 
 HOLDER = "the frame"
-SCALARS = frozenset(
-    {float, int, str, bool, type(None), np.float64}
-)  # The usual ones, to spare a closer look.
+# The usual ones, to spare a closer look.
+SCALARS = frozenset({float, int, str, bool, type(None), np.float64})
 
 
 def is_dask_frame(data: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from bigkrr.arrays import is_sparse, spans
+from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import name_key
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
@@ -114,8 +114,7 @@ class ArrayTable(Table):
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         for span in spans(len(self._rows), batch_rows(self._rows.shape[1])):
-            block = self._rows.read(span)
-            block = block.toarray() if is_sparse(block) else block
+            block = dense(self._rows.read(span))
             cells = {name: pa.array(block[:, self.columns.positions[name]]) for name in names}
             yield Batch(
                 cells, len(block), partial(row_place, self.name, span.start), span.stop / len(self._rows)

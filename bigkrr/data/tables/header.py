@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 from bigkrr.data.tables.limits import MAX_COLUMNS
 from bigkrr.errors import InputError, suggest
 
-UNNAMED = re.compile(
-    r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+"
-)  # The last two, after pandas or readr have read a file.
+# The last two, after pandas or readr have read a file.
+UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")
 
 
 class Columns:

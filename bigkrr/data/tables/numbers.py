@@ -51,9 +51,8 @@ def read_numbers(
     if unit is not None:
         quoted = rf"\Q{unit}\E"
         text = pc.replace_substring_regex(text, rf"^([-(]?){quoted} ?| ?{quoted}$", r"\1")
-    text = pc.replace_substring_regex(
-        text, r"^\(([\d.].*)\)$|^([\d.].*)-$", r"-\1\2"
-    )  # As accountants write.
+    # As accountants write.
+    text = pc.replace_substring_regex(text, r"^\(([\d.].*)\)$|^([\d.].*)-$", r"-\1\2")
     groupers = ",. '’" + (thousands or "")
     marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in groupers if mark != decimal)
     whole = rf"(\d+|[1-9]\d{{0,2}}([{marks}]\d{{3}})+|[1-9]\d?([{marks}]\d\d)+[{marks}]\d{{3}})"

@@ -125,7 +125,7 @@ class ParquetTable(Table):
         with ExitStack() as stack:
             stack.callback(scratch.close)
             streams, claimed = [], 0
-            stack.callback(lambda: self._budget.claim_disk(-claimed, self.name))  # The disk is free again.
+            stack.callback(lambda: self._budget.release_disk(claimed))
             for number, band in enumerate(bands):
                 path = str(scratch.path / f"band-{number}")
                 if (first := next(band, None)) is None:

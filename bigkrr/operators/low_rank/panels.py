@@ -110,14 +110,8 @@ class Panels:
         notes = site.notes(self.notes)
         if kind.name not in notes:
             shape, chunk = (self.partition.n_rows, kind.width), (self.partition.size, kind.width)
-            store = ChunkStore(
-                self.place.at(site) / kind.name,
-                shape,
-                chunk,
-                kind.dtype,
-                FORMAT,
-                f"{self.place.name}/{kind.name}",
-            )
+            place = self.place / kind.name
+            store = ChunkStore(place.at(site), shape, chunk, kind.dtype, FORMAT, place.name)
             store.create()
             notes[kind.name] = store
         return notes[kind.name]

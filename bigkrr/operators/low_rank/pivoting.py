@@ -18,9 +18,8 @@ from bigkrr.storage.folder import Folder
 from bigkrr.storage.npz_records import read_record, write_record
 
 ROUGH_EPSILON = float(np.finfo(np.float32).eps)
-ROUGH_SHARE = (
-    0.06  # A panel may be float32 once its rounding, ε × the remaining trace, is this share of alpha.
-)
+# A panel may be float32 once its rounding, ε × the remaining trace, is this share of alpha.
+ROUGH_SHARE = 0.06
 KEPT_SHARE = 10.0  # That bound is far from tight, so a panel that is there already serves smaller alphas too.
 NOISE = 100  # A pivot must be this many rounding errors large.
 REDUNDANT = 1e-5  # A pivot that its own block explains this well adds nothing.
