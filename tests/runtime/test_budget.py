@@ -1,6 +1,9 @@
 """Scratch data counts once against disk_limit, for as long as it is there."""
 
+import gc
+
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
 import pytest
 
@@ -10,6 +13,7 @@ from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget, one_disk_account
 from bigkrr.runtime.connect import open_runtime
 from tests.budgets import MB, tight_limit
+from tests.tables import learn, make_sales
 
 
 def test_the_budgets_of_one_job_share_an_account():
@@ -51,3 +55,18 @@ def test_a_job_that_stages_its_rows_plans_for_what_is_left():
     in_memory, staged = plan(X, 20 * MB), plan(lazy, 20 * MB + X.nbytes)
     assert 15 * MB < staged.disk <= 20 * MB
     assert staged.stored_tiles == in_memory.stored_tiles
+
+
+@pytest.mark.parametrize("source", ["Dask frame", "npz"])
+def test_what_was_unpacked_for_reading_is_free_again_once_it_is_gone(source, tmp_path):
+    np.savez(tmp_path / "data.npz", X=np.ones((4000, 1000)), y=np.arange(4000.0))
+    with one_disk_account():
+        budget, limits = Budget.parse(None, "1GB"), {"memory_limit": tight_limit(), "disk_limit": "1GB"}
+        if source == "npz":
+            data = learn(tmp_path / "data.npz", **limits)
+            assert budget.disk_left < 970 * MB
+        else:
+            data = learn(dd.from_pandas(make_sales(), 2), target="price", **limits)
+    del data
+    gc.collect()
+    assert budget.disk_left == 1000 * MB

@@ -1,5 +1,6 @@
 """Arrays in .npy, .npz and zarr, opened without being loaded."""
 
+import weakref
 import zipfile
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -135,6 +136,7 @@ def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
     finally:
         scratch.close()  # The mapping keeps the bytes until it is dropped.
     rows.staged_bytes = size
+    weakref.finalize(rows, budget.release_disk, size)
     return rows
 
 

@@ -1,6 +1,7 @@
 """Tables that are already in this process or on a cluster: pandas, Arrow and Dask frames, and arrays."""
 
 import pickle
+import weakref
 from collections.abc import Collection, Generator, Iterator, Sequence
 from datetime import date
 from functools import cached_property, partial
@@ -95,6 +96,7 @@ class FrameTable(Table):
         def spill(part: Any, number: int) -> None:
             content = pickle.dumps(part, pickle.HIGHEST_PROTOCOL)
             if self._budget is not None:
+                weakref.finalize(scratch, self._budget.release_disk, len(content))
                 self._budget.claim_disk(len(content), "The Dask frame")
             (scratch.path / str(number)).write_bytes(content)
 
