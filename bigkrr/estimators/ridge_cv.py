@@ -1,6 +1,5 @@
 """Kernel ridge regression that chooses its own parameters."""
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.errors import InputError
+from bigkrr.errors import InputError, warn_caller
 from bigkrr.estimators import state
 from bigkrr.estimators.cv_conventions import (
     check_splitter,
@@ -131,11 +130,10 @@ class KernelRidgeCV(RidgeRegressor):
         )
         for name, values in search.edges.items():
             shown = ", ".join(f"{value:g}" for value in sorted(set(values)))
-            count = f" for {len(values):,} of {len(best.best_alphas):,} targets" * (
-                name == "alpha" and len(best.best_alphas) > 1
-            )
-            message = f"The best {name}, {shown}, is at the edge of its grid{count}. A better one may lie beyond it."
-            warnings.warn(message, UserWarning, stacklevel=3)
+            n_targets = len(best.best_alphas)
+            count = f" for {len(values):,} of {n_targets:,} targets" * (name == "alpha" and n_targets > 1)
+            where = f"at the edge of its grid{count}"
+            warn_caller(f"The best {name}, {shown}, is {where}. A better one may lie beyond it.")
         return {
             "cv_results_": results,
             "best_params_": chosen,

@@ -200,7 +200,7 @@ def test_a_best_value_at_the_edge_is_told(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="best alpha, 10, is at the edge"):
         KernelRidgeCV([10, 100], gamma=0.3).fit(X, y)
-    with pytest.warns(UserWarning, match="best gamma, 30.0, is at the edge"):
+    with pytest.warns(UserWarning, match="best gamma, 30, is at the edge"):
         KernelRidgeCV([0.1], [30, 100]).fit(X, y)
 
 
