@@ -1,0 +1,1 @@
+"""Vecchia's sparse inverse Cholesky factor, as a preconditioner in one to three dimensions."""
