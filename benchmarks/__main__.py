@@ -8,7 +8,19 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.releases import ReleaseBench
-from benchmarks.suites import accuracy, faults, memory, million, peers, primal_dual, rows, targets, workers
+from benchmarks.suites import (
+    accuracy,
+    faults,
+    maps,
+    memory,
+    million,
+    peers,
+    primal_dual,
+    rows,
+    serving,
+    targets,
+    workers,
+)
 
 SUITES = {
     "peers": peers,
@@ -19,6 +31,8 @@ SUITES = {
     "primal-dual": primal_dual,
     "accuracy": accuracy,
     "million": million,
+    "maps": maps,
+    "serving": serving,
     "faults": faults,
 }
 

@@ -73,6 +73,16 @@ def linear(n: int, p: int, **parameters: Any) -> Case:
     return Case("synthetic linear", n, p, partial(_linear, n, p), **defaults | parameters)
 
 
+def clusters(n: int, **parameters: Any) -> Case:
+    """Synthetic: 200 clusters of unequal sizes on a map of 360 × 180, with deviations from 0.001 to 0.3."""
+    return Case("clusters", n, 2, partial(_clusters, n), **parameters)
+
+
+def times(n: int, **parameters: Any) -> Case:
+    """Synthetic: one column of times, whose gaps are log-normal, so that they come in bursts and pauses."""
+    return Case("times", n, 1, partial(_times, n), **parameters)
+
+
 def _thin(rows: int) -> int:
     """A small case gets fewer test rows, or a dense peer's predictions would outgrow its fit."""
     return 1 if rows >= 100_000 else max(32_000 // min(rows, 8_000), 1)
@@ -110,6 +120,27 @@ def _waves(n: int, frequency: float) -> Data:
     for direction, phase in zip(directions, phases, strict=True):
         y += np.cos(X @ direction + phase) / 32**0.5
     return Data(X[:n], y[:n], X[n:], y[n:])
+
+
+def _clusters(n: int) -> Data:
+    random = np.random.default_rng(0)
+    centres, widths = random.uniform(0, (360, 180), (200, 2)), 10 ** random.uniform(-3, -0.5, (200, 1))
+    own = random.choice(200, n + min(n, 5_000), p=random.dirichlet(np.ones(200)))
+    X = centres[own] + widths[own] * random.standard_normal((len(own), 2))
+    y = (
+        np.sin(X[:, 0] / 20) * np.cos(X[:, 1] / 15)
+        + np.sin(X.sum(axis=1)) / 4
+        + random.normal(0, 0.03, len(X))
+    )
+    return Data(X[:n], y[:n], X[n:], y[n:])
+
+
+def _times(n: int) -> Data:
+    random = np.random.default_rng(0)
+    t = np.cumsum(random.lognormal(-2, 1.5, n + min(n, 5_000)))
+    y = np.sin(t / 50) + np.sin(t / 7) / 2 + random.normal(0, 0.03, len(t))
+    held = random.choice(len(t), len(t) - n, replace=False)
+    return Data(np.delete(t, held)[:, None], np.delete(y, held), t[held, None], y[held])
 
 
 def _linear(n: int, p: int) -> Data:

@@ -12,7 +12,7 @@ import psutil
 
 PACKAGES = (
     *("bigkrr", "numpy", "scipy", "numba", "dask", "distributed", "zarr"),
-    *("scikit-learn", "himalaya", "dask-ml"),
+    *("scikit-learn", "himalaya", "dask-ml", "ferreus-rbf"),
 )
 BLAS_FIELDS = ("user_api", "internal_api", "version", "architecture", "threading_layer", "num_threads")
 BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "OPENBLAS_CORETYPE", "OMP_NUM_THREADS", "MKL_NUM_THREADS")

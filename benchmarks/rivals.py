@@ -73,6 +73,30 @@ class DaskRidge:
         return Z @ self.coef_
 
 
+class Ferreus:
+    """A fast multipole solver. Its exponential kernel is exp(−3r), whatever range it is given."""
+
+    def __init__(self, case: Case) -> None:
+        self._case, self._scale = case, case.gamma / 3
+
+    def fit(self, X: np.ndarray, y: np.ndarray) -> "Ferreus":
+        from ferreus_rbf import RBFInterpolator
+        from ferreus_rbf import interpolant_config as config
+
+        settings = config.InterpolantSettings(
+            config.RBFKernelType.Exponential,
+            drift=config.Drift.None_,
+            nugget=self._case.alpha,
+            fitting_accuracy=config.FittingAccuracy(self._case.tol, config.FittingAccuracyType.Relative),
+        )
+        self._model = RBFInterpolator(self._scale * X, y, settings)
+        self.dual_coef_ = self._model.coefficients.point_coefficients.ravel()
+        return self
+
+    def predict(self, Z: np.ndarray) -> np.ndarray:
+        return self._model.evaluate(self._scale * Z).ravel()
+
+
 def _scikit_learn(case: Case) -> Any:
     from sklearn.kernel_ridge import KernelRidge
 
@@ -126,6 +150,7 @@ PEERS = {
     "himalaya": Peer(_himalaya, "himalaya", _gram_matrices(1.2), ("rbf", "poly", "linear")),
     "dense": Peer(DenseSolve, "scipy", _gram_matrices(1.2), oracle.KERNELS),
     "dense-blocked": Peer(BlockedSolve, "scipy", _gram_matrices(1.2), oracle.KERNELS),
+    "ferreus-rbf": Peer(Ferreus, "ferreus_rbf", lambda case: 10_000 * case.n, ("abel",)),
     "Ridge": Peer(_ridge, "sklearn", _feature_matrices, ("linear",)),
     "dask-ml": Peer(DaskRidge, "dask_ml", _feature_matrices, ("linear",)),
     "Nystroem": Peer(_nystroem, "sklearn", _feature_matrices, ("rbf",)),

@@ -16,6 +16,7 @@ from benchmarks.processes import Record
 from benchmarks.rivals import PEERS
 
 WARM_ROWS = 2_048  # Enough for bigkrr to use its compiled loops.
+WARM_MAP_ROWS = 30_000  # Enough for it to predict through a tree.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Trial:
     checked_rows: int = 20_000  # A larger case has its residual estimated.
     patience: float | None = None  # Seconds after which bigkrr is stopped.
     verbose: bool = False
+    is_map: bool = False  # Then bigkrr warms its tree, and also predicts as many rows as it fitted.
     timer: Callable[[Case, Data, Any], Record] | None = None  # Times something other than a fit.
 
 
@@ -99,6 +101,10 @@ def _warm_up(trial: Trial, data: Data, client: Any) -> None:
         options = {"features": 10} if "features" in trial.options else {}
         _estimator(replace(easy, options=options), client).fit(X[:300], y[:300])
         return
+    if trial.is_map:
+        step = max(trial.case.n // WARM_MAP_ROWS, 1)
+        _estimator(easy, client).fit(data.X[::step], data.y[::step]).predict(data.X[::step])
+        return
     choices: list[dict[str, Any]] = [{}]
     if trial.case.n > WARM_ROWS and trial.case.kernel != "linear":
         # Between them, every loop that a larger fit may use, on every worker.
@@ -122,12 +128,25 @@ def _measure(trial: Trial, data: Data, client: Any, warm: bool) -> Record:
     result: Record = {**record, "_predicting": (began, time.time()), "predict_seconds": time.time() - began}
     if is_ours:
         result |= {"report": asdict(model.report_), "history": model.history_}
+        result |= _predict_as_many(model, trial, data) if trial.is_map else {}
         result |= {} if warm else _plan(model, data, False)
     if trial.case.kernel == "linear" and hasattr(model, "coef_") and trial.case.p <= 10_000:
         result |= {"_coef": model.coef_.tolist(), **oracle.primal_residual(trial.case, data, model.coef_.T)}
     elif hasattr(model, "dual_coef_"):
         result |= oracle.dual_residual(trial.case, data, model.dual_coef_, trial.checked_rows)
     return result | oracle.held_out_errors(data.y_test, predicted)
+
+
+def _predict_as_many(model: Any, trial: Trial, data: Data) -> Record:
+    """At new points, each near a training row. A sample of them is compared with the exact sums."""
+    random = np.random.default_rng(0)
+    Z = data.X + random.normal(0, 0.01 / trial.case.gamma, data.X.shape)
+    start = time.perf_counter()
+    predicted = model.predict(Z)
+    seconds, rows = time.perf_counter() - start, random.choice(len(Z), trial.checked_rows // 4)
+    exact = oracle.product(trial.case, Z[rows], data.X, model.dual_coef_)
+    error = np.linalg.norm(predicted[rows] - exact) / np.linalg.norm(exact)
+    return {"as_many_seconds": seconds, "as_many_error": float(error)}
 
 
 def _plan(model: Any, data: Data, verbose: bool) -> Any:

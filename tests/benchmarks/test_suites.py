@@ -185,3 +185,25 @@ def test_million(suite):
     assert (
         checks["2,100 synthetic rows: time in float64 sweeps"]["value"] == fit["seconds"] / sweep["seconds"]
     )
+
+
+def test_maps(suite, tmp_path):
+    for name in ("satellite", "relief", "relief-8m"):
+        np.savez(tmp_path / f"{name}.npz", **cases.clusters(300).load()._asdict())
+    rows = "satellite", "relief*", "ocean", "clusters", "times", "predicting"
+    runs, checks = suite("maps", "--one-process", "--cases", tmp_path, "--only", *rows)
+    assert [run["case"] for run in runs if run["status"] == "skipped"] == ["ocean"]
+    assert_answers_are_right({name: check for name, check in checks.items() if "ferreus" not in name})
+    assert all(run["residual"] < 1e-6 for run in finished(runs))  # The peer's too, if it is installed.
+    seconds = {
+        run["case"]: run["seconds"] / run["n"] for run in finished(runs) if run["contender"] == "bigkrr"
+    }
+    assert checks["times / relief, time for a row"]["value"] == pytest.approx(
+        seconds["times"] / seconds["relief"]
+    )
+
+
+def test_serving(suite):
+    _, checks = suite("serving", "--one-process", "--only", "fresh-*", "warm-*-2")
+    assert_answers_are_right(checks)
+    assert all(check["value"] > 0 for name, check in checks.items() if "error" not in name)
