@@ -15,6 +15,7 @@ DIFFERENCE_COLUMNS = 12  # Up to here, plain differences are as fast as a matrix
 CLOSE = 1e-3  # A squared distance below this share of the squared lengths has lost three digits.
 REPAIR_ENTRIES = 500_000
 FEW_ROWS = 16  # For so few, preparing the other rows, or importing SciPy, takes longer than measuring.
+FEW_COLUMNS = 4  # With so few, many rows lie close, and repairing their products costs more than differences.
 SHARED_ROUNDING = 1e-14  # Of a row's length: what is left when equal sparse rows cancel.
 
 
@@ -77,10 +78,19 @@ def _dot(A: Block, B: Block) -> Matrix:
 
 
 def measuring_against(metric: Metric, B: Matrix) -> Callable[[Matrix], Matrix]:
+    if metric == Metric.SQUARED and B.shape[1] <= FEW_COLUMNS:
+        return partial(_column_by_column, np.ascontiguousarray(B.T))
     if metric == Metric.SQUARED:
         centre, near_B = _centred(B)
         return partial(_through_dots, B, centre, np.asfortranarray(near_B), _row_squares(near_B))
     return partial(_MEASURES[metric], B=np.asfortranarray(B))
+
+
+def _column_by_column(columns: Matrix, A: Matrix) -> Matrix:
+    total = np.square(columns[0] - A[:, :1])
+    for index in range(1, len(columns)):
+        total += np.square(columns[index] - A[:, index, None])
+    return total
 
 
 def _squared(A: Block, B: Block) -> Matrix:
