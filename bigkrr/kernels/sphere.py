@@ -65,14 +65,13 @@ def in_space(places: Block) -> Matrix:
     places = np.asarray(dense(places), np.float64)
     if places.shape[1:] != (2,):
         raise InputError(f"Sphere takes two columns, latitude and longitude, but X has shape {places.shape}.")
-    if (is_wrong := np.abs(places[:, 0]) > 90).any():
+    if np.count_nonzero(is_wrong := np.abs(places[:, 0]) > 90):
         raise InputError(
             f"A latitude lies between -90 and 90, but one is {places[is_wrong.argmax(), 0]:g}. "
             "Latitude comes first and longitude second, both in degrees."
         )
     # One place must be one point however it is written: the abel kernel would show the rounding.
     latitude, longitude = np.radians(places[:, 0]), np.radians(places[:, 1] % 360)
-    ring = EARTH_RADIUS * np.sin(np.pi / 2 - np.abs(latitude))
-    return np.column_stack(
-        [ring * np.cos(longitude), ring * np.sin(longitude), EARTH_RADIUS * np.sin(latitude)]
-    )
+    ring = np.sin(np.pi / 2 - np.abs(latitude))
+    directions = np.array([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)])
+    return np.multiply(directions.T, EARTH_RADIUS, order="C")

@@ -94,7 +94,7 @@ def test_a_bad_coordinate_is_refused_or_dropped(column, cell, words):
     for line in (FIT, f"{FIT} --missing error"):
         assert f'line 7: column "{column}"' in (message := bigkrr(line, 2))
         assert words in message
-    bigkrr(f"{FIT} --missing drop")
+    assert len(bigkrr(f"{FIT} --missing drop")["warnings"]) == (cell != "")  # The columns may be swapped.
     assert_allclose(load("model").predict(Z), expected(np.delete(X, 5, 0), np.delete(y, 5)), atol=1e-9)
     assert f'line 7: column "{column}"' in bigkrr("predict model data.csv --out out.npy", 2)
     with pytest.raises(InputError, match=words):

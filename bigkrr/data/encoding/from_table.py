@@ -197,6 +197,12 @@ def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator
 
 
 def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
+    if scan.n_impossible:
+        warnings.warn(
+            f"{scan.n_impossible:,} of {scan.n_rows:,} rows were dropped for an impossible coordinate. "
+            f'Check that "{used[0].name}" is the latitude and "{used[1].name}" the longitude, in degrees.',
+            stacklevel=2,
+        )
     for name in (reader.name for reader in used if reader.name in scan.doubtful_row_names):
         warnings.warn(
             f'The column "{name}" has no name in the header, and may be an index, which can leak the target. '

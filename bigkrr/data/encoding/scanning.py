@@ -92,7 +92,7 @@ class Scan:
         ]
         self._weights = [ColumnReader(table, name, "number") for name in weights]
         self._groups = [ColumnReader(table, name, "text", Levels(limit=sys.maxsize)) for name in groups]
-        self.n_rows = self.n_without_target = self.n_incomplete = 0
+        self.n_rows = self.n_without_target = self.n_incomplete = self.n_impossible = 0
         self.n_empty = np.zeros(len(names), np.intp)
         self._rising = np.arange(len(names))
         self._sums = np.zeros(len(names) + len(targets))
@@ -149,7 +149,9 @@ class Scan:
     def _check_places(self, places: Matrix, is_kept: Vector, batch: Batch) -> None:
         """No mean stands in for a coordinate. Under --missing drop, an impossible one counts as empty."""
         if self._roles.missing == "drop":
-            places[are_off_the_earth(places)] = np.nan
+            is_impossible = are_off_the_earth(places)
+            self.n_impossible += int(np.count_nonzero(is_impossible.any(axis=1) & is_kept))
+            places[is_impossible] = np.nan
             return
         places = np.where(is_kept[:, None], places, 0)
         require_degrees(self.features, batch, places, ", or give --missing drop")
