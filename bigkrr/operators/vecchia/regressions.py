@@ -1,6 +1,5 @@
 """The factor's rows: each detail less its best prediction from its family's members, over its deviation."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,16 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
-from bigkrr.kernels.compiled.simd import Array, Code, Variable, emitted, lane_sums
+from bigkrr.kernels.compiled.simd import Array, Code, Lanes, Variable, emitted, lane_sums
 from bigkrr.kernels.compiled.strips import LOG2_E, STRIP_ROWS, profile_strip
 from bigkrr.kernels.formula import Profile
 from bigkrr.kernels.radial import Term
 from bigkrr.operators.vecchia.merging import Nodes
 
 WIDTHS = (16, 32, 48, 64)  # The members that a family may have.
-MOST_DETAILS = 16
+LANES = 16  # It divides every width, and no family has more details.
+PANEL = 4  # Rows that are eliminated together.
 JITTER = 2e-13  # Of the diagonal: more than a small Cholesky factorisation rounds.
-INFLATION = 1.0
 
 
 def term_table(terms: Sequence[Term]) -> Matrix:
@@ -30,38 +29,87 @@ def term_table(terms: Sequence[Term]) -> Matrix:
 
 
 @emitted
-def _subtract_rows(
-    code: Code, width: Any, matrix: Array, row: Any, factors: Array, first: Any, count: Any
-) -> None:
-    """matrix[row] −= factors[first : first + count] @ matrix[first : first + count]"""
-    for lanes in WIDTHS:
-        with code.when(width, lanes):
-            total = Variable(matrix.zeros(lanes))
-            with code.loop(count) as step:
-                other = code.index(first, step)
-                total.set(
-                    matrix.load(lanes, other, 0).times_plus(factors.load_repeated(lanes, other), total.get())
-                )
-            matrix.store(matrix.load(lanes, row, 0) - total.get(), row, 0)
+def _factorise(code: Code, matrix: Array, inverses: Array) -> None:
+    """matrix = RᵀR, with R in its upper triangle, and the inverses of R's diagonal apart."""
+    width = matrix.shape[0]
+    with code.loop(width, LANES) as corner, code.loop(LANES, PANEL) as offset:
+        rows, extent = (
+            [code.index(code.index(corner, offset), i) for i in range(PANEL)],
+            code.index(width, corner, -1),
+        )
+        with code.loop(extent, LANES) as step:
+            column = code.index(corner, step)
+            sums = [Variable(matrix.zeros(LANES)) for _ in rows]
+            with code.loop(rows[0]) as earlier:
+                entries = matrix.load(LANES, earlier, column)
+                for row, total in zip(rows, sums, strict=True):
+                    total.set(entries.times_plus(matrix.load_repeated(LANES, earlier, row), total.get()))
+            for row, total in zip(rows, sums, strict=True):
+                matrix.store(matrix.load(LANES, row, column) - total.get(), row, column)
+        for place, row in enumerate(rows):
+            pivot = matrix.load(1, row, row).at_least(1.0)  # The noise alone leaves this much.
+            inverses.store(pivot.like(1) / pivot.sqrt(), row)
+            inverse = inverses.load_repeated(LANES, row)
+            later = [
+                (other, matrix.load_repeated(LANES, row, other) * inverse) for other in rows[place + 1 :]
+            ]
+            with code.loop(extent, LANES) as step:
+                column = code.index(corner, step)
+                entries = matrix.load(LANES, row, column) * inverse
+                matrix.store(entries, row, column)
+                for other, factor in later:
+                    matrix.store(matrix.load(LANES, other, column) - entries * factor, other, column)
+
+
+@emitted
+def _substitute(code: Code, matrix: Array, inverses: Array, sides: Array) -> None:
+    """sides = R⁻¹ sides"""
+    with code.loop(matrix.shape[0], PANEL) as done:
+        end = code.index(matrix.shape[0], done, -1)
+        rows = [code.index(end, -1 - i) for i in range(PANEL)]
+        sums = [Variable(sides.zeros(LANES)) for _ in rows]
+
+        def add(solved: Lanes, known: Any, first: int) -> None:
+            for row, total in zip(rows[first:], sums[first:], strict=True):
+                total.set(solved.times_plus(matrix.load_repeated(LANES, row, known), total.get()))
+
+        with code.loop(done) as step:
+            add(sides.load(LANES, code.index(end, step), 0), code.index(end, step), 0)
+        for place, row in enumerate(rows):
+            solved = (sides.load(LANES, row, 0) - sums[place].get()) * inverses.load_repeated(LANES, row)
+            sides.store(solved, row, 0)
+            add(solved, row, place + 1)
+
+
+@emitted
+def _fill_squares(code: Code, near: Array, term: Array, out: Array) -> None:
+    """The squared distances among `near`, stretched for this term."""
+    with code.loop(out.shape[0], LANES) as column:
+        across = [(near.load(LANES, axis, column), term.load_repeated(LANES, 4 + axis)) for axis in range(3)]
+        with code.loop(out.shape[0]) as row:
+            total = out.zeros(LANES)
+            for axis, (positions, stretch) in enumerate(across):
+                gaps = (positions - near.load_repeated(LANES, axis, row)) * stretch
+                total = gaps.times_plus(gaps, total)
+            out.store(total, row, column)
 
 
 @emitted
 def _normal_product(code: Code, width: Any, values: Array, first: Any, count: Any, vector: Array) -> None:
     """vector = UᵀU vector in float64, with U = values[first : first + count]"""
-    lanes = WIDTHS[0]
     for size in WIDTHS:
         with code.when(width, size):
-            offsets = range(0, size, lanes)
-            parts = [vector.load(lanes, offset) for offset in offsets]
-            totals = [Variable(vector.zeros(lanes)) for _ in offsets]
+            offsets = range(0, size, LANES)
+            parts = [vector.load(LANES, offset) for offset in offsets]
+            totals = [Variable(vector.zeros(LANES)) for _ in offsets]
             with code.loop(count) as step:
-                row = [values.load(lanes, code.index(first, step), offset).to_double() for offset in offsets]
-                products = vector.zeros(lanes)
+                row = [values.load(LANES, code.index(first, step), offset).to_double() for offset in offsets]
+                products = vector.zeros(LANES)
                 for entries, part in zip(row, parts, strict=True):
                     products = entries.times_plus(part, products)
                 dot = lane_sums([products])
                 for entries, total in zip(row, totals, strict=True):
-                    total.set(entries.times_plus(dot.pick(dot, [0] * lanes), total.get()))
+                    total.set(entries.times_plus(dot.pick(dot, [0] * LANES), total.get()))
             for offset, total in zip(offsets, totals, strict=True):
                 vector.store(total.get(), offset)
 
@@ -78,20 +126,20 @@ def regress(
 ) -> None:
     """Fill the rows of `out` that belong to these families."""
     width, last = members.shape[1], states.shape[1] - 1
-    strip = _aligned(STRIP_ROWS * -(-width * width // (32 * STRIP_ROWS)) * 32).reshape((STRIP_ROWS, -1))
-    squares = strip.reshape(-1)[: width * width].reshape((width, width))
+    memory = _aligned(width * width)
+    strip, squares = memory.reshape((STRIP_ROWS, width * width // STRIP_ROWS)), memory.reshape((width, width))
     matrix = _aligned(width * width).reshape((width, width))
-    solved = _aligned(width * MOST_DETAILS).reshape((width, MOST_DETAILS))
-    near, strengths, factors = np.zeros((3, width)), np.zeros(width), np.zeros(width)
+    solved = _aligned(width * LANES).reshape((width, LANES))
+    near, strengths, inverses = np.zeros((3, width)), np.zeros(width), np.zeros(width)
     for family in range(len(members)):
         first, count = np.int64(starts[family]), np.int64(starts[family + 1] - starts[family])
         for slot in range(width):
             node = members[family, slot]
-            strengths[slot] = states[node, last] * math.sqrt(INFLATION) if node < len(states) else 0.0
+            strengths[slot] = states[node, last] if node < len(states) else 0.0
             for axis in range(last):
                 near[axis, slot] = states[min(node, len(states) - 1), axis]
         for term in range(len(terms)):
-            _fill_squares(near, terms[term, 4], terms[term, 5], terms[term, 6], squares)
+            _fill_squares((near, terms[term], squares))
             profile_strip((np.int64(terms[term, 2]), terms[term], 0, strip, strip.shape[1]))
             _add_term(squares, strengths, terms[term, 3], term > 0, matrix)
         for slot in range(width):
@@ -109,17 +157,17 @@ def regress(
                         cosine * one + sine * other,
                         cosine * other - sine * one,
                     )
-        _invert_last(matrix, count, factors, solved)
+        for slot in range(width):
+            for detail in range(LANES):
+                solved[slot, detail] = slot == base + detail
+        _factorise((matrix, inverses))
+        _substitute((matrix, inverses, solved))
         for detail in range(count):
             node, kept = details[first + detail, 0], details[first + detail, 1]
             _rotate(solved, kept, base + detail, rotations[node, 0], -rotations[node, 1])
         for detail in range(count):
-            noise = 0.0
             for slot in range(width):
-                noise += solved[slot, detail] ** 2
-            scale = 1 / math.sqrt(noise + (1 - noise) / INFLATION)
-            for slot in range(width):
-                out[first + detail, slot] = scale * solved[slot, detail]
+                out[first + detail, slot] = solved[slot, detail]
 
 
 @compiled
@@ -127,18 +175,6 @@ def _aligned(size: int) -> Vector:
     memory = np.zeros(size + 8)
     start = (-np.int64(memory.ctypes.data) & 63) // 8
     return memory[start : start + size]
-
-
-@compiled(fastmath=True)
-def _fill_squares(near: Matrix, along_x: float, along_y: float, along_z: float, out: Matrix) -> None:
-    for row in range(len(out)):
-        x, y, z = near[0, row], near[1, row], near[2, row]
-        for slot in range(len(out)):
-            out[row, slot] = (
-                (along_x * (near[0, slot] - x)) ** 2
-                + (along_y * (near[1, slot] - y)) ** 2
-                + (along_z * (near[2, slot] - z)) ** 2
-            )
 
 
 @compiled
@@ -154,26 +190,6 @@ def _rotate(matrix: Matrix, kept: int, gone: int, cosine: float, sine: float) ->
     for slot in range(matrix.shape[1]):
         one, other = matrix[kept, slot], matrix[gone, slot]
         matrix[kept, slot], matrix[gone, slot] = cosine * one + sine * other, cosine * other - sine * one
-
-
-@compiled
-def _invert_last(matrix: Matrix, count: int, factors: Vector, out: Matrix) -> None:
-    """Factorise matrix = RᵀDR in place, with R upper and unit. Put the last columns of R⁻¹/√D in `out`."""
-    width = len(matrix)
-    inverses = np.empty(width)
-    for row in range(width):
-        for earlier in range(row):
-            factors[earlier] = matrix[earlier, row] * inverses[earlier]
-        _subtract_rows((width, matrix, row, factors, 0, row))
-        inverses[row] = 1 / max(matrix[row, row], 1.0)  # The noise alone leaves this much.
-    for row in range(width - 1, -1, -1):
-        for detail in range(MOST_DETAILS):
-            out[row, detail] = 0
-        if row >= width - count:
-            out[row, row - width + count] = 1 / math.sqrt(inverses[row])
-        _subtract_rows((MOST_DETAILS, out, row, matrix[row], row + 1, width - row - 1))
-        for detail in range(MOST_DETAILS):
-            out[row, detail] *= inverses[row]
 
 
 @compiled
