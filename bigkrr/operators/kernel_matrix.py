@@ -16,6 +16,8 @@ TILE_ROWS = 2048
 class KernelMatrix(ABC):
     """A `KernelOperator` for these rows. The engine is a float64 one."""
 
+    doubt_share = 0.0
+
     def __init__(self, rows: Rows, engine: Engine) -> None:
         self.rows, self.engine = rows, engine
 
@@ -31,6 +33,12 @@ class KernelMatrix(ABC):
         """The root mean square of all the entries, and the mean of the diagonal."""
 
     def distrust(self) -> bool:
+        return False
+
+    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+        return None
+
+    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
         return False
 
     @cached_property

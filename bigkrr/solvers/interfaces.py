@@ -18,7 +18,16 @@ class KernelOperator(Protocol):
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
 
     def distrust(self) -> bool:
-        """Discard whatever was stored, and say whether there was any."""
+        """Discard whatever may have made K seem indefinite, and say whether there was any."""
+
+    # The rest is for an operator whose verified products are still approximate.
+    doubt_share: float  # Of tol, left for their error.
+
+    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+        """A matrix whose norms are about those of `products` − K C, under any weights; `None` if that is exact."""
+
+    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+        """Multiply the error by this, or else give way to exact products. False if neither happens."""
 
 
 class Preconditioner(Protocol):

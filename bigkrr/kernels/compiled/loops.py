@@ -73,7 +73,7 @@ def _prepare(formula: Formula, X: Matrix, Z: Matrix, dtype: Any) -> tuple[Any, .
     if formula.profile == Profile.DECAY:
         scale *= -LOG2_E
     panel = min(PANEL_ROW_BYTES, PANEL_BYTES // n_columns) // itemsize // GRAIN * GRAIN
-    strip = _aligned_zeros((STRIP_ROWS, max(panel, GRAIN)), dtype)
+    strip = aligned_zeros((STRIP_ROWS, max(panel, GRAIN)), dtype)
     constants = np.array([scale, formula.offset], dtype)
     return int(metric), int(formula.profile), constants, int(formula.degree), rows, groups, strip
 
@@ -85,7 +85,7 @@ class _PackedOperands:
         n_rows, n_targets = operands.row_sums.shape
         origin = np.zeros(n_targets)
         right = _packed(operands.right, origin, panel, panel, dtype)
-        self._row_sums = _aligned_zeros((-(-n_rows // STRIP_ROWS), n_targets, STRIP_ROWS), np.float64)
+        self._row_sums = aligned_zeros((-(-n_rows // STRIP_ROWS), n_targets, STRIP_ROWS), np.float64)
         self._column_sums = np.zeros(right.shape)
         self.two_sided = operands.left is not None
         left = operands.row_sums if operands.left is None else operands.left
@@ -93,7 +93,7 @@ class _PackedOperands:
             right,
             self._row_sums,
             _packed(left, origin, STRIP_ROWS, STRIP_ROWS, dtype),
-            _aligned_zeros(right.shape, dtype),
+            aligned_zeros(right.shape, dtype),
             self._column_sums,
         )
 
@@ -105,12 +105,12 @@ class _PackedOperands:
 
 def _packed(X: Matrix, centre: Matrix, lanes: int, multiple: int, dtype: Any, spare: int = 0) -> Matrix:
     """X − centre as (n_groups, p + spare, lanes): neighbouring rows side by side, padded with zeros."""
-    packed = _aligned_zeros((_round_up(len(X), multiple) // lanes, X.shape[1] + spare, lanes), dtype)
+    packed = aligned_zeros((_round_up(len(X), multiple) // lanes, X.shape[1] + spare, lanes), dtype)
     _pack(_read_only(X), centre, packed)
     return packed
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Matrix:
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Matrix:
     """Zeros on a cache line's edge: a vector that straddles two lines loads at half the speed."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + 64, np.uint8)

@@ -1,0 +1,66 @@
+"""Predictions through the tree, in time near n + m."""
+
+import threading
+from contextlib import closing
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, column_norms, ratio
+from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.radial import Radial
+from bigkrr.model.bases import RowBasis
+from bigkrr.operators.tree.accuracy import FINEST, exact_sums, extreme_rows, rounded_down
+from bigkrr.operators.tree.multipole import Crew, Product, sources_of
+from bigkrr.runtime.calls import Runtime
+
+GAUGED_ROWS = 64
+CHECKED_ENTRIES = 300  # For each new row: then the check costs a fraction of the product.
+CHECKED_ROWS = 16, 200
+ERROR_SHARE = 0.1  # Of what is allowed: what the expansions aim at.
+
+
+class TreeForecast:
+    """One model's training rows in their trees. It is made once, and serves any runtime and any thread."""
+
+    _making = threading.Lock()
+
+    @classmethod
+    def of(cls, basis: RowBasis, coefficients: Matrix, runtime: Runtime) -> "TreeForecast":
+        with cls._making:
+            if cls not in basis.kept:
+                basis.kept[cls] = cls(basis, coefficients, runtime)
+        return basis.kept[cls]
+
+    def __init__(self, basis: RowBasis, coefficients: Matrix, runtime: Runtime) -> None:
+        assert basis.tolerance is not None
+        self._X, self._C, self._engine = basis.rows, coefficients, Engine(basis.kernel, compiled=True)
+        self._radial, n = Radial.of(basis.kernel, basis.n_features), len(basis.rows)
+        self._sources = sources_of(self._radial, self._radial.points(self._X.read()))
+        self._finest = FINEST * sum(term.factor for term in self._radial.terms)
+        sample = self._X.take(np.random.default_rng(0).choice(n, min(GAUGED_ROWS, n), replace=False))
+        with closing(Crew.of(runtime)) as crew:
+            fitted = exact_sums(self._engine, sample, self._X, coefficients, crew, runtime.progress)
+        # Against the spread of the ordinary fitted values, as far as float64 resolves that.
+        spread = np.quantile(np.abs(fitted - np.median(fitted, axis=0)), 0.75, axis=0)
+        self._allowed = np.maximum(basis.tolerance * spread, 100 * self._finest * column_norms(coefficients))
+        wanted = ratio(self._allowed, column_norms(coefficients) / np.sqrt(n))
+        self._error = rounded_down(ERROR_SHARE * wanted[wanted > 0].min(initial=1e-4))
+
+    def evaluate(self, Z: Block, runtime: Runtime) -> Matrix | None:
+        """k(Z, X) @ C; `None` if even the highest order disagrees with exact rows."""
+        points, m = self._radial.points(Z), Z.shape[0]
+        count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
+        rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
+        with closing(Crew.of(runtime)) as crew:
+            exact = exact_sums(self._engine, Z[rows], self._X, self._C, crew, runtime.progress)
+            while True:
+                sums, error = np.zeros((m, self._C.shape[1])), self._error
+                for sources in self._sources:
+                    with closing(Product(runtime, crew, sources, sources.tree_of(points))) as product:
+                        product.add_to(sums, self._C, error)
+                excess = ratio(column_norms(sums[rows] - exact) / np.sqrt(len(rows)), self._allowed).max()
+                if excess <= 1:
+                    return sums
+                if not (error > self._finest and np.isfinite(excess)):
+                    return None
+                self._error = rounded_down(error / (4 * excess))

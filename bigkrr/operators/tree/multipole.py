@@ -1,0 +1,269 @@
+"""One field's sums over its sources: charges go up the tree on the driver, and workers each finish a piece.
+
+Going up is a small part of the work. Done here, it leaves one round a product, and tasks that need only their own
+points, their neighbours' and a few nodes.
+"""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, spans
+from bigkrr.kernels.compiled.compiling import compiled
+from bigkrr.kernels.radial import Radial
+from bigkrr.operators.tree import summing
+from bigkrr.operators.tree.boxes import Tree
+from bigkrr.operators.tree.expansions import Expansion, Field
+from bigkrr.operators.tree.interactions import Meeting, Piece, gather
+from bigkrr.operators.tree.summing import Groups
+from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
+from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
+from bigkrr.runtime.site import Site
+
+PIECE_POINTS = 400_000  # At most. A piece's points, charges and sums then take a few tens of MB.
+LEAST_POINTS = 4000
+SHARED_PARENTS = 64  # Fewer boxes are not worth another thread.
+
+
+def columns_at_once(n_rows: int) -> int:
+    return int(np.clip(2_000_000 // n_rows, 1, 16))
+
+
+def driver_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:
+    """One tree with its pieces, and the charges and sums of a product."""
+    expansions = 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
+    return n_rows * (12 + 20 * dimensions + 48 * min(n_columns, columns_at_once(n_rows))) + expansions
+
+
+def task_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:
+    return (
+        min(n_rows, PIECE_POINTS) * (16 * dimensions + 64 * min(n_columns, columns_at_once(n_rows)))
+        + 2 * 10**7
+    )
+
+
+@dataclass(frozen=True)
+class Order:
+    """The expansions of one accuracy, from the level `top` down."""
+
+    top: int
+    expansions: tuple[Expansion, ...]
+
+    def __getitem__(self, level: int) -> Expansion:
+        return self.expansions[self.top - level]
+
+    def groups(self, points: Matrix, leaf_ends: Indices, centres: Matrix, levels: Indices) -> Groups:
+        ranks = np.array(
+            [*(one.nodes.shape[1] for one in self.expansions), 0]
+        )  # The last is for levels above.
+        nodes = np.zeros((len(ranks), len(points), ranks.max()))
+        for shape, one in enumerate(self.expansions):
+            nodes[shape, :, : ranks[shape]] = one.nodes
+        shapes = np.where(levels <= self.top, self.top - levels, len(self.expansions))
+        return Groups(
+            points, np.append(leaf_ends, leaf_ends[-1] + ranks[shapes].cumsum()), centres, shapes, nodes
+        )
+
+    def __sizeof__(self) -> int:
+        return sum(one.weights.nbytes for one in self.expansions)
+
+
+class _Supply(list[Any]):
+    is_reused = True
+
+    def stamp(self) -> None:
+        return None
+
+
+class Crew(NamedTuple):
+    """The threads of all the workers, and a pool for the driver's own share of the work."""
+
+    threads: int
+    own_threads: int
+    pool: ThreadPoolExecutor
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> "Crew":
+        resources = runtime.resources()
+        own = allowed_threads() if resources.is_cluster else resources.threads
+        return cls(resources.threads, own, ThreadPoolExecutor(own, "bigkrr-tree"))
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
+
+
+def sources_of(radial: Radial, points: Matrix) -> list["Sources"]:
+    """One tree for each stretch among the terms: an expansion converges quickly only where the kernel is round."""
+    stretches = dict.fromkeys(term.stretch for term in radial.terms)
+    return [
+        Sources(Field([term for term in radial.terms if term.stretch == one]), points) for one in stretches
+    ]
+
+
+class Sources:
+    """A field's points in their tree. It holds nothing on any runtime, so it may outlast one."""
+
+    def __init__(self, field: Field, points: Matrix) -> None:
+        self.field = field
+        self._origin = np.median(
+            points[:: 1 + len(points) // 1000], axis=0
+        )  # Differences keep most digits there.
+        self._root = -2000
+        self.tree = tree = self.tree_of(points)
+        levels = tree.boxes.levels
+        self._root = int(levels[0])
+        # Level by level from the root, the first in which two boxes can lie apart is the third.
+        self.top = min(self._root - 2, math.floor(math.log2(field.reach)))
+        self._crowds = np.maximum.reduceat(
+            tree.boxes.counts, np.flatnonzero(np.diff(levels, prepend=levels[0] + 1))
+        )
+        self._families = Meeting.of(tree, tree, self.top).families(0, tree.n_leaves)
+        self._expansions: dict[tuple[float, int], Expansion] = {}
+        self._lock = threading.Lock()
+
+    def tree_of(self, points: Matrix) -> Tree:
+        """On the same grid, and with a root that is no smaller."""
+        moved = np.subtract(points, self._origin, order="C")
+        moved *= self.field.terms[0].stretch
+        return Tree.of(moved, self.field.resolution, self._root)
+
+    def order(self, error: float, lowest: int, pool: ThreadPoolExecutor) -> Order:
+        def expansion(level: int) -> Expansion:
+            depth = min(self._root - level, len(self._crowds) - 1)
+            return self.field.expansion(level, self._crowds[depth::-1], error)
+
+        levels = range(self.top, min(lowest, int(self.tree.boxes.levels[-1])) - 1, -1)
+        with self._lock:
+            new = [level for level in levels if (error, level) not in self._expansions]
+            self._expansions.update(
+                zip([(error, level) for level in new], pool.map(expansion, new), strict=True)
+            )
+        return Order(self.top, tuple(self._expansions[error, level] for level in levels))
+
+    def charges(self, V: Matrix, order: Order, crew: Crew) -> tuple[Matrix, Indices]:
+        """At every point and node, and where each group's end."""
+        tree = self.tree
+        groups = order.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
+        charges = np.zeros((V.shape[1], groups.ends[-1]))
+        _scatter(np.require(V, np.float64, "CW"), tree.slots, charges)
+        for level, parents, ends, members in reversed(self._families):
+            degree, nodes, weights = order[level]
+            parts = spans(
+                len(parents) * bool(nodes.size), max(-(-len(parents) // crew.own_threads), SHARED_PARENTS)
+            )
+            hands = [(parents[part], ends[part.start : part.stop + 1]) for part in parts]
+            rest = members, 2.0**level, degree, weights, charges
+            others = [crew.pool.submit(summing.ascend, groups, *hand, *rest) for hand in hands[1:]]
+            for hand in hands[:1]:
+                summing.ascend(groups, *hand, *rest)
+            for other in others:
+                other.result()
+        return charges, groups.ends
+
+
+class Product:
+    """Σ k(z, x) v(x) at some targets, which may be the sources themselves."""
+
+    def __init__(self, runtime: Runtime, crew: Crew, sources: Sources, targets: Tree) -> None:
+        self._runtime, self._crew, self._sources, self._targets = runtime, crew, sources, targets
+        n, meeting = targets.points.shape[1], Meeting.of(sources.tree, targets, sources.top)
+        each = max(
+            -(-n // (PIECE_POINTS * crew.threads)), 2 if crew.threads > 1 else 1
+        )  # Two even out their costs.
+        cuts = targets.cut(min(each * crew.threads, 1 + n // LEAST_POINTS))
+        made = list(crew.pool.map(lambda cut: meeting.piece(*cut, sources.field.reach), cuts))
+        self._pieces, self._numbers = _Supply(piece for piece, _ in made), [numbers for _, numbers in made]
+        self._orders, self._errors = _Supply(), list[float]()
+        self._names = unique_name("pieces"), unique_name("orders")
+        runtime.provide(self._names[0], self._pieces)
+        runtime.provide(self._names[1], self._orders)
+
+    def add_to(self, out: Matrix, V: Matrix, error: float, is_rough: bool = False) -> None:
+        """`error` is about that of a sum over random unit charges. Rough near sums are in float32."""
+        for columns in spans(V.shape[1], columns_at_once(max(len(V), len(out)))):
+            _collect(
+                self._sums(V[:, columns], error, np.float32 if is_rough else np.float64),
+                self._targets.slots,
+                out,
+                columns.start,
+            )
+
+    def _sums(self, V: Matrix, error: float, dtype: Any) -> Matrix:
+        with single_threaded_blas():
+            if error not in self._errors:
+                self._orders.append(
+                    self._sources.order(error, int(self._targets.boxes.levels[-1]), self._crew.pool)
+                )
+                self._errors.append(error)
+            number = self._errors.index(error)
+            order = self._orders[number]
+            charges, ends = self._sources.charges(V, order, self._crew)
+        shares = []
+        for piece, numbers in zip(self._pieces, self._numbers, strict=True):
+            own_ends = order.groups(*piece[:4]).ends
+            shares.append(np.zeros((len(charges), own_ends[-1])))
+            gather(charges, ends, numbers, own_ends, shares[-1])
+        del charges
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            needs = [[(self._names[0], index), (self._names[1], number)] for index in range(len(shares))]
+            field = self._sources.field
+            return [
+                Call(slots[index % len(slots)], _finish, (field, *needs[index], share, dtype), needs[index])
+                for index, share in enumerate(shares)
+            ]
+
+        sums = self._runtime.run("tree", make_calls)
+        shares.clear()
+        return np.hstack(sums)
+
+    def close(self) -> None:
+        self._runtime.forget(*self._names)
+
+
+def _finish(
+    site: Site,
+    field: Field,
+    piece_at: tuple[str, int],
+    order_at: tuple[str, int],
+    charges: Matrix,
+    dtype: Any,
+) -> Matrix:
+    """One piece's sums: far pairs, near pairs, and then down the tree."""
+    piece: Piece = site.fetch(*piece_at)
+    order: Order = site.fetch(*order_at)
+    groups, charges = Groups(*map(_plain, order.groups(*piece[:4]))), _plain(charges)
+    sums = np.zeros(charges.shape)
+    for term in field.terms:
+        for level, pairs in piece.far:
+            site.check()
+            summing.add_far(term, order[level].nodes, 2.0**level, groups.ends, _plain(pairs), charges, sums)
+        summing.add_near(term, groups, _plain(piece.near), charges, sums, dtype)
+    for level, *family in piece.families:
+        degree, nodes, weights = order[level]
+        if nodes.size:
+            summing.descend(groups, *map(_plain, family), 2.0**level, degree, _plain(weights), sums)
+    return sums[:, piece.own].copy()
+
+
+def _plain(array: Any) -> Any:
+    """What has come over a network may be read-only, for which numba would compile again."""
+    return np.require(array, requirements="CW")
+
+
+@compiled
+def _scatter(V: Matrix, slots: Indices, charges: Matrix) -> None:
+    for column in range(len(charges)):
+        for row in range(len(slots)):
+            charges[column, slots[row]] += V[row, column]
+
+
+@compiled
+def _collect(sums: Matrix, slots: Indices, out: Matrix, first: int) -> None:
+    for column in range(len(sums)):
+        for row in range(len(slots)):
+            out[row, first + column] += sums[column, slots[row]]

@@ -1,0 +1,134 @@
+"""K through trees, with rows computed exactly to check them."""
+
+from contextlib import ExitStack, closing
+from functools import cached_property
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, Vector, column_norms, ratio
+from bigkrr.kernels.engine import finite
+from bigkrr.kernels.radial import Radial
+from bigkrr.operators.kernel_matrix import KernelMatrix
+from bigkrr.operators.tree.accuracy import FINEST, exact_sums, extreme_rows, rounded_down
+from bigkrr.operators.tree.multipole import Crew, Product, sources_of
+from bigkrr.progress import logger
+from bigkrr.runtime.calls import Runtime
+from bigkrr.solvers.interfaces import Accuracy
+
+SAMPLED_ROWS = 1000
+GAUGED_ROWS = 32
+ERROR_SHARE = (
+    0.03  # Of tol: what the verifying product aims at. Its levels' errors add up to a few times that.
+)
+COARSER = 20.0  # The solve's product is so much coarser than the verifying one, at least.
+ROUGH_ERROR = 3e-4  # Of the product: enough for one leg of the solve.
+
+
+class TreeMatrix(KernelMatrix, ExitStack):
+    """Errors are in proportion to the vector, and matter in proportion to the product. *Gain* is their ratio."""
+
+    doubt_share = 0.2
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        tiles: KernelMatrix,
+        radial: Radial,
+        points: Matrix,
+        tol: float,
+        gain: float,
+        seed: int,
+    ) -> None:
+        """`tiles` is the same matrix, to go back to. `gain` is a first guess."""
+        KernelMatrix.__init__(self, tiles.rows, tiles.engine)
+        ExitStack.__init__(self)
+        self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
+        self._peak = sum(term.factor for term in radial.terms)
+        self._crew = crew = self.enter_context(closing(Crew.of(runtime)))
+        self._progress.report("building the tree")
+        self._sources = sources_of(radial, points)
+        self._products = [
+            self.enter_context(closing(Product(runtime, crew, one, one.tree))) for one in self._sources
+        ]
+        self._extremes = np.concatenate(
+            [extreme_rows(points), *(one.tree.extreme_rows() for one in self._sources)]
+        )
+        self._rough_error, self._first_error = ROUGH_ERROR / gain, ERROR_SHARE * tol / gain
+        self._error: float | None = None  # Of the verifying product. It only ever falls.
+        self.is_given_up = False
+
+    @property
+    def order(self) -> Indices:
+        return self._sources[0].tree.order
+
+    @property
+    def checks_every_row(self) -> bool:
+        return self.is_given_up or len(self.rows) <= SAMPLED_ROWS
+
+    @cached_property
+    def diagonal(self) -> Vector:
+        return np.broadcast_to(float(self._peak), len(self.rows))
+
+    def typical(self) -> tuple[float, float]:
+        return self._tiles.typical()
+
+    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
+        if self.is_given_up:
+            return self._tiles.matmul(V, "full" if accuracy == "rough" else accuracy)
+        scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
+        V, product = ratio(V, scale), np.zeros(V.shape)
+        if accuracy == "verified":
+            self._gauge(V)
+        error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
+        is_rough = accuracy == "rough"
+        for each in self._products:
+            each.add_to(product, V, max(error, self._rough_error) if is_rough else error, is_rough)
+        if is_rough and not np.isfinite(product).all():
+            return self.matmul(V * scale, "full")
+        return np.multiply(finite(product), scale, out=product)
+
+    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+        """From random rows, which stand for all, and from extreme ones, which stand for themselves."""
+        if self.is_given_up:
+            return None
+        self._progress.report("checking exact rows")
+        sampled = self._sample(SAMPLED_ROWS)
+        sizes = (np.abs(values).sum(axis=1, keepdims=True) for values in (C, products))
+        rows = np.union1d(sampled, np.concatenate([self._extremes, *map(extreme_rows, sizes)]))
+        errors = np.zeros(products.shape)
+        errors[rows] = products[rows] - self._exactly(rows, C)
+        errors[sampled] *= np.sqrt(len(errors) / len(sampled))
+        return errors
+
+    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+        error = self._error or self._first_error
+        if self.is_given_up or (error <= self._finest and not may_give_up):
+            return False
+        self.is_given_up = error <= self._finest
+        if self.is_given_up:
+            logger.warning("the tree disagrees with exact rows at its highest order, so tiles take over")
+        self._error = max(rounded_down(factor * error), self._finest)
+        return True
+
+    def distrust(self) -> bool:
+        return self.sharpen(1e-3)
+
+    @property
+    def _finest(self) -> float:
+        return FINEST * self._peak
+
+    def _gauge(self, V: Matrix) -> None:
+        """Make the verifying product fine enough for this vector."""
+        rows = self._sample(GAUGED_ROWS)
+        sizes = column_norms(self._exactly(rows, V)) * np.sqrt(len(V) / len(rows))
+        gain = float(ratio(column_norms(V), sizes).max())
+        wanted = max(ERROR_SHARE * self._tol / gain, self._finest) if gain else self._first_error
+        if self._error is None or wanted < self._error / 2:
+            self._error = rounded_down(wanted)
+
+    def _sample(self, count: int) -> Indices:
+        n = len(self.rows)
+        return np.sort(np.random.default_rng([self._seed, count]).choice(n, min(count, n), replace=False))
+
+    def _exactly(self, rows: Indices, V: Matrix) -> Matrix:
+        return exact_sums(self.engine, self.rows.take(rows), self.rows, V, self._crew, self._progress)
