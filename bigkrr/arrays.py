@@ -22,6 +22,11 @@ def spans(length: int, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, length))
 
 
+def as_view(columns: Indices, n_columns: int) -> Indices | slice:
+    """Rising columns as an index that copies nothing if they are all."""
+    return slice(None) if len(columns) == n_columns else columns
+
+
 def is_sparse(block: Any) -> bool:
     """Without importing SciPy, which takes longer than loading a model does."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(block)

@@ -10,6 +10,7 @@ from bigkrr.data.encoding import encoding_from_json
 from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
+from bigkrr.model.bases import TreeBasis
 from bigkrr.model.classes import classes_from_json, codes_of, log_probabilities
 from bigkrr.model.format import load_model
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
@@ -60,9 +61,18 @@ class Predictor:
         else:
             Z = as_rows(Z)
             model.require_features(None if Z.is_vector else Z.shape[1])
-            parts = (model.predict(Z.read(span)) for span in Z.spans())
-            values = np.concatenate([np.empty((0, len(model.intercept))), *parts])
+            values = self._many(Z)
         return values[:, 0] if self._is_vector else values
+
+    def _many(self, Z: Rows) -> Matrix:
+        model = self._model
+        if isinstance(model.basis, TreeBasis) and model.basis.pays_for(len(Z)):
+            from bigkrr.routes.prediction import predict_here  # Its imports take less than it saves.
+
+            return predict_here(model, Z)
+        return np.concatenate(
+            [np.empty((0, len(model.intercept))), *(model.predict(Z.read(span)) for span in Z.spans())]
+        )
 
     def _features(self, rows: Any) -> Matrix | Rows:
         if type(rows) not in (dict, np.ndarray):

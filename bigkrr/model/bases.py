@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +15,14 @@ from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.operands import Operands
+from bigkrr.model.report import Report
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import MemoryRows, Rows
 
 BLOCK_BYTES = 16_000_000
 TILE_ROWS = 2048
+TREE_ROWS, TREE_ENTRIES = 1000, 1e9  # With fewer, direct sums end before a tree would stand.
+TREE_SHARE, LOOSEST_TREE = 0.2, 1e-6
 
 
 class Basis(ABC):
@@ -52,13 +55,12 @@ class RowBasis(Basis):
     n_features: int
 
     @classmethod
-    def of(cls, kernel: Kernel, X: Any, n_features: int) -> "RowBasis":
-        """A precomputed kernel needs only the rows' numbers."""
-        return cls(
-            kernel,
-            MemoryRows(np.arange(n_features)[:, None]) if isinstance(kernel, Precomputed) else X,
-            n_features,
-        )
+    def of(cls, kernel: Kernel, X: Any, n_features: int, report: Report) -> "RowBasis":
+        if report.gram == "tree":
+            return TreeBasis(kernel, X, n_features, TREE_SHARE * min(report.residual, LOOSEST_TREE))
+        if isinstance(kernel, Precomputed):  # It needs only the rows' numbers.
+            X = MemoryRows(np.arange(n_features)[:, None])
+        return cls(kernel, X, n_features)
 
     @cached_property
     def partition(self) -> Partition:
@@ -84,7 +86,24 @@ class RowBasis(Basis):
         return Engine(self.kernel).prepare(rows.read()) if is_small else None
 
     def __reduce__(self) -> Any:
-        return RowBasis, (self.kernel, self.rows, self.n_features)
+        return type(self), tuple(
+            getattr(self, field.name) for field in fields(self)
+        )  # Without what it has prepared.
+
+
+@dataclass(frozen=True)
+class TreeBasis(RowBasis):
+    """That of a model fitted through a tree. Many new rows at once go through one too, as closely as the fit did."""
+
+    tolerance: float  # Of the fitted values' spread.
+
+    def pays_for(self, n_rows: int) -> bool:
+        return n_rows >= TREE_ROWS and n_rows * len(self.rows) >= TREE_ENTRIES
+
+    @cached_property
+    def kept(self) -> dict[Any, Any]:
+        """Room for the tree, which is made elsewhere."""
+        return {}
 
 
 def expand(

@@ -49,7 +49,12 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
         "rkhs_norm": [None if np.isnan(norm) else norm for norm in model.rkhs_norm.tolist()],
-        "report": asdict(model.report),
+        # The first release refuses a field that it does not know, and its own models had all their rows verified.
+        "report": {
+            name: value
+            for name, value in asdict(model.report).items()
+            if (name, value) != ("verified", "all rows")
+        },
         "history": model.history,
         "estimator": estimator,
     }
@@ -113,7 +118,7 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
         )
         record = PrimalRecord(None, dual_coef, summary)
     return Model(
-        FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features),
+        FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features, report),
         arrays["coef" if features else "dual_coef"],
         arrays["intercept"],
         kernel,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Report:
     route: str  # "primal" or "dual"
     solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr". Other losses: "newton".
-    gram: str  # "zarr" or "recompute"; "none" on the primal route
+    gram: str  # "zarr", "recompute" or "tree"; "none" on the primal route
     n_samples: int
     n_features: int
     n_iter: int
@@ -23,3 +23,4 @@ class Report:
     precision: str = "float64"  # "mixed" if float32 sweeps did the work to the end
     gradient_norm: float | None = None  # For Newton's method, where it is the residual
     objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²
+    verified: str = "all rows"  # Or "sampled rows": the residual is a tree's, which exact rows have checked

@@ -24,6 +24,12 @@ def plan_if_direct(
             f'solver="{settings.solver}" needs a positive alpha: without one the system may be singular. '
             'Raise alpha, or use solver="direct".'
         )
+    if settings.gram == "tree":
+        if settings.solver == "direct" or problem.alpha == 0:
+            raise InputError(
+                'gram="tree" needs an iterative solver and a positive alpha. Leave gram at "auto".'
+            )
+        return None
     if settings.solver == "direct":
         return plan_direct(problem, resources, rates, settings, "A direct solve was asked for.")
     if problem.alpha == 0:

@@ -1,11 +1,19 @@
 """The choice between the routes and solvers."""
 
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from bigkrr.errors import BudgetError
 from bigkrr.planning.direct_plan import may_be_direct, plan_direct, plan_if_direct
 from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.settings import Settings
 from bigkrr.planning.tiled_plan import plan_iterative
+from bigkrr.progress import format_seconds
 from bigkrr.runtime.calls import Resources
+
+TREE_SECONDS = 1.0  # What a tree has to save: its loops take that long to load.
 
 
 def plan_measured(
@@ -21,9 +29,22 @@ def plan_dual(
 ) -> Plan:
     if plan := plan_if_direct(problem, resources, settings, rates):
         return plan
+    if settings.gram == "tree":
+        return _plan_tree(problem, resources, settings, rates, spectrum)
     plan = plan_iterative(problem, resources, settings, rates, spectrum)
+    if problem.radial is not None and settings.gram == "auto" and plan.seconds > TREE_SECONDS:
+        with suppress(BudgetError):
+            tree = _plan_tree(problem, resources, settings, rates, spectrum)
+            if tree.seconds + TREE_SECONDS < plan.seconds:
+                return replace(tree, reason=f"{tree.reason} Tiles would take {format_seconds(plan.seconds)}.")
     if may_be_direct(problem, resources, settings):
         reason = f"A direct solve fits in memory, and is quicker than about {plan.iterations} sweeps."
         direct = plan_direct(problem, resources, rates, settings, reason)
         return direct if direct.seconds < plan.seconds else plan
     return plan
+
+
+def _plan_tree(*arguments: Any) -> Plan:
+    from bigkrr.planning.tree_plan import plan_tree  # It loads the compiler, which small fits never do.
+
+    return plan_tree(*arguments)

@@ -7,6 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Vector
 from bigkrr.kernels.engine import WORTH_COMPILING
+from bigkrr.kernels.radial import Radial
 from bigkrr.progress import format_bytes, format_seconds
 
 ANY_RANK = 1 << 30
@@ -53,6 +54,7 @@ class Problem:
     is_kept: bool = False  # Whether tiles outlast the run, in a work directory.
     disk_taken: int = 0  # Of disk_limit, by other fits: in the work directory, or open beside this one.
     kept_layout: KeptLayout | None = None
+    radial: Radial | None = None  # If a tree can serve the kernel and the columns.
 
     @property
     def is_worth_compiling(self) -> bool:
@@ -82,6 +84,7 @@ class Spectrum:
     ranks: tuple[int, ...]
     variances: tuple[float, ...]  # The mean diagonal of K − F Fᵀ at each rank, beginning with 0.
     off_diagonal: float  # The root mean square of K's other entries.
+    sample: Any = field(default=None, compare=False, repr=False)  # The rows that it was measured on.
 
     def typical_entries(self, n_rows: int) -> tuple[float, float]:
         return float(np.hypot(self.variances[0] / n_rows**0.5, self.off_diagonal)), self.variances[0]
@@ -127,6 +130,7 @@ class Plan:
     memory_allowance: int = field(default=0, repr=False)
     disk_allowance: int = field(default=0, repr=False)
     operator: str = field(default="tiles", repr=False)
+    gain: float = field(default=1.0, repr=False)  # See `TreeMatrix`.
     precise_factor: bool = field(default=True, repr=False)
     typical_entries: tuple[float, float] = field(
         default=(0.0, 0.0), repr=False
@@ -149,9 +153,12 @@ class Plan:
         }
         if self.route == "dual":
             stored = f", {self.stored_tiles:,} of them stored" * (self.gram == "zarr")
-            lines["gram"] = f"{self.gram}: {self.tiles:,} tiles of {self.tile_size:,} rows{stored}"
+            tiles = f": {self.tiles:,} tiles of {self.tile_size:,} rows{stored}"
+            lines["gram"] = self.gram + tiles * bool(self.tiles)
             lines["precision"] = self.precision
-        if self.solver in ("cg", "minres"):
+        if self.operator == "vecchia":
+            lines["solver"] += f", for about {self.iterations:,} iterations"
+        elif self.solver in ("cg", "minres"):
             lines["rank"] = f"about {self.rank:,}, for about {self.iterations:,} iterations"
         lines["why"] = self.reason
         lines["time"] = f"about {format_seconds(self.seconds)}, limited by {self.limited_by}"

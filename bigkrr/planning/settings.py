@@ -16,7 +16,7 @@ from bigkrr.storage.folder import Folder, Location
 CHOICES = {
     "route": ("auto", "primal", "dual"),
     "solver": ("auto", "direct", "cg", "minres"),
-    "gram": ("auto", "zarr", "recompute"),
+    "gram": ("auto", "zarr", "recompute", "tree"),
     "precision": ("auto", "mixed", "float64"),
 }
 

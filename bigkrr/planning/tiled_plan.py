@@ -38,14 +38,19 @@ class _Choice:
 
 
 def plan_iterative(
-    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+    problem: Problem,
+    resources: Resources,
+    settings: Settings,
+    rates: Rates,
+    spectrum: Spectrum,
+    kind: type[Costs] = Costs,
 ) -> Plan:
     footprint, most_rank = _share_memory(problem, resources, settings)
     choices = [
         _choose(
             footprint,
             settings,
-            Costs(problem, resources, rates, spectrum, problem.tol or settings.tol, dtype),
+            kind(problem, resources, rates, spectrum, problem.tol or settings.tol, dtype),
             most_rank,
             stores,
         )

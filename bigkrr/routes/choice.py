@@ -14,15 +14,19 @@ from bigkrr.planning.projection import Projection
 from bigkrr.progress import logger
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_tiles import DirectRoute, TiledRoute
+from bigkrr.routes.on_tree import TreeRoute, VecchiaRoute
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal import PrimalRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 
+# By the plan's operator.
 DUAL_ROUTES: dict[str, type[DualRoute]] = {
     "dense": DirectRoute,
     "tiles": TiledRoute,
-}  # By the plan's operator.
+    "tree": TreeRoute,
+    "vecchia": VecchiaRoute,
+}
 
 
 def fit_ridge(

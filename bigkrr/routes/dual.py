@@ -131,7 +131,7 @@ class DualRoute(Route):
         lengths = column_norms(C)
         squares = column_dots(ratio(C, lengths), solution.products)
         norms = np.sqrt(np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan))
-        basis: Basis = RowBasis.of(self.kernel, X, X.shape[1])
+        basis: Basis = RowBasis.of(self.kernel, X, X.shape[1], report)
         record = DualRecord(X, C, None if weights is None else weights.copy())
         if type(self.kernel) is Linear:  # β = Xᵀc
             basis = FeatureBasis(FeatureMap(X.shape[1]))

@@ -11,9 +11,9 @@ from bigkrr.data.collections import as_numbers, whole_rows
 from bigkrr.data.lazy_zarr import zarr_as_dask
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import Function
+from bigkrr.routes.prediction import predict_here
 from bigkrr.rows.anchoring import WitnessedRows
 from bigkrr.rows.conversion import as_rows, is_zarr
-from bigkrr.runtime.blas import single_threaded_blas
 
 
 def predict_lazily(model: Function, Z: Any) -> Any:
@@ -40,5 +40,4 @@ def predict_lazily(model: Function, Z: Any) -> Any:
 def _predict_block(Z: Block, function: Function) -> Matrix:
     if Z.shape[0] == 0:
         return np.empty((0, len(function.intercept)))
-    with single_threaded_blas():
-        return function.predict(as_rows(as_numbers("X", Z)).read())
+    return predict_here(function, as_rows(as_numbers("X", Z)))

@@ -16,7 +16,7 @@ from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.solvers.hessians import Hessian, SoftmaxHessian
-from bigkrr.solvers.iterative import Goal
+from bigkrr.solvers.iterative import Goal, is_sharpened
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent
 from bigkrr.solvers.newton import Newton, Objective, Point
@@ -98,10 +98,20 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
         None if key is None else route.folder("newton", *content), route.progress, state, restore
     ) as save:
         first = newton.n_iter
-        stop = newton.minimise(route.tol, first + (route.goal.max_iter or MAX_STEPS), observe)
+        operator, last, doubt = route.operator, first + (route.goal.max_iter or MAX_STEPS), 0.0
+        while True:
+            stop = newton.minimise(route.tol * (1 - operator.doubt_share), last, observe)
+            if (
+                stop == "max_iter"
+                or (errors := operator.doubt(newton.point.coefficients, newton.point.products)) is None
+            ):
+                break
+            doubt = newton.effect_of(errors)
+            if not is_sharpened(operator, doubt / max(operator.doubt_share * route.tol, newton.floor)):
+                break
     point, alphas = newton.point, np.full(objective.Y.shape[1], objective.alpha)
     outcome = (
-        np.array([newton.residual]),
+        np.array([newton.residual + doubt]),
         np.array([newton.floor]),
         stop,
         newton.n_iter,

@@ -6,18 +6,23 @@ from functools import singledispatch
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix
+from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
-from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, expand
+from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
+from bigkrr.progress import Progress
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.calls import Runtime, unique_name
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
+from bigkrr.runtime.threads import Threads
 
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.
+TREE_BATCH = 20_000, 5_000_000  # Rows.
 
 Waves = Generator[list[Matrix], None, None]
 
@@ -28,6 +33,12 @@ def predict(model: Function, Z: Rows, runtime: Runtime) -> Matrix:
     for span, part in predict_in_parts(model, Z, runtime):
         predictions[span] = part
     return predictions
+
+
+def predict_here(model: Function, Z: Rows) -> Matrix:
+    """In the calling thread."""
+    with single_threaded_blas(), closing(Threads(Budget(), Progress(), count=1)) as runtime:
+        return predict(model, Z, runtime)
 
 
 def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
@@ -72,6 +83,26 @@ def _waves_over_rows(basis: RowBasis, coefficients: Matrix, Z: Rows, runtime: Ru
         )
     finally:
         runtime.forget(name)
+
+
+@_waves.register
+def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime: Runtime) -> Waves:
+    if not basis.pays_for(len(Z)):
+        yield from _waves_over_rows(basis, coefficients, Z, runtime)
+        return
+    from bigkrr.operators.tree.forecast import TreeForecast
+
+    runtime.progress.report("predicting", 0)
+    forecast, resources = TreeForecast.of(basis, coefficients, runtime), runtime.resources()
+    runtime.allow(resources.memory // 2, resources.disk)
+    # Each batch meets all the training rows, so batches are as large as memory allows.
+    most = int(np.clip(resources.driver_memory // (400 + 32 * coefficients.shape[1]), *TREE_BATCH))
+    for span in spans(len(Z), -(-len(Z) // -(-len(Z) // most))):
+        runtime.progress.report("predicting", span.start / len(Z))
+        if (sums := forecast.evaluate(block := Z.read(span), runtime)) is not None:
+            yield [sums]
+        else:
+            yield from _waves_over_rows(basis, coefficients, MemoryRows(block), runtime)
 
 
 def _evaluate(site: Site, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix) -> Matrix:

@@ -15,6 +15,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
+from bigkrr.kernels.radial import Radial
 from bigkrr.kernels.registry import is_builtin, kernel_key
 from bigkrr.planning.measure import measure, sample_of
 from bigkrr.planning.problem import Demand, Problem, Rates, Spectrum
@@ -39,7 +40,7 @@ class Prepared:
         if "client" in session.settings.lost:
             where = "this process's threads" if session.client is None else "the active client"
             warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
-        self._is_settled = False
+        self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}
         self._samples: dict[type, Block] = {}
@@ -104,7 +105,9 @@ class Prepared:
         self._runtime.progress.report("planning")
         if type(X := self.rows_for(kernel)) not in self._samples:
             self._samples[type(X)] = sample_of(X, self._seed)
-        return measure(self._runtime, Engine(kernel, compiled=compiled), self._samples[type(X)])
+        sample = self._samples[type(X)]
+        rates, spectrum = measure(self._runtime, Engine(kernel, compiled=compiled), sample)
+        return rates, replace(spectrum, sample=sample)
 
     def problem(self, kernel: Kernel, demand: Demand) -> Problem:
         X, features, other = self.X, feature_map(kernel, self.X.shape[1]), demand.beside
@@ -124,6 +127,7 @@ class Prepared:
             is_builtin=is_builtin(kernel),
             positive_definite=kernel.positive_definite,
             rows_in_memory=X.in_memory,
+            radial=self._radial(kernel),
             disk_taken=taken * (self._runtime.budget.disk_limit is not None),
         )
 
@@ -152,6 +156,14 @@ class Prepared:
             if rows is None
             else float(sum(rows.read(s).sum(dtype=float) for s in rows.spans())) / len(rows)
         )
+
+    def _radial(self, kernel: Kernel) -> Radial | None:
+        try:
+            return Radial.of(kernel, self.X.shape[1])
+        except InputError:
+            if self._needs_tree:
+                raise
+            return None
 
     def _is_wide(self, kernel: Kernel) -> bool:
         """Whether the kernel should, and can, take these rows a few thousand columns at a time."""

@@ -45,7 +45,6 @@ class Route(ExitStack, ABC):
         return Report(
             route=plan.route,
             solver=solver,
-            gram=plan.gram,
             n_samples=plan.n_samples,
             n_features=plan.n_features,
             n_iter=max(solution.n_iter, 1),
@@ -55,6 +54,7 @@ class Route(ExitStack, ABC):
             stop=solution.stop,
             resumed_from=solution.resumed_from,
             seconds=self._seconds(),
+            gram=details.pop("gram", plan.gram),
             **details,
         )
 

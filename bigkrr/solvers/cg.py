@@ -6,7 +6,7 @@ tolerates a float32 preconditioner, and a residual that is replaced on the way.
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, column_dots, ratio
+from bigkrr.arrays import Indices, Matrix, as_view, column_dots, ratio
 from bigkrr.solvers.krylov import NegativeCurvature, Operator
 
 
@@ -23,14 +23,18 @@ class ConjugateGradient:
             self._P[:, columns] = self._AP[:, columns] = 0
 
     def step(self, columns: Indices) -> tuple[Matrix, Matrix]:
-        R, P, AP = self._R[:, columns], self._P[:, columns], self._AP[:, columns]
+        chosen = as_view(columns, self._R.shape[1])
+        R, P, AP = self._R[:, chosen], self._P[:, chosen], self._AP[:, chosen]
         Z = self._operator.precondition(R, columns)
-        P = Z - ratio(column_dots(Z, AP), column_dots(P, AP)) * P
-        AP = self._operator.apply(P, columns)
+        P *= -ratio(column_dots(Z, AP), column_dots(P, AP))
+        P += Z
+        del Z
+        self._AP[:, chosen] = AP = self._operator.apply(P, columns)
         curvature = column_dots(P, AP)
         if (curvature < 0).any():
             raise NegativeCurvature
         step = ratio(column_dots(P, R), curvature)
-        R -= step * AP
-        self._R[:, columns], self._P[:, columns], self._AP[:, columns] = R, P, AP
-        return step * P, R
+        AP *= step
+        R -= AP
+        self._R[:, chosen], self._P[:, chosen] = R, P
+        return np.multiply(P, step, out=AP), R

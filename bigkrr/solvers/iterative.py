@@ -35,6 +35,7 @@ def solve(
 ) -> DualSolution:
     """Go on from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
     first, history = iterate.n_iter, []
+    last, aim = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.doubt_share)
 
     def record(iterate: Iterate) -> None:
         history.append((iterate.n_iter, iterate.residual))
@@ -46,14 +47,9 @@ def solve(
         )
         method = (Minres if Fallback.MINRES in taken else ConjugateGradient)(matrix, iterate.X.shape)
         try:
-            stop = refine(
-                matrix, method, system, iterate, goal.tol, first + (goal.max_iter or MAX_ITER), record
-            )
+            stop = refine(matrix, method, system, iterate, aim, last, record)
         except NegativeCurvature:
             if operator.distrust():
-                logger.warning(
-                    "a definite kernel's matrix proved indefinite, so its stored tiles are discarded"
-                )
                 iterate.X[...] = 0
                 continue
             if goal.is_definite:
@@ -65,12 +61,39 @@ def solve(
             logger.info("rough products stalled, so float64 took over")
             taken |= Fallback.FLOAT64
         solution = system.solution(iterate.X, matrix.products, operator.sizes, stop, goal.tol)
-        if solution.stop != "stagnation" or not matrix.preconditioner.is_rough:
+        if solution.stop == "stagnation" and matrix.preconditioner.is_rough:
+            taken |= Fallback.PRECISE_FACTOR
+        elif solution.stop == "stagnation" and operator.sharpen(1e-3):
+            logger.info("the solve stalled, so the operator's order is raised")
+        elif checked := _checked(solution, system, operator, goal.tol):
             steps = tuple(history[:-1])
-            return replace(
-                solution, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken
-            )
-        taken |= Fallback.PRECISE_FACTOR
+            return replace(checked, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken)
+
+
+def _checked(
+    solution: DualSolution, system: System, operator: KernelOperator, tol: float
+) -> DualSolution | None:
+    """With the operator's own error in its residual; `None` if that is too large, and has been made smaller."""
+    is_answer = system.has_targets and solution.stop in ("tolerance", "precision")
+    if not is_answer or (errors := operator.doubt(solution.coefficients, solution.products)) is None:
+        return solution
+    doubt, allowed = (
+        system.errors(system.lower(errors)),
+        np.maximum(operator.doubt_share * tol, solution.floor),
+    )
+    if is_sharpened(operator, float((doubt / allowed).max())):
+        return None
+    residual = solution.residual + doubt
+    return replace(
+        solution, residual=residual, stop=solution.stop if (residual <= tol).all() else "precision"
+    )
+
+
+def is_sharpened(operator: KernelOperator, excess: float) -> bool:
+    """Act on an error that is so many times what is allowed."""
+    if excess > 1:
+        logger.info("exact rows show %.1f times the error allowed, so the order is raised", excess)
+    return excess > 1 and operator.sharpen(min(0.2 / excess, 0.1), may_give_up=True)
 
 
 class _SystemMatrix:

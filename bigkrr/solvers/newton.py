@@ -197,12 +197,18 @@ class Newton:
 
     def _recompute(self) -> None:
         """K c was summed from the steps. How far it has drifted shows what float64 can resolve."""
-        objective, old = self._objective, self.point
+        old = self.point
         if old.coefficients.any():
             self.point = Point(old.coefficients, self._steps.multiply(old.coefficients), old.intercept)
         noise = 4 * np.abs(self.point.products - old.products) + FLOOR_FACTOR * np.abs(old.values)
-        curvature = objective.loss.curvature(objective.Y, old.values)
-        self.floor = self._relative(objective.weights * curvature * noise) + FLOOR_FACTOR
+        self.floor = self.effect_of(noise) + FLOOR_FACTOR
+
+    def effect_of(self, errors: Matrix) -> float:
+        """On the residual, of these errors in K c."""
+        objective = self._objective
+        return self._relative(
+            objective.weights * objective.loss.curvature(objective.Y, self.point.values) * errors
+        )
 
     def _relative(self, G: Matrix) -> float:
         unweighted = column_norms(ratio(G, self._objective.weights).reshape(-1, 1))[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms
 from bigkrr.solvers.krylov import Method, NegativeCurvature, Operator
 from bigkrr.solvers.solution import Stop
 from bigkrr.solvers.system import System
@@ -62,8 +62,10 @@ def refine(
         best, last_gain, began = residual.copy(), iterate.n_iter, iterate.n_iter
         while len(columns) and iterate.n_iter < last_iteration:
             change, R = method.step(columns)
-            X[:, columns] += scale[columns] * change
-            estimate[columns] = system.errors(scale[columns] * R, columns)
+            change *= scale[columns]
+            X[:, as_view(columns, len(scale))] += change
+            estimate[columns] = scale[columns] * system.errors(R, columns)
+            del change, R
             iterate.n_iter += 1
             iterate.residual = float(estimate.max())
             observe(iterate)
@@ -87,6 +89,7 @@ def refine(
             return "max_iter"
         before = residual.copy()
         method.restart(R / scale[active], active, keep_directions)
+        del R
         try:
             estimate = run_leg(active, _goals(before, tol, operator.is_rough))
         except NegativeCurvature:

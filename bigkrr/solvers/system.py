@@ -27,6 +27,7 @@ class System(ABC):
 
     alphas: Vector
     groups: Indices
+    has_targets = False
 
     @cached_property
     @abstractmethod
@@ -78,10 +79,12 @@ class RidgeSystem(System):
         has_targets: bool = False,
     ) -> "RidgeSystem":
         """Columns that all use the same weights."""
-        column = np.ones((len(Y), 1)) if weights is None else weights[:, None]
+        column = np.broadcast_to(1.0, (len(Y), 1)) if weights is None else weights[:, None]
         return cls(Y, alphas, column, np.zeros(Y.shape[1], np.intp), fit_intercept, has_targets)
 
     def select(self, columns: Columns) -> "RidgeSystem":
+        if isinstance(columns, slice) and len(self.alphas[columns]) == len(self.alphas):
+            return self
         used, groups = np.unique(self.groups[columns], return_inverse=True)
         return replace(
             self,
@@ -93,7 +96,7 @@ class RidgeSystem(System):
 
     @cached_property
     def roots(self) -> Matrix:
-        return np.sqrt(self.weights)
+        return self.weights if self._is_unweighted else np.sqrt(self.weights)
 
     @cached_property
     def right_side(self) -> Matrix:

@@ -25,6 +25,8 @@ SYSTEM = RidgeSystem.of(Y, np.array([0.01, 1]), None)
 
 
 class Dense:
+    doubt_share = 0
+
     def __init__(self, K, rough=None):
         self.K, self.rough, self.sizes = K, K.astype(np.float32) if rough is None else rough, np.ones(len(K))
 
@@ -32,6 +34,9 @@ class Dense:
         return (self.rough if accuracy == "rough" else self.K) @ V
 
     def distrust(self):
+        return False
+
+    def sharpen(self, factor):
         return False
 
 

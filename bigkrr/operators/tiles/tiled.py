@@ -15,6 +15,7 @@ from bigkrr.operators.tiles import sweeping as tasks
 from bigkrr.operators.tiles.shares import Shares
 from bigkrr.operators.tiles.sweeping import PartialProduct, Tally, Tiles
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
+from bigkrr.progress import logger
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.places import Place
@@ -50,6 +51,7 @@ class TiledMatrix(KernelMatrix):
     def distrust(self) -> bool:
         if self.tiles.is_suspect or not self._tally.written | self._tally.found:
             return False
+        logger.warning("a definite kernel's matrix proved indefinite, so its stored tiles are discarded")
         self.tiles, self._exact_tiles = (
             replace(one, is_suspect=True) for one in (self.tiles, self._exact_tiles)
         )

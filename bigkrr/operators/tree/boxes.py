@@ -37,7 +37,7 @@ class Tree:
     def of(cls, points: Matrix, resolution: float, least_root: int) -> "Tree":
         """Takes over `points`, which are (n, d) and lie about 0. Closer than `resolution`, they coincide."""
         n, d = points.shape
-        order = np.arange(n, dtype=np.int32 if n < 2**31 else np.int64)
+        order: Indices = np.arange(n, dtype=np.int32 if n < 2**31 else np.int64)
         level = max(math.frexp(max(points.max(), -points.min(), resolution))[1] + 1, least_root)
         corners = (np.arange(2**d)[:, None] >> np.arange(d) & 1) - 0.5
         starts, counts, centres, is_only_child = (
@@ -47,7 +47,7 @@ class Tree:
             np.ones(1, bool),
         )
         scratch = np.empty_like(points), np.empty_like(order), np.empty(n, np.uint8)
-        found, crowds = [], []
+        found, crowds = [], list[tuple[int, int]]()
         while len(starts):
             is_split = counts > LEAF_POINTS[d]
             suspects = np.flatnonzero(is_split & is_only_child)

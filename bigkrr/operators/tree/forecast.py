@@ -8,9 +8,10 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, column_norms, ratio
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.radial import Radial
-from bigkrr.model.bases import RowBasis
+from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.tree.accuracy import FINEST, exact_sums, extreme_rows, rounded_down
 from bigkrr.operators.tree.multipole import Crew, Product, sources_of
+from bigkrr.progress import logger
 from bigkrr.runtime.calls import Runtime
 
 GAUGED_ROWS = 64
@@ -25,14 +26,14 @@ class TreeForecast:
     _making = threading.Lock()
 
     @classmethod
-    def of(cls, basis: RowBasis, coefficients: Matrix, runtime: Runtime) -> "TreeForecast":
+    def of(cls, basis: TreeBasis, coefficients: Matrix, runtime: Runtime) -> "TreeForecast":
         with cls._making:
             if cls not in basis.kept:
                 basis.kept[cls] = cls(basis, coefficients, runtime)
         return basis.kept[cls]
 
-    def __init__(self, basis: RowBasis, coefficients: Matrix, runtime: Runtime) -> None:
-        assert basis.tolerance is not None
+    def __init__(self, basis: TreeBasis, coefficients: Matrix, runtime: Runtime) -> None:
+        logger.debug("sorting the training rows into a tree")
         self._X, self._C, self._engine = basis.rows, coefficients, Engine(basis.kernel, compiled=True)
         self._radial, n = Radial.of(basis.kernel, basis.n_features), len(basis.rows)
         self._sources = sources_of(self._radial, self._radial.points(self._X.read()))

@@ -96,12 +96,8 @@ class Meeting:
             self.families(first + skipped, last + skipped),
         )
         is_used = np.zeros(n_leaves + len(boxes.levels), bool)
-        for groups in (
-            pairs[:, 0],
-            pairs[:, 1],
-            slice(first + skipped, last + skipped),
-            *(one.parents for one in families),
-        ):
+        is_used[first + skipped : last + skipped] = True
+        for groups in (pairs[:, 0], pairs[:, 1], *(family.parents for family in families)):
             is_used[groups] = True
         numbers, groups = np.cumsum(is_used) - 1, np.flatnonzero(is_used)
         leaves, with_nodes = groups[groups < n_leaves], groups[groups >= n_leaves] - n_leaves

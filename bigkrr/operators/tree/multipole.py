@@ -149,7 +149,7 @@ class Sources:
         tree = self.tree
         groups = order.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
         charges = np.zeros((V.shape[1], groups.ends[-1]))
-        _scatter(np.require(V, np.float64, "CW"), tree.slots, charges)
+        _scatter(_plain(V), tree.slots, charges)
         for level, parents, ends, members in reversed(self._families):
             degree, nodes, weights = order[level]
             parts = spans(
@@ -175,7 +175,7 @@ class Product:
             -(-n // (PIECE_POINTS * crew.threads)), 2 if crew.threads > 1 else 1
         )  # Two even out their costs.
         cuts = targets.cut(min(each * crew.threads, 1 + n // LEAST_POINTS))
-        made = list(crew.pool.map(lambda cut: meeting.piece(*cut, sources.field.reach), cuts))
+        made = list(crew.pool.map(lambda cut: meeting.piece(cut[0], cut[1], sources.field.reach), cuts))
         self._pieces, self._numbers = _Supply(piece for piece, _ in made), [numbers for _, numbers in made]
         self._orders, self._errors = _Supply(), list[float]()
         self._names = unique_name("pieces"), unique_name("orders")
@@ -252,7 +252,7 @@ def _finish(
 
 def _plain(array: Any) -> Any:
     """What has come over a network may be read-only, for which numba would compile again."""
-    return np.require(array, requirements="CW")
+    return np.require(array, requirements=["C", "W"])
 
 
 @compiled

@@ -59,7 +59,7 @@ class _Panel(NamedTuple):
         shapes = (d, n_strips * STRIP_ROWS), (d, width), (STRIP_ROWS, width), *[(n_vectors, width)] * 2
         arrays = [aligned_zeros(shape, dtype) for shape in (*shapes, (n_strips, n_vectors, STRIP_ROWS))]
         constants = np.array([-LOG2_E if term.profile == Profile.DECAY else 1, 0], dtype)
-        return cls(int(term.profile), constants, *arrays, np.zeros(arrays[-1].shape), grain)  # type: ignore[call-arg]
+        return cls(int(term.profile), constants, *arrays, np.zeros(arrays[-1].shape), grain)  # type: ignore[call-arg, arg-type]
 
 
 def add_near(term: Term, groups: Groups, pairs: Matrix, charges: Matrix, sums: Matrix, dtype: Any) -> None:
