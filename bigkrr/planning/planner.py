@@ -1,6 +1,5 @@
 """The choice between the routes and solvers."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +32,14 @@ def plan_dual(
         return _plan_tree(problem, resources, settings, rates, spectrum)
     plan = plan_iterative(problem, resources, settings, rates, spectrum)
     if problem.radial is not None and settings.gram == "auto" and plan.seconds > TREE_SECONDS:
-        with suppress(BudgetError):
+        try:
             tree = _plan_tree(problem, resources, settings, rates, spectrum)
             if tree.seconds + TREE_SECONDS < plan.seconds:
                 return replace(tree, reason=f"{tree.reason} Tiles would take {format_seconds(plan.seconds)}.")
+        except BudgetError as error:
+            plan = replace(
+                plan, reason=f"{plan.reason} A tree would take near-linear time, but does not fit. {error}"
+            )
     if may_be_direct(problem, resources, settings):
         reason = f"A direct solve fits in memory, and is quicker than about {plan.iterations} sweeps."
         direct = plan_direct(problem, resources, rates, settings, reason)
