@@ -16,6 +16,7 @@ from bigkrr.routes.layouts import keep_layout
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
 from bigkrr.runtime.blas import blas_for, single_threaded_blas
+from bigkrr.solvers.capping import with_capped_weights
 from bigkrr.solvers.direct import Inverses, solve_directly
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import Goal
@@ -101,7 +102,8 @@ class TiledRoute(_OnTiles):
         if Fallback.INDEFINITE not in taken:
             assert self._weights is not None
             is_precise = Fallback.PRECISE_FACTOR in taken
-            return Woodbury(self._low_rank.factor(self._weights, self._alpha, is_precise), system)
+            factor = self._low_rank.factor(self._weights, self._alpha, is_precise)
+            return with_capped_weights(partial(Woodbury, factor), system, self.plan.typical_entries[1])
         self._low_rank.close()
         self.progress.report("preconditioning")
         return Ritz(self._tiled, system, self.plan.rank_if_indefinite, self._seed)

@@ -48,6 +48,8 @@ def spoiled(fault):
         targets += 1e6
     elif fault == "heavy row":
         weights[0] = 1e14
+    elif fault == "heavier rows":
+        weights[:3] = 1e18, 1e24, 1e30
     elif fault == "heavy far rows":
         rows[:700] += 999 * np.arange(1, 701)[:, None]
         weights[:700] = 1e10
@@ -56,7 +58,9 @@ def spoiled(fault):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("fit_intercept", [False, True])
-@pytest.mark.parametrize("fault", ["far outlier", "many outliers", "offset", "heavy row", "heavy far rows"])
+@pytest.mark.parametrize(
+    "fault", ["far outlier", "many outliers", "offset", "heavy row", "heavier rows", "heavy far rows"]
+)
 def test_a_few_rows_do_not_hide_the_rest(fault, fit_intercept, solver):
     rows, targets, weights = spoiled(fault)
     options = (
