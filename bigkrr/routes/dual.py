@@ -88,7 +88,7 @@ class DualRoute(Route):
 
         def preconditioner(taken: Fallback) -> Preconditioner:
             made = self._preconditioner(system, taken)
-            self._rank = made.rank
+            self._rank = made.rank if self.is_iterative else 0
             self.progress.report("solving", 0, iterate.n_iter, iterate.residual)
             return made
 

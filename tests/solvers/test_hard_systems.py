@@ -44,6 +44,9 @@ def spoiled(fault):
     elif fault == "many outliers":
         rows[:100] += 999
         targets[:100] *= -1e6
+    elif fault in ("mostly outliers", "mostly a sentinel"):
+        rows[:700] += 999
+        targets[:700] = 1e6 * (targets[:700] if fault == "mostly outliers" else 1)
     elif fault == "offset":
         targets += 1e6
     elif fault == "heavy row":
@@ -59,7 +62,17 @@ def spoiled(fault):
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("fit_intercept", [False, True])
 @pytest.mark.parametrize(
-    "fault", ["far outlier", "many outliers", "offset", "heavy row", "heavier rows", "heavy far rows"]
+    "fault",
+    [
+        "far outlier",
+        "many outliers",
+        "mostly outliers",
+        "mostly a sentinel",
+        "offset",
+        "heavy row",
+        "heavier rows",
+        "heavy far rows",
+    ],
 )
 def test_a_few_rows_do_not_hide_the_rest(fault, fit_intercept, solver):
     rows, targets, weights = spoiled(fault)
