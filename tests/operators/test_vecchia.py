@@ -14,6 +14,7 @@ from bigkrr.errors import BudgetError
 from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.radial import Radial
 from bigkrr.operators.vecchia.conditioning import Vecchia
+from bigkrr.operators.vecchia.sizing import expected_iterations
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
@@ -68,7 +69,7 @@ def iterations(K, system, preconditioner):
     def times(V):
         return system.lower(K @ system.lift(V)) + system.alphas * V
 
-    for count in range(1, 200):
+    for count in range(1, 500):
         Z = preconditioner.apply(R, columns)
         P = Z + (R * Z).sum(axis=0) / last * P
         last, AP = (R * Z).sum(axis=0), times(P)
@@ -177,3 +178,14 @@ def test_a_lost_worker_costs_time_only():
         before = preconditioner.apply(system.right_side, np.arange(1))
         client.restart_workers([min(client.nthreads())])
         assert_allclose(preconditioner.apply(system.right_side, np.arange(1)), before)
+
+
+@pytest.mark.parametrize("cloud", ["line", "square", "cube"])
+@pytest.mark.parametrize(
+    ("name", "alpha"), [("abel", 1e-3), ("matern", 0.01), ("gaussian", 1), ("gaussian", 1e-4)]
+)
+def test_the_planner_expects_about_as_many_iterations(cloud, name, alpha):
+    X, (kernel, gram), system = CLOUDS[cloud], KERNELS[name], ridge(N, alpha)
+    expected = expected_iterations(X[:500], N, Radial.of(kernel, X.shape[1]).terms, alpha, 1e-6)
+    with vecchia_on(X, kernel) as vecchia:
+        assert expected / 3 < iterations(gram(X), system, vecchia.for_system(system)) < 3 * expected

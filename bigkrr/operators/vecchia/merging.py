@@ -17,7 +17,7 @@ from bigkrr.kernels.radial import Term
 
 Nodes = NDArray[np.int32]
 
-MEAN_ERROR = 0.01  # The variance, in units of the noise, that placing a mean at its centroid may get wrong.
+MEAN_ERROR = 0.1  # The variance, in units of the noise, that placing a mean at its centroid may get wrong.
 STRONGER = 2.0  # A child this much stronger is kept, though the other is more central.
 OCTAVES = 300  # Of squared distance, on either side of 1.
 

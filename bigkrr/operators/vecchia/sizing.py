@@ -1,8 +1,12 @@
 """The factor's sizes, and what the planner needs to know of its cost. Importing this does not load numba."""
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from bigkrr.arrays import Matrix
+from bigkrr.kernels.formula import Profile
 from bigkrr.kernels.radial import Term
 
 # By dimension: a family's members, and how many of them may be its own.
@@ -10,6 +14,13 @@ SHAPES = {1: (16, 10), 2: (48, 24), 3: (64, 24)}
 BRANCH_ROWS = 1 << 17
 LEAST_BRANCH_ROWS = 1 << 12
 BRANCHES = 8  # At least, so that threads have equal shares.
+# How fast the iterations grow with the digits resolved, and the power of the distance at which smoothness ends.
+SMOOTHNESS = {
+    Profile.MATERN_1: (0.046, 1),
+    Profile.MATERN_3: (0.08, 3),
+    Profile.MATERN_5: (0.105, 5),
+    Profile.DECAY: (0.21, None),
+}
 
 
 def branch_rows(n_rows: int) -> int:
@@ -34,7 +45,7 @@ def kept_bytes(n: int, d: int, n_systems: int) -> int:
 
 def build_seconds(n: int, n_systems: int) -> float:
     """On one thread."""
-    return n * (0.9e-6 + 2e-6 * n_systems)
+    return n * (1.2e-6 + 0.9e-6 * n_systems)
 
 
 def apply_seconds(n: int, n_columns: int) -> float:
@@ -43,5 +54,34 @@ def apply_seconds(n: int, n_columns: int) -> float:
 
 
 def expected_iterations(sample: Matrix, n: int, terms: Sequence[Term], noise: float, tol: float) -> int:
-    """For n rows spread as the sample is, where `noise` is alpha over the mean weight."""
-    return 14
+    """For n rows spread as the sample is, where `noise` is alpha over the mean weight.
+
+    Neighbours hide the other rows less well the smoother the kernel, and the more digits of it the rows resolve.
+    The constants are fitted to measured solves, nine in ten within a factor of 2. The worst are Gaussians.
+    """
+    counts = []
+    for term in terms:
+        spacing, dimension = _spacing(sample * term.stretch * math.sqrt(term.scale), n)
+        if term.factor and spacing:
+            length = -math.log10(spacing)  # In spacings, as a power of ten.
+            slope, order = SMOOTHNESS[term.profile]
+            above_noise = math.log10(term.factor / max(noise, 1e-300)) + 0.23 * dimension * max(length, 0)
+            smooth = order * (length + 0.8) if order else 1.6 * 100 ** min(length, 1)
+            digits = min(max(min(above_noise, smooth), 0), 14)
+            least = 5.5 * dimension**0.9 * (n / 1e5) ** (0.067 * dimension)
+            counts.append(least * 10 ** (slope * dimension**0.32 * digits))
+    return math.ceil(max(counts, default=4) * math.log(max(tol, 1e-16)) / math.log(1e-6)) + 1
+
+
+def _spacing(sample: Matrix, n: int) -> tuple[float, float]:
+    """The typical distance between neighbours among n such points, and the dimension that they fill."""
+    from scipy.spatial import KDTree
+
+    distinct = np.unique(sample, axis=0)
+    if len(distinct) <= 16:
+        return 0.0, 1.0
+    near, far = np.median(KDTree(distinct).query(distinct, [5, 17])[0], axis=0)
+    if not 0 < near < far < math.inf:
+        return 0.0, 1.0
+    dimension = min(max(math.log(4) / math.log(far / near), 1), sample.shape[1])
+    return near * (len(sample) / n) ** (1 / dimension), dimension
