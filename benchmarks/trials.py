@@ -16,7 +16,7 @@ from benchmarks.processes import Record
 from benchmarks.rivals import PEERS
 
 WARM_ROWS = 2_048  # Enough for bigkrr to use its compiled loops.
-WARM_MAP_ROWS = 30_000  # Enough for it to predict through a tree.
+WARM_MAP_ROWS = 40_000  # Enough for it to predict through a tree.
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ def _warm_up(trial: Trial, data: Data, client: Any) -> None:
         return
     if trial.is_map:
         step = max(trial.case.n // WARM_MAP_ROWS, 1)
-        _estimator(easy, client).fit(data.X[::step], data.y[::step]).predict(data.X[::step])
+        tree = {"gram": "tree"} if trial.case.n > WARM_ROWS else {}
+        X, y = data.X[::step], data.y[::step]
+        _estimator(replace(trial, options=tree), client).fit(X, y).predict(X)
         return
     choices: list[dict[str, Any]] = [{}]
     if trial.case.n > WARM_ROWS and trial.case.kernel != "linear":

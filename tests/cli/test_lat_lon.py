@@ -69,6 +69,11 @@ def test_job_files_arrays_and_kernel_objects():
         Job(X, y=y, kernel=2 * Sphere(Abel(1e-3))).run()
 
 
+def test_the_tree():
+    assert bigkrr(f"{FIT} --gram tree --tol 1e-8")["gram"] == "tree"
+    assert_allclose(load("model").predict(Z), expected(), atol=1e-6)
+
+
 def test_tune():
     found = bigkrr("tune data.csv --lat-lon lat,lon --target y --alphas 0.01,0.1 --cv 3 --out model")
     assert len({one["gamma"] for one in found["cv_results"]["params"]}) > 3

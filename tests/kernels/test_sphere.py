@@ -51,6 +51,7 @@ def test_one_place_is_one_point():
         {"solver": "direct"},
         {"solver": "cg", "gram": "zarr", "precision": "mixed"},
         {"solver": "minres", "gram": "recompute"},
+        {"gram": "tree"},
     ],
     ids=str,
 )
