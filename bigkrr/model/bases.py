@@ -22,7 +22,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 BLOCK_BYTES = 16_000_000
 TILE_ROWS = 2048
 TREE_ROWS, TREE_ENTRIES = 1000, 1e9  # With fewer, direct sums end before a tree would stand.
-TREE_SHARE, LOOSEST_TREE = 0.2, 1e-6
+LOOSEST_TREE = 5e-7
 
 
 class Basis(ABC):
@@ -57,7 +57,7 @@ class RowBasis(Basis):
     @classmethod
     def of(cls, kernel: Kernel, X: Any, n_features: int, report: Report) -> "RowBasis":
         if report.gram == "tree":
-            return TreeBasis(kernel, X, n_features, TREE_SHARE * min(report.residual, LOOSEST_TREE))
+            return TreeBasis(kernel, X, n_features, min(2 * report.residual, LOOSEST_TREE))
         if isinstance(kernel, Precomputed):  # It needs only the rows' numbers.
             X = MemoryRows(np.arange(n_features)[:, None])
         return cls(kernel, X, n_features)

@@ -25,6 +25,7 @@ USUAL_DEGREE = 6
 MAX_DEGREE = {1: 26, 2: 22, 3: 16}
 MAX_RANK = {1: 32, 2: 12, 3: 5}  # Times degree^(d − 1).
 MIXED = 6  # The sums that each probe joins.
+WORST = 2.0  # Times the usual error: that at the worst place in a box.
 TRIAL_DEGREE = 32
 TRIAL_LINES = 6
 
@@ -77,8 +78,10 @@ class Field:
         signs = random.choice([-1.0, 1.0], (len(probes), MIXED)) * weights / math.sqrt(MIXED)
         mixing = sparse.csr_array((signs.ravel(), places), shape=(most, len(probes)))
         seen = np.hstack([mixing @ self.between(probes, grid[span]) for span in spans(len(grid), 64)])
-        triangle, pivots = linalg.qr(seen, mode="r", pivoting=True, overwrite_a=True, check_finite=False)
-        rank = int((np.abs(triangle.diagonal()) > error).sum())
+        # Elimination picks about as well as a pivoted QR, several times faster. A plain QR then tells the errors.
+        pivots = np.argsort(linalg.lu(seen.T, p_indices=True, check_finite=False)[0])
+        triangle = np.linalg.qr(seen[:, pivots], mode="r")
+        rank = int((np.cumsum(triangle[::-1] ** 2, axis=0).max(axis=1) > (WORST * error) ** 2).sum())
         shares = np.empty((len(grid), rank))
         shares[pivots] = linalg.solve_triangular(
             triangle[:rank, :rank], triangle[:rank], check_finite=False

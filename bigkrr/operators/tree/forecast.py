@@ -17,7 +17,7 @@ from bigkrr.runtime.calls import Runtime
 GAUGED_ROWS = 64
 CHECKED_ENTRIES = 300  # For each new row: then the check costs a fraction of the product.
 CHECKED_ROWS = 16, 200
-ERROR_SHARE = 0.1  # Of what is allowed: what the expansions aim at.
+ERROR_SHARE = 0.2  # Of what is allowed: what the expansions aim at.
 
 
 class TreeForecast:
