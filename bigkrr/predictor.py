@@ -76,7 +76,7 @@ class Predictor:
 
     def _features(self, rows: Any) -> Matrix | Rows:
         if type(rows) not in (dict, np.ndarray):
-            rows = rows.compute() if is_dask(rows) else rows[...] if is_zarr(rows) else rows
+            rows = _loaded(rows)
         if (
             isinstance(rows, np.ndarray | list | tuple)
             and len(rows)
@@ -93,3 +93,15 @@ class Predictor:
                 "This model was fitted on an array, so its columns have no names. Give an array."
             )
         return rows
+
+
+def _loaded(rows: Any) -> Any:
+    """The values of a zarr array or a Dask collection."""
+    if is_zarr(rows):
+        stored = as_rows(rows)
+        return stored.read()[:, 0] if stored.is_vector else stored.read()
+    if not is_dask(rows):
+        return rows
+    from bigkrr.data.collections import computed
+
+    return computed(rows)

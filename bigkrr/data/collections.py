@@ -11,6 +11,7 @@ from scipy import sparse
 
 from bigkrr.arrays import Block
 from bigkrr.data.staging import Stage
+from bigkrr.data.zarr_in_graphs import witnessed_array, witnessed_partitions
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_rows
@@ -49,7 +50,8 @@ def stage_collections(
 def whole_rows(source: Any) -> Any:
     """A Dask array or frame as a Dask array whose blocks span all the columns."""
     if _is_frame(source):
-        return source.to_dask_array()
+        return witnessed_array(source.to_dask_array())
+    source = witnessed_array(source)
     if source.ndim not in (1, 2):
         raise InputError(f"A Dask array must have one or two dimensions, but this one has {source.ndim}.")
     if source.ndim == 1 or source.numblocks[1] == 1:
@@ -57,6 +59,14 @@ def whole_rows(source: Any) -> Any:
     if np.isnan(source.shape).any():
         return source.rechunk({1: -1})
     return source.rechunk({0: min(max(source.chunks[0]), max(2**23 // source.shape[1], 1)) or 1, 1: -1})
+
+
+def computed(source: Any) -> Any:
+    if not _is_frame(source):
+        return witnessed_array(source).compute()
+    import pandas as pd
+
+    return pd.concat(dask.compute(*witnessed_partitions(source)))
 
 
 def _is_frame(source: Any) -> bool:
@@ -85,7 +95,7 @@ def _frame_nodes(frames: dict[str, Any]) -> list[Any]:
         align_dataframes=False,  # By position, as scikit-learn matches rows.
         enforce_metadata=False,
     )
-    return [dask.delayed(_only_item, pure=False)(part) for part in joined.to_delayed()]
+    return [dask.delayed(_only_item, pure=False)(part) for part in witnessed_partitions(joined)]
 
 
 def _join_partitions(names: tuple[str, ...], *partitions: Any) -> Any:

@@ -19,6 +19,10 @@ from bigkrr.storage.folder import Folder
 Partitions = dict[str, str | None]
 
 
+class DeclaredText(str):
+    """A partition's value that its table's schema calls text, however it looks."""
+
+
 @dataclass(frozen=True)
 class DataFile:
     """A file, a member of a zip archive, or a zarr folder."""
@@ -35,6 +39,11 @@ class DataFile:
     def plain_path(self) -> str:
         """Without the query of a URL."""
         return self.member or (self.path.partition("?")[0] if "://" in self.path else self.path)
+
+    @property
+    def all_partitions(self) -> Partitions:
+        """With those in the path that the user typed."""
+        return partitions_in(self.plain_path) | self.partitions
 
     @property
     def kind(self) -> str:

@@ -59,6 +59,8 @@ FOREIGN = {
 }
 HADOOP_CODEC = "packed with a codec such as Hadoop's", "Write it with gzip, bzip2 or zstd, or as Parquet"
 
+# Lines of text that do not begin as JSON, XML, ARFF or Matrix Market do.
+PLAIN_TABLE = re.compile(rb"(?!(\xef\xbb\xbf)?\s*([\[{<%@]|\Z))(?=[^\r\n]*[\r\n])[^\0\2-\x08\x0e-\x1f]+")
 NUMBER = rb"[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|(?i:nan|inf))"
 LIBSVM_LINE = re.compile(rb"\s*(?:[-+\d.,eE]+(?=\s|$))?(?:\s+qid:\d+)?(?:(?:^|\s+)\d+:%b)*\s*" % NUMBER)
 LIBSVM_PAIR = re.compile(rb"(?<!\S)(?!\d\d?:[0-5]\d(?!\S))\d+:")  # One that cannot be a time of day.
@@ -88,6 +90,8 @@ def kind_of(name: str, head: bytes, is_compressed: bool) -> str:
         return HADOOP_CODEC[0]
     if _is_libsvm(head):
         return "libsvm"
+    if suffix_of(name) not in KINDS and PLAIN_TABLE.fullmatch(head):
+        return "text"
     return _kind_by_name(name) or ("text" if head.strip() or len(head) == HEAD_BYTES else "empty")
 
 
@@ -114,5 +118,20 @@ def _is_libsvm(head: bytes) -> bool:
     if len(head) == HEAD_BYTES:
         text = text[: max(text.rfind(b" "), 0)]  # The last pair may be cut.
     # A fault further on is the reader's to name.
-    first_lines = takewhile(LIBSVM_LINE.fullmatch, text.splitlines())
-    return any(map(LIBSVM_PAIR.search, first_lines))
+    lines = text.splitlines()
+    first_lines = list(takewhile(LIBSVM_LINE.fullmatch, lines))
+    if any(map(LIBSVM_PAIR.search, first_lines)):
+        return True
+    whole = first_lines[:-1] if len(head) == HEAD_BYTES else first_lines
+    return len(first_lines) == len(lines) and _are_indices([line for line in whole if line.strip()])
+
+
+def _are_indices(lines: list[bytes]) -> bool:
+    """Whether what could be hours rises in each line, and is the same from 0 or 1 in all or fills no columns."""
+    rows = {tuple(re.findall(rb"(?<!\S)(\d+):", line)) for line in lines}
+    if any(re.match(rb"0\d", hour) for row in rows for hour in row):
+        return False
+    indices = [list(map(int, row)) for row in rows]
+    if max(map(len, indices), default=0) < 2 or any(row != sorted(set(row)) for row in indices):
+        return False
+    return len(set(map(len, indices))) > 1 or (len(indices) == 1 and indices[0][0] <= 1)

@@ -1,5 +1,6 @@
 """What all the estimators share: parameters, input checks, prediction and saving."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.columns import by_name
-from bigkrr.data.tables.containers import has_names, is_frame
+from bigkrr.data.tables.containers import has_names, is_frame, is_labelled_array
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
@@ -255,7 +256,7 @@ class KernelEstimator(_Parameters):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "storage_options" and type(value) is dict and value:
             value = _Secrets(value)
-        elif name == "workdir" and type(value) is str and redact(value) != value:
+        elif name in ("workdir", "client") and type(value) is str and _without_secrets(value) != value:
             value = _SecretUrl(value)
         if name in self._lost:
             self._lost -= {name}
@@ -285,7 +286,12 @@ class _Secrets(dict[str, Any]):
 
 class _SecretUrl(str):
     def __repr__(self) -> str:
-        return repr(redact(str(self)))
+        return repr(_without_secrets(str(self)))
+
+
+def _without_secrets(address: str) -> str:
+    """A scheduler's address needs no scheme."""
+    return redact(address) if "://" in address else re.sub(r"^[^/\s:]*:\S*@", "", address)
 
 
 def flattened(y: Any) -> Any:
@@ -305,6 +311,7 @@ def _is_median(gamma: Any) -> bool:
 
 
 def _column_names(X: Any) -> Any:
+    X = X[:0].to_pandas() if is_labelled_array(X) else X
     names = list(getattr(X, "column_names", None) or getattr(X, "columns", ()))
     return np.array(names, object) if names and all(isinstance(name, str) for name in names) else None
 

@@ -97,7 +97,9 @@ def _prediction_tables(
 
     def table_of(batch: Batch | None, values: Matrix) -> pa.Table:
         columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
-        return pa.table([*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names])
+        return pa.table(
+            [*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names], metadata=kept.metadata
+        )
 
     for predicted, batch in applied.predict(source, kept.names):
         yield table_of(batch, predicted.reshape(len(predicted), -1).T)

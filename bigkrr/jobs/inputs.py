@@ -24,8 +24,9 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame
+from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
+from bigkrr.data.tables.layout import BY_NUMBER
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
@@ -62,6 +63,8 @@ class Inputs:
         options = ReadOptions(
             **{option: self.settings[option] for option in in_groups("reading")}, **of_model
         )
+        if is_labelled_array(data) and data.ndim == 2 and not any(map(BY_NUMBER.match, wanted)):
+            data = data.to_pandas()
         if is_frame(data):
             return FrameTable(data, wanted, options, self.client, self.budget)
         if (locations := locations_of(data)) is None:

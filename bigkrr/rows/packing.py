@@ -47,6 +47,17 @@ class Packing:
         return values
 
 
+def is_packed(array: Any) -> bool:
+    """Whether some number in the zarr array may stand for another value, or for none."""
+    try:
+        packing = packing_of(array, "")
+    except InputError:
+        return True
+    return packing is not None and bool(
+        packing.is_scaled or packing.marks or packing.dtype != array.dtype or np.isfinite(packing.valid).any()
+    )
+
+
 def packing_of(array: Any, name: str) -> Packing | None:
     """`None` if the numbers of the zarr array are its values."""
     attributes = dict(array.attrs)

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from click.testing import CliRunner
 
 from bigkrr import InputError, Job
@@ -66,14 +67,10 @@ def test_json_has_the_warnings_of_its_own_run():
         f"{TUNE} --out m --plot m/curves.png",
         f"{TUNE} --out m.png --plot m.png",
         f"{TUNE} --out m --workdir w.png --plot w.png",
-        "fit in --target y --out m --workdir link/work",
-        "fit in/* --target y --out in/m",
-        "fit X.npy --y y.zarr --out y.zarr/m",
-        "gram in --out in/K.zarr",
-        "predict model in/*.csv --out in/predictions.csv",
-        "predict model in/data.csv --out model/predictions.csv",
-        "score model in --plot in/errors.png",
-        "inspect model --plot model/history.png",
+        "fit in/** --target y --out m --workdir link/work",
+        "fit X.npy --y m/y.zarr --out m",
+        "predict model in/*.csv --out link/data.csv --overwrite",
+        "predict model in --out in/data.csv --overwrite",
     ],
 )
 def test_places_that_overlap_are_refused_before_any_work(line):
@@ -86,6 +83,31 @@ def test_places_that_overlap_are_refused_before_any_work(line):
 def test_urls_overlap_as_paths_do():
     with pytest.raises(InputError, match="would hold --workdir"):
         Job(X, y=y, out="memory://b/m/", workdir="memory://b/m/work").run()
+
+
+def test_outputs_within_an_input_that_are_not_read_as_data():
+    bigkrr("fit in --target y --drop id --out in/model.zarr")
+    for _ in range(2):
+        line = "fit in --target y --drop id --out m --workdir in/.work --overwrite --json"
+        said = json.loads(bigkrr(line).stdout)
+        assert said["n_samples"] == 40
+        assert not any(".work" in warning for warning in said["warnings"])
+    bigkrr("predict m in --out in/p.csv")
+    assert len(pd.read_csv("in/p.csv")) == 40
+    assert "lies within" in bigkrr("predict m in --out in/p.csv --overwrite", 2).stderr
+    zarr.open_group("s.zarr").create_array("X", data=X)
+    Job(X, y=y, out="of-array").run()
+    for _ in range(2):
+        bigkrr("predict of-array s.zarr --out s.zarr/pred.zarr --overwrite")
+    assert zarr.open_array("s.zarr/pred.zarr").shape == (40,)
+
+
+def test_an_input_at_a_url_is_not_overwritten(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    pd.read_csv("in/data.csv").to_csv(f"{folder}/data.csv", index=False)
+    bigkrr(f"{FIT} --out m")
+    line = f'predict m {folder} --out {folder}/data.csv --overwrite --storage-options {{"a":1}}'
+    assert "lies within" in bigkrr(line, 2).stderr
 
 
 def test_places_side_by_side_or_in_the_work_directory_are_apart():

@@ -6,9 +6,10 @@ from dataclasses import replace
 import dask.array as da
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 
-from bigkrr import Job, KernelLogisticRegression, KernelRidge, StorageError
+from bigkrr import Job, KernelLogisticRegression, KernelRidge, Predictor, StorageError
 from bigkrr.rows.conversion import as_rows
 from tests.cluster.fits import X, Y, Z
 
@@ -56,3 +57,47 @@ def test_training_rows_that_stay_in_their_store(cluster, tmp_path, monkeypatch):
     shutil.rmtree("X.zarr")
     with pytest.raises(StorageError, match="training rows cannot be seen"):
         lazy.compute(scheduler=cluster.client)
+
+
+@pytest.mark.parametrize(
+    "lazy",
+    [
+        da.from_zarr,
+        lambda stored: da.from_array(stored, inline_array=True),
+        lambda stored: (da.from_zarr(stored) * 1.0).to_dask_dataframe(),
+    ],
+)
+def test_a_relative_path_within_a_graph(cluster, methods, tmp_path, monkeypatch, lazy):
+    monkeypatch.chdir(tmp_path)
+    rows = lazy(zarr.create_array("X.zarr", data=X, chunks=(len(X) // 2, X.shape[1])))
+    for method in methods[:2]:
+        np.testing.assert_allclose(method(rows).compute(scheduler=cluster.client), method(X), atol=1e-9)
+    fitted = KernelRidge(kernel="rbf", client=cluster.client).fit(rows, Y)
+    np.testing.assert_allclose(fitted.predict(Z), methods[0](Z), atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_a_store_within_a_graph_that_cannot_be_seen(cluster, methods, tmp_path):
+    xr.Dataset({"Z": (("row", "column"), Z)}).to_zarr(tmp_path / "Z.zarr")
+    sources = da.from_zarr(tmp_path / "Z.zarr/Z"), xr.open_zarr(tmp_path / "Z.zarr").Z.data
+    lazy = list(map(methods[0], sources))
+    shutil.rmtree(tmp_path / "Z.zarr")
+    for predictions in lazy:
+        with pytest.raises(StorageError, match="cannot be seen from the process"):
+            predictions.compute(scheduler=cluster.client)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated", "error:.*packed")
+def test_packed_numbers_are_unpacked_or_warned_of(tmp_path):
+    path, values = tmp_path / "Z.zarr", Z.round(2)
+    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9999}
+    xr.Dataset({"Z": (("row", "column"), values)}).to_zarr(path, encoding={"Z": packing})
+    model = KernelRidge(kernel="rbf").fit(X, Y)
+    model.save(tmp_path / "model")
+    for predict in (model.predict, Predictor(tmp_path / "model").predict):
+        for rows in (zarr.open_array(path / "Z"), xr.open_zarr(path).Z.data):
+            np.testing.assert_allclose(np.asarray(predict(rows)), model.predict(values), atol=1e-9)
+        with pytest.warns(UserWarning, match="packed.*xarray.open_zarr"):
+            predict(da.from_zarr(path / "Z"))
+    with pytest.warns(UserWarning, match="packed"):
+        model.fit(da.from_zarr(path / "Z"), Z[:, 0])

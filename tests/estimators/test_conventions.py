@@ -61,6 +61,13 @@ def test_clients_and_secrets_stay_out_of_copies(client, tmp_path):
     assert model.client is client
 
 
+@pytest.mark.parametrize("address", ["tls://me:hunter2@host:8786", "me:hunter2@host:8786"])
+def test_no_repr_shows_a_password_in_an_address(address):
+    model = KernelRidge(client=address)
+    assert model.client == address
+    assert "hunter2" not in estimator_html_repr(model) + repr(make_pipeline(model))
+
+
 def test_no_repr_shows_a_password_in_a_url():
     model = KernelRidge(workdir="s3://me:hunter2@bucket/work?signature=hunter2")
     pipeline, search = make_pipeline(model), GridSearchCV(model, {"alpha": [1]})

@@ -13,7 +13,15 @@ from bigkrr.data.encoding.coordinates import are_off_the_earth
 from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
 from bigkrr.data.encoding.watch import Expected, Said, Watch
-from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_records, is_series, pick
+from bigkrr.data.tables.containers import (
+    has_names,
+    is_dask_frame,
+    is_frame,
+    is_labelled_array,
+    is_records,
+    is_series,
+    pick,
+)
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
@@ -64,6 +72,8 @@ class TableEncoding(Encoding):
 
     def apply(self, Z: Any, said: Said | None = None) -> Any:
         """Plain Python and NumPy values are read as they are; all else goes through Arrow, imported late."""
+        if type(Z) not in (dict, np.ndarray) and is_labelled_array(Z):
+            Z = np.asarray(Z) if self._are_numbered else Z.to_pandas()
         if type(Z) is dict or is_records(Z) or is_series(Z):
             Z = pick(Z, self.names)
         elif isinstance(Z, list | tuple) or type(Z) is np.ndarray:
@@ -140,6 +150,10 @@ class TableEncoding(Encoding):
     def _are_numbers(self) -> bool:
         return all(column.kind == "number" for column in self.columns)
 
+    @cached_property
+    def _are_numbered(self) -> bool:
+        return all(re.fullmatch(r"column\d+", name) for name in self.offered or self.names)
+
     def _through_arrow(self, Z: Any, watch: Watch) -> Matrix:
         from bigkrr.data.encoding.arrow_values import ValueReader
         from bigkrr.data.tables.frames import FrameTable
@@ -172,7 +186,7 @@ class TableEncoding(Encoding):
         for names in (self.offered, self.names):
             if tuple(shape[1:]) == (len(names),):
                 return names
-        if len(shape) == 2 and all(re.fullmatch(r"column\d+", name) for name in self.offered):
+        if len(shape) == 2 and (self._are_numbered or not self.offered):
             return [f"column{index}" for index in range(shape[1])]  # Laid out as at fit, with the target.
         raise InputError(
             f"{name} has shape {shape}, but the model takes {len(self.columns)} columns: "
@@ -194,6 +208,8 @@ def _map_partitions(encode: Any, frame: Any, nothing: Matrix) -> Any:
     import dask
     import dask.array
 
+    from bigkrr.data.zarr_in_graphs import witnessed_partitions
+
     shape = (np.nan, nothing.shape[1])
-    parts = (dask.delayed(encode, name="encode")(part) for part in frame.to_delayed())
+    parts = (dask.delayed(encode, name="encode")(part) for part in witnessed_partitions(frame))
     return dask.array.concatenate([dask.array.from_delayed(part, shape, meta=nothing) for part in parts])

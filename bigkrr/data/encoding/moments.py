@@ -9,6 +9,7 @@ DOUBLE_ROUNDING = 32 * EPSILON
 SINGLE_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 RANGE_IN_DEVIATIONS = 16  # A rare value that lies further out is no rounding.
 LARGEST_WIDENED = 1e4  # Larger numbers may be exact in float32 by design, as 1e6 + 0.25 is.
+LEAST_ROUND_BIT = 2.0**-17  # Relative to a number. One with no finer bit was not left by rounding.
 
 
 class Moments:
@@ -38,7 +39,8 @@ class Moments:
         is_exact = (ends == np.floor(ends)).all(axis=1) & (size <= np.where(self._is_single, 2**24, 2**53))
         rounding = size * np.where(is_widened | self._is_single, SINGLE_ROUNDING, DOUBLE_ROUNDING) * ~is_exact
         deviation = np.sqrt(ratio(self.squares, self.count))
-        return ~(width > 0) | ((deviation <= rounding) & (width <= RANGE_IN_DEVIATIONS * rounding))
+        is_close = (deviation <= rounding) & (width <= RANGE_IN_DEVIATIONS * rounding)
+        return ~(width > 0) | is_close | _has_lost_digits(ends, width, size)
 
     def add(self, block: Block) -> None:
         if not block.shape[0]:
@@ -57,6 +59,18 @@ class Moments:
                 extreme(end, 0, out=end, where=has_zeros)
             else:
                 extreme(end, extreme.reduce(block, axis=0), out=end)
+
+
+def _has_lost_digits(ends: Matrix, width: Vector, size: Vector) -> Vector:
+    """Whether one end is the other with its last bits rounded off, as float32(0.3) and 1000.1 - 1000 are.
+
+    The ends of a true spread have bits far finer than its width, unless they are round numbers such as 1000.5.
+    """
+    fractions, exponents = np.frexp(np.nan_to_num(ends))
+    bits = np.ldexp(fractions, 53).astype(np.int64)
+    last_bit = np.ldexp((bits & -bits).astype(np.float64), exponents - 53)
+    is_cut = (width[:, None] / 2 <= last_bit) & (last_bit <= size[:, None] * LEAST_ROUND_BIT)
+    return is_cut.any(axis=1) & (width <= size * SINGLE_ROUNDING) & (size < LARGEST_WIDENED)
 
 
 def _of_dense(block: Matrix) -> tuple[Vector, Vector, Vector]:

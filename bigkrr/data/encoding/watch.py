@@ -13,6 +13,7 @@ FAR_WIDTHS = 3  # Of the training range, beyond its ends.
 FAR_DEVIATIONS = 30  # From the mean, for a model that stores no ranges.
 NEAR_WIDTHS = 1e-3  # So close to the range is inside it.
 LEAST_ROWS_ALL_OUTSIDE = 10
+LEAST_ROWS_ALL_EMPTY = 5  # For a model that stores no shares of empty cells.
 MOST_WARNINGS = 20
 LARGEST = float(np.finfo(np.float64).max)
 
@@ -35,7 +36,7 @@ class Expected:
         n_columns = len(mean)
         self.names, self.mean = names, mean
         self.kinds = kinds or ["number"] * n_columns
-        self.empty_shares = np.array(empty_shares) if empty_shares else np.zeros(n_columns)
+        self.empty_shares = np.array(empty_shares) if empty_shares else np.full(n_columns, np.nan)
         self.ranges = None if ranges is None else np.broadcast_to(ranges, (n_columns, 2)).T
         self.lat_lon = lat_lon
         # Longitudes are compared within the turn that begins here, opposite to their range.
@@ -163,6 +164,8 @@ class Watch:
 
 def _are_too_many(n_empty: int, n_rows: int, usual: float) -> bool:
     """Whether most of the cells that the fit would expect to be filled are empty, and not by chance."""
+    if np.isnan(usual):
+        return n_empty == n_rows >= LEAST_ROWS_ALL_EMPTY
     excess = n_empty / n_rows - usual
     return excess > (1 - usual) / 2 and excess**2 * n_rows > 4 * usual * (1 - usual)
 

@@ -13,6 +13,7 @@ import fsspec
 
 from bigkrr.data import formats
 from bigkrr.data.data_file import DataFile, partitions_in
+from bigkrr.data.files.commit_markers import disowned, may_be_marked
 from bigkrr.data.files.selection import (
     ZARR_METADATA,
     data_among,
@@ -22,7 +23,7 @@ from bigkrr.data.files.selection import (
     warn_of_left,
     zarr_stores,
 )
-from bigkrr.data.files.table_formats import current_files, table_format
+from bigkrr.data.files.table_formats import current_files, names_in, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
 
@@ -123,7 +124,15 @@ def _listed(holder: DataFile, root: str, paths: list[str], is_whole: bool = Fals
                     files[path] = replace(held[path], partitions=below)
                 elif is_whole and path.startswith(f"{root}/"):
                     raise InputError(f"{name} is {kind} that has lost its file {end}.")
-    return {end: files[path] for path, end in ends.items() if path in files}
+    left = _disowned_beside(holder, paths)
+    return {end: files[path] for path, end in ends.items() if path in files and path not in left}
+
+
+def _disowned_beside(holder: DataFile, paths: Sequence[str]) -> set[str]:
+    """A glob may not match the markers, so the folders are listed."""
+    folders = {dirname(path) for path in paths if may_be_marked(path)}
+    beside = [f"{folder}/{name}" for folder in folders for name in names_in(holder.filesystem, folder)]
+    return disowned(beside, holder.filesystem.cat_file, holder.name)
 
 
 def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
@@ -139,6 +148,15 @@ def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
 
 def _warn_of_tables(named: list[DataFile]) -> None:
     """A shell turns table/*.parquet into the names of all the files that the table ever had."""
+    marked = [file for file in named if may_be_marked(file.path) and "://" not in file.path]
+    for folder, file in {dirname(file.path): file for file in marked}.items():
+        with file.place.explaining("read"):
+            left = _disowned_beside(replace(file, name=redact(folder)), [file.path])
+        if stale := [basename(each.path) for each in named if each.path in left]:
+            warnings.warn(
+                f"{redact(folder)}: by Databricks' markers, {stale[0]} holds deleted rows. Name the folder.",
+                stacklevel=2,
+            )
     files = {dirname(f.path): f for f in named if f.kind == "parquet" and f.name.endswith(basename(f.path))}
     folders = {table: file for folder, file in files.items() for table in _possible_tables(folder, ())}
     for folder, file in folders.items():
@@ -157,7 +175,8 @@ def _unpack(file: DataFile) -> list[DataFile]:
     with file.open() as (content, _), zipfile.ZipFile(content) as archive:
         if file.member or any(entry.flag_bits & 1 for entry in archive.infolist()):
             raise InputError(f"{file.name} is in another archive, or has a password. Unpack it first.")
-        names = sorted(archive.namelist(), key=natural_key)
+        left = disowned(archive.namelist(), archive.read, file.name)
+        names = sorted((name for name in archive.namelist() if name not in left), key=natural_key)
     if any(re.search(r"(^|/)(_delta_log|\.hoodie)/|\.metadata\.json$", name) for name in names):
         raise InputError(f"{file.name} holds a Delta Lake, Hudi or Iceberg table. Unpack it first.")
     members = {

@@ -43,7 +43,10 @@ def data_among(files: dict[str, DataFile], holder: str) -> list[DataFile]:
     kind = next((files[end].kind for end in chosen if files[end].kind != "empty"), None)
     parts = [end for end in files if suffixes[end] == "part" and files[end].kind in (kind, "empty")]
     taken = {*chosen, *parts}
-    left = [*stores, *(end for end in files if end not in taken)]
+    left = [
+        *(store for store in stores if not has_hidden(store)),
+        *(end for end in files if end not in taken),
+    ]
     warn_of_left(holder, left, f"only files such as {chosen[0]} are read")
     return [file for end, file in files.items() if end in taken]
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from bigkrr.data.data_file import Partitions, partitions_in
+from bigkrr.data.data_file import DeclaredText, Partitions, partitions_in
 from bigkrr.errors import InputError
 
 DELTA, STREAM = "a Delta Lake table", "the output of a Spark stream"
@@ -27,9 +27,9 @@ EXPORT = "Export it as plain Parquet files, or hand its rows to bigkrr.Job as a 
 
 def table_format(filesystem: Any, folder: str) -> str | None:
     """What the folder is, if it is more than its files."""
-    names = _names_in(filesystem, folder)
+    names = names_in(filesystem, folder)
     for holder in HOLDERS_OF_MARKS.intersection(names):
-        names += [f"{holder}/{name}" for name in _names_in(filesystem, f"{folder}/{holder}")]
+        names += [f"{holder}/{name}" for name in names_in(filesystem, f"{folder}/{holder}")]
     return next((kind for kind, mark in MARKS.items() if any(map(re.compile(mark).fullmatch, names))), None)
 
 
@@ -52,10 +52,13 @@ def current_files(filesystem: Any, folder: str, kind: str, name: str) -> dict[st
 def _delta_files(filesystem: Any, log: str, name: str) -> dict[str, Partitions]:
     added: dict[str, Any] = {}
     settings: dict[str, str] = {}
+    texts: set[str] = set()
     for actions in _delta_versions(filesystem, log, name):
         for action in actions:
             if action.get("metaData"):
                 settings = dict(action["metaData"].get("configuration") or {})
+                fields = json.loads(action["metaData"].get("schemaString") or "{}").get("fields", ())
+                texts = {field["name"] for field in fields if field["type"] == "string"}
             if action.get("remove"):
                 added.pop(action["remove"]["path"], None)
         added |= {action["add"]["path"]: action["add"] for action in actions if action.get("add")}
@@ -67,7 +70,10 @@ def _delta_files(filesystem: Any, log: str, name: str) -> dict[str, Partitions]:
         if is_used:
             raise InputError(f"{name} is {DELTA} with {feature}, which bigkrr does not read. {EXPORT}")
     return {
-        unquote(path): {key: value or None for key, value in dict(file.get("partitionValues") or {}).items()}
+        unquote(path): {
+            key: DeclaredText(value) if value and key in texts else value or None
+            for key, value in dict(file.get("partitionValues") or {}).items()
+        }
         for path, file in added.items()
     }
 
@@ -76,7 +82,7 @@ def _delta_versions(filesystem: Any, log: str, name: str) -> Iterator[list[dict[
     """The actions of the last checkpoint, and then of each later commit."""
     from pyarrow import parquet
 
-    names = _names_in(filesystem, log)
+    names = names_in(filesystem, log)
     start = max((int(n[:20]) for n in names if re.fullmatch(r"\d{20}\.checkpoint\.parquet", n)), default=-1)
     commits = sorted(int(n[:20]) for n in names if re.fullmatch(r"\d{20}\.json", n) and int(n[:20]) > start)
     if commits != list(range(start + 1, start + 1 + len(commits))) or max([start, *commits]) < 0:
@@ -94,14 +100,14 @@ def _delta_versions(filesystem: Any, log: str, name: str) -> Iterator[list[dict[
 
 def _stream_files(filesystem: Any, log: str) -> dict[str, Partitions]:
     """The log names each file where it was first written, so only the end of that path counts."""
-    batches = [name for name in _names_in(filesystem, log) if re.fullmatch(r"\d+(\.compact)?", name)]
+    batches = [name for name in names_in(filesystem, log) if re.fullmatch(r"\d+(\.compact)?", name)]
     lines = (line for batch in batches for line in filesystem.cat_file(f"{log}/{batch}").splitlines()[1:])
     paths = [unquote(json.loads(line)["path"]) for line in lines]
     ends = [re.findall(r"/((?:[^/]+=[^/]*/)*[^/]+)$", path)[0] for path in paths]
     return {end: partitions_in(end) for end in ends}
 
 
-def _names_in(filesystem: Any, folder: str) -> list[str]:
+def names_in(filesystem: Any, folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return [path.rstrip("/").rpartition("/")[2] for path in filesystem.ls(folder, detail=False)]
     return []

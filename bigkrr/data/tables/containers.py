@@ -27,6 +27,13 @@ def is_series(data: Any) -> bool:
     return _is_instance(data, "pandas", "Series")
 
 
+def is_labelled_array(data: Any) -> bool:
+    """An xarray matrix or row whose last dimension has text for labels."""
+    if not _is_instance(data, "xarray", "DataArray") or data.ndim not in (1, 2):
+        return False
+    return any(isinstance(label, str) for label in data.indexes.get(data.dims[-1], ()))
+
+
 def is_records(data: Any) -> bool:
     """A dict of columns, a dict that is one row, a list of rows that name their cells, or a structured array."""
     if isinstance(data, np.ndarray | np.void):
@@ -49,7 +56,7 @@ def has_names(data: Any) -> bool:
         return any(isinstance(name, str) for name in (data.name, *data.index[:1]))
     if _is_instance(data, "pandas", "DataFrame") or is_dask_frame(data):
         return any(isinstance(name, str) for name in data.columns)
-    return is_frame(data)
+    return is_frame(data) or is_labelled_array(data)
 
 
 def pick(records: Any, names: tuple[str, ...]) -> dict[str, Any]:

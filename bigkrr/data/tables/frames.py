@@ -14,6 +14,7 @@ import pyarrow as pa
 from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import name_key
+from bigkrr.data.tables.parquet_types import range_index
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
@@ -80,9 +81,14 @@ class FrameTable(Table):
                 pd.read_pickle(folder / str(number)) for number in range(len(list(folder.glob("[0-9]*"))))
             )
 
+    def _partitions(self) -> Sequence[Any]:
+        from bigkrr.data.zarr_in_graphs import witnessed_partitions
+
+        return witnessed_partitions(self._frame)
+
     @cached_property
     def _futures(self) -> list[Any]:
-        return self._client.compute(self._frame.to_delayed())
+        return self._client.compute(self._partitions())
 
     @cached_property
     def _spilled(self) -> Any:
@@ -100,7 +106,7 @@ class FrameTable(Table):
                 self._budget.claim_disk(len(content), "The Dask frame")
             (scratch.path / str(number)).write_bytes(content)
 
-        parts = enumerate(self._frame.to_delayed())
+        parts = enumerate(self._partitions())
         writes = [dask.delayed(spill, pure=False)(part, number) for number, part in parts]
         with Folder(scratch.path).explaining("write"):
             dask.compute(*writes, scheduler="threads")
@@ -138,6 +144,9 @@ def _with_wanted_index(frame: Any, wanted: Collection[str]) -> Any:
     keys = {name_key(part) for name in wanted for part in (name, *name.split(","))}
     if isinstance(frame, pa.Table | pa.RecordBatch):
         index = (frame.schema.pandas_metadata or {}).get("index_columns", ())
+        for name, rows in range_index(frame.schema, len(frame)).items():
+            if name_key(name) in keys:
+                frame = frame.append_column(name, pa.array(rows, pa.int64()))
         names = enumerate(frame.schema.names)
         return frame.select([i for i, name in names if name not in index or name_key(name) in keys])
     index = (frame._meta if is_dask_frame(frame) else frame).index.names

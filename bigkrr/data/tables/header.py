@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from bigkrr.data.tables.limits import MAX_COLUMNS
+from bigkrr.data.tables.spelling import printable
 from bigkrr.errors import InputError, suggest
 
 # The last two, after pandas or readr have read a file.
@@ -40,7 +42,7 @@ class Columns:
         """The column's name as the header spells it."""
         matches = self._matches(wanted)
         if not matches:
-            raise InputError(f'{self.holder} has no column "{wanted}". {self._advice(wanted)}')
+            raise InputError(f'{self.holder} has no column "{wanted}". {printable(self._advice(wanted))}')
         if len(matches) > 1 or self._counts[matches[0]] > 1:
             raise InputError(f'{self.holder} has several columns named "{wanted}". Rename all but one.')
         return matches[0]
@@ -49,6 +51,15 @@ class Columns:
         """The columns that flags name. An entry that is no column's name may be a list with commas."""
         parts = [part for entry in wanted for part in ([entry] if entry in self else entry.split(","))]
         return list(dict.fromkeys(map(self.find, parts)))
+
+    def warn_of_others(self, names: Iterable[str], holder: str) -> None:
+        """Of the columns that a later file has beyond these."""
+        if others := [name for name in names if name.strip() and name not in self]:
+            warnings.warn(
+                f"{holder} has columns that {self.holder} lacks, and they are left out: "
+                f"{printable(', '.join(others))}.",
+                stacklevel=2,
+            )
 
     def _matches(self, wanted: str) -> list[str]:
         if wanted.strip() in self.positions:

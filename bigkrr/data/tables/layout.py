@@ -18,6 +18,7 @@ from bigkrr.data.tables.spelling import NO_NUMBER
 from bigkrr.data.tables.table import ReadOptions
 
 DELIMITERS = "\t;|, "  # Among equals the first wins: commas and spaces also occur inside cells.
+HIVE_DELIMITER = "\x01"
 NUMBER_LIKE = re.compile(r"[-+−($€£]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%)]?")
 COMMENT_MARKS = ("#", "%", "//")
 BY_NUMBER = re.compile(r"column\d+")
@@ -50,7 +51,10 @@ class _Record:
 def find_layout(lines: Sequence[str], wanted: Collection[str], options: ReadOptions) -> Layout | None:
     """The best reading of a file's first lines, or `None` if they hold no cell."""
     keys = {name_key(part) for name in wanted for part in (name, *name.split(","))} - {""}
-    readings = [_read(lines, delimiter, keys, options) for delimiter in options.delimiter or DELIMITERS]
+    delimiters = (
+        options.delimiter or HIVE_DELIMITER * any(HIVE_DELIMITER in line for line in lines) + DELIMITERS
+    )
+    readings = [_read(lines, delimiter, keys, options) for delimiter in delimiters]
     found = [reading for reading in readings if reading is not None]
     return max(found, key=lambda reading: reading[0])[1] if found else None
 
@@ -96,7 +100,9 @@ def _read(
         return len(record.cells) == width and is_filled_so and (_is_data(record, numeric) or not numeric)
 
     comments = {record.first_line for record in marked if not may_be_row(record)}
-    records = [_unmarked(record, width) if record.first_line in comments else record for record in records]
+    records = [
+        _unmarked(record, width, keys) if record.first_line in comments else record for record in records
+    ]
     is_by_number = bool(keys) and all(map(BY_NUMBER.fullmatch, keys))
     start = next((i for i, r in enumerate(records) if r.first_line not in comments), 0)
     if options.skip_rows is None:
@@ -165,8 +171,13 @@ def _naming_row(
     return max(naming, key=rank, default=None)
 
 
-def _unmarked(comment: _Record, width: int) -> _Record:
-    """Without a mark that stands alone, as numpy.savetxt writes one before a header."""
+def _unmarked(comment: _Record, width: int, keys: set[str]) -> _Record:
+    """Without the mark that numpy.savetxt writes before a header, whose names need not be parted as the cells are."""
+    text = " ".join(comment.cells).lstrip("#%/ ")
+    if len(comment.cells) - (comment.cells[0] in COMMENT_MARKS) != width:
+        for words in (text.split(mark) for mark in (None, ",", ";")):
+            if len(words) == width and keys & set(map(name_key, words)):
+                return replace(comment, cells=[word.strip(" ,;") for word in words])
     is_marked = comment.cells[0] in COMMENT_MARKS and len(comment.cells) == width + 1
     return replace(comment, cells=comment.cells[1:]) if is_marked else comment
 

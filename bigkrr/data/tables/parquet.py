@@ -1,7 +1,6 @@
 """Parquet files, a batch of rows at a time."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -70,7 +69,11 @@ class ParquetTable(Table):
                     continue
                 spelled = self._spelled(reader, file, {field: None for field, _ in sources.values()})
                 decoders, start = types.decoders(reader, self.options.numbers), 0
-                for stored, n_rows in self._read(reader, list(dict.fromkeys(spelled.values())), size):
+                counted = types.range_index(reader.schema_arrow, reader.metadata.num_rows)
+                fields = [field for field in dict.fromkeys(spelled.values()) if field not in counted]
+                for stored, n_rows in self._read(reader, fields, size):
+                    for field in counted.keys() & spelled.values():
+                        stored[field] = pa.array(counted[field][start : start + n_rows], pa.int64())
                     place = partial(row_place, file.name, start)
                     cells = {
                         name: decoders.get(field, as_array)(stored[field]) for name, field in spelled.items()
@@ -89,13 +92,7 @@ class ParquetTable(Table):
     def _spelled(self, reader: Any, file: DataFile, names: Collection[str]) -> dict[str, str]:
         """Each of these columns as this file names it."""
         fields, index = _fields(reader)
-        if others := [
-            field for field in fields if field not in self._known and field not in index and field.strip()
-        ]:
-            warnings.warn(
-                f"{file.name} has columns that {self.name} lacks, and they are left out: {', '.join(others)}.",
-                stacklevel=2,
-            )
+        self._known.warn_of_others((field for field in fields if field not in index), file.name)
         columns = Columns(fields, file.name)
         return {name: fields[columns.positions[columns.find(name)]] for name in names}
 
@@ -161,9 +158,9 @@ def _fields(reader: Any) -> tuple[list[str], list[str]]:
     """The file's named columns, and those of them that are pandas' index."""
     schema = reader.schema_arrow
     fields = [name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)]
-    return fields, [
-        name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in fields
-    ]
+    index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in fields]
+    counted = types.range_index(schema, reader.metadata.num_rows)
+    return [*fields, *counted], [*index, *counted]
 
 
 def _vector_sizes(reader: Any, wanted: Collection[str]) -> dict[str, int]:

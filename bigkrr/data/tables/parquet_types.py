@@ -41,7 +41,7 @@ def decoders(reader: Any, numbers: Collection[str]) -> dict[str, Decoder]:
     found: dict[str, Decoder] = {
         field.name: _ordinals if field.name in numbers else partial(_period_starts, frequency)
         for field in schema
-        if (frequency := _frequency(field))
+        if (frequency := period_frequency(field))
     }
     if version := metadata.get(b"org.apache.spark.version"):
         int96 = {column.path for column in reader.schema if column.physical_type == "INT96"}
@@ -52,6 +52,28 @@ def decoders(reader: Any, numbers: Collection[str]) -> dict[str, Decoder]:
             if is_legacy and (pa.types.is_date32(field.type) or has_zone):
                 found[field.name] = _from_julian
     return found
+
+
+def range_index(schema: pa.Schema, n_rows: int) -> dict[str, range]:
+    """A named index of evenly spaced integers, which pandas keeps only in the metadata."""
+    found = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and index.get("kind") == "range" and index["name"] is not None
+    }
+    # A part of a table carries the range of the whole.
+    return {name: rows for name, rows in found.items() if len(rows) == n_rows and name not in schema.names}
+
+
+def as_periods(frequency: str, cells: pa.Array) -> pa.Array:
+    """The inverse of either decoder of periods."""
+    import pandas as pd
+
+    if pa.types.is_integer(cells.type):
+        periods = pd.PeriodIndex.from_ordinals(cells.fill_null(pd.NaT.value).to_numpy(), freq=frequency)
+    else:
+        periods = pd.DatetimeIndex(cells.to_pandas()).to_period(frequency)
+    return pa.array(periods.array)
 
 
 def is_vector(dtype: pa.DataType) -> bool:
@@ -77,7 +99,7 @@ def vector_elements(cells: pa.Array, size: int) -> Matrix:
     return elements
 
 
-def _frequency(field: pa.Field) -> str | None:
+def period_frequency(field: pa.Field) -> str | None:
     """Arrow knows pandas' type for periods only in a process that has written or read one with pandas."""
     if getattr(field.type, "extension_name", None) == "pandas.period":
         return field.type.freq

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from bigkrr.data.data_file import DataFile, Partitions, partitions_in
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.table import Batch, Table
 
@@ -18,11 +18,11 @@ Opener = Callable[[Sequence[DataFile]], Table]
 def with_partitions(open_table: Opener, files: Sequence[DataFile], wanted: Collection[str]) -> Table:
     """Folders in the path that the user typed add a column only if it is `wanted`."""
     keys = dict.fromkeys(key for file in files for key in file.partitions)
-    typed = dict.fromkeys(key for file in files for key in _values(file) if key not in keys)
+    typed = dict.fromkeys(key for file in files for key in file.all_partitions if key not in keys)
     keys |= dict.fromkeys(named_among(list(typed), wanted))
     table = PartitionedTable(open_table, files, list(keys)) if keys else open_table(files)
     for key in typed:
-        if key not in table.columns and len({_values(file).get(key) for file in files}) > 1:
+        if key not in table.columns and len({file.all_partitions.get(key) for file in files}) > 1:
             table.notes.append(f"Left out, in the paths given: {key}. Name the folder above to use it.")
     return table
 
@@ -41,7 +41,9 @@ class PartitionedTable(Table):
 
     def __init__(self, open_table: Opener, files: Sequence[DataFile], keys: list[str]) -> None:
         self._open, self._keys, self._n_files = open_table, keys, len(files)
-        self._partitions = [(values, list(group)) for values, group in groupby(files, _values)]
+        self._partitions = [
+            (values, list(group)) for values, group in groupby(files, lambda file: file.all_partitions)
+        ]
         self._first = first = open_table(self._partitions[0][1])
         names = [*first.columns.names, *(key for key in keys if key not in first.columns)]
         self.name, self.notes, self.columns = first.name, first.notes, type(first.columns)(names, first.name)
@@ -56,6 +58,7 @@ class PartitionedTable(Table):
         keys, done = {self.columns.find(key): key for key in self._keys}, 0
         for values, files in self._partitions:
             table = self._open(files) if done else self._first
+            self.columns.warn_of_others(table.columns.names, table.name)
             stored = {
                 name: table.columns.find(name) for name in names if name in table.columns or name not in keys
             }
@@ -70,7 +73,3 @@ class PartitionedTable(Table):
                     fraction = (done + (batch.fraction or 0) * len(files)) / self._n_files
                     yield replace(batch, cells=cells, fraction=fraction)
             done += len(files)
-
-
-def _values(file: DataFile) -> Partitions:
-    return partitions_in(file.plain_path) | file.partitions

@@ -26,3 +26,8 @@ class Spelling:
 def quoted(cell: str) -> str:
     """A cell in a message: short, and with control characters made visible."""
     return json.dumps(cell if len(cell) <= 60 else f"{cell[:60]}…", ensure_ascii=False)
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters, which a terminal would hide or obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 SAMPLE_CELLS = 500
 REMEMBERED_FLAGS = ("delimiter", "thousands", "skip_rows", "encoding", "no_header")
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+DELIMITER_NAMES |= dict.fromkeys(("\\x01", "\\001", "\\u0001"), "\x01")
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ class TextTable(Table):
     def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         for number, file in enumerate(self._files):
             options, layout = self._find_layout(file) if number else self._first
+            layout = self._under_first_header(layout)
             columns = Columns(layout.names, file.name, is_text=True)
+            self.columns.warn_of_others(layout.names if layout.has_header else columns.names, file.name)
             block_size = WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
             positions = {name: columns.positions[columns.find(name)] for name in names}
             size = file.size()
@@ -85,6 +87,18 @@ class TextTable(Table):
                             partial(_place, file.name, lines),
                             (number + stored.tell() / size) / len(self._files),
                         )
+
+    def _under_first_header(self, layout: Layout) -> Layout:
+        """Dask can write the header to the first part alone, as `split` leaves it."""
+        first = self._first[1]
+        is_alike = (layout.delimiter, len(layout.names)) == (first.delimiter, len(first.names))
+        if layout.has_header or not (first.has_header and is_alike):
+            return layout
+        warnings.warn(
+            f"Some files have no header, and are taken to have the columns of {self.name}, in its order.",
+            stacklevel=2,
+        )
+        return replace(layout, names=first.names)
 
     def _find_layout(self, file: DataFile) -> tuple[ReadOptions, Layout]:
         options = self._with_flags_of_fit(file) if self.options.at_fit else self.options

@@ -3,6 +3,7 @@
 import re
 import time
 import warnings
+from functools import partial
 
 import dask.array as da
 import dask.dataframe as dd
@@ -43,6 +44,10 @@ def warnings_of(action):
         alternating(SINGLE, np.nextafter(SINGLE, 1)),
         alternating(SINGLE, np.nextafter(SINGLE, 1)).astype(float),
         alternating(SINGLE * 2**30, np.nextafter(SINGLE * 2**30, 0)),
+        alternating(0.3, float(SINGLE)),
+        alternating(-1 / 3, float(np.float32(-1 / 3))),
+        alternating(0.1, 1000.1 - 1000),
+        (np.arange(60) * 1e4 + 0.7) - np.arange(60) * 1e4,
         SHARES.cumsum(axis=1)[:, -1],
         SHARES.astype(np.float32).sum(axis=1),
     ],
@@ -62,6 +67,9 @@ def test_rounding_is_not_standardised(column):
         1e-15 * X[:, 2],
         (1e-15 * X[:, 2]).astype(np.float32),
         1.7e9 + 1e-3 * X[:, 2],
+        1 + 1e-10 * X[:, 2],
+        1000.5 + 1e-7 * np.arange(60),
+        1.7e9 + np.arange(60) / 1024,
         alternating(1e15, 1e15 + 1),
         alternating(1e6, 1e6 + 0.125),
         alternating(1e7, 1e7 + 1).astype(np.float32),
@@ -95,7 +103,6 @@ def as_released(encoding):
     [
         ({"area": np.nan}, '"area" is empty in all'),
         ({"town": None}, '"town" is empty in all'),
-        ({"change": NEW.change.where(NEW.index % 10 == 0)}, r'"change" is empty in \d+ of'),
         ({"area": 1000 * NEW.area}, r'"area" has \d+ cell\(s\) far outside'),
         ({"change": NEW.change.mask(NEW.index == 7, -9999)}, r'"change" has 1 cell.* -9999'),
         ({"sold": pd.Timestamp(0)}, '"sold" has .* 1970-01-01'),
@@ -106,6 +113,15 @@ def test_a_broken_column_is_named_once(age, convert, changes, message):
     assert not warnings_of(lambda: np.asarray(encoding.apply(convert(NEW))))
     (said,) = warnings_of(lambda: np.asarray(encoding.apply(convert(NEW.assign(**changes)))))
     assert re.search(message, said)
+
+
+def test_a_mostly_empty_column_is_named_only_if_its_share_at_fit_is_known():
+    encoding = learn(SALES, target="price").encoding
+    gappy = NEW.assign(change=NEW.change.where(NEW.index % 10 == 0))
+    (said,) = warnings_of(lambda: encoding.apply(gappy))
+    assert '"change" is empty in 45 of' in said
+    for rows in (gappy, gappy[1:4]):
+        assert not warnings_of(partial(as_released(encoding).apply, rows))
 
 
 def test_a_column_in_too_large_a_unit_is_named():
