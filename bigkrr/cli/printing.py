@@ -64,10 +64,16 @@ def describe_report(report: Any) -> str:
     steps = f", {report.n_iter} iterations" if report.n_iter > 1 else ""
     resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
     measure = "residual" if report.gradient_norm is None else "gradient norm"
+    approximation = (
+        ""
+        if report.distance is None
+        else f" It is approximate: on {report.n_centres:,} centres, and within about {report.distance:.2g} "
+        "standard deviations of the exact fit."
+    )
     return (
         f"Fitted {report.n_samples:,} rows × {report.n_features:,} features "
         f"in {format_seconds(report.seconds)}: "
-        f"{report.route} route, {report.solver}{steps}{resumed}, {measure} {report.residual:.1e}."
+        f"{report.route} route, {report.solver}{steps}{resumed}, {measure} {report.residual:.1e}.{approximation}"
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
@@ -14,7 +14,7 @@ from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
-from bigkrr.estimators.labels import SignRows, encode_labels, weigh_classes
+from bigkrr.estimators.labels import distinct_values, encode_labels, signs_of, weigh_classes
 from bigkrr.estimators.ridge import one_penalty
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
@@ -95,11 +95,10 @@ class Classifier(ClassifierMixin, KernelEstimator):
 
     @contextmanager
     def _labelled(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
-        """Labels are held in memory. Lazy numbers are read with X, so that a shared graph runs once."""
-        dtype = getattr(y, "dtype", None)
-        if y is None or (is_lazy(y) and isinstance(dtype, np.dtype) and dtype.kind in "fiub"):
+        """With the labels in memory. Lazy numbers are read with X, so that a shared graph runs once."""
+        if _are_lazy_numbers(y):
             with self._opened(X, y, sample_weight) as (session, dataset):
-                yield session, dataset, _one_column(dataset.read_targets()).astype(dtype)
+                yield session, dataset, _one_column(dataset.read_targets()).astype(y.dtype)
             return
         labels = _one_column(np.asarray(flattened(y.compute() if is_dask(y) else y)))
         with self._opened(X, np.broadcast_to(0.0, len(labels)), sample_weight) as (session, dataset):
@@ -107,12 +106,19 @@ class Classifier(ClassifierMixin, KernelEstimator):
 
     @contextmanager
     def _prepared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
-        """The dataset has signs for targets, and the class weights among its weights."""
-        with self._labelled(X, y, sample_weight) as (session, dataset, labels):
-            classes, codes = encode_labels(labels)
-            weights = weigh_classes(self.class_weight, classes, codes, dataset.read_weights())
-            rows = None if weights is None else as_rows(weights, "sample_weight")
-            yield session, Dataset(dataset.X, SignRows(codes, len(classes)), rows), classes
+        """The dataset has signs for targets, and the class weights among its weights. Lazy numbers stay lazy."""
+        with ExitStack() as stack:
+            if _are_lazy_numbers(y):
+                session, dataset = stack.enter_context(self._opened(X, y, sample_weight))
+                _require_one_column(dataset.Y.shape)
+                labels, values = dataset.Y, distinct_values(dataset.Y)
+                classes = encode_labels(values.astype(y.dtype))[0]
+            else:
+                session, dataset, given = stack.enter_context(self._labelled(X, y, sample_weight))
+                classes, codes = encode_labels(given)
+                labels, values = as_rows(codes, "y"), np.arange(len(classes))
+            weights = weigh_classes(self.class_weight, classes, labels, values, dataset.weights)
+            yield session, Dataset(dataset.X, signs_of(labels, values), weights), classes
 
     def _penalty(self) -> float:
         raise NotImplementedError
@@ -196,7 +202,17 @@ class KernelLogisticRegression(Classifier):
         return fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
 
 
+def _are_lazy_numbers(y: Any) -> bool:
+    """No y at all is refused where they are read."""
+    dtype = getattr(y, "dtype", None)
+    return y is None or (is_lazy(y) and isinstance(dtype, np.dtype) and dtype.kind in "fiub")
+
+
 def _one_column(labels: Matrix) -> Vector:
-    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
-        raise InputError(f"y must hold one label for each row, but its shape is {labels.shape}.")
+    _require_one_column(labels.shape)
     return labels.reshape(-1)
+
+
+def _require_one_column(shape: tuple[int, ...]) -> None:
+    if not shape or shape[1:] not in ((), (1,)):
+        raise InputError(f"y must hold one label for each row, but its shape is {shape}.")

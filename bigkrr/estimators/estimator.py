@@ -23,8 +23,9 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
 from bigkrr.kernels.sphere import Sphere
+from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
-from bigkrr.model.function import Model
+from bigkrr.model.function import CentresRecord, Model
 from bigkrr.model.report import Report
 from bigkrr.planning.projection import Projection
 from bigkrr.planning.settings import Settings
@@ -59,6 +60,8 @@ class _Parameters(BaseEstimator):
     max_iter: int | None = None
     tile_size: int | None = None
     rank: int | None = None
+    max_distance: float = 0.01
+    n_centres: int | None = None
     memory_limit: Size = None
     disk_limit: Size = None
     workdir: Location | None = None
@@ -137,7 +140,10 @@ class KernelEstimator(_Parameters):
         model = self._fitted
         if type(model.kernel) is not Linear:
             raise AttributeError("coef_ exists only for the linear kernel.")
-        return self._shaped(model.coefficients).T
+        basis, coefficients = model.basis, model.coefficients
+        return self._shaped(
+            basis.rows.read().T @ coefficients if isinstance(basis, RowBasis) else coefficients
+        ).T
 
     @property
     def dual_coef_(self) -> Matrix:
@@ -151,6 +157,13 @@ class KernelEstimator(_Parameters):
         if rows is None:
             raise AttributeError("X_fit_ was not saved: this model predicts without its training rows.")
         return rows.array if isinstance(rows, MemoryRows) else rows
+
+    @property
+    def centres_(self) -> Any:
+        """The training rows that a fit on centres kept; with a precomputed kernel, a column of their numbers."""
+        if not isinstance(self._fitted.record, CentresRecord):
+            raise AttributeError('centres_ exists only after a fit with route="centres".')
+        return self.X_fit_
 
     # What subclasses build on.
 

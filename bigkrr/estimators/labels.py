@@ -1,29 +1,52 @@
 """Class labels as the numbers that a classifier is fitted on."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.utils.multiclass import type_of_target
 
-from bigkrr.arrays import Block, Indices, Vector
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 
 MAX_CLASSES = 1000
 
 
-class SignRows(Rows):
-    """+1 in the column of each row's class, and −1 elsewhere. Two classes need only the second's column."""
+class LabelRows(Rows):
+    """What each row's class stands for, looked up as the labels are read. `values` are those of the classes."""
 
-    def __init__(self, codes: Indices, n_classes: int) -> None:
-        super().__init__((len(codes),) if n_classes == 2 else (len(codes), n_classes), np.float64, "y")
-        self._codes, self._classes = codes, np.arange(n_classes)[int(n_classes == 2) :]
+    def __init__(
+        self, labels: Rows, values: Vector, table: Matrix, name: str, factors: Rows | None = None
+    ) -> None:
+        super().__init__((len(labels), *table.shape[1:]), np.float64, name)
+        self._labels, self._values, self._factors = labels, values, factors
+        self._table = table.reshape(len(values), -1)
 
     def _read(self, rows: slice, columns: slice) -> Block:
-        return np.where(self._codes[rows, None] == self._classes[columns], 1.0, -1.0)
+        block = self._table[np.searchsorted(self._values, dense(self._labels.read(rows))[:, 0]), columns]
+        return block if self._factors is None else block * self._factors.read(rows)
+
+    def stamp(self) -> Hashable | None:
+        stamps = tuple(rows.stamp() for rows in (self._labels, self._factors) if rows is not None)
+        return None if None in stamps else stamps
+
+
+def signs_of(labels: Rows, values: Vector) -> Rows:
+    """+1 in the column of each row's class, and −1 elsewhere. Two classes need only the second's column."""
+    signs = 2 * np.eye(len(values)) - 1
+    return LabelRows(labels, values, signs[:, 1] if len(values) == 2 else signs, "y")
+
+
+def distinct_values(labels: Rows) -> Vector:
+    """Sorted. It stops at more than can be classes."""
+    values = np.zeros(0, labels.dtype)
+    for span in labels.spans():
+        if len(values := np.union1d(values, dense(labels.read(span)))) > MAX_CLASSES:
+            break
+    return values
 
 
 def encode_labels(labels: Vector) -> tuple[Vector, Indices]:
@@ -45,15 +68,18 @@ def encode_labels(labels: Vector) -> tuple[Vector, Indices]:
     if len(classes) < 2:
         raise InputError("y has only one class, so there is nothing to learn.")
     if len(classes) > MAX_CLASSES:
-        raise InputError(f"y has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
+        raise InputError(f"y has {len(classes):,} classes or more, and the limit is {MAX_CLASSES:,}.")
     return classes, codes
 
 
 def weigh_classes(
-    class_weight: Any, classes: Vector, codes: Indices, weights: Vector | None
-) -> Vector | None:
+    class_weight: Any, classes: Vector, labels: Rows, values: Vector, weights: Rows | None
+) -> Rows | None:
     """Each row's weight, times that of its class."""
-    totals = np.bincount(codes, weights, len(classes))
+    totals = np.zeros(len(classes))
+    for span in labels.spans():
+        codes = np.searchsorted(values, dense(labels.read(span))[:, 0])
+        totals += np.bincount(codes, weights and weights.read(span)[:, 0], len(classes))
     if class_weight is None:
         factors = np.ones(len(classes))
     elif isinstance(class_weight, Mapping):
@@ -67,4 +93,4 @@ def weigh_classes(
         factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
     if np.count_nonzero(totals * factors) < 2:
         raise InputError("Only one class has any weight, so there is nothing to learn.")
-    return weights if class_weight is None else factors[codes] * (1 if weights is None else weights)
+    return weights if class_weight is None else LabelRows(labels, values, factors, "sample_weight", weights)

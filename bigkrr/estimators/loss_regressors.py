@@ -14,8 +14,10 @@ from bigkrr.estimators.regressor import Regressor
 from bigkrr.estimators.ridge import one_penalty
 from bigkrr.planning.problem import Plan
 from bigkrr.routes.choice import foresee
-from bigkrr.routes.other_losses import demand_of_steps, fit_newton
+from bigkrr.routes.other_losses import STREAMING_ROUTES, demand_of_steps, fit_newton
 from bigkrr.solvers.losses import Huber, Loss, Squared
+
+DELTA_ROWS = 1_000_000  # On the routes that keep nothing for each row, so many set the default delta.
 
 
 class NewtonRegressor(Regressor):
@@ -110,8 +112,13 @@ class KernelHuberRegressor(NewtonRegressor):
     def _loss_for(self, dataset: Dataset) -> Loss:
         if not isinstance(self.delta, str):
             return Huber(float(self.delta))
-        y, weights = dataset.read_targets()[:, 0], dataset.read_weights()
-        weights = np.ones(len(y)) if weights is None else weights
+        if self.route in STREAMING_ROUTES and len(dataset.X) > DELTA_ROWS:
+            rows = np.random.default_rng(0).integers(len(dataset.X), size=DELTA_ROWS)
+            weights = None if dataset.weights is None else dataset.weights.take(rows)[:, 0]
+            y = dataset.Y.take(rows)[:, 0].astype(np.float64)
+        else:
+            y, weights = dataset.read_targets()[:, 0], dataset.read_weights()
+        weights = np.ones(len(y)) if weights is None or not weights.any() else weights
 
         def median(values: Any, weights: Any) -> float:
             return float(np.quantile(values, 0.5, weights=weights, method="inverted_cdf"))

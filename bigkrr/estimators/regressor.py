@@ -11,8 +11,9 @@ from bigkrr.arrays import Matrix
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.model.function import DualRecord, Model, PrimalRecord
+from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord
 from bigkrr.progress import Progress
+from bigkrr.routes.centres_posterior import CentresPosterior
 from bigkrr.routes.dual_posterior import DualPosterior
 from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.prediction import predict, predict_in_parts
@@ -23,7 +24,11 @@ from bigkrr.runtime.threads import Threads
 from bigkrr.tuning.squares import Squares
 
 EAGER_BYTES = 4_000_000
-POSTERIORS: dict[type, type[Posterior]] = {DualRecord: DualPosterior, PrimalRecord: PrimalPosterior}
+POSTERIORS: dict[type, type[Posterior]] = {
+    DualRecord: DualPosterior,
+    PrimalRecord: PrimalPosterior,
+    CentresRecord: CentresPosterior,
+}
 
 
 class Regressor(RegressorMixin, KernelEstimator):

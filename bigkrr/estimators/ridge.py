@@ -29,7 +29,8 @@ class KernelRidge(RidgeRegressor):
     gamma : float, one for each column, or "median"; by default 1 / n_features, and 1 for "chi2"
     degree, coef0, kernel_params : as in scikit-learn; "matern" reads `kernel_params["nu"]`
     fit_intercept : add an exact, unpenalised intercept
-    route : "auto", "primal" or "dual"
+    route : "auto", "primal" or "dual", which are exact; or "centres", which takes time linear in the rows
+    max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
     solver : "auto", "direct", "cg" or "minres", on the dual route
     gram : "auto", "zarr" to store the tiles, or "recompute"
     precision : "auto", "mixed" or "float64". The residual is always verified in float64.
@@ -43,7 +44,8 @@ class KernelRidge(RidgeRegressor):
 
     Attributes
     ----------
-    dual_coef_, X_fit_, coef_, intercept_, gamma_, kernel_, rkhs_norm_, std_scale_, n_iter_, history_, report_
+    dual_coef_, X_fit_, centres_, coef_, intercept_, gamma_, kernel_, rkhs_norm_, std_scale_,
+    n_iter_, history_, report_
     """
 
     alpha: Any = 1

@@ -11,11 +11,13 @@ from bigkrr.model.function import Model
 
 # These say where a fit ran, not what it found.
 UNSAVED = ("client", "storage_options", "workdir", "progress")
+OF_CENTRES = ("max_distance", "n_centres")  # A reader of version 1 would refuse them.
 
 
 def describe(estimator: Any) -> dict[str, Any]:
+    unsaved = UNSAVED + OF_CENTRES * (estimator.report_.route != "centres")
     parameters = {
-        name: value for name, value in estimator.get_params(deep=False).items() if name not in UNSAVED
+        name: value for name, value in estimator.get_params(deep=False).items() if name not in unsaved
     }
     names = getattr(estimator, "feature_names_in_", None)
     return {

@@ -9,7 +9,7 @@ from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
-from bigkrr.estimators.labels import SignRows, weigh_classes
+from bigkrr.estimators.labels import signs_of, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
 from bigkrr.jobs.choosing import kernel_parameter, make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
@@ -81,13 +81,12 @@ class TuningJob(Job):
                 "Classes are tuned for accuracy, so --scoring and --alpha-per-target do not apply."
             )
         self.scoring = "accuracy"
-        codes = train.y.read()[:, 0].astype(np.intp)
-        weights = None if train.weights is None else train.weights.read()[:, 0]
-        weights = weigh_classes(self.settings["class_weight"], np.arange(len(labels)), codes, weights)
+        codes = np.arange(len(labels))
+        weights = weigh_classes(self.settings["class_weight"], codes, train.y, codes, train.weights)
         estimator.set_params(scoring=make_scorer(_accuracy))
-        if len(codes) > PRUNED_ROWS:  # Further digits change hardly any row's class.
+        if len(train.y) > PRUNED_ROWS:  # Further digits change hardly any row's class.
             estimator.set_params(tol=max(estimator.tol, LOOSE_TOL))
-        self.findings = estimator.search(train.X, SignRows(codes, len(labels)), weights, groups)
+        self.findings = estimator.search(train.X, signs_of(train.y, codes), weights, groups)
         classifier = make_estimator(self.settings, data.encoding.target).set_params(
             **self.findings["best_params_"], client=estimator.client, progress=estimator.progress
         )

@@ -18,6 +18,8 @@ from bigkrr.kernels.sphere import Sphere, in_space
 
 COMPILED_COLUMNS = 1024  # Past this, BLAS is faster and the profile's cost is lost in the product's.
 DENSIFIED_COLUMNS = 256
+CACHED_NUMBERS = 100_000  # So many stay in the L2 cache.
+FUSED_TARGETS = 6
 WORTH_COMPILING = 2e7  # Entries. Fewer take NumPy less time than loading the compiler does.
 NOT_FINITE = (
     "The kernel gave NaN or infinity. Scale the columns down or lower gamma; "
@@ -108,6 +110,21 @@ class Engine:
             loops.multiply(*prepared, self.dtype, operands, symmetric=X is Z and operands.left is None)
         else:
             operands.apply(self.tile(X, Z))
+
+    def is_fused(self, Z: Block, n_targets: int) -> bool:
+        """Whether many rows meet all of Z faster in the compiled loops than as tiles."""
+        is_small = Z.shape[0] * Z.shape[1] <= CACHED_NUMBERS and n_targets <= FUSED_TARGETS
+        return is_small and self._for_loops(Z[:1], Z[:1]) is not None
+
+    def there_and_back(
+        self, X: Block, Z: Block, right: Matrix, offset: Matrix, scale: Matrix
+    ) -> tuple[Matrix, Matrix]:
+        """V = k(X, Z) right and k(Z, X) (offset + scale V), with no tile. Only where it `is_fused`."""
+        from bigkrr.kernels.compiled import loops
+
+        prepared = self._for_loops(X, Z)
+        assert prepared is not None
+        return loops.there_and_back(*prepared, right, offset, np.broadcast_to(scale, offset.shape))
 
     def multiply_stored(self, tile: Matrix, operands: Operands) -> None:
         """Apply a tile that is padded with zeros to a square, reading it once."""

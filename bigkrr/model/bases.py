@@ -58,7 +58,7 @@ class RowBasis(Basis):
     def of(cls, kernel: Kernel, X: Any, n_features: int, report: Report) -> "RowBasis":
         if report.gram == "tree":
             return TreeBasis(kernel, X, n_features, min(2 * report.residual, LOOSEST_TREE))
-        if isinstance(kernel, Precomputed):  # It needs only the rows' numbers.
+        if isinstance(kernel, Precomputed) and report.route != "centres":  # It needs only the rows' numbers.
             X = MemoryRows(np.arange(n_features)[:, None])
         return cls(kernel, X, n_features)
 

@@ -20,7 +20,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
-from bigkrr.model.function import DualRecord, Model, PrimalRecord, Summary
+from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
@@ -36,7 +36,9 @@ from bigkrr.storage.outputs import whole_output
 from bigkrr.storage.zarr_arrays import create_array
 
 FORMAT = "model"
-VERSION = 1
+VERSION = 2  # Of a model on centres, which an older reader would misread. Others are at 1.
+# The first release refuses a field of the report that it does not know.
+UNSAID = {"verified": "all rows", "distance": None, "n_centres": None}
 ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
 
@@ -49,11 +51,8 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
         "rkhs_norm": [None if np.isnan(norm) else norm for norm in model.rkhs_norm.tolist()],
-        # The first release refuses a field that it does not know, and its own models had all their rows verified.
         "report": {
-            name: value
-            for name, value in asdict(model.report).items()
-            if (name, value) != ("verified", "all rows")
+            name: value for name, value in asdict(model.report).items() if (name, value) not in UNSAID.items()
         },
         "history": model.history,
         "estimator": estimator,
@@ -67,7 +66,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
             description = json.loads(json.dumps(description, allow_nan=False))
             mark = {
                 "format": FORMAT,
-                "version": VERSION,
+                "version": VERSION if isinstance(model.record, CentresRecord) else 1,
                 "sha256": _digest(description),
                 "model": description,
             }
@@ -100,15 +99,18 @@ def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
 
 def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
-    report, rows, dual_coef = Report(**description["report"]), arrays.get("rows"), arrays.get("dual_coef")
+    report, dual_coef = Report(**description["report"]), arrays.get("dual_coef")
     if "rows-data" in arrays:
         from scipy.sparse import csr_array
 
         parts = tuple(arrays[f"rows-{part}"] for part in _SPARSE_PARTS)
-        rows = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
+        arrays["rows"] = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
+    rows = arrays.get("rows")
     features = feature_map(kernel, n_features) if "coef" in arrays else None
-    record: DualRecord | PrimalRecord
-    if report.route == "dual":
+    record: DualRecord | PrimalRecord | CentresRecord
+    if report.route == "centres":
+        record = CentresRecord(arrays["rows"], arrays["dual_coef"], arrays.get("root"), arrays["misfits"])
+    elif report.route == "dual":
         record = DualRecord(rows, arrays["dual_coef"], arrays.get("weights"))
     else:  # Version 1 tells a triangle by the solver that made it.
         summary = (
@@ -139,6 +141,8 @@ def _arrays_of(model: Model) -> dict[str, Any]:
     }
     if isinstance(record, DualRecord):
         arrays["weights"] = record.weights
+    elif isinstance(record, CentresRecord):
+        arrays |= {"root": record.root, "misfits": record.misfits}
     elif record.summary is not None:
         arrays |= {"summary": record.summary.matrix, "shift": record.summary.shift}
     if not isinstance(basis, RowBasis):
@@ -146,7 +150,7 @@ def _arrays_of(model: Model) -> dict[str, Any]:
     elif basis.rows.is_sparse:
         matrix = basis.rows.read()
         arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
-    elif not isinstance(model.kernel, Precomputed):
+    elif isinstance(record, CentresRecord) or not isinstance(model.kernel, Precomputed):
         arrays["rows"] = basis.rows
     return {name: values for name, values in arrays.items() if values is not None}
 

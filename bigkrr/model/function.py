@@ -54,13 +54,22 @@ class PrimalRecord:
 
 
 @dataclass(frozen=True)
+class CentresRecord:
+    rows: Rows
+    dual_coef: Matrix
+    # For standard deviations: the upper triangle, row by row, of R with RᵀR = [1, φ]ᵀW[1, φ] + the least penalty.
+    root: Vector | None
+    misfits: Vector  # √(objective / alpha) for each target.
+
+
+@dataclass(frozen=True)
 class Model(Function):
     kernel: Kernel
     rkhs_norm: Vector
     alphas: Vector
     report: Report
     history: list[tuple[int, float]]  # (iteration, residual)
-    record: DualRecord | PrimalRecord
+    record: DualRecord | PrimalRecord | CentresRecord
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle stands alone: it names no scratch directory, and holds no store's credentials."""
@@ -68,6 +77,6 @@ class Model(Function):
         if rows is None or rows.in_memory:
             return self.__dict__
         if not (isinstance(basis, RowBasis) and basis.rows is rows):
-            return self.__dict__ | {"record": replace(self.record, rows=None)}
+            return self.__dict__ | {"record": replace(self.record, rows=None)}  # type: ignore[arg-type]
         rows = rows.load()
         return self.__dict__ | {"basis": replace(basis, rows=rows), "record": replace(self.record, rows=rows)}

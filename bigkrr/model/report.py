@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Report:
-    route: str  # "primal" or "dual"
+    route: str  # "primal", "dual" or "centres"
     solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr". Other losses: "newton".
-    gram: str  # "zarr", "recompute" or "tree"; "none" on the primal route
+    gram: str  # "zarr", "recompute" or "tree"; "none" on the other routes
     n_samples: int
     n_features: int
     n_iter: int
@@ -24,3 +24,5 @@ class Report:
     gradient_norm: float | None = None  # For Newton's method, where it is the residual
     objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²
     verified: str = "all rows"  # Or "sampled rows": the residual is a tree's, which exact rows have checked
+    distance: float | None = None  # On centres: an upper estimate of the distance from the exact model
+    n_centres: int | None = None

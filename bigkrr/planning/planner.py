@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from bigkrr.errors import BudgetError
+from bigkrr.planning.centres_plan import offer_centres, plan_centres
 from bigkrr.planning.direct_plan import may_be_direct, plan_direct, plan_if_direct
 from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
@@ -13,17 +14,46 @@ from bigkrr.progress import format_seconds
 from bigkrr.runtime.calls import Resources
 
 TREE_SECONDS = 1.0  # What a tree has to save: its loops take that long to load.
+LONG_SECONDS = 3600
+MANY_ROWS = 1_000_000
 
 
 def plan_measured(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> Plan:
     """The quickest plan that fits."""
-    primal = plan_primal(problem, resources, settings, rates)
-    return primal or plan_dual(problem, resources, settings, rates, spectrum)
+    arguments = problem, resources, settings, rates, spectrum
+    return plan_in_passes(*arguments) or plan_dual(*arguments)
+
+
+def plan_in_passes(
+    problem: Problem,
+    resources: Resources,
+    settings: Settings,
+    rates: Rates | None = None,
+    spectrum: Spectrum | None = None,
+) -> Plan | None:
+    """On centres or features; `None` if the dual route is to be taken."""
+    if settings.route == "centres":
+        return plan_centres(problem, resources, settings, rates, spectrum)
+    return plan_primal(problem, resources, settings, rates)
 
 
 def plan_dual(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+) -> Plan:
+    """One that is long, or has too many rows to fit, says what centres would cost."""
+    arguments = problem, resources, settings, rates, spectrum
+    try:
+        plan = _plan_dual(*arguments)
+    except BudgetError as error:
+        if problem.n_samples > MANY_ROWS and (offer := offer_centres(*arguments)):
+            raise BudgetError(f"{error} {offer}") from None
+        raise
+    return replace(plan, alternative=offer_centres(*arguments)) if plan.seconds > LONG_SECONDS else plan
+
+
+def _plan_dual(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> Plan:
     if plan := plan_if_direct(problem, resources, settings, rates):

@@ -8,6 +8,7 @@ from bigkrr.planning.problem import Plan, Problem, Rates
 from bigkrr.planning.room import USABLE, refusal
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.curvature import count_grams
 from bigkrr.solvers.least_squares import working_bytes
 
 MAX_WIDTH = 20_000  # Features.
@@ -53,11 +54,16 @@ def _why_primal(problem: Problem, resources: Resources, settings: Settings) -> s
 
 
 def _primal_memory(problem: Problem, resources: Resources) -> int:
-    """Each thread has a block, its features and a summary."""
+    """Each thread has a block, its features and a summary, or several for a softmax."""
     side = (problem.width or 0) + problem.n_columns + 1
     rows = min(problem.n_samples, max(side, 1024))
     block = min(problem.n_samples * problem.row_bytes, 8_000_000)
-    return resources.threads_per_worker * (working_bytes(side, rows) + 3 * block) + 8 * side**2
+    further = 8 * side**2 * (count_grams(problem.n_classes, problem.width or 0) - 1)
+    return (
+        resources.threads_per_worker * (working_bytes(side, rows) + 3 * block + further)
+        + 8 * side**2
+        + 2 * further
+    )
 
 
 def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> Plan:

@@ -29,6 +29,7 @@ class Demand(NamedTuple):
     is_dual: bool = False  # The primal route cannot serve it.
     tol: float | None = None  # In place of the settings'.
     most_rank: int = ANY_RANK
+    n_classes: int = 1  # Those of a softmax, which couples its columns.
     beside: "Plan | None" = None  # That of a route that stays open meanwhile.
 
 
@@ -44,6 +45,7 @@ class Problem:
     alpha: float = 1.0  # The least penalty.
     tol: float | None = None
     most_rank: int = ANY_RANK
+    n_classes: int = 1
     mean_weight: float = 1.0
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
@@ -122,6 +124,8 @@ class Plan:
     iterations: int = 1
     limited_by: str = "arithmetic"
     is_projection: bool = False  # For rows or machines that were only described.
+    n_centres: int = 0  # Expected.
+    alternative: str = ""  # What centres would cost, if an exact fit is long.
     # How the solver is to work; none of this shows in the answer.
     compiled: bool = field(default=False, repr=False)
     by_columns: bool = field(default=False, repr=False)
@@ -156,7 +160,9 @@ class Plan:
             tiles = f": {self.tiles:,} tiles of {self.tile_size:,} rows{stored}"
             lines["gram"] = self.gram + tiles * bool(self.tiles)
             lines["precision"] = self.precision
-        if self.operator == "vecchia":
+        if self.n_centres:
+            lines["centres"] = f"about {self.n_centres:,}, for about {self.iterations:,} passes over the rows"
+        elif self.operator == "vecchia":
             lines["solver"] += f", for about {self.iterations:,} iterations"
         elif self.solver in ("cg", "minres"):
             lines["rank"] = f"about {self.rank:,}, for about {self.iterations:,} iterations"
@@ -164,6 +170,8 @@ class Plan:
         lines["time"] = f"about {format_seconds(self.seconds)}, limited by {self.limited_by}"
         lines["memory"] = f"{format_bytes(self.memory)} a process, beyond Python and the data already loaded"
         lines["disk"] = format_bytes(self.disk)
+        if self.alternative:
+            lines["or"] = self.alternative
         if self.is_projection:
             lines["note"] = (
                 "This is a projection from a sample and from this machine's rates, not a measurement."

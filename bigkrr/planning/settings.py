@@ -14,7 +14,7 @@ from bigkrr.runtime.budget import Budget, Size
 from bigkrr.storage.folder import Folder, Location
 
 CHOICES = {
-    "route": ("auto", "primal", "dual"),
+    "route": ("auto", "primal", "dual", "centres"),
     "solver": ("auto", "direct", "cg", "minres"),
     "gram": ("auto", "zarr", "recompute", "tree"),
     "precision": ("auto", "mixed", "float64"),
@@ -31,6 +31,8 @@ class Settings:
     max_iter: int | None = None
     tile_size: int | None = None
     rank: int | None = None
+    max_distance: float = 0.01
+    n_centres: int | None = None
     memory_limit: Size = None
     disk_limit: Size = None
     workdir: Any = field(default=None, repr=False)
@@ -47,7 +49,14 @@ class Settings:
                 raise InputError(f'Unknown {name} "{value}". {suggest(value, choices)}')
         if not isinstance(self.tol, Real) or not (math.isfinite(self.tol) and 0 < self.tol < 1):
             raise InputError(f"tol must lie between 0 and 1, but is {self.tol!r}.")
-        for name, least in (("max_iter", 1), ("tile_size", 1), ("rank", 0)):
+        distance = self.max_distance
+        if isinstance(distance, bool) or not isinstance(distance, Real) or not 0 < distance < math.inf:
+            raise InputError(f"max_distance must be a positive number, such as 0.01, not {distance!r}.")
+        if self.route == "centres" and (self.solver not in ("auto", "cg") or self.gram in ("zarr", "tree")):
+            raise InputError(
+                'route="centres" has no Gram matrix, and its own solver. Leave solver and gram at "auto".'
+            )
+        for name, least in (("max_iter", 1), ("tile_size", 1), ("rank", 0), ("n_centres", 1)):
             require_count(name, getattr(self, name), least)
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             require_count("random_state", self.random_state, 0)

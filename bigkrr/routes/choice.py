@@ -4,15 +4,17 @@ from dataclasses import replace
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
+from bigkrr.errors import warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
 from bigkrr.planning.direct_plan import plan_if_direct
-from bigkrr.planning.planner import plan_dual, plan_measured
+from bigkrr.planning.planner import plan_dual, plan_in_passes, plan_measured
 from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Demand, Plan
 from bigkrr.planning.projection import Projection
-from bigkrr.progress import logger
+from bigkrr.progress import format_seconds, logger
 from bigkrr.routes.dual import DualRoute
+from bigkrr.routes.on_centres import CentresRoute
 from bigkrr.routes.on_tiles import DirectRoute, TiledRoute
 from bigkrr.routes.on_tree import TreeRoute, VecchiaRoute
 from bigkrr.routes.preparation import Prepared
@@ -38,9 +40,18 @@ def fit_ridge(
 
 
 def open_route(session: Session, data: Prepared, kernel: Kernel, demand: Demand) -> Route:
+    if session.settings.route == "centres":
+        return CentresRoute(session, data, kernel, demand)
     if plan := plan_primal(data.problem(kernel, demand), session.resources(), session.settings):
         return PrimalRoute(session, data, kernel, plan)
-    return open_dual_route(session, data, kernel, demand)
+    route = open_dual_route(session, data, kernel, demand)
+    mention_centres(route.plan)
+    return route
+
+
+def mention_centres(plan: Plan) -> None:
+    if plan.alternative:
+        warn_caller(f"This exact fit will take about {format_seconds(plan.seconds)}. {plan.alternative}")
 
 
 def open_dual_route(session: Session, data: Prepared, kernel: Kernel, demand: Demand) -> DualRoute:
@@ -66,10 +77,10 @@ def foresee(
     problem = data.problem(kernel, demand)
     if projection is not None:
         problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
-    elif plan_primal(problem, resources, settings) is None:
+    elif plan_in_passes(problem, resources, settings) is None:
         data.settle(kernel, resources, may_write=False)
         problem = data.stored_problem(kernel, demand)
-    obvious = plan_primal(problem, resources, settings) or plan_if_direct(problem, resources, settings)
+    obvious = plan_in_passes(problem, resources, settings) or plan_if_direct(problem, resources, settings)
     rates, spectrum = data.measure(kernel, obvious.compiled if obvious else problem.is_worth_compiling)
     if projection is None:
         return plan_measured(problem, session.resources(), settings, rates, spectrum)

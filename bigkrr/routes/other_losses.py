@@ -1,4 +1,4 @@
-"""A fit of any convex loss: Newton's method, whose steps are solves on a dual route."""
+"""A fit of any convex loss: Newton's method, whose steps are solves on a dual route or passes over the rows."""
 
 from dataclasses import replace
 
@@ -11,19 +11,27 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import ANY_RANK, Demand
 from bigkrr.routes.checkpoints import State, checkpoints
-from bigkrr.routes.choice import open_dual_route
+from bigkrr.routes.choice import mention_centres, open_dual_route
 from bigkrr.routes.dual import DualRoute
+from bigkrr.routes.on_centres import CentresRoute
 from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.primal_losses import PrimalLossRoute
+from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
+from bigkrr.routes.streaming import LossSystem
 from bigkrr.solvers.hessians import Hessian, SoftmaxHessian
 from bigkrr.solvers.iterative import Goal, is_sharpened
 from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.losses import Loss, require_consistent
+from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Newton, Objective, Point
 from bigkrr.solvers.softmax import SoftmaxSystem, most_rank
-from bigkrr.solvers.solution import DualSolution, verdict
+from bigkrr.solvers.solution import DualSolution, Solution, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 
+STREAMING_ROUTES: dict[str, type[CentresRoute | PrimalLossRoute]] = {
+    "centres": CentresRoute,
+    "primal": PrimalLossRoute,
+}
 MAX_STEPS = 300
 ROUNDING = 1e-6  # Of K's norm: a precomputed kernel may have been rounded to float32.
 NOT_DEFINITE = (
@@ -35,40 +43,61 @@ NOT_DEFINITE = (
 def demand_of_steps(session: Session, dataset: Dataset, kernel: Kernel, alpha: float) -> Demand:
     if not kernel.positive_definite:
         raise InputError(NOT_DEFINITE)
-    if session.settings.route == "primal":
-        raise InputError('Only the squared loss has a primal route. Leave route at "auto".')
     n, n_outputs = dataset.Y.shape
+    if session.settings.route in STREAMING_ROUTES:
+        return Demand(np.full(n_outputs, alpha), n_classes=n_outputs)
     rank = ANY_RANK if n_outputs == 1 else most_rank(n, n_outputs, session.resources().driver_memory)
-    return Demand(np.full(n_outputs, alpha), is_dual=True, most_rank=rank)
+    return Demand(np.full(n_outputs, alpha), is_dual=True, most_rank=rank, n_classes=n_outputs)
 
 
 def fit_newton(
     session: Session, dataset: Dataset, kernel: Kernel, loss: Loss, alpha: float, fit_intercept: bool
 ) -> Model:
     """Raises or warns if the gradient's relative norm misses `tol`. `max_iter` counts the steps."""
-    data, demand = Prepared.of(session, dataset, False), demand_of_steps(session, dataset, kernel, alpha)
+    fit = _fit_streaming if session.settings.route in STREAMING_ROUTES else _fit_dual
+    model, objective = fit(
+        session, dataset, kernel, loss, demand_of_steps(session, dataset, kernel, alpha), fit_intercept
+    )
+    report = replace(model.report, solver="newton", gradient_norm=model.report.residual, objective=objective)
+    return replace(model, report=report)
+
+
+def _fit_streaming(
+    session: Session, dataset: Dataset, kernel: Kernel, loss: Loss, demand: Demand, fit_intercept: bool
+) -> tuple[Model, float]:
+    data = Prepared.of(session, dataset, fit_intercept)
+    with STREAMING_ROUTES[session.settings.route](session, data, kernel, demand) as route:
+        solution = route.solve(LossSystem(dataset.Y, demand.alphas, loss))
+        return _judged_model(route, solution, dataset), solution.objective
+
+
+def _fit_dual(
+    session: Session, dataset: Dataset, kernel: Kernel, loss: Loss, demand: Demand, fit_intercept: bool
+) -> tuple[Model, float]:
+    data, alpha = Prepared.of(session, dataset, False), float(demand.alphas[0])
     weights = np.ones(len(dataset.X)) if data.weights is None else data.weights
     objective = Objective(loss, dataset.read_targets(), weights[:, None], alpha, fit_intercept)
-    if not 1e-140 < (largest := np.abs(objective.Y).max() or 1) < 1e140:
-        raise InputError(
-            f"The targets reach {largest:.1e}, whose square this loss cannot hold in float64. Rescale them."
-        )
+    require_in_range(objective.Y)
     # A step that overshoots may overflow the loss; the line search then takes a shorter one.
     with (
         open_dual_route(session, data, kernel, demand) as route,
         route.blas_for_many_solves(),
         np.errstate(over="ignore", invalid="ignore"),
     ):
+        mention_centres(route.plan)
         require_consistent(loss, objective.Y, objective.start.values)
         # For all the rows, since those that the first step finds flat may not stay so.
         route.expect(weights * objective.hessian(objective.start, 0).curvature.max(), alpha)
         point, solution = _minimise(route, objective)
         require_consistent(loss, objective.Y, point.values)
-        remedy = "Check that the loss is smooth and convex, raise alpha or tol"
-        verdict(solution, route.tol, "The gradient's norm", remedy, "Newton steps", dataset.Y.is_vector)
-        model = route.model(solution)
-    details = {"gradient_norm": model.report.residual, "objective": objective.value(point)}
-    return replace(model, report=replace(model.report, solver="newton", **details))  # type: ignore[arg-type]
+        model = _judged_model(route, solution, dataset)
+    return model, objective.value(point)
+
+
+def _judged_model(route: Route, solution: Solution, dataset: Dataset) -> Model:
+    remedy = "Check that the loss is smooth and convex, raise alpha or tol"
+    verdict(solution, route.tol, "The gradient's norm", remedy, "Newton steps", dataset.Y.is_vector)
+    return route.model(solution)
 
 
 def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSolution]:

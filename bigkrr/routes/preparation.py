@@ -40,6 +40,8 @@ class Prepared:
         if "client" in session.settings.lost:
             where = "this process's threads" if session.client is None else "the active client"
             warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
+        if session.settings.n_centres and session.settings.route != "centres":
+            warn_caller('n_centres has no effect without route="centres", so this fit is exact.')
         self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}
@@ -121,6 +123,7 @@ class Prepared:
             alpha=float(demand.alphas.min()),
             tol=demand.tol,
             most_rank=demand.most_rank,
+            n_classes=demand.n_classes,
             mean_weight=self._mean_weight,
             width=features.width if features and not demand.is_dual else None,
             is_linear=type(kernel) is Linear,

@@ -41,8 +41,8 @@ class Design:
         first = slice(0, min(SHIFT_ROWS, features.rows_at_once))
         X = features(rows.read(first))
         # Medians are values of the data, so a constant column becomes exactly zero, and integers stay exact.
-        centre = np.zeros(X.shape[1]) if sparse.issparse(X) else _middle(X)
-        return cls(features, np.concatenate([centre, _middle(dense(Y.read(first)))]))
+        centre = np.zeros(X.shape[1]) if sparse.issparse(X) else middle(X)
+        return cls(features, np.concatenate([centre, middle(dense(Y.read(first)))]))
 
     def matrices(
         self, X: Block, Y: Block, weights: Matrix | None, keep_sparse: bool, least_rows: int = 1
@@ -149,5 +149,5 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Su
     return summary
 
 
-def _middle(X: Matrix) -> Vector:
+def middle(X: Matrix) -> Vector:
     return np.quantile(X[:: 1 + len(X) // 64], 0.5, axis=0, method="lower").astype(np.float64)

@@ -105,6 +105,20 @@ class Softmax(Loss):
         return special.softmax(f, axis=1)
 
 
+def checked_curvature(loss: Loss, y: Matrix, f: Matrix) -> Matrix:
+    curvature = loss.curvature(y, f)
+    if not (isinstance(loss, Softmax) or (curvature >= 0).all()):
+        raise InputError(f"{type(loss).__name__}.curvature is negative or NaN: the loss must be convex.")
+    return curvature
+
+
+def require_in_range(y: Matrix) -> None:
+    if not 1e-140 < (largest := np.abs(y).max() or 1) < 1e140:
+        raise InputError(
+            f"The targets reach {largest:.1e}, whose square this loss cannot hold in float64. Rescale them."
+        )
+
+
 def require_consistent(loss: Loss, y: Matrix, f: Matrix) -> None:
     """The solver trusts `gradient`, so a slip in it would silently minimise another loss.
 

@@ -16,7 +16,7 @@ from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio
 from bigkrr.errors import InputError
 from bigkrr.solvers.bulk import Bulk
 from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
-from bigkrr.solvers.losses import Loss, Softmax
+from bigkrr.solvers.losses import Loss, Softmax, checked_curvature
 from bigkrr.solvers.solution import FLOOR_FACTOR, Stop
 
 FORCING = 0.1  # The most of the gradient that an inexact step may leave.
@@ -70,13 +70,9 @@ class Objective:
         return float(column_norms(ratio(G, np.sqrt(self.weights)).reshape(-1, 1))[0])
 
     def hessian(self, point: Point, damping: float) -> Hessian:
-        curvature = self.loss.curvature(self.Y, point.values)
+        curvature = checked_curvature(self.loss, self.Y, point.values)
         if isinstance(self.loss, Softmax):
             return SoftmaxHessian(curvature, self.weights)
-        if not (curvature >= 0).all():
-            raise InputError(
-                f"{type(self.loss).__name__}.curvature is negative or NaN: the loss must be convex."
-            )
         damping = damping if (self.weights * curvature).any() else 1.0
         if damping:
             curvature = np.maximum(curvature, damping * self.loss.cautious_curvature(self.Y, point.values))

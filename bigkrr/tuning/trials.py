@@ -10,12 +10,17 @@ from bigkrr.planning.problem import Demand
 from bigkrr.routes.choice import open_route
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
+from bigkrr.tuning.centres_folds import CentresValidation
 from bigkrr.tuning.dual_folds import DualValidation
 from bigkrr.tuning.folds import Fold, Scoring
 from bigkrr.tuning.primal_folds import PrimalValidation
 from bigkrr.tuning.validation import Batches, Validation
 
-VALIDATIONS: dict[str, type[Validation]] = {"dual": DualValidation, "primal": PrimalValidation}
+VALIDATIONS: dict[str, type[Validation]] = {
+    "dual": DualValidation,
+    "primal": PrimalValidation,
+    "centres": CentresValidation,
+}
 KEPT_SHARE = 0.25  # Of the memory and of the disk, at most, goes to the leader while another kernel is tried.
 
 

@@ -231,7 +231,7 @@ def test_lazy_rows_and_labels(n_classes, numeric):
         (KernelLogisticRegression(kernel="sigmoid"), labels(2), "not positive definite"),
         (KernelLogisticRegression(kernel=lambda x, z: -x @ z), labels(2), "not positive definite"),
         (KernelLogisticRegression(kernel=lambda x, z: -x @ z), labels(3), "not positive definite"),
-        (KernelLogisticRegression(kernel="linear", route="primal"), labels(2), "Only the squared loss"),
+        (KernelLogisticRegression(kernel="rbf", route="primal"), labels(2), "primal"),
         (KernelRidgeClassifier(), y, "continuous"),
         (KernelRidgeClassifier(), ["a"] * 90, "only one class"),
         (KernelRidgeClassifier(), ["a", "b", None] * 30, "no label at row 2"),

@@ -43,6 +43,23 @@ def multiply(formula: Formula, X: Matrix, Z: Matrix, dtype: Any, operands: Opera
     packed.add_to(operands)
 
 
+def there_and_back(
+    formula: Formula, X: Matrix, Z: Matrix, right: Matrix, offset: Matrix, scale: Matrix
+) -> tuple[Matrix, Matrix]:
+    """V = T right and Tᵀ(offset + scale V), in float64. A strip spans the whole tile, and is computed once."""
+    *prepared, strip = _prepare(formula, X, Z, np.float64)
+    origin = np.zeros(right.shape[1])
+    across = _packed(right, origin, strip.shape[1], strip.shape[1], np.float64)
+    offsets, scales = (_packed(part, origin, STRIP_ROWS, STRIP_ROWS, np.float64) for part in (offset, scale))
+    strips = aligned_zeros((len(across), *strip.shape), np.float64)
+    row_sums, column_sums = (aligned_zeros(part.shape, np.float64) for part in (offsets, across))
+    _there_and_back(*prepared, strips, across, offsets, scales, row_sums, column_sums)
+    values, sums = np.zeros(offset.shape), np.zeros(right.shape)
+    _add_unpacked(row_sums, values)
+    _add_unpacked(column_sums, sums)
+    return values, sums
+
+
 def multiply_stored(stored: Matrix, operands: Operands) -> None:
     panel = PANEL_ROW_BYTES // stored.itemsize
     packed = _PackedOperands(operands, stored.dtype, panel)
@@ -209,6 +226,41 @@ def _multiply(
             if index % DRAIN_STRIPS == DRAIN_STRIPS - 1:
                 _drain(down, column_sums[part])
         _drain(down, column_sums[part])
+
+
+@compiled
+def _there_and_back(
+    metric: int,
+    profile: int,
+    constants: Matrix,
+    degree: int,
+    rows: Matrix,
+    groups: Matrix,
+    strips: Matrix,
+    right: Matrix,
+    offsets: Matrix,
+    scales: Matrix,
+    row_sums: Matrix,
+    column_sums: Matrix,
+) -> None:
+    lanes, panel = groups.shape[2], strips.shape[2]
+    left, unused = np.zeros(row_sums.shape[1:]), np.zeros(row_sums.shape[1:])
+    for index in range(len(rows)):
+        sums = row_sums[index]
+        for part in range(len(right)):
+            columns, strip = groups[part * panel // lanes : (part + 1) * panel // lanes], strips[part]
+            width = len(columns) * lanes
+            measure_strip((metric, rows[index], columns, strip))
+            profile_strip((profile, constants, degree, strip, width))
+            multiply_strip((False, strip, 0, width, right[part], sums, left, column_sums[part]))
+        for target in range(len(left)):
+            for row in range(STRIP_ROWS):
+                left[target, row] = (
+                    offsets[index, target, row] + scales[index, target, row] * sums[target, row]
+                )
+        for part in range(len(right) - 1, -1, -1):  # The latest is still in the cache.
+            width = min(panel, len(groups) * lanes - part * panel)
+            multiply_strip((True, strips[part], 0, width, right[part], unused, left, column_sums[part]))
 
 
 @compiled

@@ -80,7 +80,7 @@ class Field:
         seen = np.hstack([mixing @ self.between(probes, grid[span]) for span in spans(len(grid), 64)])
         # Elimination picks about as well as a pivoted QR, several times faster. A plain QR then tells the errors.
         pivots = np.argsort(linalg.lu(seen.T, p_indices=True, check_finite=False)[0])
-        triangle = np.linalg.qr(seen[:, pivots], mode="r")
+        triangle = np.asarray(np.linalg.qr(seen[:, pivots], mode="r"))
         rank = int((np.cumsum(triangle[::-1] ** 2, axis=0).max(axis=1) > (WORST * error) ** 2).sum())
         shares = np.empty((len(grid), rank))
         shares[pivots] = linalg.solve_triangular(

@@ -1,0 +1,1 @@
+"""A loss and its derivatives over a few functions of the rows, by passes that keep nothing of length n."""

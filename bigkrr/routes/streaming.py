@@ -1,0 +1,57 @@
+"""What the routes share that minimise any loss by repeated passes over the rows."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from bigkrr.arrays import Vector
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.operators.streamed.scan import Scan
+from bigkrr.planning.problem import Plan
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.route import Route
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import Rows
+from bigkrr.solvers.losses import Loss, Squared
+from bigkrr.solvers.solution import Solution
+from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
+from bigkrr.storage.folder import Folder
+
+
+@dataclass(frozen=True)
+class LossSystem:
+    Y: Rows
+    alphas: Vector
+    loss: Loss = field(default_factory=Squared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSolution(Solution):
+    norms: Vector
+    objective: float
+
+
+class StreamingRoute(Route):
+    def __init__(
+        self, session: Session, data: Prepared, kernel: Kernel, plan: Plan, rows: Rows, n_columns: int
+    ) -> None:
+        super().__init__(session, data, kernel, plan)
+        self._session = session
+        self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
+        self.scan = self.enter_context(closing(Scan(self.runtime, rows, n_columns, plan.threads)))
+
+    def system(self, Y: Rows, alphas: Vector) -> LossSystem:
+        return LossSystem(Y, alphas)
+
+    def _folder(self, system: LossSystem, *content: Any) -> Folder | None:
+        """In the work directory, if anything is kept there."""
+        if system.loss.key is None or (key := self.data.key(self.kernel)) is None:
+            return None
+        digests = [
+            rows and fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
+            for rows in (system.Y, self.data.weight_rows)
+        ]
+        name = fingerprint(*digests, system.alphas, system.loss.key, self.data.fit_intercept, *content)
+        workdir = self._session.workdir
+        assert workdir is not None
+        return workdir / key / f"solve-{self.plan.route}-{name}"
