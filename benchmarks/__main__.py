@@ -10,6 +10,7 @@ from benchmarks.bench import Bench
 from benchmarks.releases import ReleaseBench
 from benchmarks.suites import (
     accuracy,
+    centres,
     faults,
     maps,
     memory,
@@ -32,6 +33,7 @@ SUITES = {
     "accuracy": accuracy,
     "million": million,
     "maps": maps,
+    "centres": centres,
     "serving": serving,
     "faults": faults,
 }

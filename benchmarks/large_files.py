@@ -46,7 +46,27 @@ class Table:
         return coef, float(means[-1] - means[:-1] @ coef)
 
 
-def write_parquet(table: Table, folder: Path) -> Path:
+class Waves:
+    """8 uniform features of unit variance, in blocks of a million rows; y is 8 plane waves, plus noise of 0.1."""
+
+    p = 8
+
+    def __init__(self, n: int) -> None:
+        self.n, self.spans = n, list(blocks(n, min(n // 10, 1_000_000)))
+
+    def block(self, rows: slice) -> np.ndarray:
+        shape, random = np.random.default_rng(0), np.random.default_rng([1, rows.start])
+        X = random.uniform(-(3**0.5), 3**0.5, (rows.stop - rows.start, self.p))
+        angles = X @ shape.normal(0, 0.3, (self.p, 8)) + shape.uniform(0, 2 * np.pi, 8)
+        return np.column_stack(
+            [X, np.cos(angles.astype("f4")).sum(axis=1) / 2 + random.normal(0, 0.1, len(X))]
+        )
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.block, self.spans)
+
+
+def write_parquet(table: Table | Waves, folder: Path) -> Path:
     from pyarrow import parquet
 
     (path := folder / "table").mkdir()

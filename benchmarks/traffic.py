@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import zarr
 from distributed import Client
 
 from bigkrr import FitInterrupted, KernelRidge
@@ -97,6 +98,20 @@ def count_step(client: Client, rows: int = 2000, targets: int = 64, steps: int =
         first, last = sample_steps(estimator, X, Y, [WARM_STEPS, WARM_STEPS + steps], look)
     counts = {name: (last[name] - first[name]) / steps for name in first}
     return {"workers": len(client.nthreads()), **counts, "driver_vectors": counts["driver_bytes"] / Y.nbytes}
+
+
+def bytes_on_centres(client: Client, folder: Path, rows: int, n_centres: int) -> int:
+    """All that the driver sends and receives in one fit on centres, of rows that the workers read from zarr."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(rows, 8))
+    arrays = [
+        zarr.create_array(folder / f"{name}-{rows}.zarr", data=values, chunks=(10_000, *values.shape[1:]))
+        for name, values in (("X", X), ("y", np.sin(X[:, 0]) + random.normal(0, 0.1, rows)))
+    ]
+    with relay(client.scheduler.address) as (address, sizes):
+        options = {"route": "centres", "n_centres": n_centres, "client": address, "progress": False}
+        KernelRidge(0.1, kernel="rbf", gamma=0.05, **options).fit(*arrays)
+    return sum(sizes)
 
 
 def watch_scheduler(client: Client, steps: list[int]) -> list[dict]:

@@ -30,6 +30,7 @@ class Trial:
     patience: float | None = None  # Seconds after which bigkrr is stopped.
     verbose: bool = False
     is_map: bool = False  # Then bigkrr warms its tree, and also predicts as many rows as it fitted.
+    keeps_fitted: bool = False  # Then the record has the fitted values, which the oracle computes.
     timer: Callable[[Case, Data, Any], Record] | None = None  # Times something other than a fit.
 
 
@@ -107,6 +108,10 @@ def _warm_up(trial: Trial, data: Data, client: Any) -> None:
         X, y = data.X[::step], data.y[::step]
         _estimator(replace(trial, options=tree), client).fit(X, y).predict(X)
         return
+    if trial.options.get("route") == "centres":
+        X, y = data.X[: 4 * WARM_ROWS], data.y[: 4 * WARM_ROWS]
+        _estimator(replace(easy, options={"route": "centres", "n_centres": 200}), client).fit(X, y)
+        return
     choices: list[dict[str, Any]] = [{}]
     if trial.case.n > WARM_ROWS and trial.case.kernel != "linear":
         # Between them, every loop that a larger fit may use, on every worker.
@@ -132,10 +137,16 @@ def _measure(trial: Trial, data: Data, client: Any, warm: bool) -> Record:
         result |= {"report": asdict(model.report_), "history": model.history_}
         result |= _predict_as_many(model, trial, data) if trial.is_map else {}
         result |= {} if warm else _plan(model, data, False)
-    if trial.case.kernel == "linear" and hasattr(model, "coef_") and trial.case.p <= 10_000:
+    if hasattr(model, "centres_"):
+        result |= {"n_centres": model.report_.n_centres, "distance": model.report_.distance}
+        if trial.keeps_fitted:
+            result["_fitted"] = oracle.product(trial.case, data.X, model.centres_, model.dual_coef_).tolist()
+    elif trial.case.kernel == "linear" and hasattr(model, "coef_") and trial.case.p <= 10_000:
         result |= {"_coef": model.coef_.tolist(), **oracle.primal_residual(trial.case, data, model.coef_.T)}
     elif hasattr(model, "dual_coef_"):
         result |= oracle.dual_residual(trial.case, data, model.dual_coef_, trial.checked_rows)
+        if trial.keeps_fitted:  # To the residual, which is checked above.
+            result["_fitted"] = (data.y - trial.case.alpha * model.dual_coef_).tolist()
     return result | oracle.held_out_errors(data.y_test, predicted)
 
 

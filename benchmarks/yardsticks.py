@@ -37,6 +37,23 @@ def sweep(case: Case, data: Data, client: Any) -> Record:
     return {"seconds": float(np.diff(list(ends.values())).min()) * (case.n / rows) ** 2, **scaled}
 
 
+def centres_pass(n_centres: int, case: Case, data: Data, client: Any) -> Record:
+    """One float64 product k(X, centres) v by bigkrr, on rows in memory, scaled to the case's rows."""
+    from bigkrr import KernelRidge
+
+    rows = slice(n_centres)
+    model = KernelRidge(**case.parameters, client=client).fit(data.X[rows], data.y[rows])
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        model.predict(data.X)
+        times.append(time.perf_counter() - start)
+    return {
+        "seconds": min(times) * case.n / len(data.X),
+        "why": f"timed on {len(data.X):,} rows, scaled by n",
+    }
+
+
 def numpy_sweep(case: Case, data: Data, client: Any) -> Record:
     """The same product in NumPy: the upper triangle's 2048² tiles, each used twice, on all the cores."""
     from dask.system import CPU_COUNT
