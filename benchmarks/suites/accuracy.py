@@ -1,4 +1,4 @@
-"""Test error against time: bigkrr at a loose and a tight tolerance, beside Nystroem and random features."""
+"""Test error against time: bigkrr, exactly and on centres, beside Nystroem and random features."""
 
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
@@ -7,12 +7,18 @@ from typing import Any
 from benchmarks import cases, plots
 from benchmarks.bench import Bench, fastest, ratio
 from benchmarks.processes import Record
+from benchmarks.suites.centres import on_centres
 from benchmarks.suites.peers import add_case_options
 from benchmarks.trials import Trial
 
 TOLERANCES = (1e-2, 1e-6)
-APPROXIMATIONS = ("Nystroem", "random features")
-COLOURS = {"bigkrr": plots.BLUE, "Nystroem": plots.ORANGE, "random features": plots.GREEN}
+CENTRES, PEERS = "bigkrr on centres", ("Nystroem", "random features")
+COLOURS = {
+    "bigkrr": plots.BLUE,
+    CENTRES: plots.PINK,
+    "Nystroem": plots.ORANGE,
+    "random features": plots.GREEN,
+}
 AS_GOOD = 1.01
 
 
@@ -33,7 +39,13 @@ def run(bench: Bench, options: Namespace) -> None:
         for tol in TOLERANCES
     ]
     records = bench.series(exact)
-    for name in APPROXIMATIONS:
+    on_few = [
+        replace(on_centres(Trial("bigkrr", case), n_centres=m), label=f"{m:,}")
+        for case in problems
+        for m in widths
+    ]
+    records += [record | {"contender": CENTRES} for record in bench.series(on_few)]
+    for name in PEERS:
         records += bench.series(
             [Trial(name, case, {"features": m}, f"{m:,}") for case in problems for m in widths]
         )
@@ -49,7 +61,7 @@ def _compare(bench: Bench, title: str, records: list[Record]) -> None:
     exact = next((r for r in records if r["contender"] == "bigkrr" and r["tol"] == min(TOLERANCES)), None)
     if exact is None:
         return
-    for name in APPROXIMATIONS:
+    for name in (CENTRES, *PEERS):
         own = [record for record in records if record["contender"] == name]
         best = min(own, key=lambda record: record["test_rmse"], default={})
         bench.check(f"{title}: least RMSE of {name} / exact", ratio(best, exact, "test_rmse"))
@@ -60,7 +72,7 @@ def _compare(bench: Bench, title: str, records: list[Record]) -> None:
 def _draw(panel: Any, records: list[Record]) -> None:
     for name, colour in COLOURS.items():
         own = [record for record in records if record["contender"] == name]
-        label = f"{name}, by {'tolerance' if name == 'bigkrr' else 'features'}"
+        label = {"bigkrr": "bigkrr, by tolerance", CENTRES: CENTRES}.get(name, f"{name}, by features")
         for record in plots.curve(panel, own, "seconds", "test_rmse", color=colour, label=label):
             is_ours, point = name == "bigkrr", (record["seconds"], record["test_rmse"])
             if is_ours and record["tol"] == min(TOLERANCES):

@@ -32,7 +32,7 @@ class KernelRidge(RidgeRegressor):
     route : "auto", "primal" or "dual", which are exact; or "centres", which takes time linear in the rows
     max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
     solver : "auto", "direct", "cg" or "minres", on the dual route
-    gram : "auto", "zarr" to store the tiles, or "recompute"
+    gram : "auto", "zarr" to store the tiles, "recompute", or "tree" for one to three columns
     precision : "auto", "mixed" or "float64". The residual is always verified in float64.
     tol, max_iter : limits on each target's true relative residual, and on the iterations of one run
     tile_size, rank : rows in a tile, and the preconditioner's rank; planned when None

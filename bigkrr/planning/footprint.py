@@ -32,7 +32,8 @@ class Footprint:
     def driver(self, rank: int) -> int:
         problem = self.problem
         n, method = problem.n_samples, Minres if self.solver == "minres" else ConjugateGradient
-        vectors = 8 * n * (method.VECTORS * self.columns + KEPT_VECTORS * problem.n_columns)
+        kept = (KEPT_VECTORS + problem.further_vectors) * problem.n_columns
+        vectors = 8 * n * (method.VECTORS * self.columns + kept)
         if not problem.positive_definite:
             return vectors + Ritz.driver_bytes(n, rank, problem.n_systems)
         pivots = PivotedCholesky.driver_bytes(rank, min(panel_width(rank), rank), problem.row_bytes)

@@ -50,7 +50,9 @@ def plan_dual(
         if problem.n_samples > MANY_ROWS and (offer := offer_centres(*arguments)):
             raise BudgetError(f"{error} {offer}") from None
         raise
-    return replace(plan, alternative=offer_centres(*arguments)) if plan.seconds > LONG_SECONDS else plan
+    if plan.seconds <= LONG_SECONDS:
+        return plan
+    return replace(plan, alternative=f"{plan.alternative} {offer_centres(*arguments)}".strip())
 
 
 def _plan_dual(
@@ -67,9 +69,7 @@ def _plan_dual(
             if tree.seconds + TREE_SECONDS < plan.seconds:
                 return replace(tree, reason=f"{tree.reason} Tiles would take {format_seconds(plan.seconds)}.")
         except BudgetError as error:
-            plan = replace(
-                plan, reason=f"{plan.reason} A tree would take near-linear time, but does not fit. {error}"
-            )
+            plan = replace(plan, alternative=f"A tree would take near-linear time, but does not fit. {error}")
     if may_be_direct(problem, resources, settings):
         reason = f"A direct solve fits in memory, and is quicker than about {plan.iterations} sweeps."
         direct = plan_direct(problem, resources, rates, settings, reason)

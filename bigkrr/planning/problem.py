@@ -31,6 +31,7 @@ class Demand(NamedTuple):
     most_rank: int = ANY_RANK
     n_classes: int = 1  # Those of a softmax, which couples its columns.
     beside: "Plan | None" = None  # That of a route that stays open meanwhile.
+    further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Problem:
     tol: float | None = None
     most_rank: int = ANY_RANK
     n_classes: int = 1
+    further_vectors: int = 0
     mean_weight: float = 1.0
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
@@ -125,7 +127,7 @@ class Plan:
     limited_by: str = "arithmetic"
     is_projection: bool = False  # For rows or machines that were only described.
     n_centres: int = 0  # Expected.
-    alternative: str = ""  # What centres would cost, if an exact fit is long.
+    alternative: str = ""  # What a tree would need; what centres would cost, if an exact fit is long.
     # How the solver is to work; none of this shows in the answer.
     compiled: bool = field(default=False, repr=False)
     by_columns: bool = field(default=False, repr=False)

@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 
+from bigkrr.errors import BudgetError
 from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON
 from bigkrr.operators.tree import multipole
 from bigkrr.operators.tree.tree_matrix import SAMPLED_ROWS
 from bigkrr.operators.vecchia import conditioning as vecchia
 from bigkrr.planning.costs import ROUGH_LIMIT, SLACK, Costs
+from bigkrr.planning.footprint import Footprint
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.room import USABLE, refusal
 from bigkrr.planning.settings import Settings
@@ -20,6 +22,7 @@ ROUGH_ENTRIES = {1: 150, 2: 350, 3: 2000}
 FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
 SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
 SORTING_SECONDS = 2e-7  # For each row.
+LEAST_TILE = 1024  # Room is kept for such tiles, to go back to.
 FURTHER_COLUMN = 0.45  # Of the first column's time.
 ROUGH_GAIN, PRECISE_GAIN = 30.0, 1e4  # The most that the coefficients are first taken to exceed the targets.
 
@@ -59,19 +62,19 @@ def plan_tree(
     radial, n = problem.radial, problem.n_samples
     assert radial is not None
     sizes, n_trees = (n, radial.dimensions, problem.n_columns), len({term.stretch for term in radial.terms})
-    driver = n_trees * multipole.driver_bytes(*sizes) + vecchia.driver_bytes(n, radial.dimensions, 1)
+    driver = n_trees * multipole.driver_bytes(n, radial.dimensions) + vecchia.driver_bytes(n)
     tasks = resources.threads_per_worker * max(
         multipole.task_bytes(*sizes), vecchia.task_bytes(n, radial.dimensions, 1)
     )
-    taken = tasks + driver * (not resources.is_cluster)
+    solver = Footprint(problem, resources, "cg", LEAST_TILE)
+    taken = tasks - solver.tasks(0) + driver * (not resources.is_cluster)  # Its tasks replace the tiles'.
     memory, driver_memory = (
         resources.memory - int(taken / USABLE),
         resources.driver_memory - int(driver / USABLE),
     )
-    if min(memory, driver_memory) <= 0:
-        raise refusal(
-            f"A tree of {n:,} rows", driver + tasks + 200 * n, min(resources.memory, resources.driver_memory)
-        )
+    if min(USABLE * memory - solver.working(0), USABLE * driver_memory - solver.driver(0)) < 0:
+        needed = max(taken + solver.working(0), driver + solver.driver(0))
+        raise refusal(f"A tree of {n:,} rows", needed, min(resources.memory, resources.driver_memory))
     left = replace(resources, memory=memory, driver_memory=driver_memory)
     # Only the near sums are rounded to float32, and those are short.
     stiffness = problem.mean_weight * spectrum.variances[0] / problem.alpha
@@ -80,10 +83,16 @@ def plan_tree(
     inner = replace(settings, gram="recompute", precision=precision)
     plans = []
     if settings.rank is None:
-        bare = plan_iterative(problem, left, replace(inner, rank=0), rates, spectrum, TreeCosts)
+        no_factor = replace(inner, rank=0, tile_size=settings.tile_size or LEAST_TILE)
+        bare = plan_iterative(problem, left, no_factor, rates, spectrum, TreeCosts)
         costs = TreeCosts(problem, resources, rates, spectrum, problem.tol or settings.tol, bare.tile_dtype)
         plans += _with_vecchia(bare, costs)
-    plans.append(replace(plan_iterative(problem, left, inner, rates, spectrum, TreeCosts), operator="tree"))
+    try:
+        low_rank = plan_iterative(problem, left, inner, rates, spectrum, TreeCosts)
+        plans.append(replace(low_rank, operator="tree"))
+    except BudgetError:
+        if not plans:
+            raise
     plan = min(plans, key=lambda one: one.seconds)
     helper = "each row's nearest neighbours" if plan.operator == "vecchia" else "a low-rank factor"
     reason = (

@@ -25,6 +25,7 @@ from bigkrr.solvers.descent import Descent
 from bigkrr.solvers.losses import Loss
 from bigkrr.solvers.solution import Solution
 
+LEAST_RESIDUAL = 1e-9  # Below it, the rounding of the coefficients on the centres counts for more.
 LOOSE_SHARE = 0.02  # Of max_distance: the residual at which a fit that may yet grow is measured.
 
 
@@ -128,7 +129,7 @@ class CentreSearch:
         centres, draw = self.stand.centres, self._survey(state.point, next_centres)
         checked = draw.sample(self._costs.checked_rows(len(centres)))
         found = distances(self.minimiser.risk, centres, state, self.census, checked)
-        return float(found.max()) + 2 * state.worst, draw
+        return float(found.max()) + 2 * max(state.worst, LEAST_RESIDUAL), draw
 
     @property
     def minimiser(self) -> Minimiser:

@@ -28,6 +28,7 @@ from bigkrr.solvers.softmax import SoftmaxSystem, most_rank
 from bigkrr.solvers.solution import DualSolution, Solution, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 
+NEWTON_VECTORS = 12
 STREAMING_ROUTES: dict[str, type[CentresRoute | PrimalLossRoute]] = {
     "centres": CentresRoute,
     "primal": PrimalLossRoute,
@@ -47,7 +48,7 @@ def demand_of_steps(session: Session, dataset: Dataset, kernel: Kernel, alpha: f
     if session.settings.route in STREAMING_ROUTES:
         return Demand(np.full(n_outputs, alpha), n_classes=n_outputs)
     rank = ANY_RANK if n_outputs == 1 else most_rank(n, n_outputs, session.resources().driver_memory)
-    return Demand(np.full(n_outputs, alpha), is_dual=True, most_rank=rank, n_classes=n_outputs)
+    return Demand(np.full(n_outputs, alpha), is_dual=True, most_rank=rank, further_vectors=NEWTON_VECTORS)
 
 
 def fit_newton(

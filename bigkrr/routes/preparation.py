@@ -124,6 +124,7 @@ class Prepared:
             tol=demand.tol,
             most_rank=demand.most_rank,
             n_classes=demand.n_classes,
+            further_vectors=demand.further_vectors,
             mean_weight=self._mean_weight,
             width=features.width if features and not demand.is_dual else None,
             is_linear=type(kernel) is Linear,

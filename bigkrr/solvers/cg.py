@@ -11,7 +11,7 @@ from bigkrr.solvers.krylov import NegativeCurvature, Operator
 
 
 class ConjugateGradient:
-    VECTORS = 18  # Alive at once for each column, with those of the solve around it.
+    VECTORS = 14  # Alive at once for each column, with those of the solve around it.
 
     def __init__(self, operator: Operator, shape: tuple[int, ...]) -> None:
         self._operator = operator

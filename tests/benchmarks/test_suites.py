@@ -174,7 +174,8 @@ def test_primal_dual(suite):
 def test_accuracy(suite):
     runs, checks = suite("accuracy", "--one-process", plots=1)
     assert {run["contender"] for run in runs} == {"bigkrr", "Nystroem", "random features"}
-    assert all(run["residual"] <= run["tol"] for run in runs if run["contender"] == "bigkrr")
+    assert all(run["residual"] <= run["tol"] for run in runs if run.get("label", "").startswith("tol"))
+    assert checks["synthetic waves: least RMSE of bigkrr on centres / exact"]["value"] > 1
     assert checks["synthetic waves: least RMSE of Nystroem / exact"]["value"] > 1
 
 
@@ -207,3 +208,12 @@ def test_serving(suite):
     _, checks = suite("serving", "--one-process", "--only", "fresh-*", "warm-*-2")
     assert_answers_are_right(checks)
     assert all(check["value"] > 0 for name, check in checks.items() if "error" not in name)
+
+
+def test_centres(suite):
+    runs, checks = suite("centres", "--one-process", "--only", "flights", "nystroem", "parquet", "honesty")
+    assert {run["contender"] for run in finished(runs)} == {"bigkrr", "Nystroem"}
+    distances = [
+        check["met"] for name, check in checks.items() if "distance" in name and "median" not in name
+    ]
+    assert distances == [True] * 4

@@ -9,6 +9,7 @@ import pytest
 from distributed import Status
 
 from bigkrr import ClusterError, KernelRidge
+from tests import oracle
 from tests.cluster.faults import doom, kill_at_tile
 from tests.cluster.fits import N_TILES, X, Y, assert_right, chunk_files, fit
 from tests.cluster.processes import Processes
@@ -129,3 +130,30 @@ def test_the_primal_route_survives_a_killed_worker(cluster):
     np.testing.assert_allclose(
         model.coef_, np.linalg.solve(rows.T @ rows + np.eye(30), rows.T @ y), atol=1e-9
     )
+
+
+def doom_one(cluster, label, count):
+    name, address = cluster.addresses().popitem()
+    doom(cluster, address, label, count, signal.SIGKILL)
+    return cluster.workers[name]
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_fit_on_centres_survives_a_killed_worker(cluster, count):
+    model = KernelRidge(0.1, kernel="abel", gamma=0.6, route="centres", n_centres=200)
+    expected = model.fit(X, Y).dual_coef_
+    victim = doom_one(cluster, "pass", count)
+    model.set_params(client=cluster.client).fit(X, Y)
+    assert victim.poll() == -signal.SIGKILL
+    np.testing.assert_allclose(model.dual_coef_, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize(("label", "count"), [("neighbours", 1), ("tree", 3), ("precondition", 3)])
+def test_a_fit_through_the_tree_survives_a_killed_worker(cluster, label, count):
+    rows, y, _ = oracle.sample(20_000, p=2)
+    victim = doom_one(cluster, label, count)
+    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=cluster.client).fit(rows, y)
+    assert victim.poll() == -signal.SIGKILL
+    some, c = slice(0, None, 40), model.dual_coef_
+    residual = y[some] - oracle.gram(rows[some], rows, "abel", gamma=2) @ c - 1e-3 * c[some]
+    assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[some])

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from benchmarks.traffic import count_step, watch_scheduler
+from benchmarks.traffic import bytes_on_centres, count_step, watch_scheduler
 from tests.cluster.fits import assert_right, fit
 from tests.cluster.slow import SlowRBF
 
@@ -42,3 +42,9 @@ def test_a_slow_worker_gets_less(cluster):
     )
     assert first[slow] == pytest.approx(first[quick], rel=0.3)
     assert last[slow] < last[quick] / 2
+
+
+def test_on_centres_the_drivers_bytes_do_not_grow_with_the_rows(cluster, tmp_path):
+    cluster.scale(2)
+    few, many = (bytes_on_centres(cluster.client, tmp_path, rows, 100) for rows in (30_000, 300_000))
+    assert many < 1.3 * few

@@ -1,6 +1,7 @@
 """Fits and predictions through the tree give the dense model, and keep the product's promises."""
 
 import pickle
+import re
 
 import dask.array as da
 import numpy as np
@@ -138,6 +139,16 @@ def test_the_planner_takes_the_tree_where_it_pays():
     assert model.set_params(gram="recompute").plan(X, y, rows=10**6).gram == "recompute"
     with pytest.raises(BudgetError, match="memory_limit"):
         model.set_params(gram="tree", memory_limit="1GB").plan(X, y, rows=10**8, workers=2)
+
+
+def test_a_tree_that_does_not_fit_names_a_limit_that_would_do():
+    def planned(limit):
+        return KernelRidge(1e-3, **ABEL, memory_limit=limit).plan(X, y, rows=8_400_000, cores=2)
+
+    assert planned("4GB").gram == "tree"
+    tight = planned("2.5GB")
+    assert tight.gram != "tree"
+    assert planned(re.search(r"A tree .* Allow (.*?) or more", tight.alternative)[1]).gram == "tree"
 
 
 @pytest.mark.parametrize("resumed_on", ["tree", "recompute"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, ratio
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.kernels.engine import finite
 from bigkrr.operators.centres.chosen import Centres
 from bigkrr.operators.streamed.census import Census
@@ -50,19 +50,29 @@ def distances(risk: Risk, centres: Centres, state: Descent, census: Census, chec
     sums = finite(risk.scan.sum("measuring the distance", flops, _products, both, aim, B, point[0]))
     design = space.design(rows.X)
     errors = (sums[len(centres) :] - design[:, 1:] @ space.on_features(sums[: len(centres)])) / risk.alphas
-    squares, shrink = np.square(errors), np.ones(1)
-    weighted = _upper_total(rows.weights * squares, checked)
+    squares = np.square(errors)
+    weighted = _upper_totals(rows.weights * squares, checked.chances)[-1]
     if aim.is_quadratic:  # Other losses are flat at some rows, where nothing is known to shrink the error.
-        gap = _upper_total(rows.weights * (aim.targets(rows) - design @ point) * errors, checked)
+        terms = rows.weights * (aim.targets(rows) - design @ point) * errors
+        gap = _upper_totals(terms, checked.chances)[-1]
         assert state.value is not None
         gap, misfit = np.where(gap > 0, gap, np.inf), np.maximum(2 * state.value, 0)
-        shrink = np.minimum(1 / (1 + weighted / gap), ratio(misfit / (1 + misfit / gap), weighted))
+        least = np.minimum(weighted, misfit)
+        weighted = least / (1 + least / gap)
     found = [
-        np.sqrt(shrink * total / spread.weight)
-        * np.tile(aim.unit / _unit(aim, census, spread.unit), aim.repeats)
-        for total, spread in ((weighted, census.weighted), (_upper_total(squares, checked), census.plain))
+        np.sqrt(total / spread.weight) * np.tile(aim.unit / _unit(aim, census, spread.unit), aim.repeats)
+        for total, spread in ((weighted, census.weighted), (_plain(weighted, squares, checked), census.plain))
     ]
     return np.maximum(*found)
+
+
+def _plain(weighted: Vector, squares: Matrix, checked: Sample) -> Vector:
+    """The weighted bound covers the rows above any one weight. Lighter rows are taken to keep all of their e."""
+    order = np.argsort(checked.rows.weights[:, 0])
+    lighter = _upper_totals(squares[order], checked.chances[order])
+    with np.errstate(over="ignore"):
+        heavier = np.vstack([weighted / checked.rows.weights[order], np.zeros(len(weighted))])
+    return np.min(lighter + heavier, axis=0)
 
 
 def _unit(aim: Aim, census: Census, deviation: Vector) -> Vector:
@@ -74,10 +84,12 @@ def _unit(aim: Aim, census: Census, deviation: Vector) -> Vector:
     return np.where(robust > 0, np.minimum(robust, deviation), deviation)
 
 
-def _upper_total(terms: Matrix, sample: Sample) -> Vector:
-    """Over all the rows, by Horvitz and Thompson's estimate."""
-    terms = terms / sample.chances[:, None]
-    return terms.sum(axis=0) + STANDARD_ERRORS * np.sqrt((1 - sample.chances) @ np.square(terms))
+def _upper_totals(terms: Matrix, chances: Vector) -> Matrix:
+    """What none, one, two, … and all of the sampled terms stand for, by Horvitz and Thompson's estimate."""
+    terms = terms / chances[:, None]
+    variances = np.cumsum((1 - chances[:, None]) * np.square(terms), axis=0)
+    totals = np.cumsum(terms, axis=0) + STANDARD_ERRORS * np.sqrt(variances)
+    return np.vstack([np.zeros(terms.shape[1]), totals])
 
 
 def _survey(

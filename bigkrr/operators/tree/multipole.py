@@ -33,10 +33,9 @@ def columns_at_once(n_rows: int) -> int:
     return int(np.clip(2_000_000 // n_rows, 1, 16))
 
 
-def driver_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:
-    """One tree with its pieces, and the charges and sums of a product."""
-    expansions = 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
-    return n_rows * (12 + 20 * dimensions + 48 * min(n_columns, columns_at_once(n_rows))) + expansions
+def driver_bytes(n_rows: int, dimensions: int) -> int:
+    """One tree with its pieces. A product's charges and sums are among the solver's passing vectors."""
+    return n_rows * (12 + 20 * dimensions) + 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
 
 
 def task_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:

@@ -27,9 +27,9 @@ def branch_rows(n_rows: int) -> int:
     return min(max(n_rows // BRANCHES, LEAST_BRANCH_ROWS), BRANCH_ROWS)
 
 
-def driver_bytes(n: int, d: int, n_columns: int) -> int:
-    """The tree and each system's rotations, and the most of what building and applying need for a moment."""
-    return n * (36 + 16 * n_columns + max(24 * d + 32, 44 * n_columns))
+def driver_bytes(n: int) -> int:
+    """The tree and one system's rotations. Building and applying fit in the solver's passing vectors."""
+    return 52 * n
 
 
 def task_bytes(n: int, d: int, n_columns: int) -> int:
