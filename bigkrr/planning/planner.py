@@ -62,8 +62,14 @@ def _plan_dual(
         return plan
     if settings.gram == "tree":
         return _plan_tree(problem, resources, settings, rates, spectrum)
-    plan = plan_iterative(problem, resources, settings, rates, spectrum)
-    if problem.radial is not None and settings.gram == "auto" and plan.seconds > TREE_SECONDS:
+    may_be_tree = problem.radial is not None and settings.gram == "auto"
+    try:
+        plan = plan_iterative(problem, resources, settings, rates, spectrum)
+    except BudgetError:
+        if may_be_tree and problem.n_samples > MANY_ROWS:  # The limit worth naming is the tree's.
+            return _plan_tree(problem, resources, settings, rates, spectrum)
+        raise
+    if may_be_tree and plan.seconds > TREE_SECONDS:
         try:
             tree = _plan_tree(problem, resources, settings, rates, spectrum)
             if tree.seconds + TREE_SECONDS < plan.seconds:

@@ -146,9 +146,10 @@ def test_a_tree_that_does_not_fit_names_a_limit_that_would_do():
         return KernelRidge(1e-3, **ABEL, memory_limit=limit).plan(X, y, rows=8_400_000, cores=2)
 
     assert planned("4GB").gram == "tree"
-    tight = planned("2.5GB")
-    assert tight.gram != "tree"
-    assert planned(re.search(r"A tree .* Allow (.*?) or more", tight.alternative)[1]).gram == "tree"
+    with pytest.raises(BudgetError) as refused:
+        planned("2GB")
+    for message in (str(refused.value), planned("2.9GB").alternative):
+        assert planned(re.search(r"A tree .* Allow (.*?) or more", message)[1]).gram == "tree"
 
 
 @pytest.mark.parametrize("resumed_on", ["tree", "recompute"])

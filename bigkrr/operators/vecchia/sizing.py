@@ -10,7 +10,7 @@ from bigkrr.kernels.formula import Profile
 from bigkrr.kernels.radial import Term
 
 # By dimension: a family's members, and how many of them may be its own.
-SHAPES = {1: (16, 10), 2: (48, 24), 3: (64, 24)}
+SHAPES = {1: (16, 10), 2: (64, 24), 3: (64, 24)}
 BRANCH_ROWS = 1 << 17
 LEAST_BRANCH_ROWS = 1 << 12
 BRANCHES = 8  # At least, so that threads have equal shares.
