@@ -88,6 +88,7 @@ def _from_parquet(bench: Bench, options: Namespace) -> None:
             heading = {
                 "contender": "bigkrr",
                 "case": "synthetic parquet",
+                "kernel": "rbf",
                 "n": table.n // share,
                 "p": table.p,
             }

@@ -19,7 +19,12 @@ Timing = Callable[
 
 def next_count(tries: Tries, goal: float, most: int) -> int:
     count = tries[-1][0]
-    wanted = min(max(_needed(tries, AIM * goal, 1), LEAST_GROWTH * count), MOST_GROWTH * count)
+    # A smooth kernel's distance falls ever faster.
+    is_steepening = len(tries) > 2 and _slope(tries[-2], tries[-1]) > HOPE * _slope(tries[-3], tries[-2])
+    wanted = min(
+        max(_needed(tries, AIM * goal, HOPE if is_steepening else 1), LEAST_GROWTH * count),
+        MOST_GROWTH * count,
+    )
     return min(math.ceil(max(wanted, count + 16)), most)
 
 
@@ -43,10 +48,10 @@ def obstacle(tries: Tries, goal: float, most: int, n_rows: int, seconds: Timing)
 def _needed(tries: Tries, goal: float, hope: float) -> float:
     """Where the steepest recent slope on a log-log plot leads."""
     count, distance = tries[-1]
-    slopes = [
-        math.log(earlier / distance) / math.log(count / fewer)
-        for fewer, earlier in tries[-3:-1]
-        if fewer < count
-    ]
+    slopes = [_slope(earlier, tries[-1]) for earlier in tries[-3:-1]]
     slope = hope * max(*slopes, 0.1) if slopes else 2.0
     return count * math.exp(min(math.log(distance / goal) / slope, 30))
+
+
+def _slope(earlier: tuple[int, float], later: tuple[int, float]) -> float:
+    return math.log(earlier[1] / later[1]) / math.log(later[0] / earlier[0]) if earlier[0] < later[0] else 0.0
