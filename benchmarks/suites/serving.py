@@ -97,21 +97,23 @@ def _time_one_row(folder: Path, rounds: int, case: Case, data: Data, client: Any
     table, row = pd.DataFrame(data.X).add_prefix("x"), data.X_test[0]
     model = KernelRidge(**case.parameters, route="dual", client=client).fit(data.X, data.y)
     model.save(folder / "array")
-    Job(
+    on_table = Job(
         table.assign(y=data.y),
         target="y",
         standardize=False,
         intercept=False,
         route="dual",
         **case.parameters,
-    ).run().save(folder / "table")
+    ).run()
+    on_table.save(folder / "table")
     calls = [
         partial(Predictor(folder / "array").predict, row),
         partial(Predictor(folder / "table").predict, dict(zip(table, row.tolist(), strict=True))),
         partial(_bare_product(case, data.X, model.dual_coef_), row),
     ]
-    expected = oracle.product(case, row[None], data.X, model.dual_coef_)
-    error = max(abs(call() / expected - 1).item() for call in calls)
+    # The two solves agree only to their tolerance.
+    expected = [oracle.product(case, row[None], data.X, one.dual_coef_) for one in (model, on_table, model)]
+    error = max(abs(call() / right - 1).item() for call, right in zip(calls, expected, strict=True))
     times = zip(("seconds", "dict_seconds", "numpy_seconds"), _least_times(calls, rounds, 20), strict=True)
     return {**dict(times), "error": error}
 

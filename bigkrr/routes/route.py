@@ -18,6 +18,8 @@ from bigkrr.solvers.solution import Solution, verdict
 class Route(ExitStack, ABC):
     """Until it is closed, it keeps what one solve has prepared for the next."""
 
+    remedy = "Raise rank, alpha or tol"  # For a solve that does not converge.
+
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan) -> None:
         super().__init__()
         self.data, self.kernel, self.plan = data, kernel, plan
@@ -27,7 +29,7 @@ class Route(ExitStack, ABC):
     def fit(self, system: Any, is_vector: bool) -> Model:
         """Raises or warns if the solution misses `tol`."""
         solution = self.solve(system)
-        verdict(solution, self.tol, is_vector=is_vector)
+        verdict(solution, self.tol, remedy=self.remedy, is_vector=is_vector)
         return self.model(solution)
 
     @abstractmethod

@@ -32,6 +32,8 @@ class LossSolution(Solution):
 
 
 class StreamingRoute(Route):
+    remedy = "Raise alpha or tol"
+
     def __init__(
         self, session: Session, data: Prepared, kernel: Kernel, plan: Plan, rows: Rows, n_columns: int
     ) -> None:
