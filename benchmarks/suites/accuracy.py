@@ -72,12 +72,14 @@ def _compare(bench: Bench, title: str, records: list[Record]) -> None:
 def _draw(panel: Any, records: list[Record]) -> None:
     for name, colour in COLOURS.items():
         own = [record for record in records if record["contender"] == name]
-        label = {"bigkrr": "bigkrr, by tolerance", CENTRES: CENTRES}.get(name, f"{name}, by features")
+        label = "bigkrr, by tolerance" if name == "bigkrr" else name
         for record in plots.curve(panel, own, "seconds", "test_rmse", color=colour, label=label):
             is_ours, point = name == "bigkrr", (record["seconds"], record["test_rmse"])
             if is_ours and record["tol"] == min(TOLERANCES):
                 panel.axhline(point[1], color=colour, linestyle=":", linewidth=1, label="the exact solution")
-            offset = (4, 4) if name == "random features" else (-4, -10)
+            if name in (CENTRES, "Nystroem"):  # Their sizes are those of the random features.
+                continue
+            offset = (-4, -10) if is_ours else (4, 4)
             panel.annotate(
                 f"{record['tol']:g}" if is_ours else record["label"],
                 point,

@@ -3,47 +3,72 @@
 import math
 import os
 import resource
+import time
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
 
 PROCESS = Path("/proc/self")
+LIMIT_SECONDS = 5
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 UNRECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")  # In memory.stat: version 2, then version 1.
 
 
 def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+    return int(_own_process(os.getpid()).memory_info().rss)
 
 
 def machine_memory(process: Path = PROCESS) -> int:
     """What the machine has free, or else the tightest of this process's cgroups."""
-    own = resident_bytes()
-    free = [psutil.virtual_memory().available]
+    machine = psutil.virtual_memory()
+    free = [machine.available]
     if (limit := resource.getrlimit(resource.RLIMIT_RSS)[1]) > 0:
-        free.append(limit - own)
-    for group in _cgroups(process, "memory"):
-        limits = [
-            int(word) for name in MEMORY_LIMITS for word in _read(group / name).split() if word != "max"
-        ]
-        if limits and min(limits) < psutil.virtual_memory().total:
+        free.append(limit - resident_bytes())
+    for group, limit in _memory_limits(process, _period()):
+        if limit < machine.total:
             counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            free.append(min(limits) - max(sum(int(counts.get(name, 0)) for name in UNRECLAIMABLE), own))
+            taken = sum(int(counts.get(name, 0)) for name in UNRECLAIMABLE)
+            free.append(limit - max(taken, resident_bytes()))
     return max(int(min(free)), 0)
 
 
 def cpu_count(process: Path = PROCESS) -> int:
-    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *_cpu_limits(process, _period())])
+
+
+def _period() -> int:
+    """Limits seldom change, and reading them takes longer than a small fit."""
+    return int(time.monotonic() / LIMIT_SECONDS)
+
+
+_own_process = cache(psutil.Process)
+
+
+@lru_cache(1)
+def _memory_limits(process: Path, period: int) -> list[tuple[Path, int]]:
+    return [
+        (group, int(word))
+        for group in _cgroups(process, "memory")
+        for name in MEMORY_LIMITS
+        for word in _read(group / name).split()
+        if word != "max"
+    ]
+
+
+@lru_cache(1)
+def _cpu_limits(process: Path, period: int) -> list[int]:
+    counts = []
     for group in _cgroups(process, "cpu"):
         words = _read(group / "cpu.max") or _read(group / "cpu.cfs_quota_us") + _read(
             group / "cpu.cfs_period_us"
         )
-        quota, period = words.split() or ("max", "")
+        quota, span = words.split() or ("max", "")
         if quota.isdigit():
-            counts.append(math.ceil(int(quota) / int(period)))
-    return min(counts)
+            counts.append(math.ceil(int(quota) / int(span)))
+    return counts
 
 
 @cache

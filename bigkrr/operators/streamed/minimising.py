@@ -90,7 +90,7 @@ class Minimiser:
             self.curvature = None  # Its memory is needed.
             if self._pilot is not None:
                 thinning = risk.thinning(point, damping, self._pilot, self._n_rows, self._seed)
-            self.curvature = risk.curvature(point, damping, thinning)
+            self.curvature, self._right = risk.curvature(point, damping, thinning)
         return partial(self.curvature.solve, alphas=risk.alphas)
 
     def run(
@@ -114,7 +114,10 @@ class Minimiser:
 
         with blas_for(len(state.point)), np.errstate(over="ignore", invalid="ignore"):
             if risk.aim.is_quadratic:
-                stop = minimise_quadratic(state, evaluate, self(state.point, 0), tol, last, watch)
+                inverse = self(state.point, 0)
+                if not state.point.any():  # The optimum of the Hessian's own rows saves a pass or two.
+                    state.point, state.n_iter = inverse(self._right), state.n_iter + 1
+                stop = minimise_quadratic(state, evaluate, inverse, tol, last, watch)
             else:
                 stop = minimise_convex(
                     state, risk.evaluate, self, outset.damping, tol * outset.bulk, last, watch

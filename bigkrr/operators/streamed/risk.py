@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
+from bigkrr.arrays import Matrix, Vector, column_dots, spans
 from bigkrr.kernels.engine import finite
 from bigkrr.operators.streamed.draws import Sample, luck
 from bigkrr.operators.streamed.scan import Batch, Scan, total_of
@@ -88,17 +88,20 @@ class Risk:
         gradient = np.vstack([slopes * self.fit_intercept, self.alphas * point[1:] - space.on_features(sums)])
         return losses + self.alphas / 2 * column_dots(point[1:], point[1:]), gradient
 
-    def curvature(self, point: Matrix, damping: float, thinning: Thinning | None = None) -> Curvature:
+    def curvature(
+        self, point: Matrix, damping: float, thinning: Thinning | None = None
+    ) -> tuple[Curvature, Matrix]:
+        """And for the squared loss, the right side that goes with it: Σ w [1, φ] y over the same rows."""
         space, B = self.space, self._on_functions(point)
         if thinning is not None:
             B = np.hstack([B, self._on_functions(thinning.probes, True)])
         flops = self.row_flops + (2 * space.functions.width**2 if thinning is None else 0)
         light = thinning and replace(thinning, probes=thinning.probes[:0])
         arguments = space.functions, space.whitener, self.aim, B, damping, light
-        grams = self.scan.sum("preconditioning", flops, _curve, *arguments)
-        return Curvature(
-            finite(grams), point.shape[1], self.fit_intercept, isinstance(self.aim.loss, Softmax)
-        )
+        grams, right = self.scan.sum("preconditioning", flops, _curve, *arguments)
+        right[0] *= self.fit_intercept
+        is_softmax = isinstance(self.aim.loss, Softmax)
+        return Curvature(finite(grams), point.shape[1], self.fit_intercept, is_softmax), right
 
     def thinning(
         self, point: Matrix, damping: float, pilot: Sample, n_rows: int, seed: tuple[int, ...]
@@ -154,8 +157,8 @@ def _curve(
     B: Matrix,
     damping: float,
     thinning: Thinning | None,
-) -> Matrix | None:
-    """Lower triangles of Σ share [1, φ][1, φ]ᵀ."""
+) -> tuple[Matrix, Matrix] | None:
+    """Lower triangles of Σ share [1, φ][1, φ]ᵀ; and Σ share [1, φ] y."""
 
     def kept() -> Iterator[tuple[Batch, Matrix]]:
         for batch in batches:
@@ -171,26 +174,29 @@ def _curve(
             yield batch[rows], shares[rows] / chances[rows, None]
 
     space, grams = Space(functions, whitener), None
-    for X, shares in _regrouped(kept()):
-        design = space.design(X)
+    right = np.zeros((1 + functions.width, len(aim.unit) * aim.repeats))
+    for batch, shares in _regrouped(kept()):
+        design = space.design(batch.X)
+        if aim.is_quadratic:
+            right += design.T @ (shares * aim.targets(batch))
         if grams is None:
             grams = np.zeros((shares.shape[1], design.shape[1], design.shape[1]))
         for gram, share in zip(grams, shares.T, strict=True):
             _add_products(gram, design * share[:, None], design)
-    return grams
+    return None if grams is None else (grams, right)
 
 
-def _regrouped(parts: Iterator[tuple[Batch, Matrix]]) -> Iterator[tuple[Block, Matrix]]:
+def _regrouped(parts: Iterator[tuple[Batch, Matrix]]) -> Iterator[tuple[Batch, Matrix]]:
     """In runs that are long enough for BLAS, and short enough for memory."""
     waiting: list[tuple[Batch, Matrix]] = []
 
-    def flush() -> Iterator[tuple[Block, Matrix]]:
+    def flush() -> Iterator[tuple[Batch, Matrix]]:
         batches, shares = zip(*waiting, strict=True)
-        X, joined = Batch.joined(batches).X, np.concatenate(shares)
+        rows, joined = Batch.joined(batches), np.concatenate(shares)
         waiting.clear()
         if len(joined):
             size = -(-len(joined) // -(-len(joined) // GRAM_ROWS))
-            yield from ((X[span], joined[span]) for span in spans(len(joined), size))
+            yield from ((rows[span], joined[span]) for span in spans(len(joined), size))
 
     for part in parts:
         waiting.append(part)
