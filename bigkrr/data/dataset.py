@@ -7,6 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, dense
 from bigkrr.errors import InputError
+from bigkrr.kernels.names import Names
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_array, as_rows, is_dask, is_lazy
 from bigkrr.rows.sources import EVERYTHING, Rows
@@ -22,6 +23,7 @@ class Dataset:
     X: Rows
     Y: Rows
     weights: Rows | None = None
+    given_names: Names | None = None
 
     def __post_init__(self) -> None:
         if self.X.is_vector:
@@ -38,6 +40,10 @@ class Dataset:
             )
         if self.weights is not None:
             _require_usable(self.weights)
+
+    @property
+    def names(self) -> Names:
+        return self.given_names or self.X.names or Names.numbered(self.X.shape[1])
 
     def read_targets(self, span: slice = EVERYTHING) -> Matrix:
         """(rows, n_targets), in float64."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -118,7 +118,7 @@ class Classifier(ClassifierMixin, KernelEstimator):
                 classes, codes = encode_labels(given)
                 labels, values = as_rows(codes, "y"), np.arange(len(classes))
             weights = weigh_classes(self.class_weight, classes, labels, values, dataset.weights)
-            yield session, Dataset(dataset.X, signs_of(labels, values), weights), classes
+            yield session, replace(dataset, Y=signs_of(labels, values), weights=weights), classes
 
     def _penalty(self) -> float:
         raise NotImplementedError

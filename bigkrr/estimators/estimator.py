@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,9 +20,10 @@ from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
+from bigkrr.kernels.names import Names, bind, needs_names
 from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
-from bigkrr.kernels.sphere import Sphere
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
 from bigkrr.model.function import CentresRecord, Model
@@ -100,7 +101,7 @@ class KernelEstimator(_Parameters):
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
         check_is_fitted(self)
         folder = Folder(path, storage_options) if storage_options else self._settings().folder(path)
-        save_model(self.model_, state.describe(self), folder)
+        save_model(self.model_, state.describe(self), folder, self._is_first_version())
 
     @property
     def report_(self) -> Report:
@@ -123,7 +124,7 @@ class KernelEstimator(_Parameters):
     def gamma_(self) -> Any:
         """The kernel's gamma, as the default or "median" came out; `None` if it has none."""
         kernel = self.kernel_
-        return getattr(kernel.kernel if isinstance(kernel, Sphere) else kernel, "gamma", None)
+        return getattr(kernel.kernel if isinstance(kernel, Mapped) else kernel, "gamma", None)
 
     @property
     def intercept_(self) -> Any:
@@ -179,9 +180,10 @@ class KernelEstimator(_Parameters):
         self.check_parameters()
         if y is None and needs_target:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        X = _checked(_Columns(), X, reset=True)
+        names, X = _column_names(X), _checked(_Columns(), X, reset=True)
         with open_session(self._settings()) as session:
-            yield session, session.dataset(X, y, sample_weight)
+            dataset = session.dataset(X, y, sample_weight)
+            yield session, dataset if names is None else replace(dataset, given_names=Names.plain(names))
 
     def _kernel_choices(self) -> list[tuple[Any, Any]]:
         """Each pair of `kernel` and `gamma` that a fit may use."""
@@ -191,7 +193,8 @@ class KernelEstimator(_Parameters):
         kernel = self.kernel if kernel is None else kernel
         if _is_median(gamma) or (gamma is None and is_on_sphere(kernel)):  # In km, 1/p would mean nothing.
             gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
-        return make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
+        made = make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
+        return bind(made, dataset.names) if needs_names(made) else made
 
     def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
         """Become fitted. Called last, so that a failed fit leaves an earlier one whole."""
@@ -227,6 +230,13 @@ class KernelEstimator(_Parameters):
 
     def _primal_dual_coef(self) -> Matrix:
         raise AttributeError("This model was fitted on the primal route, and has no dual_coef_.")
+
+    def _is_first_version(self) -> bool:
+        """Whether version 1 of the model's format has all that this estimator saves."""
+        return not getattr(self.encoding_, "is_rich", False) and not any(
+            isinstance(gamma, Mapping) or (isinstance(kernel, Kernel) and needs_names(kernel))
+            for kernel, gamma in self._kernel_choices()
+        )
 
     def _saved_state(self) -> dict[str, Any]:
         """Fitted attributes beyond the model, as JSON."""

@@ -73,7 +73,9 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
             return self.predict_encoded(X), self.predict_encoded(X)
         with self._opened(X, None, None, needs_target=False) as (session, dataset):
             std = posterior.std(session, dataset.X)
-            mean = predict(self.model_, dataset.X, session.runtime)
+            mean = predict(replace(self.model_, link=None), dataset.X, session.runtime)
+        if link := self.model_.link:
+            mean, std = link.to_target(mean), std * link.slope(mean)
         self._kept_posterior = posterior
         return self._shaped(mean), self._shaped(std)
 
@@ -116,7 +118,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         if not model.alphas.all():
             raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
         with closing(Threads(Budget(), Progress())) as runtime:
-            errors = dataset.read_targets() - predict(model, dataset.X, runtime)
+            errors = dataset.read_targets() - predict(replace(model, link=None), dataset.X, runtime)
         weights = dataset.read_weights()
         coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
         self._training = None
@@ -125,6 +127,8 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
 
     def __getstate__(self) -> dict[str, Any]:
         state, dataset = super().__getstate__() | {"_kept_posterior": None}, self._training
-        if dataset is not None and not all(rows is None or rows.in_memory for rows in vars(dataset).values()):
+        if dataset is not None and not all(
+            rows is None or rows.in_memory for rows in (dataset.X, dataset.Y, dataset.weights)
+        ):
             state["_training"] = None
         return state

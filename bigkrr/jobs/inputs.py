@@ -117,6 +117,7 @@ class Inputs:
             weight=str(weight) if isinstance(weight, str | int) else None,
             labels=labels,
             lat_lon=lat_lon,
+            is_rich=settings["encode"] == "rich",
             groups=str(groups) if isinstance(groups, str | int) else None,
         )
         source = self.open(data, roles.named)

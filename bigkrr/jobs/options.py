@@ -161,6 +161,8 @@ OPTIONS = {option.name: option for option in (
     Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, an array member or a file."),
     Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
     Option("standardize", "columns", SWITCH, "Give numeric columns mean 0 and variance 1.", True),
+    Option("encode", "columns", _one_of("basic", "rich"), "rich also keeps text of many levels, whether a cell is "
+           "empty, and the hour, weekday and season; and takes logarithms of long tails.", "basic"),
 
     Option("delimiter", "reading", TEXT, 'The character between cells, or "tab" or "space".'),
     Option("decimal", "reading", _one_of(".", ","), "The decimal mark."),

@@ -13,6 +13,7 @@ from bigkrr.kernels.builtin import (
     Sigmoid,
 )
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.mapped import On, Warped
 from bigkrr.kernels.sphere import Sphere
 
 __all__ = [
@@ -25,10 +26,12 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "On",
     "Polynomial",
     "Product",
     "Scaled",
     "Sigmoid",
     "Sphere",
     "Sum",
+    "Warped",
 ]

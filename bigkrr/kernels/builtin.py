@@ -1,12 +1,14 @@
 """The built-in kernels.
 
-`gamma` is one number, or one for each column; equal values give the same kernel as that one number.
+`gamma` is one number, or one for each column; equal values give the same kernel as that one number. A dictionary
+gives them by the columns' names, which a fit then looks up.
 """
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -45,20 +47,27 @@ class _WithGamma(Builtin):
     gamma: Any = 1.0
 
     def __post_init__(self) -> None:
+        names = list(self.gamma) if isinstance(self.gamma, Mapping) else None
         try:
-            gamma = np.asarray(self.gamma, float)
+            gamma = np.asarray(self.gamma if names is None else [self.gamma[name] for name in names], float)
         except (TypeError, ValueError):
             gamma = np.array(np.nan)
-        if gamma.ndim > 1 or not gamma.size or not (np.isfinite(gamma) & (gamma >= 0)).all():
+        are_names = all(isinstance(name, str | Integral) for name in names or ())
+        if gamma.ndim > 1 or not (gamma.size and are_names and (np.isfinite(gamma) & (gamma >= 0)).all()):
             raise InputError(
                 f"gamma must be a non-negative number, or one for each column, not {self.gamma!r}."
             )
-        object.__setattr__(self, "gamma", tuple(gamma.tolist()) if gamma.ndim else float(gamma))
+        values = tuple(gamma.tolist()) if gamma.ndim else float(gamma)
+        object.__setattr__(
+            self, "gamma", values if names is None else dict(zip(names, gamma.tolist(), strict=True))
+        )
 
     def _formula(
         self, metric: Metric, profile: Profile, power: int = 1, factor: float = 1, **rest: Any
     ) -> Formula:
         """The formula whose metric is multiplied by factor · gamma^power."""
+        if isinstance(self.gamma, dict):
+            raise InputError("gamma names its columns, but these rows have no names. Give a list of values.")
         if isinstance(self.gamma, float):
             return Formula(metric, profile, factor * self.gamma**power, **rest)
         metric_power = 2 if metric in (Metric.DOT, Metric.SQUARED) else 1
@@ -192,3 +201,10 @@ class AdditiveChi2(Builtin):
     @property
     def positive_definite(self) -> bool:
         return False
+
+
+def linear_weights(kernel: Kernel) -> Any:
+    """If the kernel is Σ w x z, those weights: one number, or a column of them. Otherwise `None`."""
+    if type(kernel) is Polynomial and (kernel.degree, kernel.coef0) == (1, 0):
+        return kernel.gamma if isinstance(kernel.gamma, float) else np.array(kernel.gamma)[:, None]
+    return 1.0 if type(kernel) is Linear else None

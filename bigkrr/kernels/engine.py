@@ -9,12 +9,12 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, dense, is_sparse
 from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
-from bigkrr.kernels.builtin import Builtin, Linear
+from bigkrr.kernels.builtin import Builtin, linear_weights
 from bigkrr.kernels.formula import Formula, Metric
-from bigkrr.kernels.kernel import Combination, Kernel
+from bigkrr.kernels.kernel import Combination, Kernel, Scaled, Sum
+from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
-from bigkrr.kernels.sphere import Sphere, in_space
 
 COMPILED_COLUMNS = 1024  # Past this, BLAS is faster and the profile's cost is lost in the product's.
 DENSIFIED_COLUMNS = 256
@@ -56,8 +56,8 @@ class Engine:
         kernel = self.kernel
         if isinstance(kernel, Combination):
             return kernel.combine(lambda part: replace(self, kernel=part).tile(X, Z))
-        if type(kernel) is Sphere:
-            return replace(self, kernel=kernel.kernel).tile(in_space(X), in_space(Z))
+        if isinstance(kernel, Mapped):
+            return replace(self, kernel=kernel.kernel).tile(*_mapped(kernel, X, Z))
         if prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 
@@ -79,9 +79,9 @@ class Engine:
         if isinstance(kernel, Combination):
             parts = {id(part): Engine(part).prepare(X) for part in kernel.parts}
             return lambda Z: kernel.combine(lambda part: parts[id(part)](Z))
-        if type(kernel) is Sphere:
-            inner = Engine(kernel.kernel).prepare(in_space(X))
-            return lambda Z: inner(in_space(Z))
+        if isinstance(kernel, Mapped):
+            inner = Engine(kernel.kernel).prepare(kernel.map(X))
+            return lambda Z: inner(kernel.map(Z))
         if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
             return lambda Z: self.tile(Z, X)
         formula = kernel.formula
@@ -95,15 +95,19 @@ class Engine:
 
     def multiply(self, X: Block, Z: Block, operands: Operands) -> None:
         """Apply k(X, Z) to the operands, without holding the tile where that can be avoided."""
-        if type(self.kernel) is Linear and all(isinstance(B, np.ndarray) or is_sparse(B) for B in (X, Z)):
-            operands.row_sums[...] += X @ (Z.T @ operands.right)
+        kernel = self.kernel
+        is_whole = all(isinstance(B, np.ndarray) or is_sparse(B) for B in (X, Z))
+        if is_whole and (weights := linear_weights(kernel)) is not None:
+            operands.row_sums[...] += X @ (weights * (Z.T @ operands.right))
             if operands.left is not None and operands.column_sums is not None:
-                operands.column_sums[...] += Z @ (X.T @ operands.left)
-        elif type(self.kernel) is Sphere:
-            points = in_space(X)
-            replace(self, kernel=self.kernel.kernel).multiply(
-                points, points if Z is X else in_space(Z), operands
-            )
+                operands.column_sums[...] += Z @ (weights * (X.T @ operands.left))
+        elif isinstance(kernel, Mapped):
+            replace(self, kernel=kernel.kernel).multiply(*_mapped(kernel, X, Z), operands)
+        elif type(kernel) is Sum:
+            for part in kernel.parts:
+                replace(self, kernel=part).multiply(X, Z, operands)
+        elif type(kernel) is Scaled:
+            replace(self, kernel=kernel.kernel).multiply(X, Z, operands.scaled(kernel.factor))
         elif prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 
@@ -148,6 +152,12 @@ class Engine:
         if width > COMPILED_COLUMNS and formula.metric in (Metric.DOT, Metric.SQUARED):
             return None
         return formula, _transformed(formula, X), _transformed(formula, Z)
+
+
+def _mapped(kernel: Mapped, X: Block, Z: Block) -> tuple[Block, Block]:
+    """One block on both sides stays one, so that its tile is known to be symmetric."""
+    rows = kernel.map(X)
+    return rows, rows if Z is X else kernel.map(Z)
 
 
 def _transformed(formula: Formula, X: Matrix) -> Matrix:

@@ -4,7 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +39,10 @@ class Kernel(ABC):
         """k(x, x) for each row."""
         parts = (X[span] for span in spans(X.shape[0], DIAGONAL_ROWS))
         return np.concatenate([np.diagonal(self(part, part)) for part in parts])
+
+    def on(self, columns: Any) -> "Kernel":
+        """This kernel on some of the columns, given as names or as positions from 0."""
+        return import_module("bigkrr.kernels.mapped").On(self, columns)
 
     def __add__(self, other: object) -> "Kernel":
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented

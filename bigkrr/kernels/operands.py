@@ -1,6 +1,6 @@
 """The vectors that meet one tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bigkrr.arrays import Matrix
 
@@ -16,6 +16,12 @@ class Operands:
     row_sums: Matrix
     left: Matrix | None = None
     column_sums: Matrix | None = None
+
+    def scaled(self, factor: float) -> "Operands":
+        """For a tile that is to count so many times."""
+        return replace(
+            self, right=factor * self.right, left=None if self.left is None else factor * self.left
+        )
 
     def apply(self, tile: Matrix) -> None:
         self.row_sums[...] += tile @ self.right.astype(tile.dtype, copy=False)

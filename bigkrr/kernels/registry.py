@@ -9,6 +9,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.mapped import On, Warped
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -29,7 +30,15 @@ NAMED: dict[str, Any] = {
 }
 # These stand for Sphere(the named kernel), so that its gamma is a parameter that a search can walk.
 ON_SPHERE = {f"sphere_{name}": name for name in ("rbf", "gaussian", "abel", "exponential", "matern")}
-_STORABLE = {**NAMED, "sum": Sum, "product": Product, "scaled": Scaled, "sphere": Sphere}
+_STORABLE = {
+    **NAMED,
+    "sum": Sum,
+    "product": Product,
+    "scaled": Scaled,
+    "sphere": Sphere,
+    "on": On,
+    "warped": Warped,
+}
 _STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
 
@@ -98,6 +107,8 @@ def kernel_from_json(description: Mapping[str, Any]) -> Kernel:
         name: kernel_from_json(value) if isinstance(value, dict) else value
         for name, value in description.items()
     }
+    if "gamma_by_name" in values:
+        values["gamma"] = dict(values.pop("gamma_by_name"))
     return _STORABLE[values.pop("name")](**values)
 
 
@@ -115,4 +126,6 @@ def kernel_key(kernel: Kernel) -> str | None:
 def _describe(kernel: Any, describe_part: Any) -> dict[str, Any]:
     values = {field.name: getattr(kernel, field.name) for field in fields(kernel)}
     values.update({name: describe_part(part) for name, part in values.items() if isinstance(part, Kernel)})
+    if isinstance(values.get("gamma"), dict):  # As pairs, since a JSON key cannot be a position.
+        values["gamma_by_name"] = list(values.pop("gamma").items())
     return {"name": _STORED_NAMES[type(kernel)], **values}

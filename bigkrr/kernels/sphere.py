@@ -4,60 +4,49 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, dense
+from bigkrr.arrays import Block, Matrix, dense
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Combination, Kernel
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import Mapped, within
 
 EARTH_RADIUS = 6371.0  # km
 
 
 @dataclass(frozen=True)
-class Sphere(Kernel):
+class Sphere(Mapped):
     """`kernel` on two columns, latitude and longitude in degrees. Its distances are in km.
 
     They run straight through the Earth, which keeps every kernel positive definite. Up to 1,000 km apart, that is
     within 0.1% of the distance along the surface.
     """
 
-    kernel: Kernel
-
     def __post_init__(self) -> None:
         if not isinstance(self.kernel, Kernel):
             raise InputError(f"Sphere takes a kernel, such as Abel(gamma=0.01), not {self.kernel!r}.")
-        _require_usable(self.kernel)
+        for part in within(self.kernel):
+            _require_usable(part)
 
-    def __call__(self, X: Block, Z: Block) -> Matrix:
-        return self.kernel(in_space(X), in_space(Z))
-
-    def diagonal(self, X: Block) -> Vector:
-        return self.kernel.diagonal(in_space(X))
-
-    @property
-    def positive_definite(self) -> bool:
-        return self.kernel.positive_definite
+    def map(self, X: Block) -> Matrix:
+        return in_space(X)
 
 
 def has_sphere(kernel: Kernel) -> bool:
     """Whether the kernel, or a part of it, reads its columns as degrees."""
-    return (
-        any(map(has_sphere, kernel.parts)) if isinstance(kernel, Combination) else isinstance(kernel, Sphere)
-    )
+    return any(isinstance(part, Sphere) for part in within(kernel))
 
 
 def _require_usable(kernel: Kernel) -> None:
-    if isinstance(kernel, Sphere | Precomputed):
+    if isinstance(kernel, Mapped | Precomputed):
         raise InputError(
             f"Sphere takes a kernel of points in space, such as Abel(gamma=0.01), not {kernel!r}."
         )
-    if isinstance(kernel, Builtin) and kernel.formula.column_scale is not None:
+    if isinstance(kernel, Builtin) and not isinstance(getattr(kernel, "gamma", 0.0), float):
         raise InputError(
             f"On the sphere, gamma must be one number, but {kernel!r} has one for each column. "
             "Distances there are in km in every direction."
         )
-    for part in kernel.parts if isinstance(kernel, Combination) else ():
-        _require_usable(part)
 
 
 def in_space(places: Block) -> Matrix:

@@ -18,9 +18,11 @@ from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.mapped import Mapped, within
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
 from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
+from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
@@ -36,7 +38,7 @@ from bigkrr.storage.outputs import whole_output
 from bigkrr.storage.zarr_arrays import create_array
 
 FORMAT = "model"
-VERSION = 2  # Of a model on centres, which an older reader would misread. Others are at 1.
+VERSION = 2  # Of a model that a reader of version 1 would misread. Others are at 1.
 # The first release refuses a field of the report that it does not know.
 UNSAID = {"verified": "all rows", "distance": None, "n_centres": None}
 ARRAYS_PREFIX = "arrays-"
@@ -45,8 +47,10 @@ LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, an
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
-def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
-    """`estimator` is any JSON that the caller wants back."""
+def save_model(model: Model, estimator: dict[str, Any], target: Folder, is_first_version: bool) -> None:
+    """`estimator` is any JSON that the caller wants back, and may be past `is_first_version` too."""
+    is_first_version &= not (isinstance(model.record, CentresRecord) or model.link)
+    is_first_version &= not any(isinstance(part, Mapped) for part in within(model.kernel))
     description = {
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
@@ -56,6 +60,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
         },
         "history": model.history,
         "estimator": estimator,
+        **({"link": model.link.to_json()} if model.link else {}),
     }
     require_replaceable(target, FORMAT)
     is_new = target.is_local and read_mark(target) is None
@@ -66,7 +71,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
             description = json.loads(json.dumps(description, allow_nan=False))
             mark = {
                 "format": FORMAT,
-                "version": VERSION if isinstance(model.record, CentresRecord) else 1,
+                "version": 1 if is_first_version else VERSION,
                 "sha256": _digest(description),
                 "model": description,
             }
@@ -129,6 +134,7 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
         report,
         [(iteration, residual) for iteration, residual in description["history"]],
         record,
+        link=Link.from_json(description["link"]) if "link" in description else None,
     )
 
 

@@ -1,6 +1,6 @@
 """A fitted function, and what it remembers of its fit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bigkrr.arrays import Block, Matrix, Vector
@@ -8,6 +8,7 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import Basis, RowBasis
+from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import Rows
 
@@ -19,10 +20,15 @@ class Function:
     basis: Basis
     coefficients: Matrix
     intercept: Vector
+    link: Link | None = field(default=None, kw_only=True)
 
     def predict(self, Z: Block) -> Matrix:
         self.require_features(Z.shape[1])
-        return finite(self.basis.evaluate(Z, self.coefficients)) + self.intercept
+        return self.from_sums(self.basis.evaluate(Z, self.coefficients))
+
+    def from_sums(self, sums: Matrix) -> Matrix:
+        values = finite(sums) + self.intercept
+        return values if self.link is None else self.link.to_target(values)
 
     def require_features(self, n_columns: int | None) -> None:
         if n_columns != (wanted := self.basis.n_features):

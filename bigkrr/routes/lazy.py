@@ -27,7 +27,9 @@ def predict_lazily(model: Function, Z: Any) -> Any:
         is_stored = not rows.staged_bytes and rows.stamp() is not None
         rows = WitnessedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
         basis = replace(basis, rows=rows)
-    node = dask.delayed(Function(basis, model.coefficients, model.intercept), pure=False, traverse=False)
+    node = dask.delayed(
+        Function(basis, model.coefficients, model.intercept, link=model.link), pure=False, traverse=False
+    )
     return Z.map_blocks(
         _predict_block,
         node,

@@ -7,7 +7,7 @@ from functools import singledispatch
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, spans
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
+from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
 from bigkrr.progress import Progress
@@ -47,7 +47,7 @@ def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tup
     done = 0
     with closing(_waves(model.basis, np.ascontiguousarray(model.coefficients), Z, runtime)) as waves:
         for part in (part for wave in waves for part in wave):
-            yield slice(done, done + len(part)), finite(part) + model.intercept
+            yield slice(done, done + len(part)), model.from_sums(part)
             done += len(part)
 
 

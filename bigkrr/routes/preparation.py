@@ -14,6 +14,7 @@ from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import Mapped, within
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
 from bigkrr.kernels.radial import Radial
 from bigkrr.kernels.registry import is_builtin, kernel_key
@@ -171,7 +172,9 @@ class Prepared:
 
     def _is_wide(self, kernel: Kernel) -> bool:
         """Whether the kernel should, and can, take these rows a few thousand columns at a time."""
-        is_additive = is_builtin(kernel) and not isinstance(kernel, Precomputed)
+        is_additive = is_builtin(kernel) and not any(
+            isinstance(part, Precomputed | Mapped) for part in within(kernel)
+        )
         return is_additive and not self.X.is_sparse and self.X.shape[1] > 2 * COLUMNS_AT_ONCE
 
 

@@ -22,6 +22,7 @@ class Rows(ABC):
     is_checked = False  # Known to be finite, and out of the caller's reach.
     chunk_rows = 1  # Reads that start at multiples of this waste nothing.
     staged_bytes = 0  # Disk that bigkrr took to hold these rows.
+    names: Any = None  # The `Names` of the features, if an encoding made them.
 
     def __init__(self, shape: Sequence[int], dtype: Any, name: str) -> None:
         if np.dtype(dtype).kind not in "fiub":

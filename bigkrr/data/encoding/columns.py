@@ -1,8 +1,8 @@
 """The encoding of a table: named columns of numbers, dates and text become a matrix of features."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.coordinates import are_off_the_earth
+from bigkrr.data.encoding.derived import Derived, LevelEffects, derived_from_json
 from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
 from bigkrr.data.encoding.watch import Expected, Said, Watch
@@ -24,6 +25,7 @@ from bigkrr.data.tables.containers import (
 )
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.errors import InputError
+from bigkrr.kernels.names import Names
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
@@ -43,15 +45,34 @@ class TableEncoding(Encoding):
     empty_shares: tuple[float, ...] = ()  # Of each column's cells at fit.
     reading: dict[str, Any] = field(default_factory=dict)  # The reading flags that the fit was given.
     lat_lon: bool = False  # Whether the columns are a latitude and a longitude.
+    derived: tuple[Derived, ...] | None = None  # The rich encoding's further features, which come last.
+    replaced: tuple[int, ...] = ()  # The columns that have no others.
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
         """Takes these columns as the numbers that they are."""
         return cls(tuple(map(Column, names)), target)
 
+    @property
+    def is_rich(self) -> bool:
+        return self.derived is not None
+
     @cached_property
     def n_features(self) -> int:
-        return sum(column.width for column in self.columns)
+        own = sum(column.width for _, column in self._with_own_features)
+        return own + sum(len(one.labels) for one in self.derived or ())
+
+    @cached_property
+    def feature_names(self) -> Names:
+        pairs = [
+            (f"{column.name}={level}" if column.levels else column.name, column.name)
+            for _, column in self._with_own_features
+            for level in column.levels or [""]
+        ]
+        for one in self.derived or ():
+            pairs += [(f"{self.names[one.column]}:{label}", self.names[one.column]) for label in one.labels]
+        features, columns = zip(*pairs, strict=True)
+        return Names(features, columns)
 
     @property
     def block_rows(self) -> int:
@@ -99,8 +120,11 @@ class TableEncoding(Encoding):
 
         return ArrayTable(rows, self._names_by_position(rows.shape, rows.name))
 
-    def features(self, values: Matrix) -> Matrix:
-        """From (n, columns) values, with NaN for empty cells and codes for text, to (n, n_features)."""
+    def features(self, values: Matrix, given: Mapping[int, Matrix] | None = None) -> Matrix:
+        """From (n, columns) values, with NaN for empty cells and codes for text, to (n, n_features).
+
+        `given` stands in for the level effects of some columns.
+        """
         source, is_level, offset, scale, filling = self._layout
         X = np.subtract(values if source is None else values.take(source, axis=1), offset, order="C")
         X /= scale
@@ -108,10 +132,19 @@ class TableEncoding(Encoding):
         if source is not None:
             np.copyto(X, X == 0, where=is_level)
         np.copyto(X, filling, where=is_missing)
-        return X
+        if not self.derived:
+            return X
+        further = (
+            given[one.column] if given and isinstance(one, LevelEffects) else one.of(values[:, one.column])
+            for one in self.derived
+        )
+        return np.concatenate([X, *further], axis=1)
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "table", **asdict(self)}
+        stored = {"kind": "table", **asdict(replace(self, derived=None))}
+        if self.derived is not None:
+            return stored | {"derived": [one.to_json() for one in self.derived]}
+        return {name: value for name, value in stored.items() if name not in ("derived", "replaced")}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TableEncoding":
@@ -128,6 +161,8 @@ class TableEncoding(Encoding):
             tuple(stored.get("empty_shares", ())),
             dict(stored.get("reading", ())),
             stored.get("lat_lon", False),
+            tuple(map(derived_from_json, stored["derived"])) if "derived" in stored else None,
+            tuple(stored.get("replaced", ())),
         )
 
     @cached_property
@@ -138,13 +173,19 @@ class TableEncoding(Encoding):
     def _layout(self) -> tuple[Vector | None, Vector, Vector, Vector, Vector]:
         """For each feature: its column, whether it is a level, its offset or code, scale, and value if empty."""
         features: list[tuple[float, ...]] = []
-        for index, c in enumerate(self.columns):
+        for index, c in self._with_own_features:
             if c.kind == "text":
                 features += [(index, True, code, 1, share) for code, share in enumerate(c.shares)]
             else:
                 features.append((index, False, c.offset, c.scale, ((c.mean or 0) - c.offset) / c.scale))
-        source, is_level, offset, scale, filling = np.array(features, np.float64).T.copy()
-        return source.astype(np.intp) if is_level.any() else None, is_level > 0, offset, scale, filling
+        source, is_level, offset, scale, filling = np.array(features, np.float64).reshape(-1, 5).T.copy()
+        is_in_place = not (is_level.any() or self.replaced)
+        return None if is_in_place else source.astype(np.intp), is_level > 0, offset, scale, filling
+
+    @cached_property
+    def _with_own_features(self) -> list[tuple[int, Column]]:
+        replaced = set(self.replaced)
+        return [(index, column) for index, column in enumerate(self.columns) if index not in replaced]
 
     @cached_property
     def _are_numbers(self) -> bool:

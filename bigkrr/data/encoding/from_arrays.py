@@ -1,6 +1,7 @@
 """Learn the encoding of a matrix."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from bigkrr.data.staging import Stage
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.errors import InputError
+from bigkrr.kernels.names import Names
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
@@ -54,7 +56,9 @@ def learn_arrays(
     encoding = ArrayEncoding(train.X.shape[1], offset, scale, target, notes, ranges, columns)
 
     def encoded(examples: Examples) -> Examples:
-        return replace(examples, X=encoding.scaled(examples.X))
+        X = copy(encoding.scaled(examples.X))
+        X.names = Names.plain(columns) if columns else None
+        return replace(examples, X=X)
 
     return TrainingSet(encoded(train), test and encoded(test), encoding)
 

@@ -3,17 +3,19 @@
 import shlex
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, spans
+from bigkrr.arrays import Vector
 from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.encoded_rows import EncodedRows, StagedValues, read_values
 from bigkrr.data.encoding.encoding import Column, Target
+from bigkrr.data.encoding.enriching import Enrichment, describe_derived, enrich
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.encoding.scanning import EMPTY, Roles, Scan
+from bigkrr.data.encoding.scanning import Roles, Scan
 from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels, order_levels
 from bigkrr.data.tables.cells import ColumnReader, quoted
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS, MAX_NAMED_LEVELS
@@ -61,6 +63,17 @@ def learn_table(
             columns[index] = Column(
                 reader.name, reader.kind or "number", mean, offset, scale, spelling=reader.spelling
             )
+    rich = None
+    if roles.is_rich and columns and not roles.lat_lon:
+        progress.report("choosing features")
+
+        take = StagedValues(train.X, list(columns), recodes).take
+        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling)
+        if idle := [list(columns)[index] for index in rich.idle]:
+            left_out["many levels that say nothing of the target"] = [
+                columns.pop(index).name for index in idle
+            ]
+            rich = rich.without_idle()
     reasons = [f"Left out, {reason}: {_listed(names)}." for reason, names in left_out.items()]
     if not columns:
         raise InputError(
@@ -74,7 +87,7 @@ def learn_table(
                 f"Latitude and longitude, in degrees, with distances in km: {_listed([r.name for r in readers])}."
             ]
             if roles.lat_lon
-            else _describe_columns(list(columns.values()), scaling)
+            else _describe_columns(list(columns.values()), scaling, rich)
         ),
         *reasons,
         *_describe_empty_cells(scan, roles, list(columns)),
@@ -91,6 +104,7 @@ def learn_table(
         tuple((1 - moments.count[list(columns)] / len(train.X)).tolist()),
         table.reading,
         bool(roles.lat_lon),
+        *((tuple(rich.derived), tuple(rich.replaced)) if rich else ()),
     )
     if encoding.n_features > MAX_COLUMNS:
         raise InputError(
@@ -98,44 +112,13 @@ def learn_table(
             f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
         )
 
-    def encoded(examples: Examples) -> Examples:
-        X = EncodedRows(examples.X, encoding, list(columns), recodes)
-        return replace(examples, X=X.load() if X.nbytes <= MEMORY_SHARE * budget.free_memory() else X)
+    def encoded(examples: Examples, out_of_fold: Enrichment | None = None) -> Examples:
+        X: Rows = EncodedRows(StagedValues(examples.X, list(columns), recodes), encoding, out_of_fold)
+        X = X.load() if X.nbytes <= MEMORY_SHARE * budget.free_memory() else X
+        X.names = encoding.feature_names
+        return replace(examples, X=X)
 
-    return TrainingSet(encoded(train), test and encoded(test), encoding)
-
-
-class EncodedRows(Rows):
-    """The features of staged values. `used` picks the encoding's columns; `recodes` sorts their levels."""
-
-    def __init__(
-        self, values: Rows, encoding: TableEncoding, used: list[int], recodes: dict[int, Vector]
-    ) -> None:
-        super().__init__((len(values), encoding.n_features), np.float64, values.name)
-        self._values, self._encoding, self._used, self._recodes = values, encoding, used, recodes
-        self.staged_bytes = values.staged_bytes
-
-    def stamp(self) -> Hashable | None:
-        return self._values.stamp()
-
-    def _read(self, rows: slice, columns: slice) -> Matrix:
-        X = np.empty((max(rows.stop - rows.start, 0), len(range(*columns.indices(self.shape[1])))))
-        for span in spans(len(X), min(self._encoding.block_rows, 2 * self._values.block_rows())):
-            values = _read_values(self._values, slice(rows.start + span.start, rows.start + span.stop))
-            if self._recodes:
-                values = values.copy()
-            for index, recode in self._recodes.items():
-                is_filled = ~np.isnan(values[:, index])
-                values[is_filled, index] = recode[values[is_filled, index].astype(np.intp)]
-            if len(self._used) < values.shape[1]:
-                values = values[:, self._used]
-            X[span] = self._encoding.features(values)[:, columns]
-        return X
-
-
-def _read_values(staged: Rows, span: slice) -> Matrix:
-    values = staged.read(span)
-    return np.where(is_empty, np.nan, values) if (is_empty := values == EMPTY).any() else values
+    return TrainingSet(encoded(train, rich), test and encoded(test), encoding)
 
 
 def _measure(
@@ -145,7 +128,7 @@ def _measure(
     moments = Moments(len(readers), np.array([reader.is_single for reader in readers]))
     counts = {i: np.zeros(len(r.levels.spellings)) for i, r in enumerate(readers) if r.kind == "text"}
     for span in staged.spans():
-        values = _read_values(staged, span)
+        values = read_values(staged, span)
         moments.add(values)
         for index, count in counts.items():
             codes = values[:, index]
@@ -158,7 +141,7 @@ def _reason_to_leave_out(reader: ColumnReader, n_values: float, is_constant: boo
     if reader.kind == "nested":
         return "neither numbers, dates nor text"
     if reader.levels.is_full:
-        return f"text with more than {MAX_NAMED_LEVELS:,} levels"
+        return f"text with more than {max(reader.levels.limit or 0, MAX_NAMED_LEVELS):,} levels"
     if reader.levels.overflowed:
         return f"text with more than {MAX_LEVELS} levels (--categorical keeps it)"
     if not n_values:
@@ -166,7 +149,7 @@ def _reason_to_leave_out(reader: ColumnReader, n_values: float, is_constant: boo
     return "constant" if is_constant else None
 
 
-def _describe_columns(columns: list[Column], scaling: Scaling) -> Iterator[str]:
+def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment | None) -> Iterator[str]:
     treatment = (
         "as they are" if not scaling.scale else "standardised" if scaling.centre else "scaled, not centred"
     )
@@ -174,7 +157,8 @@ def _describe_columns(columns: list[Column], scaling: Scaling) -> Iterator[str]:
     for column in columns:
         spelling = column.spelling
         if column.kind == "text":
-            groups["Text, one-hot"].append(f"{column.name} ({column.width} levels)")
+            is_one_hot = not rich or column.width <= MAX_LEVELS
+            groups["Text" + ", one-hot" * is_one_hot].append(f"{column.name} ({column.width:,} levels)")
         elif column.kind == "date":
             order = f", {DATE_ORDERS[spelling.date_order]}" if spelling.date_order else ""
             groups[f"Dates and times{order}, in seconds, {treatment}"].append(column.name)
@@ -182,6 +166,7 @@ def _describe_columns(columns: list[Column], scaling: Scaling) -> Iterator[str]:
             comma = " with a decimal comma" if spelling.decimal == "," else ""
             name = f"{column.name} (in {spelling.unit})" if spelling.unit else column.name
             groups[f"Numbers{comma}, {treatment}"].append(name)
+    groups |= describe_derived(rich.derived, columns) if rich else {}
     return (f"{title}: {_listed(names)}." for title, names in groups.items())
 
 

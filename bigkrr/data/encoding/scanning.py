@@ -13,7 +13,7 @@ from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.sampling import Part
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
+from bigkrr.data.tables.limits import MAX_LEVELS, MAX_NAMED_LEVELS, MAX_RICH_LEVELS
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
@@ -36,6 +36,7 @@ class Roles:
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
     groups: str | None = None
     lat_lon: Sequence[str] = ()  # If given, the only features.
+    is_rich: bool = False  # Whether text of many levels is wanted.
 
     @property
     def named(self) -> list[str]:
@@ -75,10 +76,17 @@ class Scan:
         names = [name for name in names if name not in self.row_names]
         if not names:
             raise InputError(f"{table.name} has no column left to be a feature.")
+        most = MAX_RICH_LEVELS * roles.is_rich
         self.features = [
-            ColumnReader(table, name, "text", Levels(limit=MAX_NAMED_LEVELS))
+            ColumnReader(table, name, "text", Levels(limit=most or MAX_NAMED_LEVELS))
             if name in categorical
-            else ColumnReader(table, name, "number" if places else None, may_drop=not places)
+            else ColumnReader(
+                table,
+                name,
+                "number" if places else None,
+                Levels(limit=most or MAX_LEVELS),
+                may_drop=not places,
+            )
             for name in names
         ]
         self.targets = [

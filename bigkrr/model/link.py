@@ -1,0 +1,50 @@
+"""From the fitted function to a target that is skewed or bounded."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """Each vector has one value for each target.
+
+    Where `is_log`, the function f is fitted to log(y + shift), and the prediction is factor · exp(f) − shift: exp(f)
+    alone would be a median, not a mean. All predictions are then kept between `low` and `high`.
+    """
+
+    is_log: Vector
+    shift: Vector
+    factor: Vector
+    low: Vector
+    high: Vector
+
+    @property
+    def is_identity(self) -> bool:
+        return not (self.is_log.any() or np.isfinite([self.low, self.high]).any())
+
+    def to_function(self, Y: Matrix) -> Matrix:
+        return np.log(np.maximum(Y, self.low) + self.shift, out=np.array(Y, np.float64), where=self.is_log)
+
+    def to_target(self, F: Matrix) -> Matrix:
+        return np.clip(np.where(self.is_log, self.slope(F) - self.shift, F), self.low, self.high)
+
+    def slope(self, F: Matrix) -> Matrix:
+        """Of the prediction in f, before the bounds."""
+        return self.factor * np.exp(np.minimum(F, 700), out=np.ones(np.shape(F)), where=self.is_log)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: [v if np.isfinite(v) else None for v in vector.tolist()]
+            for name, vector in vars(self).items()
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Link":
+        is_log, shift, factor, low, high = (np.array(stored[field.name], float) for field in fields(cls))
+        return cls(
+            is_log > 0, shift, factor, np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        )

@@ -1,0 +1,172 @@
+"""A kernel as a function of the logarithms of its scales and weights, with its gradient."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense
+from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern
+from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
+from bigkrr.kernels.mapped import Mapped
+
+Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
+
+COMPILED_ROWS = 200
+PRIOR_DEVIATION = 2.0  # Of a column's log scale, about the common one.
+REACH = 9.0  # Of any parameter from where it began.
+NEGLIGIBLE = 1e-3  # A column whose scale is so far below the largest is left out.
+
+
+class Part(ABC):
+    """All its parameters begin at zero."""
+
+    @property
+    @abstractmethod
+    def is_own(self) -> Vector:
+        """For each parameter: whether it is one column's departure from the common scale."""
+
+    @abstractmethod
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]: ...
+
+    @abstractmethod
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        """`stretch` multiplies the scales."""
+
+    @property
+    def size(self) -> int:
+        return len(self.is_own)
+
+
+@dataclass(frozen=True)
+class Fixed(Part):
+    given: Kernel
+
+    @property
+    def is_own(self) -> Vector:
+        return np.zeros(0, bool)
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        return Engine(self.given).tile(X, X), lambda G: np.zeros(0)
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        return self.given
+
+
+@dataclass(frozen=True)
+class Distance(Part):
+    """A kernel of distances. The parameters are the common scale, and then each column's, if it has any."""
+
+    family: Any
+    start: Any  # Multiplies the columns: one number, or one for each.
+    has_own: bool
+
+    @cached_property
+    def is_own(self) -> Vector:
+        return np.arange(1 + self.has_own * len(np.atleast_1d(self.start))) > 0
+
+    def scales(self, theta: Vector) -> Any:
+        return self.start * np.exp(theta[0] + (theta[1:] if self.has_own else 0))
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        scales = stretch * self.scales(theta)
+        return replace(self.family, gamma=scales**2 if type(self.family) is Gaussian else scales)
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        X = dense(X)
+        U, is_compiled = (X - X[0]) * self.scales(theta), len(X) >= COMPILED_ROWS
+
+        def tile(kernel: Kernel) -> Matrix:
+            return Engine(kernel, compiled=is_compiled).tile(U, U)
+
+        K = tile(replace(self.family, gamma=1.0))
+
+        def pullback(G: Matrix) -> Vector:
+            if type(self.family) is Laplacian:
+                from bigkrr.tuning.learning.weighted_distances import weighted_distances
+
+                own = -weighted_distances(np.ascontiguousarray(U.T), G * K)
+            else:
+                H = G * _decline(self.family, K, tile)
+                own = 4 * (column_dots(U, H @ U) - H.sum(axis=1) @ U**2)
+            return np.concatenate([[own.sum()], own if self.has_own else ()])
+
+        return K, pullback
+
+
+def _decline(family: Any, K: Matrix, tile: Callable[[Kernel], Matrix]) -> Matrix:
+    """−dk/d(r²). A Matérn kernel's is that of the next rougher one."""
+    if type(family) is Gaussian:
+        return K
+    nu = getattr(family, "nu", 0.5)
+    if nu == 0.5:
+        with np.errstate(divide="ignore"):
+            distances = np.log(K)
+        np.putmask(distances, distances > -1e-9, -np.inf)
+        distances *= -2
+        return np.divide(K, distances, out=distances)
+    return tile(Matern(math.sqrt(nu / (nu - 1)), nu - 1)) * (nu / (2 * nu - 2))
+
+
+@dataclass(frozen=True)
+class Weighted(Part):
+    """The first parameter is the weight's."""
+
+    inner: Part
+    start: float
+
+    @cached_property
+    def is_own(self) -> Vector:
+        return np.append(False, self.inner.is_own)
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        (K, pullback), weight = self.inner.evaluate(theta[1:], X), self.start * math.exp(theta[0])
+        return weight * K, lambda G: weight * np.append(np.vdot(G, K), pullback(G))
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        return Scaled(self.inner.kernel(theta[1:], stretch), self.start * math.exp(theta[0]))
+
+
+@dataclass(frozen=True)
+class Pair(Part):
+    kind: type[Sum] | type[Product]
+    left: Part
+    right: Part
+
+    @cached_property
+    def is_own(self) -> Vector:
+        return np.append(self.left.is_own, self.right.is_own)
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        first, second = np.split(theta, [self.left.size])
+        (A, of_left), (B, of_right) = self.left.evaluate(first, X), self.right.evaluate(second, X)
+        if self.kind is Sum:
+            return A + B, lambda G: np.append(of_left(G), of_right(G))
+        return A * B, lambda G: np.append(of_left(G * B), of_right(G * A))
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        first, second = np.split(theta, [self.left.size])
+        return self.kind(self.left.kernel(first, stretch), self.right.kernel(second, stretch))
+
+
+@dataclass(frozen=True)
+class Through(Part):
+    """A part that sees the rows through a map."""
+
+    mapped: Mapped
+    inner: Part
+
+    @property
+    def is_own(self) -> Vector:
+        return self.inner.is_own
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        return self.inner.evaluate(theta, self.mapped.map(X))
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        return replace(self.mapped, kernel=self.inner.kernel(theta, stretch))
