@@ -56,6 +56,7 @@ class _Parameters(BaseEstimator):
     route: str = "auto"
     solver: str = "auto"
     gram: str = "auto"
+    preconditioner: str = "auto"
     precision: str = "auto"
     tol: float = 1e-6
     max_iter: int | None = None

@@ -33,6 +33,7 @@ class KernelRidge(RidgeRegressor):
     max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
     solver : "auto", "direct", "cg" or "minres", on the dual route
     gram : "auto", "zarr" to store the tiles, "recompute", or "tree" for one to three columns
+    preconditioner : "auto", "low_rank", "vecchia" or "combined"
     precision : "auto", "mixed" or "float64". The residual is always verified in float64.
     tol, max_iter : limits on each target's true relative residual, and on the iterations of one run
     tile_size, rank : rows in a tile, and the preconditioner's rank; planned when None

@@ -9,8 +9,8 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
 
-# These say where a fit ran, not what it found.
-UNSAVED = ("client", "storage_options", "workdir", "progress")
+# These say where and how a fit ran, not what it found.
+UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner")
 OF_CENTRES = ("max_distance", "n_centres")  # A reader of version 1 would refuse them.
 
 

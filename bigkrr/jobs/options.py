@@ -201,6 +201,8 @@ OPTIONS = {option.name: option for option in (
     Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
     Option("gram", "solving", _one_of("auto", "zarr", "recompute", "tree"), "Store the Gram tiles, recompute them, "
            "or use a tree, which serves one to three columns.", "auto"),
+    Option("preconditioner", "solving", _one_of("auto", "low_rank", "vecchia", "combined"), "A low-rank factor "
+           "suits smooth kernels, and each row's neighbours rough ones.", "auto"),
     Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps only.", "auto"),
     Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6),
     Option("max_iter", "solving", _whole(1), "The most iterations."),

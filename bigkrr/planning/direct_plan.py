@@ -42,6 +42,7 @@ def plan_if_direct(
 def may_be_direct(problem: Problem, resources: Resources, settings: Settings) -> bool:
     fits = _direct_memory(problem, resources, settings) <= USABLE * resources.driver_memory
     is_iterative = settings.solver != "auto" or settings.rank is not None or settings.precision == "mixed"
+    is_iterative |= settings.preconditioner != "auto"
     # Whoever asks for stored tiles expects the solver that uses them, unless the problem is tiny.
     most = SMALL_ROWS if settings.gram == "zarr" or problem.is_kept else DIRECT_ROWS
     return fits and not is_iterative and problem.n_samples <= most

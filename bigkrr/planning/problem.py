@@ -52,6 +52,7 @@ class Problem:
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
     is_builtin: bool = True
+    has_geometry: bool = False  # Whether the kernel is definite, and tells which rows are near.
     positive_definite: bool = True
     rows_in_memory: bool = True
     may_read_by_columns: bool = False
@@ -128,6 +129,7 @@ class Plan:
     is_projection: bool = False  # For rows or machines that were only described.
     n_centres: int = 0  # Expected.
     alternative: str = ""  # What a tree would need; what centres would cost, if an exact fit is long.
+    preconditioner: str = "none"  # Or "low_rank", "vecchia" or "combined".
     # How the solver is to work; none of this shows in the answer.
     compiled: bool = field(default=False, repr=False)
     by_columns: bool = field(default=False, repr=False)
@@ -136,6 +138,7 @@ class Plan:
     memory_allowance: int = field(default=0, repr=False)
     disk_allowance: int = field(default=0, repr=False)
     operator: str = field(default="tiles", repr=False)
+    families: Any = field(default=None, repr=False)  # Their `Shape`.
     gain: float = field(default=1.0, repr=False)  # See `TreeMatrix`.
     precise_factor: bool = field(default=True, repr=False)
     typical_entries: tuple[float, float] = field(
@@ -164,8 +167,10 @@ class Plan:
             lines["precision"] = self.precision
         if self.n_centres:
             lines["centres"] = f"about {self.n_centres:,}, for about {self.iterations:,} passes over the rows"
-        elif self.operator == "vecchia":
-            lines["solver"] += f", for about {self.iterations:,} iterations"
+        elif self.preconditioner in ("vecchia", "combined"):
+            lines["solver"] += (
+                f", {self.preconditioner} preconditioner, for about {self.iterations:,} iterations"
+            )
         elif self.solver in ("cg", "minres"):
             lines["rank"] = f"about {self.rank:,}, for about {self.iterations:,} iterations"
         lines["why"] = self.reason

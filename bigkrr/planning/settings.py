@@ -17,6 +17,7 @@ CHOICES = {
     "route": ("auto", "primal", "dual", "centres"),
     "solver": ("auto", "direct", "cg", "minres"),
     "gram": ("auto", "zarr", "recompute", "tree"),
+    "preconditioner": ("auto", "low_rank", "vecchia", "combined"),
     "precision": ("auto", "mixed", "float64"),
 }
 
@@ -26,6 +27,7 @@ class Settings:
     route: str = "auto"
     solver: str = "auto"
     gram: str = "auto"
+    preconditioner: str = "auto"
     precision: str = "auto"
     tol: float = 1e-6
     max_iter: int | None = None
@@ -56,6 +58,8 @@ class Settings:
             raise InputError(
                 'route="centres" has no Gram matrix, and its own solver. Leave solver and gram at "auto".'
             )
+        if self.rank is not None and self.preconditioner in ("vecchia", "combined"):
+            raise InputError(f'rank belongs to the low-rank preconditioner, not to "{self.preconditioner}".')
         for name, least in (("max_iter", 1), ("tile_size", 1), ("rank", 0), ("n_centres", 1)):
             require_count(name, getattr(self, name), least)
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):

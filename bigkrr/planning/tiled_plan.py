@@ -1,5 +1,6 @@
 """The plan for CG or MINRES: tile size, stored or recomputed tiles, precision and rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -43,7 +44,7 @@ def plan_iterative(
     settings: Settings,
     rates: Rates,
     spectrum: Spectrum,
-    kind: type[Costs] = Costs,
+    kind: Callable[..., Costs] = Costs,
 ) -> Plan:
     footprint, most_rank = _share_memory(problem, resources, settings)
     choices = [
@@ -83,6 +84,7 @@ def plan_iterative(
         stored_tiles=best.stored,
         rank=best.rank,
         max_rank=best.max_rank,
+        preconditioner="low_rank",
         iterations=round(costs.iterations(best.rank)),
         limited_by=costs.bottleneck(best.rank),
         compiled=problem.is_worth_compiling,

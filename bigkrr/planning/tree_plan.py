@@ -80,9 +80,9 @@ def plan_tree(
     stiffness = problem.mean_weight * spectrum.variances[0] / problem.alpha
     is_rough = ROUGH_EPSILON * math.sqrt(ROUGH_ENTRIES[radial.dimensions]) * stiffness < ROUGH_LIMIT
     precision = settings.precision if settings.precision != "auto" else "mixed" if is_rough else "float64"
-    inner = replace(settings, gram="recompute", precision=precision)
+    inner = replace(settings, gram="recompute", precision=precision, preconditioner="auto")
     plans = []
-    if settings.rank is None:
+    if settings.rank is None and settings.preconditioner != "low_rank":
         no_factor = replace(inner, rank=0, tile_size=settings.tile_size or LEAST_TILE)
         bare = plan_iterative(problem, left, no_factor, rates, spectrum, TreeCosts)
         costs = TreeCosts(problem, resources, rates, spectrum, problem.tol or settings.tol, bare.tile_dtype)
@@ -93,7 +93,11 @@ def plan_tree(
     except BudgetError:
         if not plans:
             raise
-    plan = min(plans, key=lambda one: one.seconds)
+    plan = (
+        plans[0]
+        if settings.preconditioner in ("vecchia", "combined")
+        else min(plans, key=lambda one: one.seconds)
+    )
     helper = "each row's nearest neighbours" if plan.operator == "vecchia" else "a low-rank factor"
     reason = (
         f"The Gram matrix would take {format_bytes(8 * n**2)}. A tree multiplies by it in near-linear time, "
@@ -126,7 +130,11 @@ def _with_vecchia(bare: Plan, costs: TreeCosts) -> list[Plan]:
         "traffic through the driver": iterations * costs.traffic,
     }
     plan = replace(
-        bare, operator="vecchia", iterations=round(iterations), seconds=SLACK * sum(shares.values())
+        bare,
+        operator="vecchia",
+        preconditioner="vecchia",
+        iterations=round(iterations),
+        seconds=SLACK * sum(shares.values()),
     )
     limit = max(shares, key=shares.__getitem__)
     return [

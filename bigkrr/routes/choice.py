@@ -15,6 +15,7 @@ from bigkrr.planning.projection import Projection
 from bigkrr.progress import format_seconds, logger
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_centres import CentresRoute
+from bigkrr.routes.on_families import FamiliesRoute
 from bigkrr.routes.on_tiles import DirectRoute, TiledRoute
 from bigkrr.routes.on_tree import TreeRoute, VecchiaRoute
 from bigkrr.routes.preparation import Prepared
@@ -26,6 +27,7 @@ from bigkrr.routes.session import Session
 DUAL_ROUTES: dict[str, type[DualRoute]] = {
     "dense": DirectRoute,
     "tiles": TiledRoute,
+    "families": FamiliesRoute,
     "tree": TreeRoute,
     "vecchia": VecchiaRoute,
 }

@@ -130,6 +130,9 @@ class Prepared:
             width=features.width if features and not demand.is_dual else None,
             is_linear=type(kernel) is Linear,
             is_builtin=is_builtin(kernel),
+            has_geometry=is_builtin(kernel)
+            and kernel.positive_definite
+            and not isinstance(kernel, Precomputed),
             positive_definite=kernel.positive_definite,
             rows_in_memory=X.in_memory,
             radial=self._radial(kernel),

@@ -10,10 +10,10 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio, spans
-from bigkrr.solvers.eigen import eigh_in_place
 from bigkrr.solvers.interfaces import KernelOperator
 from bigkrr.solvers.solution import DualSolution, Stop
 from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.unlocked import eigh_in_place
 
 Inverse = Callable[[Matrix], Matrix]
 

@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose
 from bigkrr import ConvergenceError, PrecisionWarning
 from bigkrr.operators.dense import DenseFactor
 from bigkrr.solvers.direct import Inverses, solve_directly
-from bigkrr.solvers.eigen import eigh_in_place
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.refinement import Iterate
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.unlocked import eigh_in_place
 from bigkrr.solvers.woodbury import Woodbury
 from tests import oracle
 

@@ -8,8 +8,9 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.errors import StorageError
 from bigkrr.kernels.radial import Term
+from bigkrr.operators.holding import frozen
 from bigkrr.operators.vecchia import branches, merging
-from bigkrr.operators.vecchia.branches import Recipe, frozen
+from bigkrr.operators.vecchia.branches import Recipe
 from bigkrr.operators.vecchia.hierarchy import Hierarchy
 from bigkrr.operators.vecchia.sizing import SHAPES, branch_rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
@@ -47,6 +48,10 @@ class _Leaves:
 
 
 class Factors:
+    """An `Inverter`."""
+
+    is_rough = False
+
     def __init__(self, runtime: Runtime, points: Matrix, terms: Sequence[Term], order: Indices) -> None:
         self._runtime, self._points = runtime, points
         self._variance = sum(term.factor for term in terms) or 1.0
@@ -64,7 +69,6 @@ class Factors:
         self._built: dict[str, SparseFactor] = {}
 
     def only(self, wanted: list[tuple[Vector, float]]) -> list[SparseFactor]:
-        """A factor for each pair of roots of weights and penalty. Equal ones are used again, and the rest freed."""
         factors = []
         for roots, alpha in wanted:
             alpha = max(alpha, LEAST_PENALTY * self._variance * roots.max() ** 2)

@@ -1,0 +1,53 @@
+"""Coordinates in which rows are near each other about where a kernel finds them alike."""
+
+import math
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, dense, is_sparse
+from bigkrr.kernels.builtin import Builtin
+from bigkrr.kernels.formula import Metric
+from bigkrr.kernels.kernel import Combination, Kernel, Scaled
+from bigkrr.kernels.mapped import Mapped
+
+MOST_AXES = 48
+WIDEST = 2048  # Wider rows are first summed into so many columns, with random signs.
+
+
+class Geometry:
+    """It learns its few axes from a sample of the rows."""
+
+    def __init__(self, kernel: Kernel, sample: Block) -> None:
+        self._kernel, points = kernel, _scaled(kernel, sample)
+        self._centre = points.mean(axis=0)
+        points = points - self._centre
+        self._unit = np.abs(points).max() or 1.0  # Keeps squared distances inside float32's range.
+        self._axes = None
+        if points.shape[1] > MOST_AXES:  # One round of subspace iteration finds them well enough.
+            points /= self._unit
+            start = points.T @ np.random.default_rng(0).standard_normal((len(points), MOST_AXES))
+            self._axes = np.linalg.qr(points.T @ (points @ np.linalg.qr(start)[0]))[0]
+
+    def place(self, X: Block) -> Matrix:
+        points = np.clip((_scaled(self._kernel, X) - self._centre) / self._unit, -1e12, 1e12)
+        return np.ascontiguousarray(points if self._axes is None else points @ self._axes, np.float32)
+
+
+def _scaled(kernel: Kernel, X: Block) -> Matrix:
+    if isinstance(kernel, Mapped):
+        return _scaled(kernel.kernel, kernel.map(X))
+    if isinstance(kernel, Scaled):
+        return math.sqrt(abs(kernel.factor)) * _scaled(kernel.kernel, X)
+    if isinstance(kernel, Combination):
+        return np.hstack([_scaled(part, X) for part in kernel.parts])
+    scales = np.ones(X.shape[1])
+    if isinstance(kernel, Builtin):
+        formula = kernel.formula
+        scales *= abs(formula.scale) ** (0.5 if formula.metric in (Metric.SQUARED, Metric.DOT) else 1)
+        scales *= 1 if formula.column_scale is None else formula.column_scale
+    if X.shape[1] <= WIDEST and not is_sparse(X):
+        return X * scales
+    from scipy.sparse import csr_array
+
+    columns, signs = np.arange(X.shape[1]), np.random.default_rng(0).choice([-1, 1], X.shape[1])
+    return dense(X @ csr_array((signs * scales, (columns, columns % WIDEST))))

@@ -1,0 +1,127 @@
+"""The plan for tiles with the Vecchia preconditioner, alone or after a low-rank part."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bigkrr.errors import InputError
+from bigkrr.operators.families.clans import ROUGH_STIFFNESS
+from bigkrr.operators.families.inverting import CLAN_ROWS, OWN_SHARE, Shape
+from bigkrr.planning.costs import BLAS_EFFICIENCY, Costs, Trace
+from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
+from bigkrr.planning.room import refusal
+from bigkrr.planning.settings import Settings
+from bigkrr.planning.tiled_plan import plan_iterative
+from bigkrr.progress import format_seconds
+from bigkrr.runtime.calls import Resources
+
+SHAPES = {
+    "vecchia": [Shape(256, 0), Shape(512, 0)],
+    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 768)],
+}
+HALO = 4  # A clan names about so many times its own rows.
+MARGIN = 0.9  # Its count of iterations is the rougher guess.
+
+
+@dataclass(frozen=True)
+class FamilyCosts(Costs):
+    """They do not depend on the rank of the low-rank factor, which is kept in reserve."""
+
+    shape: Shape = Shape(256, 0)  # noqa: RUF009  (It is frozen.)
+
+    def iterations(self, rank: int, trace: Trace | None = None) -> float:
+        return 20
+
+    def factor(self, rank: int) -> float:
+        (width, anchors), problem = self.shape, self.problem
+        is_rough = problem.mean_weight * self.spectrum.variances[0] < ROUGH_STIFFNESS * problem.alpha
+        dtype = "float32" if is_rough else "float64"
+        flops = width * (OWN_SHARE * (width / 3 + anchors) + width + 2 * anchors)
+        seconds = (
+            OWN_SHARE * width * (self._fill(dtype) + 16 / self.rates.read_bytes)
+            + flops / (BLAS_EFFICIENCY**2 * self.rates.flops[dtype])
+            + HALO * anchors * self._fill("float64")
+            + (HALO + 1) * anchors**2 / (BLAS_EFFICIENCY * self.rates.flops["float64"])
+        )
+        searching = 4e-9 * (6 * width + problem.n_samples * OWN_SHARE / width / 2)
+        each = (searching + problem.n_systems * seconds) / self.resources.threads + 4e-6
+        return problem.n_samples * each + (2 + problem.n_systems) * self.rates.round_seconds
+
+    def precondition(self, rank: int) -> float:
+        rounds, entries = 1 + bool(self.shape.anchors), self.problem.n_samples * sum(self.shape)
+        reading = 4 * min(self.problem.n_systems, self._columns) / self.rates.read_bytes
+        vectors = 8 * HALO * self.problem.n_samples * self._columns
+        passes = (
+            8 / self.rates.read_bytes + self.resources.is_cluster * (1 + rounds) / self.resources.bandwidth
+        )
+        return (
+            rounds * entries * (reading + 1e-10 * self._columns) / self.resources.threads + vectors * passes
+        )
+
+
+def with_families(
+    low_rank: Plan,
+    problem: Problem,
+    resources: Resources,
+    settings: Settings,
+    rates: Rates,
+    spectrum: Spectrum,
+) -> Plan:
+    """The quicker of this plan and those with families, or the one that was asked for."""
+    wanted = settings.preconditioner
+    if wanted == "low_rank" or (wanted == "auto" and (settings.rank is not None or problem.further_vectors)):
+        return low_rank
+    if not (problem.has_geometry and problem.rows_in_memory):
+        if wanted == "auto":
+            return low_rank
+        raise InputError(
+            f'preconditioner="{wanted}" needs a built-in, positive definite kernel, and rows that take at most '
+            'a quarter of the memory. Leave it at "auto".'
+        )
+    plans, shapes = [], SHAPES.get(wanted) or [shape for kind in SHAPES.values() for shape in kind]
+    for shape in shapes:
+        kept, working = _bytes(problem, resources, shape, low_rank.columns_at_once)
+        allowance = low_rank.memory_allowance - working
+        if kept <= allowance or (
+            wanted != "auto" and kept <= allowance + low_rank.disk_allowance and allowance > 0
+        ):
+            costs = partial(FamilyCosts, shape=shape)
+            plan = plan_iterative(
+                problem, resources, replace(settings, rank=0, preconditioner="auto"), rates, spectrum, costs
+            )
+            memory = plan.memory + working + min(kept, allowance)
+            plans.append(replace(plan, families=shape, memory=memory, memory_allowance=allowance))
+    if not plans and wanted != "auto":
+        needed = sum(_bytes(problem, resources, shapes[0], low_rank.columns_at_once)) + low_rank.memory
+        raise refusal(f'preconditioner="{wanted}"', needed, resources.memory)
+    best = min(plans, key=lambda plan: plan.seconds, default=None)
+    if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
+        return low_rank
+    name = "combined" if best.families.anchors else "vecchia"
+    reason = (
+        f"{best.reason} Each row is conditioned on its neighbours; with a low-rank preconditioner alone it would "
+        f"take {format_seconds(low_rank.seconds)}."
+    )
+    reserve = {field: getattr(low_rank, field) for field in ("max_rank", "next_width", "rank_if_indefinite")}
+    rank = sum(best.families)
+    return replace(
+        best,
+        operator="families",
+        preconditioner=name,
+        reason=reason,
+        rank=rank,
+        precise_factor=False,
+        **reserve,
+    )
+
+
+def _bytes(problem: Problem, resources: Resources, shape: Shape, columns: int) -> tuple[int, int]:
+    """What a worker keeps, and what its tasks and the driver need besides."""
+    n, systems = problem.n_samples, min(problem.n_systems, columns)
+    kept = 4 * n * (sum(shape) + OWN_SHARE + 1) * systems // resources.workers
+    clan = min(2 * HALO * CLAN_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
+    task = clan + 12 * CLAN_ROWS * sum(shape) + 48 * shape.width**2
+    points = 12 * n * min(problem.n_features, 48)
+    return math.ceil(1.1 * kept), resources.threads_per_worker * task + points + 8 * HALO * n * (
+        2 + 2 * columns
+    )

@@ -1,0 +1,69 @@
+"""LAPACK and BLAS, in place and without the interpreter's lock. They read the lower half, in column order.
+
+SciPy's wrappers hold the lock, so that threads take turns, and nothing can report progress or stop a long call.
+NumPy's take more copies, and have no single precision.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.linalg import LinAlgError, cython_blas, cython_lapack
+
+from bigkrr.arrays import Matrix, Vector
+
+
+def eigh_in_place(A: Matrix) -> tuple[Vector, Matrix]:
+    """A becomes its eigenvectors."""
+    n, failed = len(A), np.zeros(1, np.intc)
+    values, work, integers = np.empty(n), np.empty(1 + 6 * n + 2 * n**2), np.empty(3 + 5 * n, np.intc)
+    _call("syevd", A.dtype, b"V", b"L", n, A, n, values, work, len(work), integers, len(integers), failed)
+    if failed[0]:
+        raise LinAlgError("The eigenvalues did not converge.")
+    return values, A
+
+
+def cholesky_in_place(A: Matrix) -> bool:
+    """Whether A was positive definite."""
+    failed = np.zeros(1, np.intc)
+    _call("potrf", A.dtype, b"L", len(A), A, len(A), failed)
+    return not failed[0]
+
+
+def solve_lower_in_place(L: Matrix, B: Matrix, transposed: bool = False) -> Matrix:
+    """B becomes L⁻¹B, or L⁻ᵀB."""
+    n = len(L)
+    _call("trsm", L.dtype, b"L", b"L", b"T" if transposed else b"N", b"N", n, B.shape[1], 1.0, L, n, B, n)
+    return B
+
+
+def invert_in_place(L: Matrix) -> None:
+    """The lower half of L becomes that of (L Lᵀ)⁻¹."""
+    _call("potri", L.dtype, b"L", len(L), L, len(L), np.zeros(1, np.intc))
+
+
+def subtract_products(A: Matrix, G: Matrix) -> None:
+    """A −= GᵀG"""
+    _call("syrk", A.dtype, b"L", b"T", len(A), len(G), -1.0, G, max(len(G), 1), 1.0, A, len(A))
+
+
+def _call(name: str, dtype: Any, *arguments: Any) -> None:
+    """Fortran takes every argument by its address."""
+    kinds = {int: np.intc, float: dtype}
+    held = [np.array([one], kinds[type(one)]) if type(one) in kinds else one for one in arguments]
+    for array in (one for one in held if isinstance(one, np.ndarray)):
+        assert array.flags.f_contiguous and array.dtype in (dtype, np.intc)  # noqa: PT018
+    routine = _routine({"float32": "s", "float64": "d"}[dtype.name] + name, len(held))
+    routine(*(one if isinstance(one, bytes) else one.ctypes.data for one in held))
+
+
+@cache
+def _routine(name: str, n_arguments: int) -> Callable[..., None]:
+    capsule, api = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name], ctypes.pythonapi
+    signature = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", api)
+    )
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(unwrap(capsule, signature))
