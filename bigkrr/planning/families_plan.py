@@ -16,11 +16,11 @@ from bigkrr.progress import format_seconds
 from bigkrr.runtime.calls import Resources
 
 SHAPES = {
-    "vecchia": [Shape(256, 0), Shape(512, 0)],
-    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 768)],
+    "vecchia": [Shape(256, 0), Shape(512, 0), Shape(1024, 0)],
+    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 768), Shape(1024, 1024)],
 }
 HALO = 4  # A clan names about so many times its own rows.
-MARGIN = 0.9  # Its count of iterations is the rougher guess.
+MARGIN = 0.85  # Its count of iterations is the rougher guess.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,18 @@ class FamilyCosts(Costs):
     shape: Shape = Shape(256, 0)  # noqa: RUF009  (It is frozen.)
 
     def iterations(self, rank: int, trace: Trace | None = None) -> float:
-        return 20
+        """They grow with what the anchors leave of a row's variance, over what all its neighbours would leave.
+
+        They grow faster the smoother the kernel. The constants are fitted to measured solves: two in three within a
+        factor of 1.5, and all within 2.5.
+        """
+        (width, anchors), variance = self.shape, self.spectrum.variance
+        n, noise = self.problem.n_samples, self.problem.alpha / self.problem.mean_weight
+        drop = max(math.log((variance(anchors) + noise) / (variance(n / 4) + noise)), 0)
+        smoothness = min(math.log(variance(256) / variance(512)), 2)
+        sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.75 * (1 + anchors / 256) ** 0.3
+        count = 7.7 * sizes * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
+        return 1 + count * math.log(self.tol) / math.log(1e-6)
 
     def factor(self, rank: int) -> float:
         (width, anchors), problem = self.shape, self.problem
