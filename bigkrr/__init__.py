@@ -16,11 +16,13 @@ from bigkrr.errors import (
 )
 
 if TYPE_CHECKING:
+    from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
     from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
     from bigkrr.estimators.loading import load
     from bigkrr.estimators.loss_regressors import KernelHuberRegressor, KernelLossRegressor
     from bigkrr.estimators.ridge import KernelRidge
     from bigkrr.estimators.ridge_cv import KernelRidgeCV
+    from bigkrr.jobs.auto_job import AutoJob
     from bigkrr.jobs.job import Job
     from bigkrr.jobs.tuning_job import TuningJob
     from bigkrr.jobs.watching import Submission
@@ -33,6 +35,9 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `bigkrr --help` does not wait for the numerical stack.
 _LAZY = {
+    "AutoJob": "bigkrr.jobs.auto_job",
+    "AutoKernelRidge": "bigkrr.estimators.auto",
+    "AutoKernelRidgeClassifier": "bigkrr.estimators.auto",
     "Job": "bigkrr.jobs.job",
     "KernelHuberRegressor": "bigkrr.estimators.loss_regressors",
     "KernelLogisticRegression": "bigkrr.estimators.classifiers",
@@ -50,6 +55,9 @@ _LAZY = {
 }
 
 __all__ = [
+    "AutoJob",
+    "AutoKernelRidge",
+    "AutoKernelRidgeClassifier",
     "BigKRRError",
     "BudgetError",
     "ClusterError",

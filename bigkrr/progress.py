@@ -52,8 +52,8 @@ Listener = Callable[[Update], None]
 class Progress:
     """Passes updates to the log and to a listener, which may raise `FitInterrupted` to stop the fit."""
 
-    def __init__(self, listener: Listener | None = None) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener | None = None, is_logged: bool = True) -> None:
+        self._listener, self._is_logged = listener, is_logged
         self._latest = Update("starting")
         self._phase_began = self._last_told = time.monotonic()
         self._lock = threading.Lock()
@@ -120,7 +120,8 @@ class Progress:
 
     def _announce(self, update: Update) -> None:
         is_news = update.step is None and update.phase != (self._latest.step or self._latest).phase
-        logger.log(logging.INFO if is_news else logging.DEBUG, "%s", update)
+        if self._is_logged:
+            logger.log(logging.INFO if is_news else logging.DEBUG, "%s", update)
         self._latest = update
         self._tell()
 

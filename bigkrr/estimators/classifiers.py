@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -27,17 +27,17 @@ from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.solvers.losses import Logistic, Softmax
 
 
-@dataclass(eq=False, repr=False)
-class Classifier(ClassifierMixin, KernelEstimator):
+@dataclass(eq=False, repr=False, kw_only=True)
+class Classifying(ClassifierMixin, KernelEstimator):
     """Results are NumPy arrays for data in memory, and lazy Dask arrays for Dask or zarr."""
 
-    alpha: float = 1
-    _: KW_ONLY
     class_weight: Any = None
+
+    if TYPE_CHECKING:
+        _classes: Vector = field(init=False)
 
     def check_parameters(self) -> None:
         super().check_parameters()
-        self._penalty()
         given = self.class_weight
         if isinstance(given, Mapping):
             is_valid = all(isinstance(one, Real) and 0 <= float(one) < math.inf for one in given.values())
@@ -46,21 +46,6 @@ class Classifier(ClassifierMixin, KernelEstimator):
         if not is_valid:
             raise InputError(
                 f'class_weight must be None, "balanced", or a non-negative number by label, not {given!r}.'
-            )
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """y holds one label for each row: text, whole numbers or booleans."""
-        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
-            model = self._fit(session, dataset, self._kernel_for(session, dataset, self.gamma))
-        self._classes = classes
-        return self._adopt(model, X, len(classes) == 2)
-
-    def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
-        """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
-        with self._prepared(X, y, sample_weight) as (session, dataset, _):
-            kernel = self._kernel_for(session, dataset, self.gamma)
-            return foresee(
-                session, dataset, kernel, self._demand(session, dataset, kernel), projection_of(projection)
             )
 
     @property
@@ -120,6 +105,38 @@ class Classifier(ClassifierMixin, KernelEstimator):
             weights = weigh_classes(self.class_weight, classes, labels, values, dataset.weights)
             yield session, replace(dataset, Y=signs_of(labels, values), weights=weights), classes
 
+    def _saved_state(self) -> dict[str, Any]:
+        return classes_to_json(self._classes)
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        self._classes = classes_from_json(saved)
+
+
+@dataclass(eq=False, repr=False)
+class Classifier(Classifying):
+    """One that is told its kernel and penalty."""
+
+    alpha: float = 1
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        self._penalty()
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """y holds one label for each row: text, whole numbers or booleans."""
+        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
+            model = self._fit(session, dataset, self._kernel_for(session, dataset, self.gamma))
+        self._classes = classes
+        return self._adopt(model, X, len(classes) == 2)
+
+    def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
+        """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
+        with self._prepared(X, y, sample_weight) as (session, dataset, _):
+            kernel = self._kernel_for(session, dataset, self.gamma)
+            return foresee(
+                session, dataset, kernel, self._demand(session, dataset, kernel), projection_of(projection)
+            )
+
     def _penalty(self) -> float:
         raise NotImplementedError
 
@@ -128,12 +145,6 @@ class Classifier(ClassifierMixin, KernelEstimator):
 
     def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
         raise NotImplementedError
-
-    def _saved_state(self) -> dict[str, Any]:
-        return classes_to_json(self._classes)
-
-    def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._classes = classes_from_json(saved)
 
 
 class KernelRidgeClassifier(Classifier):

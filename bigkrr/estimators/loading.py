@@ -5,6 +5,7 @@ from typing import Any
 
 from bigkrr.errors import InputError
 from bigkrr.estimators import state
+from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
 from bigkrr.estimators.loss_regressors import KernelHuberRegressor, KernelLossRegressor
 from bigkrr.estimators.ridge import KernelRidge
@@ -15,6 +16,8 @@ from bigkrr.storage.folder import Folder, Location
 ESTIMATORS = {
     kind.__name__: kind
     for kind in (
+        AutoKernelRidge,
+        AutoKernelRidgeClassifier,
         KernelRidge,
         KernelRidgeCV,
         KernelRidgeClassifier,

@@ -173,8 +173,9 @@ OPTIONS = {option.name: option for option in (
     Option("no_header", "reading", FLAG, "The first row is data: name columns column0, column1, ...", False),
 
     Option("holdout", "rows", FRACTION, "Keep this part of the rows out of the fit, and score on it."),
-    Option("split", "rows", _one_of("shuffled", "ordered", "time"), "Hold out random rows, or else the last. "
-           "Folds are random rows, runs of rows, or rows after all those trained on.", "shuffled"),
+    Option("split", "rows", _one_of("shuffled", "ordered", "time", "blocks"), "Hold out random rows, the last, or "
+           "blocks of a map. Folds are random rows, runs of rows, rows after all those trained on, or blocks.",
+           "shuffled"),
     Option("groups", "rows", _passed_on("COLUMN"), "Rows that agree in this column are held out together. "
            "It is no feature."),
     Option("max_rows", "rows", _whole(1), "Fit on a random sample of at most so many rows."),

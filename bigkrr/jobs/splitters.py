@@ -15,6 +15,8 @@ from bigkrr.jobs.options import Settings
 
 def make_splitter(cv: int | float, settings: Settings) -> Any:
     order, seed, is_grouped = settings["split"], settings["random_state"], settings["groups"] is not None
+    if order == "blocks":  # The search is given them as its groups.
+        order, is_grouped = "shuffled", True
     if isinstance(cv, float):
         return OneFold(cv, order, seed) if is_grouped or order != "shuffled" else cv
     if order == "ordered":

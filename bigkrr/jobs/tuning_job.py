@@ -7,6 +7,7 @@ from sklearn.metrics import make_scorer
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.sampling import whole_units
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.labels import signs_of, weigh_classes
@@ -72,6 +73,7 @@ class TuningJob(Job):
     def _train(self, estimator: Any, data: TrainingSet) -> Any:
         train = data.train
         groups = None if train.groups is None else train.groups.read()[:, 0]
+        groups = whole_units(train.X, groups, self.settings["split"], self.settings["random_state"])[0]
         if (labels := data.encoding.target.labels) is None:
             estimator.fit(train.X, train.y, train.weights, groups)
             self.findings = {name: getattr(estimator, name) for name in ("cv_results_", *FINDINGS)}

@@ -18,7 +18,7 @@ class Geometry:
     """It learns its few axes from a sample of the rows."""
 
     def __init__(self, kernel: Kernel, sample: Block) -> None:
-        self._kernel, points = kernel, _scaled(kernel, sample)
+        self._kernel, points = kernel, coordinates(kernel, sample)
         self._centre = points.mean(axis=0)
         points = points - self._centre
         self._unit = np.abs(points).max() or 1.0  # Keeps squared distances inside float32's range.
@@ -29,17 +29,18 @@ class Geometry:
             self._axes = np.linalg.qr(points.T @ (points @ np.linalg.qr(start)[0]))[0]
 
     def place(self, X: Block) -> Matrix:
-        points = np.clip((_scaled(self._kernel, X) - self._centre) / self._unit, -1e12, 1e12)
+        points = np.clip((coordinates(self._kernel, X) - self._centre) / self._unit, -1e12, 1e12)
         return np.ascontiguousarray(points if self._axes is None else points @ self._axes, np.float32)
 
 
-def _scaled(kernel: Kernel, X: Block) -> Matrix:
+def coordinates(kernel: Kernel, X: Block) -> Matrix:
+    """In the kernel's lengths. Those of a combination's parts stand side by side."""
     if isinstance(kernel, Mapped):
-        return _scaled(kernel.kernel, kernel.map(X))
+        return coordinates(kernel.kernel, kernel.map(X))
     if isinstance(kernel, Scaled):
-        return math.sqrt(abs(kernel.factor)) * _scaled(kernel.kernel, X)
+        return math.sqrt(abs(kernel.factor)) * coordinates(kernel.kernel, X)
     if isinstance(kernel, Combination):
-        return np.hstack([_scaled(part, X) for part in kernel.parts])
+        return np.hstack([coordinates(part, X) for part in kernel.parts])
     scales = np.ones(X.shape[1])
     if isinstance(kernel, Builtin):
         formula = kernel.formula

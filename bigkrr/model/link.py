@@ -22,6 +22,10 @@ class Link:
     low: Vector
     high: Vector
 
+    @classmethod
+    def identity(cls, n_targets: int) -> "Link":
+        return cls(*(np.full(n_targets, value) for value in (False, 0.0, 1.0, -np.inf, np.inf)))
+
     @property
     def is_identity(self) -> bool:
         return not (self.is_log.any() or np.isfinite([self.low, self.high]).any())

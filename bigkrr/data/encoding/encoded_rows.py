@@ -9,7 +9,7 @@ from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.derived import places_of
 from bigkrr.data.encoding.enriching import Enrichment
-from bigkrr.data.encoding.scanning import EMPTY
+from bigkrr.data.encoding.sampling import EMPTY
 from bigkrr.rows.sources import Rows
 
 

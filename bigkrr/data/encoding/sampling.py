@@ -7,11 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from bigkrr.arrays import Block, Vector
+from bigkrr.data.encoding.patches import patches_of
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 
+# Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
+EMPTY = float(np.finfo(np.float32).min)
 STAGED_BLOCK_BYTES = 12_000_000
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
@@ -39,7 +42,7 @@ class Sampling:
     holdout: float | None = None
     max_rows: int | None = None
     seed: int = 0
-    order: str = "shuffled"  # Any other holds out the last rows.
+    order: str = "shuffled"  # Or "blocks". Any other holds out the last rows.
     is_grouped: bool = False
 
     def split(
@@ -67,7 +70,8 @@ class Sampling:
                 stages.put(part)
             whole = stages.finish()
             groups = None if whole.groups is None else whole.groups.read()[:, 0]
-            marks = held_out_whole(len(whole.X), groups, self.holdout, self.order, self.seed)
+            groups, order = whole_units(whole.X, groups, self.order, self.seed)
+            marks = held_out_whole(len(whole.X), groups, self.holdout, order, self.seed)
             parts = whole.parts()
         for part in parts:
             stop = start + _size(part)
@@ -76,6 +80,15 @@ class Sampling:
             else:
                 yield part, held_out(start, stop, self.holdout, self.seed) if self.holdout else None
             start = stop
+
+
+def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[Vector | None, str]:
+    """The groups that are held out whole, and the order in which they are. Blocks are shuffled groups."""
+    if order != "blocks":
+        return groups, order
+    if groups is not None:
+        raise InputError("Blocks and groups both say which rows are held out together. Give one of them.")
+    return patches_of(X, seed, EMPTY), "shuffled"
 
 
 def held_out_whole(n_rows: int, groups: Vector | None, fraction: float, order: str, seed: int) -> Vector:

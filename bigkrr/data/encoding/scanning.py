@@ -10,7 +10,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
-from bigkrr.data.encoding.sampling import Part
+from bigkrr.data.encoding.sampling import EMPTY, Part
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.limits import MAX_LEVELS, MAX_NAMED_LEVELS, MAX_RICH_LEVELS
@@ -18,8 +18,6 @@ from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 
-# Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
-EMPTY = float(np.finfo(np.float32).min)
 LEAST_ROWS_FOR_PATTERNS = 10  # Fewer rows may rise, or add up to the last one, by chance.
 
 

@@ -88,5 +88,6 @@ def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling:
     note = f"Training rows: {len(train.X):,}"
     if len(train.X) + n_test < n_rows:
         note += f", drawn at random from {n_rows:,} (--max-rows {sampling.max_rows})"
-    which = " from the end" * (sampling.order != "shuffled") + ", in whole groups" * sampling.is_grouped
+    which = {"shuffled": "", "blocks": ", in whole blocks"}.get(sampling.order, " from the end")
+    which += ", in whole groups" * sampling.is_grouped
     return f"{note}. Held out: {n_test:,}{which}." if test else f"{note}."

@@ -47,7 +47,7 @@ class FrameTable(Table):
         client: Any = None,
         budget: "Budget | None" = None,
     ) -> None:
-        frame = _with_wanted_index(_as_frame(frame), wanted)
+        frame = _with_wanted_index(as_frame(frame), wanted)
         if not is_dask_frame(frame) and frame.shape == (0, 0):  # As one made from no records is.
             frame = pd.DataFrame(columns=list(wanted))
         self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
@@ -129,7 +129,7 @@ class ArrayTable(Table):
             )
 
 
-def _as_frame(data: Any) -> Any:
+def as_frame(data: Any) -> Any:
     """A pandas, Dask or Arrow frame. A stream is read to its end, since it may not be read twice."""
     if isinstance(data, pd.DataFrame | pa.Table | pa.RecordBatch) or is_dask_frame(data):
         return data

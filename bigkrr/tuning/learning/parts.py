@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense
+from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense, is_sparse
 from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
@@ -17,10 +17,7 @@ from bigkrr.kernels.mapped import Mapped
 
 Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
 
-COMPILED_ROWS = 200
-PRIOR_DEVIATION = 2.0  # Of a column's log scale, about the common one.
-REACH = 9.0  # Of any parameter from where it began.
-NEGLIGIBLE = 1e-3  # A column whose scale is so far below the largest is left out.
+COMPILED_ROWS = 150
 
 
 class Part(ABC):
@@ -78,7 +75,8 @@ class Distance(Part):
         return replace(self.family, gamma=scales**2 if type(self.family) is Gaussian else scales)
 
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
-        X = dense(X)
+        if is_sparse(X):  # It has one scale, so columns of zeros change nothing.
+            X = dense(X[:, np.union1d(X.indices, [0])])
         U, is_compiled = (X - X[0]) * self.scales(theta), len(X) >= COMPILED_ROWS
 
         def tile(kernel: Kernel) -> Matrix:

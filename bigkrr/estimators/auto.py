@@ -1,0 +1,222 @@
+"""Estimators that learn their kernel, its scales and the penalty."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from bigkrr.arrays import Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.tails import describe_link, linked
+from bigkrr.errors import InputError, suggest, warn_caller
+from bigkrr.estimators.classifiers import Classifying
+from bigkrr.estimators.estimator import KernelEstimator, flattened
+from bigkrr.estimators.labels import encode_labels
+from bigkrr.estimators.raw_frames import encode_frame, group_codes, is_raw
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.registry import class_of, is_on_sphere
+from bigkrr.routes.session import Session
+from bigkrr.rows.conversion import is_dask
+from bigkrr.tuning.learning.forms import DISTANCES
+from bigkrr.tuning.learning.holdouts import SPLITS
+from bigkrr.tuning.learning.selection import Brief, Selected, Selection
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Learning(KernelEstimator):
+    kernel: Any = "auto"
+    max_time: float | None = None
+    split: str = "shuffled"
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        seconds = self.max_time
+        if seconds is not None and (
+            isinstance(seconds, bool) or not isinstance(seconds, Real) or not seconds > 0
+        ):
+            raise InputError(f"max_time must be a positive number of seconds, not {seconds!r}.")
+        if not isinstance(self.split, str) or self.split not in SPLITS:
+            raise InputError(f'Unknown split "{self.split}". {suggest(self.split, SPLITS)}')
+        if self.gamma is not None and not self._kernels():
+            raise InputError("gamma is learnt. To say where the learning starts, name a kernel too.")
+
+    @property
+    def alpha_(self) -> Any:
+        """A float, or one for each target if they differ."""
+        alphas = self._fitted.alphas
+        return alphas if np.ptp(alphas) else float(alphas[0])
+
+    @property
+    def columns_(self) -> Vector:
+        """The names of the columns that `scales_` and `feature_importances_` are in the order of."""
+        return np.array(self._by_column("columns"), object)
+
+    @property
+    def scales_(self) -> Vector:
+        """One standard deviation of each column, in the kernel's lengths. The kernel ignores a column near 0."""
+        return np.array(self._by_column("scales"))
+
+    @property
+    def feature_importances_(self) -> Vector:
+        """How much the predictions change when each column is shuffled. They add up to 1."""
+        return np.array(self._by_column("importances"))
+
+    @property
+    def best_score_(self) -> float | None:
+        """R², or a classifier's accuracy, on the validation rows; `None` if there were too few rows."""
+        return self._finding("score")
+
+    @property
+    def trials_(self) -> list[dict[str, Any]]:
+        """What was validated, in order."""
+        return self._finding("trials")
+
+    @property
+    def notes_(self) -> list[str]:
+        """What was chosen, in words."""
+        names = self.encoding_.target.names if self.encoding_ else self._finding("targets")
+        link = self._fitted.link
+        return [*self._finding("notes"), *(describe_link(link, tuple(names)) if link else ())]
+
+    def _finding(self, name: str) -> Any:
+        _ = self._fitted
+        return vars(self)["_findings"][name]
+
+    def _by_column(self, name: str) -> list[Any]:
+        """With zeros for the columns that a table's encoding left out."""
+        found = dict(zip(self._finding("columns"), self._finding(name), strict=True))
+        columns = getattr(self.encoding_, "offered", None) or list(found)
+        return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
+
+    def _select(self, session: Session, dataset: Dataset, groups: Any, began: float) -> Selected:
+        kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
+        are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
+        brief = Brief(
+            kernels or None,
+            are_plain and self.gamma is None,
+            isinstance(self, Classifying),
+            self.fit_intercept,
+            self.split,
+            group_codes(groups, len(dataset.X)),
+            began + (self.max_time or math.inf),
+        )
+        return Selection(session, dataset, brief).run()
+
+    def _keep(self, selected: Selected, dataset: Dataset) -> None:
+        report, count = selected.model.report, selected.model.alphas.size
+        notes = [f"Kernel: {selected.form}."]
+        if not selected.is_whole:
+            where = f"on {report.n_centres:,} centres" if report.n_centres else f"to {report.residual:.1e}"
+            notes.append(
+                "The time allowed no exact fit of all the rows. This model is approximate: it is the best so far, "
+                f"fitted to {report.n_samples:,} of {len(dataset.X):,} rows {where}."
+            )
+        self._findings = {
+            "columns": list(dataset.names.by_column),
+            "scales": selected.scales.tolist(),
+            "importances": selected.importances.tolist(),
+            "score": selected.score,
+            "trials": selected.trials,
+            "notes": notes,
+            "targets": ["y"] if count == 1 else [f"y{index}" for index in range(count)],
+        }
+        if not selected.is_whole:
+            warn_caller(notes[-1])
+
+    def _learnable(self, session: Session, dataset: Dataset, given: Any) -> Kernel:
+        """A gamma of 1 stands for one that suits the rows."""
+        gamma = 1.0 if _is_distance(given) and self.gamma is None else self.gamma
+        kernel = self._kernel_for(session, dataset, gamma, given)
+        if isinstance(kernel, Precomputed) or not kernel.positive_definite:
+            raise InputError(
+                f"The kernel {_title(given)} cannot be learnt: that needs a positive definite function of the columns."
+            )
+        return kernel
+
+    def _kernels(self) -> list[Any]:
+        if isinstance(self.kernel, list | tuple):
+            return list(self.kernel)
+        return [] if isinstance(self.kernel, str) and self.kernel == "auto" else [self.kernel]
+
+    def _kernel_choices(self) -> list[tuple[Any, Any]]:
+        return [(kernel, self.gamma) for kernel in self._kernels()]
+
+    def _is_first_version(self) -> bool:
+        return False
+
+    def _saved_state(self) -> dict[str, Any]:
+        return super()._saved_state() | {"findings": self._findings}
+
+    def _restore_state(self, saved: dict[str, Any]) -> None:
+        super()._restore_state(saved)
+        self._findings = saved["findings"]
+
+    def _adopt_encoding(self, encoding: Any) -> Self:
+        if encoding is not None:
+            self.encoding_ = encoding
+        return self
+
+
+@dataclass(eq=False, repr=False)
+class AutoKernelRidge(_Learning, RidgeRegressor):
+    """Kernel ridge regression that chooses its kernel, and learns a scale for each column and the penalty.
+
+    X may also be a frame with text, dates and empty cells. A skewed target may be fitted as its logarithm;
+    predictions are in its own units.
+
+    Parameters
+    ----------
+    kernel : "auto"; or a kernel whose scales and weights are to be learnt, or a list of those to choose from
+    max_time : seconds for the whole fit. If they allow no exact fit, it warns, and keeps the best model so far.
+    split : the rows to validate on: "shuffled", the last ("ordered" or "time"), or "blocks" of a map
+
+    The others are those of `KernelRidge`, but by default there is an intercept.
+
+    Attributes
+    ----------
+    kernel_, alpha_, columns_, scales_, feature_importances_, best_score_, trials_, notes_, and those of `KernelRidge`
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Rows that agree in `groups` are held out together."""
+        began, encoding = time.monotonic(), None
+        if y is not None and is_raw(X):
+            X, encoding = encode_frame(self, X, y, sample_weight, groups, has_labels=False)
+        with self._opened(X, y, sample_weight) as (session, dataset):
+            selected = self._select(session, dataset, groups, began)
+        link = selected.model.link
+        self._adopt_ridge(selected.model, X, replace(dataset, Y=linked(dataset.Y, link)) if link else dataset)
+        self._n_weighted = min(self._n_weighted, selected.model.report.n_samples)
+        self._adopt_encoding(encoding)._keep(selected, dataset)
+        return self
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class AutoKernelRidgeClassifier(_Learning, Classifying):
+    """`KernelRidgeClassifier` with all that `AutoKernelRidge` learns. It takes that one's parameters, and class_weight."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Rows that agree in `groups` are held out together."""
+        began, encoding = time.monotonic(), None
+        if y is not None and is_raw(X):
+            y = np.asarray(flattened(y.compute() if is_dask(y) else y))
+            codes = encode_labels(y)[1]
+            X, encoding = encode_frame(self, X, codes, sample_weight, groups, has_labels=True)
+        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
+            selected = self._select(session, dataset, groups, began)
+        self._classes = classes
+        self._adopt(selected.model, X, len(classes) == 2)._adopt_encoding(encoding)._keep(selected, dataset)
+        return self
+
+
+def _is_distance(kernel: Any) -> bool:
+    return isinstance(kernel, str) and class_of(kernel) in DISTANCES
+
+
+def _title(kernel: Any) -> str:
+    return kernel if isinstance(kernel, str) else repr(kernel)

@@ -1,0 +1,176 @@
+"""Fit a learnt kernel without some rows, and see how it predicts them."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense, ratio
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.tails import calibrated, linked
+from bigkrr.errors import FitInterrupted, InputError
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.function import Model
+from bigkrr.model.link import Link
+from bigkrr.planning.problem import Demand
+from bigkrr.progress import Progress, Update, logger
+from bigkrr.routes.choice import open_route
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.subsets import RemainingRows, remaining
+from bigkrr.runtime.connect import open_runtime
+from bigkrr.tuning.learning.forms import Form
+from bigkrr.tuning.learning.holdouts import Holdout
+from bigkrr.tuning.learning.likelihood import Learnt
+
+MOST_ITERATIONS = 200  # A setting that needs more would make the final fit too slow.
+TOL_SHARE = 0.02  # Of the error that is being measured.
+WORTHWHILE = 2e-3  # Of the squared error.
+
+
+class OutOfTime(FitInterrupted):
+    pass
+
+
+@dataclass(frozen=True)
+class Setting:
+    form: Form
+    link: Link
+    learnt: tuple[Learnt, ...]  # Without each holdout's rows.
+    stretch: float = 1.0  # Multiplies the scales.
+    boost: Any = 1.0  # Multiplies the penalty: one number, or one for each target.
+
+    def kernel(self, turn: int = 0) -> Kernel:
+        return self.form.part.kernel(self.learnt[turn].theta, self.stretch)
+
+    def alphas(self, unit: float, n_targets: int, turn: int = 0) -> Vector:
+        """`unit` is the mean weight."""
+        return np.resize(unit * self.learnt[turn].noise * self.boost, n_targets)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    setting: Setting
+    model: Model  # Without the first holdout's rows.
+    predictions: Matrix  # Of all the scored rows.
+    errors: Matrix  # Squared and weighted. A constant's have mean 1.
+    seconds: float
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+    def gains_on(self, other: "Outcome", standard_errors: float) -> Vector:
+        """For all the targets together, and then for each: whether it is better by more than chance."""
+        gains, earlier = (
+            np.column_stack([part.mean(axis=1), part]) for part in (other.errors - self.errors, other.errors)
+        )
+        doubt = standard_errors * gains.std(axis=0) / math.sqrt(len(gains))
+        return gains.mean(axis=0) > np.maximum(doubt, WORTHWHILE * earlier.mean(axis=0))
+
+
+@contextmanager
+def session_until(session: Session, deadline: float, **changes: Any) -> Iterator[Session]:
+    """With a runtime of its own, since one that has been interrupted is closed."""
+
+    def listen(update: Update) -> None:
+        session.progress.report(update.phase, update.fraction, update.iteration, update.residual)
+        if time.monotonic() > deadline:
+            raise OutOfTime("The time is up.")
+
+    with open_runtime(session.client, session.runtime.budget, Progress(listen, is_logged=False)) as runtime:
+        yield replace(session, settings=replace(session.settings, **changes), runtime=runtime)
+
+
+class Examiner:
+    def __init__(
+        self,
+        session: Session,
+        dataset: Dataset,
+        holdouts: Sequence[Holdout],
+        fit_intercept: bool,
+        unit: float,
+    ) -> None:
+        """`unit` is the mean weight."""
+        self._session, self._dataset, self._fit_intercept, self._unit = session, dataset, fit_intercept, unit
+        self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
+        self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
+        self.Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
+        self.weights = (
+            np.ones(len(rows)) if dataset.weights is None else dataset.weights.take(rows)[:, 0] / unit
+        )
+        if not self.weights.any():
+            raise InputError("None of the rows that are held out has any weight. Choose another split.")
+        self._roots = np.sqrt(self.weights / self.weights.mean())[:, None]
+        centred = self._roots * (self.Y - np.average(self.Y, axis=0, weights=self.weights))
+        self._spread = column_norms(centred) / math.sqrt(len(rows))
+
+    @property
+    def n_training(self) -> int:
+        return len(self._dataset.X) - len(self.holdouts[0].excluded)
+
+    def examine(self, setting: Setting, most_rows: int, deadline: float, **changes: Any) -> Outcome | None:
+        """`None` if it cannot be solved well. `changes` are to the session's settings."""
+        began, settings = time.monotonic(), self._session.settings
+        tol = max(TOL_SHARE * min(setting.learnt[0].error, 0.4), settings.tol)
+        while True:
+            fits = {"tol": tol, "max_iter": settings.max_iter or MOST_ITERATIONS, "workdir": None}
+            with session_until(self._session, deadline, **fits, **changes) as session:
+                models, values = [], []
+                for turn, X in enumerate(self.X):
+                    if (model := self._fit(session, setting, turn, most_rows)) is None:
+                        return None
+                    models.append(model)
+                    values.append(predict(model, X, session.runtime))
+            link = calibrated(setting.link, self.Y, np.vstack(values), self.weights)
+            predictions = link.to_target(np.vstack(values))
+            errors = np.square(ratio(self._roots * (self.Y - predictions), self._spread))
+            needed = max(TOL_SHARE * math.sqrt(errors.mean()), settings.tol)
+            if tol <= 5 * needed or max(model.report.residual for model in models) <= 5 * needed:
+                break
+            tol = needed / 2
+        model, seconds = replace(models[0], link=link), time.monotonic() - began
+        logger.info(
+            "%s, scales × %g, alpha %.3g, %d rows: squared error %.5g of a constant's, in %.1f s",
+            *(
+                setting.form,
+                setting.stretch,
+                model.alphas.min(),
+                model.report.n_samples,
+                errors.mean(),
+                seconds,
+            ),
+        )
+        is_finite = np.isfinite(errors).all()
+        return (
+            Outcome(replace(setting, link=link), model, predictions, errors, seconds) if is_finite else None
+        )
+
+    def _fit(self, session: Session, setting: Setting, turn: int, most_rows: int) -> Model | None:
+        X, Y, weights = self._training(self.holdouts[turn].excluded, most_rows)
+        alphas = setting.alphas(self._unit, Y.shape[1], turn)
+        data = Prepared(session, X, weights, self._fit_intercept)
+        with open_route(session, data, setting.kernel(turn), Demand(alphas)) as route:
+            solution = route.solve(route.system(linked(Y, setting.link), alphas))
+            # The final fit has to reach the caller's tol, which float64 must allow.
+            least = solution.residual if route.plan.solver == "direct" else solution.floor / 10
+            is_sound = solution.stop == "tolerance" and least.max() <= max(self._session.settings.tol, 1e-9)
+            return route.model(solution) if is_sound else None
+
+    def _training(self, excluded: Indices, most_rows: int) -> tuple[Any, ...]:
+        dataset, count = self._dataset, len(self._dataset.X) - len(excluded)
+        sources = dataset.X, dataset.Y, dataset.weights
+        if count <= most_rows:
+            return tuple(rows and RemainingRows(rows, excluded) for rows in sources)
+        places = np.random.default_rng([self._session.seed, 7]).choice(count, most_rows, replace=False)
+        return tuple(rows and _taken(rows, remaining(np.sort(places), excluded)) for rows in sources)
+
+
+def _taken(rows: Rows, indices: Indices) -> Rows:
+    return MemoryRows(rows.take(indices)[:, 0] if rows.is_vector else rows.take(indices), rows.name)

@@ -1,0 +1,49 @@
+"""The rows that learnt kernels are validated on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.sampling import number_groups, whole_units
+from bigkrr.errors import InputError
+
+SPLITS = "shuffled", "ordered", "time", "blocks"
+SHARE = 0.2
+MOST_ROWS = 10_000
+SMALL_TABLE = 2000  # Rows. A fifth of so few tells too little, so each fifth takes its turn.
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Rising row numbers."""
+
+    excluded: Indices
+    scored: Indices
+
+
+def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int) -> list[Holdout]:
+    n, random = len(dataset.X), np.random.default_rng([seed, 6])
+    groups, order = whole_units(dataset.X, groups, split, seed)
+    if groups is None and n > SMALL_TABLE:
+        size = min(round(SHARE * n), MOST_ROWS)
+        rows = (
+            np.sort(random.choice(n, size, replace=False)) if order == "shuffled" else np.arange(n - size, n)
+        )
+        return [Holdout(rows, rows)]
+    codes = np.arange(n) if groups is None else number_groups(groups, order)
+    if not codes.any():
+        raise InputError("All the rows are in one group, so none can be held out. Choose other groups.")
+    if order == "shuffled":
+        codes = random.permutation(codes.max() + 1)[codes]
+    sizes = np.bincount(codes)
+    fifths = np.maximum(((np.cumsum(sizes) - sizes / 2) / n / SHARE).astype(np.intp), 1)
+    fifths[np.cumsum(sizes) <= max(SHARE * n, sizes[0])] = 0
+    turns = np.unique(fifths)[::-1]
+    holdouts = []
+    for turn in turns[: 1 if n > SMALL_TABLE else min(3, len(turns) - 1) if order == "time" else None]:
+        scored = np.flatnonzero(fifths[codes] == turn)
+        excluded = np.flatnonzero(fifths[codes] >= turn) if order == "time" else scored
+        holdouts.append(Holdout(excluded, np.sort(random.permutation(scored)[: 2 * MOST_ROWS])))
+    return holdouts
