@@ -3,6 +3,7 @@
 import click
 
 from bigkrr import __version__
+from bigkrr.cli.auto import auto
 from bigkrr.cli.command import Command
 from bigkrr.cli.fit import fit
 from bigkrr.cli.gram import gram
@@ -15,7 +16,7 @@ from bigkrr.cli.status import cancel, status
 from bigkrr.cli.submit import drive, submit
 from bigkrr.cli.tune import tune
 
-COMMANDS = fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive
+COMMANDS = auto, fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive
 
 
 @click.group(
@@ -28,6 +29,6 @@ def main() -> None:
     """Exact kernel ridge regression for data that does not fit in memory.
 
     \b
-        bigkrr fit sales.csv --target price --holdout 0.2 --out model.zarr
+        bigkrr auto sales.csv --target price --holdout 0.2 --out model.zarr
         bigkrr predict model.zarr new.csv --out predictions.csv
     """

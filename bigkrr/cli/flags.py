@@ -1,11 +1,11 @@
 """A job's options as the flags of a command."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import click
 
-from bigkrr.jobs.options import FLAG, OPTIONS, SEARCH_OPTIONS, SWITCH, Option
+from bigkrr.jobs.options import FLAG, OPTIONS, SWITCH, Option
 
 DEFAULTS = {"progress": True}  # Where a command differs from a `Job`.
 
@@ -24,11 +24,15 @@ def job_flags(names: Iterable[str], required: Iterable[str] = (), **helps: str) 
     return decorate
 
 
-def search_flags(command: Any) -> Any:
-    for option in reversed(SEARCH_OPTIONS.values()):
-        is_list = option.kind.repeats
-        command = _flag(option, None, False, *[f"{option.flag}s"] * is_list)(command)
-    return command
+def own_flags(options: Mapping[str, Option]) -> Callable[[Any], Any]:
+    """Those that a command has in place of a job's. A list may be named in the plural."""
+
+    def decorate(command: Any) -> Any:
+        for option in reversed(list(options.values())):
+            command = _flag(option, None, False, *[f"{option.flag}s"] * option.kind.repeats)(command)
+        return command
+
+    return decorate
 
 
 def plot_flag(text: str) -> Callable[[Any], Any]:

@@ -77,6 +77,44 @@ def describe_report(report: Any) -> str:
     )
 
 
+def learning_of(model: Any) -> dict[str, Any]:
+    """What a model has learnt, with the columns by falling importance; nothing for one that was told its kernel."""
+    if not hasattr(model, "scales_"):
+        return {}
+    columns = zip(model.columns_, model.feature_importances_.tolist(), model.scales_.tolist(), strict=True)
+    return {
+        "kernel": model.kernel_,
+        "alpha": model.alpha_,
+        "best_score": model.best_score_,
+        "scoring": "accuracy" if hasattr(model, "classes_") else "r2",
+        "columns": [
+            {"name": name, "importance": importance, "scale": scale}
+            for name, importance, scale in sorted(columns, key=lambda column: -column[1])
+        ],
+        "trials": model.trials_,
+        "learnt": model.notes_,
+    }
+
+
+def describe_learning(model: Any, most_columns: int = MOST_ENTRIES) -> str:
+    found = learning_of(model)
+    columns, score = found["columns"], found["best_score"]
+    width = max(len("column"), *(len(one["name"]) for one in columns[:most_columns]))
+    validated = "" if score is None else f", with validated {SCORE_NAMES[found['scoring']]} {score:.4g}"
+    return "\n".join(
+        [
+            *found["learnt"],
+            f"Penalty: alpha {describe_value(found['alpha'])}{validated}.",
+            f"  {'column':{width}}  importance  scale",
+            *(
+                f"  {c['name']:{width}}  {c['importance']:10.1%}  {c['scale']:.3g}"
+                for c in columns[:most_columns]
+            ),
+            *[f"  … and {len(columns) - most_columns:,} more"] * (len(columns) > most_columns),
+        ]
+    )
+
+
 def _plain(value: Any) -> Any:
     """Only what strict JSON has: no NumPy types, NaN or infinity."""
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -40,6 +40,9 @@ def submit(context: click.Context, job_file: str, detach: bool, as_json: bool, *
         keys = {name: value for name, value in keys.items() if name not in PLACES}
     data = keys.pop("data")
     settings = read_settings({"progress": True, **keys}) | {n: OPTIONS[n].read(v) for n, v in given.items()}
+    settings |= dict.fromkeys(
+        set(in_groups("model")) - keys.keys() - {"intercept"}
+    )  # An earlier model may say.
     if settings["out"] is None:
         raise InputError(f'{job_file}: say where to save the model, as in out = "model.zarr".')
     if not detach:

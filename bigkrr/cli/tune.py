@@ -4,8 +4,8 @@ from typing import Any
 import click
 
 from bigkrr.cli.fit import finish, run
-from bigkrr.cli.flags import data_argument, job_flags, json_flag, plot_flag, search_flags
-from bigkrr.cli.printing import MOST_ENTRIES, SCORE_NAMES, say
+from bigkrr.cli.flags import data_argument, job_flags, json_flag, own_flags, plot_flag
+from bigkrr.cli.printing import MOST_ENTRIES, SCORE_NAMES, describe_value, say
 from bigkrr.jobs.options import OPTIONS, SEARCH_OPTIONS
 
 MOST_LINES = 8
@@ -13,9 +13,9 @@ MOST_LINES = 8
 
 @click.command()
 @data_argument
-@search_flags
+@own_flags(SEARCH_OPTIONS)
 @job_flags(
-    [name for name in OPTIONS if name not in (*SEARCH_OPTIONS, "delta")],
+    [name for name in OPTIONS if name not in (*SEARCH_OPTIONS, "delta", "warm_start")],
     required=["out"],
     out="Where to save the best model.",
     loss="Only squared can be tuned.",
@@ -62,6 +62,8 @@ def _as_flags(parameters: Mapping[str, Any]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, str | float):
             return value if isinstance(value, str) else f"{value:.6g}"
+        if not hasattr(value, "__len__") or isinstance(value, Mapping):
+            return describe_value(value)
         return ",".join(map(shown, value[:MOST_ENTRIES])) + f",… ({len(value):,} in all)" * (
             len(value) > MOST_ENTRIES
         )

@@ -14,7 +14,7 @@ from bigkrr.rows.sources import EVERYTHING, Rows
 from bigkrr.rows.zarr_rows import require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 
-MAX_TARGETS = 10_000
+MAX_TARGETS = 1_000_000
 NAMES = ("X", "y", "sample_weight")
 
 

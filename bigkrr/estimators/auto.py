@@ -10,6 +10,8 @@ import numpy as np
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifying
@@ -19,6 +21,7 @@ from bigkrr.estimators.raw_frames import encode_frame, group_codes, is_raw
 from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import is_dask
@@ -79,9 +82,12 @@ class _Learning(KernelEstimator):
     @property
     def notes_(self) -> list[str]:
         """What was chosen, in words."""
-        names = self.encoding_.target.names if self.encoding_ else self._finding("targets")
         link = self._fitted.link
-        return [*self._finding("notes"), *(describe_link(link, tuple(names)) if link else ())]
+        return [*self._finding("notes"), *(describe_link(link, self.target_names_) if link else ())]
+
+    @property
+    def target_names_(self) -> tuple[str, ...]:
+        return (self.encoding_.target if self.encoding_ else Target.unnamed(len(self._fitted.alphas))).names
 
     def _finding(self, name: str) -> Any:
         _ = self._fitted
@@ -108,8 +114,13 @@ class _Learning(KernelEstimator):
         return Selection(session, dataset, brief).run()
 
     def _keep(self, selected: Selected, dataset: Dataset) -> None:
-        report, count = selected.model.report, selected.model.alphas.size
+        report, kernel = selected.model.report, selected.model.kernel
         notes = [f"Kernel: {selected.form}."]
+        if isinstance(kernel, Warped):
+            names = listed([dataset.names.features[warp.column] for warp in kernel.warps])
+            notes.append(
+                f"With a long tail, so {'' if kernel.in_place else 'also '}on a logarithmic scale: {names}."
+            )
         if not selected.is_whole:
             where = f"on {report.n_centres:,} centres" if report.n_centres else f"to {report.residual:.1e}"
             notes.append(
@@ -123,7 +134,6 @@ class _Learning(KernelEstimator):
             "score": selected.score,
             "trials": selected.trials,
             "notes": notes,
-            "targets": ["y"] if count == 1 else [f"y{index}" for index in range(count)],
         }
         if not selected.is_whole:
             warn_caller(notes[-1])
@@ -155,11 +165,6 @@ class _Learning(KernelEstimator):
     def _restore_state(self, saved: dict[str, Any]) -> None:
         super()._restore_state(saved)
         self._findings = saved["findings"]
-
-    def _adopt_encoding(self, encoding: Any) -> Self:
-        if encoding is not None:
-            self.encoding_ = encoding
-        return self
 
 
 @dataclass(eq=False, repr=False)
@@ -198,7 +203,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class AutoKernelRidgeClassifier(_Learning, Classifying):
-    """`KernelRidgeClassifier` with all that `AutoKernelRidge` learns. It takes that one's parameters, and class_weight."""
+    """`KernelRidgeClassifier` that learns as `AutoKernelRidge` does, with the same parameters and class_weight."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Rows that agree in `groups` are held out together."""
@@ -209,8 +214,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifying):
             X, encoding = encode_frame(self, X, codes, sample_weight, groups, has_labels=True)
         with self._prepared(X, y, sample_weight) as (session, dataset, classes):
             selected = self._select(session, dataset, groups, began)
-        self._classes = classes
-        self._adopt(selected.model, X, len(classes) == 2)._adopt_encoding(encoding)._keep(selected, dataset)
+        self._adopt_classes(selected.model, X, classes, encoding)._keep(selected, dataset)
         return self
 
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -16,6 +16,7 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
 from bigkrr.estimators.labels import distinct_values, encode_labels, signs_of, weigh_classes
 from bigkrr.estimators.ridge import one_penalty
+from bigkrr.estimators.warm import WarmStarting
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
 from bigkrr.model.function import Model
@@ -32,9 +33,6 @@ class Classifying(ClassifierMixin, KernelEstimator):
     """Results are NumPy arrays for data in memory, and lazy Dask arrays for Dask or zarr."""
 
     class_weight: Any = None
-
-    if TYPE_CHECKING:
-        _classes: Vector = field(init=False)
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -105,6 +103,12 @@ class Classifying(ClassifierMixin, KernelEstimator):
             weights = weigh_classes(self.class_weight, classes, labels, values, dataset.weights)
             yield session, replace(dataset, Y=signs_of(labels, values), weights=weights), classes
 
+    def _adopt_classes(self, model: Model, X: Any, classes: Vector, encoding: Any = None) -> Self:
+        """The classes are those of y, whatever labels the encoding was made with."""
+        self._classes = classes
+        encoding = encoding and replace(encoding, target=replace(encoding.target, labels=None))
+        return self._adopt(model, X, len(classes) == 2)._adopt_encoding(encoding)
+
     def _saved_state(self) -> dict[str, Any]:
         return classes_to_json(self._classes)
 
@@ -122,13 +126,6 @@ class Classifier(Classifying):
         super().check_parameters()
         self._penalty()
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """y holds one label for each row: text, whole numbers or booleans."""
-        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
-            model = self._fit(session, dataset, self._kernel_for(session, dataset, self.gamma))
-        self._classes = classes
-        return self._adopt(model, X, len(classes) == 2)
-
     def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
         """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
@@ -143,11 +140,9 @@ class Classifier(Classifying):
     def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
         return Demand(np.full(dataset.Y.shape[1], self._penalty()))
 
-    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
-        raise NotImplementedError
 
-
-class KernelRidgeClassifier(Classifier):
+@dataclass(eq=False, repr=False)
+class KernelRidgeClassifier(WarmStarting, Classifier):
     """Kernel ridge regression on +1 for a row's class and −1 for the others, as in scikit-learn's `RidgeClassifier`.
 
     Parameters
@@ -161,9 +156,16 @@ class KernelRidgeClassifier(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha, may_be_zero=True)
 
-    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
-        alphas = np.full(dataset.Y.shape[1], self._penalty())
-        return fit_ridge(session, dataset, kernel, alphas, self.fit_intercept)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, start: Any = None) -> Self:
+        """y holds one label for each row: text, whole numbers or booleans. `start` is as in `KernelRidge.fit`."""
+        earlier, X, encoding = self._earlier(start, X)
+        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
+            kernel, alphas = (
+                self._kernel_after(earlier, session, dataset),
+                np.full(dataset.Y.shape[1], self._penalty()),
+            )
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+        return self._adopt_classes(model, X, classes, encoding)
 
 
 class KernelLogisticRegression(Classifier):
@@ -208,9 +210,15 @@ class KernelLogisticRegression(Classifier):
     def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
         return demand_of_steps(session, dataset, kernel, self._penalty())
 
-    def _fit(self, session: Session, dataset: Dataset, kernel: Kernel) -> Model:
-        loss = Logistic() if dataset.Y.is_vector else Softmax()
-        return fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """y holds one label for each row: text, whole numbers or booleans."""
+        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
+            kernel, loss = (
+                self._kernel_for(session, dataset, self.gamma),
+                Logistic() if dataset.Y.is_vector else Softmax(),
+            )
+            model = fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
+        return self._adopt_classes(model, X, classes)
 
 
 def _are_lazy_numbers(y: Any) -> bool:

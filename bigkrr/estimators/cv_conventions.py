@@ -17,11 +17,12 @@ from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, suggest
 from bigkrr.rows.conversion import is_lazy
-from bigkrr.tuning.folds import Fold, Scoring, make_folds, require_weight, runs_of_rows
+from bigkrr.tuning.folds import Fold, Scoring, correlations, make_folds, require_weight, runs_of_rows
 from bigkrr.tuning.search import Candidate
 from bigkrr.tuning.squares import SQUARED_SCORES
 
 DEFAULT_FOLDS = 5
+CORRELATION = "correlation"
 
 
 def check_splitter(cv: Any) -> None:
@@ -72,8 +73,12 @@ def require_scorable(scoring: Scoring, folds: Sequence[Fold]) -> None:
 def scoring_of(scoring: Any, per_target: bool) -> Scoring:
     if scoring is None or (isinstance(scoring, str) and scoring in SQUARED_SCORES):
         return Scoring(scoring or "r2", per_target)
+    if isinstance(scoring, str) and scoring == CORRELATION:
+        return Scoring(correlations, per_target)
     if isinstance(scoring, str) and scoring not in get_scorer_names():
-        raise InputError(f'Unknown scoring "{scoring}". {suggest(scoring, get_scorer_names())}')
+        raise InputError(
+            f'Unknown scoring "{scoring}". {suggest(scoring, [*get_scorer_names(), CORRELATION])}'
+        )
     if not isinstance(scoring, str) and not callable(scoring):
         raise InputError(f"scoring must be one name, or a function of (estimator, X, y), not {scoring!r}.")
     return Scoring(_Metric(scoring), per_target)

@@ -207,6 +207,11 @@ class KernelEstimator(_Parameters):
         self.model_, self._target_is_vector = model, target_is_vector
         return self
 
+    def _adopt_encoding(self, encoding: Any) -> Self:
+        if encoding is not None:
+            self.encoding_ = encoding
+        return self
+
     def _numeric(self, X: Any) -> Any:
         """New rows as the model takes them: encoded, and checked against the training columns."""
         check_is_fitted(self)

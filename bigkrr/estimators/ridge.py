@@ -9,6 +9,7 @@ from bigkrr.arrays import Vector
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.warm import WarmStarting
 from bigkrr.planning.problem import Demand, Plan
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
@@ -17,7 +18,7 @@ from bigkrr.storage.folder import Location
 
 
 @dataclass(eq=False, repr=False)
-class KernelRidge(RidgeRegressor):
+class KernelRidge(WarmStarting, RidgeRegressor):
     """Exact kernel ridge regression: minimises Σ w (y − f(x))² + alpha ‖f‖².
 
     A replacement for `sklearn.kernel_ridge.KernelRidge`, whose parameters it takes.
@@ -26,9 +27,10 @@ class KernelRidge(RidgeRegressor):
     ----------
     alpha : float, or one for each target
     kernel : a name, a `bigkrr.kernels.Kernel`, a Gaussian-process kernel, or a function of two rows
-    gamma : float, one for each column, or "median"; by default 1 / n_features, and 1 for "chi2"
+    gamma : float, one for each column (by place or by name), or "median"; by default 1 / n_features, 1 for "chi2"
     degree, coef0, kernel_params : as in scikit-learn; "matern" reads `kernel_params["nu"]`
     fit_intercept : add an exact, unpenalised intercept
+    warm_start : start each fit from the one before, as `fit` does from its `start`
     route : "auto", "primal" or "dual", which are exact; or "centres", which takes time linear in the rows
     max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
     solver : "auto", "direct", "cg" or "minres", on the dual route
@@ -58,13 +60,18 @@ class KernelRidge(RidgeRegressor):
         super().check_parameters()
         penalties(self.alpha)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, start: Any = None) -> Self:
+        """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays.
+
+        A fitted model to `start` from saves time after rows were appended or targets changed. Its encoding is kept,
+        and so is its gamma where this one's is "median". The answer is the same to `tol`.
+        """
+        earlier, X, encoding = self._earlier(start, X)
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            kernel = self._kernel_for(session, dataset, self.gamma)
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept)
-        return self._adopt_ridge(model, X, dataset)
+            kernel = self._kernel_after(earlier, session, dataset)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+        return self._adopt_ridge(model, X, dataset)._adopt_encoding(encoding)
 
     def plan(
         self,

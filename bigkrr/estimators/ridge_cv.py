@@ -1,6 +1,8 @@
 """Kernel ridge regression that chooses its own parameters."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -37,10 +39,11 @@ class KernelRidgeCV(RidgeRegressor):
 
     Parameters
     ----------
-    alphas : the penalties to try; by default a walk in half decades, within 1e-6 to 1e6
+    alphas : the penalties to try; by default a walk in half decades, from min_alpha to 1e6
+    min_alpha : the walk goes below 1e-6, down to this, for as long as that helps
     gammas : the gammas to try; by default `gamma` if that is given, and otherwise a walk over powers of two
     cv : a number of unshuffled folds, a fraction to hold out, a scikit-learn splitter, or pairs of row numbers
-    scoring : the name of a scikit-learn scorer, or one from `make_scorer`; by default R²
+    scoring : "correlation", the name of a scikit-learn scorer, or one from `make_scorer`; by default R²
     alpha_per_target : choose alpha for each target alone
     prune : whether clear losers stop at a loose tolerance; "auto" says so without `alphas`, or above 10,000 rows
     kernel : as in `KernelRidge`, but "rbf" by default; or a list of kernels to choose from
@@ -59,12 +62,19 @@ class KernelRidgeCV(RidgeRegressor):
     scoring: Any = None
     alpha_per_target: bool = False
     prune: Any = "auto"
+    min_alpha: float = 1e-6
     fit_intercept: bool = False
 
     def check_parameters(self) -> None:
         super().check_parameters()
         self._alphas()
         check_splitter(self.cv)
+        if (
+            isinstance(self.min_alpha, bool)
+            or not isinstance(self.min_alpha, Real)
+            or not 0 < self.min_alpha <= 1e-6
+        ):
+            raise InputError(f"min_alpha must be above 0, and at most 1e-6, not {self.min_alpha!r}.")
         scoring_of(self.scoring, False)
         if not isinstance(self.alpha_per_target, bool | np.bool_):
             raise InputError(f"alpha_per_target must be True or False, not {self.alpha_per_target!r}.")
@@ -99,6 +109,7 @@ class KernelRidgeCV(RidgeRegressor):
             self._gammas(),
             self._alphas(),
             lambda kernel, gamma: self._kernel_for(session, dataset, gamma, kernel),
+            self.min_alpha,
         )
         is_costly = len(dataset.X) > PRUNED_ROWS or grid.alphas is None
         prune = is_costly if isinstance(self.prune, str) else bool(self.prune)
@@ -120,11 +131,8 @@ class KernelRidgeCV(RidgeRegressor):
             if alpha in one.scores
         ]
         results = results_of(trials)
-        rows = [
-            row
-            for row, (given, one) in enumerate(trials)
-            if one is best and given["alpha"] in best.best_alphas
-        ]
+        winners = set(best.best_alphas.tolist())
+        rows = [row for row, (given, one) in enumerate(trials) if one is best and given["alpha"] in winners]
         chosen = self._parameters(
             best, best.best_alphas if len(best.best_alphas) > 1 else float(best.best_alphas[0])
         )
@@ -133,7 +141,8 @@ class KernelRidgeCV(RidgeRegressor):
             n_targets = len(best.best_alphas)
             count = f" for {len(values):,} of {n_targets:,} targets" * (name == "alpha" and n_targets > 1)
             where = f"at the edge of its grid{count}"
-            warn_caller(f"The best {name}, {shown}, is {where}. A better one may lie beyond it.")
+            advice = " Lower min_alpha to try." * (name == "alpha" and alphas is None and min(values) < 1)
+            warn_caller(f"The best {name}, {shown}, is {where}. A better one may lie beyond it.{advice}")
         return {
             "cv_results_": results,
             "best_params_": chosen,
@@ -166,7 +175,7 @@ class KernelRidgeCV(RidgeRegressor):
             raise InputError(
                 f"gammas has no effect on the kernel {self.kernel!r}. Leave it out, or list kernels."
             )
-        is_one = isinstance(self.gammas, str) or not np.iterable(self.gammas)
+        is_one = isinstance(self.gammas, str | Mapping) or not np.iterable(self.gammas)
         gammas = [np.asarray(gamma).tolist() for gamma in ([self.gammas] if is_one else self.gammas)]
         if not gammas:
             raise InputError("gammas is empty.")
@@ -181,6 +190,9 @@ class KernelRidgeCV(RidgeRegressor):
 
     def _kernel_choices(self) -> list[tuple[Any, Any]]:
         return [(kernel, gamma) for kernel in self._kernels() for gamma in self._gammas() or [None]]
+
+    def _is_first_version(self) -> bool:
+        return super()._is_first_version() and self.min_alpha == 1e-6
 
     def _saved_state(self) -> dict[str, Any]:
         findings = {name: getattr(self, name) for name in FINDINGS}

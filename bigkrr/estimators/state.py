@@ -10,12 +10,13 @@ from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
 
 # These say where and how a fit ran, not what it found.
-UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner")
+UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
 OF_CENTRES = ("max_distance", "n_centres")  # A reader of version 1 would refuse them.
 
 
 def describe(estimator: Any) -> dict[str, Any]:
     unsaved = UNSAVED + OF_CENTRES * (estimator.report_.route != "centres")
+    unsaved += ("min_alpha",) * (getattr(estimator, "min_alpha", None) == 1e-6)
     parameters = {
         name: value for name, value in estimator.get_params(deep=False).items() if name not in unsaved
     }

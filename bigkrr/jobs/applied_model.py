@@ -44,7 +44,7 @@ class AppliedModel:
         self._model = model
         self._encoding = model.encoding_
         shape = np.shape(model.intercept_)
-        self.target = self._encoding.target if self._encoding else _target_of(model)
+        self.target = _target_of(model)
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
         self._evaluate = model.predict_encoded
         self.is_vector = not shape or self.target.labels is not None
@@ -145,7 +145,9 @@ class AppliedModel:
 
 
 def _target_of(model: Any) -> Target:
-    """For a model that the library fitted."""
+    """A model that the library fitted has no names for it, and keeps its own labels."""
+    if model.encoding_ and (model.encoding_.target.labels or not hasattr(model, "classes_")):
+        return model.encoding_.target
     if hasattr(model, "classes_"):
         return Target.unnamed(1, tuple(map(str, model.classes_.tolist())))
     return Target.unnamed(np.size(model.intercept_))

@@ -14,9 +14,14 @@ from bigkrr.kernels.registry import is_on_sphere
 from bigkrr.kernels.sphere import Sphere, has_sphere
 
 ESTIMATOR_OPTIONS = (
-    *(name for name in in_groups("model", "solving") if name not in ("intercept", "max_time", *LOSS_OPTIONS)),
+    *(
+        name
+        for name in in_groups("model", "solving")
+        if name not in ("intercept", "max_time", "warm_start", *LOSS_OPTIONS)
+    ),
     *("memory_limit", "disk_limit", "storage_options", "random_state"),
 )
+KERNELS_ON_SPHERE = ("abel", "matern", "rbf")
 MOST_NUMBERS_AS_CLASSES = 20
 # Whether the target holds classes, by loss; `None` says so of text.
 TAKES_LABELS = {"squared": None, "huber": False, "logistic": True}

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
 from bigkrr.errors import FitInterrupted
 from bigkrr.jobs.inputs import Inputs
@@ -13,24 +12,28 @@ from bigkrr.runtime.budget import one_disk_account
 from bigkrr.runtime.connect import open_client
 
 
-@dataclass(frozen=True)
 class Deadline:
     """A listener that stops the work once `seconds` have passed."""
 
-    seconds: float
-    began: float
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds, self._began = seconds, time.monotonic()
 
     def __call__(self, update: Update) -> None:
-        if time.monotonic() - self.began > self.seconds:
-            raise FitInterrupted(f"Stopped at --max-time {format_seconds(self.seconds)} ({update}).")
+        if self._seconds and time.monotonic() - self._began > self._seconds:
+            raise FitInterrupted(f"Stopped at --max-time {format_seconds(self._seconds)} ({update}).")
+
+    def lift(self) -> float | None:
+        """Stop no more, and return the seconds that were left."""
+        seconds, self._seconds = self._seconds, None
+        return seconds and seconds - (time.monotonic() - self._began)
 
 
 @contextmanager
-def open_context(settings: Settings, listener: Listener | None = None) -> Iterator[tuple[Inputs, Listener]]:
+def open_context(
+    settings: Settings, listener: Listener | None = None, deadline: Deadline | None = None
+) -> Iterator[tuple[Inputs, Listener]]:
     """The job's inputs, which hold its client, and one listener that speaks to all of its listeners."""
-    listeners = [listener] if listener else []
-    if settings["max_time"]:
-        listeners.append(Deadline(settings["max_time"], time.monotonic()))
+    listeners: list[Listener] = [*filter(None, [listener]), deadline or Deadline(settings["max_time"])]
 
     def tell(update: Update) -> None:
         for each in listeners:

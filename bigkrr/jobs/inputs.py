@@ -17,6 +17,7 @@ from bigkrr.data.encoding.coordinates import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
+from bigkrr.data.encoding.reusing import reuse_encoding
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling, TrainingSet
@@ -90,9 +91,22 @@ class Inputs:
             given = source.find(target[0] if target else "y")
         return None if given is None else self.beside(source, given, "y")
 
-    def training_set(self, data: Any, labels: bool | None, needs_target: bool = True) -> TrainingSet:
-        """`labels` says whether the target holds classes; `None` says so of a text column."""
-        settings = self.settings
+    def training_set(
+        self,
+        data: Any,
+        labels: bool | None,
+        needs_target: bool = True,
+        takes_logs: bool = True,
+        earlier: Any = None,
+    ) -> TrainingSet:
+        """`labels` says whether the target holds classes; `None` says so of a text column.
+
+        The rows are encoded as those of an `earlier` model were.
+        """
+        settings, like = self.settings, earlier and earlier.encoding_
+        if earlier and not like:
+            features = settings["features"] or list(getattr(earlier, "feature_names_in_", ()))
+            settings = settings | {"standardize": False, "encode": "basic", "features": features}
         is_precomputed = settings["kernel"] == "precomputed"
         if is_precomputed and (settings["holdout"] or settings["max_rows"]):
             raise InputError(
@@ -118,9 +132,10 @@ class Inputs:
             labels=labels,
             lat_lon=lat_lon,
             is_rich=settings["encode"] == "rich",
+            takes_logs=takes_logs,
             groups=str(groups) if isinstance(groups, str | int) else None,
         )
-        source = self.open(data, roles.named)
+        source = self.open(data, roles.named, at_fit=getattr(like, "reading", {}))
         if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
             source = ArrayTable(source.get("X"))
         names: tuple[str, ...] = ()
@@ -128,12 +143,19 @@ class Inputs:
         if isinstance(source, FrameTable) and settings["y"] is not None and not is_dask_frame(data):
             names = tuple(source.data_names) if has_names(data) else ()
             source = ArraySource(source.name, {None: partial(self._numbers_of, source, is_matrix=True)})
+        if like and isinstance(source, ArraySource) == isinstance(like, TableEncoding):
+            kind = (
+                "a table, with --target" if isinstance(like, TableEncoding) else "a matrix, with y beside it"
+            )
+            raise InputError(f"The earlier model was fitted on {kind}. Give {source.name} in the same way.")
         if isinstance(source, ArraySource):
             examples = self._examples(source, needs_target)
             if lat_lon:
                 _require_places(examples.X, names, lat_lon)
                 scaling = Scaling(False, False, False)  # A longitude has no range to be outside of.
-            return learn_arrays(examples, bool(labels), scaling, sampling, self.budget, self.progress, names)
+            return learn_arrays(
+                examples, bool(labels), scaling, sampling, self.budget, self.progress, names, like
+            )
         if settings["y"] is not None or (weight is not None and roles.weight is None):
             raise InputError(
                 f"{source.name} is a table, so its targets and weights must be columns of it, "
@@ -146,6 +168,8 @@ class Inputs:
                 f"Name the column of {source.name} to predict with --target. "
                 f"{suggest('', source.columns.names)}"
             )
+        if like:
+            return reuse_encoding(source, roles, like, sampling, self.budget, self.progress)
         return learn_table(source, roles, scaling, sampling, self.budget, self.progress)
 
     def _examples(self, source: ArraySource, needs_target: bool) -> Examples:

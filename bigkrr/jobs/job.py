@@ -3,24 +3,28 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import InputError
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.choosing import TAKES_LABELS, make_estimator
-from bigkrr.jobs.context import open_context
+from bigkrr.jobs.context import Deadline, open_context
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
+from bigkrr.jobs.links import attach, link_for_fit
 from bigkrr.jobs.options import read_settings
 from bigkrr.jobs.overlaps import require_apart
+from bigkrr.jobs.precedents import inherited, precedent_of
 from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
+from bigkrr.model.link import Link
 from bigkrr.planning.problem import Plan
 from bigkrr.progress import Listener, Progress, Update, logger
 from bigkrr.storage.folder import Folder, Location
@@ -41,8 +45,11 @@ class Job:
     columns were encoded; by default those go to the log.
     """
 
+    takes_logs = True  # In the rich encoding.
+
     def __init__(self, data: Any = None, **options: Any) -> None:
         self.settings = read_settings(options)
+        self._given = {name for name, value in options.items() if value is not None}
         if data is None:
             raise InputError('A job needs "data": a path, a URL, a frame or an array.')
         self.data = data
@@ -68,7 +75,7 @@ class Job:
 
     def check(self) -> None:
         """Raise `InputError` for what is wrong before any data is read."""
-        self._estimator().check_parameters()
+        self._heir()[0]._estimator().check_parameters()
         if self.settings["out"] is not None:
             self._require_free("model")
         require_apart({"data": self.data, **self.settings})
@@ -94,10 +101,18 @@ class Job:
         return twin
 
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
-        with self._prepared(listener, announce) as (estimator, data):
-            estimator = self._train(estimator, data)
-            estimator.encoding_ = data.encoding
+        with self._prepared(listener, announce) as (estimator, data, earlier):
+            train, encoding = data.train, data.encoding
+            if link := self._link(data, earlier):
+                for note in (notes := describe_link(link, encoding.target.names)):
+                    (announce or logger.info)(note)
+                encoding = replace(encoding, notes=(*encoding.notes, *notes))  # type: ignore[type-var]
+                train = replace(train, y=linked(train.y, link))
+            estimator = self._train(estimator, replace(data, train=train), earlier)
             estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
+            if link:
+                attach(estimator, link, data.train, self.settings["random_state"])
+            estimator.encoding_ = encoding
             if self.settings["out"] is not None:
                 with taking_turns_to_save(self.settings["workdir"], self.settings["storage_options"]):
                     estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
@@ -110,8 +125,31 @@ class Job:
     def _estimator(self, target: Target | None = None) -> Any:
         return make_estimator(self.settings, target)
 
-    def _train(self, estimator: Any, data: TrainingSet) -> Any:
-        return estimator.fit(data.train.X, data.train.y, data.train.weights)
+    def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
+        """An earlier model's is chosen again, since the new targets may lie past its bounds."""
+        former = earlier and earlier.model_.link
+        if data.encoding.target.labels is not None or not (
+            former if earlier else self.settings["encode"] == "rich"
+        ):
+            return None
+        return link_for_fit(data.train, self.settings["random_state"], not earlier or former.is_log.any())
+
+    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
+        start = (
+            {"start": earlier.model_}
+            if self.settings["warm_start"] and hasattr(estimator, "warm_start")
+            else {}
+        )
+        return estimator.fit(data.train.X, data.train.y, data.train.weights, **start)
+
+    def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
+        """For an estimator that keeps the time itself."""
+
+    def _heir(self) -> tuple[Self, Any]:
+        """A copy that has what an earlier model settles, and that model."""
+        twin, earlier = copy(self), precedent_of(self.settings)
+        twin.settings = inherited(self.settings, self._given, earlier) if earlier else self.settings
+        return twin, earlier
 
     def plan(
         self, listener: Listener | None = None, announce: Announcer | None = None, **projection: Any
@@ -120,7 +158,7 @@ class Job:
 
         `projection` takes the keywords of `KernelRidge.plan`.
         """
-        with self._prepared(listener, announce) as (estimator, data):
+        with self._prepared(listener, announce) as (estimator, data, _):
             if projection and not isinstance(estimator, KernelRidge):
                 raise InputError("A projection is made only for regression with the squared loss.")
             return estimator.plan(data.train.X, data.train.y, data.train.weights, **projection)
@@ -131,23 +169,28 @@ class Job:
             raise InputError("Say where to write the Gram matrix, with --out.")
         self._require_free("gram-matrix")
         require_apart({"data": self.data, **self.settings})
-        with self._prepared(listener, announce, needs_target=False) as (estimator, data):
+        with self._prepared(listener, announce, needs_target=False) as (estimator, data, _):
             estimator.write_gram(data.train.X, self.settings["out"], overwrite=self.settings["overwrite"])
             return len(data.train.X)
 
     @contextmanager
     def _prepared(
         self, listener: Listener | None, announce: Announcer | None, needs_target: bool = True
-    ) -> Iterator[tuple[Any, TrainingSet]]:
-        estimator = self._estimator()
+    ) -> Iterator[tuple[Any, TrainingSet, Any]]:
+        deadline, (job, earlier) = Deadline(self.settings["max_time"]), self._heir()
+        estimator, labels = job._estimator(), TAKES_LABELS[self.settings["loss"]]
         estimator.check_parameters()
-        with open_context(self.settings, listener) as (inputs, tell):
-            data = inputs.training_set(self.data, TAKES_LABELS[self.settings["loss"]], needs_target)
-            estimator = self._estimator(data.encoding.target) if needs_target else estimator
+        labels = True if labels is None and hasattr(earlier, "classes_") else labels
+        with open_context(job.settings, listener, deadline) as (inputs, tell):
+            data = inputs.training_set(self.data, labels, needs_target, self.takes_logs, earlier)
+            if earlier:
+                earlier.model_.require_features(data.train.X.shape[1])
+            estimator = job._estimator(data.encoding.target) if needs_target else estimator
+            self._hand_over(deadline, estimator)
             for note in data.encoding.notes:
                 (announce or logger.info)(note)
             try:
-                yield estimator.set_params(client=inputs.client, progress=tell), data
+                yield estimator.set_params(client=inputs.client, progress=tell), data, earlier
             finally:
                 # A cluster that was started for this job ends with it.
                 estimator.set_params(client=self.settings["scheduler"], progress=False)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from bigkrr.errors import InputError, suggest
-from bigkrr.jobs.options import OPTIONS, SWITCH, read_settings
+from bigkrr.jobs.options import OPTIONS, SWITCH, names_a_model, read_settings
 from bigkrr.storage.folder import Location, is_url, local_path
 
 VERSION = 1
-PATHS = ("data", "workdir", "out", "scheduler_file")
+PATHS = ("data", "workdir", "out", "scheduler_file", "warm_start")
 PATHS_OR_NAMES = ("y", "weight", "groups")  # These may name a column, or an array in a file or a store.
 KEYS = ("version", "data", *OPTIONS, *(f"no_{name}" for name, one in OPTIONS.items() if one.kind is SWITCH))
 
@@ -43,6 +43,8 @@ def anchor_paths(keys: Mapping[str, Any], base: Path) -> dict[str, Any]:
         return str(base / Path(os.fspath(value).removeprefix("file://")).expanduser())
 
     def is_path(name: str, value: Any) -> bool:
+        if name == "kernel":
+            return isinstance(value, os.PathLike) or (isinstance(value, str) and names_a_model(value))
         if name in PATHS_OR_NAMES and isinstance(value, str):
             return bool(Path(value).suffix) and os.path.exists(anchored(value))
         return name in PATHS + PATHS_OR_NAMES
@@ -79,5 +81,5 @@ def _require_options_outside_tables(keys: Mapping[str, Any]) -> None:
     """In TOML every key below a [header] belongs to that table, which is easily overlooked."""
     for table, inside in keys.items():
         for name in sorted(inside.keys() & {"data", *OPTIONS}) if isinstance(inside, dict) else ():
-            if not (table == "kernel_params" and name in ("gamma", "degree", "coef0")):
+            if table != "gamma" and not (table == "kernel_params" and name in ("gamma", "degree", "coef0")):
                 raise InputError(f'"{name}" stands below [{table}], and so belongs to it. Move it above.')

@@ -5,8 +5,9 @@ This module imports nothing numerical, so that `bigkrr fit --help` answers at on
 
 import json
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -64,12 +65,31 @@ def _whole(least: int) -> Kind:
 
 
 def _entries(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    return list(value) if isinstance(value, Collection) and not isinstance(value, str | Mapping) else [value]
 
 
 def _numbers(value: Any) -> float | list[float]:
     parts = [part for one in _entries(value) for part in (one.split(",") if isinstance(one, str) else [one])]
     return _number(parts[0]) if len(parts) == 1 else list(map(_number, _checked(parts, parts)))
+
+
+def _gamma(value: Any) -> Any:
+    if isinstance(value, str) and "=" in value:
+        # A name may hold commas and equals signs itself.
+        pairs = [
+            re.split(r"=(?=[^=]*$)", one) for one in re.findall(r"(.+?=\s*[\d.][\d.eE+-]*)\s*(?:,|$)", value)
+        ]
+        _checked(value, re.search(r"=\s*[\d.][\d.eE+-]*\s*,?$", value))
+        value = {name.strip(): number for name, number in pairs}
+        _checked(value, len(value) == len(pairs))
+    if isinstance(value, Mapping):
+        return {name: _number(number) for name, number in _checked(value, value).items()}
+    return "median" if str(value).lower() == "median" else _numbers(value)
+
+
+def names_a_model(kernel: str) -> bool:
+    """No kernel's name has a dot or a slash."""
+    return bool(re.search(r"[./\\]", kernel))
 
 
 def _name(value: Any) -> str:
@@ -107,8 +127,11 @@ def _one_of(*choices: str) -> Kind:
 
 def _list_of(kind: Kind, plural: str) -> Kind:
     def convert(value: Any) -> list[Any]:
+        # The commas of name=value pairs are within one entry.
         parts = [
-            part for one in _entries(value) for part in (one.split(",") if isinstance(one, str) else [one])
+            part
+            for one in _entries(value)
+            for part in (one.split(",") if isinstance(one, str) and "=" not in one else [one])
         ]
         return [
             kind.convert(part.strip() if isinstance(part, str) else part) for part in _checked(parts, parts)
@@ -138,14 +161,19 @@ NAMES = Kind(
 )
 LAT_LON = Kind("two columns, the latitude and then the longitude", "LAT,LON", _two_names)
 MAPPING = Kind('a JSON object such as {"key": 1}', "JSON", _mapping)
-GAMMA = Kind(
-    'a number or "median"', "NUMBER|median", lambda v: "median" if str(v).lower() == "median" else _numbers(v)
-)
+GAMMA = Kind('a number, "median", or name=number for each column', "NUMBER|median|NAME=NUMBER,…", _gamma)
 FRACTION = Kind(
     "above 0 and below 1", "FRACTION", lambda value: _checked(_number(value), 0 < _number(value) < 1)
 )
 DURATION = Kind('seconds, or a time such as "10m" or "2h"', "TIME", _seconds)
-KERNEL = Kind("a kernel", "NAME", lambda value: value.lower() if isinstance(value, str) else value)
+KERNEL = Kind(
+    "a kernel",
+    "NAME",
+    lambda value: value.lower() if isinstance(value, str) and not names_a_model(value) else value,
+)
+MODEL = Kind(
+    "a model, or its path", "MODEL", lambda value: value if hasattr(value, "predict") else _path(value)
+)
 SIZE = _passed_on("SIZE")
 FOLDS = Kind("two or more folds, or a fraction such as 0.2", "N|FRACTION", _folds)
 
@@ -187,8 +215,9 @@ OPTIONS = {option.name: option for option in (
     Option("class_weight", "model", _one_of("balanced"), "Give every class the same total weight."),
     Option("alpha", "model", NUMBERS, "The ridge penalty. Repeat it for one per target.", 0.1),
     Option("kernel", "model", KERNEL, "linear, poly, rbf, abel, laplacian, matern, sigmoid, cosine, chi2, "
-           "additive_chi2 or precomputed.", "rbf"),
-    Option("gamma", "model", GAMMA, "The kernel's scale; median takes it from the data.", "median"),
+           "additive_chi2 or precomputed; or the path of a model, for its kernel, encoding and alpha.", "rbf"),
+    Option("gamma", "model", GAMMA, "The kernel's scale, or one for each column by name; median takes it from "
+           "the data.", "median"),
     Option("degree", "model", NUMBER, "The polynomial's degree.", 3),
     Option("coef0", "model", NUMBER, "The constant in the polynomial and sigmoid kernels.", 1),
     Option("kernel_params", "model", MAPPING, 'Further kernel parameters, such as {"nu": 2.5}.'),
@@ -210,6 +239,7 @@ OPTIONS = {option.name: option for option in (
     Option("tile_size", "solving", _whole(1), "Rows in a Gram tile."),
     Option("rank", "solving", _whole(0), "The preconditioner's rank."),
     Option("workdir", "solving", PATH, "Keep tiles and checkpoints here, and resume from them."),
+    Option("warm_start", "solving", MODEL, "Start from this earlier model, and keep its encoding, kernel and alpha."),
     Option("max_time", "solving", DURATION, "Checkpoint and stop after this long, such as 90, 10m or 2h."),
 
     Option("memory_limit", "resources", SIZE, "For each process, such as 2GB."),
@@ -231,11 +261,20 @@ SEARCH_OPTIONS = {option.name: option for option in (
     Option("kernel", "model", _list_of(KERNEL, "kernels"), "The kernels to try, with commas.",
            ("rbf", "abel", "laplacian")),
     Option("cv", "rows", FOLDS, "The number of folds, or the part of the rows to validate on.", 5),
-    Option("scoring", "model", TEXT, "A scikit-learn scorer's name, in place of r2."),
+    Option("scoring", "model", TEXT, "correlation, or a scikit-learn scorer's name, in place of r2."),
     Option("alpha_per_target", "model", FLAG, "Choose alpha for each target alone.", False),
+    Option("min_alpha", "model", NUMBER, "How low the search for alpha may go, while that still helps.", 1e-6),
+)}
+
+# Learning a kernel takes these in place of those above, and none of `LEARNT_OPTIONS`.
+AUTO_OPTIONS = {option.name: option for option in (
+    Option("kernel", "model", _list_of(KERNEL, "kernels"), "The kernels to choose from, with commas. By default "
+           "matern, abel, rbf, and a sum of laplacian and matern."),
+    replace(OPTIONS["encode"], default="rich"),
 )}
 # fmt: on
 LOSS_OPTIONS = ("loss", "delta", "class_weight")
+LEARNT_OPTIONS = ("alpha", "gamma", "loss", "delta", "warm_start")
 
 Settings = dict[str, Any]
 

@@ -41,7 +41,7 @@ def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
     alphas = results["param_alpha"].data
     means = results["mean_test_score"]
     spreads = results["std_test_score"]
-    with _figure(path, len(panels), sharey=True) as row_of_axes:
+    with figure(path, len(panels), sharey=True) as row_of_axes:
         for axes, (kernel, curves) in zip(row_of_axes, panels.items(), strict=True):
             for gamma in sorted(curves, key=lambda gamma: gamma if isinstance(gamma, float) else 0):
                 rows = sorted(curves[gamma], key=alphas.__getitem__)
@@ -63,7 +63,7 @@ def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
 def plot_history(path: str, history: Sequence[tuple[int, float]], solver: str, tol: float) -> None:
     iterations, residuals = np.array(history, float).reshape(-1, 2).T
     is_newton = solver == "newton"
-    with _figure(path, 1) as (axes,):
+    with figure(path, 1) as (axes,):
         axes.semilogy(iterations, np.maximum(residuals, 1e-17), marker=".", label=solver)
         axes.axhline(tol, color="grey", linestyle="--", label="tol")
         axes.set(xlabel="iteration", ylabel="relative gradient norm" if is_newton else "relative residual")
@@ -94,7 +94,7 @@ class Comparison:
         self._points = points[np.argsort(points[:, 0])[:MOST_POINTS]]
 
     def plot(self, path: str) -> None:
-        with _figure(path, self._width) as row_of_axes:
+        with figure(path, self._width) as row_of_axes:
             for index, (axes, name) in enumerate(zip(row_of_axes, self._target.names, strict=False)):
                 if self._target.labels is None:
                     actual, predicted = self._points[:, [1 + index, 1 + self._width + index]].T
@@ -109,7 +109,7 @@ class Comparison:
         counts = self._counts if self._counts[-1].any() else self._counts[:-1]
         axes.figure.colorbar(axes.imshow(counts, cmap="Blues", vmin=0), label="rows")
         if len(labels) <= MOST_NAMED_CLASSES:
-            names = [_visible(label[:30]) for label in (*labels, "(unseen)")]
+            names = [visible(label[:30]) for label in (*labels, "(unseen)")]
             axes.set_xticks(range(len(labels)), names[:-1], rotation=45, ha="right", parse_math=False)
             axes.set_yticks(range(len(counts)), names[: len(counts)], parse_math=False)
             for (row, column), count in np.ndenumerate(counts):
@@ -117,19 +117,23 @@ class Comparison:
                 axes.text(column, row, count, ha="center", va="center", color=colour, fontsize="small")
 
 
-def _visible(text: str) -> str:
+def visible(text: str) -> str:
     """With escapes for the characters that XML forbids, or that no font has."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager
-def _figure(path: str, n_panels: int, sharey: bool = False) -> Iterator[Any]:
-    """Yields a row of axes. The file appears whole, or not at all."""
+def figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 100) -> Iterator[Any]:
+    """Yields the axes. The file appears whole, or not at all."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(1.5 + 4.5 * n_panels, 4.8), layout="constrained")
-    yield figure.subplots(1, n_panels, squeeze=False, sharey=sharey)[0]
-    for axes in figure.axes:
-        axes.title.set(text=_visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
+    down, across = -(-n_panels // most_across), min(n_panels, most_across)
+    picture = Figure(figsize=(1.5 + 4.5 * across, 0.8 + 4 * down), layout="constrained")
+    panels = picture.subplots(down, across, squeeze=False, sharey=sharey).ravel()
+    for axes in panels[n_panels:]:
+        axes.remove()
+    yield panels[:n_panels]
+    for axes in picture.axes:
+        axes.title.set(text=visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
     with whole_output(out := Folder(path)) as draft:
-        figure.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)
+        picture.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)

@@ -12,15 +12,15 @@ from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.labels import signs_of, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
-from bigkrr.jobs.choosing import kernel_parameter, make_estimator, shared_parameters
+from bigkrr.jobs.choosing import KERNELS_ON_SPHERE, kernel_parameter, make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS
+from bigkrr.jobs.precedents import is_model
 from bigkrr.jobs.splitters import make_splitter
 from bigkrr.model.classes import codes_of
 from bigkrr.tuning.dual_folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
-KERNELS_ON_SPHERE = ("abel", "matern", "rbf")
 
 
 class TuningJob(Job):
@@ -35,6 +35,8 @@ class TuningJob(Job):
             options["kernel"] = KERNELS_ON_SPHERE
         self.search = {name: option.read(options.pop(name, None)) for name, option in SEARCH_OPTIONS.items()}
         kernels = self.search["kernel"]
+        if options.get("warm_start") is not None or (len(kernels) > 1 and any(map(is_model, kernels))):
+            raise InputError("A search takes no --warm-start, and a model's kernel only as the one --kernel.")
         # One kernel stands for all when the columns are encoded, and those of chi-squared allow no centring.
         super().__init__(
             data, **options, kernel=next((k for k in kernels if str(k) in NON_NEGATIVE), kernels[0])
@@ -54,7 +56,9 @@ class TuningJob(Job):
 
     def _estimator(self, target: Target | None = None) -> Any:
         make_estimator(self.settings, target)
-        search, kernels = self.search, [kernel_parameter(one, self.settings) for one in self.search["kernel"]]
+        search = self.search
+        kernels = [self.settings["kernel"] if is_model(one) else one for one in search["kernel"]]
+        kernels = [kernel_parameter(one, self.settings) for one in kernels]
         chosen: dict[str, Any] = {
             "gamma": None,
             "kernel": kernels[0] if kernels == ["precomputed"] else kernels,
@@ -67,10 +71,11 @@ class TuningJob(Job):
             make_splitter(search["cv"], self.settings),
             scoring=search["scoring"],
             alpha_per_target=search["alpha_per_target"],
+            min_alpha=search["min_alpha"],
             **parameters,
         )
 
-    def _train(self, estimator: Any, data: TrainingSet) -> Any:
+    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
         train = data.train
         groups = None if train.groups is None else train.groups.read()[:, 0]
         groups = whole_units(train.X, groups, self.settings["split"], self.settings["random_state"])[0]

@@ -80,17 +80,20 @@ class Warp(NamedTuple):
 
 @dataclass(frozen=True)
 class Warped(Mapped):
-    """`kernel` on rows whose long-tailed columns are compressed."""
+    """`kernel` on rows whose long-tailed columns are compressed: in place, or as further columns at the end."""
 
     warps: Any
+    in_place: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warps", tuple(Warp(*warp) for warp in self.warps))
 
     def map(self, X: Block) -> Block:
-        warped = np.array(dense(X), np.float64)
-        for warp in self.warps:
-            warped[:, warp.column] = warp.of(warped[:, warp.column])
+        width = X.shape[1]
+        warped = np.empty((X.shape[0], width + len(self.warps) * (not self.in_place)))
+        warped[:, :width] = dense(X)
+        for place, warp in enumerate(self.warps, width):
+            warped[:, warp.column if self.in_place else place] = warp.of(warped[:, warp.column])
         return warped
 
 

@@ -9,8 +9,9 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Abel, Gaussian, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.kernel import Kernel, Scaled, Sum
+from bigkrr.kernels.mapped import Mapped, Warped
 from bigkrr.kernels.metrics import require_columns
-from bigkrr.kernels.sphere import Sphere, in_space
+from bigkrr.kernels.sphere import Sphere
 
 MAX_DIMENSIONS = 3
 
@@ -34,13 +35,17 @@ class Radial:
     """A sum of terms."""
 
     terms: tuple[Term, ...]
-    is_on_sphere: bool = False
+    mapped: Mapped | None = None  # What makes points of the rows.
 
     @classmethod
     def of(cls, kernel: Kernel, n_columns: int) -> "Radial":
         """Raises `InputError` for any other kernel, and says why."""
-        if type(kernel) is Sphere and not (inner := cls.of(kernel.kernel, 3)).is_on_sphere:
-            return replace(inner, is_on_sphere=True)
+        if isinstance(kernel, Mapped) and type(kernel) in (Sphere, Warped):
+            inner = cls.of(
+                kernel.kernel, kernel.map(np.zeros((1, 2 if type(kernel) is Sphere else n_columns))).shape[1]
+            )
+            if inner.mapped is None:
+                return replace(inner, mapped=replace(kernel, kernel=Abel()))
         if type(kernel) is Scaled and kernel.factor >= 0:
             inner = cls.of(kernel.kernel, n_columns)
             return replace(
@@ -48,7 +53,7 @@ class Radial:
             )
         if type(kernel) is Sum:
             left, right = (cls.of(part, n_columns) for part in kernel.parts)
-            if left.is_on_sphere == right.is_on_sphere:
+            if left.mapped == right.mapped:
                 return replace(left, terms=left.terms + right.terms)
         if not isinstance(kernel, Gaussian | Abel | Matern) or type(kernel) not in (Gaussian, Abel, Matern):
             raise InputError(
@@ -72,4 +77,4 @@ class Radial:
 
     def points(self, X: Block) -> Matrix:
         """The rows as the terms take them, in float64."""
-        return in_space(X) if self.is_on_sphere else np.asarray(dense(X), np.float64)
+        return self.mapped.map(X) if self.mapped else np.asarray(dense(X), np.float64)

@@ -62,6 +62,8 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder, is_first
         "estimator": estimator,
         **({"link": model.link.to_json()} if model.link else {}),
     }
+    if (summary := getattr(model.record, "summary", None)) and summary.runs:
+        description["runs"] = summary.runs
     require_replaceable(target, FORMAT)
     is_new = target.is_local and read_mark(target) is None
     with whole_output(target) if is_new else nullcontext(target) as folder, target.explaining("write"):
@@ -119,7 +121,12 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
         record = DualRecord(rows, arrays["dual_coef"], arrays.get("weights"))
     else:  # Version 1 tells a triangle by the solver that made it.
         summary = (
-            Summary(arrays["summary"], report.solver == "qr", arrays.get("shift"))
+            Summary(
+                arrays["summary"],
+                report.solver == "qr",
+                arrays.get("shift"),
+                tuple(map(tuple, description.get("runs", ()))),
+            )
             if "summary" in arrays
             else None
         )

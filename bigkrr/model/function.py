@@ -45,11 +45,16 @@ class DualRecord:
 
 @dataclass(frozen=True)
 class Summary:
-    """AᵀA, or R of A = QR, for A = √W [1, φ(X) − shift, Y − shift]. Without an intercept: no shift, and no 1."""
+    """AᵀA, or R of A = QR, for A = √W [1, φ(X) − shift, Y − shift]. Without an intercept: no shift, and no 1.
+
+    What it holds between one target and another has no meaning.
+    """
 
     matrix: Matrix
     is_triangle: bool
     shift: Vector | None
+    # For each run of the rows in it: their number, that in a block, and the sum of the blocks' checksums.
+    runs: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,13 @@ def _why_primal(problem: Problem, resources: Resources, settings: Settings) -> s
 
 def _primal_memory(problem: Problem, resources: Resources) -> int:
     """Each thread has a block, its features and a summary, or several for a softmax."""
-    side = (problem.width or 0) + problem.n_columns + 1
-    rows = min(problem.n_samples, max(side, 1024))
+    size = (problem.width or 0) + 1
+    side, rows = size + problem.n_columns, min(problem.n_samples, max(size, 1024))
     block = min(problem.n_samples * problem.row_bytes, 8_000_000)
-    further = 8 * side**2 * (count_grams(problem.n_classes, problem.width or 0) - 1)
+    further = 8 * size * side * (count_grams(problem.n_classes, problem.width or 0) - 1)
     return (
-        resources.threads_per_worker * (working_bytes(side, rows) + 3 * block + further)
-        + 8 * side**2
+        resources.threads_per_worker * (working_bytes(size, problem.n_columns, rows) + 3 * block + further)
+        + 8 * size * side
         + 2 * further
     )
 
@@ -75,9 +75,12 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
             resources.memory,
             ', or use route="dual"',
         )
-    n, side = problem.n_samples, (problem.width or 0) + problem.n_columns
+    n, size = problem.n_samples, problem.width or 0
+    side = size + 2 * problem.n_columns
     flops = BLAS_EFFICIENCY * rates.flops["float64"]
-    arithmetic = (n * side * (side / flops + 24 / rates.read_bytes) + side**3 / 3 / flops) / resources.threads
+    arithmetic = (
+        n * side * (size / flops + 24 / rates.read_bytes) + size**2 * side / 3 / flops
+    ) / resources.threads
     speed = (
         resources.bandwidth
         if resources.is_cluster and problem.rows_in_memory

@@ -33,6 +33,14 @@ class Demand(NamedTuple):
     beside: "Plan | None" = None  # That of a route that stays open meanwhile.
     further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
 
+    def at_once(self, width: int) -> "Demand":
+        """That of a batch of the right sides, with the least penalties."""
+        return (
+            self
+            if width >= len(self.alphas)
+            else self._replace(alphas=np.resize(np.unique(self.alphas), width))
+        )
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -13,7 +13,7 @@ from bigkrr.routes.on_centres import STD_CENTRES
 from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
-from bigkrr.solvers.least_squares import Triangle
+from bigkrr.solvers.least_squares import root_of
 
 BLOCK_ROWS = 1024
 
@@ -58,4 +58,4 @@ class CentresPosterior(Posterior):
         root[~np.tri(side, k=-1, dtype=bool)] = self._record.root
         if not further_penalty:
             return root
-        return Triangle.of(np.vstack([root, np.sqrt(further_penalty) * np.eye(side)[1:]])).matrix
+        return root_of(np.vstack([root, np.sqrt(further_penalty) * np.eye(side)[1:]]))

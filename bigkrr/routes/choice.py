@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import warn_caller
@@ -12,6 +14,7 @@ from bigkrr.planning.planner import plan_dual, plan_in_passes, plan_measured
 from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Demand, Plan
 from bigkrr.planning.projection import Projection
+from bigkrr.planning.target_batches import FEW_TARGETS, PRIMAL_TARGETS, batch_width
 from bigkrr.progress import format_seconds, logger
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_centres import CentresRoute
@@ -22,6 +25,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal import PrimalRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
+from bigkrr.rows.sources import Rows
 
 # By the plan's operator.
 DUAL_ROUTES: dict[str, type[DualRoute]] = {
@@ -34,11 +38,35 @@ DUAL_ROUTES: dict[str, type[DualRoute]] = {
 
 
 def fit_ridge(
-    session: Session, dataset: Dataset, kernel: Kernel, alphas: Vector, fit_intercept: bool
+    session: Session,
+    dataset: Dataset,
+    kernel: Kernel,
+    alphas: Vector,
+    fit_intercept: bool,
+    start: Model | None = None,
 ) -> Model:
-    data = Prepared.of(session, dataset, fit_intercept)
-    with open_route(session, data, kernel, Demand(alphas)) as route:
-        return route.fit(route.system(dataset.Y, alphas), dataset.Y.is_vector)
+    """An earlier model to `start` from changes the time, and not the answer."""
+    return fit_prepared(
+        session, Prepared.of(session, dataset, fit_intercept), kernel, dataset.Y, alphas, start
+    )
+
+
+def fit_prepared(
+    session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector, start: Model | None = None
+) -> Model:
+    width = targets_at_once(session, data, kernel, len(alphas))
+    with open_route(session, data, kernel, Demand(alphas).at_once(width)) as route:
+        return route.fit_targets(Y, alphas, width, start)
+
+
+def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets: int) -> int:
+    """Centres are chosen for all the targets together."""
+    if n_targets <= FEW_TARGETS or session.settings.route == "centres":
+        return n_targets
+    resources = session.resources()
+    problem = data.problem(kernel, Demand(np.ones(min(n_targets, PRIMAL_TARGETS))))
+    is_primal = plan_primal(problem, resources, session.settings) is not None
+    return batch_width(problem, n_targets, is_primal, resources.driver_memory)
 
 
 def open_route(session: Session, data: Prepared, kernel: Kernel, demand: Demand) -> Route:
@@ -76,6 +104,9 @@ def foresee(
 ) -> Plan:
     """The plan alone. Its time rests on measured rates even where a fit would not stop to measure them."""
     settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
+    count = len(demand.alphas)
+    if not demand.further_vectors:
+        demand = demand.at_once(targets_at_once(session, data, kernel, count))
     problem = data.problem(kernel, demand)
     if projection is not None:
         problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
@@ -85,6 +116,11 @@ def foresee(
     obvious = plan_in_passes(problem, resources, settings) or plan_if_direct(problem, resources, settings)
     rates, spectrum = data.measure(kernel, obvious.compiled if obvious else problem.is_worth_compiling)
     if projection is None:
-        return plan_measured(problem, session.resources(), settings, rates, spectrum)
-    plan = plan_measured(problem, resources, settings, projection.rates(rates, resources), spectrum)
-    return replace(plan, is_projection=True)
+        plan = plan_measured(problem, session.resources(), settings, rates, spectrum)
+    else:
+        plan = plan_measured(problem, resources, settings, projection.rates(rates, resources), spectrum)
+    seconds = plan.seconds * count / len(demand.alphas)
+    memory = plan.memory + 8 * (count - len(demand.alphas)) * (
+        problem.width or 0 if plan.route == "primal" else problem.n_samples
+    )
+    return replace(plan, seconds=seconds, memory=memory, is_projection=projection is not None)

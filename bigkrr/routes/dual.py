@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,17 +22,21 @@ from bigkrr.routes.checkpoints import State, checkpoints
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.session import Session
+from bigkrr.routes.warm_starts import starting_coefficients
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.subsets import column_batches
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.places import Place
 from bigkrr.solvers import iterative
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.refinement import Iterate
-from bigkrr.solvers.solution import DualSolution, Fallback
+from bigkrr.solvers.solution import DualSolution, Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.folder import Folder
+
+MOST_SLOPED_TARGETS = 10_000  # With more, the slopes of a linear model would double its size.
 
 
 class DualRoute(Route):
@@ -60,6 +65,22 @@ class DualRoute(Route):
     def system(self, Y: Rows, alphas: Vector) -> RidgeSystem:
         targets = np.asarray(dense(Y.read()), np.float64)
         return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept, has_targets=True)
+
+    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
+        C = starting_coefficients(start, self.data.X, len(alphas)) if self.is_iterative else None
+        parts, norms, is_started = [], np.empty(len(alphas)), C is not None
+        for span, own in column_batches(Y, width):
+            found = self.solve(
+                self.system(own, alphas[span]), C[:, span] if C is not None and is_started else None
+            )
+            norms[span] = self._norms(found)
+            if C is None:
+                C = found.coefficients if own is Y else np.empty(Y.shape)
+            C[:, span] = found.coefficients
+            parts.append(replace(found, coefficients=C[:0, span], products=C[:0, span]))
+        solution = replace(DualSolution.beside(*parts), coefficients=C)  # type: ignore[arg-type]
+        verdict(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
+        return self._model(solution, norms)
 
     def solve(
         self, system: RidgeSystem, start: Matrix | None = None, goal: Goal | None = None, is_kept: bool = True
@@ -124,21 +145,32 @@ class DualRoute(Route):
         return None if self._place is None else (self._place / f"{label}-{fingerprint(*content)}").folder
 
     def model(self, solution: DualSolution) -> Model:
+        return self._model(solution, self._norms(solution))
+
+    def _norms(self, solution: DualSolution) -> Vector:
+        lengths = column_norms(solution.coefficients)
+        squares = column_dots(ratio(solution.coefficients, lengths), solution.products)
+        return np.sqrt(lengths) * np.sqrt(
+            np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan)
+        )
+
+    def _model(self, solution: DualSolution, norms: Vector) -> Model:
         X, C, intercept, weights = self.data.X, solution.coefficients, solution.intercept, self.data.weights
         solver = "minres" if Fallback.MINRES in solution.fallbacks and self.is_iterative else self.plan.solver
         precision = "float64" if Fallback.FLOAT64 in self._fallbacks else "mixed"
         report = self._report(solution, solver, rank=self._rank, precision=precision, **self._details())
-        lengths = column_norms(C)
-        squares = column_dots(ratio(C, lengths), solution.products)
-        norms = np.sqrt(np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan))
         basis: Basis = RowBasis.of(self.kernel, X, X.shape[1], report)
         record = DualRecord(X, C, None if weights is None else weights.copy())
-        if type(self.kernel) is Linear:  # β = Xᵀc
+        origin = self.data.origin(self.kernel)
+        if type(self.kernel) is Linear and C.shape[1] > MOST_SLOPED_TARGETS:
+            if origin is not None:
+                intercept = (
+                    intercept - np.concatenate([self.rows.read(span) @ origin for span in X.spans()]) @ C
+                )
+        elif type(self.kernel) is Linear:  # β = Xᵀc
             basis = FeatureBasis(FeatureMap(X.shape[1]))
             C = sum((self.rows.read(span).T @ C[span] for span in X.spans()), np.zeros(1))
-            origin = self.data.origin(self.kernel)
             intercept = intercept if origin is None else intercept - origin @ C
-        norms *= np.sqrt(lengths)
         return Model(
             basis, C, intercept, self.kernel, norms, solution.alphas, report, history_of(solution), record
         )

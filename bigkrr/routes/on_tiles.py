@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix
+from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.kernels.engine import Engine
+from bigkrr.model.function import Model
 from bigkrr.operators.dense import DenseFactor, DenseMatrix
 from bigkrr.operators.low_rank.growing import LowRank
 from bigkrr.operators.tiles.tiled import TiledMatrix
@@ -15,9 +16,10 @@ from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.layouts import keep_layout
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import blas_for, single_threaded_blas
 from bigkrr.solvers.capping import with_capped_weights
-from bigkrr.solvers.direct import Inverses, solve_directly
+from bigkrr.solvers.direct import EIGEN_ALPHAS, Inverses, solve_directly
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.ritz import Ritz
@@ -65,8 +67,13 @@ class DirectRoute(_OnTiles):
         del operator, self.operator, self._inverses
         return self.solve(system, start, goal)
 
-    def blas_for_many_solves(self) -> AbstractContextManager[None]:
-        return nullcontext() if len(self.rows) > THREADED_ROWS else single_threaded_blas()
+    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
+        n_factors = sum(len(np.unique(alphas[span])) for span in spans(len(alphas), width))
+        self._inverses.prefers_eigenvalues = len(np.unique(alphas)) > 1 and n_factors > EIGEN_ALPHAS
+        return super().fit_targets(Y, alphas, width)
+
+    def blas_for_many_solves(self, n_targets: int = 1) -> AbstractContextManager[None]:
+        return nullcontext() if len(self.rows) + 4 * n_targets > THREADED_ROWS else single_threaded_blas()
 
     @cached_property
     def _inverses(self) -> Inverses:

@@ -15,15 +15,18 @@ from bigkrr.kernels.features import FeatureMap, feature_map
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Model, PrimalRecord, Summary
 from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.warm_starts import checksum
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.subsets import Window, column_batches
 from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.least_squares import Products, Triangle
+from bigkrr.solvers.least_squares import Products, Triangle, as_square
 from bigkrr.solvers.solution import Solution, judged
 
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
 SHIFT_ROWS = 1000
+TARGET_BYTES = 8_000_000  # In one block.
 SPARSE_SHARE = 0.05  # Sparser rows than this are multiplied as they are.
 
 
@@ -43,6 +46,11 @@ class Design:
         # Medians are values of the data, so a constant column becomes exactly zero, and integers stay exact.
         centre = np.zeros(X.shape[1]) if sparse.issparse(X) else middle(X)
         return cls(features, np.concatenate([centre, middle(dense(Y.read(first)))]))
+
+    @property
+    def size(self) -> int:
+        """The unknowns."""
+        return self.features.width + (self.shift is not None)
 
     def matrices(
         self, X: Block, Y: Block, weights: Matrix | None, keep_sparse: bool, least_rows: int = 1
@@ -84,6 +92,7 @@ class PrimalSystem:
     alphas: Vector
     design: Design
     summary: Products | Triangle | None = None  # If a pass has been made already.
+    runs: tuple[tuple[int, int, int], ...] = ()  # See `Summary`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,17 +106,28 @@ class PrimalRoute(Route):
         assert features is not None
         return PrimalSystem(Y, alphas, Design.of(self.data.X, Y, features, self.data.fit_intercept))
 
+    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
+        if len(alphas) <= width:
+            return self.fit(self._continued(self.system(Y, alphas), start), Y.is_vector)
+        parts = [self.fit(self.system(own, alphas[span]), False) for span, own in column_batches(Y, width)]
+        by_target = ("coefficients", "intercept", "rkhs_norm", "alphas")
+        joined: dict[str, Any] = {
+            name: np.hstack([getattr(part, name) for part in parts]) for name in by_target
+        }
+        worst = max(parts, key=lambda part: (part.report.stop != "tolerance", part.report.residual))
+        report = replace(worst.report, seconds=self._seconds())
+        return replace(worst, **joined, report=report, record=PrimalRecord(self.data.X, None, None))
+
     def solve(self, system: PrimalSystem) -> PrimalSolution:
         """By the normal equations, or by QR where those would lose digits."""
-        summary = system.summary or self._summary(system, "summing the rows", Products)
+        system = system if system.summary else self._summarised(system, "summing the rows", Products)
         while True:
+            assert system.summary is not None
             with blas_for(system.design.features.width):
-                if found := summary.solve(system.alphas, self.data.fit_intercept):
+                if found := system.summary.solve(system.alphas, self.data.fit_intercept):
                     stop = judged(found.stop, found.residual, found.floor, self.tol)
-                    return PrimalSolution(
-                        **vars(replace(found, stop=stop)), system=replace(system, summary=summary)
-                    )
-            summary = self._summary(system, "factorising the rows, to keep their digits", Triangle)
+                    return PrimalSolution(**vars(replace(found, stop=stop)), system=system)
+            system = self._summarised(system, "factorising the rows, to keep their digits", Triangle)
 
     def model(self, solution: PrimalSolution) -> Model:
         coef, intercept, summary = solution.coefficients, solution.intercept, solution.system.summary
@@ -116,7 +136,11 @@ class PrimalRoute(Route):
         if shift is not None:
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
         is_small = len(coef) + len(intercept) <= SUMMARY_SIDE
-        kept = Summary(summary.matrix, isinstance(summary, Triangle), shift) if is_small else None
+        kept = (
+            Summary(as_square(summary), isinstance(summary, Triangle), shift, solution.system.runs)
+            if is_small
+            else None
+        )
         report, record = self._report(solution, summary.name), PrimalRecord(self.data.X, None, kept)
         basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
         return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
@@ -130,23 +154,70 @@ class PrimalRoute(Route):
         add: Any,
     ) -> Any:
         """One pass over blocks of X, the weights, the targets and any further `columns`."""
-        X = self.data.X
-        block_rows = min(X.block_rows(), max(4_000_000 // columns[0].row_bytes, 1))
-        sources = X, self.data.weight_rows, *columns
-        return reduce(add, stream(self.runtime, phase, sources, block_rows, task, arguments, add))
+        sources = self.data.X, self.data.weight_rows, *columns
+        return reduce(
+            add, stream(self.runtime, phase, sources, self._block_rows(columns[0]), task, arguments, add)
+        )
 
-    def _summary(self, system: PrimalSystem, phase: str, kind: Summaries) -> Products | Triangle:
-        summary = self.sum_over_rows(phase, [system.Y], _summarise, (system.design, kind), operator.add)
+    def _block_rows(self, Y: Rows) -> int:
+        return min(self.data.X.block_rows(), max(TARGET_BYTES // Y.row_bytes, 1))
+
+    def _summarised(self, system: PrimalSystem, phase: str, kind: Summaries, first: int = 0) -> PrimalSystem:
+        """With the summary of the rows from `first` on."""
+        sources: Sequence[Rows | None] = self.data.X, self.data.weight_rows, system.Y
+        sources = [rows and Window(rows, slice(first, None)) for rows in sources] if first else sources
+        block_rows = self._block_rows(system.Y)
+        waves = stream(self.runtime, phase, sources, block_rows, _summarise, (system.design, kind), _added)
+        summary, total = reduce(_added, waves)
         finite(summary.matrix)
-        return summary
+        finite(summary.rest)
+        return replace(system, summary=summary, runs=((len(system.Y) - first, block_rows, total),))
+
+    def _continued(self, system: PrimalSystem, start: Model | None) -> PrimalSystem:
+        """With an earlier model's summary, if checksums show that its rows, weights and targets still come first."""
+        kept = getattr(start and start.record, "summary", None)
+        if start is None or kept is None or not kept.runs or start.kernel != self.kernel:
+            return system
+        design, first = replace(system.design, shift=kept.shift), 0
+        is_alike = (design.size, len(start.alphas)) == (system.design.size, len(system.alphas))
+        is_alike &= start.basis.n_features == self.data.X.shape[1]
+        if not is_alike or sum(run[0] for run in kept.runs) > len(system.Y):
+            return system
+        for count, block_rows, total in kept.runs:
+            span, first = slice(first, first + count), first + count
+            sources = [
+                rows and Window(rows, span, checked=False)
+                for rows in (self.data.X, self.data.weight_rows, system.Y)
+            ]
+            if total != sum(
+                stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
+            ):
+                return system
+        kind: Summaries = Triangle if kept.is_triangle else Products
+        system = replace(
+            system, design=design, summary=kind.of_square(kept.matrix, design.size), runs=kept.runs
+        )
+        if first == len(system.Y):
+            return system
+        new: Any = self._summarised(system, "summing the new rows", kind, first)
+        return replace(system, summary=new.summary + system.summary, runs=kept.runs + new.runs)
 
 
-def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> Any:
-    summary = None
+def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
+    summary, total = None, 0
     for X, weights, Y in blocks:
+        total += checksum([X, weights, Y])
         for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
-            summary = kind.of(A) if summary is None else summary.including(A)
-    return summary
+            summary = kind.of(A, design.size) if summary is None else summary.including(A)
+    return summary, total
+
+
+def _sum_up(site: Site, blocks: Iterator[list[Any]]) -> int:
+    return sum(map(checksum, blocks))
+
+
+def _added(one: tuple[Any, int], other: tuple[Any, int]) -> tuple[Any, int]:
+    return one[0] + other[0], one[1] + other[1]
 
 
 def middle(X: Matrix) -> Vector:

@@ -11,7 +11,7 @@ from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.primal import SUMMARY_SIDE
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
-from bigkrr.solvers.least_squares import Triangle
+from bigkrr.solvers.least_squares import root_of
 
 
 class PrimalPosterior(Posterior):
@@ -48,7 +48,7 @@ class PrimalPosterior(Posterior):
         summary, size = self._summary.matrix, self._size
         penalties = np.diag(alpha * ((self._fit_intercept <= columns) & (columns < size)))
         if self._summary.is_triangle:
-            return Triangle.of(np.vstack([summary[:, columns], np.sqrt(penalties)])).matrix
+            return root_of(np.vstack([summary[:, columns], np.sqrt(penalties)]))
         A = summary[np.ix_(columns, columns)] + penalties
         R = np.zeros(A.shape)
         R[:size, :size] = linalg.cholesky(A[:size, :size])

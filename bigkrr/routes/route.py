@@ -26,6 +26,10 @@ class Route(ExitStack, ABC):
         self.runtime, self.progress, self.tol = session.runtime, session.progress, session.settings.tol
         self._seconds = session.seconds
 
+    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
+        """A route may take them `width` at a time, and may begin with what an earlier model knows."""
+        return self.fit(self.system(Y, alphas), Y.is_vector)
+
     def fit(self, system: Any, is_vector: bool) -> Model:
         """Raises or warns if the solution misses `tol`."""
         solution = self.solve(system)

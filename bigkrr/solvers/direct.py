@@ -9,7 +9,7 @@ import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, ratio, spans
 from bigkrr.solvers.interfaces import KernelOperator
 from bigkrr.solvers.solution import DualSolution, Stop
 from bigkrr.solvers.system import RidgeSystem
@@ -39,6 +39,7 @@ class Inverses:
     ) -> None:
         self.K, self.sizes, self.positive_definite, self.wait = K, sizes, positive_definite, wait
         self.has_failed = False  # Whether a matrix that should be definite had no Cholesky factor.
+        self.prefers_eigenvalues = False  # For many solves, each with a few penalties.
         self._matrix: _SystemMatrix | None = None
 
     def of(self, roots: Vector, fit_intercept: bool) -> "_SystemMatrix":
@@ -57,7 +58,7 @@ def solve_directly(
         alphas = np.unique(system.alphas[system.groups == group])
         for alpha in alphas:
             columns = np.flatnonzero((system.groups == group) & (system.alphas == alpha))
-            matrix.factorise(alpha, by_eigenvalues=len(alphas) > EIGEN_ALPHAS)
+            matrix.factorise(alpha, by_eigenvalues=inverses.prefers_eigenvalues or len(alphas) > EIGEN_ALPHAS)
             stop = "singular" if matrix.is_singular else stop
             remainder = wanted = system.right_side[:, columns]
             for _ in range(1 + REFINEMENTS):
@@ -130,22 +131,31 @@ class _SystemMatrix:
         return lambda B: linalg.lu_solve((factor, pivots), B, check_finite=False)
 
     def _build(self, alpha: float, scale: Vector) -> tuple[Matrix, float]:
-        """The matrix times `scale` on both sides, in the column order that LAPACK works on in place; and its norm."""
-        K, roots, size = self._source.K, self._roots * scale, len(self.used)
-        A = K.copy() if size == len(K) else K[np.ix_(self.used, self.used)]
-        if (roots != 1).any():
-            A *= roots
-            A *= roots[:, None]
-        norm = float(column_norms(A.reshape(-1, 1))[0])
-        A.flat[:: size + 1] += alpha * scale**2
-        if self._fit_intercept:
-            # P A P is singular along q, where the solution is zero; an ordinary eigenvalue goes there instead.
-            q = roots / np.linalg.norm(roots)
-            along = A @ q
-            along -= (q @ along + (norm / size or 1) + alpha * scale.min() ** 2) / 2 * q
-            for span in spans(size, 256):
-                A[span] -= np.outer(q[span], along) + np.outer(along[span], q)
-        return A.T, norm
+        """The matrix times `scale` on both sides."""
+        return system_matrix(
+            self._source.K, self.used, self._roots * scale, alpha * scale**2, self._fit_intercept
+        )
+
+
+def system_matrix(
+    K: Matrix, used: Indices, roots: Vector, penalties: Vector, fit_intercept: bool
+) -> tuple[Matrix, float]:
+    """P S K S P + penalties on the rows `used`, in the column order that LAPACK works on in place; and its norm."""
+    size = len(used)
+    A = K.copy() if size == len(K) else K[np.ix_(used, used)]
+    if (roots != 1).any():
+        A *= roots
+        A *= roots[:, None]
+    norm = float(column_norms(A.reshape(-1, 1))[0])
+    A.flat[:: size + 1] += penalties
+    if fit_intercept:
+        # P A P is singular along q, where the solution is zero; an ordinary eigenvalue goes there instead.
+        q = roots / np.linalg.norm(roots)
+        along = A @ q
+        along -= (q @ along + (norm / size or 1) + penalties.min()) / 2 * q
+        for span in spans(size, 256):
+            A[span] -= np.outer(q[span], along) + np.outer(along[span], q)
+    return A.T, norm
 
 
 def _scaled(inverse: Inverse, scale: Matrix, q: Vector, B: Matrix) -> Matrix:

@@ -1,50 +1,76 @@
 """Ridge regression from a summary of the rows, which blocks can be added to in any order.
 
-Both summaries describe one matrix A = √W [1, X, Y]. The column of ones is there only with an intercept.
+Both summaries describe one matrix A = √W [1, X, Y]. The column of ones is there only with an intercept. They
+leave out the products of one target with another, so their cost is linear in the targets.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_norms, dense, ratio
+from bigkrr.arrays import (
+    EPSILON,
+    Block,
+    Matrix,
+    Vector,
+    column_dots,
+    column_norms,
+    dense,
+    is_sparse,
+    ratio,
+)
 from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
 
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
 CONDITION_LIMIT = 1e6
 UNPENALISED_CONDITION_LIMIT = 30.0
 UNEVEN = 1e4
+FEW_TARGETS = 32
 
 
-def working_bytes(side: int, n_rows: int) -> int:
-    """For one thread that adds so many rows at a time to a summary. QR needs the most."""
-    return 8 * side * (3 * side + 2 * n_rows)
+def working_bytes(size: int, n_targets: int, n_rows: int) -> int:
+    """For one thread that adds so many rows at a time to a summary of so many unknowns. QR needs the most."""
+    return 8 * (size + n_targets) * (3 * (size + min(n_targets, max(size, FEW_TARGETS))) + 2 * n_rows)
 
 
 @dataclass(frozen=True)
 class Products:
     """AᵀA: fast, but it squares the condition number."""
 
-    matrix: Matrix
+    matrix: Matrix  # A row for each unknown.
+    rest: Vector  # The targets' part of the diagonal.
     name = "cholesky"
 
     @classmethod
-    def of(cls, A: Block) -> "Products":
-        return cls(dense(A.T @ A))
+    def of(cls, A: Block, size: int) -> "Products":
+        """The first `size` columns are those of the unknowns."""
+        if A.shape[1] - size <= max(size, FEW_TARGETS):
+            return cls.of_square(dense(A.T @ A), size)
+        Y = A[:, size:]
+        return cls(dense(A[:, :size].T @ A), Y.multiply(Y).sum(axis=0) if is_sparse(Y) else column_dots(Y, Y))
+
+    @classmethod
+    def of_square(cls, matrix: Matrix, size: int) -> "Products":
+        return cls(matrix[:size], matrix.diagonal()[size:].copy())
 
     def __add__(self, other: "Products") -> "Products":
-        return Products(self.matrix + other.matrix)
+        return Products(self.matrix + other.matrix, self.rest + other.rest)
 
     def including(self, A: Block) -> "Products":
         """With more rows. It reuses this summary's memory."""
-        self.matrix[...] += Products.of(A).matrix
+        other = Products.of(A, len(self.matrix))
+        self.matrix[...] += other.matrix
+        self.rest[...] += other.rest
         return self
+
+    def without_first(self) -> "Products":
+        return Products(self.matrix[1:, 1:], self.rest)
 
     def solve(self, alphas: Vector, fit_intercept: bool) -> Solution | None:
         """One target for each penalty; `None` if digits would be lost."""
-        size = len(self.matrix) - len(alphas)
+        size = len(self.matrix)
         coefficients = np.empty((size, len(alphas)))
         for alpha in np.unique(alphas):
             A = self.matrix[:size, :size].copy()
@@ -74,7 +100,7 @@ class Products:
         scale = column_norms(B)
         floor = FLOOR_FACTOR * size * column_norms(np.abs(A) @ np.abs(coefficients) + np.abs(penalty))
         if is_singular or not fit_intercept:
-            floor = np.maximum(floor, FLOOR_FACTOR * np.sqrt(np.trace(A) * np.diagonal(self.matrix)[size:]))
+            floor = np.maximum(floor, FLOOR_FACTOR * np.sqrt(np.trace(A) * self.rest))
         residual = column_norms(B - A @ coefficients - penalty)
         intercept = coefficients[0] if fit_intercept else np.zeros(len(alphas))
         stop: Stop = "singular" if is_singular else "tolerance"
@@ -86,39 +112,81 @@ class Products:
 class Triangle:
     """R of A = QR: several times slower, and it keeps the digits."""
 
-    matrix: Matrix
+    matrix: Matrix  # A row for each unknown.
+    rest: Vector  # The length of what those rows leave of each target.
     name = "qr"
 
     @classmethod
-    def of(cls, A: Matrix) -> "Triangle":
-        sizes = np.abs(A).max(axis=1)
-        if sizes.max() > UNEVEN * np.median(sizes):
-            A = A[np.argsort(-sizes)]  # Reflections keep a small row's digits only below the large.
-        return cls(np.asarray(np.linalg.qr(A, mode="r")))
+    def of(cls, A: Matrix, size: int) -> "Triangle":
+        """The first `size` columns are those of the unknowns."""
+        if A.shape[1] - size <= max(size, FEW_TARGETS):
+            return cls.of_square(root_of(A), size)
+        A = _largest_first(A)
+        turned = np.array(A[:, size:], order="F")
+        (reflections, factors), R = linalg.qr(A[:, :size], mode="raw", check_finite=False)
+        turned = lapack.dormqr(
+            "L", "T", reflections[:, : len(factors)], factors, turned, 64 * turned.shape[1], True
+        )[0]
+        return cls.of_square(np.hstack([np.pad(R, ((0, len(A) - len(R)), (0, 0))), turned]), size)
+
+    @classmethod
+    def of_square(cls, R: Matrix, size: int) -> "Triangle":
+        R = np.pad(R, ((0, max(size + 1 - len(R), 0)), (0, 0)))
+        return cls(R[:size].copy(), column_norms(R[size:, size:]))
 
     def __add__(self, other: "Triangle") -> "Triangle":
-        return self.including(other.matrix)
+        return replace(self, rest=np.hypot(self.rest, other.rest)).including(other.matrix)
 
     def including(self, A: Matrix) -> "Triangle":
-        return Triangle.of(np.vstack([self.matrix, A]))
+        return self._after(Triangle.of(np.vstack([self.matrix, A]), len(self.matrix)))
+
+    def without_first(self) -> "Triangle":
+        return self._after(Triangle.of(self.matrix[:, 1:], len(self.matrix) - 1))
+
+    def _after(self, later: "Triangle") -> "Triangle":
+        return replace(later, rest=np.hypot(self.rest, later.rest))
 
     def solve(self, alphas: Vector, fit_intercept: bool) -> Solution:
         """One target for each penalty. A singular system gets the least coefficients that fit."""
-        size = self.matrix.shape[1] - len(alphas)
+        size = len(self.matrix)
         coefficients = np.empty((size, len(alphas)))
         is_singular = False
         for alpha in np.unique(alphas):
             chosen = np.flatnonzero(alphas == alpha)
             penalty = np.zeros((size, size + len(chosen)))
             np.fill_diagonal(penalty, np.sqrt(_penalties(size, alpha, fit_intercept)))
-            R = Triangle.of(np.vstack([self.matrix[:, np.r_[:size, size + chosen]], penalty])).matrix
+            R = Triangle.of(np.vstack([self.matrix[:, np.r_[:size, size + chosen]], penalty]), size).matrix
             first = int(fit_intercept)
             slopes, lacks_rank = _solve_triangle(R[first:size, first:size], R[first:size, size:])
             coefficients[first:, chosen] = slopes
             if fit_intercept:
                 coefficients[0, chosen] = (R[0, size:] - R[0, 1:size] @ slopes) / R[0, 0]
             is_singular |= lacks_rank
-        return Products.of(self.matrix).judge(coefficients, alphas, fit_intercept, is_singular)
+        products = Products.of(self.matrix, size)
+        return replace(products, rest=products.rest + self.rest**2).judge(
+            coefficients, alphas, fit_intercept, is_singular
+        )
+
+
+def as_square(summary: Products | Triangle) -> Matrix:
+    """With zeros between the targets."""
+    size, side = summary.matrix.shape
+    square = np.diag(np.append(np.zeros(size), summary.rest))
+    square[:size] = summary.matrix
+    if isinstance(summary, Products):
+        square[size:side, :size] = summary.matrix[:, size:].T
+    return square
+
+
+def root_of(A: Matrix) -> Matrix:
+    """R of A = QR"""
+    return np.asarray(np.linalg.qr(_largest_first(A), mode="r"))
+
+
+def _largest_first(A: Matrix) -> Matrix:
+    """Reflections keep a small row's digits only below the large."""
+    sizes = np.abs(A).max(axis=1)
+    return A[np.argsort(-sizes)] if sizes.max() > UNEVEN * np.median(sizes) else A
 
 
 def _solve_triangle(R: Matrix, B: Matrix) -> tuple[Matrix, bool]:

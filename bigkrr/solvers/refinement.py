@@ -79,7 +79,11 @@ def refine(
         return estimate
 
     active = np.arange(len(scale))
+    X[:, ~B.any(axis=0)] = 0
     R, keep_directions = verify(active), False
+    if not iterate.n_iter and (is_astray := X.any(axis=0) & (residual > system.errors(B))).any():
+        X[:, is_astray] = 0  # A start that is worse than none.
+        R[:, is_astray] = verify(active[is_astray])
     while True:
         is_open = residual[active] > tol
         active, R = active[is_open], R[:, is_open]

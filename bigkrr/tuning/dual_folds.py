@@ -60,7 +60,7 @@ class DualValidation(Validation):
         return values
 
     def _shape(self, alphas: Vector) -> tuple[int, int, int]:
-        return len(alphas), len(self.folds), self._Y.shape[1] if self.scoring.per_target else 1
+        return len(alphas), len(self.folds), self.Y.shape[1] if self.scoring.per_target else 1
 
     def _solutions(
         self, alphas: Vector, tol: float, start: Matrix | None

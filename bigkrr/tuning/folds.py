@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.arrays import Indices, Matrix, Vector, column_norms, ratio
 from bigkrr.errors import InputError
 from bigkrr.tuning.squares import Squares
 
@@ -71,17 +71,39 @@ def _counts(rows: Any, n_rows: int, fold: int) -> Vector:
     return counts.astype(np.min_scalar_type(counts.max()))
 
 
+def correlations(Y: Matrix, predictions: Matrix, weights: Vector | None) -> Matrix:
+    """Pearson's, for each penalty and target; 0 where either side is constant."""
+    weights = np.ones(len(Y)) if weights is None else weights
+
+    def directions(V: Matrix) -> Matrix:
+        V = V - V[weights.argmax()]
+        V -= weights @ V / weights.sum()
+        V *= np.sqrt(weights)[:, None]
+        return ratio(V, column_norms(V))
+
+    return np.einsum(
+        "it,iat->at", directions(Y), directions(predictions.reshape(len(Y), -1)).reshape(predictions.shape)
+    )
+
+
 @dataclass(frozen=True)
 class Scoring:
     """One of `SQUARED_SCORES` by name, or a function of the targets, predictions and weights. Higher is better."""
 
-    metric: str | Callable[[Matrix, Matrix, Vector | None], float]
+    metric: str | Callable[[Matrix, Matrix, Vector | None], Any]
     per_target: bool = False
+
+    @property
+    def is_mean_of_targets(self) -> bool:
+        return self.per_target or isinstance(self.metric, str) or self.metric is correlations
 
     def __call__(self, Y: Matrix, predictions: Matrix, weights: Vector | None) -> Matrix:
         """(n_alphas, n_targets) if each target is judged alone, and otherwise (n_alphas, 1)."""
         if isinstance(self.metric, str):
             return self.of_squares(Squares.of(Y, predictions, weights))
+        if self.metric is correlations:
+            scores = correlations(Y, predictions, weights)
+            return scores if self.per_target else scores.mean(axis=1, keepdims=True)
         groups = [slice(t, t + 1) for t in range(Y.shape[1])] if self.per_target else [slice(None)]
         return np.array(
             [

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, dense
+from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense
 from bigkrr.kernels.engine import finite
 from bigkrr.model.function import Model
 from bigkrr.routes.primal import Design, PrimalRoute, PrimalSystem
@@ -44,7 +44,11 @@ class PrimalValidation(Validation):
 
     @property
     def _side(self) -> int:
-        return 1 + self._system.design.features.width + self.Y.shape[1]
+        return self._size + self.Y.shape[1]
+
+    @property
+    def _size(self) -> int:
+        return 1 + self._system.design.features.width
 
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         try:
@@ -54,13 +58,15 @@ class PrimalValidation(Validation):
         return Scores(np.stack(values, axis=1), np.zeros(len(alphas), bool))
 
     def refit(self, alphas: Vector) -> Model:
+        if self._total is None:
+            return super().refit(alphas)
         return self.route.fit(replace(self._system, alphas=alphas, summary=self._total), self.Y.is_vector)
 
     def _each_fold(self, folds: Sequence[Fold], alphas: Vector, kind: Any) -> Iterator[Matrix]:
         """Folds that overlap in many ways, as repeated shuffles do, take several passes."""
         resources = self.route.runtime.resources()
         memory = min(resources.memory, resources.driver_memory)
-        room = min(memory // (32 * (resources.threads_per_worker + 1) * self._side**2), MOST_PARTS)
+        room = min(memory // (32 * (resources.threads_per_worker + 1) * self._side * self._size), MOST_PARTS)
         found = _parts(folds, room if len(folds) > 1 else None)
         if found is None:
             yield from self._each_fold(folds[: len(folds) // 2], alphas, kind)
@@ -93,15 +99,12 @@ class PrimalValidation(Validation):
         )
         for summary in summaries.values():
             finite(summary.matrix)
+            finite(summary.rest)
         return summaries
 
     def _unknowns(self, summary: Any) -> Any:
         """Without the column of ones, unless it is the intercept's."""
-        if self.route.data.fit_intercept:
-            return summary
-        if isinstance(summary, Products):
-            return Products(summary.matrix[1:, 1:])
-        return Triangle.of(summary.matrix[:, 1:])
+        return summary if self.route.data.fit_intercept else summary.without_first()
 
     def _solve(self, summary: Any, alphas: Vector) -> Matrix:
         """(1 + width, n_alphas, n_targets), beginning with the intercept."""
@@ -165,7 +168,9 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: An
             rows = slice(None) if len(parts) == 1 else np.flatnonzero(labels == part)
             own = X[rows], Y[rows], None if weights is None else weights[rows]
             for A in design.matrices(*own, kind is Products, least_rows=design.features.width):
-                summaries[part] = summaries[part].including(A) if part in summaries else kind.of(A)
+                summaries[part] = (
+                    summaries[part].including(A) if part in summaries else kind.of(A, design.size)
+                )
     return summaries
 
 
@@ -175,18 +180,21 @@ def _merged(one: dict[int, Any], other: dict[int, Any]) -> dict[int, Any]:
 
 def _squares(summary: Products | Triangle, coefficients: Matrix) -> Squares:
     """A held-out error is A v, where v has the coefficients above −1 for the target. So is a deviation."""
-    M, (size, n_alphas, n_targets) = summary.matrix, coefficients.shape
-    sums = M[0] if isinstance(summary, Products) else M[:, 0] @ M
-    V = np.zeros((size + n_targets, n_alphas + 1, n_targets))
-    V[:size, :-1], V[0, -1], V[size:] = coefficients, sums[size:] / sums[0], -np.eye(n_targets)[:, None]
-    V = V.reshape(len(V), -1)
+    (size, n_alphas, n_targets), rest = coefficients.shape, summary.rest
+    M, B = summary.matrix[:, :size], summary.matrix[:, None, size:]
+    sums = summary.matrix[0] if isinstance(summary, Products) else M[:, 0] @ summary.matrix
+    V = np.zeros((size, n_alphas + 1, n_targets))
+    V[:, :-1], V[0, -1] = coefficients, sums[size:] / sums[0]
+    products = np.tensordot(M, V, 1)
     if isinstance(summary, Products):
-        squares = column_dots(V, M @ V)
-        if (squares <= CANCELLATION * (np.sqrt(M.diagonal()) @ np.abs(V)) ** 2).any():
+        squares = (V * (products - 2 * B)).sum(axis=0) + rest
+        if (
+            squares <= CANCELLATION * (np.tensordot(np.sqrt(M.diagonal()), np.abs(V), 1) + np.sqrt(rest)) ** 2
+        ).any():
             raise _LostDigits
-        roots = np.sqrt(squares)
+        table = np.sqrt(squares)
     else:
-        roots = column_norms(M @ V)
-        roots[roots < CANCELLATION**1.75 * column_norms(M) @ np.abs(V)] = 0  # Only rounding.
-    table = roots.reshape(n_alphas + 1, n_targets)
+        table = np.hypot(column_norms((products - B).reshape(size, -1)).reshape(-1, n_targets), rest)
+        terms = np.tensordot(column_norms(M), np.abs(V), 1) + np.hypot(column_norms(B[:, 0]), rest)
+        table[table < CANCELLATION**1.75 * terms] = 0  # Only rounding.
     return Squares(table[:-1], table[-1], float(sums[0]))

@@ -7,6 +7,7 @@ as they improve. Neighbouring gammas like similar penalties, so each tries only 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,7 @@ from bigkrr.routes.session import Session
 from bigkrr.tuning.gamma import median_gamma
 from bigkrr.tuning.trials import Trials
 
-ALPHAS = 10 ** (np.arange(-12, 13) / 2)  # The walk's steps.
-FIRST_ALPHA = 11
+FIRST_ALPHA = 0.3
 ALPHA_REACH = 1  # Steps to either side in a first try; a further try adds one more than this.
 GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the winner's neighbours.
 GAMMA_REACH = 12
@@ -49,12 +49,16 @@ class Candidate:
     @property
     def best_alphas(self) -> Vector:
         """One, or one for each target. The first of equals wins."""
-        alphas = [alpha for alpha in self.scores if alpha not in self.pruned] or list(self.scores)
+        alphas = self._contenders
         return np.array(alphas)[np.argmax([self.mean(alpha) for alpha in alphas], axis=0)]
 
     @property
     def score(self) -> float:
-        return float(np.mean([self.mean(alpha)[target] for target, alpha in enumerate(self.best_alphas)]))
+        return float(np.max([self.mean(alpha) for alpha in self._contenders], axis=0).mean())
+
+    @property
+    def _contenders(self) -> list[float]:
+        return [alpha for alpha in self.scores if alpha not in self.pruned] or list(self.scores)
 
     @property
     def is_pruned(self) -> bool:
@@ -67,6 +71,12 @@ class Grid:
     gammas: Sequence[Any] | None
     alphas: Vector | None
     make_kernel: Callable[[Any, Any], Kernel]  # From one of `kernels` and a gamma.
+    min_alpha: float
+
+    @cached_property
+    def steps(self) -> Vector:
+        """Of the walk for alpha."""
+        return 10 ** (np.arange(math.ceil(2 * math.log10(self.min_alpha) - 1e-9), 13) / 2)
 
 
 class Search:
@@ -95,8 +105,11 @@ class Search:
             for power in (best.gamma_index - 1, best.gamma_index + 1):
                 if power in limits[best.kernel_index]:
                     self._try(best.kernel_index, power, 2.0**power, best)
-        best, alphas = self.best, ALPHAS if grid.alphas is None else grid.alphas
-        if outermost := [alpha for alpha in best.best_alphas if _is_at_edge(alpha, alphas)]:
+        best, alphas = self.best, grid.steps if grid.alphas is None else grid.alphas
+        chosen = best.best_alphas
+        if outermost := chosen[
+            np.isin(chosen, [one for one in set(chosen) if _is_at_edge(one, alphas)])
+        ].tolist():
             self.edges["alpha"] = outermost
         gammas = [2.0**power for power in limits.get(best.kernel_index, ())] or grid.gammas or []
         if isinstance(best.gamma, float | int) and _is_at_edge(best.gamma, gammas):
@@ -149,20 +162,21 @@ class Search:
         return done / max(planned, done + 1)
 
     def _walk_alpha(self, candidate: Candidate, near: Candidate | None) -> None:
-        centre = FIRST_ALPHA if near is None else int(np.median(np.searchsorted(ALPHAS, near.best_alphas)))
+        ladder = self._grid.steps
+        centre = int(np.median(np.searchsorted(ladder, FIRST_ALPHA if near is None else near.best_alphas)))
         if near is not None and self._grid.gammas is None:
             # A smoother kernel wants a smaller penalty. Too large a guess is the cheaper mistake.
             rise = candidate.gamma_index - near.gamma_index
-            centre = int(np.clip(centre + max(rise, -1), 0, len(ALPHAS) - 1))
+            centre = int(np.clip(centre + max(rise, -1), 0, len(ladder) - 1))
         steps = range(centre - ALPHA_REACH, centre + ALPHA_REACH + 1)
-        wanted = [ALPHAS[step] for step in steps if 0 <= step < len(ALPHAS)]
+        wanted = [ladder[step] for step in steps if 0 <= step < len(ladder)]
         while wanted:
             self._score(candidate, np.array(wanted))
             tried, wanted = sorted(candidate.scores), []
-            low, high = np.searchsorted(ALPHAS, [tried[0], tried[-1]])
+            low, high = np.searchsorted(ladder, [tried[0], tried[-1]])
             for edge, inner, beyond in (
-                (tried[0], tried[1], ALPHAS[:low][-ALPHA_REACH - 1 :]),
-                (tried[-1], tried[-2], ALPHAS[high + 1 :][: ALPHA_REACH + 1]),
+                (tried[0], tried[1], ladder[:low][-ALPHA_REACH - 1 :]),
+                (tried[-1], tried[-2], ladder[high + 1 :][: ALPHA_REACH + 1]),
             ):
                 if self._is_hopeless(candidate, np.abs(candidate.mean(edge) - candidate.mean(inner)).mean()):
                     continue
@@ -175,11 +189,11 @@ class Search:
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
         validation, is_walk = self._trials.of(candidate.kernel, alphas), self._grid.alphas is None
-        alphas = ALPHAS if is_walk and validation.has_free_alphas else alphas
+        alphas = self._grid.steps if is_walk and validation.has_free_alphas else alphas
         # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
         rivals = [] if is_walk and validation.scoring.per_target else self.candidates
         bar = max((other.score for other in rivals if not other.is_pruned), default=-np.inf)
-        scores = validation.scores(alphas, bar if self._prune else None)
+        scores = validation.scores_of_all(alphas, bar if self._prune else None)
         if not np.isfinite(scores.values).all():
             raise InputError(
                 "The score of a fold is NaN or infinite. Choose another scoring, or larger folds."

@@ -7,19 +7,23 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Demand
-from bigkrr.routes.choice import open_route
+from bigkrr.routes.choice import fit_prepared, open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.tuning.centres_folds import CentresValidation
+from bigkrr.tuning.direct_folds import DirectValidation
 from bigkrr.tuning.dual_folds import DualValidation
 from bigkrr.tuning.folds import Fold, Scoring
 from bigkrr.tuning.primal_folds import PrimalValidation
 from bigkrr.tuning.validation import Batches, Validation
 
-VALIDATIONS: dict[str, type[Validation]] = {
-    "dual": DualValidation,
-    "primal": PrimalValidation,
-    "centres": CentresValidation,
+VALIDATIONS: dict[
+    tuple[str, bool], type[Validation]
+] = {  # By the route, and whether its solver is the direct one.
+    ("dual", True): DirectValidation,
+    ("dual", False): DualValidation,
+    ("primal", False): PrimalValidation,
+    ("centres", False): CentresValidation,
 }
 KEPT_SHARE = 0.25  # Of the memory and of the disk, at most, goes to the leader while another kernel is tried.
 
@@ -41,22 +45,24 @@ class Trials:
             if leader and (leader.memory > room[0] or leader.disk / leader.workers > room[1]):
                 self.keep(None)
                 leader = None
-            batches = Batches.within(resources.driver_memory, self._Y.shape, len(self._folds), len(alphas))
+            shape = len(self._Y), targets_at_once(self._session, self._data, kernel, self._Y.shape[1])
+            batches = Batches.within(resources.driver_memory, shape, len(self._folds), len(alphas))
             columns = np.resize(
-                np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * self._Y.shape[1]
+                np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * batches.targets
             )
             route = open_route(
                 self._session, self._data, kernel, Demand(columns, batches.folds, beside=leader)
             )
-            validation = VALIDATIONS[route.plan.route](route, self._Y, self._folds, self._scoring, batches)
+            validation = VALIDATIONS[route.plan.route, route.plan.solver == "direct"](
+                route, self._Y, self._folds, self._scoring, batches
+            )
             self._open.append(validation)
         return validation
 
     def refit(self, kernel: Kernel, alphas: Vector) -> Model:
         if validation := self._find(kernel):
             return validation.refit(alphas)
-        with open_route(self._session, self._data, kernel, Demand(alphas)) as route:
-            return route.fit(route.system(self._Y, alphas), self._Y.is_vector)
+        return fit_prepared(self._session, self._data, kernel, self._Y, alphas)
 
     def keep(self, kernel: Kernel | None) -> None:
         """Close all the other kernels' routes."""

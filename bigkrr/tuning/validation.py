@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bigkrr.arrays import Matrix, Vector
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.model.function import Model
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.subsets import column_batches
 from bigkrr.tuning.folds import Fold, Scoring
 
 FOLDS_AT_ONCE = 10
@@ -24,17 +27,18 @@ class Scores:
 
 @dataclass(frozen=True)
 class Batches:
-    """How many folds and penalties are solved together."""
+    """How many folds, penalties and targets are solved together."""
 
     folds: int
     alphas: int
+    targets: int
 
     @classmethod
     def within(cls, memory: int, shape: tuple[int, int], n_folds: int, n_alphas: int) -> "Batches":
-        """`shape` is that of the targets."""
+        """`shape` is that of a batch of the targets."""
         room = max(memory // (COLUMN_BYTES * shape[0] * shape[1]), 1)
         alphas = min(n_alphas, room)
-        return cls(min(n_folds, FOLDS_AT_ONCE, room // alphas), alphas)
+        return cls(min(n_folds, FOLDS_AT_ONCE, room // alphas), alphas, shape[1])
 
 
 @dataclass
@@ -53,6 +57,23 @@ class Validation(ABC):
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         """With a `bar`, the best score of any other kernel so far, clear losers may be pruned."""
 
+    def scores_of_all(self, alphas: Vector, bar: float | None) -> Scores:
+        """`scores`, a batch of the targets at a time."""
+        if (width := self._targets_at_once) >= self.Y.shape[1]:
+            return self.scores(alphas, bar)
+        parts = [replace(self, Y=own).scores(alphas, None).values for _, own in column_batches(self.Y, width)]
+        return Scores(self._joined(parts), np.zeros(len(alphas), bool))
+
     def refit(self, alphas: Vector) -> Model:
         """On all the rows, with one penalty for each target."""
-        return self.route.fit(self.route.system(self.Y, alphas), self.Y.is_vector)
+        return self.route.fit_targets(self.Y, alphas, self.batches.targets)
+
+    @property
+    def _targets_at_once(self) -> int:
+        return self.batches.targets if self.scoring.is_mean_of_targets else self.Y.shape[1]
+
+    def _joined(self, parts: list[Matrix]) -> Matrix:
+        if self.scoring.per_target or len(parts) == 1:
+            return np.concatenate(parts, axis=-1)
+        widths = [span.stop - span.start for span in spans(self.Y.shape[1], self._targets_at_once)]
+        return np.average(parts, axis=0, weights=widths)

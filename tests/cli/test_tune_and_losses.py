@@ -1,11 +1,8 @@
-import json
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from click.testing import CliRunner
-from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import kernel_ridge, linear_model, metrics
 from sklearn.gaussian_process import GaussianProcessRegressor
@@ -13,8 +10,8 @@ from sklearn.gaussian_process.kernels import RBF
 from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit, TimeSeriesSplit
 
 from bigkrr import KernelHuberRegressor, KernelRidgeClassifier, TuningJob, load
-from bigkrr.cli import main
 from tests import oracle
+from tests.cli.running import bigkrr
 
 X, y, _ = oracle.sample(70)
 KINDS = np.array(["$a^$", "=b", "c"])[np.digitize(y, np.quantile(y, [0.2, 0.6]))]
@@ -22,24 +19,10 @@ FEATURES = pd.DataFrame(X, columns=["u", "v", "w"])
 RAW = "--features u,v,w --no-standardize --no-progress --out model"
 
 
-def bigkrr(line, status=0):
-    result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return json.loads(result.stdout) if "--json" in line and not status else result.output
-
-
 @pytest.fixture(autouse=True)
 def _folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     FEATURES.assign(y=y, kind=KINDS, grade=7 * (y > np.median(y))).to_csv("data.csv", index=False)
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The figures that are saved."""
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
-    return figures
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,9 @@ class TableEncoding(Encoding):
         if not self.derived:
             return X
         further = (
-            given[one.column] if given and isinstance(one, LevelEffects) else one.of(values[:, one.column])
+            given[one.column]
+            if given and isinstance(one, LevelEffects) and one.column in given
+            else one.of(values[:, one.column])
             for one in self.derived
         )
         return np.concatenate([X, *further], axis=1)

@@ -62,6 +62,7 @@ def enrich(
     train: Examples,
     n_labels: int,
     sampling: Sampling,
+    takes_logs: bool = False,
 ) -> Enrichment:
     """`values_at` gives these training rows' values, one for each column."""
     n_rows, random = len(train.X), np.random.default_rng([sampling.seed, 3])
@@ -77,7 +78,7 @@ def enrich(
             found.derived.append(IsEmpty(index))
         if column.kind == "date":
             found.derived += (Phase(index, cycle) for cycle in _cycles_in(cells))
-        elif column.kind == "number" and (warp := warp_for(index, cells[:TAIL_ROWS])):
+        elif takes_logs and column.kind == "number" and (warp := warp_for(index, cells[:TAIL_ROWS])):
             found.derived.append(Logarithm(*warp))
             found.replaced += [index] * (not is_straighter(warp, cells[:TAIL_ROWS], plain_targets))
     found.replaced += [index for index, column in enumerate(columns) if len(column.levels) > MAX_LEVELS]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import require_aligned
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding
+from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Part, Sampling
 from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels
@@ -32,8 +32,12 @@ def learn_arrays(
     budget: Budget,
     progress: Progress,
     columns: tuple[str, ...] = (),
+    like: ArrayEncoding | None = None,
 ) -> TrainingSet:
-    """Standardise X lazily. With `labels`, the distinct values of y are classes. `columns` name those of X."""
+    """Standardise X lazily. With `labels`, the distinct values of y are classes. `columns` name those of X.
+
+    With an earlier encoding to be `like`, its offsets and scales are kept.
+    """
     if 0 in given.X.shape:
         raise InputError(f"{given.X.name} is empty: its shape is {given.X.shape}.")
     require_aligned(given.X, given.y, given.weights, given.groups)
@@ -45,6 +49,17 @@ def learn_arrays(
     if labels:
         train, test, names = order_labels(train, test, levels.spellings, budget)
     offset, scale, ranges = _measure(train.X, scaling, progress)
+    if like is not None:
+        require_width(train.X, like.n_columns)
+        if columns and like.names and columns != like.names:
+            raise InputError(
+                f"The earlier model takes these columns, in this order: {', '.join(like.names[:30])}."
+            )
+        if train.X.is_sparse and like.offset is not None:
+            raise InputError(
+                "The earlier model centres its columns, which sparse rows cannot be. Give dense ones."
+            )
+        offset, scale = like.offset, like.scale
     treatment = (
         "as they are" if scale is None else "scaled, not centred" if offset is None else "standardised"
     )

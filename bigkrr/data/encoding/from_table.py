@@ -40,7 +40,7 @@ def learn_table(
     if scan.has_labels:
         train, test, labels = order_labels(train, test, scan.targets[0].levels.spellings, budget)
     readers = scan.features
-    moments, counts = _measure(train.X, readers, progress)
+    moments, counts = measure(train.X, readers, progress)
     offsets, scales = scaling.of(moments, [reader.name for reader in readers])
     columns: dict[int, Column] = {}
     recodes: dict[int, Vector] = {}
@@ -68,13 +68,13 @@ def learn_table(
         progress.report("choosing features")
 
         take = StagedValues(train.X, list(columns), recodes).take
-        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling)
+        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling, roles.takes_logs)
         if idle := [list(columns)[index] for index in rich.idle]:
             left_out["many levels that say nothing of the target"] = [
                 columns.pop(index).name for index in idle
             ]
             rich = rich.without_idle()
-    reasons = [f"Left out, {reason}: {_listed(names)}." for reason, names in left_out.items()]
+    reasons = [f"Left out, {reason}: {listed(names)}." for reason, names in left_out.items()]
     if not columns:
         raise InputError(
             f"{table.name} has no usable feature in its {len(train.X):,} row(s). {' '.join(reasons)}"
@@ -84,20 +84,19 @@ def learn_table(
         describe_rows(n_rows, train, test, sampling),
         *(
             [
-                f"Latitude and longitude, in degrees, with distances in km: {_listed([r.name for r in readers])}."
+                f"Latitude and longitude, in degrees, with distances in km: {listed([r.name for r in readers])}."
             ]
             if roles.lat_lon
             else _describe_columns(list(columns.values()), scaling, rich)
         ),
         *reasons,
-        *_describe_empty_cells(scan, roles, list(columns)),
-        *([f"Labels ({len(labels)}): {_listed(labels)}."] if labels else []),
+        *describe_empty_cells(scan, roles, list(columns)),
+        *([f"Labels ({len(labels)}): {listed(labels)}."] if labels else []),
     )
     _warn(scan, [readers[index] for index in columns], bool(roles.lat_lon))
-    target = Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
     encoding = TableEncoding(
         tuple(columns.values()),
-        target,
+        target_of(scan, labels),
         tuple(r.name for r in readers),
         notes,
         tuple((low, high) for low, high in moments.ranges[list(columns)].tolist()),
@@ -111,9 +110,24 @@ def learn_table(
             f"{table.name} has {encoding.n_features:,} features after one-hot encoding, and the limit is "
             f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
         )
+    return encode(train, test, encoding, list(columns), recodes, rich, budget)
 
+
+def target_of(scan: Scan, labels: tuple[str, ...] | None) -> Target:
+    return Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
+
+
+def encode(
+    train: Examples,
+    test: Examples | None,
+    encoding: TableEncoding,
+    used: list[int],
+    recodes: dict[int, Vector],
+    rich: Enrichment | None,
+    budget: Budget,
+) -> TrainingSet:
     def encoded(examples: Examples, out_of_fold: Enrichment | None = None) -> Examples:
-        X: Rows = EncodedRows(StagedValues(examples.X, list(columns), recodes), encoding, out_of_fold)
+        X: Rows = EncodedRows(StagedValues(examples.X, used, recodes), encoding, out_of_fold)
         X = X.load() if X.nbytes <= MEMORY_SHARE * budget.free_memory() else X
         X.names = encoding.feature_names
         return replace(examples, X=X)
@@ -121,7 +135,7 @@ def learn_table(
     return TrainingSet(encoded(train, rich), test and encoded(test), encoding)
 
 
-def _measure(
+def measure(
     staged: Rows, readers: list[ColumnReader], progress: Progress
 ) -> tuple[Moments, dict[int, Vector]]:
     """Each column's moments, and for text the number of rows at each level."""
@@ -132,7 +146,7 @@ def _measure(
         moments.add(values)
         for index, count in counts.items():
             codes = values[:, index]
-            count += np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=len(count))
+            count += np.bincount(codes[codes >= 0].astype(np.intp), minlength=len(count))
         progress.report("measuring columns", span.stop / len(staged))
     return moments, counts
 
@@ -167,10 +181,10 @@ def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment 
             name = f"{column.name} (in {spelling.unit})" if spelling.unit else column.name
             groups[f"Numbers{comma}, {treatment}"].append(name)
     groups |= describe_derived(rich.derived, columns) if rich else {}
-    return (f"{title}: {_listed(names)}." for title, names in groups.items())
+    return (f"{title}: {listed(names)}." for title, names in groups.items())
 
 
-def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator[str]:
+def describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator[str]:
     if scan.n_without_target:
         yield f"Rows dropped for having no target: {scan.n_without_target:,}."
     if scan.n_incomplete:
@@ -178,7 +192,7 @@ def _describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator
         yield f"Rows dropped for having {cells}: {scan.n_incomplete:,}."
     gaps = [f"{scan.features[index].name} ({scan.n_empty[index]:,})" for index in used if scan.n_empty[index]]
     if gaps:
-        yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {_listed(gaps)}."
+        yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {listed(gaps)}."
 
 
 def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
@@ -210,6 +224,6 @@ def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
             )
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = len(names) - MOST_NAMES_IN_A_NOTE
     return ", ".join(names[:MOST_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")

@@ -10,6 +10,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
+from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.sampling import EMPTY, Part
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
@@ -35,6 +36,7 @@ class Roles:
     groups: str | None = None
     lat_lon: Sequence[str] = ()  # If given, the only features.
     is_rich: bool = False  # Whether text of many levels is wanted.
+    takes_logs: bool = False  # Of columns with a long tail.
 
     @property
     def named(self) -> list[str]:
@@ -45,7 +47,8 @@ class Roles:
 class Scan:
     """Reads a table once, as parts (feature values, targets, weights), and counts what it meets."""
 
-    def __init__(self, table: Table, roles: Roles) -> None:
+    def __init__(self, table: Table, roles: Roles, known: Sequence[Column] = ()) -> None:
+        """`known` says how an earlier fit has read each of the features."""
         self.table, self._roles = table, roles
         columns = table.columns
         targets, categorical = columns.find_all(roles.target), set(columns.find_all(roles.categorical))
@@ -87,6 +90,11 @@ class Scan:
             )
             for name in names
         ]
+        if known:
+            self.features = [
+                ColumnReader(table, name, column.kind, Levels(column.levels), column.spelling)
+                for name, column in zip(names, known, strict=True)
+            ]
         self.targets = [
             ColumnReader(
                 table,

@@ -40,8 +40,8 @@ def warp_for(column: int, values: Vector) -> Warp | None:
         and NORMAL_DECILES * deviation < LONG_TAILS * (high - low) * len(values) ** 0.5
     ):
         return None
-    if values.min() >= 0 and skew > 0 and high > 2 * low:
-        warp = Warp(column, 0.0, float(np.quantile(values[values > 0], 0.01)))
+    if skew > 0 and median - (least := values.min()) <= high - median:  # It rises from a floor.
+        warp = Warp(column, float(least), float(np.quantile(values[values > least], 0.01) - least))
     else:
         distances = np.abs(values - median)
         warp = Warp(column, float(median), float(np.median(distances[distances > 0])))

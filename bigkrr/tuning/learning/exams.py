@@ -14,6 +14,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import calibrated, linked
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.classes import codes_of
 from bigkrr.model.function import Model
 from bigkrr.model.link import Link
 from bigkrr.planning.problem import Demand
@@ -58,7 +59,7 @@ class Setting:
 class Outcome:
     setting: Setting
     model: Model  # Without the first holdout's rows.
-    predictions: Matrix  # Of all the scored rows.
+    score: float  # R², or the accuracy.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
     seconds: float
 
@@ -95,10 +96,12 @@ class Examiner:
         dataset: Dataset,
         holdouts: Sequence[Holdout],
         fit_intercept: bool,
+        has_classes: bool,
         unit: float,
     ) -> None:
         """`unit` is the mean weight."""
         self._session, self._dataset, self._fit_intercept, self._unit = session, dataset, fit_intercept, unit
+        self.has_classes = has_classes
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
         self.Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
@@ -147,10 +150,11 @@ class Examiner:
                 seconds,
             ),
         )
+        score = 1 - float(errors.mean())
+        if self.has_classes:
+            score = float(np.average(codes_of(predictions) == codes_of(self.Y), weights=self.weights))
         is_finite = np.isfinite(errors).all()
-        return (
-            Outcome(replace(setting, link=link), model, predictions, errors, seconds) if is_finite else None
-        )
+        return Outcome(replace(setting, link=link), model, score, errors, seconds) if is_finite else None
 
     def _fit(self, session: Session, setting: Setting, turn: int, most_rows: int) -> Model | None:
         X, Y, weights = self._training(self.holdouts[turn].excluded, most_rows)

@@ -34,10 +34,6 @@ class Form:
     deviation: float
 
     def __str__(self) -> str:
-        return self.title
-
-    @property
-    def title(self) -> str:
         return self.name + ", a scale for each column" * bool(self.part.is_own.any())
 
 
@@ -45,11 +41,22 @@ def forms_for(
     kernels: dict[str, Kernel] | None, X: Block, Y: Matrix, n_rows: int, may_warp: bool
 ) -> tuple[Form, list[Form]]:
     """The one to learn first, and all of them from the simplest on. X and Y are a sample."""
-    warps = warps_for(X[:TAIL_ROWS], Y[:TAIL_ROWS]) if may_warp and not is_map(X, n_rows) else []
+    warps = warps_for(X[:TAIL_ROWS], Y[:TAIL_ROWS]) if may_warp else []
     kernels = kernels or usual_kernels(X, n_rows)
-    free = [form_of(name, kernel, X, warps, FREE) for name, kernel in kernels.items()]
-    tied = [form_of(form.name, kernels[form.name], X, warps, TIED) for form in free if form.part.is_own.any()]
-    return free[0], tied * (n_rows <= FEW_ROWS) + free
+
+    def forms(warps: list[Warp], in_place: bool, deviation: float, suffix: str = "") -> list[Form]:
+        seen = {
+            name: Warped(kernel, warps, in_place) if warps else kernel for name, kernel in kernels.items()
+        }
+        parts = {name: _learnable(kernel, X[:SAMPLE_ROWS], deviation > 0) for name, kernel in seen.items()}
+        return [Form(name + suffix, part, deviation) for name, part in parts.items()]
+
+    if is_map(X, n_rows):  # A tree has no room for further columns.
+        free = forms([], True, FREE) + (forms(warps, True, FREE, " of logarithms") if warps else [])
+        return free[0], free
+    free = forms(warps, False, FREE)
+    tied = forms(warps, True, TIED) if n_rows <= FEW_ROWS else []
+    return free[0], [one for one, other in zip(tied, free, strict=False) if other.part.is_own.any()] + free
 
 
 def usual_kernels(X: Block, n_rows: int) -> dict[str, Kernel]:
@@ -69,11 +76,6 @@ def warps_for(X: Block, Y: Matrix) -> list[Warp]:
         return []
     warps = (warp_for(index, column) for index, column in enumerate(X.T))
     return [warp for warp in warps if warp and not is_straighter(warp, X[:, warp.column], Y)]
-
-
-def form_of(name: str, kernel: Kernel, X: Block, warps: list[Warp], deviation: float) -> Form:
-    part = _learnable(Warped(kernel, warps) if warps else kernel, X[:SAMPLE_ROWS], deviation > 0)
-    return Form(name, part, deviation)
 
 
 def _learnable(kernel: Any, X: Block, has_own: bool | None) -> Part:

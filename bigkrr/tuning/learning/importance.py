@@ -1,5 +1,6 @@
 """What each column means to a learnt kernel, and to a model's predictions."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -30,11 +31,19 @@ def scales_of(kernel: Kernel, X: Block, columns: Sequence[Sequence[int]]) -> Vec
 
 
 def importances_of(
-    predict: Callable[[Block], Matrix], X: Block, columns: Sequence[Sequence[int]], scales: Vector
+    predict: Callable[[Block], Matrix],
+    X: Block,
+    columns: Sequence[Sequence[int]],
+    scales: Vector,
+    deadline: float,
 ) -> Vector:
     """How much the predictions change when a column is taken from another row, as shares of the sum."""
     X = X[: int(np.clip(PREDICTED_ROWS // min(len(columns), MOST_COLUMNS), *ROWS))]
-    base, others = predict(X), np.roll(np.arange(X.shape[0]), 1)
+    began, base = time.monotonic(), predict(X)
+    affordable = (deadline - began) / (time.monotonic() - began + 1e-9) / min(len(columns), MOST_COLUMNS)
+    rows = slice(max(int(min(affordable, 1) * len(base)), ROWS[0]))
+    X, base = X[rows], base[rows]
+    others = np.roll(np.arange(len(base)), 1)
     spread, tried = column_norms(base - base.mean(axis=0)), np.arange(len(columns))
     if len(columns) > MOST_COLUMNS:
         slopes = column_norms(dense(X.T @ ratio(base - base.mean(axis=0), spread)).T)

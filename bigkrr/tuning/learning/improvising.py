@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable
 
 from bigkrr.tuning.learning.exams import Outcome
+from bigkrr.tuning.learning.ledger import Ledger
 
 FIRST_CENTRES = 128
 PROBE_SHARE = 0.08  # Of the time left, for the last fit by which each way is judged.
 LAST_SHARE = 0.6
 
 
-def improvise(leader: Outcome, n_rows: int, deadline: float, examine: Callable[..., Outcome | None]) -> None:
-    """The time of either grows at most with the square of its size. `examine` keeps the best."""
+def improvise(ledger: Ledger, leader: Outcome) -> None:
+    """The time of either grows at most with the square of its size. The ledger keeps the best."""
+    n_rows, deadline, examine = ledger.examiner.n_training, ledger.deadline, ledger.examine
 
     def on_centres(size: int) -> Outcome | None:
         return examine(leader.setting, n_rows, route="centres", n_centres=size, solver="auto", gram="auto")

@@ -17,29 +17,33 @@ GUIDE_STEPS, STEPS = 20, 40
 class Learner:
     """A `turn` is the holdout whose rows are left out, or `None` for all the rows."""
 
-    def __init__(
-        self, pool: Pool, holdouts: Sequence[Holdout], guide: Form, goes_on: Callable[[], bool]
-    ) -> None:
+    def __init__(self, pool: Pool, holdouts: Sequence[Holdout], guide: Form) -> None:
         """The `guide` is learnt first, on random rows. It tells which rows are near, and where others start."""
-        self._pool, self._holdouts, self._guide, self._goes_on = pool, holdouts, guide, goes_on
+        self._pool, self._holdouts, self._guide = pool, holdouts, guide
         self._batches: dict[tuple[int | None, bool], list[Batch]] = {}
         self._guesses: dict[tuple[int | None, bool], Learnt] = {}
 
-    def learn(self, form: Form, link: Link, turn: int | None, start: Learnt | None = None) -> Learnt:
+    def learn(
+        self,
+        form: Form,
+        link: Link,
+        turn: int | None,
+        goes_on: Callable[[], bool],
+        start: Learnt | None = None,
+    ) -> Learnt:
         if (key := (turn, bool(link.is_log.any()))) not in self._batches:
+            guide = self._guide
             pool = self._pool if turn is None else self._pool.without(self._holdouts[turn].excluded)
-            guess = self._maximise(self._guide, pool.batches(link, None), unlearnt(self._guide), GUIDE_STEPS)
-            self._guesses[key] = guess
-            self._batches[key] = pool.batches(link, self._guide.part.kernel(guess.theta))
-        learnt = self._maximise(
-            form, self._batches[key], start or self._start(form, self._guesses[key]), STEPS
-        )
+            pool = pool if len(pool.rows) > 1 else self._pool
+            guess = maximise(
+                guide.part, pool.batches(link, None), unlearnt(guide), guide.deviation, GUIDE_STEPS, goes_on
+            )
+            self._guesses[key], self._batches[key] = guess, pool.batches(link, guide.part.kernel(guess.theta))
+        start = start or self._start(form, self._guesses[key])
+        learnt = maximise(form.part, self._batches[key], start, form.deviation, STEPS, goes_on)
         if form is self._guide:
             self._guesses[key] = learnt
         return learnt
-
-    def _maximise(self, form: Form, batches: list[Batch], start: Learnt, steps: int) -> Learnt:
-        return maximise(form.part, batches, start, form.deviation, steps, self._goes_on)
 
     def _start(self, form: Form, guess: Learnt) -> Learnt:
         if form is self._guide:

@@ -71,7 +71,7 @@ def maximise(
         if not goes_on():
             raise _Enough
         theta, noise = point[:-1], math.exp(point[-1])
-        cost, gradient, error = _evaluate(part, batches, theta, noise, pool.map)
+        cost, gradient, error = evaluate(part, batches, theta, noise, pool.map)
         cost = (cost + precisions @ point**2 / 2) / n_rows
         if cost < best.cost:
             best = Learnt(theta.copy(), noise, cost, error)
@@ -95,7 +95,7 @@ def maximise(
     return best
 
 
-def _evaluate(
+def evaluate(
     part: Part, batches: Sequence[Batch], theta: Vector, noise: float, each: Callable[..., object]
 ) -> tuple[float, Vector, float]:
     """The negative logarithm for one target, its gradient with that in log(noise) last, and the error."""

@@ -1,0 +1,59 @@
+"""Estimators that can begin where an earlier model ended."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.registry import is_on_sphere
+from bigkrr.model.function import Model
+from bigkrr.routes.session import Session
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class WarmStarting(KernelEstimator):
+    warm_start: bool = False
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        if not isinstance(self.warm_start, bool | np.bool_):
+            raise InputError(
+                f"warm_start must be True or False, not {self.warm_start!r}. Give a model to fit, as start."
+            )
+
+    def _earlier(self, start: Any, X: Any) -> tuple[Model | None, Any, Any]:
+        """The model to start from, X in its encoding, and that encoding."""
+        if start is None and self.warm_start and self.__sklearn_is_fitted__():
+            start = self
+        if start is None or isinstance(start, Model):
+            return start, X, None
+        if not (isinstance(start, KernelEstimator) and start.__sklearn_is_fitted__()):
+            raise InputError(
+                f"start must be a fitted bigkrr estimator, not {start!r}. bigkrr.load opens a saved one."
+            )
+        if any(one.kind == "effect" for one in getattr(start.encoding_, "derived", None) or ()):
+            raise InputError(
+                "This model's encoding depends on its targets. Start from it with bigkrr.Job(..., warm_start=model)."
+            )
+        return start.model_, X if start.encoding_ is None else start.encoding_.apply(X), start.encoding_
+
+    def _kernel_after(self, earlier: Model | None, session: Session, dataset: Dataset) -> Kernel:
+        """A gamma that is taken from the rows stays as it came out before."""
+        gamma = self.gamma
+        is_from_rows = (isinstance(gamma, str) and gamma == "median") or (
+            gamma is None and is_on_sphere(self.kernel)
+        )
+        if earlier is not None:
+            earlier.require_features(dataset.X.shape[1])
+            found = getattr(getattr(earlier.kernel, "kernel", earlier.kernel), "gamma", None)
+            if (
+                is_from_rows
+                and found is not None
+                and self._kernel_for(session, dataset, found) == earlier.kernel
+            ):
+                return earlier.kernel
+        return self._kernel_for(session, dataset, gamma)

@@ -1,0 +1,64 @@
+"""A job that learns its kernel."""
+
+from typing import Any, NoReturn
+
+from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.errors import InputError
+from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
+from bigkrr.jobs.choosing import KERNELS_ON_SPHERE, kernel_parameter, make_estimator, shared_parameters
+from bigkrr.jobs.context import Deadline
+from bigkrr.jobs.job import Job
+from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
+from bigkrr.jobs.precedents import is_model
+from bigkrr.model.link import Link
+
+SAVING_SHARE = 0.03  # Of `max_time`.
+
+
+class AutoJob(Job):
+    """All that `bigkrr auto` does. `kernel` may list the kernels to choose from."""
+
+    takes_logs = False  # Its kernel sees a long-tailed column both ways.
+
+    def __init__(self, data: Any = None, **options: Any) -> None:
+        for name in LEARNT_OPTIONS:
+            if options.get(name) not in (None, "squared"):
+                raise InputError(
+                    f"{OPTIONS[name].flag} does not apply where the kernel is learnt. Give it to fit."
+                )
+        own = {name: option.read(options.pop(name, None)) for name, option in AUTO_OPTIONS.items()}
+        self.kernels = own["kernel"] or list(KERNELS_ON_SPHERE if options.get("lat_lon") else ())
+        if any(map(is_model, self.kernels)):
+            raise InputError("A model's kernel has been learnt already. Give it to fit.")
+        super().__init__(data, **options, encode=own["encode"], kernel=next(iter(self.kernels), None))
+
+    def plan(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError("Learning a kernel has no single plan. Bound it with max_time.")
+
+    def _estimator(self, target: Target | None = None) -> Any:
+        settings = self.settings
+        make_estimator(settings, target)
+        kernels = [kernel_parameter(one, settings) for one in self.kernels if one != "auto"]
+        parameters = shared_parameters(settings)
+        parameters.update(kernel=kernels or "auto", split=settings["split"])
+        del parameters["alpha"], parameters["gamma"]
+        if target is None or target.labels is None:
+            return AutoKernelRidge(**parameters)
+        return AutoKernelRidgeClassifier(class_weight=settings["class_weight"], **parameters)
+
+    def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
+        """Once the rows are read, there is always a model to return."""
+        if (left := deadline.lift()) is not None:
+            estimator.set_params(max_time=max(left - SAVING_SHARE * self.settings["max_time"], 1e-3))
+
+    def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
+        """Validation chooses it."""
+        return None
+
+    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
+        train = data.train
+        groups = None if train.groups is None else train.groups.read()[:, 0]
+        return estimator.fit(train.X, train.y, train.weights, groups).set_params(
+            max_time=self.settings["max_time"]
+        )

@@ -1,0 +1,54 @@
+"""An earlier model, whose encoding, kernel and penalty a job takes over."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from bigkrr.errors import InputError
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.loading import load
+from bigkrr.jobs.options import Settings, names_a_model
+from bigkrr.kernels.registry import class_of
+from bigkrr.kernels.sphere import Sphere
+
+KERNEL_OPTIONS = {"kernel", "gamma", "degree", "coef0", "kernel_params"}
+
+
+def precedent_of(settings: Settings) -> Any:
+    """The model that `kernel` or `warm_start` names, or `None`."""
+    kernel, start = settings["kernel"], settings["warm_start"]
+    if is_model(kernel) and start is not None and start != kernel:
+        raise InputError("--warm-start keeps its own model's kernel, so --kernel cannot name another model.")
+    if (given := kernel if is_model(kernel) else start) is None:
+        return None
+    model = given if isinstance(given, KernelEstimator) else load(given, settings["storage_options"])
+    if not model.__sklearn_is_fitted__():
+        raise InputError(
+            f"This {type(model).__name__} has not been fitted, so there is nothing to take from it."
+        )
+    return model
+
+
+def is_model(kernel: Any) -> bool:
+    return isinstance(kernel, KernelEstimator | os.PathLike) or (
+        isinstance(kernel, str) and names_a_model(kernel)
+    )
+
+
+def inherited(settings: Settings, given: Collection[str], model: Any) -> Settings:
+    """The settings, with the model's in place of the defaults."""
+    kernel, alphas = model.kernel_, model.model_.alphas.tolist()
+    own: Settings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
+    if getattr(model.encoding_, "lat_lon", False):
+        own["lat_lon"] = list(model.encoding_.names)
+    if "alpha" not in given:
+        own["alpha"] = alphas if len(set(alphas)) > 1 else alphas[0]
+    if is_model(settings["kernel"]) and (idle := sorted(KERNEL_OPTIONS.intersection(given) - {"kernel"})):
+        raise InputError(f"--{idle[0].replace('_', '-')} has no effect on a model's kernel. Leave it out.")
+    name = settings["kernel"]
+    if is_model(name) or KERNEL_OPTIONS.isdisjoint(given):
+        own["kernel"] = kernel
+    elif settings["gamma"] == "median" and isinstance(name, str):  # Other rows would have another median.
+        is_alike = class_of(name) is type(kernel.kernel if isinstance(kernel, Sphere) else kernel)
+        own["gamma"] = model.gamma_ if is_alike and model.gamma_ is not None else "median"
+    return settings | own
