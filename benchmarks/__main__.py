@@ -17,6 +17,7 @@ from benchmarks.suites import (
     million,
     peers,
     primal_dual,
+    raw_tables,
     rows,
     serving,
     targets,
@@ -34,6 +35,7 @@ SUITES = {
     "million": million,
     "maps": maps,
     "centres": centres,
+    "tables": raw_tables,
     "serving": serving,
     "faults": faults,
 }

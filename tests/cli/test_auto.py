@@ -118,7 +118,8 @@ def test_a_warm_start_in_a_job_file_and_of_arrays():
     np.savez("job/all.npz", X=X, y=y)
     Path("job/job.toml").write_text('data = "all.npz"\nwarm_start = "earlier"\nout = "later"\n')
     bigkrr("submit job/job.toml")
-    X, Z = ((rows - X[:50].mean(axis=0)) / X[:50].std(axis=0) for rows in (X, new := Z))
+    new = Z
+    X, Z = ((rows - X[:50].mean(axis=0)) / X[:50].std(axis=0) for rows in (X, Z))
     gamma = load("job/earlier").gamma_
     c, b = oracle.solve(oracle.gram(X, X, "rbf", gamma=gamma), y, 3, fit_intercept=True)
     assert_allclose(load("job/later").predict(new), oracle.gram(Z, X, "rbf", gamma=gamma) @ c + b)

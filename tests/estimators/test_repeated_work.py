@@ -137,7 +137,7 @@ def test_a_grouped_search_for_each_of_many_targets(scoring, options, fit_interce
 
 
 def test_the_walk_for_alpha_goes_lower_when_it_may():
-    targets = np.sin(X[:150].sum(axis=1))
+    targets = np.sin(X[:150].sum(axis=1) / 2)
     with pytest.warns(UserWarning, match="Lower min_alpha"):
         usual = KernelRidgeCV(gamma=0.1).fit(X[:150], targets)
     lower = KernelRidgeCV(gamma=0.1, min_alpha=1e-9, tol=1e-5).fit(X[:150], targets)

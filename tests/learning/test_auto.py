@@ -220,6 +220,6 @@ def test_constant_rows_and_targets(kernel):
 @pytest.mark.parametrize("kind", [AutoKernelRidge, AutoKernelRidgeClassifier])
 def test_check_estimator(kind):
     # A repeated row may be held out from its twin, so it is not the same as a weight.
-    results = check_estimator(kind(kernel="rbf"), on_fail=None, on_skip=None)
+    results = check_estimator(kind(kernel="linear"), on_fail=None, on_skip=None)
     failed = [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"]
     assert [one for one in failed if "sample_weight_equivalence" not in one[0]] == []

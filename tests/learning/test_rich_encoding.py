@@ -19,7 +19,8 @@ def test_auto_keeps_the_signal(name, tmp_path):
     frame, truth = SIGNALS[name](2600)
     train, test = frame[:2100], frame[2100:]
     model = AutoJob(train, target="y", kernel="matern", out=tmp_path / "model").run()
-    assert r2_score(truth[2100:], predicted := model.predict(test)) > 0.9
+    predicted = model.predict(test)
+    assert r2_score(truth[2100:], predicted) > 0.9
     assert model.columns_[model.feature_importances_.argmax()] == "signal"
     assert_allclose(
         Predictor(tmp_path / "model").predict(test[:3].to_dict("records")), predicted[:3], rtol=1e-6

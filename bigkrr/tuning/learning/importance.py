@@ -63,6 +63,7 @@ def importances_of(
 
 def _deviations(X: Block) -> Vector:
     if not is_sparse(X):
+        X = X - X[0]  # A constant has exactly none.
         return column_norms(X - X.mean(axis=0)) / np.sqrt(len(X))
     squares, means = (np.asarray(part.mean(axis=0)).ravel() for part in (X.multiply(X), X))
     return np.sqrt(np.maximum(squares - means**2, 0))

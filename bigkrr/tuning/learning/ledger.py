@@ -102,6 +102,6 @@ class Ledger:
 
 
 def winner(outcomes: list[Outcome], standard_errors: float = EVIDENT / 2) -> Outcome:
-    """The earlier are the simpler, and stand unless a later one is evidently better."""
+    """The earlier stand, unless a later one is evidently better."""
     best = min(outcomes, key=lambda one: one.error)
     return next(one for one in outcomes if not best.gains_on(one, standard_errors)[0])

@@ -21,6 +21,7 @@ from bigkrr.tuning.learning.parts import Part, Pullback
 REACH = 9.0  # Of any parameter from zero.
 SHARED_DEVIATION = 2.0  # Of the prior of a parameter that is no single column's.
 NOISE = math.log(1e-9), math.log(1e3)
+OWN_PRICE = 2.0  # Nats for each column's scale, so that kernels with more and with fewer can be compared.
 WORTHWHILE = 2e-4  # Nats a row, over a few steps.
 PATIENCE = 3
 
@@ -68,11 +69,11 @@ def maximise(
 
     def objective(point: Vector) -> tuple[float, Vector]:
         nonlocal best
-        if not goes_on():
+        if not (n_rows and goes_on()):
             raise _Enough
         theta, noise = point[:-1], math.exp(point[-1])
-        cost, gradient, error = evaluate(part, batches, theta, noise, pool.map)
-        cost = (cost + precisions @ point**2 / 2) / n_rows
+        cost, gradient, error = evaluate(part, batches, theta, noise, pool.map if len(batches) > 1 else map)
+        cost = (cost + precisions @ point**2 / 2 + OWN_PRICE * part.is_own.sum()) / n_rows
         if cost < best.cost:
             best = Learnt(theta.copy(), noise, cost, error)
         costs.append(best.cost)

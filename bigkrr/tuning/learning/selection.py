@@ -93,10 +93,10 @@ class Selection:
             ledger.enter(Setting(guide, self._link, (unlearnt(guide),) * len(holdouts)), FIRST_ROWS, math.inf)
         # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
         has_tree = is_map(self._pool.X, len(dataset.X))
-        may_prune = not has_tree and brief.split == "shuffled" and brief.groups is None
+        is_trusted = not has_tree and brief.split == "shuffled" and brief.groups is None
         with suppress(OutOfTime):
             finalists = race(
-                ledger, guide, self._forms, self._link, len(dataset.X) if has_tree else RACE_ROWS, may_prune
+                ledger, guide, self._forms, self._link, len(dataset.X) if has_tree else RACE_ROWS, is_trusted
             )
             with ledger.step("weighing the columns"):
                 importances = self._importances(finalists[0].model, ledger)
