@@ -110,12 +110,12 @@ def test_a_long_sweep_is_scaled_and_says_so(monkeypatch):
     assert yardsticks.sweep(CASE, CASE.load(), None)["why"] == "timed on 200 rows, scaled by n²"
 
 
-def test_the_demo_scores_both_routes_and_leaves_nothing(tmp_path, monkeypatch, capfd):
+def test_the_demo_scores_each_step_and_leaves_nothing(tmp_path, monkeypatch, capfd):
     pd.read_csv(cases.flights_file(), nrows=2000).to_csv(data := tmp_path / "few.csv.zip", index=False)
     monkeypatch.setattr(demo, "flights_file", lambda: data)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert demo.main(["--rows", "400"]) == 0
+    assert demo.main(["--rows", "100"]) == 0
     output = capfd.readouterr().out
-    assert "Fitted 400 rows" in output
-    assert output.count("Held out, ") == 2
+    assert "Fitted 200 rows" in output
+    assert output.count("Held out, ") == 3
     assert list(tmp_path.iterdir()) == [data]

@@ -217,3 +217,9 @@ def test_centres(suite):
         check["met"] for name, check in checks.items() if "distance" in name and "median" not in name
     ]
     assert distances == [True] * 4
+
+
+def test_tables(suite):
+    runs, checks = suite("tables", "--only", "housing", "signal-empty*")
+    assert [run["status"] for run in runs[:2]] == ["skipped", "ok"]
+    assert checks["empty cells: R²"]["value"] > 0.85
