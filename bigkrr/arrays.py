@@ -36,6 +36,11 @@ def dense(X: Block) -> Matrix:
     return X.toarray() if is_sparse(X) else X
 
 
+def compact(A: Matrix) -> Matrix:
+    """One row of an array that only repeats it by broadcasting; any other array as it is."""
+    return A if A.strides[0] else A[:1]
+
+
 def column_dots(A: Matrix, B: Matrix) -> Vector:
     return np.einsum("ij,ij->j", A, B)
 
@@ -48,6 +53,11 @@ def column_norms(A: Matrix) -> Vector:
         with np.errstate(invalid="ignore"):
             norms[is_extreme] = scale * np.linalg.norm(ratio(A[:, is_extreme], scale), axis=0)
     return norms
+
+
+def column_peaks(A: Matrix) -> Vector:
+    """The largest absolute values, without a copy."""
+    return np.maximum(A.max(axis=0), -A.min(axis=0))
 
 
 def ratio(numerator: Vector, denominator: Vector) -> Vector:

@@ -13,6 +13,7 @@ Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
+LOOSE_TOL, SAMPLED_FROM = 1e-4, 8000
 BLAS_EFFICIENCY = 0.75
 SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
 MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
@@ -133,9 +134,17 @@ class Costs:
         return self.stored_share * (self._each_entry(entry) + self._rereading)
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether exact rows are to check the residual of a loose ridge solve, in place of a float64 sweep."""
+        problem = self.problem
+        is_plain = problem.tol is None and not problem.further_vectors and not problem.may_read_by_columns
+        is_loose = self.tol >= max(LOOSE_TOL, 4 * rough_error(problem, self.spectrum))
+        return self.dtype == "float32" and is_plain and is_loose and problem.n_samples >= SAMPLED_FROM
+
+    @property
     def checks(self) -> float:
         """The float64 sweeps that recompute the residual."""
-        if self.dtype == "float64":
+        if self.dtype == "float64" or self.is_sampled:
             return self.sweep * (1 + self.stored_share)
         gain = min(max(ROUGH_GAIN, rough_error(self.problem, self.spectrum)), 0.5)
         return max(math.ceil(math.log(4 * self.tol) / math.log(gain)), 1) * self.computed_sweep("float64")

@@ -16,7 +16,7 @@ from bigkrr.solvers.minres import Minres
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.woodbury import Woodbury
 
-KEPT_VECTORS = 4  # For each column, solved or waiting.
+KEPT_VECTORS = 3  # For each column, solved or waiting.
 
 
 @dataclass(frozen=True)

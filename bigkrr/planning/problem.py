@@ -148,6 +148,7 @@ class Plan:
     operator: str = field(default="tiles", repr=False)
     families: Any = field(default=None, repr=False)  # Their `Shape`.
     gain: float = field(default=1.0, repr=False)  # See `TreeMatrix`.
+    is_sampled: bool = field(default=False, repr=False)  # See `SampledTiles`.
     precise_factor: bool = field(default=True, repr=False)
     typical_entries: tuple[float, float] = field(
         default=(0.0, 0.0), repr=False

@@ -94,6 +94,7 @@ def plan_iterative(
         memory_allowance=spare,
         disk_allowance=max(resources.disk - problem.disk_taken, 0),
         precise_factor=settings.precision == "float64" or not problem.is_builtin,
+        is_sampled=costs.is_sampled,
         typical_entries=spectrum.typical_entries(problem.n_samples),
         next_width=partial(costs.next_width, None if settings.rank is not None else best.max_rank),
     )
@@ -206,5 +207,6 @@ def _reason(problem: Problem, settings: Settings, choices: list[_Choice]) -> str
     elif settings.gram != "auto":
         sentences.append(f"{chosen} them was asked for.")
     if best.costs.dtype == "float32":
-        sentences.append("Sweeps run in float32, and the residual is checked in float64.")
+        where = ", on sampled rows" * best.costs.is_sampled
+        sentences.append(f"Sweeps run in float32, and the residual is checked in float64{where}.")
     return " ".join(sentences)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, column_dots, column_norms, dense, ratio, spans
+from bigkrr.arrays import Matrix, Vector, column_dots, column_norms, compact, dense, ratio, spans
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.kernel import Kernel
@@ -78,6 +78,7 @@ class DualRoute(Route):
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
             parts.append(replace(found, coefficients=C[:0, span], products=C[:0, span]))
+            del found
         solution = replace(DualSolution.beside(*parts), coefficients=C)  # type: ignore[arg-type]
         verdict(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
         return self._model(solution, norms)
@@ -86,7 +87,8 @@ class DualRoute(Route):
         self, system: RidgeSystem, start: Matrix | None = None, goal: Goal | None = None, is_kept: bool = True
     ) -> DualSolution:
         """From the coefficients `start`. If it `is_kept`, a later run can resume it."""
-        self.expect(system.weights.max(axis=1), float(system.alphas.min()))
+        widest = np.broadcast_to(compact(system.weights).max(axis=1), len(system.weights))
+        self.expect(widest, float(system.alphas.min()))
         solutions = []
         for batch in spans(len(system.alphas), self.plan.columns_at_once):
             part, folder = system.select(batch), None

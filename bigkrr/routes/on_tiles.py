@@ -11,6 +11,7 @@ from bigkrr.kernels.engine import Engine
 from bigkrr.model.function import Model
 from bigkrr.operators.dense import DenseFactor, DenseMatrix
 from bigkrr.operators.low_rank.growing import LowRank
+from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.layouts import keep_layout
@@ -40,11 +41,18 @@ class _OnTiles(DualRoute):
             place = self._place / f"gram-{plan.tile_size}-{plan.tile_dtype}"
         blocks = RowBlocks(self.rows, Partition.even(plan.n_samples, plan.tile_size), plan.by_columns)
         engine = Engine(self.kernel, np.dtype(plan.tile_dtype), plan.compiled)
-        matrix = TiledMatrix(self.runtime, blocks, engine, place, plan.stored_tiles, plan.typical_entries)
+        make = partial(SampledTiles, self._seed) if plan.is_sampled else TiledMatrix
+        matrix = make(self.runtime, blocks, engine, place, plan.stored_tiles, plan.typical_entries)
         return self.enter_context(closing(matrix))
 
     def _details(self) -> dict[str, Any]:
-        return {"tiles_computed": self._tiled.tiles_computed, "tiles_reused": self._tiled.tiles_reused}
+        tiled = self._tiled
+        verified = "all rows" if tiled.checks_every_row else "sampled rows"
+        return {
+            "tiles_computed": tiled.tiles_computed,
+            "tiles_reused": tiled.tiles_reused,
+            "verified": verified,
+        }
 
 
 class DirectRoute(_OnTiles):

@@ -11,7 +11,7 @@ from bigkrr.solvers.krylov import NegativeCurvature, Operator
 
 
 class ConjugateGradient:
-    VECTORS = 14  # Alive at once for each column, with those of the solve around it.
+    VECTORS = 8  # Alive at once for each column, with those of the solve around it.
 
     def __init__(self, operator: Operator, shape: tuple[int, ...]) -> None:
         self._operator = operator
@@ -19,7 +19,7 @@ class ConjugateGradient:
 
     def restart(self, R: Matrix, columns: Indices, keep_directions: bool) -> None:
         self._R[:, columns] = R
-        if not keep_directions:
+        if not keep_directions and self._P.any():  # Untouched zeros take no memory.
             self._P[:, columns] = self._AP[:, columns] = 0
 
     def step(self, columns: Indices) -> tuple[Matrix, Matrix]:
@@ -28,7 +28,7 @@ class ConjugateGradient:
         Z = self._operator.precondition(R, columns)
         P *= -ratio(column_dots(Z, AP), column_dots(P, AP))
         P += Z
-        del Z
+        del Z, AP
         self._AP[:, chosen] = AP = self._operator.apply(P, columns)
         curvature = column_dots(P, AP)
         if (curvature < 0).any():

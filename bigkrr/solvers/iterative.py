@@ -45,9 +45,9 @@ def solve(
         matrix = _SystemMatrix(
             operator, system, partial(preconditioner, taken), Fallback.FLOAT64 not in taken
         )
-        method = (Minres if Fallback.MINRES in taken else ConjugateGradient)(matrix, iterate.X.shape)
+        method = Minres if Fallback.MINRES in taken else ConjugateGradient
         try:
-            stop = refine(matrix, method, system, iterate, aim, last, record)
+            stop = refine(matrix, method(matrix, iterate.X.shape), system, iterate, aim, last, record)
         except NegativeCurvature:
             if operator.distrust():
                 iterate.X[...] = 0
@@ -104,7 +104,10 @@ class _SystemMatrix:
     ) -> None:
         self._operator, self._system, self._make = operator, system, make
         self.is_rough = is_rough
-        self.products = np.zeros(system.right_side.shape)
+
+    @cached_property
+    def products(self) -> Matrix:
+        return np.zeros(self._system.right_side.shape)
 
     @cached_property
     def preconditioner(self) -> Preconditioner:
@@ -112,13 +115,19 @@ class _SystemMatrix:
         return self._make()
 
     def precondition(self, R: Matrix, columns: Indices) -> Matrix:
+        if len(columns) == len(self._system.alphas):  # All are about to change, and a row's bytes count.
+            vars(self).pop("products", None)
         return self.preconditioner.apply(R, columns)
 
     def apply(self, V: Matrix, columns: Indices) -> Matrix:
         product = self._operator.matmul(self._system.lift(V, columns), "rough" if self.is_rough else "full")
-        return self._system.lower(product, columns) + self._system.alphas[columns] * V
+        product = self._system.lower(product, columns)
+        product += self._system.alphas[columns] * V
+        return product
 
     def apply_exactly(self, V: Matrix, columns: Indices) -> Matrix:
         product = self._operator.matmul(self._system.lift(V, columns))
         self.products[:, columns] = product.reshape(V.shape)
-        return self._system.lower(product, columns) + self._system.alphas[columns] * V
+        product = self._system.lower(product, columns)
+        product += self._system.alphas[columns] * V
+        return product

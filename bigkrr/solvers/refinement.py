@@ -50,9 +50,12 @@ def refine(
     residual = np.zeros(len(scale))
 
     def verify(columns: Indices) -> Matrix:
-        R = B[:, columns]
-        if X[:, columns].any():
-            R = R - operator.apply_exactly(X[:, columns], columns)
+        chosen = as_view(columns, len(scale))
+        if X[:, chosen].any():
+            R = operator.apply_exactly(X[:, chosen], columns)
+            np.subtract(B[:, chosen], R, out=R)
+        else:
+            R = B[:, columns]
         residual[columns] = system.errors(R, columns)
         iterate.residual = float(residual.max())
         return R
@@ -86,13 +89,14 @@ def refine(
         R[:, is_astray] = verify(active[is_astray])
     while True:
         is_open = residual[active] > tol
-        active, R = active[is_open], R[:, is_open]
+        active, R = active[is_open], R if is_open.all() else R[:, is_open]
         if not len(active):
             return "tolerance" if iterate.residual <= tol else "stagnation"
         if iterate.n_iter >= last_iteration:
             return "max_iter"
         before = residual.copy()
-        method.restart(R / scale[active], active, keep_directions)
+        R /= scale[active]
+        method.restart(R, active, keep_directions)
         del R
         try:
             estimate = run_leg(active, _goals(before, tol, operator.is_rough))

@@ -46,6 +46,8 @@ class DualSolution(Solution):
 
     def beside(self, *others: "DualSolution") -> "DualSolution":
         """With the solutions of further columns. The worst stop counts."""
+        if not others:
+            return self
         parts = self, *others
         by_column = ("coefficients", "intercept", "alphas", "residual", "floor", "products")
         joined: dict[str, Any] = {

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms, ratio
+from bigkrr.arrays import Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
 from bigkrr.solvers.bulk import VOUCHED, Bulk
 from bigkrr.solvers.interfaces import TallMatrix
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, judged
@@ -105,7 +105,9 @@ class RidgeSystem(System):
 
     def lift(self, U: Matrix, columns: Columns = ALL) -> Matrix:
         roots = self._roots_of(columns)
-        return roots * self._project(U, roots)
+        C = self._project(U.astype(np.float64), roots)
+        C *= roots
+        return C
 
     def lower(self, V: Matrix, columns: Columns = ALL) -> Matrix:
         roots = self._roots_of(columns)
@@ -146,15 +148,16 @@ class RidgeSystem(System):
         )
 
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
-        R, C = self.right_side - self.lower(products) - self.alphas * U, self.lift(U)
+        R = self.lower(products)
+        R += self.alphas * U
+        R -= self.right_side
+        residual, bulk = ratio(column_norms(R), self._scale), self._as_targets(R)
+        del R
+        C = self.lift(U)
         rounding = FLOOR_FACTOR * column_norms(sizes[:, None] * C)
         noise = column_norms(sizes[:, None] * self.roots)[self.groups] * rounding
         floor = ratio(noise + FLOOR_FACTOR * self.alphas * column_norms(U), self._scale)
-        residual = ratio(column_norms(R), self._scale)
-        if (
-            self.has_targets
-            and (is_hidden := (bulk := self._as_targets(R) / self._bulk.most) > max(tol, VOUCHED)).any()
-        ):
+        if self.has_targets and (is_hidden := (bulk := bulk / self._bulk.most) > max(tol, VOUCHED)).any():
             noise = np.linalg.norm(sizes) * rounding + FLOOR_FACTOR * column_norms(self.Y)
             residual = np.maximum(residual, bulk * is_hidden)
             floor = np.maximum(floor, noise / self._bulk.most * is_hidden)
@@ -168,7 +171,9 @@ class RidgeSystem(System):
     def _bulk(self) -> Bulk:
         norms = np.empty((2, len(self.alphas)))
         for group, weights in enumerate(self.weights.T):
-            norms[:, self.groups == group] = Bulk.of(self.Y[:, self.groups == group], weights > 0)
+            norms[:, self.groups == group] = Bulk.of(
+                self.Y[:, as_view(np.flatnonzero(self.groups == group), len(self.groups))], weights > 0
+            )
         return Bulk(*norms)
 
     @cached_property
@@ -183,6 +188,8 @@ class RidgeSystem(System):
         return self.roots if self.roots.shape[1] == 1 else self.roots[:, self.groups[columns]]
 
     def _project(self, V: Matrix, roots: Matrix) -> Matrix:
-        if not self.fit_intercept:
-            return V
-        return V - roots * (column_dots(np.broadcast_to(roots, V.shape), V) / column_dots(roots, roots))
+        """In place."""
+        if self.fit_intercept:
+            along = column_dots(np.broadcast_to(roots, V.shape), V) / column_dots(roots, roots)
+            V -= compact(roots) * along
+        return V

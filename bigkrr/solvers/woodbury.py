@@ -41,7 +41,10 @@ class Woodbury:
             if (chosen := members[columns]).any():
                 C[:, chosen] = solve(C[:, chosen], shifts[chosen])
         C = np.ascontiguousarray(C.reshape(self.rank, -1, order="F"))
-        return (R - self._system.lower(self._factor.expand(C), columns)) / shifts
+        Z = self._system.lower(self._factor.expand(C), columns)
+        Z -= R
+        Z /= -shifts
+        return Z
 
     def _add_cores(self, products: Matrix, members: Vector) -> None:
         shifts = np.unique(self._shifts[members])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, ratio
+from bigkrr.arrays import Indices, Matrix, Vector, column_peaks, ratio
 from bigkrr.operators.low_rank import panels as tasks
 from bigkrr.operators.low_rank.panels import PanelKind, Panels, Step
 from bigkrr.runtime.calls import Call, Runtime, Slot
@@ -58,20 +58,17 @@ class Factor:
 
     def project(self, V: Matrix) -> Matrix:
         """FᵀV"""
-        scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
-        return self._summed("project", tasks.project, ratio(V, scale)) * scale
+        return self._summed("project", tasks.project, V)
 
     def expand(self, C: Matrix) -> Matrix:
         """F @ C"""
         scale = np.abs(C).max(axis=0)
-        return self._by_block("expand", tasks.expand, ratio(C, scale)) * scale
+        product = self._by_block("expand", tasks.expand, ratio(C, scale))
+        return np.multiply(product, scale, out=product)
 
     def weighted_products(self, weights: Vector) -> Matrix:
         """FᵀWF"""
-        return (
-            self._summed("factor-products", tasks.weighted_products, ratio(weights, weights.max()))
-            * weights.max()
-        )
+        return self._summed("factor-products", tasks.weighted_products, weights)
 
     def close(self) -> None:
         self._runtime.forget(self._panels.name, self._panels.notes)
@@ -82,10 +79,17 @@ class Factor:
         return np.concatenate([parts[block] for block in sorted(parts)])
 
     def _summed(self, label: str, task: Callable[..., Any], V: Matrix) -> Matrix:
-        def own_rows(blocks: list[int]) -> tuple[Matrix]:
-            return (np.concatenate([V[self._panels.partition.span(block)] for block in blocks]),)
+        scale = column_peaks(V)  # Keeps tiny and huge columns inside float32's range.
 
-        return self._runtime.run(label, lambda slots: self._calls(slots, task, own_rows), operator.add)
+        def own_rows(blocks: list[int]) -> tuple[Matrix]:
+            rows = np.concatenate(
+                [V[self._panels.partition.span(block)] for block in blocks], dtype=np.float64
+            )
+            return (np.divide(rows, scale, out=rows, where=scale != 0),)
+
+        return (
+            self._runtime.run(label, lambda slots: self._calls(slots, task, own_rows), operator.add) * scale
+        )
 
     def _calls(
         self, slots: list[Slot], task: Callable[..., Any], arguments: Callable[[list[int]], tuple[Any, ...]]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, compact
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.low_rank.factor import Factor
 from bigkrr.operators.low_rank.panels import Step
@@ -37,7 +37,7 @@ class PivotedCholesky:
         self._rows, self._engine, self._weights = matrix.rows, matrix.engine, weights
         self._seed, self._journal = seed, journal
         self._remaining = matrix.diagonal.copy()
-        self._noise = NOISE * EPSILON * np.abs(self._remaining)
+        self._noise = np.broadcast_to(NOISE * EPSILON * np.abs(compact(matrix.diagonal)), len(weights))
         self.traces: Traces = [(0, self._trace())]
 
     @staticmethod
@@ -72,7 +72,9 @@ class PivotedCholesky:
         """Add up to `width` columns; false if nothing is left to explain. An alpha of 0 keeps them in float64."""
         dtype = self._next_dtype(alpha)
         noise = self._noise_with(dtype)
-        indices = self._draw(np.where(self._remaining > noise, self._weights * self._remaining, 0), width)
+        indices = self._draw(
+            np.flatnonzero((self._remaining > noise) & (self._weights * self._remaining > 0)), width
+        )
         if not len(indices):
             return False
         pivots, known = self._rows.take(indices), self.factor.take(indices).astype(np.float64)
@@ -115,13 +117,17 @@ class PivotedCholesky:
         return np.float32 if is_rough or self.factor.is_rough else np.float64
 
     def _noise_with(self, dtype: Any) -> Vector:
+        if dtype == np.float64:  # What remains is no more than the diagonal was.
+            return self._noise
         return np.maximum(self._noise, NOISE * np.finfo(dtype).eps * self._remaining)
 
-    def _draw(self, odds: Vector, count: int) -> Indices:
+    def _draw(self, candidates: Indices, count: int) -> Indices:
         """A weighted sample without replacement: the earliest of exponential clocks."""
-        candidates = np.flatnonzero(odds > 0)
         if len(candidates) <= count:
             return candidates
         random = np.random.default_rng([self._seed, len(self.factor.kinds)])
-        clocks = random.exponential(size=len(candidates)) / (odds[candidates] / odds.max())
+        clocks = self._remaining[candidates]
+        clocks *= self._weights[candidates]
+        clocks /= clocks.max()
+        np.divide(random.exponential(size=len(candidates)), clocks, out=clocks)
         return np.sort(candidates[np.argpartition(clocks, count)[:count]])

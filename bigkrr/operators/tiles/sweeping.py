@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, ratio
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
@@ -29,6 +29,7 @@ class Tiles:
     n_stored: int = 0
     verify: bool = False  # Check every stored tile's checksum, not only those that are new to the worker.
     is_suspect: bool = False  # Write each stored tile anew, once.
+    is_tallied: bool = False  # The driver has heard of each, so only news is sent.
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,15 @@ def diagonal(site: Site, tiles: Tiles, blocks: range) -> Vector:
 
 
 def multiply(
-    site: Site, tiles: Tiles, stretch: Stretch, worker: str, segment_blocks: int, segments: dict[int, Matrix]
+    site: Site,
+    tiles: Tiles,
+    stretch: Stretch,
+    worker: str,
+    segment_blocks: int,
+    segments: dict[int, Matrix],
+    scale: Vector,
 ) -> PartialProduct:
-    """This stretch's part of K @ V. V comes in segments of `segment_blocks` row blocks."""
+    """This stretch's part of K @ (V / scale). V comes in segments of `segment_blocks` row blocks."""
     began = time.perf_counter()
     sums = {segment: np.zeros(part.shape) for segment, part in segments.items()}
     reader = _Reader(site, tiles)
@@ -82,7 +89,7 @@ def multiply(
     def parts(block: int) -> tuple[Matrix, Matrix]:
         segment = block // segment_blocks
         span = tiles.tiling.partition.span_from(segment * segment_blocks, block)
-        return segments[segment][span], sums[segment][span]
+        return ratio(segments[segment][span], scale), sums[segment][span]
 
     for row, column in tiles.tiling.tiles(stretch):
         site.check()
@@ -97,6 +104,16 @@ def multiply(
             tiles.engine.multiply_stored(stored, operands)
         del stored  # Unmaps it: mapped pages count towards the worker's memory.
     return PartialProduct(sums, reader.tally(), {worker: time.perf_counter() - began})
+
+
+def exact_rows(site: Site, tiles: Tiles, Z: Block, blocks: range, V: Matrix) -> Matrix:
+    """These row blocks' part of k(Z, X) @ V, for which V has only their rows."""
+    sums = np.zeros((Z.shape[0], V.shape[1]))
+    for block in blocks:
+        site.check()
+        span = tiles.tiling.partition.span_from(blocks.start, block)
+        tiles.engine.multiply(Z, site.fetch(tiles.rows, block), Operands(V[span], sums))
+    return sums
 
 
 def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[list[Matrix], Tally]:
@@ -143,9 +160,10 @@ class _Reader:
             tile = store.read(row, column, is_new or tiles.verify or not store.folder.is_local, compute)
         if tile is None:
             tile = store.write(row, column, compute())
-            self._notes[number], self._notes["fresh", number] = True, tiles.is_suspect
+            self._notes[number], self._notes["fresh", number], is_new = True, tiles.is_suspect, True
         self._notes.setdefault(number, False)
-        self._met.add(number)
+        if is_new or not tiles.is_tallied:
+            self._met.add(number)
         return tile
 
     def tally(self) -> Tally:

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, ratio
+from bigkrr.arrays import Matrix, Vector, column_peaks
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles import sweeping as tasks
@@ -25,6 +25,8 @@ WAVE_BYTES = 48_000_000
 
 
 class TiledMatrix(KernelMatrix):
+    checks_every_row = True
+
     def __init__(
         self,
         runtime: Runtime,
@@ -43,6 +45,7 @@ class TiledMatrix(KernelMatrix):
             tiles, engine=self.engine, n_stored=n_stored * (engine.dtype == np.float64)
         )
         self._shares, self._tally = Shares(), Tally()
+        self._is_tallied = False
         runtime.provide(tiles.rows, blocks)
 
     def close(self) -> None:
@@ -72,7 +75,8 @@ class TiledMatrix(KernelMatrix):
                 if hand
             ]
 
-        return finite(np.concatenate(self._runtime.run("diagonal", make_calls), dtype=np.float64))
+        values = finite(np.concatenate(self._runtime.run("diagonal", make_calls), dtype=np.float64))
+        return values if np.ptp(values) else np.broadcast_to(float(values[0]), len(values))
 
     @property
     def tiles_computed(self) -> int:
@@ -85,13 +89,16 @@ class TiledMatrix(KernelMatrix):
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
         """In one sweep."""
         tiles = replace(
-            self.tiles if accuracy == "rough" else self._exact_tiles, verify=accuracy == "verified"
+            self.tiles if self._is_rough(accuracy) else self._exact_tiles, verify=accuracy == "verified"
         )
-        scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
-        product = self._sweep(tiles, ratio(V, scale))
-        if accuracy != "verified" and not np.isfinite(product).all():
+        scale = column_peaks(V)  # Keeps tiny and huge columns inside float32's range.
+        product = self._sweep(tiles, V, scale)
+        if not np.isfinite(product).all() and (self.sharpen(0) or accuracy != "verified"):
             return self.matmul(V)  # float32's range may be to blame, or a stored tile.
         return np.multiply(finite(product), scale, out=product)
+
+    def _is_rough(self, accuracy: Accuracy) -> bool:
+        return accuracy == "rough"
 
     def each_tile(self) -> Iterator[tuple[slice, slice, Matrix]]:
         """The upper triangle's tiles in float64, with their rows and columns, a few in memory at a time."""
@@ -120,8 +127,9 @@ class TiledMatrix(KernelMatrix):
             for slot, hand in zip(slots, hands, strict=False)
         ]
 
-    def _sweep(self, tiles: Tiles, V: Matrix) -> Matrix:
-        tiling, segment_blocks = tiles.tiling, 0
+    def _sweep(self, tiles: Tiles, V: Matrix, scale: Vector) -> Matrix:
+        """K @ (V / scale)"""
+        tiling, segment_blocks, tiles = tiles.tiling, 0, replace(tiles, is_tallied=self._is_tallied)
 
         def make_calls(slots: list[Slot]) -> list[Call]:
             nonlocal segment_blocks
@@ -139,7 +147,7 @@ class TiledMatrix(KernelMatrix):
                         segment: segments[segment]
                         for segment in {block // segment_blocks for block in blocks}
                     }
-                    arguments = tiles, stretch, slot.worker, segment_blocks, used
+                    arguments = tiles, stretch, slot.worker, segment_blocks, used, scale
                     calls.append(
                         Call(slot, tasks.multiply, arguments, [(tiles.rows, block) for block in blocks])
                     )
@@ -148,7 +156,9 @@ class TiledMatrix(KernelMatrix):
         result: PartialProduct = self._runtime.run("sweep", make_calls, operator.add)
         if result.tally.written <= self._tally.written:  # Writing tiles says nothing about a worker's speed.
             self._shares.observe(result.seconds)
-        self._tally += result.tally
+        if result.tally != Tally():
+            self._tally += result.tally
+        self._is_tallied |= bool(tiles.n_stored)
         return np.concatenate([result.sums[segment] for segment in sorted(result.sums)])
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, spans
+from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.operators.tree.multipole import Crew
@@ -13,21 +13,12 @@ from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
 
 FINEST = 1e-15  # Of the kernel's peak. Below it, an expansion resolves only rounding.
-EXTREMES = 4  # At each end of each column.
 TILE_ENTRIES = 2_000_000
 
 
 def rounded_down(error: float) -> float:
     """To a power of two, so that near accuracies share their expansions."""
     return 2.0 ** math.floor(math.log2(max(error, 1e-300)))
-
-
-def extreme_rows(values: Matrix) -> Indices:
-    """Those with the least and the greatest values, in each of a few stretches of the rows."""
-    parts = spans(len(values), -(-len(values) // EXTREMES))
-    return np.concatenate(
-        [part.start + find(values[part], axis=0) for part in parts for find in (np.argmin, np.argmax)]
-    )
 
 
 def exact_sums(engine: Engine, Z: Block, X: Rows, V: Matrix, crew: Crew, progress: Progress) -> Matrix:

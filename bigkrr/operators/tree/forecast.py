@@ -9,7 +9,8 @@ from bigkrr.arrays import Block, Matrix, column_norms, ratio
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.radial import Radial
 from bigkrr.model.bases import TreeBasis
-from bigkrr.operators.tree.accuracy import FINEST, exact_sums, extreme_rows, rounded_down
+from bigkrr.operators.spot_checks import extreme_rows
+from bigkrr.operators.tree.accuracy import FINEST, exact_sums, rounded_down
 from bigkrr.operators.tree.multipole import Crew, Product, sources_of
 from bigkrr.progress import logger
 from bigkrr.runtime.calls import Runtime

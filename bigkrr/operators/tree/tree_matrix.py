@@ -9,13 +9,13 @@ from bigkrr.arrays import Indices, Matrix, Vector, column_norms, ratio
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.radial import Radial
 from bigkrr.operators.kernel_matrix import KernelMatrix
-from bigkrr.operators.tree.accuracy import FINEST, exact_sums, extreme_rows, rounded_down
+from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
+from bigkrr.operators.tree.accuracy import FINEST, exact_sums, rounded_down
 from bigkrr.operators.tree.multipole import Crew, Product, sources_of
 from bigkrr.progress import logger
 from bigkrr.runtime.calls import Runtime
 from bigkrr.solvers.interfaces import Accuracy
 
-SAMPLED_ROWS = 1000
 GAUGED_ROWS = 32
 ERROR_SHARE = (
     0.03  # Of tol: what the verifying product aims at. Its levels' errors add up to a few times that.
@@ -88,17 +88,11 @@ class TreeMatrix(KernelMatrix, ExitStack):
         return np.multiply(finite(product), scale, out=product)
 
     def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
-        """From random rows, which stand for all, and from extreme ones, which stand for themselves."""
         if self.is_given_up:
             return None
         self._progress.report("checking exact rows")
         sampled = self._sample(SAMPLED_ROWS)
-        sizes = (np.abs(values).sum(axis=1, keepdims=True) for values in (C, products))
-        rows = np.union1d(sampled, np.concatenate([self._extremes, *map(extreme_rows, sizes)]))
-        errors = np.zeros(products.shape)
-        errors[rows] = products[rows] - self._exactly(rows, C)
-        errors[sampled] *= np.sqrt(len(errors) / len(sampled))
-        return errors
+        return estimated_errors(C, products, sampled, self._extremes, lambda rows: self._exactly(rows, C))
 
     def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
         error = self._error or self._first_error
