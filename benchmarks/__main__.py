@@ -18,6 +18,7 @@ from benchmarks.suites import (
     peers,
     primal_dual,
     raw_tables,
+    refits,
     rows,
     serving,
     targets,
@@ -36,6 +37,7 @@ SUITES = {
     "maps": maps,
     "centres": centres,
     "tables": raw_tables,
+    "refits": refits,
     "serving": serving,
     "faults": faults,
 }

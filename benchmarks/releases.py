@@ -65,6 +65,7 @@ class ReleaseBench(Bench):
         records = {side: measure({"contender": side}, own) for side, own in self._sides.items()}
         self._sides = dict(reversed(self._sides.items()))  # The second may find the files cached.
         for ours, theirs in zip(records["bigkrr"], records["release"], strict=True):
+            ours["speed_over_release"] = ratio(theirs, ours)
             keys = {"time": "seconds_since_launch" if ours["label"].startswith("cold") else "seconds"}
             keys |= {"memory": "peak_bytes"} if "peak_bytes" in ours else {}
             for figure, key in keys.items():

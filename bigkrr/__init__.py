@@ -14,6 +14,7 @@ from bigkrr.errors import (
     PrecisionWarning,
     StorageError,
 )
+from bigkrr.importing import uncollected
 
 if TYPE_CHECKING:
     from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
@@ -89,7 +90,8 @@ def __getattr__(name: str) -> Any:
     if name == "kernels":
         return import_module("bigkrr.kernels")
     if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
+        with uncollected():
+            return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'bigkrr' has no attribute {name!r}")
 
 

@@ -1,7 +1,12 @@
 """bigkrr beside the exact peers, on one case."""
 
+import statistics
+import subprocess
+import sys
+import timeit
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -63,6 +68,16 @@ def check_cold_starts(bench: Bench, trial: Trial, peer: Record) -> None:
             (record,) = bench.series([cold], warm=False, environment={"NUMBA_CACHE_DIR": cache})
             name = f"{trial.case.name}, {label}"
             bench.check(f"{name}: seconds from launch", record.get("seconds_since_launch"))
+            if "filled" in label and record["status"] == (warm := bench.once(trial))["status"] == "ok":
+                extra = record["seconds_since_launch"] - warm["seconds"]
+                bench.check(
+                    f"{name}: beyond the warm fit, in imports of numpy and zarr", extra / _importing(), most=5
+                )
             bench.check(
                 f"{name}: fastest warm peer / that", ratio(peer, record, below_key="seconds_since_launch")
             )
+
+
+def _importing() -> float:
+    launch = partial(subprocess.run, [sys.executable, "-c", "import numpy, zarr"], check=True)
+    return statistics.median(timeit.repeat(launch, number=1, repeat=3))

@@ -34,6 +34,14 @@ REFERENCES = {
     "fashion": Reference("fashion", 0.01, 0.1, 0.098, tol=1e-3),
 }
 HEADLINE_CASES = ("protein-20k", "california")
+# The case, kernel, gamma and alpha, and the aim in times the speed of the first release.
+ROUGH = [
+    ("protein-20k", "rbf", 1, 0.1, 1.3),
+    ("protein-20k", "rbf", 1, 0.01, 1.5),
+    ("protein-20k", "abel", 0.5, 0.01, 2),
+    ("protein-20k", "matern", 0.5, 0.01, 2),
+    ("protein", "abel", 0.3, 1e-4, 4),
+]
 OTHER_KERNELS = ("laplacian", "abel", "matern", "poly")
 
 
@@ -118,7 +126,7 @@ def _headline(name: str, bench: Bench, options: Namespace) -> None:
     trial = real_trial(bench, options, name)
     ours, theirs = _ours(bench, trial, name), run_peers(bench, trial.case, options.peers)
     best = fastest(theirs)
-    bench.check(f"{name}: fastest peer ({best.get('contender')}) / bigkrr", ratio(best, ours), least=8)
+    bench.check(f"{name}: fastest peer ({best.get('contender')}) / bigkrr", ratio(best, ours), least=10)
     reference = next((peer for peer in theirs if peer["contender"] == "scikit-learn"), {})
     bench.check(f"{name}: scikit-learn / bigkrr, time", ratio(reference, ours))
     bench.check(f"{name}: scikit-learn / bigkrr, memory", ratio(reference, ours, "peak_bytes"), least=10)
@@ -139,6 +147,14 @@ def _other_kernel(name: str, kernel: str, bench: Bench, options: Namespace) -> N
     ours = _ours(bench, trial, title)
     dense = run_peers(bench, trial.case, ["dense-blocked" if "dense-blocked" in options.peers else "dense"])
     bench.check(f"{title}: dense solve / bigkrr", ratio(fastest(dense), ours), least=3)
+
+
+def _rough(name: str, changes: dict[str, Any], speed: float, bench: Bench, options: Namespace) -> None:
+    case = real_trial(bench, options, name).case
+    title = f"{name}, {changes['kernel']}, alpha {changes['alpha']:g}"
+    ours = _ours(bench, Trial("bigkrr", replace(case, name=title, **changes), checked_rows=2000), title)
+    if options.release:
+        bench.check(f"{title}: the release / bigkrr", ours.get("speed_over_release"), least=speed)
 
 
 def _stiff(bench: Bench, options: Namespace) -> None:
@@ -169,8 +185,7 @@ def _fashion(bench: Bench, options: Namespace) -> None:
     ours = _ours(bench, trial, "fashion")
     upper = bench.once(Trial("NumPy", trial.case, label="upper half of XXᵀ", timer=yardsticks.upper_product))
     times = ratio(ours, upper)
-    bench.check("fashion: bigkrr / upper triangle of XXᵀ", times, most=5)
-    bench.check("fashion: bigkrr / all of XXᵀ (twice the triangle)", times and times / 2, most=5)
+    bench.check("fashion: bigkrr / upper triangle of XXᵀ", times, most=4)
 
 
 def _primal_trial(bench: Bench, options: Namespace) -> Trial:
@@ -256,6 +271,12 @@ ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
         f"kernel-{kernel}-{name}": partial(_other_kernel, name, kernel)
         for name in HEADLINE_CASES
         for kernel in OTHER_KERNELS
+    },
+    **{
+        f"rough-{kernel}-{alpha:g}": partial(
+            _rough, name, {"kernel": kernel, "gamma": gamma, "alpha": alpha}, speed
+        )
+        for name, kernel, gamma, alpha, speed in ROUGH
     },
     "california-stiff": _stiff,
     "sweep": _sweep,

@@ -40,7 +40,9 @@ class FamilyCosts(Costs):
         drop = max(math.log((variance(anchors) + noise) / (variance(n / 4) + noise)), 0)
         smoothness = min(math.log(variance(256) / variance(512)), 2)
         sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.75 * (1 + anchors / 256) ** 0.3
-        count = 7.7 * sizes * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
+        # In many dimensions, no few rows are much nearer than the rest.
+        breadth = min(max(self.problem.n_features / 12, 1), 100) ** (0.15 if anchors else 0.3)
+        count = 7.7 * sizes * breadth * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
         return 1 + count * math.log(self.tol) / math.log(1e-6)
 
     def factor(self, rank: int) -> float:

@@ -129,7 +129,8 @@ def _tile_size(footprint: Footprint) -> int:
     if problem.kept_layout is not None:
         return problem.kept_layout.tile_size
     n, threads = problem.n_samples, resources.threads
-    size = 4096 if n >= 500_000 else 2048
+    is_wide = n >= 40_000 and problem.row_bytes >= 2000  # Each tile packs its rows again.
+    size = 4096 if n >= 500_000 or is_wide else 2048
     while size > 256 and Tiling.even(n, size).n_tiles < TILES_A_THREAD * threads:
         size //= 2
     # Wide rows are read again for each tile, so there large tiles matter more than room for the factor.

@@ -16,7 +16,7 @@ from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Model, PrimalRecord, Summary
 from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.warm_starts import checksum
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import Window, column_batches
 from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.passes import stream
@@ -164,11 +164,20 @@ class PrimalRoute(Route):
 
     def _summarised(self, system: PrimalSystem, phase: str, kind: Summaries, first: int = 0) -> PrimalSystem:
         """With the summary of the rows from `first` on."""
-        sources: Sequence[Rows | None] = self.data.X, self.data.weight_rows, system.Y
-        sources = [rows and Window(rows, slice(first, None)) for rows in sources] if first else sources
-        block_rows = self._block_rows(system.Y)
+        X, weights, Y, block_rows = self.data.X, self.data.weight_rows, system.Y, self._block_rows(system.Y)
+        sources: Sequence[Rows | None] = [
+            rows and Window(rows, slice(first, None)) for rows in (X, weights, Y)
+        ]
+        if not first:  # A NaN shows in the sums, which saves a pass over each block.
+            sources = (
+                Window(X, checked=False) if kind is Products and type(X) is MemoryRows else X,
+                weights,
+                Y,
+            )
         waves = stream(self.runtime, phase, sources, block_rows, _summarise, (system.design, kind), _added)
         summary, total = reduce(_added, waves)
+        for span in () if np.isfinite(summary.matrix).all() else X.spans():
+            X.read(span)  # Raises, with the place.
         finite(summary.matrix)
         finite(summary.rest)
         return replace(system, summary=summary, runs=((len(system.Y) - first, block_rows, total),))
@@ -190,7 +199,9 @@ class PrimalRoute(Route):
                 for rows in (self.data.X, self.data.weight_rows, system.Y)
             ]
             if total != sum(
-                stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
+                stream(
+                    self.runtime, "comparing the rows", sources, block_rows, _sum_up, (design,), operator.add
+                )
             ):
                 return system
         kind: Summaries = Triangle if kept.is_triangle else Products
@@ -205,15 +216,24 @@ class PrimalRoute(Route):
 
 def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
     summary, total = None, 0
-    for X, weights, Y in blocks:
+    for X, weights, Y in _in_cache(blocks, design):
         total += checksum([X, weights, Y])
         for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
-            summary = kind.of(A, design.size) if summary is None else summary.including(A)
+            with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
+                summary = kind.of(A, design.size) if summary is None else summary.including(A)
     return summary, total
 
 
-def _sum_up(site: Site, blocks: Iterator[list[Any]]) -> int:
-    return sum(map(checksum, blocks))
+def _sum_up(site: Site, blocks: Iterator[list[Any]], design: Design) -> int:
+    return sum(map(checksum, _in_cache(blocks, design)))
+
+
+def _in_cache(blocks: Iterator[list[Any]], design: Design) -> Iterator[list[Any]]:
+    """Dense rows, so few at a time that they are fetched from memory only once."""
+    for X, *others in blocks:
+        size = X.shape[0] if sparse.issparse(X) else max(design.features.rows_at_once, design.features.width)
+        for span in spans(X.shape[0], size):
+            yield [None if block is None else block[span] for block in (X, *others)]
 
 
 def _added(one: tuple[Any, int], other: tuple[Any, int]) -> tuple[Any, int]:

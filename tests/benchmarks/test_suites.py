@@ -85,7 +85,7 @@ def test_targets(suite, folder):
         "primal",
         "small",
     ]
-    rows += ["planner-protein", "planner-primal"]
+    rows += ["rough-abel-0.01", "planner-protein", "planner-primal"]
     runs, checks = suite("targets", "--one-process", "--cases", folder, "--only", *rows)
     assert_answers_are_right(checks)
     skipped = {run["case"] for run in runs if run["status"] == "skipped"}
@@ -223,3 +223,9 @@ def test_tables(suite):
     runs, checks = suite("tables", "--only", "housing", "signal-empty*")
     assert [run["status"] for run in runs[:2]] == ["skipped", "ok"]
     assert checks["empty cells: R²"]["value"] > 0.85
+
+
+def test_refits(suite, folder):
+    runs, checks = suite("refits", "--one-process", "--cases", folder)
+    assert len(finished(runs)) == len(runs) >= 5
+    assert_answers_are_right(checks)

@@ -17,6 +17,8 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
+from bigkrr.importing import uncollected
+
 HERE = Path(__file__).parent
 SEAL_BYTES = hashlib.sha256().digest_size
 
@@ -39,6 +41,10 @@ class _SealedCache(FunctionCache):
         super().__init__(function)
         origin = _sources(Path(inspect.getfile(function)).parent), self._impl.locator.get_source_stamp()
         self._cache_file = _SealedFiles(Path(self.cache_path, self._impl.filename_base), origin)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with uncollected():  # The first imports the rest of numba.
+            return super().load_overload(sig, target_context)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):

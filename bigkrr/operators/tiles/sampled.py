@@ -17,7 +17,7 @@ from bigkrr.solvers.interfaces import Accuracy
 class SampledTiles(TiledMatrix):
     """The last product is checked on rows that are computed in float64. If they disagree, float64 takes over."""
 
-    doubt_share = 0.2
+    doubt_share = 0.5
 
     def __init__(self, seed: int, *arguments: Any) -> None:
         super().__init__(*arguments)

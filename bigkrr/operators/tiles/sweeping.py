@@ -83,13 +83,14 @@ def multiply(
 ) -> PartialProduct:
     """This stretch's part of K @ (V / scale). V comes in segments of `segment_blocks` row blocks."""
     began = time.perf_counter()
+    segments = {segment: ratio(part, scale) for segment, part in segments.items()}
     sums = {segment: np.zeros(part.shape) for segment, part in segments.items()}
     reader = _Reader(site, tiles)
 
     def parts(block: int) -> tuple[Matrix, Matrix]:
         segment = block // segment_blocks
         span = tiles.tiling.partition.span_from(segment * segment_blocks, block)
-        return ratio(segments[segment][span], scale), sums[segment][span]
+        return segments[segment][span], sums[segment][span]
 
     for row, column in tiles.tiling.tiles(stretch):
         site.check()

@@ -1,0 +1,131 @@
+"""Work that is repeated: many targets beside himalaya, and warm starts beside fresh fits."""
+
+import time
+import warnings
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import cases
+from benchmarks.bench import Bench, ratio
+from benchmarks.cases import Case, Data
+from benchmarks.processes import Record
+from benchmarks.suites.targets import real_trial, run_rows
+from benchmarks.trials import Trial
+
+ALPHAS = np.logspace(1, 6, 10)
+FOLDS = 5
+NEW_SHARE = 0.01
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds protein.npz")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+
+
+def run(bench: Bench, options: Namespace) -> None:
+    run_rows(bench, options, ROWS)
+
+
+def _responses(n: int, p: int, n_targets: int) -> Data:
+    """Ten directions of X drive the targets, each with its own share of noise."""
+    random = np.random.default_rng(0)
+    X, Y = random.standard_normal((n, p)), np.empty((n, n_targets))
+    drives = X @ random.standard_normal((p, 10)) / p**0.5
+    for first in range(0, n_targets, 1000):
+        part = Y[:, first : first + 1000]
+        part[...] = (
+            drives @ random.standard_normal((10, part.shape[1])) * random.lognormal(-1, 1, part.shape[1])
+        )
+        part += random.standard_normal(part.shape)
+    return Data(X, Y, X[:10], Y[:10])
+
+
+def _search(is_ours: bool, case: Case, data: Data, client: Any) -> Record:
+    from sklearn.model_selection import GroupKFold
+
+    folds = list(GroupKFold(FOLDS).split(data.X, groups=np.arange(case.n) * 10 // case.n))
+    if is_ours:
+        from bigkrr import KernelRidgeCV
+
+        scoring = "neg_mean_squared_error"
+        model = KernelRidgeCV(
+            ALPHAS, cv=folds, kernel="linear", scoring=scoring, alpha_per_target=True, client=client
+        )
+    else:
+        from himalaya.kernel_ridge import KernelRidgeCV
+
+        model = KernelRidgeCV(ALPHAS, cv=folds, kernel="linear")
+    with warnings.catch_warnings(action="ignore"):
+        began, start = time.time(), time.perf_counter()
+        model.fit(data.X, data.y)
+    record = {"seconds": time.perf_counter() - start, "_fitting": (began, time.time())}
+    return record | {"_alphas": np.asarray(model.alpha_ if is_ours else model.best_alphas_).tolist()}
+
+
+def _many(n: int, p: int, n_targets: int) -> Trial:
+    case = Case(f"{n_targets:,} targets", n, p, partial(_responses, n, p, n_targets), "linear")
+    return Trial("bigkrr", case, timer=partial(_search, True))
+
+
+def _beside_himalaya(bench: Bench, options: Namespace) -> None:
+    trial = _many(*bench.by_size((60, 80, 30), *[(1200, 1500, 2000)] * 2))
+    ours = bench.series([trial, trial])[-1]
+    if find_spec("himalaya"):
+        theirs = bench.series(
+            [replace(trial, contender="himalaya's search", timer=partial(_search, False))] * 2
+        )[-1]
+        bench.check("targets: himalaya / bigkrr", ratio(theirs, ours), least=1)
+        if ours["status"] == theirs["status"] == "ok":
+            same = float(np.isclose(ours["_alphas"], theirs["_alphas"], rtol=1e-3).mean())
+            bench.check("targets: share with the same alpha", same, least=0.99)
+
+
+def _inside_limit(bench: Bench, options: Namespace) -> None:
+    peak = bench.once(_many(*bench.by_size((60, 80, 300), (1500, 2000, 20_000), (3000, 4000, 50_000)))).get(
+        "peak_bytes"
+    )
+    bench.check("many targets: peak GB", peak and peak / 1e9, most=4)
+
+
+def _refit(case: Case, data: Data, client: Any) -> Record:
+    from bigkrr import KernelRidge
+
+    def timed(**start: Any) -> tuple[float, Any]:
+        began = time.perf_counter()
+        model = KernelRidge(**case.parameters, client=client).fit(data.X, data.y, **start)
+        return time.perf_counter() - began, model.predict(data.X_test)
+
+    old = round(case.n / (1 + NEW_SHARE))
+    earlier = KernelRidge(**case.parameters, client=client).fit(data.X[:old], data.y[:old])
+    (fresh, wanted), (warm, found) = timed(), timed(start=earlier)
+    return {
+        "seconds": warm,
+        "fresh": fresh,
+        "gap": float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted)),
+    }
+
+
+def _warm(make: Callable[[Bench, Namespace], Case], most: float, bench: Bench, options: Namespace) -> None:
+    case = make(bench, options)
+    record = bench.once(Trial("bigkrr", case, label="warm start", timer=_refit))
+    bench.check(f"{case.name}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
+    bench.check(
+        f"{case.name}: relative gap between their predictions", record.get("gap"), most=100 * case.tol
+    )
+
+
+ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
+    "targets": _beside_himalaya,
+    "many-targets": _inside_limit,
+    "warm-dual": partial(_warm, lambda bench, options: real_trial(bench, options, "protein").case, 0.6),
+    "warm-primal": partial(
+        _warm, lambda bench, _: cases.linear(bench.by_size(2000, 400_000, 2_000_000), 100), 0.1
+    ),
+}
