@@ -36,7 +36,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
     solver : "auto", "direct", "cg" or "minres", on the dual route
     gram : "auto", "zarr" to store the tiles, "recompute", or "tree" for one to three columns
     preconditioner : "auto", "low_rank", "vecchia" or "combined"
-    precision : "auto", "mixed" or "float64". The residual is always verified in float64.
+    precision : "auto", "mixed" or "float64". The residual is always verified in float64, if only on a sample.
     tol, max_iter : limits on each target's true relative residual, and on the iterations of one run
     tile_size, rank : rows in a tile, and the preconditioner's rank; planned when None
     memory_limit, disk_limit : for each worker process, such as "2GB"; with threads, for this whole process

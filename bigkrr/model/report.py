@@ -23,6 +23,8 @@ class Report:
     precision: str = "float64"  # "mixed" if float32 sweeps did the work to the end
     gradient_norm: float | None = None  # For Newton's method, where it is the residual
     objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²
-    verified: str = "all rows"  # Or "sampled rows": the residual is a tree's, which exact rows have checked
+    verified: str = (
+        "all rows"  # Or "sampled rows": the residual is a tree's or float32's, checked by exact rows
+    )
     distance: float | None = None  # On centres: an upper estimate of the distance from the exact model
     n_centres: int | None = None

@@ -52,6 +52,11 @@ class Design:
         """The unknowns."""
         return self.features.width + (self.shift is not None)
 
+    def changes_nothing(self, X: Block, Y: Block) -> bool:
+        """Whether A is these blocks side by side, and narrow enough for a copy to be a good part of the work."""
+        is_plain = self.shift is None and type(self.features) is FeatureMap and self.size <= SUMMARY_SIDE
+        return is_plain and all(type(block) is np.ndarray and block.dtype == np.float64 for block in (X, Y))
+
     def matrices(
         self, X: Block, Y: Block, weights: Matrix | None, keep_sparse: bool, least_rows: int = 1
     ) -> Iterator[Block]:
@@ -199,9 +204,7 @@ class PrimalRoute(Route):
                 for rows in (self.data.X, self.data.weight_rows, system.Y)
             ]
             if total != sum(
-                stream(
-                    self.runtime, "comparing the rows", sources, block_rows, _sum_up, (design,), operator.add
-                )
+                stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
             ):
                 return system
         kind: Summaries = Triangle if kept.is_triangle else Products
@@ -215,25 +218,22 @@ class PrimalRoute(Route):
 
 
 def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
-    summary, total = None, 0
-    for X, weights, Y in _in_cache(blocks, design):
+    summary: Any = None
+    total = 0
+    for X, weights, Y in blocks:
         total += checksum([X, weights, Y])
-        for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
-            with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
+        with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
+            if kind is Products and weights is None and design.changes_nothing(X, Y):
+                part = Products.of_parts(X, Y)
+                summary = part if summary is None else summary + part
+                continue
+            for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
                 summary = kind.of(A, design.size) if summary is None else summary.including(A)
     return summary, total
 
 
-def _sum_up(site: Site, blocks: Iterator[list[Any]], design: Design) -> int:
-    return sum(map(checksum, _in_cache(blocks, design)))
-
-
-def _in_cache(blocks: Iterator[list[Any]], design: Design) -> Iterator[list[Any]]:
-    """Dense rows, so few at a time that they are fetched from memory only once."""
-    for X, *others in blocks:
-        size = X.shape[0] if sparse.issparse(X) else max(design.features.rows_at_once, design.features.width)
-        for span in spans(X.shape[0], size):
-            yield [None if block is None else block[span] for block in (X, *others)]
+def _sum_up(site: Site, blocks: Iterator[list[Any]]) -> int:
+    return sum(map(checksum, blocks))
 
 
 def _added(one: tuple[Any, int], other: tuple[Any, int]) -> tuple[Any, int]:

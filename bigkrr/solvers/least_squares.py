@@ -48,8 +48,12 @@ class Products:
         """The first `size` columns are those of the unknowns."""
         if A.shape[1] - size <= max(size, FEW_TARGETS):
             return cls.of_square(dense(A.T @ A), size)
-        Y = A[:, size:]
-        return cls(dense(A[:, :size].T @ A), Y.multiply(Y).sum(axis=0) if is_sparse(Y) else column_dots(Y, Y))
+        return cls.of_parts(A[:, :size], A[:, size:])
+
+    @classmethod
+    def of_parts(cls, X: Block, Y: Block) -> "Products":
+        rest = Y.multiply(Y).sum(axis=0) if is_sparse(Y) else column_dots(Y, Y)
+        return cls(np.hstack([dense(X.T @ X), dense(X.T @ Y)]), rest)
 
     @classmethod
     def of_square(cls, matrix: Matrix, size: int) -> "Products":
