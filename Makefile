@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/installed-demo
 	$(BIN)/python -m benchmarks.demo
 
+# Two test processes share the cores, so idle BLAS threads must not spin. Their many subprocesses need bytecode.
 test: .venv/installed-dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2
+	OPENBLAS_THREAD_TIMEOUT=4 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from bigkrr.runtime.connect import open_client
 
@@ -12,6 +13,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+# Hypothesis would also draw the constants of whichever modules are loaded, so that no seed could repeat a run.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 @pytest.fixture(scope="session")

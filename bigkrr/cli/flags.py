@@ -10,6 +10,7 @@ from bigkrr.jobs.options import FLAG, OPTIONS, SWITCH, Option
 DEFAULTS = {"progress": True}  # Where a command differs from a `Job`.
 
 data_argument = click.argument("data", nargs=-1, required=True)
+LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 
 

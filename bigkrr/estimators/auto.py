@@ -17,12 +17,13 @@ from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifying
 from bigkrr.estimators.estimator import KernelEstimator, flattened
 from bigkrr.estimators.labels import encode_labels
+from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.raw_frames import encode_frame, group_codes, is_raw
-from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
+from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import is_dask
 from bigkrr.tuning.learning.forms import DISTANCES
@@ -140,7 +141,7 @@ class _Learning(KernelEstimator):
 
     def _learnable(self, session: Session, dataset: Dataset, given: Any) -> Kernel:
         """A gamma of 1 stands for one that suits the rows."""
-        gamma = 1.0 if _is_distance(given) and self.gamma is None else self.gamma
+        gamma = 1.0 if (_is_distance(given) or given == "periodic") and self.gamma is None else self.gamma
         kernel = self._kernel_for(session, dataset, gamma, given)
         if isinstance(kernel, Precomputed) or not kernel.positive_definite:
             raise InputError(
@@ -194,11 +195,21 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
             X, encoding = encode_frame(self, X, y, sample_weight, groups, has_labels=False)
         with self._opened(X, y, sample_weight) as (session, dataset):
             selected = self._select(session, dataset, groups, began)
+            calibration = self._calibration_of(session, selected.model, dataset, selected.held_out)
         link = selected.model.link
         self._adopt_ridge(selected.model, X, replace(dataset, Y=linked(dataset.Y, link)) if link else dataset)
-        self._n_weighted = min(self._n_weighted, selected.model.report.n_samples)
+        count, mean, log_sum = self._weighing
+        share = selected.model.report.n_samples / len(dataset.X)
+        self._weighing, self._calibration = (
+            Weighing(round(share * count), mean, share * (log_sum or 0)),
+            calibration,
+        )
         self._adopt_encoding(encoding)._keep(selected, dataset)
         return self
+
+    def _amplitudes(self, posterior: Posterior) -> Vector:
+        """They are learnt too."""
+        return np.maximum(posterior.amplitudes(self._weighing.n_rows), 1e-300)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -19,11 +19,13 @@ from bigkrr.data.tables.containers import has_names, is_frame, is_labelled_array
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
+from bigkrr.kernels.converting import converted
+from bigkrr.kernels.foreign import Pairwise
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.names import Names, bind, needs_names
-from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
+from bigkrr.kernels.registry import is_later, is_on_sphere, make_kernel, takes_gamma
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
 from bigkrr.model.function import CentresRecord, Model
@@ -195,6 +197,13 @@ class KernelEstimator(_Parameters):
         if _is_median(gamma) or (gamma is None and is_on_sphere(kernel)):  # In km, 1/p would mean nothing.
             gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
         made = make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
+        if (
+            isinstance(made, Pairwise)
+            and not made.parameters
+            and (ours := converted(kernel, dataset.X.shape[1]))
+        ):
+            made.mention_noise()
+            return ours
         return bind(made, dataset.names) if needs_names(made) else made
 
     def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
@@ -240,7 +249,7 @@ class KernelEstimator(_Parameters):
     def _is_first_version(self) -> bool:
         """Whether version 1 of the model's format has all that this estimator saves."""
         return not getattr(self.encoding_, "is_rich", False) and not any(
-            isinstance(gamma, Mapping) or (isinstance(kernel, Kernel) and needs_names(kernel))
+            isinstance(gamma, Mapping) or is_later(converted(kernel, 1) or kernel)
             for kernel, gamma in self._kernel_choices()
         )
 

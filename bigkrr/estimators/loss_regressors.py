@@ -131,9 +131,10 @@ class KernelHuberRegressor(NewtonRegressor):
         self.delta_ = loss.delta
 
     def _saved_state(self) -> dict[str, Any]:
-        return {"delta": self.delta_}
+        return super()._saved_state() | {"delta": self.delta_}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
+        super()._restore_state(saved)
         self.delta_ = saved["delta"]
 
 

@@ -1,37 +1,37 @@
-"""What the regressors share."""
+"""What the regressors share: scores, intervals and gradients."""
 
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from functools import partial
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import MultiOutputMixin, RegressorMixin
+from dask.utils import SerializableLock
+from sklearn.base import RegressorMixin
 
-from bigkrr.arrays import Matrix
-from bigkrr.data.dataset import Dataset
+from bigkrr.arrays import Matrix, Vector, dense, spans
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord
-from bigkrr.progress import Progress
-from bigkrr.routes.centres_posterior import CentresPosterior
-from bigkrr.routes.dual_posterior import DualPosterior
-from bigkrr.routes.posterior import Posterior
+from bigkrr.model.bases import FeatureBasis
+from bigkrr.model.function import DualRecord, Model
 from bigkrr.routes.prediction import predict, predict_in_parts
-from bigkrr.routes.primal_posterior import PrimalPosterior
-from bigkrr.rows.conversion import is_dask
-from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.threads import Threads
+from bigkrr.routes.session import Session
+from bigkrr.rows.conversion import is_dask, is_zarr
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.tuning.calibration import MOST_ROWS, Calibration, HeldOut
 from bigkrr.tuning.squares import Squares
 
-EAGER_BYTES = 4_000_000
-POSTERIORS: dict[type, type[Posterior]] = {
-    DualRecord: DualPosterior,
-    PrimalRecord: PrimalPosterior,
-    CentresRecord: CentresPosterior,
-}
+MOST_BYTES = 32_000_000
+GRADIENT_ROWS = 256
+NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
 
 
 class Regressor(RegressorMixin, KernelEstimator):
+    _calibration: Calibration | None = None
+
     def predict(self, X: Any) -> Any:
         """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
         return self._evaluate(X)
@@ -48,87 +48,132 @@ class Regressor(RegressorMixin, KernelEstimator):
                     total = squares if total is None else total + squares
         return float("nan") if total is None or len(dataset.X) < 2 else float(total.scores("r2").mean())
 
+    def predict_interval(self, X: Any, level: float = 0.95, std_method: str | None = None) -> Any:
+        """Bounds that hold a new observation with this chance: (rows, 2), or (rows, targets, 2). Lazy for lazy rows.
 
-class RidgeRegressor(MultiOutputMixin, Regressor):
-    """A regressor of the squared loss, which is the mean of a Gaussian process."""
-
-    _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
-    _kept_posterior: Posterior | None = None
-    _has_intercept: bool  # As `fit_intercept` was at the fit.
-    _n_weighted: int  # Training rows with any weight.
-
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr.
-
-        With `return_std`, two NumPy arrays: the predictions, and to 0.1% the standard deviations that
-        `GaussianProcessRegressor` gives for this kernel and alpha. Each row costs one column of a solve.
+        They rest on held-out errors if the model has any, and otherwise on its Gaussian process.
         """
-        return self.predict_with_std_encoded(self._numeric(X)) if return_std else self._evaluate(X)
+        X = self._numeric(X)
+        self.check_interval(level)
+        is_lazy = is_dask(X) or is_zarr(X)
+        return self._shaped(
+            self._lazily(X, "_bounds", level, std_method) if is_lazy else self._bounds(X, level, std_method)
+        )
 
-    def predict_with_std_encoded(self, X: Any) -> tuple[Matrix, Matrix]:
-        """On numeric rows, with no table encoding applied."""
-        # Taken while in use, so that no other thread shares it, and no failure leaves it half done.
-        posterior = self.__dict__.pop("_kept_posterior", None) or self._posterior()
-        if not is_dask(X) and np.shape(X)[:1] == (0,):
-            return self.predict_encoded(X), self.predict_encoded(X)
-        with self._opened(X, None, None, needs_target=False) as (session, dataset):
-            std = posterior.std(session, dataset.X)
-            mean = predict(replace(self.model_, link=None), dataset.X, session.runtime)
-        if link := self.model_.link:
-            mean, std = link.to_target(mean), std * link.slope(mean)
-        self._kept_posterior = posterior
-        return self._shaped(mean), self._shaped(std)
+    def predict_interval_encoded(self, X: Any, level: float = 0.95) -> Matrix:
+        """(rows, targets, 2), on numeric rows with no table encoding applied."""
+        return self._bounds(X, level, None)
 
-    @property
-    def std_scale_(self) -> Any:
-        """The factor that puts standard deviations in the target's units: the prior's likeliest amplitude."""
-        try:
-            return self._shaped(self._posterior().amplitudes(self._n_weighted)[None])[0]
-        except InputError:
-            raise AttributeError("This model has no standard deviation, and so no std_scale_.") from None
+    def check_interval(self, level: float) -> None:
+        """Raise `InputError` if this model has no interval of this level."""
+        self._quantiles(level)
 
-    def _posterior(self) -> Posterior:
-        return POSTERIORS[type(self._fitted.record)](self.model_, self._has_intercept)
+    def calibrate(self, X: Any, y: Any) -> Self:
+        """Make the intervals hold for rows like these, which the fit has not seen."""
+        return self.calibrate_encoded(self._numeric(X), y)
 
-    def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
-        self._training, self._kept_posterior = dataset if model.record.dual_coef is None else None, None
-        self._has_intercept = bool(self.fit_intercept)
-        self._n_weighted = len(dataset.X)
-        if (weights := dataset.weights) is not None:
-            self._n_weighted = sum(int(np.count_nonzero(weights.read(span))) for span in weights.spans())
-        self._adopt(model, X, dataset.Y.is_vector)
-        is_small = dataset.X.nbytes + dataset.Y.nbytes <= EAGER_BYTES
-        if is_small and self._training is not None and model.alphas.all():
-            self._primal_dual_coef()  # Now, before the caller can change their arrays.
+    def calibrate_encoded(self, X: Any, y: Any) -> Self:
+        """On numeric rows. A sample of a few thousand is enough."""
+        model = self._fitted
+        with self._opened(X, y, None) as (session, dataset):
+            if dataset.Y.shape[1] != len(model.alphas):
+                raise InputError(
+                    f"y has {dataset.Y.shape[1]} targets, but the model predicts {len(model.alphas)}."
+                )
+            most = min(
+                MOST_ROWS, MOST_BYTES // (dataset.X.row_bytes + dataset.Y.row_bytes) + 100, len(dataset.X)
+            )
+            rows = np.sort(np.random.default_rng(session.seed).choice(len(dataset.X), most, replace=False))
+            Z, Y = dataset.X.take(rows), dense(dataset.Y.take(rows))
+            values = predict(replace(model, link=None), MemoryRows(Z), session.runtime)
+            self._calibrate(session, [HeldOut(Z, (model.link.to_function(Y) if model.link else Y) - values)])
         return self
 
+    @property
+    def n_calibration_(self) -> int:
+        """The held-out rows that the intervals rest on."""
+        _ = self._fitted
+        return 0 if self._calibration is None else len(self._calibration.scores)
+
+    def predict_gradient(self, X: Any) -> Matrix:
+        """The prediction's slope in each column, in the input's units: (rows, columns), or (rows, targets, columns).
+
+        A table's columns are those of `encoding_.names`. Dates count in seconds, and text has NaN.
+        """
+        X, model, parts = self._numeric(X), self._fitted, []
+        with self._opened(X, None, None, needs_target=False) as (session, dataset):
+            model.require_features(dataset.X.shape[1])
+            for span in spans(len(dataset.X), min(GRADIENT_ROWS, dataset.X.block_rows())):
+                session.progress.report("gradients", span.start / len(dataset.X))
+                Z = dense(dataset.X.read(span)).astype(np.float64)
+                G = model.gradient(Z)
+                parts.append(G if self.encoding_ is None else self.encoding_.pull(Z, G))
+        return self._shaped(np.moveaxis(np.concatenate(parts, axis=1), 0, 1))
+
+    def _deviations(
+        self, session: Session, Z: Rows, method: str | None, counts: Vector | None = None
+    ) -> Matrix:
+        """Of a new observation about the function, but for a factor for each target."""
+        raise InputError(NO_INTERVALS)
+
+    def _assumed_quantiles(self, level: float) -> Vector:
+        raise InputError(NO_INTERVALS)
+
+    def _quantiles(self, level: float) -> Vector:
+        if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
+            raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
+        if self.n_calibration_ and self._calibration:
+            return self._calibration.quantiles(float(level))
+        try:
+            return self._assumed_quantiles(level)
+        except InputError as error:
+            raise InputError(
+                str(error) if str(error) == NO_INTERVALS else f"{error} {NO_INTERVALS}"
+            ) from None
+
+    def _bounds(self, X: Any, level: float, method: str | None) -> Matrix:
+        model, calibration, reach = self._fitted, self._calibration, self._quantiles(level)
+        if np.shape(X)[:1] == (0,):
+            return np.empty((0, len(model.alphas), 2))
+        with self._opened(X, None, None, needs_target=False) as (session, dataset):
+            values = predict(replace(model, link=None), dataset.X, session.runtime)
+            if (
+                calibration is None or calibration.is_scaled
+            ):  # Calibrated scores hold only for their own method.
+                reach = reach * self._deviations(session, dataset.X, "quick" if calibration else method)
+        ends = values - reach, values + reach
+        return np.stack(list(map(model.link.to_value, ends)) if model.link else ends, axis=2)
+
+    def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
+        deviations = None
+        # A saved linear model has no rows left to give deviations.
+        if not (isinstance(self.model_.record, DualRecord) and isinstance(self.model_.basis, FeatureBasis)):
+            with suppress(InputError):
+                deviations = [
+                    self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
+                ]
+        self._calibration = Calibration.of(parts, deviations) if parts else None
+        self.__dict__.pop("_kept_posterior", None)
+
+    def _lazily(self, X: Any, name: str, *arguments: Any) -> Any:
+        """A method that gives (rows, targets, 2), on each block. Those in one process take turns, to share a factor."""
+        from bigkrr.routes.lazy import map_rows
+
+        twin = copy(self).set_params(client=None, storage_options=None, workdir=None, progress=False)
+        function = partial(_in_turn, SerializableLock(), getattr(twin, name), arguments)
+        return map_rows(function, self.model_, X, (len(self.model_.alphas), 2))
+
+    def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
+        self.__dict__.pop("_calibration", None)
+        return super()._adopt(model, X, target_is_vector)
+
     def _saved_state(self) -> dict[str, Any]:
-        return {"has_intercept": self._has_intercept, "n_weighted": self._n_weighted}
+        return {"calibration": self._calibration.to_json()} if self._calibration else {}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._has_intercept, self._n_weighted = saved["has_intercept"], saved["n_weighted"]
+        self._calibration = Calibration.from_json(saved["calibration"]) if "calibration" in saved else None
 
-    def _primal_dual_coef(self) -> Matrix:
-        """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
-        dataset, model = self._training, self.model_
-        if dataset is None:
-            raise AttributeError(
-                'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
-            )
-        if not model.alphas.all():
-            raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
-        with closing(Threads(Budget(), Progress())) as runtime:
-            errors = dataset.read_targets() - predict(replace(model, link=None), dataset.X, runtime)
-        weights = dataset.read_weights()
-        coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
-        self._training = None
-        self.model_ = replace(model, record=replace(model.record, dual_coef=coefficients))
-        return coefficients
 
-    def __getstate__(self) -> dict[str, Any]:
-        state, dataset = super().__getstate__() | {"_kept_posterior": None}, self._training
-        if dataset is not None and not all(
-            rows is None or rows.in_memory for rows in (dataset.X, dataset.Y, dataset.weights)
-        ):
-            state["_training"] = None
-        return state
+def _in_turn(lock: Any, method: Any, arguments: tuple[Any, ...], Z: Rows) -> Matrix:
+    with lock:
+        return method(Z, *arguments)

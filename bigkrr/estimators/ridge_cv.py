@@ -19,7 +19,7 @@ from bigkrr.estimators.cv_conventions import (
     scoring_of,
     with_parameter_columns,
 )
-from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
@@ -85,9 +85,11 @@ class KernelRidgeCV(RidgeRegressor):
         """`groups` goes to the splitter. The weights count in the fits and in the scores."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             search = self._search(session, dataset, X, groups)
-            model = search.refit()
+            model, held_out = search.refit()
+            calibration = self._calibration_of(session, model, dataset, held_out)
         self.__dict__.update(self._findings(search))
-        return self._adopt_ridge(model, X, dataset)
+        self._adopt_ridge(model, X, dataset)._calibration = calibration
+        return self
 
     def search(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> dict[str, Any]:
         """The search alone: `cv_results_`, `best_params_` and the like by name. The estimator is unchanged."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.kernels.converting import converted
+from bigkrr.kernels.foreign import is_process_kernel
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model
@@ -13,10 +15,12 @@ from bigkrr.model.function import Model
 UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
 OF_CENTRES = ("max_distance", "n_centres")  # A reader of version 1 would refuse them.
 
+LATER = {"min_alpha": 1e-6, "std_method": "auto"}  # So would it these, which are left out at their defaults.
+
 
 def describe(estimator: Any) -> dict[str, Any]:
     unsaved = UNSAVED + OF_CENTRES * (estimator.report_.route != "centres")
-    unsaved += ("min_alpha",) * (getattr(estimator, "min_alpha", None) == 1e-6)
+    unsaved += tuple(name for name, usual in LATER.items() if getattr(estimator, name, None) == usual)
     parameters = {
         name: value for name, value in estimator.get_params(deep=False).items() if name not in unsaved
     }
@@ -48,6 +52,7 @@ def restore(kind: Any, description: Mapping[str, Any], model: Model) -> Any:
 
 def to_json(value: Any) -> Any:
     """A parameter. Any other object, such as a random generator or a splitter, has done its work: it is dropped."""
+    value = converted(value, 1) or value if is_process_kernel(value) else value
     if isinstance(value, Kernel):
         return {"kernel": kernel_to_json(value)} if is_builtin(value) else None
     if isinstance(value, Mapping):

@@ -1,7 +1,8 @@
 """A saved model that is run over new data, a batch at a time."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ def open_model(path: Location, settings: Settings) -> Iterator["AppliedModel"]:
         model.set_params(
             client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
         )
+        if settings["std_method"] != "auto" and hasattr(model, "std_method"):
+            model.set_params(std_method=settings["std_method"])
         model.check_parameters()
         yield AppliedModel(model, inputs, tell)
 
@@ -76,6 +79,29 @@ class AppliedModel:
             flag = extra.replace("_", "-")
             raise InputError(f"--{flag} needs a model with {needed}, and this is a {type(model).__name__}.")
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
+
+    def has_intervals(self, level: float) -> bool:
+        """Whether it gives them without a refusal or a warning."""
+        if hasattr(self._model, "predict_interval"):
+            with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
+                self._model.predict_interval_encoded(np.zeros((1, self._model.n_features_in_)), level)
+                return True
+        return False
+
+    def add_intervals(self, level: float) -> None:
+        """Follow the predictions with each target's low and high end."""
+        model = self._model
+        if not hasattr(model, "predict_interval"):
+            raise InputError(f"--interval needs a model of numbers, and this is a {type(model).__name__}.")
+        model.check_interval(level)
+
+        def with_intervals(X: Any) -> Matrix:
+            return np.column_stack(
+                [model.predict_encoded(X), model.predict_interval_encoded(X, level).reshape(X.shape[0], -1)]
+            )
+
+        self.extra_names = [f"{name}_{end}" for name in self.target.names for end in ("low", "high")]
+        self._evaluate, self.is_vector = with_intervals, False
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """`others` are columns that are wanted beside the features."""

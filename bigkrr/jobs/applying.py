@@ -21,8 +21,10 @@ from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.kept_columns import KeptColumns
 from bigkrr.jobs.options import Settings
 from bigkrr.jobs.plots import Comparison
-from bigkrr.jobs.scores import Scorer, Scores
+from bigkrr.jobs.scores import Coverage, Scorer, Scores
 from bigkrr.storage.folder import Folder, Location
+
+USUAL_LEVEL = 0.95
 
 
 def predict_to_file(
@@ -32,10 +34,11 @@ def predict_to_file(
     settings: Settings,
     extra: str | None = None,
     keep_types: bool = False,
+    level: float | None = None,
 ) -> dict[str, Any]:
     """Write one prediction for each row to the settings' `out`, and return the counts of rows and odd cells.
 
-    `extra` adds columns: "std", "scaled_std" or "proba".
+    `extra` adds columns: "std", "scaled_std" or "proba". A `level` adds those of an interval.
     """
     out = Folder(settings["out"], settings["storage_options"])
     if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
@@ -44,6 +47,8 @@ def predict_to_file(
     with open_model(model, settings) as applied:
         if extra is not None:
             applied.add_columns(extra)
+        if level is not None:
+            applied.add_intervals(level)
         has_text = keep or applied.target.decode(np.zeros(1)).dtype.kind == "U"
         if has_text and suffix_of(out) in ARRAY_SUFFIXES:
             raise InputError(
@@ -61,9 +66,18 @@ def predict_to_file(
         return {"n_samples": applied.n_rows, **applied.watch.counts()}
 
 
-def score_model(model: Location, data: Any, settings: Settings, plot: str | None = None) -> Scores:
+def score_model(
+    model: Location,
+    data: Any,
+    settings: Settings,
+    plot: str | None = None,
+    level: float | None = None,
+    has_intervals: bool = True,
+) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_model(model, settings) as applied:
+        if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
+            applied.add_intervals(level or USUAL_LEVEL)
         wanted = settings["target"] or applied.target.names
         source = applied.open(data, wanted)
         if isinstance(source, Table) and settings["y"] is None:
@@ -71,8 +85,12 @@ def score_model(model: Location, data: Any, settings: Settings, plot: str | None
         else:
             pairs = _pairs_with_array(applied, source)
         scorer, comparison = Scorer(applied.target), Comparison(applied.target) if plot else None
+        coverage = Coverage(level or USUAL_LEVEL)
         for actual, predicted in pairs:
             if (has_target := ~np.isnan(actual).any(axis=1)).any():
+                if applied.extra_names:
+                    predicted, ends = np.split(predicted, [len(applied.target.names)], axis=1)
+                    coverage.add(actual[has_target], ends[has_target])
                 scorer.add(actual[has_target], predicted[has_target])
                 if comparison:
                     comparison.add(actual[has_target], predicted[has_target])
@@ -82,6 +100,7 @@ def score_model(model: Location, data: Any, settings: Settings, plot: str | None
             comparison.plot(plot)
         return {
             **scorer.scores(),
+            **coverage.scores(),
             "n_without_target": applied.n_rows - scorer.n_samples,
             **applied.watch.counts(),
         }

@@ -17,7 +17,7 @@ ESTIMATOR_OPTIONS = (
     *(
         name
         for name in in_groups("model", "solving")
-        if name not in ("intercept", "max_time", "warm_start", *LOSS_OPTIONS)
+        if name not in ("intercept", "max_time", "warm_start", "std_method", *LOSS_OPTIONS)
     ),
     *("memory_limit", "disk_limit", "storage_options", "random_state"),
 )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
@@ -29,6 +30,7 @@ from bigkrr.planning.problem import Plan
 from bigkrr.progress import Listener, Progress, Update, logger
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
+from bigkrr.tuning.calibration import MOST_ROWS, MOST_TARGETS
 
 Announcer = Callable[[str], None]
 
@@ -112,6 +114,8 @@ class Job:
             estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
             if link:
                 attach(estimator, link, data.train, self.settings["random_state"])
+            if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
+                self._calibrate(estimator, data.test)
             estimator.encoding_ = encoding
             if self.settings["out"] is not None:
                 with taking_turns_to_save(self.settings["workdir"], self.settings["storage_options"]):
@@ -141,6 +145,11 @@ class Job:
             else {}
         )
         return estimator.fit(data.train.X, data.train.y, data.train.weights, **start)
+
+    def _calibrate(self, estimator: Any, test: Examples) -> None:
+        """Rows that nothing was chosen on are the better witnesses, unless they are far fewer."""
+        if len(test.X) >= min(estimator.n_calibration_, MOST_ROWS // 2):
+            estimator.calibrate_encoded(test.X, test.y)
 
     def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
         """For an estimator that keeps the time itself."""
@@ -186,6 +195,8 @@ class Job:
             if earlier:
                 earlier.model_.require_features(data.train.X.shape[1])
             estimator = job._estimator(data.encoding.target) if needs_target else estimator
+            if hasattr(estimator, "std_method"):
+                estimator.set_params(std_method=self.settings["std_method"])
             self._hand_over(deadline, estimator)
             for note in data.encoding.notes:
                 (announce or logger.info)(note)

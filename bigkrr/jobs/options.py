@@ -215,7 +215,8 @@ OPTIONS = {option.name: option for option in (
     Option("class_weight", "model", _one_of("balanced"), "Give every class the same total weight."),
     Option("alpha", "model", NUMBERS, "The ridge penalty. Repeat it for one per target.", 0.1),
     Option("kernel", "model", KERNEL, "linear, poly, rbf, abel, laplacian, matern, sigmoid, cosine, chi2, "
-           "additive_chi2 or precomputed; or the path of a model, for its kernel, encoding and alpha.", "rbf"),
+           "additive_chi2, rational_quadratic, periodic, tanimoto or precomputed; "
+           "or the path of a model, for its kernel, encoding and alpha.", "rbf"),
     Option("gamma", "model", GAMMA, "The kernel's scale, or one for each column by name; median takes it from "
            "the data.", "median"),
     Option("degree", "model", NUMBER, "The polynomial's degree.", 3),
@@ -239,6 +240,8 @@ OPTIONS = {option.name: option for option in (
     Option("tile_size", "solving", _whole(1), "Rows in a Gram tile."),
     Option("rank", "solving", _whole(0), "The preconditioner's rank."),
     Option("workdir", "solving", PATH, "Keep tiles and checkpoints here, and resume from them."),
+    Option("std_method", "solving", _one_of("auto", "exact", "nearest"), "For deviations on the dual route: nearest "
+           "is far quicker, and an upper bound. auto is exact, but for intervals from many rows.", "auto"),
     Option("warm_start", "solving", MODEL, "Start from this earlier model, and keep its encoding, kernel and alpha."),
     Option("max_time", "solving", DURATION, "Checkpoint and stop after this long, such as 90, 10m or 2h."),
 

@@ -62,6 +62,30 @@ class Scorer:
         }
 
 
+class Coverage:
+    """The share of the targets inside their intervals, and those intervals' mean width."""
+
+    def __init__(self, level: float) -> None:
+        self._level, self._count, self._inside, self._width = level, 0, 0, 0.0
+
+    def add(self, actual: Matrix, ends: Matrix) -> None:
+        """`ends` has each target's low and high side by side."""
+        low, high = ends[:, ::2], ends[:, 1::2]
+        if actual.shape == low.shape:  # The scorer refuses any other.
+            self._count += actual.size
+            self._inside += int(np.count_nonzero((low <= actual) & (actual <= high)))
+            self._width += float((high - low).sum())
+
+    def scores(self) -> Scores:
+        if not self._count:
+            return {}
+        return {
+            "level": self._level,
+            "coverage": self._inside / self._count,
+            "width": self._width / self._count,
+        }
+
+
 def score_holdout(
     predict: Callable[[Block], Matrix], train: Examples, test: Examples, target: Target, progress: Progress
 ) -> Scores:

@@ -9,8 +9,11 @@ from bigkrr.kernels.builtin import (
     Laplacian,
     Linear,
     Matern,
+    Periodic,
     Polynomial,
+    RationalQuadratic,
     Sigmoid,
+    Tanimoto,
 )
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import On, Warped
@@ -27,11 +30,14 @@ __all__ = [
     "Linear",
     "Matern",
     "On",
+    "Periodic",
     "Polynomial",
     "Product",
+    "RationalQuadratic",
     "Scaled",
     "Sigmoid",
     "Sphere",
     "Sum",
+    "Tanimoto",
     "Warped",
 ]

@@ -75,6 +75,11 @@ class _WithGamma(Builtin):
             metric, profile, factor, column_scale=np.power(self.gamma, power / metric_power), **rest
         )
 
+    def _keep_positive(self, name: str) -> None:
+        self._keep_number(name)
+        if getattr(self, name) <= 0:
+            raise InputError(f"{name} must be a positive number, not {getattr(self, name)!r}.")
+
     def _keep_number(self, name: str, least: float = -math.inf) -> None:
         value = getattr(self, name)
         if not isinstance(value, Real) or not math.isfinite(value) or float(value) < least:
@@ -180,6 +185,48 @@ class Matern(_WithGamma):
     @property
     def formula(self) -> Formula:
         return self._formula(Metric.SQUARED, _MATERN_PROFILES[self.nu], power=2, factor=2 * self.nu)
+
+
+@dataclass(frozen=True)
+class RationalQuadratic(_WithGamma):
+    """(1 + γ ‖x − z‖₂² / alpha)^−alpha: a mixture of Gaussians of all widths, and for a large alpha one of them."""
+
+    alpha: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep_positive("alpha")
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.SQUARED, Profile.RATIONAL, factor=1 / self.alpha, exponent=self.alpha)
+
+
+@dataclass(frozen=True)
+class Periodic(_WithGamma):
+    """exp(−2 Σ γ sin²(π (x − z) / period)): a Gaussian kernel on a circle for each column."""
+
+    period: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._keep_positive("period")
+
+    @property
+    def formula(self) -> Formula:
+        return self._formula(Metric.SQUARED, Profile.DECAY, factor=0.5, period=self.period)
+
+
+@dataclass(frozen=True)
+class Tanimoto(Builtin):
+    """x·z / (‖x‖² + ‖z‖² − x·z), and 1 between rows of zeros. For bits, the share of those set that both have."""
+
+    @property
+    def formula(self) -> Formula:
+        return Formula(Metric.TANIMOTO, Profile.POWER)
+
+    def diagonal(self, X: Block) -> Vector:
+        return np.ones(X.shape[0])
 
 
 class Chi2(_WithGamma):

@@ -85,11 +85,15 @@ class Engine:
         if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
             return lambda Z: self.tile(Z, X)
         formula = kernel.formula
-        measure = metrics.measuring_against(formula.metric, _transformed(formula, X.astype(np.float64)))
+        measure = metrics.measuring_against(
+            formula.metric, metrics.transformed(formula, X.astype(np.float64))
+        )
 
         def tile(Z: Matrix) -> Matrix:
             with np.errstate(over="ignore", invalid="ignore"):
-                return formula.apply_profile(measure(_transformed(formula, Z.astype(np.float64, copy=False))))
+                return formula.apply_profile(
+                    measure(metrics.transformed(formula, Z.astype(np.float64, copy=False)))
+                )
 
         return tile
 
@@ -149,20 +153,12 @@ class Engine:
             X, Z = dense(X), dense(Z)
         if not (isinstance(X, np.ndarray) and isinstance(Z, np.ndarray)) or formula.degree % 1:
             return None
-        if width > COMPILED_COLUMNS and formula.metric in (Metric.DOT, Metric.SQUARED):
+        if width > COMPILED_COLUMNS and formula.metric in (Metric.DOT, Metric.SQUARED, Metric.TANIMOTO):
             return None
-        return formula, _transformed(formula, X), _transformed(formula, Z)
+        return formula, metrics.transformed(formula, X), metrics.transformed(formula, Z)
 
 
 def _mapped(kernel: Mapped, X: Block, Z: Block) -> tuple[Block, Block]:
     """One block on both sides stays one, so that its tile is known to be symmetric."""
     rows = kernel.map(X)
     return rows, rows if Z is X else kernel.map(Z)
-
-
-def _transformed(formula: Formula, X: Matrix) -> Matrix:
-    if formula.metric == Metric.CHI2:
-        metrics.require_non_negative(X)
-    if formula.column_scale is not None:
-        return np.hstack(list(metrics.column_parts(formula, X, np.float64)))
-    return X / metrics.lengths(formula, X)[:, None] if formula.unit_rows else X

@@ -34,6 +34,10 @@ class FeatureMap:
     def __call__(self, X: Block) -> Block:
         return X
 
+    def gradient(self, X: Matrix, coefficients: Matrix) -> Matrix:
+        """Of φ(x) · coefficients: (targets, rows, columns)."""
+        return np.repeat(coefficients.T[:, None], len(X), axis=1)
+
 
 @dataclass(frozen=True)
 class Monomials(FeatureMap):
@@ -46,13 +50,25 @@ class Monomials(FeatureMap):
         return math.comb(self._n_variables + self._degree - 1, self._degree)
 
     def __call__(self, X: Block) -> Matrix:
-        variables = np.full((self._n_variables, X.shape[0]), math.sqrt(self.kernel.coef0))
-        variables[: self.n_columns] = (dense(X) * np.sqrt(self.kernel.gamma)).T
-        factors, weights = self._terms
+        variables, (factors, weights) = self._variables(X), self._terms
         features = np.repeat(weights[:, None], X.shape[0], axis=1)
         for factor in factors.T:
             features *= variables[factor]
         return features.T
+
+    def gradient(self, X: Matrix, coefficients: Matrix) -> Matrix:
+        variables, (factors, weights) = self._variables(X), self._terms
+        G = np.zeros((coefficients.shape[1], len(X), self.n_columns))
+        for place, factor in enumerate(factors.T):
+            others = weights[:, None] * variables[np.delete(factors, place, axis=1)].prod(axis=1)
+            for column in range(self.n_columns):
+                G[..., column] += coefficients[factor == column].T @ others[factor == column]
+        return G * np.sqrt(self.kernel.gamma)
+
+    def _variables(self, X: Block) -> Matrix:
+        variables = np.full((self._n_variables, X.shape[0]), math.sqrt(self.kernel.coef0))
+        variables[: self.n_columns] = (dense(X) * np.sqrt(self.kernel.gamma)).T
+        return variables
 
     @property
     def _degree(self) -> int:

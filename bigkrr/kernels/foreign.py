@@ -35,9 +35,9 @@ class Pairwise(Kernel):
         vars(self)["_has_unmentioned_noise"] = _holds_noise(self.function)
 
     def __call__(self, X: Block, Z: Block) -> Matrix:
-        self._mention_noise()
+        self.mention_noise()
         function = partial(self.function, **self.parameters)
-        if _is_process_kernel(self.function):
+        if is_process_kernel(self.function):
             return function(X, Z)
         left, right = ([B[[i]] for i in range(B.shape[0])] if is_sparse(B) else B for B in (X, Z))
         values = np.empty((X.shape[0], Z.shape[0]))
@@ -48,10 +48,10 @@ class Pairwise(Kernel):
         return values
 
     def __getstate__(self) -> dict[str, Any]:
-        self._mention_noise()  # On a worker, nobody would hear it.
+        self.mention_noise()  # On a worker, nobody would hear it.
         return vars(self)
 
-    def _mention_noise(self) -> None:
+    def mention_noise(self) -> None:
         if vars(self).pop("_has_unmentioned_noise", False):
             warnings.warn(
                 f"The WhiteKernel in {self.function} adds no noise here, as in scikit-learn's KernelRidge. "
@@ -62,8 +62,8 @@ class Pairwise(Kernel):
 
 def _holds_noise(part: Any) -> bool:
     is_noise = any(kind.__name__ == "WhiteKernel" for kind in type(part).__mro__)
-    return _is_process_kernel(part) and (is_noise or any(map(_holds_noise, vars(part).values())))
+    return is_process_kernel(part) and (is_noise or any(map(_holds_noise, vars(part).values())))
 
 
-def _is_process_kernel(function: Any) -> bool:
+def is_process_kernel(function: Any) -> bool:
     return hasattr(function, "is_stationary")

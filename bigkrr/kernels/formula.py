@@ -5,7 +5,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Matrix, Vector, ratio
 
 
 class Metric(IntEnum):
@@ -13,6 +13,7 @@ class Metric(IntEnum):
     SQUARED = 1  # Σ (x − z)²
     ABSOLUTE = 2  # Σ |x − z|
     CHI2 = 3  # Σ (x − z)² / (x + z)
+    TANIMOTO = 4  # x·z / (‖x‖² + ‖z‖² − x·z)
 
 
 class Profile(IntEnum):
@@ -22,6 +23,7 @@ class Profile(IntEnum):
     MATERN_3 = 3  # (1 + r) exp(−r)
     MATERN_5 = 4  # (1 + r + r²/3) exp(−r)
     TANH = 5
+    RATIONAL = 6  # (1 + s)^−exponent
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Formula:
     degree: float = 1.0
     column_scale: Vector | None = None  # Multiplies x and z first.
     unit_rows: bool = False  # Divides x and z by their lengths first.
+    period: float | None = None  # Each column first becomes a sine and a cosine.
+    exponent: float = 1.0
 
     def apply_profile(self, values: Matrix) -> Matrix:
         """From the metric to the kernel, in place where it can: the planner budgets few tiles a task."""
@@ -44,6 +48,8 @@ class Formula:
             return values if self.degree == 1 else _power(values, self.degree)
         if self.profile == Profile.TANH:
             return np.tanh(values, out=values)
+        if self.profile == Profile.RATIONAL:
+            return np.exp(np.multiply(np.log1p(values, out=values), -self.exponent, out=values), out=values)
         if self.profile != Profile.DECAY:
             np.sqrt(values, out=values)
         if self.profile in (Profile.DECAY, Profile.MATERN_1):
@@ -51,6 +57,23 @@ class Formula:
         polynomial = 1 + (values * (1 + values / 3) if self.profile == Profile.MATERN_5 else values)
         polynomial *= np.exp(np.negative(values, out=values), out=values)
         return polynomial
+
+    def slope(self, values: Matrix) -> Matrix:
+        """Of the kernel in the metric; zero where it is infinite."""
+        s = self.scale * values + self.offset
+        if self.profile == Profile.POWER:
+            slope = self.degree * s ** (self.degree - 1) if self.degree else np.zeros_like(s)
+        elif self.profile == Profile.TANH:
+            slope = 1 - np.tanh(s) ** 2
+        elif self.profile == Profile.RATIONAL:
+            slope = -self.exponent * np.exp(-(self.exponent + 1) * np.log1p(s))
+        elif self.profile == Profile.DECAY:
+            slope = -np.exp(-s)
+        else:
+            r = np.sqrt(s)
+            factor = {Profile.MATERN_3: 0.5, Profile.MATERN_5: (1 + r) / 6}.get(self.profile)
+            slope = -np.exp(-r) * (ratio(np.array(0.5), r) if factor is None else factor)
+        return self.scale * slope
 
 
 def _power(values: Matrix, degree: float) -> Matrix:

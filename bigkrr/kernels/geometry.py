@@ -9,6 +9,7 @@ from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.formula import Metric
 from bigkrr.kernels.kernel import Combination, Kernel, Scaled
 from bigkrr.kernels.mapped import Mapped
+from bigkrr.kernels.metrics import transformed
 
 MOST_AXES = 48
 WIDEST = 2048  # Wider rows are first summed into so many columns, with random signs.
@@ -44,6 +45,9 @@ def coordinates(kernel: Kernel, X: Block) -> Matrix:
     scales = np.ones(X.shape[1])
     if isinstance(kernel, Builtin):
         formula = kernel.formula
+        if formula.period is not None:
+            return np.sqrt(formula.scale) * transformed(formula, dense(X))
+        scales *= formula.exponent**0.5
         scales *= abs(formula.scale) ** (0.5 if formula.metric in (Metric.SQUARED, Metric.DOT) else 1)
         scales *= 1 if formula.column_scale is None else formula.column_scale
     if X.shape[1] <= WIDEST and not is_sparse(X):

@@ -23,6 +23,10 @@ class Mapped(Kernel):
     @abstractmethod
     def map(self, X: Block) -> Block: ...
 
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        """From gradients (targets, rows, columns) in map(X) to those in X."""
+        raise NotImplementedError
+
     def __call__(self, X: Block, Z: Block) -> Matrix:
         return self.kernel(self.map(X), self.map(Z))
 
@@ -64,6 +68,11 @@ class On(Mapped):
             )
         return X.take(self.columns, axis=1) if isinstance(X, np.ndarray) else X[:, list(self.columns)]
 
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        whole = np.zeros((len(G), *X.shape))
+        whole[..., list(self.columns)] = G
+        return whole
+
 
 class Warp(NamedTuple):
     """(asinh((x − centre) / unit) − offset) / scale: a logarithm far from the centre, and a line through it."""
@@ -76,6 +85,9 @@ class Warp(NamedTuple):
 
     def of(self, values: Vector) -> Vector:
         return (np.arcsinh((values - self.centre) / self.unit) - self.offset) / self.scale
+
+    def slope(self, warped: Vector) -> Vector:
+        return 1 / (self.scale * self.unit * np.cosh(warped * self.scale + self.offset))
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,16 @@ class Warped(Mapped):
         for place, warp in enumerate(self.warps, width):
             warped[:, warp.column if self.in_place else place] = warp.of(warped[:, warp.column])
         return warped
+
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        whole = G[..., : X.shape[1]].copy()
+        for place, warp in enumerate(self.warps, X.shape[1]):
+            slope = warp.slope(warp.of(X[:, warp.column]))
+            if self.in_place:
+                whole[..., warp.column] *= slope
+            else:
+                whole[..., warp.column] += slope * G[..., place]
+        return whole
 
 
 def within(kernel: Kernel) -> Iterator[Kernel]:

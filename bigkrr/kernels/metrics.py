@@ -26,10 +26,13 @@ def measure(formula: Formula, X: Block, Z: Block, dtype: Any = np.float64) -> Ma
         if Z is X
         else zip(column_parts(formula, X, dtype), column_parts(formula, Z, dtype), strict=True)
     )
-    parts = (_MEASURES[formula.metric](A, B) for A, B in pairs)
+    is_tanimoto = formula.metric == Metric.TANIMOTO
+    parts = ((_dot if is_tanimoto else _MEASURES[formula.metric])(A, B) for A, B in pairs)
     total = next(parts)
     for part in parts:
         total += part
+    if is_tanimoto:
+        total = _shares(total, squared_lengths(formula, X), squared_lengths(formula, Z))
     if formula.unit_rows:
         total /= lengths(formula, X)[:, None]
         total /= lengths(formula, Z)
@@ -50,6 +53,14 @@ def column_parts(formula: Formula, X: Block, dtype: Any) -> Iterator[Block]:
     """X with its columns scaled, a few thousand columns at a time unless it is sparse."""
     scale = formula.column_scale
     require_columns(formula, X.shape[1])
+    if formula.period is not None:
+        for span in spans(X.shape[1], COLUMNS_AT_ONCE // 2):
+            angles = np.asarray(dense(X[:, span]), np.float64) % formula.period * (2 * np.pi / formula.period)
+            circles = np.stack([np.sin(angles), np.cos(angles)], axis=2) * (
+                1 if scale is None else scale[span, None]
+            )
+            yield circles.reshape(len(angles), -1).astype(dtype, copy=False)
+        return
     if is_sparse(X):
         X = _csr(X, dtype=dtype)
         yield X if scale is None else _csr(X.multiply(scale))
@@ -57,6 +68,15 @@ def column_parts(formula: Formula, X: Block, dtype: Any) -> Iterator[Block]:
     for span in spans(X.shape[1], COLUMNS_AT_ONCE):
         part = np.asarray(X[:, span], dtype)
         yield part if scale is None else part * scale[span].astype(dtype)
+
+
+def transformed(formula: Formula, X: Matrix) -> Matrix:
+    """Dense rows as the metric takes them."""
+    if formula.metric == Metric.CHI2:
+        require_non_negative(X)
+    if formula.column_scale is not None or formula.period is not None:
+        return np.hstack(list(column_parts(formula, X, np.float64)))
+    return X / lengths(formula, X)[:, None] if formula.unit_rows else X
 
 
 def require_columns(formula: Formula, n_columns: int) -> None:
@@ -77,7 +97,18 @@ def _dot(A: Block, B: Block) -> Matrix:
     return np.ascontiguousarray(dense(A @ B.T))
 
 
+def _shares(dots: Matrix, row_squares: Vector, column_squares: Vector) -> Matrix:
+    unions = np.add.outer(row_squares.astype(dots.dtype), column_squares.astype(dots.dtype))
+    unions -= dots
+    is_empty = unions == 0
+    dots[is_empty] = unions[is_empty] = 1
+    return np.divide(dots, unions, out=dots)
+
+
 def measuring_against(metric: Metric, B: Matrix) -> Callable[[Matrix], Matrix]:
+    if metric == Metric.TANIMOTO:
+        squares = _row_squares(B)
+        return lambda A: _shares(_dot(A, B), _row_squares(A), squares)
     if metric == Metric.SQUARED and B.shape[1] <= FEW_COLUMNS:
         return partial(_column_by_column, np.ascontiguousarray(B.T))
     if metric == Metric.SQUARED:

@@ -9,7 +9,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import On, Warped
+from bigkrr.kernels.mapped import Mapped, On, Warped, within
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -26,6 +26,9 @@ NAMED: dict[str, Any] = {
     "cosine": builtin.Cosine,
     "chi2": builtin.Chi2,
     "additive_chi2": builtin.AdditiveChi2,
+    "periodic": builtin.Periodic,
+    "rational_quadratic": builtin.RationalQuadratic,
+    "tanimoto": builtin.Tanimoto,
     "precomputed": Precomputed,
 }
 # These stand for Sphere(the named kernel), so that its gamma is a parameter that a search can walk.
@@ -39,6 +42,12 @@ _STORABLE = {
     "on": On,
     "warped": Warped,
 }
+_SHAPES: dict[type, tuple[str, str]] = {
+    builtin.Matern: ("Matérn", "nu"),
+    builtin.Periodic: ("periodic", "period"),
+    builtin.RationalQuadratic: ("rational quadratic", "alpha"),
+}
+_LATER = Mapped, builtin.Periodic, builtin.RationalQuadratic, builtin.Tanimoto
 _STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
 
@@ -64,10 +73,13 @@ def make_kernel(
     kind = NAMED[kernel]
     if gamma is None:
         gamma = 1.0 if kind is builtin.Chi2 else 1 / n_features
-    values = {"gamma": gamma, "degree": degree, "coef0": coef0, "nu": 1.5}
-    if kind is builtin.Matern and parameters:
-        if set(parameters) != {"nu"}:
-            raise InputError(f'The Matérn kernel takes only "nu" in kernel_params, not {list(parameters)}.')
+    values = {"gamma": gamma, "degree": degree, "coef0": coef0, "nu": 1.5, "period": 1.0, "alpha": 1.0}
+    if kind in _SHAPES and parameters:
+        title, own = _SHAPES[kind]
+        if set(parameters) != {own}:
+            raise InputError(
+                f'The {title} kernel takes only "{own}" in kernel_params, not {list(parameters)}.'
+            )
         values.update(parameters)
     return kind(**{field.name: values[field.name] for field in fields(kind)})
 
@@ -85,6 +97,14 @@ def is_on_sphere(kernel: Any) -> bool:
 def class_of(name: str) -> Any:
     """On the sphere, that of the kernel inside. `None` for an unknown name."""
     return NAMED.get(ON_SPHERE.get(name, name))
+
+
+def is_later(kernel: Any) -> bool:
+    """Whether this `kernel` parameter has a part that version 1 of the model's format lacks."""
+    if isinstance(kernel, str):
+        return class_of(kernel) in _LATER or is_on_sphere(kernel)
+    parts = within(kernel) if isinstance(kernel, Kernel) else ()
+    return any(isinstance(part, _LATER) or isinstance(getattr(part, "gamma", 0), Mapping) for part in parts)
 
 
 def is_builtin(kernel: Kernel) -> bool:

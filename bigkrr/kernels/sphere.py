@@ -31,6 +31,11 @@ class Sphere(Mapped):
     def map(self, X: Block) -> Matrix:
         return in_space(X)
 
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        (x, y, z), (latitude, longitude) = in_space(X).T, np.radians(X).T
+        north = -z * np.cos(longitude), -z * np.sin(longitude), EARTH_RADIUS * np.cos(latitude)
+        return np.radians(np.einsum("tik,cki->tic", G, np.array([north, (-y, x, 0 * z)])))
+
 
 def has_sphere(kernel: Kernel) -> bool:
     """Whether the kernel, or a part of it, reads its columns as degrees."""

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, is_sparse, spans
+from bigkrr.arrays import Block, Matrix, dense, is_sparse, spans
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.gradients import gradient
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.operands import Operands
@@ -31,6 +32,10 @@ class Basis(ABC):
     @abstractmethod
     def evaluate(self, Z: Block, coefficients: Matrix) -> Matrix: ...
 
+    @abstractmethod
+    def gradient(self, Z: Matrix, coefficients: Matrix) -> Matrix:
+        """(targets, rows, columns)"""
+
 
 @dataclass(frozen=True)
 class FeatureBasis(Basis):
@@ -46,6 +51,9 @@ class FeatureBasis(Basis):
             return Z @ coefficients
         height = min(features.rows_at_once, max(BLOCK_BYTES // (8 * features.width), 1))
         return np.concatenate([features(Z[span]) @ coefficients for span in spans(Z.shape[0], height)])
+
+    def gradient(self, Z: Matrix, coefficients: Matrix) -> Matrix:
+        return self.features.gradient(Z, coefficients)
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,13 @@ class RowBasis(Basis):
                 expand(engine, part, lambda i: read(partition.span(i)), partition, coefficients)
                 for part in parts
             ]
+        )
+
+    def gradient(self, Z: Matrix, coefficients: Matrix) -> Matrix:
+        height = max(BLOCK_BYTES // (8 * max(len(Z) * coefficients.shape[1], self.n_features)), 1)
+        blocks = ((dense(self.rows.read(span)), coefficients[span]) for span in spans(len(self.rows), height))
+        return sum(
+            (gradient(self.kernel, Z, X.astype(np.float64), C.T[:, None]) for X, C in blocks), np.zeros(1)
         )
 
     @cached_property

@@ -18,8 +18,7 @@ from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.mapped import Mapped, within
-from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
+from bigkrr.kernels.registry import is_later, kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
 from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
 from bigkrr.model.link import Link
@@ -50,7 +49,7 @@ _SPARSE_PARTS = ("data", "indices", "indptr")
 def save_model(model: Model, estimator: dict[str, Any], target: Folder, is_first_version: bool) -> None:
     """`estimator` is any JSON that the caller wants back, and may be past `is_first_version` too."""
     is_first_version &= not (isinstance(model.record, CentresRecord) or model.link)
-    is_first_version &= not any(isinstance(part, Mapped) for part in within(model.kernel))
+    is_first_version &= not is_later(model.kernel)
     description = {
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,

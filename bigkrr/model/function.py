@@ -26,6 +26,15 @@ class Function:
         self.require_features(Z.shape[1])
         return self.from_sums(self.basis.evaluate(Z, self.coefficients))
 
+    def gradient(self, Z: Matrix) -> Matrix:
+        """(targets, rows, columns). It is zero where a bound holds the prediction."""
+        G, link = finite(self.basis.gradient(Z, self.coefficients)), self.link
+        if link is None:
+            return G
+        values = self.basis.evaluate(Z, self.coefficients) + self.intercept
+        predictions = link.to_target(values)
+        return G * (link.slope(values) * ((link.low < predictions) & (predictions < link.high))).T[..., None]
+
     def from_sums(self, sums: Matrix) -> Matrix:
         values = finite(sums) + self.intercept
         return values if self.link is None else self.link.to_target(values)

@@ -1,6 +1,6 @@
 """From the fitted function to a target that is skewed or bounded."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ class Link:
 
     def to_target(self, F: Matrix) -> Matrix:
         return np.clip(np.where(self.is_log, self.slope(F) - self.shift, F), self.low, self.high)
+
+    def to_value(self, F: Matrix) -> Matrix:
+        """The inverse of `to_function`: for a draw or a quantile, which are no means."""
+        return replace(self, factor=np.ones(len(self.factor))).to_target(F)
 
     def slope(self, F: Matrix) -> Matrix:
         """Of the prediction in f, before the bounds."""

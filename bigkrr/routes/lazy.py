@@ -1,6 +1,8 @@
 """Predictions as a Dask array, for rows that are one."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dask
@@ -14,32 +16,43 @@ from bigkrr.model.function import Function
 from bigkrr.routes.prediction import predict_here
 from bigkrr.rows.anchoring import WitnessedRows
 from bigkrr.rows.conversion import as_rows, is_zarr
+from bigkrr.rows.sources import Rows
+
+
+@dataclass(frozen=True)
+class _Opaque:
+    """Dask would take a bare function for a task."""
+
+    function: Callable[[Rows], Matrix]
 
 
 def predict_lazily(model: Function, Z: Any) -> Any:
     """(n_rows, n_targets), in the blocks of Z."""
-    Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
-    if Z.ndim == 1 or not np.isnan(Z.shape[1]):
-        model.require_features(Z.shape[1] if Z.ndim == 2 else None)
-    n_targets, basis = len(model.intercept), model.basis
+    basis = model.basis
     if isinstance(basis, RowBasis) and not (rows := basis.rows).in_memory:
         # Rows in lasting storage travel by name.
         is_stored = not rows.staged_bytes and rows.stamp() is not None
         rows = WitnessedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
         basis = replace(basis, rows=rows)
-    node = dask.delayed(
-        Function(basis, model.coefficients, model.intercept, link=model.link), pure=False, traverse=False
-    )
+    function = Function(basis, model.coefficients, model.intercept, link=model.link)
+    return map_rows(partial(predict_here, function), model, Z, (len(model.intercept),))
+
+
+def map_rows(function: Callable[[Rows], Matrix], model: Function, Z: Any, shape: tuple[int, ...]) -> Any:
+    """A function of the model's input that gives this shape for each row."""
+    Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
+    if Z.ndim == 1 or not np.isnan(Z.shape[1]):
+        model.require_features(Z.shape[1] if Z.ndim == 2 else None)
     return Z.map_blocks(
-        _predict_block,
-        node,
-        chunks=(Z.chunks[0], (n_targets,)),
-        meta=np.empty((0, n_targets)),
+        _on_block,
+        dask.delayed(_Opaque(function), pure=False, traverse=False),
+        shape,
+        chunks=(Z.chunks[0], *((size,) for size in shape)),
+        new_axis=list(range(2, 1 + len(shape))) or None,
+        meta=np.empty((0, *shape)),
         token="bigkrr-predict",
     )
 
 
-def _predict_block(Z: Block, function: Function) -> Matrix:
-    if Z.shape[0] == 0:
-        return np.empty((0, len(function.intercept)))
-    return predict_here(function, as_rows(as_numbers("X", Z)))
+def _on_block(Z: Block, opaque: _Opaque, shape: tuple[int, ...]) -> Matrix:
+    return opaque.function(as_rows(as_numbers("X", Z))) if Z.shape[0] else np.empty((0, *shape))

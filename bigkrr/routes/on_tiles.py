@@ -21,7 +21,7 @@ from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import blas_for, single_threaded_blas
 from bigkrr.solvers.capping import with_capped_weights
 from bigkrr.solvers.direct import EIGEN_ALPHAS, Inverses, solve_directly
-from bigkrr.solvers.interfaces import Preconditioner
+from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
 from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import DualSolution, Fallback
@@ -112,6 +112,9 @@ class TiledRoute(_OnTiles):
             self.runtime, self._tiled, self._place, self._seed, (plan.rank, plan.max_rank), plan.next_width
         )
         return self.enter_context(closing(low_rank))
+
+    def precise_factor(self, weights: Vector, alpha: float) -> TallMatrix:
+        return self._low_rank.factor(weights, alpha, is_precise=True)
 
     def _preconditioner(self, system: System, taken: Fallback) -> Preconditioner:
         if Fallback.INDEFINITE not in taken:

@@ -1,11 +1,12 @@
 """Cross-validation on centres. All the folds share those that the least penalty needs on all the rows."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, spans
+from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.errors import warn_caller
 from bigkrr.operators.streamed.scan import Batch, total_of
 from bigkrr.operators.streamed.spaces import Functions
@@ -36,7 +37,15 @@ class CentresValidation(Validation):
                 remedy = "Leave the least alphas out, or raise tol"
                 verdict(solution, route.tol, "A fold's residual", remedy, system="A fold's system")
                 values[chosen, index] = self._score(fold, solution)
+                self._testify(index, alphas[chosen], partial(self._of_witnesses, index, solution))
         return Scores(values, np.zeros(len(alphas), bool))
+
+    def _of_witnesses(self, fold: int, solution: Solution, rows: Indices) -> Matrix:
+        X = self.witnesses.features(fold)
+        values = (
+            self.route.search.stand.centres.functions.times(X, solution.coefficients) + solution.intercept
+        )
+        return values.reshape(len(rows), -1, self.Y.shape[1])
 
     def _weighted(self, counts: Vector) -> Rows:
         weights = self.route.data.weights

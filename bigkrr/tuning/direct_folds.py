@@ -12,6 +12,7 @@ from bigkrr.solvers.direct import EIGEN_ALPHAS, EVEN, system_matrix
 from bigkrr.solvers.unlocked import eigh_in_place
 from bigkrr.tuning.dual_folds import DualValidation
 from bigkrr.tuning.validation import Scores
+from bigkrr.tuning.witnesses import among
 
 KEPT_SHARE = 0.15  # Of the memory, for the folds' decompositions between tries.
 
@@ -73,6 +74,7 @@ class DirectValidation(DualValidation):
             training -= (mean := spectrum.shares @ training)
             predictions = (outward @ (spectrum.inward @ training)).reshape(len(rows), len(alphas), -1)
             predictions += origin + mean
+            self._testify(fold, alphas, partial(among, rows, predictions))
             parts.append(self.scoring(Y[rows], predictions, None if weights is None else weights[rows]))
         return self._joined(parts)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 from bigkrr.tuning.squares import Squares
 from bigkrr.tuning.validation import Scores, Validation
+from bigkrr.tuning.witnesses import among
 
 LOOSE_TOL = 1e-3  # One float32 leg.
 LOOSE_SLACK = 2.0  # Held-out predictions are taken to be off by at most so many times the residual.
@@ -96,4 +98,8 @@ class DualValidation(Validation):
             rows = self.folds[fold].held_out
             predictions = solution.products[rows, columns] + solution.intercept[columns]
             weights = None if self._weights is None else self._weights[rows]
-            yield self._Y[rows], predictions.reshape(len(rows), -1, self._Y.shape[1]), weights
+            predictions = predictions.reshape(len(rows), -1, self._Y.shape[1])
+            self._testify(
+                fold, solution.alphas[columns][:: self._Y.shape[1]], partial(among, rows, predictions)
+            )
+            yield self._Y[rows], predictions, weights

@@ -3,7 +3,7 @@
 import numpy as np
 
 from bigkrr.kernels import metrics
-from bigkrr.kernels.builtin import Abel, Matern
+from bigkrr.kernels.builtin import Abel, Matern, Periodic
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.kernels.sphere import in_space
@@ -19,6 +19,8 @@ def median_gamma(X: Rows, kernel: str, seed: int, weights: Rows | None = None) -
     chosen = np.sort(np.random.default_rng(seed).choice(len(X), size, replace=False))
     sample = in_space(X.take(chosen)) if is_on_sphere(kernel) else X.take(chosen)
     kind = class_of(kernel)
+    if kind is Periodic:  # Its distances are on a circle.
+        return 1.0
     metric = kind().formula.metric
     distances = metrics.measure(
         Formula(Metric.SQUARED if metric == Metric.DOT else metric, Profile.POWER), sample, sample

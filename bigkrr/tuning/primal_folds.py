@@ -7,12 +7,12 @@ held-out rows are sums of parts, so nothing is ever subtracted.
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense
+from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, dense
 from bigkrr.kernels.engine import finite
 from bigkrr.model.function import Model
 from bigkrr.routes.primal import Design, PrimalRoute, PrimalSystem
@@ -62,15 +62,17 @@ class PrimalValidation(Validation):
             return super().refit(alphas)
         return self.route.fit(replace(self._system, alphas=alphas, summary=self._total), self.Y.is_vector)
 
-    def _each_fold(self, folds: Sequence[Fold], alphas: Vector, kind: Any) -> Iterator[Matrix]:
+    def _each_fold(
+        self, folds: Sequence[Fold], alphas: Vector, kind: Any, first: int = 0
+    ) -> Iterator[Matrix]:
         """Folds that overlap in many ways, as repeated shuffles do, take several passes."""
         resources = self.route.runtime.resources()
         memory = min(resources.memory, resources.driver_memory)
         room = min(memory // (32 * (resources.threads_per_worker + 1) * self._side * self._size), MOST_PARTS)
         found = _parts(folds, room if len(folds) > 1 else None)
         if found is None:
-            yield from self._each_fold(folds[: len(folds) // 2], alphas, kind)
-            yield from self._each_fold(folds[len(folds) // 2 :], alphas, kind)
+            yield from self._each_fold(folds[: len(folds) // 2], alphas, kind, first)
+            yield from self._each_fold(folds[len(folds) // 2 :], alphas, kind, first + len(folds) // 2)
             return
         labels, members = found
         summaries = self._summarise(labels, kind)
@@ -81,9 +83,10 @@ class PrimalValidation(Validation):
                 operator.add, (one for part, one in summaries.items() for _ in range(counts[members[part]]))
             )
 
-        for fold in folds:
+        for index, fold in enumerate(folds, first):
             self.route.progress.pulse()
             coefficients = self._solve(self._unknowns(summary_of(fold.train)), alphas)
+            self._testify(index, alphas, partial(self._of_witnesses, index, coefficients))
             if isinstance(self.scoring.metric, str):
                 yield self.scoring.of_squares(_squares(summary_of(fold.test), coefficients))
             else:
@@ -120,19 +123,28 @@ class PrimalValidation(Validation):
         return coefficients
 
     def _score_by_predicting(self, fold: Fold, coefficients: Matrix) -> Matrix:
-        X, weights = self.route.data.X, self.route.data.weights
-        design, rows = self._system.design, fold.held_out
-        features, flat = design.features, coefficients.reshape(len(coefficients), -1)
-        shift = np.zeros(self._side - 1) if design.shift is None else design.shift
-        predictions = np.empty((len(rows), flat.shape[1]))
-        for span in X.spans(features.rows_at_once * X.row_bytes):
+        X, weights, rows = self.route.data.X, self.route.data.weights, fold.held_out
+        predictions = np.empty((len(rows), *coefficients.shape[1:]))
+        for span in X.spans(self._system.design.features.rows_at_once * X.row_bytes):
             first, last = np.searchsorted(rows, [span.start, span.stop])
             if last > first:
-                predictions[first:last] = features(X.read(span)[rows[first:last] - span.start]) @ flat[1:]
-        predictions += flat[0] - shift[: features.width] @ flat[1:]
-        predictions = predictions.reshape(len(rows), *coefficients.shape[1:]) + shift[features.width :]
+                predictions[first:last] = self._predict(
+                    X.read(span)[rows[first:last] - span.start], coefficients
+                )
         Y = dense(self.Y.read())[rows].astype(np.float64)
         return self.scoring(Y, predictions, None if weights is None else weights[rows])
+
+    def _of_witnesses(self, fold: int, coefficients: Matrix, rows: Indices) -> Matrix:
+        return self._predict(self.witnesses.features(fold), coefficients)
+
+    def _predict(self, X: Block, coefficients: Matrix) -> Matrix:
+        design, flat = self._system.design, coefficients.reshape(len(coefficients), -1)
+        shift, width = (
+            np.zeros(self._side - 1) if design.shift is None else design.shift,
+            design.features.width,
+        )
+        values = design.features(X) @ flat[1:] + flat[0] - shift[:width] @ flat[1:]
+        return values.reshape(-1, *coefficients.shape[1:]) + shift[width:]
 
 
 def _parts(folds: Sequence[Fold], most: int | None) -> tuple[Vector, Indices] | None:

@@ -20,6 +20,7 @@ from bigkrr.kernels.registry import takes_gamma
 from bigkrr.model.function import Model
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
+from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.gamma import median_gamma
 from bigkrr.tuning.trials import Trials
 
@@ -115,9 +116,10 @@ class Search:
         if isinstance(best.gamma, float | int) and _is_at_edge(best.gamma, gammas):
             self.edges["gamma"] = [best.gamma]
 
-    def refit(self) -> Model:
-        best = self.best
-        return self._trials.refit(best.kernel, np.resize(best.best_alphas, self._dataset.Y.shape[1]))
+    def refit(self) -> tuple[Model, list[HeldOut]]:
+        """With some of the winner's held-out errors."""
+        kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._dataset.Y.shape[1])
+        return self._trials.refit(kernel, alphas), self._trials.held_out(kernel, alphas)
 
     def _walk_gamma(self, index: int) -> range:
         """Returns the powers of two that were within reach."""

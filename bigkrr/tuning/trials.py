@@ -1,5 +1,7 @@
 """The routes that a search has open: that of the kernel being tried, and the leader's, for the refit."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from bigkrr.arrays import Vector
@@ -10,12 +12,14 @@ from bigkrr.planning.problem import Demand
 from bigkrr.routes.choice import fit_prepared, open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
+from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.centres_folds import CentresValidation
 from bigkrr.tuning.direct_folds import DirectValidation
 from bigkrr.tuning.dual_folds import DualValidation
 from bigkrr.tuning.folds import Fold, Scoring
 from bigkrr.tuning.primal_folds import PrimalValidation
 from bigkrr.tuning.validation import Batches, Validation
+from bigkrr.tuning.witnesses import Testimony, Witnesses
 
 VALIDATIONS: dict[
     tuple[str, bool], type[Validation]
@@ -35,6 +39,8 @@ class Trials:
         self._session, self._Y, self._folds, self._scoring = session, dataset.Y, folds, scoring
         self._data = Prepared.of(session, dataset, fit_intercept)
         self._open: list[Validation] = []
+        self._witnesses = Witnesses(dataset, folds, session.seed)
+        self._testimonies: dict[int, Testimony] = defaultdict(dict)  # By the kernel's id.
 
     def of(self, kernel: Kernel, alphas: Vector) -> Validation:
         """The first alphas that a kernel is tried with decide its plan."""
@@ -54,7 +60,13 @@ class Trials:
                 self._session, self._data, kernel, Demand(columns, batches.folds, beside=leader)
             )
             validation = VALIDATIONS[route.plan.route, route.plan.solver == "direct"](
-                route, self._Y, self._folds, self._scoring, batches
+                route,
+                self._Y,
+                self._folds,
+                self._scoring,
+                batches,
+                self._witnesses,
+                self._testimonies[id(kernel)],
             )
             self._open.append(validation)
         return validation
@@ -63,6 +75,9 @@ class Trials:
         if validation := self._find(kernel):
             return validation.refit(alphas)
         return fit_prepared(self._session, self._data, kernel, self._Y, alphas)
+
+    def held_out(self, kernel: Kernel, alphas: Vector) -> list[HeldOut]:
+        return self._witnesses.held_out(self._testimonies[id(kernel)], alphas)
 
     def keep(self, kernel: Kernel | None) -> None:
         """Close all the other kernels' routes."""

@@ -1,17 +1,18 @@
 """What cross-validation offers on any route."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, spans
+from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.model.function import Model
 from bigkrr.rows.sources import Rows
 from bigkrr.rows.subsets import column_batches
 from bigkrr.tuning.folds import Fold, Scoring
+from bigkrr.tuning.witnesses import Testimony, Witnesses
 
 FOLDS_AT_ONCE = 10
 COLUMN_BYTES = 400  # For each row: several times what a column takes, which leaves room for the factor.
@@ -50,6 +51,8 @@ class Validation(ABC):
     folds: Sequence[Fold]
     scoring: Scoring
     batches: Batches
+    witnesses: Witnesses
+    testimony: Testimony
 
     has_free_alphas = False  # Whether further penalties cost next to nothing.
 
@@ -67,6 +70,14 @@ class Validation(ABC):
     def refit(self, alphas: Vector) -> Model:
         """On all the rows, with one penalty for each target."""
         return self.route.fit_targets(self.Y, alphas, self.batches.targets)
+
+    def _testify(self, fold: int, alphas: Vector, predict: Callable[[Indices], Matrix]) -> None:
+        """`predict` gives (rows, alphas, targets) for the fold's witnesses."""
+        if fold in self.witnesses.rows:
+            predictions = predict(self.witnesses.rows[fold])
+            self.testimony.update(
+                {(fold, alpha): predictions[:, index] for index, alpha in enumerate(alphas.tolist())}
+            )
 
     @property
     def _targets_at_once(self) -> int:

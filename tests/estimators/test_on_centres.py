@@ -6,7 +6,7 @@ import pickle
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, sparse
@@ -78,6 +78,7 @@ def test_centres_grow_until_the_distance_is_reached(kernel):
     assert model.report_.n_centres < len(X)
 
 
+@example(1, 4, 0.0, 132)
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0, 1, 4]), st.floats(-5, 0), st.integers(5, 150))
 def test_the_distance_is_an_upper_estimate(seed, weight_spread, log_alpha, n_centres):
     random = np.random.default_rng(seed)

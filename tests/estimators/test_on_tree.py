@@ -147,8 +147,8 @@ def test_a_tree_that_does_not_fit_names_a_limit_that_would_do():
 
     assert planned("4GB").gram == "tree"
     with pytest.raises(BudgetError) as refused:
-        planned("2GB")
-    for message in (str(refused.value), planned("2.9GB").alternative):
+        planned("1.4GB")
+    for message in (str(refused.value), planned("2.3GB").alternative):
         assert planned(re.search(r"A tree .* Allow (.*?) or more", message)[1]).gram == "tree"
 
 

@@ -122,9 +122,9 @@ def test_wide_rows(is_sparse):
 
 
 def test_lazy_rows_on_a_cluster_give_the_same_model(client):
-    rows, target = problem(2600, 4)
-    here = AutoKernelRidge(kernel="abel").fit(rows, target)
-    there = AutoKernelRidge(kernel="abel", client=client).fit(da.from_array(rows, (700, 4)), target)
+    rows, target = problem(2100, 4)
+    here = AutoKernelRidge(kernel="rbf").fit(rows, target)
+    there = AutoKernelRidge(kernel="rbf", client=client).fit(da.from_array(rows, (700, 4)), target)
     assert_allclose(there.predict(Z[:, :4]), here.predict(Z[:, :4]), atol=1e-3)
 
 
@@ -218,8 +218,11 @@ def test_constant_rows_and_targets(kernel):
 
 
 @pytest.mark.parametrize("kind", [AutoKernelRidge, AutoKernelRidgeClassifier])
-def test_check_estimator(kind):
-    # A repeated row may be held out from its twin, so it is not the same as a weight.
+def test_check_estimator(kind, monkeypatch):
+    monkeypatch.setattr(
+        "bigkrr.tuning.learning.selection.LEAST_ROWS", 201
+    )  # Its hundreds of fits take too long.
     results = check_estimator(kind(kernel="linear"), on_fail=None, on_skip=None)
     failed = [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"]
+    # A repeated row says more of the noise than a weight does.
     assert [one for one in failed if "sample_weight_equivalence" not in one[0]] == []

@@ -7,7 +7,17 @@ from scipy import optimize
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as theirs
 
-from bigkrr.kernels import Abel, Gaussian, Laplacian, Linear, Matern, Warped
+from bigkrr.kernels import (
+    Abel,
+    Gaussian,
+    Laplacian,
+    Linear,
+    Matern,
+    Periodic,
+    RationalQuadratic,
+    Tanimoto,
+    Warped,
+)
 from bigkrr.tuning.learning.forms import forms_for
 from bigkrr.tuning.learning.likelihood import Batch, Learnt, evaluate, maximise
 from tests import oracle
@@ -17,6 +27,7 @@ KERNELS = [
     Gaussian(),
     Laplacian(),
     *(Matern(nu=nu) for nu in (0.5, 1.5, 2.5)),
+    RationalQuadratic(alpha=2) * Periodic(period=1.3).on(0) + Tanimoto(),
     Gaussian().on([0, 2]) * Abel().on(1) + 2 * Linear(),
     Warped(Laplacian() + Matern(), [(1, 0.0, 0.3)], in_place=False),
 ]

@@ -1,6 +1,7 @@
 """Standard deviations against GaussianProcessRegressor."""
 
 import pickle
+import re
 
 import dask.array as da
 import numpy as np
@@ -112,3 +113,74 @@ def test_refusals(parameters, rows, message, tmp_path):
     KernelRidge(**parameters).fit(rows, y).save(tmp_path / "model")
     with pytest.raises(InputError, match=message):
         load(tmp_path / "model").predict(rows, return_std=True)
+
+
+@pytest.mark.parametrize("case", [*CASES, "centres"])
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.filterwarnings("ignore:.*approximation on")
+def test_the_covariance_and_the_likelihood(case, fit_intercept):
+    parameters, kernel = CASES.get(case, (GAUSSIAN | {"route": "centres", "n_centres": 120}, RBF(1)))
+    model = KernelRidge(0.05, fit_intercept=fit_intercept, **parameters).fit(X, y, WEIGHTS)
+    theirs = process(kernel + ConstantKernel(1e6) if fit_intercept else kernel, 0.05, WEIGHTS)
+    ours, wanted = (one.predict(NEW, return_cov=True)[1] for one in (model, theirs))
+    assert_allclose(ours, wanted, atol=1e-4 * wanted.max())
+    found, error = model.log_marginal_likelihood(return_std=True)
+    # A flat prior is a wide one without its normalising constant.
+    wanted = theirs.log_marginal_likelihood() + fit_intercept * np.log(2 * np.pi * 1e6) / 2
+    assert found == pytest.approx(wanted, abs=0.01 + 4 * error)
+    assert (0 < error < 1) if "solver" in parameters else error == 0
+
+
+def test_a_likelihood_by_quadrature_with_no_factor_and_on_workers(where):
+    Y = np.column_stack([y, 2 * y])
+    model = KernelRidge(0.05, **GAUSSIAN, **CG | {"rank": 0}, client=where).fit(X, Y)
+    found, error = model.log_marginal_likelihood(return_std=True)
+    wanted = GaussianProcessRegressor(RBF(1), alpha=0.05, optimizer=None).fit(X, Y).log_marginal_likelihood()
+    assert abs(found - wanted) < 3 * error < 20
+
+
+def test_samples_are_scikit_learns():
+    Y = np.column_stack([y, y**2])
+    theirs = GaussianProcessRegressor(RBF(1), alpha=0.05, optimizer=None).fit(X, Y)
+    model = KernelRidge(0.05, **GAUSSIAN).fit(X, Y)
+    assert_allclose(
+        model.sample_y(NEW, 4, random_state=3), theirs.sample_y(NEW, 4, random_state=3), atol=1e-6
+    )
+    assert model.fit(X, y).sample_y(NEW).shape == (len(NEW), 1)
+    with pytest.raises(InputError, match="at most 5,000 rows"):
+        model.sample_y(np.zeros((5001, 3)))
+
+
+def test_lazy_rows_give_lazy_deviations(client):
+    model = KernelRidge(0.01, **GAUSSIAN).fit(X, y)
+    mean, std = model.predict(da.from_array(Z, 5), return_std=True)
+    assert mean.chunks == std.chunks == ((5, 5, 2),)
+    wanted = process(RBF(1), 0.01, np.ones(len(X))).predict(Z, return_std=True)
+    assert_allclose(client.gather(client.compute([mean, std])), wanted, atol=1e-7)
+    model.predict(Z, return_std=True)
+    assert_allclose(model.predict(Z[:1], return_std=True), np.array(wanted)[:, :1], atol=1e-7)
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_the_nearest_rows_give_a_close_upper_bound_on_a_map(fit_intercept, recwarn):
+    rows, target, _ = oracle.sample(3000, 2)
+    is_gap = np.hypot(*(rows - 1).T) < 0.4
+    model = KernelRidge(1e-3, kernel="abel", gamma=3, fit_intercept=fit_intercept)
+    model.fit(rows[~is_gap], target[~is_gap], 1 + rows[~is_gap, 0])
+    exact, near = (
+        model.predict(rows[is_gap], return_std=True, std_method=way)[1] for way in ("exact", "nearest")
+    )
+    assert (near >= exact * (1 - 1e-9)).all()
+    assert (near <= exact * 1.02).all()
+    assert not recwarn
+
+
+def test_they_warn_where_far_rows_matter():
+    rows, target, new = oracle.sample(2500, 4)
+    model = KernelRidge(3, kernel="rbf", gamma=0.02, std_method="nearest").fit(rows, target)
+    with pytest.warns(UserWarning, match="too high") as caught:
+        near = model.predict(new[:1], return_std=True)[1]
+    excess = near / model.predict(new[:1], return_std=True, std_method="exact")[1] - 1
+    assert float(re.search(r"(\d+)% too high", str(caught[0].message))[1]) == pytest.approx(
+        100 * excess[0], rel=0.05
+    )

@@ -142,6 +142,16 @@ class TableEncoding(Encoding):
         )
         return np.concatenate([X, *further], axis=1)
 
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        pulled, first = np.zeros((*G.shape[:2], len(self.columns))), 0
+        for index, column in self._with_own_features:
+            pulled[..., index], first = G[..., first] / column.scale, first + column.width
+        for one in self.derived or ():
+            own = slice(first, first := first + len(one.labels))
+            pulled[..., one.column] += (G[..., own] * one.slopes(X[:, own])).sum(axis=2)
+        pulled[..., [column.kind == "text" for column in self.columns]] = np.nan
+        return pulled
+
     def to_json(self) -> dict[str, Any]:
         stored = {"kind": "table", **asdict(replace(self, derived=None))}
         if self.derived is not None:

@@ -28,6 +28,10 @@ class Derived(ABC):
     @abstractmethod
     def of(self, values: Vector) -> Matrix: ...
 
+    def slopes(self, features: Matrix) -> Matrix:
+        """Of these features, in the column's value."""
+        return np.zeros(features.shape)
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}
 
@@ -49,8 +53,14 @@ class Logarithm(Derived):
     kind = "log"
 
     def of(self, values: Vector) -> Matrix:
-        warp = Warp(self.column, self.centre, self.unit, self.offset, self.scale)
-        return np.where(np.isnan(values), 0, warp.of(values))[:, None]
+        return np.where(np.isnan(values), 0, self._warp.of(values))[:, None]
+
+    def slopes(self, features: Matrix) -> Matrix:
+        return self._warp.slope(features)
+
+    @property
+    def _warp(self) -> Warp:
+        return Warp(self.column, self.centre, self.unit, self.offset, self.scale)
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,9 @@ class Phase(Derived):
         seconds = np.floor(values / DAY) * DAY if self.cycle == "weekday" else values
         angles = 2 * np.pi * (seconds / CYCLES[self.cycle] % 1)
         return np.where(np.isnan(values), 0, [np.sin(angles), np.cos(angles)]).T
+
+    def slopes(self, features: Matrix) -> Matrix:
+        return features[:, ::-1] * [1, -1] * (2 * np.pi / CYCLES[self.cycle] * (self.cycle != "weekday"))
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,10 @@ class Encoding(ABC):
         """
 
     @abstractmethod
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        """From gradients (targets, rows, features) at these features to those in the raw columns."""
+
+    @abstractmethod
     def to_json(self) -> dict[str, Any]:
         """Plain values, from which `encoding_from_json` restores this."""
 

@@ -63,6 +63,9 @@ class ArrayEncoding(Encoding):
             rows = _Densified(rows)
         return ScaledRows(rows, self.offset, self.scale)
 
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        return G if self.scale is None else G / self.scale
+
     def to_json(self) -> dict[str, Any]:
         vectors = {"offset": self.offset, "scale": self.scale, "ranges": self.ranges}
         stored = asdict(replace(self, offset=None, scale=None, ranges=None))

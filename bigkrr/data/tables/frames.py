@@ -15,6 +15,7 @@ from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import name_key
 from bigkrr.data.tables.parquet_types import range_index
+from bigkrr.data.tables.spelling import NO_VALUE
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
@@ -173,4 +174,13 @@ def _cells(series: pd.Series) -> Any:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Objects of mixed types are read as a file's cells would be.
-        return pa.array(series.astype("string"), from_pandas=True)
+        texts = series[is_text := series.map(lambda cell: isinstance(cell, str))].astype("string").str.strip()
+        if texts.str.lower().isin(NO_VALUE).all() and len(texts):
+            return _cells(series.mask(is_text, None))
+        cells = series.astype("string")
+        if (
+            len(texts) and texts.str.fullmatch(r"[-+\d.,e]*").all()
+        ):  # As text, the float 1.375 might be thousands.
+            is_float = series.map(lambda cell: isinstance(cell, float))
+            cells = cells.mask(is_float, cells.str.replace(r"(\.\d{3})$", r"\g<1>0", regex=True))
+        return pa.array(cells, from_pandas=True)

@@ -77,8 +77,11 @@ def _prepare(formula: Formula, X: Matrix, Z: Matrix, dtype: Any) -> tuple[Any, .
     # Distances do not change under a shift, and rounding to float32 or a dot product would lose them far out.
     shifts = metric in (Metric.SQUARED, Metric.ABSOLUTE) and (by_dots or itemsize == 4)
     centre = Z[:: 1 + len(Z) // 32].mean(axis=0, dtype=np.float64) if shifts else np.zeros(n_columns)
-    rows = _packed(X, centre, STRIP_ROWS, STRIP_ROWS, dtype, spare=2 * by_dots)
-    groups = _packed(Z, centre, group, GRAIN, dtype, spare=2 * by_dots)
+    spare = 2 if by_dots else int(metric == Metric.TANIMOTO)
+    rows = _packed(X, centre, STRIP_ROWS, STRIP_ROWS, dtype, spare)
+    groups = _packed(Z, centre, group, GRAIN, dtype, spare)
+    for part in (rows, groups) if metric == Metric.TANIMOTO else ():
+        part[:, -1] = np.einsum("gpl,gpl->gl", part, part)
     if by_dots:
         row_squares, column_squares = (np.einsum("gpl,gpl->gl", part, part) for part in (rows, groups))
         if scale * max(row_squares.max(), column_squares.max()) > SAFE_EXPONENT:
@@ -91,7 +94,7 @@ def _prepare(formula: Formula, X: Matrix, Z: Matrix, dtype: Any) -> tuple[Any, .
         scale *= -LOG2_E
     panel = min(PANEL_ROW_BYTES, PANEL_BYTES // n_columns) // itemsize // GRAIN * GRAIN
     strip = aligned_zeros((STRIP_ROWS, max(panel, GRAIN)), dtype)
-    constants = np.array([scale, formula.offset], dtype)
+    constants = np.array([scale, formula.offset, -formula.exponent], dtype)
     return int(metric), int(formula.profile), constants, int(formula.degree), rows, groups, strip
 
 

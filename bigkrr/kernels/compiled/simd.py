@@ -74,6 +74,24 @@ class Lanes:
         total = builder.add(builder.bitcast(self.value, integers), shifted)
         return self._new(builder.bitcast(total, self.value.type))
 
+    def split(self) -> tuple["Lanes", "Lanes"]:
+        """m within √½ to √2, and the whole e, for which these positive numbers are m · 2^e."""
+        bits, mantissa = (64, 52) if self.is_double else (32, 23)
+        builder, integers = self.builder, ir.VectorType(ir.IntType(bits), self.count)
+        own, least = (builder.bitcast(one.value, integers) for one in (self, self.like(0.5**0.5)))
+        places = integers([mantissa] * self.count)
+        exponent = builder.ashr(builder.sub(own, least), places)
+        rest = builder.bitcast(builder.sub(own, builder.shl(exponent, places)), self.value.type)
+        short = (
+            builder.trunc(exponent, ir.VectorType(ir.IntType(32), self.count)) if self.is_double else exponent
+        )
+        return self._new(rest), self._new(builder.sitofp(short, self.value.type))
+
+    def over_or_one(self, divisor: "Lanes") -> "Lanes":
+        """The quotient, and 1 where the divisor is zero."""
+        is_zero = self.builder.fcmp_ordered("==", divisor.value, self.like(0).value)
+        return self._new(self.builder.select(is_zero, self.like(1).value, (self / divisor).value))
+
     def pick(self, other: "Lanes", lanes: list[int]) -> "Lanes":
         """These lanes of the two vectors joined."""
         mask = ir.VectorType(ir.IntType(32), len(lanes))(lanes)

@@ -60,6 +60,17 @@ def _tanh(s: Lanes) -> Lanes:
     return (growth - 1) / (growth + 1)
 
 
+def _log2_of_one_plus(s: Lanes) -> Lanes:
+    """By the series of atanh, with what the sum has rounded away put back."""
+    whole = s.at_most(1e300 if s.is_double else 1e37) + 1
+    mantissa, exponent = whole.split()
+    t = (mantissa - 1) / (mantissa + 1)
+    series = t.like(0)
+    for power in range(21 if s.is_double else 9, 0, -2):
+        series = series.times_plus(t * t, 2 / power)
+    return series.times_plus(t, (s.at_most(whole) - (whole - 1)) / whole).times_plus(LOG2_E, exponent)
+
+
 def _chi2_term(total: Lanes, x: Lanes, z: Lanes) -> Lanes:
     return (x - z).times_plus((x - z) / (x + z).at_least(1e-300 if x.is_double else 1e-37), total)
 
@@ -69,6 +80,7 @@ _TERMS: dict[Metric, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
     Metric.SQUARED: lambda total, x, z: (x - z).times_plus(x - z, total),
     Metric.ABSOLUTE: lambda total, x, z: total + abs(x - z),
     Metric.CHI2: _chi2_term,
+    Metric.TANIMOTO: lambda total, x, z: x.times_plus(z, total),
 }
 _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
     Profile.DECAY: _exp2,  # The caller has folded −log₂e into the scale.
@@ -81,16 +93,23 @@ _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
 
 @emitted
 def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Array) -> None:
-    """strip = metric(rows, columns), from rows (p, STRIP_ROWS) and columns in groups (n_groups, p, lanes)."""
+    """strip = metric(rows, columns), from rows (p, STRIP_ROWS) and columns in groups (n_groups, p, lanes).
+
+    For Tanimoto's, the last of the p holds the squared lengths.
+    """
     lanes = GROUP_REGISTERS * strip.register_lanes
     for kind, add_term in _TERMS.items():
         with code.when(metric, kind), code.loop(groups.shape[0]) as group:
             sums = [Variable(strip.zeros(lanes)) for _ in range(STRIP_ROWS)]
-            with code.loop(rows.shape[0]) as feature:
+            count = code.index(rows.shape[0], -(kind == Metric.TANIMOTO))
+            with code.loop(count) as feature:
                 z = groups.load(lanes, group, feature, 0)
                 for row, total in enumerate(sums):
                     total.set(add_term(total.get(), rows.load_repeated(lanes, feature, row), z))
             for row, total in enumerate(sums):
+                if kind == Metric.TANIMOTO:
+                    squares = groups.load(lanes, group, count, 0) + rows.load_repeated(lanes, count, row)
+                    total.set(total.get().over_or_one(squares - total.get()))
                 strip.store(total.get(), row, code.index(0, group, lanes))
 
 
@@ -106,7 +125,10 @@ def profile_strip(code: Code, profile: Any, constants: Array, degree: Any, strip
             result.set(result.get() * s)
         return result.get()
 
-    for kind, function in {**_PROFILES, Profile.POWER: power}.items():
+    def rational(s: Lanes) -> Lanes:
+        return _exp2(_log2_of_one_plus(s) * constants.load_repeated(lanes, 2))
+
+    for kind, function in {**_PROFILES, Profile.POWER: power, Profile.RATIONAL: rational}.items():
         with code.when(profile, kind), code.loop(STRIP_ROWS) as row, code.loop(width, lanes) as column:
             strip.store(function(strip.load(lanes, row, column).times_plus(scale, offset)), row, column)
 

@@ -67,9 +67,11 @@ def distances(risk: Risk, centres: Centres, state: Descent, census: Census, chec
 
 
 def _plain(weighted: Vector, squares: Matrix, checked: Sample) -> Vector:
-    """The weighted bound covers the rows above any one weight. Lighter rows are taken to keep all of their e."""
+    """The weighted bound covers the rows above any one weight. A lighter one keeps all of its e, and may be
+    moved as far again by the heavy rows around it.
+    """
     order = np.argsort(checked.rows.weights[:, 0])
-    lighter = _upper_totals(squares[order], checked.chances[order])
+    lighter = 2 * _upper_totals(squares[order], checked.chances[order])
     with np.errstate(over="ignore"):
         heavier = np.vstack([weighted / checked.rows.weights[order], np.zeros(len(weighted))])
     return np.min(lighter + heavier, axis=0)

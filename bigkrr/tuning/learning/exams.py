@@ -26,10 +26,12 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import RemainingRows, remaining
 from bigkrr.runtime.connect import open_runtime
+from bigkrr.tuning.calibration import MOST_TARGETS, HeldOut
 from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.holdouts import Holdout
 from bigkrr.tuning.learning.likelihood import Learnt
 
+CALIBRATION_ROWS = 2000  # Of each holdout.
 MOST_ITERATIONS = 200  # A setting that needs more would make the final fit too slow.
 TOL_SHARE = 0.02  # Of the error that is being measured.
 WORTHWHILE = 2e-3  # Of the squared error.
@@ -60,6 +62,7 @@ class Outcome:
     setting: Setting
     model: Model  # Without the first holdout's rows.
     score: float  # R², or the accuracy.
+    values: Matrix  # Of the function, at all the scored rows.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
     seconds: float
 
@@ -154,7 +157,24 @@ class Examiner:
         if self.has_classes:
             score = float(np.average(codes_of(predictions) == codes_of(self.Y), weights=self.weights))
         is_finite = np.isfinite(errors).all()
-        return Outcome(replace(setting, link=link), model, score, errors, seconds) if is_finite else None
+        return (
+            Outcome(replace(setting, link=link), model, score, np.vstack(values), errors, seconds)
+            if is_finite
+            else None
+        )
+
+    def held_out(self, outcome: Outcome, is_refitted: bool) -> list[HeldOut]:
+        """A sample of its errors. Unless it `is_refitted`, its own model is kept, which has only the first holdout."""
+        errors, parts, first = outcome.setting.link.to_function(self.Y) - outcome.values, [], 0
+        random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
+        for holdout, X in pairs if is_refitted else pairs[:1]:
+            own = random.permutation(np.flatnonzero(self.weights[first : first + len(X)]))[:CALIBRATION_ROWS]
+            counts = np.ones(len(self._dataset.X), np.uint8)
+            counts[holdout.excluded] = 0
+            if len(own):
+                parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))
+            first += len(X)
+        return parts if self.Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
 
     def _fit(self, session: Session, setting: Setting, turn: int, most_rows: int) -> Model | None:
         X, Y, weights = self._training(self.holdouts[turn].excluded, most_rows)

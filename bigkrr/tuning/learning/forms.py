@@ -10,15 +10,16 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, is_sparse, ratio
 from bigkrr.data.encoding.enriching import TAIL_ROWS
 from bigkrr.data.encoding.tails import is_straighter, warp_for
 from bigkrr.kernels import metrics
-from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern
+from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import Mapped, Warp, Warped
 from bigkrr.kernels.radial import MAX_DIMENSIONS
 from bigkrr.kernels.sphere import Sphere
-from bigkrr.tuning.learning.parts import Distance, Fixed, Pair, Part, Through, Weighted
+from bigkrr.tuning.learning.parts import OF_SQUARES, Distance, Fixed, Pair, Part, Through, Varied, Weighted
 
-DISTANCES = Abel, Gaussian, Laplacian, Matern
+DISTANCES = Abel, Gaussian, Laplacian, Matern, RationalQuadratic
+PERIOD_UNIT = 0.005  # A period is learnt within about 5% of the one that is given.
 OWN_COLUMNS = 2000  # More share one scale.
 ABSOLUTE_COLUMNS = 128  # With more, the Laplacian kernel is far slower than the others.
 MAP_ROWS = 20_000  # With so many in up to three columns, only a kernel that a tree can serve is quick.
@@ -95,6 +96,10 @@ def _learnable(kernel: Any, X: Block, has_own: bool | None) -> Part:
         return Through(
             kernel, _learnable(kernel.kernel, kernel.map(X), None if type(kernel) is Sphere else has_own)
         )
+    if type(kernel) is Periodic:
+        return Varied(Varied(Fixed(kernel), "gamma"), "period", PERIOD_UNIT)
+    if type(kernel) is RationalQuadratic:
+        return Varied(_distance(kernel, X, has_own), "alpha")
     if type(kernel) in DISTANCES:
         return _distance(kernel, X, has_own)
     return Weighted(Fixed(kernel), 1 / (float(np.abs(kernel.diagonal(X[:200])).mean()) or 1))
@@ -104,7 +109,7 @@ def _distance(kernel: Any, X: Block, has_own: bool | None) -> Distance:
     """A gamma other than the default is where it starts."""
     is_plain = has_own is None or is_sparse(X) or X.shape[1] > OWN_COLUMNS
     if kernel.gamma != 1.0:
-        start = np.sqrt(kernel.gamma) if type(kernel) is Gaussian else np.asarray(kernel.gamma)
+        start = np.sqrt(kernel.gamma) if type(kernel) in OF_SQUARES else np.asarray(kernel.gamma)
         start = start if is_plain else np.broadcast_to(start, X.shape[1:])
     else:
         start = 1.0 if is_plain else _inverse_spreads(X)

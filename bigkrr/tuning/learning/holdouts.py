@@ -47,3 +47,8 @@ def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int
         excluded = np.flatnonzero(fifths[codes] >= turn) if order == "time" else scored
         holdouts.append(Holdout(excluded, np.sort(random.permutation(scored)[: 2 * MOST_ROWS])))
     return holdouts
+
+
+def other_fifths(holdout: Holdout, n_rows: int) -> list[Holdout]:
+    rest = np.random.default_rng(0).permutation(np.delete(np.arange(n_rows), holdout.excluded))
+    return [Holdout(np.sort(rows), np.sort(rows)) for rows in np.array_split(rest, 4)]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense, is_sparse
-from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern
+from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern, RationalQuadratic
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import Mapped
@@ -18,6 +18,8 @@ from bigkrr.kernels.mapped import Mapped
 Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
 
 COMPILED_ROWS = 150
+OF_SQUARES = Gaussian, RationalQuadratic  # Their gamma multiplies a squared distance.
+STEP = 1e-4
 
 
 class Part(ABC):
@@ -34,6 +36,10 @@ class Part(ABC):
     @abstractmethod
     def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
         """`stretch` multiplies the scales."""
+
+    def changed(self, name: str, factor: float) -> "Part":
+        """With a field of its one kernel multiplied."""
+        raise NotImplementedError
 
     @property
     def size(self) -> int:
@@ -54,6 +60,9 @@ class Fixed(Part):
     def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
         return self.given
 
+    def changed(self, name: str, factor: float) -> Part:
+        return Fixed(_changed(self.given, name, factor))
+
 
 @dataclass(frozen=True)
 class Distance(Part):
@@ -72,7 +81,10 @@ class Distance(Part):
 
     def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
         scales = stretch * self.scales(theta)
-        return replace(self.family, gamma=scales**2 if type(self.family) is Gaussian else scales)
+        return replace(self.family, gamma=scales**2 if type(self.family) in OF_SQUARES else scales)
+
+    def changed(self, name: str, factor: float) -> Part:
+        return replace(self, family=_changed(self.family, name, factor))
 
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
         if is_sparse(X):  # It has one scale, so columns of zeros change nothing.
@@ -101,6 +113,8 @@ def _decline(family: Any, K: Matrix, tile: Callable[[Kernel], Matrix]) -> Matrix
     """−dk/d(r²). A Matérn kernel's is that of the next rougher one."""
     if type(family) is Gaussian:
         return K
+    if type(family) is RationalQuadratic:
+        return K ** (1 + 1 / family.alpha)
     nu = getattr(family, "nu", 0.5)
     if nu == 0.5:
         with np.errstate(divide="ignore"):
@@ -109,6 +123,44 @@ def _decline(family: Any, K: Matrix, tile: Callable[[Kernel], Matrix]) -> Matrix
         distances *= -2
         return np.divide(K, distances, out=distances)
     return tile(Matern(math.sqrt(nu / (nu - 1)), nu - 1)) * (nu / (2 * nu - 2))
+
+
+def _changed(kernel: Any, name: str, factor: float) -> Kernel:
+    return replace(kernel, **{name: np.multiply(getattr(kernel, name), factor).tolist()})
+
+
+@dataclass(frozen=True)
+class Varied(Part):
+    """The first parameter, times `unit`, is the logarithm of a field such as a period. Its slope is a difference."""
+
+    inner: Part
+    name: str
+    unit: float = 1.0
+
+    @cached_property
+    def is_own(self) -> Vector:
+        return np.append(False, self.inner.is_own)
+
+    def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
+        K, pullback = self._at(theta[0]).evaluate(theta[1:], X)
+
+        def slope(G: Matrix) -> float:
+            kernels = (self._at(theta[0] + step).kernel(theta[1:]) for step in (STEP, -STEP))
+            above, below = (
+                float(np.vdot(G, Engine(one, compiled=len(K) >= COMPILED_ROWS).tile(X, X))) for one in kernels
+            )
+            return (above - below) / (2 * STEP)
+
+        return K, lambda G: np.append(slope(G), pullback(G))
+
+    def kernel(self, theta: Vector, stretch: float = 1.0) -> Kernel:
+        return self._at(theta[0]).kernel(theta[1:], stretch)
+
+    def changed(self, name: str, factor: float) -> Part:
+        return replace(self, inner=self.inner.changed(name, factor))
+
+    def _at(self, value: float) -> Part:
+        return self.inner.changed(self.name, math.exp(self.unit * value))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ Without a deadline no choice depends on the clock, so the same rows and seed giv
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,11 @@ from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
+from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.learning.adjusting import adjusted
 from bigkrr.tuning.learning.exams import Examiner, OutOfTime, Setting, session_until
 from bigkrr.tuning.learning.forms import forms_for, is_map
-from bigkrr.tuning.learning.holdouts import make_holdouts
+from bigkrr.tuning.learning.holdouts import Holdout, make_holdouts, other_fifths
 from bigkrr.tuning.learning.importance import importances_of, scales_of
 from bigkrr.tuning.learning.improvising import improvise
 from bigkrr.tuning.learning.learner import Learner, unlearnt
@@ -61,6 +62,7 @@ class Selected:
     scales: Vector
     importances: Vector
     is_whole: bool  # Whether it is the fit that was asked for, and not what the time allowed.
+    held_out: list[HeldOut] = field(default_factory=list)
 
 
 class Selection:
@@ -109,7 +111,23 @@ class Selection:
         model = fitted or self._unfinished(best.model)
         importances = self._importances(model, ledger) if importances is None else importances
         form, scales = str(best.setting.form), self._scales(model)
-        return Selected(model, form, best.score, ledger.trials, scales, importances, fitted is not None)
+        held_out = examiner.held_out(best, fitted is not None)
+        if fitted and is_trusted and len(held_out) == len(holdouts) == 1 and len(dataset.X) <= RACE_ROWS:
+            with suppress(OutOfTime), ledger.step("validating on the other rows"):
+                held_out += self._further_errors(best.setting, other_fifths(holdouts[0], len(dataset.X)))
+        return Selected(
+            model, form, best.score, ledger.trials, scales, importances, fitted is not None, held_out
+        )
+
+    def _further_errors(self, setting: Setting, holdouts: list[Holdout]) -> list[HeldOut]:
+        """A fifth of a few thousand rows gives an interval's level only to a percent or so."""
+        examiner = Examiner(
+            self._session, self._dataset, holdouts, self._brief.fit_intercept, False, self._unit
+        )
+        outcome = examiner.examine(
+            replace(setting, learnt=setting.learnt * len(holdouts)), RACE_ROWS, self._brief.deadline
+        )
+        return examiner.held_out(outcome, True) if outcome else []
 
     def _sets_time_aside(self, ledger: Ledger, setting: Setting) -> bool:
         """For the exact fit of all the rows, if there is enough."""

@@ -163,3 +163,10 @@ def test_plain_values_and_arrow_cells_give_the_same_features(spelled, columns):
     with warnings.catch_warnings(action="ignore"):
         for rows in (frame, frame[:1]):
             assert_allclose(spelled.apply(rows.to_dict("records")), spelled.apply(rows), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("other", ["", " NA", "5"])
+def test_a_float_among_text_is_never_thousands(spelled, other):
+    frame = pd.DataFrame({"point": 0, "comma": [1.375, other], "unit": 0, "level": "a", "day": "2024-01-10"})
+    assert spelled.apply(frame)[0, 1] == pytest.approx((1.375 - 4.5) / np.arange(9).std())

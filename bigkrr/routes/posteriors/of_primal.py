@@ -1,13 +1,13 @@
-"""Standard deviations from a primal model's summary of its rows."""
+"""The process of a primal model, from its summary of the rows."""
 
 import numpy as np
 from scipy import linalg
 
-from bigkrr.arrays import Matrix, Vector, column_norms, dense, spans
+from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, spans
 from bigkrr.errors import InputError
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Model, PrimalRecord
-from bigkrr.routes.posterior import Posterior
+from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.primal import SUMMARY_SIDE
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
@@ -26,17 +26,27 @@ class PrimalPosterior(Posterior):
         self._summary, self._features = model.record.summary, model.basis.features
         self._size = self._summary.matrix.shape[1] - len(model.alphas)  # The unknowns.
 
-    def _variances(self, session: Session, Z: Rows, alphas: Vector) -> Matrix:
+    def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
         """α φᵀ(AᵀA + αI)⁻¹φ"""
-        features, shift, variances = self._features, self._summary.shift, np.empty((len(Z), len(alphas)))
-        for index, alpha in enumerate(alphas):
+        variances = np.empty((len(Z), len(self._alphas)))
+        for index, alpha in enumerate(self._alphas):
             R = self._root(alpha, np.arange(self._size))
-            for span in spans(len(Z), features.rows_at_once):
-                A = dense(features(Z.read(span)))
-                if shift is not None:
-                    A = np.column_stack([np.ones(len(A)), A - shift[: features.width]])
-                variances[span, index] = alpha * column_norms(linalg.solve_triangular(R, A.T, trans="T")) ** 2
+            for span in spans(len(Z), self._features.rows_at_once):
+                variances[span, index] = alpha * column_norms(self._whitened(R, Z.read(span))) ** 2
         return variances
+
+    def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
+        V = self._whitened(self._root(alpha, np.arange(self._size)), Z)
+        return alpha * (V.T @ V)
+
+    def _log_determinant(self, session: Session, alpha: float, weighing: Weighing) -> tuple[float, float]:
+        return self._from_root(self._root(alpha, np.arange(self._size)).diagonal(), alpha, weighing)
+
+    def _whitened(self, R: Matrix, Z: Block) -> Matrix:
+        A, shift = dense(self._features(Z)), self._summary.shift
+        if shift is not None:
+            A = np.column_stack([np.ones(len(A)), A - shift[: A.shape[1]]])
+        return linalg.solve_triangular(R, A.T, trans="T")
 
     def _misfits(self) -> Vector:
         size, alphas = self._size, self._model.alphas

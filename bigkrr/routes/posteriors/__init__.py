@@ -1,0 +1,1 @@
+"""The Gaussian process whose mean is a ridge model, for each route."""

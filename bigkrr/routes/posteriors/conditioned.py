@@ -1,0 +1,64 @@
+"""The process given some rows, by one Cholesky factor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg.blas import dtrsv
+
+from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
+from bigkrr.kernels.engine import Engine, finite
+from bigkrr.solvers.unlocked import cholesky_in_place, solve_lower_in_place
+
+BLOCK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Conditioned:
+    engine: Engine
+    X: Block
+    factor: Matrix  # L with L Lᵀ = Σ = K + α/W
+    constant: Vector | None  # L⁻¹1, if there is an intercept.
+
+    @classmethod
+    def of(cls, engine: Engine, X: Block, noise: Vector, fit_intercept: bool) -> "Conditioned | None":
+        """`None` if rounding leaves Σ without a factor."""
+        L = np.empty((len(noise),) * 2).T
+        for span in spans(len(noise), BLOCK_ROWS):
+            L[span.start :, span] = finite(engine.tile(X[span], X[span.start :])).T
+        L[np.diag_indices(len(L))] += noise
+        if not cholesky_in_place(L):
+            return None
+        return cls(
+            engine, X, L, solve_lower_in_place(L, np.ones((len(L), 1)))[:, 0] if fit_intercept else None
+        )
+
+    def variances(self, Z: Block) -> Vector:
+        V, drift = self._whitened(Z)
+        return self.engine.kernel.diagonal(Z) - column_dots(V, V) + drift**2
+
+    def covariance(self, Z: Block) -> Matrix:
+        V, drift = self._whitened(Z)
+        return self.engine.tile(Z, Z) - V.T @ V + np.outer(drift, drift)
+
+    def coefficients(self, Z: Block) -> Matrix:
+        """Each column weighs the targets into one new row's prediction."""
+        V, drift = self._whitened(Z)
+        if self.constant is not None:
+            V += np.outer(self.constant / np.linalg.norm(self.constant), drift)
+        return solve_lower_in_place(self.factor, V, transposed=True)
+
+    @property
+    def log_determinant(self) -> float:
+        of_intercept = 0 if self.constant is None else np.log(self.constant @ self.constant)
+        return float(2 * np.log(self.factor.diagonal()).sum() + of_intercept)
+
+    def _whitened(self, Z: Block) -> tuple[Matrix, Vector]:
+        """L⁻¹k(X, Z), and each row's share of the intercept's deviation."""
+        cross = self.engine.tile(Z, self.X).T
+        if cross.shape[1] == 1:  # The matrix routine would first repack the triangle.
+            V = dtrsv(self.factor, cross[:, 0], lower=1)[:, None]
+        else:
+            V = solve_lower_in_place(self.factor, cross)
+        if self.constant is None:
+            return V, np.zeros(V.shape[1])
+        return V, (1 - self.constant @ V) / np.linalg.norm(self.constant)

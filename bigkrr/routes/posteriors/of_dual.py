@@ -1,0 +1,158 @@
+"""The process of a dual model: by one dense factor, by iterative solves, or from the nearest rows."""
+
+from functools import cached_property, partial
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.errors import InputError, warn_caller
+from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
+from bigkrr.kernels.foreign import Precomputed
+from bigkrr.model.function import DualRecord, Model
+from bigkrr.planning.direct_plan import DIRECT_ROWS
+from bigkrr.planning.room import USABLE, refusal
+from bigkrr.progress import logger
+from bigkrr.routes.posteriors import nearest
+from bigkrr.routes.posteriors.conditioned import BLOCK_ROWS, Conditioned
+from bigkrr.routes.posteriors.nearest import Nearest
+from bigkrr.routes.posteriors.posterior import MOST_JOINT_ROWS, Posterior, Weighing
+from bigkrr.routes.posteriors.solving import Solving
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import Rows
+from bigkrr.runtime.blas import blas_for
+
+QUICK_ROWS = 4000  # Up to here, a dense factor takes about a second.
+NEW_ROWS = 100_000  # At once, for the nearest rows.
+CHECKED_ROWS = 4
+RECHECKED_FROM = 1000  # Rows in a later call.
+TOLERATED_EXCESS = 0.1
+
+
+class DualPosterior(Posterior):
+    """It keeps its factors and its search trees from one call to the next."""
+
+    def __init__(self, model: Model, fit_intercept: bool, counts: Vector | None = None) -> None:
+        super().__init__(model, fit_intercept)
+        assert isinstance(model.record, DualRecord)
+        if isinstance(model.kernel, Precomputed):
+            raise InputError("A standard deviation needs k(z, z), which a precomputed kernel does not give.")
+        self._record = record = model.record
+        self._weights = np.ones(len(record.dual_coef)) if record.weights is None else record.weights
+        self._weights = self._weights if counts is None else self._weights * counts
+        self._factors: dict[float, Conditioned] = {}
+        self._nearest: Nearest | None = None
+        self._is_checked = False
+
+    def variances_at_hand(self, Z: Block) -> Matrix | None:
+        if len(self._factors) < len(self._alphas) or Z.shape[1:] != (self._model.basis.n_features,):
+            return None
+        variances = np.column_stack(
+            [self._factors[alpha].variances(Z.astype(np.float64)) for alpha in self._alphas]
+        )
+        return np.maximum(finite(variances), 0)[:, self._kinds]
+
+    def _misfits(self) -> Vector:
+        errors = column_norms(ratio(self._record.dual_coef, np.sqrt(self._weights)[:, None]))
+        return np.hypot(np.sqrt(self._model.alphas) * errors, self._model.rkhs_norm)
+
+    def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
+        if counts is not None:
+            return DualPosterior(self._model, self._fit_intercept, counts)._variances(
+                session, Z, method, None
+            )
+        if method == "nearest" or (method == "quick" and len(self._weights) > QUICK_ROWS):
+            return self._from_nearest(session, Z, is_checked=method == "nearest")
+        variances = np.empty((len(Z), len(self._alphas)))
+        for index, alpha in enumerate(self._alphas):
+            if (process := self._dense(session, alpha, len(Z), is_forced=method == "quick")) is None:
+                if method == "quick":
+                    return self._from_nearest(session, Z, is_checked=False)
+                variances[:, index:] = self._solving.variances(session, Z, self._alphas[index:])
+                break
+            for span in spans(len(Z), min(BLOCK_ROWS, Z.block_rows())):
+                session.progress.report(
+                    "standard deviations", (index + span.start / len(Z)) / len(self._alphas)
+                )
+                with blas_for(len(process.factor)):
+                    variances[span, index] = process.variances(Z.read(span).astype(np.float64))
+        return variances
+
+    def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
+        process = self._dense(session, alpha, Z.shape[0])
+        return process.covariance(Z) if process else self._solving.covariance(session, Z, alpha)
+
+    def _log_determinant(self, session: Session, alpha: float, weighing: Weighing) -> tuple[float, float]:
+        process = self._dense(session, alpha, BLOCK_ROWS, is_forced=self._model.report.solver == "direct")
+        return (process.log_determinant, 0.0) if process else self._solving.log_determinant(session, alpha)
+
+    def _dense(
+        self, session: Session, alpha: float, n_new: int, is_forced: bool = False
+    ) -> Conditioned | None:
+        """`None` where a solve is the better way, or the only one."""
+        if alpha in self._factors:
+            return self._factors[alpha]
+        used, solver, X = np.flatnonzero(self._weights), session.settings.solver, self._rows
+        n, memory = len(used), session.resources().driver_memory
+        pays = n <= QUICK_ROWS or (n <= DIRECT_ROWS and 200 * n_new > n)
+        needed = 8 * n * (n + 4 * max(min(n_new, MOST_JOINT_ROWS), BLOCK_ROWS)) + 3 * n * X.row_bytes
+        if not (is_forced or solver == "direct" or (solver == "auto" and pays)) or needed > USABLE * memory:
+            return None
+        if len(self._alphas) * needed > memory / 2:
+            self._factors.clear()
+        engine = Engine(self._model.kernel, compiled=n * (n + n_new) > WORTH_COMPILING)
+        make = partial(Conditioned.of, engine, X.take(used).astype(np.float64), alpha / self._weights[used])
+        with blas_for(n):
+            if process := session.progress.wait("factorising", partial(make, self._fit_intercept)):
+                self._factors[alpha] = process
+        return process
+
+    def _from_nearest(self, session: Session, Z: Rows, is_checked: bool) -> Matrix:
+        if self._nearest is None:
+            X, memory = self._rows, session.resources().driver_memory
+            needed = len(X) * (nearest.ROW_BYTES + 24 * min(X.shape[1], 48)) + X.nbytes * (not X.in_memory)
+            if needed > USABLE * memory:
+                raise refusal(f"Finding the nearest of {len(X):,} rows", needed, memory)
+            session.progress.report("finding the nearest rows")
+            engine = Engine(self._model.kernel, compiled=len(X) > QUICK_ROWS)
+            self._nearest = Nearest(
+                engine, X if X.in_memory else X.load(), self._weights, self._fit_intercept
+            )
+        variances = np.empty((len(Z), len(self._alphas)))
+        for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
+            session.progress.report("standard deviations", span.start / len(Z))
+            variances[span] = self._nearest.variances(
+                Z.read(span).astype(np.float64), self._alphas, session.progress
+            )
+        if is_checked and (not self._is_checked or len(Z) >= RECHECKED_FROM):
+            self._check(session, self._nearest, Z, variances[:, 0])
+        return variances
+
+    def _check(self, session: Session, near: Nearest, Z: Rows, variances: Vector) -> None:
+        """On rows from all over the range of the variances."""
+        places = (2 * np.arange(CHECKED_ROWS) + 1) * len(Z) // (2 * CHECKED_ROWS)
+        block, alpha = Z.take(np.argsort(variances)[np.unique(places)]).astype(np.float64), self._alphas[:1]
+        bounds = near.variances(block, alpha, session.progress)[:, 0]
+        gains = self._solving.gains(session, block, near.coefficients(block, alpha[0]), alpha[0])
+        excess = float(np.sqrt(ratio(bounds, np.maximum(bounds - gains, 1e-4 * bounds))).max()) - 1
+        logger.info(
+            "on %d rows, the nearest rows' deviations are up to %.1f%% too high", len(bounds), 100 * excess
+        )
+        if excess > TOLERATED_EXCESS:
+            warn_caller(
+                f"On {len(bounds)} row(s) that were solved exactly, the nearest rows' standard deviations are up to "
+                f'{excess:.0%} too high. Far rows matter for this kernel: use std_method="exact".'
+            )
+        self._is_checked = True
+
+    @cached_property
+    def _solving(self) -> Solving:
+        return Solving(self._model.kernel, self._rows, self._weights, self._fit_intercept)
+
+    @property
+    def _rows(self) -> Rows:
+        if self._record.rows is None:
+            raise InputError(
+                "A standard deviation needs the training rows, which a saved linear model does not keep. "
+                'Ask for it before saving, or fit with route="primal".'
+            )
+        return self._record.rows

@@ -1,0 +1,117 @@
+"""What every route's process offers.
+
+Its prior is the kernel, its noise has variance alpha / weight, and an intercept has a flat prior.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.errors import InputError
+from bigkrr.kernels.engine import finite
+from bigkrr.model.function import Model
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import Rows
+
+NOT_DEFINITE = "A standard deviation needs a positive definite kernel, and this one is not."
+MOST_JOINT_ROWS = 5000
+
+
+class Weighing(NamedTuple):
+    """Of the training rows that have any weight. A model of 0.1.0 knows only their number."""
+
+    n_rows: int
+    mean: float | None = None
+    log_sum: float | None = None
+
+    @classmethod
+    def of(cls, n_rows: int, weights: Rows | None) -> "Weighing":
+        if weights is None:
+            return cls(n_rows, 1.0, 0.0)
+        count, total, log_sum = 0, 0.0, 0.0
+        for block in map(weights.read, weights.spans()):
+            used = block[block > 0].astype(np.float64)
+            count, total, log_sum = count + len(used), total + used.sum(), log_sum + np.log(used).sum()
+        return cls(count, float(total / count), float(log_sum))
+
+
+class Posterior(ABC):
+    """Making one refuses a model that is no Gaussian process."""
+
+    caveat = ""  # For the user.
+
+    def __init__(self, model: Model, fit_intercept: bool) -> None:
+        if not model.kernel.positive_definite:
+            raise InputError(NOT_DEFINITE)
+        if not model.alphas.all():
+            raise InputError(
+                "A standard deviation needs a positive alpha, which is the variance of the noise."
+            )
+        self._model, self._fit_intercept = model, fit_intercept
+        self._alphas, self._kinds = np.unique(model.alphas, return_inverse=True)
+
+    def variances(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
+        """(len(Z), n_targets), without the noise.
+
+        `method` is "exact", "nearest", or "quick" for whichever of those is. `counts` multiply the training weights,
+        as in a fold. Both matter only on the dual route.
+        """
+        self._model.require_features(Z.shape[1])
+        return np.maximum(finite(self._variances(session, Z, method, counts)), 0)[:, self._kinds]
+
+    def variances_at_hand(self, Z: Block) -> Matrix | None:
+        """The exact ones for a few rows, if what is kept gives them without a session."""
+        return None
+
+    def covariances(self, session: Session, Z: Rows) -> Matrix:
+        """(len(Z), len(Z), n_targets)"""
+        self._model.require_features(Z.shape[1])
+        if len(Z) > MOST_JOINT_ROWS or len(Z) ** 2 * len(self._kinds) > 4 * MOST_JOINT_ROWS**2:
+            raise InputError(
+                f"A covariance is given for at most {MOST_JOINT_ROWS:,} rows and 100 million entries, and X has "
+                f"{len(Z):,} rows. return_std has no limit."
+            )
+        block = Z.read().astype(np.float64)
+        parts = [finite(self._covariance(session, block, alpha)) for alpha in self._alphas]
+        return np.stack([(part + part.T) / 2 for part in parts], axis=2)[:, :, self._kinds]
+
+    def amplitudes(self, count: int) -> Vector:
+        """The likeliest σ for each target, if prior and noise are both multiplied by σ². The mean does not change."""
+        return self._misfits() / np.sqrt(max(count - self._fit_intercept, 1))
+
+    def log_likelihood(self, session: Session, weighing: Weighing, amplitudes: Vector) -> tuple[float, float]:
+        """Summed over the targets, and its standard error."""
+        found = np.array([self._log_determinant(session, alpha, weighing) for alpha in self._alphas])
+        determinants, errors = found[self._kinds].T
+        free = weighing.n_rows - self._fit_intercept
+        terms = (
+            (self._misfits() / amplitudes) ** 2 + determinants + free * np.log(2 * math.pi * amplitudes**2)
+        )
+        return -float(terms.sum()) / 2, float(errors.sum()) / 2
+
+    def _from_root(self, diagonal: Vector, alpha: float, weighing: Weighing) -> tuple[float, float]:
+        """`_log_determinant` from R with RᵀR = ΦᵀWΦ + the penalty."""
+        if weighing.log_sum is None:
+            raise InputError(
+                "A model of release 0.1.0 does not record its weights. Fit it again for a likelihood."
+            )
+        own = 2 * np.log(np.abs(diagonal)).sum() + (weighing.n_rows - len(diagonal)) * math.log(alpha)
+        return float(own) - weighing.log_sum, 0.0
+
+    @abstractmethod
+    def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
+        """A column for each distinct alpha."""
+
+    @abstractmethod
+    def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix: ...
+
+    @abstractmethod
+    def _log_determinant(self, session: Session, alpha: float, weighing: Weighing) -> tuple[float, float]:
+        """log |Σ| for Σ = K + α/W, with an intercept plus log 1ᵀΣ⁻¹1; and its standard error."""
+
+    @abstractmethod
+    def _misfits(self) -> Vector:
+        """√(yᵀΣ⁻¹y) for each target."""

@@ -1,0 +1,58 @@
+"""How large held-out errors are beside the deviations that were expected: split conformal prediction."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.errors import warn_caller
+
+MOST_ROWS = 4000
+MOST_TARGETS = 16
+
+
+class HeldOut(NamedTuple):
+    X: Block
+    errors: Matrix  # Of the fitted function, before any link.
+    counts: Vector | None = (
+        None  # Of each training row in the fit that made them; by default the model's own fit.
+    )
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scores: Matrix  # Rising, in a column for each target.
+    is_scaled: bool  # Whether each was divided by its row's deviation. Otherwise intervals have one width.
+
+    @classmethod
+    def of(cls, parts: Sequence[HeldOut], deviations: Sequence[Matrix] | None) -> "Calibration":
+        scores = np.abs(np.vstack([part.errors for part in parts]))
+        return cls(
+            np.sort(scores if deviations is None else scores / np.vstack(deviations), axis=0),
+            bool(deviations),
+        )
+
+    def quantiles(self, level: float) -> Vector:
+        """A new row's score is no larger with at least this chance, if it is drawn as the held-out rows were."""
+        count = len(self.scores)
+        if (place := math.ceil((count + 1) * level - 1e-9)) <= count:
+            return self.scores[max(place, 1) - 1]
+        warn_caller(
+            f"{count:,} held-out row(s) cannot vouch for a level of {level:g}, so its intervals assume normal errors."
+        )
+        normal = (
+            special.stdtrit(count, (1 + level) / 2) * np.hypot.reduce(self.scores, axis=0) / math.sqrt(count)
+        )
+        return np.maximum(normal, self.scores[-1])
+
+    def to_json(self) -> dict[str, Any]:
+        scores = [[float(f"{score:.5g}") for score in column] for column in self.scores.T]
+        return {"scores": scores, "is_scaled": self.is_scaled}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Calibration":
+        return cls(np.array(stored["scores"], np.float64).T, stored["is_scaled"])
