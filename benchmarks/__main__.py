@@ -22,6 +22,7 @@ from benchmarks.suites import (
     rows,
     serving,
     targets,
+    uncertainty,
     workers,
 )
 
@@ -38,6 +39,7 @@ SUITES = {
     "centres": centres,
     "tables": raw_tables,
     "refits": refits,
+    "uncertainty": uncertainty,
     "serving": serving,
     "faults": faults,
 }

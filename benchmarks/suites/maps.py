@@ -35,7 +35,7 @@ def _trial(case: cases.Case) -> Trial:
     return Trial("bigkrr", case, checked_rows=CHECKED_ROWS, is_map=True)
 
 
-def _real(bench: Bench, options: Namespace, name: str) -> Trial:
+def real_map(bench: Bench, options: Namespace, name: str) -> Trial:
     if not (options.cases and (path := options.cases / f"{name}.npz").exists()):
         raise MissingCase(f"--cases has no {name}.npz")
     parameters = PARAMETERS | ({"gamma": SATELLITE_GAMMA} if name == "satellite" else {})
@@ -50,7 +50,7 @@ def _ours(bench: Bench, trial: Trial) -> Record:
 
 
 def _beside_peer(name: str, speed: float, bench: Bench, options: Namespace) -> None:
-    trial = _real(bench, options, name)
+    trial = real_map(bench, options, name)
     ours = _ours(bench, trial)
     if name == "satellite" and bench.size == "full":
         bench.check(
@@ -65,7 +65,7 @@ def _beside_peer(name: str, speed: float, bench: Bench, options: Namespace) -> N
 def _beside_relief(bench: Bench, options: Namespace, trial: Trial, most: float) -> Record:
     ours, relief = _ours(bench, trial), {}
     with suppress(MissingCase):  # A synthetic row is worth its time alone.
-        relief = bench.once(_real(bench, options, "relief"))
+        relief = bench.once(real_map(bench, options, "relief"))
     times = ratio(ours, relief)
     bench.check(
         f"{trial.case.name} / relief, time for a row", times and times * relief["n"] / ours["n"], most=most
@@ -74,7 +74,7 @@ def _beside_relief(bench: Bench, options: Namespace, trial: Trial, most: float) 
 
 
 def _inside_limit(bench: Bench, options: Namespace) -> None:
-    trial = replace(_real(bench, options, "relief-8m"), options={"memory_limit": f"{LIMIT_GB}GB"})
+    trial = replace(real_map(bench, options, "relief-8m"), options={"memory_limit": f"{LIMIT_GB}GB"})
     check_peak(bench, _beside_relief(bench, options, trial, most=2), "relief-8m", LIMIT_GB)
 
 
@@ -83,7 +83,7 @@ def _synthetic(make: Callable[..., cases.Case], n: int, bench: Bench, options: N
 
 
 def _predicting(bench: Bench, options: Namespace) -> None:
-    ours = bench.once(_real(bench, options, "relief"))
+    ours = bench.once(real_map(bench, options, "relief"))
     bench.check(
         "relief: predicting as many rows / the fit",
         ratio(ours, ours, "as_many_seconds", "seconds"),
@@ -93,7 +93,7 @@ def _predicting(bench: Bench, options: Namespace) -> None:
 
 
 def _two_workers(bench: Bench, options: Namespace) -> None:
-    trial = _real(bench, options, "relief")
+    trial = real_map(bench, options, "relief")
     one, two = bench.once(trial, workers=1), bench.once(trial, workers=2)
     check_answer(bench, two, "relief, two workers")
     bench.check("relief: one worker / two", ratio(one, two), least=1.5)

@@ -88,6 +88,8 @@ def _command(bench: Bench, name: str, split: Split, *arguments: str) -> Record:
 
         model, test = load(folder / "bigkrr/model"), pd.read_csv(folder / "test.csv")
         record |= _scores(test.y, model.predict(test)) | {"why": record["_output"].get("learnt", [""])[0]}
+        low, high = model.predict_interval(test).T
+        record["coverage"] = float(test.y.between(low, high).mean())
     return record
 
 
@@ -133,6 +135,7 @@ def _beside_trees(
 ) -> None:
     ours = _command(bench, name, make(options), "auto")
     bench.check(f"{name}: RMSE / LightGBM's", ratio(ours, _boosted(bench, name), "test_rmse"), most=most)
+    bench.check(f"{name}: coverage of 95% intervals", ours.get("coverage"), 0.93, 0.97)
 
 
 def _signal(name: str, bench: Bench, options: Namespace) -> None:

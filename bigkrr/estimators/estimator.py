@@ -223,9 +223,17 @@ class KernelEstimator(_Parameters):
 
     def _numeric(self, X: Any) -> Any:
         """New rows as the model takes them: encoded, and checked against the training columns."""
-        check_is_fitted(self)
+        width = self._fitted.basis.n_features
         if self.encoding_ is not None:
             return _checked(self, self.encoding_.apply(X), reset=False)
+        is_plain = type(X) is np.ndarray and X.dtype == np.float64 and X.shape[1:] == (width,)
+        if (
+            is_plain
+            and len(X) <= FEW_ROWS
+            and not hasattr(self, "feature_names_in_")
+            and np.isfinite(X).all()
+        ):
+            return X  # scikit-learn's checks would take longer than the answer.
         # scikit-learn itself checks the names of a pandas frame.
         if hasattr(self, "feature_names_in_") and has_names(X) and not (is_frame(X) and hasattr(X, "iloc")):
             return by_name(X, self.feature_names_in_)
@@ -262,7 +270,8 @@ class KernelEstimator(_Parameters):
 
     @property
     def _fitted(self) -> Model:
-        check_is_fitted(self)  # Its error is an AttributeError too, so `hasattr` works.
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)  # Its error is an AttributeError too, so `hasattr` works.
         return self.model_
 
     # scikit-learn's protocols.

@@ -229,3 +229,10 @@ def test_refits(suite, folder):
     runs, checks = suite("refits", "--one-process", "--cases", folder)
     assert len(finished(runs)) == len(runs) >= 5
     assert_answers_are_right(checks)
+
+
+def test_uncertainty(suite, tmp_path):
+    np.savez(tmp_path / "satellite.npz", **cases.clusters(300).load()._asdict())
+    _, checks = suite("uncertainty", "--one-process", "--cases", tmp_path)
+    assert_answers_are_right(checks)
+    assert None not in [check["value"] for check in checks.values()]

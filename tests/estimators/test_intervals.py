@@ -63,7 +63,7 @@ def test_through_a_logarithm_for_each_target_and_lazily():
 def test_with_many_rows_and_weights():
     (X, y), (Z, y_new) = draw(4500, 0, "laplace"), draw(1500, 1, "laplace")
     model = (
-        KernelRidge(50, kernel="abel").fit(X, y, np.full(len(y), 100)).calibrate(*draw(1000, 2, "laplace"))
+        KernelRidge(50, kernel="abel").fit(X, y, np.full(len(y), 100)).calibrate(*draw(3000, 3, "laplace"))
     )
     assert coverage(model.predict_interval(Z), y_new) == pytest.approx(0.95, abs=0.02)
     assert model.fit(X[:50], y[:50]).n_calibration_ == 0

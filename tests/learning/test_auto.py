@@ -181,6 +181,16 @@ def test_too_little_time_gives_a_model_and_says_what_it_is():
     assert model.report_.n_samples == 500
 
 
+def test_where_the_exact_fit_has_no_room_centres_are_tried(monkeypatch):
+    monkeypatch.setattr("bigkrr.tuning.learning.selection.MARGIN", 1e12)
+    with pytest.warns(UserWarning, match="approximate.* 480 of 600 rows"):
+        model = AutoKernelRidge(kernel="rbf", max_time=1e4).fit(*problem(600))
+    assert any(trial["centres"] for trial in model.trials_)
+    assert ("centres" in model.notes_[-1]) == (model.report_.route == "centres")
+    assert model.score(Z, y_new) > 0.98
+    assert model.predict_interval(Z).shape == (len(Z), 2)
+
+
 def test_ample_time_changes_nothing():
     bounded, free = (AutoKernelRidge(kernel="rbf", max_time=seconds).fit(X, y) for seconds in (1e6, None))
     assert (bounded.kernel_, bounded.alpha_) == (free.kernel_, free.alpha_)

@@ -1,7 +1,7 @@
 """Variances given only nearby rows. Fewer rows never tell more, so each is an upper bound.
 
 New rows that lie close together share one factor. Besides their nearest rows it has the nearest of ever sparser
-samples, which reach across gaps.
+samples, and those all around it, which reach across gaps.
 """
 
 from collections.abc import Iterator
@@ -21,10 +21,11 @@ from bigkrr.routes.posteriors.posterior import NOT_DEFINITE
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 
-GROUP_ROWS = 256
-NEAREST = 8  # For each new row, in each sample.
-THINNING, SAMPLES = 6, 4
-LEAST_GIVEN, MOST_GIVEN = 200, 500
+GROUP_ROWS = 512
+NEAREST = 16  # For each new row, in each sample.
+THINNING, SAMPLES = 4, 6
+PROBES = 128  # Points around a group in up to three dimensions, whose nearest rows it is given too.
+LEAST_GIVEN, MOST_GIVEN = 400, 900
 ROW_BYTES = 60  # For each training row, besides its coordinates.
 
 
@@ -41,6 +42,12 @@ class Nearest:
         self._trees = [
             KDTree(points[rows], balanced_tree=False, compact_nodes=False) for rows in self._samples
         ]
+        directions = np.random.default_rng(0).standard_normal(
+            (PROBES * (points.shape[1] <= 3), points.shape[1])
+        )
+        self._probes = (
+            directions * (np.geomspace(1, 8, len(directions)) / np.linalg.norm(directions, axis=1))[:, None]
+        )
 
     def variances(self, Z: Block, alphas: Vector, progress: Progress) -> Matrix:
         points, variances = self._geometry.place(Z), np.empty((Z.shape[0], len(alphas)))
@@ -75,8 +82,11 @@ class Nearest:
                 yield from self._parted(points, group[half], near[half])
             return
         count = min(max(LEAST_GIVEN - len(given), LEAST_GIVEN // 2), self._trees[0].n)
-        central = self._trees[0].query(points[group].mean(axis=0), range(1, 1 + count))[1]
-        yield group, np.union1d(given, self._samples[0][central])
+        tree, centre = self._trees[0], points[group].mean(axis=0)
+        distances, central = tree.query(centre, range(1, 1 + count))
+        radius = distances[0] + np.linalg.norm(points[group] - centre, axis=1).max()
+        around = tree.query(centre + radius * self._probes)[1]
+        yield group, np.union1d(given, self._samples[0][np.append(central, around)])
 
     def _given(self, rows: Indices, alpha: float) -> Conditioned:
         X, noise = self._X.take(rows).astype(np.float64), alpha / self._weights[rows]
