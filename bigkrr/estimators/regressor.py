@@ -1,5 +1,6 @@
 """What the regressors share: scores, intervals and gradients."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
@@ -15,6 +16,7 @@ from sklearn.base import RegressorMixin
 from bigkrr.arrays import Matrix, Vector, dense, spans
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.routes.prediction import predict, predict_in_parts
@@ -25,6 +27,7 @@ from bigkrr.tuning.calibration import MOST_ROWS, Calibration, HeldOut
 from bigkrr.tuning.squares import Squares
 
 MOST_BYTES = 32_000_000
+WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000
 GRADIENT_ROWS = 256
 NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
 
@@ -67,6 +70,13 @@ class Regressor(RegressorMixin, KernelEstimator):
     def check_interval(self, level: float) -> None:
         """Raise `InputError` if this model has no interval of this level."""
         self._quantiles(level)
+
+    def has_ready_intervals(self, level: float) -> bool:
+        """Whether it gives them quickly, and without a refusal or a warning."""
+        if self.n_calibration_ or self._has_quick_deviations:
+            with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
+                return bool(self._bounds(np.zeros((1, self.n_features_in_)), level, None).size)
+        return False
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Make the intervals hold for rows like these, which the fit has not seen."""
@@ -146,14 +156,23 @@ class Regressor(RegressorMixin, KernelEstimator):
 
     def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
         deviations = None
-        # A saved linear model has no rows left to give deviations.
-        if not (isinstance(self.model_.record, DualRecord) and isinstance(self.model_.basis, FeatureBasis)):
+        if self._has_quick_deviations:
             with suppress(InputError):
                 deviations = [
                     self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
                 ]
         self._calibration = Calibration.of(parts, deviations) if parts else None
         self.__dict__.pop("_kept_posterior", None)
+
+    @property
+    def _has_quick_deviations(self) -> bool:
+        """Whether they take no longer than a fit or so. A saved linear model has no rows left to give any."""
+        model = self.model_
+        n_rows, width = model.report.n_samples, model.basis.n_features
+        is_slow = not is_builtin(model.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
+        return not (
+            isinstance(model.record, DualRecord) and (is_slow or isinstance(model.basis, FeatureBasis))
+        )
 
     def _lazily(self, X: Any, name: str, *arguments: Any) -> Any:
         """A method that gives (rows, targets, 2), on each block. Those in one process take turns, to share a factor."""

@@ -1,8 +1,7 @@
 """A saved model that is run over new data, a batch at a time."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -81,12 +80,7 @@ class AppliedModel:
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
 
     def has_intervals(self, level: float) -> bool:
-        """Whether it gives them without a refusal or a warning."""
-        if hasattr(self._model, "predict_interval"):
-            with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
-                self._model.predict_interval_encoded(np.zeros((1, self._model.n_features_in_)), level)
-                return True
-        return False
+        return hasattr(self._model, "predict_interval") and self._model.has_ready_intervals(level)
 
     def add_intervals(self, level: float) -> None:
         """Follow the predictions with each target's low and high end."""

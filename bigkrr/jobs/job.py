@@ -1,7 +1,7 @@
 """From a user's table to a saved model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -149,7 +149,8 @@ class Job:
     def _calibrate(self, estimator: Any, test: Examples) -> None:
         """Rows that nothing was chosen on are the better witnesses, unless they are far fewer."""
         if len(test.X) >= min(estimator.n_calibration_, MOST_ROWS // 2):
-            estimator.calibrate_encoded(test.X, test.y)
+            with suppress(InputError):  # Scoring will name what is wrong with them, once the model is saved.
+                estimator.calibrate_encoded(test.X, test.y)
 
     def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
         """For an estimator that keeps the time itself."""

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from unittest.mock import Mock
 
 import dask.array as da
 import numpy as np
@@ -12,7 +13,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.utils.estimator_checks import check_estimator
 
-from bigkrr import AutoKernelRidge, AutoKernelRidgeClassifier, InputError, KernelRidge, Predictor, load
+from bigkrr import (
+    AutoKernelRidge,
+    AutoKernelRidgeClassifier,
+    BudgetError,
+    InputError,
+    KernelRidge,
+    Predictor,
+    load,
+)
 from bigkrr.data.dataset import Dataset
 from bigkrr.kernels import Gaussian, Linear
 from bigkrr.rows.conversion import as_rows
@@ -182,7 +191,7 @@ def test_too_little_time_gives_a_model_and_says_what_it_is():
 
 
 def test_where_the_exact_fit_has_no_room_centres_are_tried(monkeypatch):
-    monkeypatch.setattr("bigkrr.tuning.learning.selection.MARGIN", 1e12)
+    monkeypatch.setattr("bigkrr.tuning.learning.selection.foresee", Mock(side_effect=BudgetError))
     with pytest.warns(UserWarning, match="approximate.* 480 of 600 rows"):
         model = AutoKernelRidge(kernel="rbf", max_time=1e4).fit(*problem(600))
     assert any(trial["centres"] for trial in model.trials_)
@@ -227,12 +236,11 @@ def test_constant_rows_and_targets(kernel):
     assert flat.predict([[1, 1]]) == pytest.approx(y[:30].mean())
 
 
+@pytest.mark.filterwarnings("ignore:The time allowed")
 @pytest.mark.parametrize("kind", [AutoKernelRidge, AutoKernelRidgeClassifier])
-def test_check_estimator(kind, monkeypatch):
-    monkeypatch.setattr(
-        "bigkrr.tuning.learning.selection.LEAST_ROWS", 201
-    )  # Its hundreds of fits take too long.
-    results = check_estimator(kind(kernel="linear"), on_fail=None, on_skip=None)
+def test_check_estimator(kind):
+    # Its hundreds of fits get no time to learn.
+    results = check_estimator(kind(kernel="linear", max_time=1e-9), on_fail=None, on_skip=None)
     failed = [(one["check_name"], one["exception"]) for one in results if one["status"] == "failed"]
     # A repeated row says more of the noise than a weight does.
     assert [one for one in failed if "sample_weight_equivalence" not in one[0]] == []

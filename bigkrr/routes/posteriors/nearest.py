@@ -22,10 +22,10 @@ from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 
 GROUP_ROWS = 512
-NEAREST = 16  # For each new row, in each sample.
+NEAREST = 12  # For each new row, in each sample.
 THINNING, SAMPLES = 4, 6
 PROBES = 128  # Points around a group in up to three dimensions, whose nearest rows it is given too.
-LEAST_GIVEN, MOST_GIVEN = 400, 900
+LEAST_GIVEN, MOST_GIVEN = 400, 800
 ROW_BYTES = 60  # For each training row, besides its coordinates.
 
 

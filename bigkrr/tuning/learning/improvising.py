@@ -39,5 +39,7 @@ def improvise(ledger: Ledger, leader: Outcome) -> None:
     ways = [(on_rows, grown(on_rows, leader, PROBE_SHARE))]
     if first := on_centres(FIRST_CENTRES):
         ways.append((on_centres, grown(on_centres, first, PROBE_SHARE)))
-    for way, outcome in sorted(ways, key=lambda pair: pair[1].error):  # The other gets what time is then left.
+    for way, outcome in sorted(
+        ways, key=lambda pair: pair[1].error
+    ):  # The other gets what time is then left.
         grown(way, outcome, LAST_SHARE)
