@@ -7,6 +7,7 @@ from scipy.linalg.blas import dtrsv
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
 from bigkrr.kernels.engine import Engine, finite
+from bigkrr.routes.posteriors.posterior import ACCURACY, RESOLUTION
 from bigkrr.solvers.unlocked import cholesky_in_place, solve_lower_in_place
 
 BLOCK_ROWS = 1024
@@ -18,6 +19,8 @@ class Conditioned:
     X: Block
     factor: Matrix  # L with L Lᵀ = Σ = K + α/W
     constant: Vector | None  # L⁻¹1, if there is an intercept.
+    rounding: Vector  # About how far the factor is from Σ, on each row.
+    is_robust: bool  # The noise so dwarfs that rounding that every variance is precise.
 
     @classmethod
     def of(cls, engine: Engine, X: Block, noise: Vector, fit_intercept: bool) -> "Conditioned | None":
@@ -26,15 +29,22 @@ class Conditioned:
         for span in spans(len(noise), BLOCK_ROWS):
             L[span.start :, span] = finite(engine.tile(X[span], X[span.start :])).T
         L[np.diag_indices(len(L))] += noise
+        rounding = np.finfo(np.float64).eps * np.sqrt(len(L)) * L.diagonal()
         if not cholesky_in_place(L):
             return None
-        return cls(
-            engine, X, L, solve_lower_in_place(L, np.ones((len(L), 1)))[:, 0] if fit_intercept else None
-        )
+        constant = solve_lower_in_place(L, np.ones((len(L), 1)))[:, 0] if fit_intercept else None
+        return cls(engine, X, L, constant, rounding, bool((rounding < ACCURACY * noise).all()))
 
     def variances(self, Z: Block) -> Vector:
         V, drift = self._whitened(Z)
         return self.engine.kernel.diagonal(Z) - column_dots(V, V) + drift**2
+
+    def is_precise(self, Z: Block, variances: Vector) -> bool:
+        """An error E in Σ moves a variance by cᵀEc, for the row's coefficients c."""
+        if self.is_robust:
+            return True
+        allowed = np.maximum(ACCURACY * variances, RESOLUTION * self.engine.kernel.diagonal(Z))
+        return bool((self.rounding @ self.coefficients(Z) ** 2 <= allowed).all())
 
     def covariance(self, Z: Block) -> Matrix:
         V, drift = self._whitened(Z)

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, ratio, spans
-from bigkrr.errors import InputError, warn_caller
+from bigkrr.errors import InputError, PrecisionWarning, warn_caller
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import DualRecord, Model
@@ -15,7 +15,7 @@ from bigkrr.progress import logger
 from bigkrr.routes.posteriors import nearest
 from bigkrr.routes.posteriors.conditioned import BLOCK_ROWS, Conditioned
 from bigkrr.routes.posteriors.nearest import Nearest
-from bigkrr.routes.posteriors.posterior import MOST_JOINT_ROWS, Posterior, Weighing
+from bigkrr.routes.posteriors.posterior import IMPRECISE, MOST_JOINT_ROWS, Posterior, Weighing
 from bigkrr.routes.posteriors.solving import Solving
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
@@ -44,7 +44,8 @@ class DualPosterior(Posterior):
         self._is_checked = False
 
     def variances_at_hand(self, Z: Block) -> Matrix | None:
-        if len(self._factors) < len(self._alphas) or Z.shape[1:] != (self._model.basis.n_features,):
+        n_ready = sum(factor.is_robust for factor in self._factors.values())
+        if n_ready < len(self._alphas) or Z.shape[1:] != (self._model.basis.n_features,):
             return None
         variances = np.column_stack(
             [self._factors[alpha].variances(Z.astype(np.float64)) for alpha in self._alphas]
@@ -62,7 +63,7 @@ class DualPosterior(Posterior):
             )
         if method == "nearest" or (method == "quick" and len(self._weights) > QUICK_ROWS):
             return self._from_nearest(session, Z, is_checked=method == "nearest")
-        variances = np.empty((len(Z), len(self._alphas)))
+        variances, is_precise = np.empty((len(Z), len(self._alphas))), True
         for index, alpha in enumerate(self._alphas):
             if (process := self._dense(session, alpha, len(Z), is_forced=method == "quick")) is None:
                 if method == "quick":
@@ -73,13 +74,22 @@ class DualPosterior(Posterior):
                 session.progress.report(
                     "standard deviations", (index + span.start / len(Z)) / len(self._alphas)
                 )
+                block = Z.read(span).astype(np.float64)
                 with blas_for(len(process.factor)):
-                    variances[span, index] = process.variances(Z.read(span).astype(np.float64))
+                    variances[span, index] = process.variances(block)
+                    if is_precise and method != "quick":
+                        is_precise = process.is_precise(block, variances[span, index])
+        if not is_precise:
+            warn_caller(IMPRECISE, PrecisionWarning)
         return variances
 
     def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
-        process = self._dense(session, alpha, Z.shape[0])
-        return process.covariance(Z) if process else self._solving.covariance(session, Z, alpha)
+        if (process := self._dense(session, alpha, Z.shape[0])) is None:
+            return self._solving.covariance(session, Z, alpha)
+        covariance = process.covariance(Z)
+        if not process.is_precise(Z, covariance.diagonal()):
+            warn_caller(IMPRECISE, PrecisionWarning)
+        return covariance
 
     def _log_determinant(self, session: Session, alpha: float, weighing: Weighing) -> tuple[float, float]:
         process = self._dense(session, alpha, BLOCK_ROWS, is_forced=self._model.report.solver == "direct")

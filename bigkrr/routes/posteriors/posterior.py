@@ -17,6 +17,9 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 
 NOT_DEFINITE = "A standard deviation needs a positive definite kernel, and this one is not."
+ACCURACY = 2e-3  # Of the variance, and so 0.1% of the standard deviation.
+RESOLUTION = 1e-12  # Of the prior variance: about what its subtraction leaves in float64.
+IMPRECISE = "float64 cannot give every standard deviation to 0.1% here. A larger alpha avoids this."
 MOST_JOINT_ROWS = 5000
 
 

@@ -18,7 +18,7 @@ from bigkrr.planning.room import refusal
 from bigkrr.routes.choice import open_dual_route
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_tiles import TiledRoute
-from bigkrr.routes.posteriors.posterior import NOT_DEFINITE
+from bigkrr.routes.posteriors.posterior import ACCURACY, IMPRECISE, NOT_DEFINITE, RESOLUTION
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import as_rows
@@ -29,12 +29,9 @@ from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 
-ACCURACY = 2e-3  # Of the variance, and so 0.1% of the standard deviation.
-RESOLUTION = 1e-12  # Of the prior variance: about what its subtraction leaves in float64.
 FIRST_TOL = 1e-3
 MOST_COLUMNS = 2048
 OUTGROWN = 16  # A route that was planned for so many times fewer columns is planned again.
-IMPRECISE = "float64 cannot give every standard deviation to 0.1% here. A larger alpha avoids this."
 GAIN_TOL = 0.03
 
 
