@@ -2,6 +2,7 @@
 
 import json
 import re
+from argparse import ArgumentParser
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from functools import partial
@@ -139,6 +140,10 @@ def ratio(above: Record, below: Record, key: str = "seconds", below_key: str | N
 
 def fastest(records: Iterable[Record]) -> Record:
     return min((r for r in records if r["status"] == "ok"), key=lambda r: r["seconds"], default={})
+
+
+def add_only_option(parser: ArgumentParser, names: Iterable[str]) -> None:
+    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(names)}")
 
 
 def select(names: Iterable[str], patterns: Sequence[str] | None) -> list[str]:

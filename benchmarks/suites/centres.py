@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases, distances, large_files, oracle, yardsticks
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.clusters import connect
 from benchmarks.processes import Record
 from benchmarks.suites.targets import check_answer, check_forecast, check_peak, real_trial, run_rows
@@ -24,7 +24,7 @@ PASS_ROWS = 2_000_000
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--cases", type=Path, metavar="DIR", help="holds NAME.npz for each real case")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases, oracle
-from benchmarks.bench import Bench, select
+from benchmarks.bench import Bench, add_only_option, select
 from benchmarks.forks import Forks
 from benchmarks.kills import JobRun, Scenario
 from benchmarks.processes import Crash, Record
@@ -38,7 +38,7 @@ SCENARIOS = {str(scenario): scenario for scenario in SHARES}
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--kills", type=int, help="by default 200, or 25 at the quick size")
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(SCENARIOS)}")
+    add_only_option(parser, SCENARIOS)
 
 
 def run(bench: Bench, options: Namespace) -> None:

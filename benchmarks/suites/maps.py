@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import cases
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.processes import Record
 from benchmarks.suites.targets import MissingCase, check_answer, check_forecast, check_peak, run_rows
 from benchmarks.trials import Trial
@@ -23,7 +23,7 @@ LIMIT_GB = 4
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--cases", type=Path, metavar="DIR", help="holds NAME.npz for each real case")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
     parser.add_argument("--no-peer", action="store_true", help=f"leave out {PEER}")
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks import large_files
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.cases import Case
 from benchmarks.processes import Record
 from benchmarks.suites.targets import add_row_options, check_answer, check_peak, real_trial, run_rows
@@ -22,7 +22,7 @@ LIMIT = f"{LIMIT_GB}GB"
 
 def add_options(parser: ArgumentParser) -> None:
     add_row_options(parser)
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:

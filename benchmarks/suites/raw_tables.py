@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import cases
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.processes import Record
 from benchmarks.signals import SIGNALS
 from benchmarks.suites.targets import MissingCase, run_rows
@@ -36,7 +36,7 @@ def add_options(parser: ArgumentParser) -> None:
         "--cases", type=Path, metavar="DIR", help="holds NAME.npz for protein, pol and satellite"
     )
     parser.add_argument("--files", type=Path, metavar="DIR", help="holds the housing, wine and abalone files")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:

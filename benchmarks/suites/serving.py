@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases, oracle
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.cases import Case, Data
 from benchmarks.processes import Record
 from benchmarks.suites.targets import run_rows
@@ -29,7 +29,7 @@ print(json.dumps([answer.tolist(), list(sys.modules)]))
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import cases, yardsticks
-from benchmarks.bench import Bench, fastest, ratio, select
+from benchmarks.bench import Bench, add_only_option, fastest, ratio, select
 from benchmarks.cases import Case
 from benchmarks.processes import Record
 from benchmarks.suites.peers import add_peer_options, check_cold_starts, run_peers
@@ -51,7 +51,7 @@ class MissingCase(Exception):
 
 def add_options(parser: ArgumentParser) -> None:
     add_row_options(parser)
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
     add_peer_options(parser)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import cases
-from benchmarks.bench import Bench, ratio
+from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.cases import Case, Data
 from benchmarks.processes import Record
 from benchmarks.suites.maps import real_map
@@ -23,7 +23,7 @@ EXACT_ROWS = 32
 
 def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--cases", type=Path, metavar="DIR", help="holds satellite.npz")
-    parser.add_argument("--only", nargs="+", metavar="NAME", help=f"names or globs: {', '.join(ROWS)}")
+    add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:
