@@ -8,7 +8,6 @@ from scipy import linalg
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import CentresRecord, Model
 from bigkrr.operators.centres.chosen import Centres
 from bigkrr.operators.streamed.spaces import Space
@@ -25,8 +24,6 @@ class CentresPosterior(Posterior):
     def __init__(self, model: Model, fit_intercept: bool) -> None:
         super().__init__(model, fit_intercept)
         assert isinstance(model.record, CentresRecord)
-        if isinstance(model.kernel, Precomputed):
-            raise InputError("A standard deviation needs k(z, z), which a precomputed kernel does not give.")
         if model.record.root is None:
             raise InputError(
                 f"Standard deviations are kept for 1 to {STD_CENTRES:,} centres that the kernel is not zero at. "

@@ -7,7 +7,6 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, ratio, spans
 from bigkrr.errors import InputError, PrecisionWarning, warn_caller
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
-from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.planning.direct_plan import DIRECT_ROWS
 from bigkrr.planning.room import USABLE, refusal
@@ -34,8 +33,6 @@ class DualPosterior(Posterior):
     def __init__(self, model: Model, fit_intercept: bool, counts: Vector | None = None) -> None:
         super().__init__(model, fit_intercept)
         assert isinstance(model.record, DualRecord)
-        if isinstance(model.kernel, Precomputed):
-            raise InputError("A standard deviation needs k(z, z), which a precomputed kernel does not give.")
         self._record = record = model.record
         self._weights = np.ones(len(record.dual_coef)) if record.weights is None else record.weights
         self._weights = self._weights if counts is None else self._weights * counts

@@ -12,6 +12,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
+from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import Model
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
@@ -53,6 +54,8 @@ class Posterior(ABC):
             raise InputError(
                 "A standard deviation needs a positive alpha, which is the variance of the noise."
             )
+        if isinstance(model.kernel, Precomputed):
+            raise InputError("A standard deviation needs k(z, z), which a precomputed kernel does not give.")
         self._model, self._fit_intercept = model, fit_intercept
         self._alphas, self._kinds = np.unique(model.alphas, return_inverse=True)
 
