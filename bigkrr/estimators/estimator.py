@@ -256,6 +256,8 @@ class KernelEstimator(_Parameters):
 
     def _is_first_version(self) -> bool:
         """Whether version 1 of the model's format has all that this estimator saves."""
+        if any(getattr(self, name, usual) != usual for name, usual in state.LATER.items()):
+            return False
         return not getattr(self.encoding_, "is_rich", False) and not any(
             isinstance(gamma, Mapping) or is_later(converted(kernel, 1) or kernel)
             for kernel, gamma in self._kernel_choices()

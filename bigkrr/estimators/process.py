@@ -219,9 +219,6 @@ class RidgeRegressor(MultiOutputMixin, _Method):
             twin._calibrate(session, parts)
         return twin._calibration
 
-    def _is_first_version(self) -> bool:
-        return super()._is_first_version() and self.std_method == "auto"
-
     def _saved_state(self) -> dict[str, Any]:
         count, *weights = self._weighing
         return super()._saved_state() | {

@@ -193,9 +193,6 @@ class KernelRidgeCV(RidgeRegressor):
     def _kernel_choices(self) -> list[tuple[Any, Any]]:
         return [(kernel, gamma) for kernel in self._kernels() for gamma in self._gammas() or [None]]
 
-    def _is_first_version(self) -> bool:
-        return super()._is_first_version() and self.min_alpha == 1e-6
-
     def _saved_state(self) -> dict[str, Any]:
         findings = {name: getattr(self, name) for name in FINDINGS}
         results = {name: values for name, values in vars(self)["cv_results_"].items() if "param_" not in name}
