@@ -70,10 +70,8 @@ class Pool:
                 chosen += [near[index] for index in (np.arange(wanted) * 2 + 1) * len(near) // (2 * wanted)]
         Y = standardised(link.to_function(self.Y)[:, :: 1 + (self.Y.shape[1] - 1) // MOST_TARGETS])
         weights = np.maximum(self.weights / self.weights.mean(), 1e-9)
-        return [
-            Batch(self.X[places], Y[:, Y.any(axis=0) | ~Y.any()][places], weights[places])
-            for places in chosen
-        ]
+        Y = Y[:, Y.any(axis=0) | ~Y.any()]
+        return [Batch(self.X[places], Y[places], weights[places]) for places in chosen]
 
     def _near(self, kernel: Kernel, count: int) -> list[Indices]:
         geometry = Geometry(kernel, self.X[:1000])
