@@ -1,8 +1,9 @@
 """The array types used throughout, and small helpers for them."""
 
 import ctypes
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ Indices: TypeAlias = NDArray[np.intp]
 Block: TypeAlias = Any  # Rows of X: a float array, a CSR matrix, or a view that is read by columns.
 
 EPSILON = float(np.finfo(np.float64).eps)
+LINE_BYTES = 64
 
 
 def spans(length: int, size: int) -> Iterator[slice]:
@@ -39,6 +41,12 @@ def dense(X: Block) -> Matrix:
 def compact(A: Matrix) -> Matrix:
     """One row of an array that only repeats it by broadcasting; any other array as it is."""
     return A if A.strides[0] else A[:1]
+
+
+def aligned(shape: tuple[int, ...], dtype: Any, make: Callable[..., Vector] = np.zeros) -> Matrix:
+    """A new array on a cache line's edge: a vector that straddles two lines loads at half the speed."""
+    memory = make(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % LINE_BYTES)
 
 
 def column_dots(A: Matrix, B: Matrix) -> Vector:

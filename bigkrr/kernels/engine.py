@@ -40,6 +40,9 @@ class Engine:
     kernel: Kernel
     dtype: Any = np.float64
     compiled: bool = False
+    # Up to this γ‖x − centre‖², `multiply` takes a row's distances from dot products. They are quicker, and round an
+    # entry by up to a quarter of so many ε.
+    reach: float = 0.0
 
     @staticmethod
     def tile_bytes(size: int) -> int:
@@ -115,7 +118,9 @@ class Engine:
         elif prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 
-            loops.multiply(*prepared, self.dtype, operands, symmetric=X is Z and operands.left is None)
+            loops.multiply(
+                *prepared, self.dtype, self.reach, operands, symmetric=X is Z and operands.left is None
+            )
         else:
             operands.apply(self.tile(X, Z))
 
@@ -137,9 +142,9 @@ class Engine:
     def multiply_stored(self, tile: Matrix, operands: Operands) -> None:
         """Apply a tile that is padded with zeros to a square, reading it once."""
         if self.compiled:
-            from bigkrr.kernels.compiled import loops
+            from bigkrr.kernels.compiled import loops, packing
 
-            if len(tile) % loops.GRAIN == 0:
+            if len(tile) % packing.GRAIN == 0:
                 loops.multiply_stored(tile, operands)
                 return
         operands.apply(tile[: len(operands.row_sums), : len(operands.right)])

@@ -14,6 +14,7 @@ Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 LOOSE_TOL, SAMPLED_FROM = 1e-4, 8000
+LEAST_REACH, USUAL_REACH, EXPANDED_TOL = 3.0, 100.0, 1e-10
 BLAS_EFFICIENCY = 0.75
 SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
 MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
@@ -140,6 +141,14 @@ class Costs:
         is_plain = problem.tol is None and not problem.further_vectors and not problem.may_read_by_columns
         is_loose = self.tol >= max(LOOSE_TOL, 4 * rough_error(problem, self.spectrum))
         return self.dtype == "float32" and is_plain and is_loose and problem.n_samples >= SAMPLED_FROM
+
+    @property
+    def reach(self) -> float:
+        """As far as a float32 leg, or a sampled check, has digits to spare. A float64 check then has many."""
+        if self.dtype == "float64" or self.tol < EXPANDED_TOL:
+            return 0.0
+        allowed = min(ROUGH_GAIN, self.tol / 4) if self.is_sampled else ROUGH_GAIN
+        return min(max(4 * allowed / rough_error(self.problem, self.spectrum), LEAST_REACH), USUAL_REACH)
 
     @property
     def checks(self) -> float:

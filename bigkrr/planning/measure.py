@@ -15,6 +15,7 @@ from bigkrr.arrays import Block, Matrix
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
+from bigkrr.planning.costs import USUAL_REACH
 from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
@@ -59,9 +60,11 @@ def _measure(site: Site, engine: Engine, sample: Block) -> tuple[Rates, Spectrum
         ones = np.ones((size, 1))
         operands, twin = Operands(ones, ones.copy(), ones, ones.copy()), sample.copy()
         entry_seconds = {
-            dtype: _least_seconds(partial(replace(engine, dtype=dtype).multiply, sample, twin, operands))
+            dtype: _least_seconds(
+                partial(replace(engine, dtype=dtype, reach=reach).multiply, sample, twin, operands)
+            )
             / size**2
-            for dtype in (("float64", "float32") if is_builtin(engine.kernel) else ("float64",))
+            for dtype, reach in [("float64", 0.0), *[("float32", USUAL_REACH)] * is_builtin(engine.kernel)]
         }
         entry_seconds.setdefault("float32", entry_seconds["float64"])
         began = time.perf_counter()

@@ -138,6 +138,7 @@ class Plan:
     n_centres: int = 0  # Expected.
     alternative: str = ""  # What a tree would need; what centres would cost, if an exact fit is long.
     preconditioner: str = "none"  # Or "low_rank", "vecchia" or "combined".
+    held_tiles: int = 0  # Of the stored ones, those that stay in memory.
     # How the solver is to work; none of this shows in the answer.
     compiled: bool = field(default=False, repr=False)
     by_columns: bool = field(default=False, repr=False)
@@ -149,6 +150,7 @@ class Plan:
     families: Any = field(default=None, repr=False)  # Their `Shape`.
     gain: float = field(default=1.0, repr=False)  # See `TreeMatrix`.
     is_sampled: bool = field(default=False, repr=False)  # See `SampledTiles`.
+    reach: float = field(default=0.0, repr=False)  # See `Engine`.
     precise_factor: bool = field(default=True, repr=False)
     typical_entries: tuple[float, float] = field(
         default=(0.0, 0.0), repr=False
@@ -171,6 +173,7 @@ class Plan:
         }
         if self.route == "dual":
             stored = f", {self.stored_tiles:,} of them stored" * (self.gram == "zarr")
+            stored += f", {self.held_tiles:,} in memory" * bool(self.held_tiles)
             tiles = f": {self.tiles:,} tiles of {self.tile_size:,} rows{stored}"
             lines["gram"] = self.gram + tiles * bool(self.tiles)
             lines["precision"] = self.precision

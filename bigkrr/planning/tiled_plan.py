@@ -20,6 +20,8 @@ RITZ_RANK = 128
 TILE_GRAIN = 64
 TILES_A_THREAD = 6
 STORING_MARGIN = 0.9  # Storing takes disk, so it has to win clearly.
+HELD_FROM = 1e9  # Bytes of tiles. The system seldom writes fewer out to the disk before they are deleted.
+HELD_SHARE = 0.5  # Of the budget, since the system cannot take this memory back as it can a file's.
 PADDING = 1.1  # A stored panel of the last row block is padded to a whole chunk.
 
 
@@ -64,6 +66,9 @@ def plan_iterative(
     best, size = choices[0], footprint.tile_size
     costs, spare = best.costs, footprint.spare(best.max_rank)
     kept = costs.factor_bytes(best.rank) // resources.workers + footprint.sent_rows
+    tile_bytes = size**2 * costs.itemsize
+    room = spare - PADDING * costs.factor_bytes(best.max_rank) / resources.workers - footprint.sent_rows
+    held = _held_tiles(problem, resources, settings, best.stored, tile_bytes, room)
     # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
     ritz_room = spare // (16 * Ritz.VECTORS * problem.n_samples) if problem.positive_definite else best.rank
     return Plan(
@@ -75,13 +80,14 @@ def plan_iterative(
         resources.workers,
         resources.threads,
         best.seconds,
-        footprint.working(best.rank) + min(kept, spare),
-        disk=int(best.stored * size**2 * costs.itemsize + best.factor_disk * resources.workers),
+        footprint.working(best.rank) + min(kept, spare) + held * tile_bytes // resources.workers,
+        disk=int((best.stored - held) * tile_bytes + best.factor_disk * resources.workers),
         gram="zarr" if best.stored else "recompute",
         precision="mixed" if costs.dtype == "float32" else "float64",
         tile_size=size,
         tiles=Tiling.even(problem.n_samples, size).n_tiles,
         stored_tiles=best.stored,
+        held_tiles=held,
         rank=best.rank,
         max_rank=best.max_rank,
         preconditioner="low_rank",
@@ -95,6 +101,7 @@ def plan_iterative(
         disk_allowance=max(resources.disk - problem.disk_taken, 0),
         precise_factor=settings.precision == "float64" or not problem.is_builtin,
         is_sampled=costs.is_sampled,
+        reach=costs.reach,
         typical_entries=spectrum.typical_entries(problem.n_samples),
         next_width=partial(costs.next_width, None if settings.rank is not None else best.max_rank),
     )
@@ -181,6 +188,16 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
     else:
         rank = most_rank
     return _Choice(*with_tiles(disk - factor_disk(most_rank), most_rank), rank, most_rank, factor_disk(rank))
+
+
+def _held_tiles(
+    problem: Problem, resources: Resources, settings: Settings, stored: int, tile_bytes: int, room: float
+) -> int:
+    """Tiles that no later run will read stay in memory, if most of them fit in what the factor leaves."""
+    if problem.is_kept or settings.gram != "auto" or stored * tile_bytes < HELD_FROM:
+        return 0
+    count = min(int(min(room, HELD_SHARE * resources.memory) // tile_bytes) * resources.workers, stored)
+    return count if 2 * count > stored else 0
 
 
 def _dtypes(problem: Problem, settings: Settings, spectrum: Spectrum) -> tuple[str, ...]:

@@ -40,9 +40,11 @@ class _OnTiles(DualRoute):
             keep_layout(self._place, plan)
             place = self._place / f"gram-{plan.tile_size}-{plan.tile_dtype}"
         blocks = RowBlocks(self.rows, Partition.even(plan.n_samples, plan.tile_size), plan.by_columns)
-        engine = Engine(self.kernel, np.dtype(plan.tile_dtype), plan.compiled)
+        engine = Engine(self.kernel, np.dtype(plan.tile_dtype), plan.compiled, plan.reach)
         make = partial(SampledTiles, self._seed) if plan.is_sampled else TiledMatrix
-        matrix = make(self.runtime, blocks, engine, place, plan.stored_tiles, plan.typical_entries)
+        matrix = make(
+            self.runtime, blocks, engine, place, plan.stored_tiles, plan.typical_entries, plan.held_tiles
+        )
         return self.enter_context(closing(matrix))
 
     def _details(self) -> dict[str, Any]:

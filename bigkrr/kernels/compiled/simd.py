@@ -14,12 +14,13 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
 
-REGISTER_BYTES = 64 if _HAS_AVX512 else 32
-REGISTERS = 32 if _HAS_AVX512 else 16
+REGISTER_BYTES = 64 if HAS_AVX512 else 32
+REGISTERS = 32 if HAS_AVX512 else 16
 
-_INDEX = ir.IntType(64)
+_INDEX, _WORD = ir.IntType(64), ir.IntType(32)
+_ROUNDING, _DOWNWARDS = _WORD(4), _WORD(9)  # The usual mode, and that of a floor.
 
 
 class Lanes:
@@ -50,11 +51,27 @@ class Lanes:
     def __truediv__(self, other: Any) -> "Lanes":
         return self._new(self.builder.fdiv(self.value, self.like(other).value))
 
+    def __neg__(self) -> "Lanes":
+        return self._new(self.builder.fneg(self.value))
+
     def __abs__(self) -> "Lanes":
         return self._call("fabs")
 
     def sqrt(self) -> "Lanes":
         return self._call("sqrt")
+
+    def quick_sqrt(self) -> "Lanes":
+        """Of numbers that are finite and not negative. AVX-512 refines an estimate faster than it takes a root."""
+        if not HAS_AVX512:
+            return self.sqrt()
+        inverse = self._by_register(
+            "rsqrt14", lambda x, mask: [x, x, mask], [self + (1e-300 if self.is_double else 1e-37)]
+        )
+        root, half = self * inverse, inverse * 0.5
+        if self.is_double:
+            excess = (-root).times_plus(half, 0.5)
+            root, half = root.times_plus(excess, root), half.times_plus(excess, half)
+        return (-root).times_plus(root, self).times_plus(half, root)
 
     def times_plus(self, factor: Any, term: Any) -> "Lanes":
         return self._call("fmuladd", factor, term)
@@ -73,6 +90,15 @@ class Lanes:
         shifted = builder.shl(builder.bitcast(exponent.value, integers), integers([mantissa] * self.count))
         total = builder.add(builder.bitcast(self.value, integers), shifted)
         return self._new(builder.bitcast(total, self.value.type))
+
+    def fraction(self) -> "Lanes":
+        """x − ⌊x⌋. With AVX-512 only, as is the next."""
+        return self._by_register("mask.reduce", lambda x, mask: [x, _DOWNWARDS, x, mask, _ROUNDING], [self])
+
+    def times_two_to_the_floor(self, exponent: "Lanes") -> "Lanes":
+        return self._by_register(
+            "mask.scalef", lambda x, k, mask: [x, k, x, mask, _ROUNDING], [self, exponent]
+        )
 
     def split(self) -> tuple["Lanes", "Lanes"]:
         """m within √½ to √2, and the whole e, for which these positive numbers are m · 2^e."""
@@ -113,6 +139,21 @@ class Lanes:
         signature = ir.FunctionType(kind, [kind] * (1 + len(others)))
         function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
         return self._new(self.builder.call(function, [self.value, *(self.like(x).value for x in others)]))
+
+    def _by_register(self, name: str, arguments: Callable[..., list[Any]], inputs: list["Lanes"]) -> "Lanes":
+        """One of AVX-512's own instructions, which LLVM does not cut to size."""
+        count, kind = (8, "pd") if self.is_double else (16, "ps")
+        parts, full_name = [], f"llvm.x86.avx512.{name}.{kind}.512"
+        for first in range(0, self.count, count):
+            registers = (one.pick(one, list(range(first, first + count))).value for one in inputs)
+            values = arguments(*registers, ir.IntType(count)(-1))
+            signature = ir.FunctionType(values[0].type, [value.type for value in values])
+            function = cgutils.get_or_insert_function(self.builder.module, signature, full_name)
+            parts.append(self._new(self.builder.call(function, values)))
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [low.pick(high, list(range(2 * low.count))) for low, high in pairs]
+        return parts[0]
 
     def _new(self, value: Any) -> "Lanes":
         return Lanes(self.builder, value)
@@ -175,6 +216,13 @@ class Array:
         pointer = self._builder.bitcast(self._pointer(index), lanes.value.type.as_pointer())
         self._builder.store(lanes.value, pointer, align=self._item_bytes)
 
+    def prefetch(self, *index: Any) -> None:
+        """Into the L2 cache. The place may lie outside the array."""
+        pointer = self._builder.bitcast(self._pointer(index), cgutils.voidptr_t)
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
+        function = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")
+        self._builder.call(function, [pointer, _WORD(0), _WORD(2), _WORD(1)])
+
     def _pointer(self, index: tuple[Any, ...]) -> Any:
         return cgutils.get_item_pointer(
             self._context, self._builder, self._kind, self._array, [_as_index(i) for i in index]
@@ -194,6 +242,9 @@ class Code:
 
     def when(self, selector: Any, value: int) -> Any:
         return self._builder.if_then(self._builder.icmp_signed("==", selector, selector.type(int(value))))
+
+    def remainder(self, number: Any, divisor: int) -> Any:
+        return self._builder.urem(number, _INDEX(divisor))
 
     def index(self, start: Any, count: Any, stride: int = 1) -> Any:
         """start + count · stride"""

@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.kernels.compiled.simd import REGISTERS, Array, Code, Lanes, Variable, emitted, lane_sums
+from bigkrr.kernels.compiled.simd import (
+    HAS_AVX512,
+    REGISTERS,
+    Array,
+    Code,
+    Lanes,
+    Variable,
+    emitted,
+    lane_sums,
+)
 from bigkrr.kernels.formula import Metric, Profile
 
 STRIP_ROWS = REGISTERS // 4  # Times two registers a row: half of the registers hold sums.
@@ -16,21 +26,29 @@ PROFILE_REGISTERS = 4  # Independent chains, to hide the latency of the polynomi
 LOG2_E = math.log2(math.e)
 
 
-def _power_of_two_coefficients(degree: int) -> list[float]:
-    """2^r on [−½, ½], highest power first, and exactly 1 at 0."""
+EXPANDED = len(Metric)  # The squared distance as ‖x‖² + ‖z‖² − 2x·z, in half the operations.
 
-    def slope(r: Any) -> Any:
-        return np.expm1(r * np.log(np.longdouble(2))) / r
 
-    # Chebyshev interpolation, polished by one step in extended precision.
-    nodes = np.cos(np.pi * (np.arange(degree) + 0.5) / degree).astype(np.longdouble) / 2
-    powers = np.vander(nodes, degree)
-    coefficients = np.zeros(degree, np.longdouble)
-    for _ in range(2):
-        coefficients += np.linalg.solve(
-            powers.astype(float), (slope(nodes) - powers @ coefficients).astype(float)
-        )
+def _power_of_two_coefficients(nodes: Any) -> list[float]:
+    """Of the polynomial that is 2^r at the nodes and exactly 1 at 0, highest power first."""
+    nodes = nodes.astype(np.longdouble)
+    slopes, powers = np.expm1(nodes * np.log(np.longdouble(2))) / nodes, np.vander(nodes, len(nodes))
+    coefficients = np.zeros(len(nodes), np.longdouble)
+    for _ in range(2):  # The second step polishes it, in extended precision.
+        coefficients += np.linalg.solve(powers.astype(float), (slopes - powers @ coefficients).astype(float))
     return [*map(float, coefficients), 1.0]
+
+
+def _chebyshev_nodes(count: int) -> Any:
+    return np.cos(np.pi * (np.arange(count) + 0.5) / count)
+
+
+def _power_of_two(fraction: Lanes, nodes: Any) -> Lanes:
+    first, *others = _power_of_two_coefficients(nodes)
+    power = fraction.like(first)
+    for coefficient in others:
+        power = power.times_plus(fraction, coefficient)
+    return power
 
 
 def _exp2(x: Lanes) -> Lanes:
@@ -38,18 +56,16 @@ def _exp2(x: Lanes) -> Lanes:
     # The floor keeps later products out of the slow denormal range.
     degree, floor, rounder = (10, -900.0, 1.5 * 2**52) if x.is_double else (5, -80.0, 1.5 * 2**23)
     x = x.at_least(floor)
+    if HAS_AVX512 and not x.is_double:  # Three operations fewer, for twice the rounding just below 0.
+        nodes = _chebyshev_nodes(degree + 1)
+        return _power_of_two(x.fraction(), (1 + nodes[:-1] / nodes[0]) / 2).times_two_to_the_floor(x)
     whole = x + rounder
-    fraction = x - (whole - rounder)
-    first, *others = _power_of_two_coefficients(degree)
-    power = x.like(first)
-    for coefficient in others:
-        power = power.times_plus(fraction, coefficient)
-    return power.times_power_of_two(whole)
+    return _power_of_two(x - (whole - rounder), _chebyshev_nodes(degree) / 2).times_power_of_two(whole)
 
 
 def _matern(polynomial: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
     def profile(s: Lanes) -> Lanes:
-        r = s.at_most(1e6).sqrt()
+        r = s.at_most(1e6).at_least(0).quick_sqrt()  # An expanded square may round to below 0.
         return polynomial(r) * _exp2(r * -LOG2_E)
 
     return profile
@@ -75,12 +91,13 @@ def _chi2_term(total: Lanes, x: Lanes, z: Lanes) -> Lanes:
     return (x - z).times_plus((x - z) / (x + z).at_least(1e-300 if x.is_double else 1e-37), total)
 
 
-_TERMS: dict[Metric, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
+_TERMS: dict[int, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
     Metric.DOT: lambda total, x, z: x.times_plus(z, total),
     Metric.SQUARED: lambda total, x, z: (x - z).times_plus(x - z, total),
     Metric.ABSOLUTE: lambda total, x, z: total + abs(x - z),
     Metric.CHI2: _chi2_term,
     Metric.TANIMOTO: lambda total, x, z: x.times_plus(z, total),
+    EXPANDED: lambda total, x, z: x.times_plus(z, total),
 }
 _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
     Profile.DECAY: _exp2,  # The caller has folded −log₂e into the scale.
@@ -95,21 +112,27 @@ _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
 def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Array) -> None:
     """strip = metric(rows, columns), from rows (p, STRIP_ROWS) and columns in groups (n_groups, p, lanes).
 
-    For Tanimoto's, the last of the p holds the squared lengths.
+    For Tanimoto's and the expanded one, the last of the p holds the squared lengths. The latter takes −2x for x.
     """
     lanes = GROUP_REGISTERS * strip.register_lanes
+
+    def squares(group: Any, place: Any, row: int) -> Lanes:
+        return groups.load(lanes, group, place, 0) + rows.load_repeated(lanes, place, row)
+
     for kind, add_term in _TERMS.items():
         with code.when(metric, kind), code.loop(groups.shape[0]) as group:
-            sums = [Variable(strip.zeros(lanes)) for _ in range(STRIP_ROWS)]
-            count = code.index(rows.shape[0], -(kind == Metric.TANIMOTO))
+            count = code.index(rows.shape[0], -(kind in (Metric.TANIMOTO, EXPANDED)))
+            sums = [
+                Variable(squares(group, count, row) if kind == EXPANDED else strip.zeros(lanes))
+                for row in range(STRIP_ROWS)
+            ]
             with code.loop(count) as feature:
                 z = groups.load(lanes, group, feature, 0)
                 for row, total in enumerate(sums):
                     total.set(add_term(total.get(), rows.load_repeated(lanes, feature, row), z))
             for row, total in enumerate(sums):
                 if kind == Metric.TANIMOTO:
-                    squares = groups.load(lanes, group, count, 0) + rows.load_repeated(lanes, count, row)
-                    total.set(total.get().over_or_one(squares - total.get()))
+                    total.set(total.get().over_or_one(squares(group, count, row) - total.get()))
                 strip.store(total.get(), row, code.index(0, group, lanes))
 
 
@@ -133,8 +156,8 @@ def profile_strip(code: Code, profile: Any, constants: Array, degree: Any, strip
             strip.store(function(strip.load(lanes, row, column).times_plus(scale, offset)), row, column)
 
 
-@emitted
-def multiply_strip(
+def _multiply_strip(
+    looks_ahead: bool,
     code: Code,
     both_sides: Any,
     strip: Array,
@@ -147,7 +170,8 @@ def multiply_strip(
 ) -> None:
     """With S = strip[:, start : start + width]: row_sums += right Sᵀ, and column_sums += left S.
 
-    Each operand has one row for each target.
+    Each operand has one row for each target. If it `looks_ahead`, each target fetches a row of the strip below, or
+    else only the first would use the memory's bandwidth.
     """
     lanes = strip.register_lanes
     for two_sided in (False, True):
@@ -155,6 +179,10 @@ def multiply_strip(
             sums = [Variable(strip.zeros(lanes)) for _ in range(STRIP_ROWS)]
             weights = [left.load_repeated(lanes, target, row) for row in range(STRIP_ROWS * two_sided)]
             with code.loop(width, lanes) as column:
+                if looks_ahead:
+                    strip.prefetch(
+                        code.index(STRIP_ROWS, code.remainder(target, STRIP_ROWS)), code.index(start, column)
+                    )
                 entries = [strip.load(lanes, row, code.index(start, column)) for row in range(STRIP_ROWS)]
                 vector = right.load(lanes, target, column)
                 for entry, total in zip(entries, sums, strict=True):
@@ -166,3 +194,7 @@ def multiply_strip(
                     column_sums.store(column_sums.load(lanes, target, column) + down, target, column)
             across = lane_sums([total.get() for total in sums]).to_double()
             row_sums.store(row_sums.load(STRIP_ROWS, target, 0) + across, target, 0)
+
+
+multiply_strip = emitted(partial(_multiply_strip, False))
+multiply_stored_strip = emitted(partial(_multiply_strip, True))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, ratio
+from bigkrr.arrays import Block, Matrix, Vector, aligned, ratio
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
@@ -27,6 +27,7 @@ class Tiles:
     engine: Engine
     place: Place
     n_stored: int = 0
+    n_held: int = 0  # Of those, so many stay in memory.
     verify: bool = False  # Check every stored tile's checksum, not only those that are new to the worker.
     is_suspect: bool = False  # Write each stored tile anew, once.
     is_tallied: bool = False  # The driver has heard of each, so only news is sent.
@@ -151,7 +152,11 @@ class _Reader:
         tiles = self._tiles
         if not tiles.tiling.is_among(tiles.n_stored, row, column):
             return None
-        store, number = self._store(), tiles.tiling.number(row, column)
+        number = tiles.tiling.number(row, column)
+        # The picked tiles are counted off, and picked from in the same way.
+        if number * tiles.n_stored // tiles.tiling.n_tiles * tiles.n_held % tiles.n_stored < tiles.n_held:
+            return self._held(number, row, column)
+        store = self._store()
         is_new = number not in self._notes
         if is_new and not self._site.reserve_disk(tiles.place.name, store.chunk_bytes):
             return None
@@ -170,6 +175,25 @@ class _Reader:
     def tally(self) -> Tally:
         written = frozenset(number for number in self._met if self._notes[number])
         return Tally(written, frozenset(self._met) - written)
+
+    def _held(self, number: int, row: int, column: int) -> Matrix | None:
+        tiles, key = self._tiles, ("held", number)
+        is_new, size = key not in self._notes, tiles.tiling.partition.size
+        if is_new:
+            if not self._site.keep(
+                tiles.place.name, key, None, size**2 * np.dtype(tiles.engine.dtype).itemsize
+            ):
+                return None
+            self._notes[number] = True
+        if self._notes[key] is None:
+            tile = tiles.engine.tile(*self.row_blocks(row, column))
+            if tile.shape != (size, size):
+                tile, values = aligned((size, size), tile.dtype), tile
+                tile[: len(values), : values.shape[1]] = values
+            self._notes[key] = tile
+        if is_new or not tiles.is_tallied:
+            self._met.add(number)
+        return self._notes[key]
 
     def _store(self) -> Any:
         if "store" not in self._notes:

@@ -35,12 +35,15 @@ class TiledMatrix(KernelMatrix):
         place: Place | None = None,
         n_stored: int = 0,
         typical: tuple[float, float] = (0.0, 0.0),
+        n_held: int = 0,
     ) -> None:
         """`engine` has the precision of rough products, and of the tiles that are stored."""
         super().__init__(blocks.rows, replace(engine, dtype=np.float64))
         self._runtime, self._typical = runtime, typical
         place = place or Place(unique_name("gram"))
-        self.tiles = tiles = Tiles(unique_name("rows"), Tiling(blocks.partition), engine, place, n_stored)
+        self.tiles = tiles = Tiles(
+            unique_name("rows"), Tiling(blocks.partition), engine, place, n_stored, n_held
+        )
         self._exact_tiles = replace(
             tiles, engine=self.engine, n_stored=n_stored * (engine.dtype == np.float64)
         )

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix
+from bigkrr.arrays import Indices, Matrix, aligned
 from bigkrr.kernels.compiled.compiling import compiled
-from bigkrr.kernels.compiled.loops import PANEL_ROW_BYTES, aligned_zeros
+from bigkrr.kernels.compiled.packing import PANEL_ROW_BYTES
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES, Array, Code, Variable, emitted
 from bigkrr.kernels.compiled.strips import (
     GROUP_REGISTERS,
@@ -57,7 +57,7 @@ class _Panel(NamedTuple):
         n_panels = -(-n_columns * itemsize // PANEL_ROW_BYTES)
         width = -(-n_columns // (n_panels * grain)) * grain
         shapes = (d, n_strips * STRIP_ROWS), (d, width), (STRIP_ROWS, width), *[(n_vectors, width)] * 2
-        arrays = [aligned_zeros(shape, dtype) for shape in (*shapes, (n_strips, n_vectors, STRIP_ROWS))]
+        arrays = [aligned(shape, dtype) for shape in (*shapes, (n_strips, n_vectors, STRIP_ROWS))]
         constants = np.array([-LOG2_E if term.profile == Profile.DECAY else 1, 0], dtype)
         return cls(int(term.profile), constants, *arrays, np.zeros(arrays[-1].shape), grain)  # type: ignore[call-arg, arg-type]
 
