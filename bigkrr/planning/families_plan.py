@@ -54,9 +54,9 @@ class FamilyCosts(Costs):
             OWN_SHARE * width * (self._fill(dtype) + 16 / self.rates.read_bytes)
             + flops / (BLAS_EFFICIENCY**2 * self.rates.flops[dtype])
             + HALO * anchors * self._fill("float64")
-            + (HALO + 1) * anchors**2 / (BLAS_EFFICIENCY * self.rates.flops["float64"])
+            + (HALO + 1) * anchors**2 / self.rates.flops["float64"]
         )
-        searching = 4e-9 * (6 * width + problem.n_samples * OWN_SHARE / width / 2)
+        searching = 2.5e-9 * (6 * width + problem.n_samples * OWN_SHARE / width / 2)
         each = (searching + problem.n_systems * seconds) / self.resources.threads + 4e-6
         return problem.n_samples * each + (2 + problem.n_systems) * self.rates.round_seconds
 

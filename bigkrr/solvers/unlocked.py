@@ -39,6 +39,12 @@ def solve_lower_in_place(L: Matrix, B: Matrix, transposed: bool = False) -> Matr
     return B
 
 
+def multiply_lower_in_place(L: Matrix, B: Matrix) -> Matrix:
+    """B becomes L B. With an inverse for L, it is three times as fast as solving."""
+    _call("trmm", L.dtype, b"L", b"L", b"N", b"N", len(L), B.shape[1], 1.0, L, len(L), B, len(L))
+    return B
+
+
 def invert_in_place(L: Matrix) -> None:
     """The lower half of L becomes that of (L Lᵀ)⁻¹."""
     _call("potri", L.dtype, b"L", len(L), L, len(L), np.zeros(1, np.intc))

@@ -14,7 +14,12 @@ from bigkrr.kernels.engine import Engine, finite
 from bigkrr.operators.families.grouping import Families
 from bigkrr.operators.holding import frozen, held, hold
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.unlocked import cholesky_in_place, solve_lower_in_place, subtract_products
+from bigkrr.solvers.unlocked import (
+    cholesky_in_place,
+    multiply_lower_in_place,
+    solve_lower_in_place,
+    subtract_products,
+)
 
 ROUGH_STIFFNESS = 2e3  # Up to this k(x, x) w / alpha, a family is factorised in float32.
 
@@ -29,7 +34,7 @@ class Clan(NamedTuple):
 @dataclass(frozen=True)
 class Anchors:
     rows: Block
-    root: Matrix  # Of their kernel matrix.
+    inverse: Matrix  # Of their kernel matrix's lower root.
 
 
 def gather(site: Site, supply: str, runs: list[range], width: int) -> list[Clan]:
@@ -49,7 +54,7 @@ def build(
     site: Site, engine: Engine, anchors: Anchors | None, name: str, supply: str, indices: list[int]
 ) -> Matrix:
     """Make and keep these clans' rows of U and H, for a system divided by its alpha. Returns their HᵀH."""
-    products = np.zeros((0 if anchors is None else len(anchors.root),) * 2)
+    products = np.zeros((0 if anchors is None else len(anchors.inverse),) * 2)
     for index in indices:
         if (kept := held(site, name, index)) is None:
             kept = hold(site, name, index, _factorise(site, engine, anchors, *site.fetch(supply, index)))
@@ -79,9 +84,10 @@ def _factorise(
 ) -> list[Matrix]:
     G = np.zeros((X.shape[0], 0))
     if anchors is not None:
-        G = solve_lower_in_place(anchors.root, finite(engine.tile(X, anchors.rows)).T).T
+        G = multiply_lower_in_place(anchors.inverse, finite(engine.tile(X, anchors.rows)).T).T
         G *= roots[:, None]
     stiffness = roots**2 * np.abs(engine.kernel.diagonal(X))
+    G = G.astype(np.float32) if stiffness.max() < ROUGH_STIFFNESS else G
     U = np.zeros((clan.starts[-1], clan.members.shape[1]), np.float32)
     H = np.zeros((len(U), max(G.shape[1], 1)), np.float32)  # A store takes no empty array.
     for members, count, start, stop in zip(

@@ -8,6 +8,7 @@ from bigkrr.arrays import Indices, Matrix
 
 CANDIDATE_MEMBERS = 6  # The nearest families are searched until they hold so many times a family's members.
 NEAR_FAMILY, NEAR_POINT = 2, 8  # Each point measures distances in that to its so-manyth nearest.
+GROUPS = 128
 
 
 def bisect(points: Matrix, count: int) -> list[Indices]:
@@ -61,10 +62,13 @@ class Families:
 def _nearest(points: Matrix, others: Matrix, count: int, near: int) -> Indices:
     if len(others) <= count:
         return np.arange(len(others))
-    squares = points @ (-2 * others.T)
-    squares += np.einsum("ij,ij->i", others, others)
-    squares += np.einsum("ij,ij->i", points, points)[:, None]
+    # (x, ‖x‖², 1)·(−2z, 1, ‖z‖²) = ‖x − z‖²
+    left = np.column_stack([points, np.vecdot(points, points), np.ones(len(points), points.dtype)])
+    right = np.column_stack([-2 * others, np.ones(len(others), others.dtype), np.vecdot(others, others)])
+    squares = least = right @ left.T
+    if len(others) >= 2 * GROUPS:  # A point's nearest few seldom share a group, and sorting them all is slow.
+        least = squares[: len(others) // GROUPS * GROUPS].reshape(-1, GROUPS, len(points)).min(axis=0)
     near = min(near, len(others) - 1)
-    units = np.partition(squares, near, axis=1)[:, near]
-    squares /= np.maximum(units, max(1e-6 * units.max(), 1e-12))[:, None]
-    return np.argpartition(squares.min(axis=0), count)[:count]
+    units = np.partition(least.T, near, axis=1)[:, near]
+    left /= np.maximum(units, max(1e-6 * units.max(), 1e-12))[:, None]
+    return np.argpartition((left @ right.T).min(axis=0), count)[:count]

@@ -105,7 +105,7 @@ class FamilyInverter:
     def solve(self, problems: list[tuple[FamilyFactor, Matrix]]) -> list[Matrix]:
         factors, rank = (
             [factor for factor, _ in problems],
-            0 if self._anchors is None else len(self._anchors.root),
+            0 if self._anchors is None else len(self._anchors.inverse),
         )
         vectors = {
             (factor.name, index): np.ascontiguousarray(R[clan.rows].T)
@@ -139,7 +139,7 @@ class FamilyInverter:
         K = finite(self._engine.tile(rows, rows))
         K.flat[:: len(K) + 1] += ANCHOR_JITTER * self._peak
         try:
-            return Anchors(rows, np.asfortranarray(linalg.cholesky(K, lower=True)))
+            return Anchors(rows, linalg.lapack.dtrtri(linalg.cholesky(K, lower=True), lower=True)[0])
         except linalg.LinAlgError:
             return None
 
