@@ -15,9 +15,8 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-
-from bigkrr.importing import uncollected
 
 HERE = Path(__file__).parent
 SEAL_BYTES = hashlib.sha256().digest_size
@@ -43,8 +42,9 @@ class _SealedCache(FunctionCache):
         self._cache_file = _SealedFiles(Path(self.cache_path, self._impl.filename_base), origin)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with uncollected():  # The first imports the rest of numba.
-            return super().load_overload(sig, target_context)
+        """numba's own would first import its whole compiler, which finished code does not need."""
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):
