@@ -55,6 +55,11 @@ def subtract_products(A: Matrix, G: Matrix) -> None:
     _call("syrk", A.dtype, b"L", b"T", len(A), len(G), -1.0, G, max(len(G), 1), 1.0, A, len(A))
 
 
+def subtract_product(C: Matrix, A: Matrix, B: Matrix) -> None:
+    """C −= A B, for whole matrices."""
+    _call("gemm", C.dtype, b"N", b"N", *C.shape, len(B), -1.0, A, len(A), B, len(B), 1.0, C, len(C))
+
+
 def _call(name: str, dtype: Any, *arguments: Any) -> None:
     """Fortran takes every argument by its address."""
     kinds = {int: np.intc, float: dtype}

@@ -5,12 +5,13 @@ Python only finds the room, and compiled code fills it. So a tile takes one call
 """
 
 import math
+import threading
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import LINE_BYTES, Matrix, Vector
+from bigkrr.arrays import LINE_BYTES, Matrix, Vector, aligned
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES
 from bigkrr.kernels.compiled.strips import EXPANDED, GROUP_REGISTERS, LOG2_E, STRIP_ROWS
@@ -24,7 +25,7 @@ DIFFERENCE_COLUMNS = 32  # Past this, a Gaussian goes through dot products where
 SAFE_EXPONENT = 500.0  # The largest γ‖x‖² for that: an entry's relative error is about ε times it.
 FEWEST_EXPANDED = 3  # Columns. With fewer, differences are as quick.
 CENTRE_ROWS = 32
-LOCKED_BYTES = 1_000_000  # So many are cleared faster than the lock is handed over.
+REUSED_BYTES = 2_000_000
 # Those with a finite slope at 0, so that a squared distance's rounding is not magnified.
 SMOOTH = (Profile.DECAY, Profile.MATERN_3, Profile.MATERN_5, Profile.RATIONAL)
 
@@ -33,6 +34,8 @@ Shaping = tuple[int, Vector, int]  # The profile, its constants and its degree.
 RowPack = tuple[Matrix, Matrix, Vector, Matrix, Matrix, float, float]
 # The fields of `Operands`, the room for each, and that for the column sums until they are drained.
 VectorPack = tuple[Matrix, Matrix, Matrix, Matrix, Matrix, Matrix, Matrix, Matrix, Matrix]
+
+_reused, _ZEROS = threading.local(), memoryview(bytes(REUSED_BYTES))
 
 
 def room_for_rows(
@@ -48,6 +51,7 @@ def room_for_rows(
     lanes = GROUP_REGISTERS * REGISTER_BYTES // itemsize
     panel = min(PANEL_ROW_BYTES, PANEL_BYTES // width) // itemsize // GRAIN * GRAIN
     rows, groups, strip, centre = _zeros(
+        "rows",
         ((-(-len(X) // STRIP_ROWS), height, STRIP_ROWS), dtype),
         ((round_up(len(Z), GRAIN) // lanes, height, lanes), dtype),
         ((STRIP_ROWS, max(panel, GRAIN)), dtype),
@@ -70,7 +74,9 @@ def room_for_vectors(operands: Operands, dtype: Any, panel: int) -> Any:
     across, down = (
         (-(-len(V) // lanes), V.shape[1], lanes) for V, lanes in ((right, panel), (row_sums, STRIP_ROWS))
     )
-    room = _zeros((across, dtype), (down, np.float64), (down, dtype), (across, np.float64), (across, dtype))
+    room = _zeros(
+        "vectors", (across, dtype), (down, np.float64), (down, dtype), (across, np.float64), (across, dtype)
+    )
     return right, row_sums, read_only(left), column_sums, *room
 
 
@@ -102,20 +108,25 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
-def _zeros(*wanted: tuple[tuple[int, ...], Any]) -> list[Matrix]:
-    """Arrays of these shapes and types, as `arrays.aligned` makes them."""
+def _zeros(purpose: str, *wanted: tuple[tuple[int, ...], Any]) -> list[Matrix]:
+    """Aligned arrays of these shapes and types, which last until this thread asks again for that purpose.
+
+    Small ones use the same memory each time: a Dask worker gives freed memory back, and takes it again page by page.
+    """
     ends = list(
         accumulate(
             (round_up(math.prod(shape) * np.dtype(kind).itemsize, LINE_BYTES) for shape, kind in wanted),
             initial=0,
         )
     )
-    size = ends[-1] + LINE_BYTES
-    memory = np.zeros(size, np.uint8) if size > LOCKED_BYTES else np.frombuffer(bytearray(size), np.uint8)
-    first = -memory.__array_interface__["data"][0] % LINE_BYTES
-    return [
-        np.ndarray(shape, kind, memory, first + end) for (shape, kind), end in zip(wanted, ends, strict=False)
-    ]
+    if ends[-1] > REUSED_BYTES:
+        memory = aligned((ends[-1],), np.uint8)
+    else:
+        if not hasattr(_reused, purpose):
+            setattr(_reused, purpose, aligned((REUSED_BYTES,), np.uint8))
+        memory = getattr(_reused, purpose)
+        memory.data[: ends[-1]] = _ZEROS[: ends[-1]]
+    return [np.ndarray(shape, kind, memory, end) for (shape, kind), end in zip(wanted, ends, strict=False)]
 
 
 def _slope(formula: Formula) -> float:

@@ -16,6 +16,7 @@ from bigkrr.kernels.engine import Engine
 from bigkrr.rows.partition import Partition
 from bigkrr.runtime.places import Place
 from bigkrr.runtime.site import Site
+from bigkrr.solvers.unlocked import multiply_lower_in_place, subtract_product
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "factor panel", "version": 1}
@@ -28,7 +29,7 @@ class Step:
 
     pivots: Block  # Rows of X.
     coupling: Matrix  # (rank so far, width)
-    inverse: Matrix  # (width, width)
+    inverse: Matrix  # (width, width), and upper triangular
 
     def __sizeof__(self) -> int:
         return int(sizeof(self.pivots)) + self.coupling.nbytes + self.inverse.nbytes
@@ -102,9 +103,10 @@ class Panels:
         for panel in earlier:
             # What the float64 panels leave is small, and float32 keeps enough of its digits.
             remainder = remainder.astype(panel.dtype, copy=False)
-            remainder -= panel @ step.coupling[start : start + panel.shape[1]].astype(panel.dtype, copy=False)
+            coupling = np.ascontiguousarray(step.coupling[start : start + panel.shape[1]], panel.dtype)
+            subtract_product(remainder.T, coupling.T, panel.T)
             start += panel.shape[1]
-        return remainder.astype(step.inverse.dtype, copy=False) @ step.inverse
+        return multiply_lower_in_place(step.inverse.T, remainder.astype(step.inverse.dtype, copy=False).T).T
 
     def _store(self, site: Site, kind: PanelKind) -> Any:
         notes = site.notes(self.notes)
