@@ -21,6 +21,9 @@ from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "factor panel", "version": 1}
 PRODUCT_ROWS = 1024
+# OpenBLAS copies the whole of a large matrix before it multiplies, but not a small one. With a few vectors, that
+# copy would be most of the work.
+SLAB_ROWS, THIN = 64, range(2, 31)
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ def project(site: Site, panels: Panels, blocks: list[int], V: Matrix) -> Matrix:
     total = np.zeros((V.shape[1], panels.rank))
     for block, span in zip(blocks, panels.partition.only(blocks), strict=True):
         total += np.hstack(
-            [V[span].T.astype(panel.dtype, copy=False) @ panel for panel in panels.of(site, block)]
+            [_thin_times(V[span].astype(panel.dtype), panel) for panel in panels.of(site, block)]
         )
     return total.T
 
@@ -155,7 +158,7 @@ def expand(site: Site, panels: Panels, blocks: list[int], C: Matrix) -> dict[int
     """F @ C, by block."""
     ends = np.cumsum([kind.width for kind in panels.kinds])
     parts = [part.astype(kind.dtype) for part, kind in zip(np.split(C, ends[:-1]), panels.kinds, strict=True)]
-    return {block: sum(map(np.matmul, panels.of(site, block), parts), np.zeros((1, 1))) for block in blocks}
+    return {block: sum(map(_times_thin, panels.of(site, block), parts), np.zeros((1, 1))) for block in blocks}
 
 
 def weighted_products(site: Site, panels: Panels, blocks: list[int], weights: Vector) -> Matrix:
@@ -176,6 +179,23 @@ def weighted_products(site: Site, panels: Panels, blocks: list[int], weights: Ve
             total[split:, split:] += rough.T @ rough
     total[split:, :split] = total[:split, split:].T
     return total
+
+
+def _thin_times(V: Matrix, panel: Matrix) -> Matrix:
+    """Vᵀ @ panel"""
+    (slabs, rest), (weights, others) = _slabs(panel, V.shape[1]), _slabs(V, V.shape[1])
+    return (weights.mT @ slabs).sum(axis=0) + others.T @ rest
+
+
+def _times_thin(panel: Matrix, C: Matrix) -> Matrix:
+    slabs, rest = _slabs(panel, C.shape[1])
+    return np.concatenate([(slabs @ C).reshape(-1, C.shape[1]), rest @ C])
+
+
+def _slabs(A: Matrix, n_vectors: int) -> tuple[Matrix, Matrix]:
+    """A stack of its first rows, and the rest."""
+    count = len(A) // SLAB_ROWS if n_vectors in THIN else 0
+    return A[: count * SLAB_ROWS].reshape(count, SLAB_ROWS, A.shape[1]), A[count * SLAB_ROWS :]
 
 
 def _scaled_rows(panels: list[Matrix], rows: slice | Indices, roots: Vector) -> Matrix:
