@@ -1,13 +1,11 @@
 """What an earlier model tells of a fit on rows that are mostly the same."""
 
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any
 
-import google_crc32c
 import numpy as np
+import xxhash
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, is_sparse
+from bigkrr.arrays import Block, Indices, Matrix, is_sparse
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.rows.sources import Rows
 
@@ -28,25 +26,12 @@ def starting_coefficients(start: Model | None, X: Rows, n_targets: int) -> Matri
 
 
 def checksum(blocks: Iterable[Block | None]) -> int:
-    """Of one block of each source. A CRC of it all would hold the GIL, and so the other threads.
-
-    The sum of all the bits shows the least change of a value, and each column's randomly weighted sum any move.
-    Another machine may round those differently, which only costs the pass that they would have saved.
-    """
-    parts = []
+    """Of one block of each source. XXH3 keeps up with the memory, and unlike zarr's CRC it lets other threads run."""
+    digest = xxhash.xxh3_64()
     for block in (block for block in blocks if block is not None):
-        if is_sparse(block):
-            parts += [block.data, block.indices, block.indptr]
-        else:
-            with np.errstate(over="ignore", invalid="ignore"):
-                weighted = np.dot(_shares(len(block), block.dtype), block)
-            parts += [block.view(f"u{block.itemsize}").sum(dtype=f"u{block.itemsize}"), weighted]
-    return int(google_crc32c.value(b"".join(part.tobytes() for part in parts)))
-
-
-@lru_cache(maxsize=4)
-def _shares(count: int, dtype: Any) -> Vector:
-    return np.random.default_rng(0).uniform(-1, 1, count).astype(dtype)
+        for part in (block.data, block.indices, block.indptr) if is_sparse(block) else (block,):
+            digest.update(xxhash.xxh3_64_digest(np.ascontiguousarray(part).data))
+    return digest.intdigest()
 
 
 def _keys(X: Rows) -> Indices:
