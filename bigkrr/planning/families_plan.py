@@ -17,7 +17,7 @@ from bigkrr.runtime.calls import Resources
 
 SHAPES = {
     "vecchia": [Shape(256, 0), Shape(512, 0), Shape(1024, 0)],
-    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 768), Shape(1024, 1024)],
+    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 384), Shape(768, 768), Shape(1024, 1024)],
 }
 HALO = 4  # A clan names about so many times its own rows.
 MARGIN = 0.85  # Its count of iterations is the rougher guess.
@@ -39,7 +39,7 @@ class FamilyCosts(Costs):
         n, noise = self.problem.n_samples, self.problem.alpha / self.problem.mean_weight
         drop = max(math.log((variance(anchors) + noise) / (variance(n / 4) + noise)), 0)
         smoothness = min(math.log(variance(256) / variance(512)), 2)
-        sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.75 * (1 + anchors / 256) ** 0.3
+        sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.6 * (1 + anchors / 256) ** 0.3
         # In many dimensions, no few rows are much nearer than the rest.
         breadth = min(max(self.problem.n_features / 12, 1), 100) ** (0.15 if anchors else 0.3)
         count = 7.7 * sizes * breadth * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
