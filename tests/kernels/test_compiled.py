@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
 
-from bigkrr.kernels import Gaussian, Matern
+from bigkrr.kernels import Gaussian, Matern, RationalQuadratic
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import make_kernel
@@ -21,13 +22,13 @@ from tests import oracle
 TOLERANCES = {np.float64: 1e-12, np.float32: 2e-5}
 
 
-def check_products(name, dtype, n_rows, n_columns, width, targets):
+def check_products(name, dtype, n_rows, n_columns, width, targets, reach=0):
     random = np.random.default_rng(n_rows)
     X, Z = (random.random((n, width)) / np.sqrt(width) for n in (n_rows, n_columns))
     left, right = (random.normal(size=(n, targets)) for n in (n_rows, n_columns))
     given = oracle.KERNELS[name]
     kernel = make_kernel(name, given.get("gamma"), given.get("degree", 3), given.get("coef0", 1), None, width)
-    engine = Engine(kernel, dtype, compiled=True)
+    engine = Engine(kernel, dtype, compiled=True, reach=reach)
     K = oracle.gram(X, Z, name, **given)
     close = {"atol": TOLERANCES[dtype] * max(np.abs(K).max(), 1) * np.sqrt(n_rows + n_columns), "rtol": 0}
     assert_allclose(engine.tile(X, Z), K, **close)
@@ -47,7 +48,7 @@ def check_products(name, dtype, n_rows, n_columns, width, targets):
 
 @pytest.mark.parametrize("name", oracle.KERNELS)
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("width", [3, 70])
+@pytest.mark.parametrize("width", [3, 70, 140])  # From 128 on, BLAS fills the tile.
 def test_every_kernel(name, dtype, width):
     check_products(name, dtype, 601, 533, width, 3)
 
@@ -58,10 +59,50 @@ def test_every_kernel(name, dtype, width):
     st.integers(1, 640),
     st.integers(1, 640),
     st.sampled_from([1, 2, 9, 33, 300]),
-    st.integers(1, 5),
+    st.integers(1, 11),
+    st.sampled_from([0, 0.1, 100]),  # Of no strip, of some, and of all.
 )
-def test_ragged_shapes(name, dtype, n_rows, n_columns, width, targets):
-    check_products(name, dtype, n_rows, n_columns, width, targets)
+def test_ragged_shapes(name, dtype, n_rows, n_columns, width, targets, reach):
+    check_products(name, dtype, n_rows, n_columns, width, targets, reach)
+
+
+# With their formulas in the squared distance. Only abel's slope at 0 is too steep for dot products.
+RADIAL = {
+    "rbf": (Gaussian(0.5), lambda s: np.exp(-s / 2)),
+    "abel": (Matern(1, 0.5), lambda s: np.exp(-np.sqrt(s))),
+    "matern": (Matern(0.5), lambda s: (1 + np.sqrt(0.75 * s)) * np.exp(-np.sqrt(0.75 * s))),
+    "rational": (RationalQuadratic(0.5, 0.2), lambda s: (1 + 2.5 * s) ** -0.2),
+}
+PLACES = {
+    "near": lambda X: X,
+    "shifted": lambda X: X + 1e6,
+    "twins": lambda X: np.repeat(X[::2], 2, axis=0) * 3,
+    "outlying twins": lambda X: np.vstack([X[:101], 300 + X[:2] / 100, X[103:]]),
+    "two clusters": lambda X: X + 15 * (np.arange(len(X)) % 2)[:, None],
+}
+
+
+@pytest.mark.parametrize("name", RADIAL)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(("dtype", "reach"), [(np.float64, 3), (np.float64, 100), (np.float32, 100)])
+def test_dot_products_cost_no_more_digits_than_the_reach_allows(name, place, dtype, reach):
+    (kernel, formula), X = RADIAL[name], PLACES[place](np.random.default_rng(0).normal(size=(200, 5)))
+    K = formula(cdist(X, X, "sqeuclidean"))
+
+    def error(reach):
+        operands = Operands(np.eye(200), np.zeros((200, 200)))
+        Engine(kernel, dtype, compiled=True, reach=reach).multiply(X, X.copy(), operands)
+        return np.abs(operands.row_sums - K).max() / np.finfo(dtype).eps
+
+    assert error(reach) <= error(0) + 2 * reach * (name != "abel")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_the_square_root_keeps_its_digits_over_its_range(dtype):
+    Z = np.concatenate([[0], np.geomspace(1e-25, 50, 5000)]).astype(dtype)[:, None]
+    values = Engine(Matern(1, 0.5), dtype, compiled=True).tile(Z, np.zeros((1, 1), dtype))
+    assert values[0] == 1
+    assert (np.abs(values / np.exp(-Z.astype(float)) - 1) <= 3 * np.finfo(dtype).eps * (1 + Z)).all()
 
 
 @pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
@@ -80,12 +121,12 @@ def test_the_exponential_keeps_its_digits_over_its_range():
     assert 0 <= Engine(Gaussian(1), compiled=True).tile(np.zeros((1, 1)), np.array([[1e200]])) < 1e-250
 
 
-@pytest.mark.parametrize("width", [1, 70])
+@pytest.mark.parametrize("width", [1, 70, 140])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_close_rows_far_from_the_rest(width, compiled):
-    X = np.zeros((4, width))
-    X[:, 0] = 0, 1, 1.7e9, 1.7e9 + 1
-    expected = np.kron(np.eye(2), [[1, np.exp(-0.5)], [np.exp(-0.5), 1]])
+    X = np.zeros((140, width))
+    X[:, 0] = np.tile([0, 1, 1.7e9, 1.7e9 + 1], 35)
+    expected = np.tile(np.kron(np.eye(2), [[1, np.exp(-0.5)], [np.exp(-0.5), 1]]), (35, 35))
     assert_allclose(Engine(Gaussian(0.5), compiled=compiled).tile(X, X), expected, atol=1e-14)
 
 
@@ -94,7 +135,7 @@ from tests.kernels.test_compiled import check_products, np
 from bigkrr.kernels.compiled import loops
 for name in ("rbf", "matern", "sigmoid", "chi2"):
     for dtype in (np.float64, np.float32):
-        check_products(name, dtype, 301, 270, 5, 2)
+        check_products(name, dtype, 301, 270, 5, 2, reach=0.1)
 print(*loops._multiply.inspect_asm().values())
 """
 

@@ -11,6 +11,7 @@ import pytest
 import bigkrr
 
 USER = """
+import sys
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.strips import STRIP_ROWS
 from bigkrr.other.constants import OFFSET
@@ -20,6 +21,7 @@ def add(x):
     return x + STRIP_ROWS + OFFSET
 
 assert add(1) == 1 + STRIP_ROWS + OFFSET
+assert not (add.stats.cache_hits and "numba.np.linalg" in sys.modules)  # A part of the compiler.
 print("cached" if add.stats.cache_hits else "compiled")
 """
 

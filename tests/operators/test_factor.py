@@ -70,6 +70,20 @@ def test_rows_and_factor_spill_to_disk(memory, partition, where, tmp_path):
     assert solution.n_iter <= 8
 
 
+@pytest.mark.parametrize("n_vectors", [1, 2, 30, 31])
+def test_products_with_any_number_of_vectors(n_vectors):
+    blocks = RowBlocks(MemoryRows(X), Partition(600, (0, 7, 199, 450)))
+    with (
+        open_runtime(None, Budget(), Progress()) as runtime,
+        closing(TiledMatrix(runtime, blocks, Engine(Gaussian(1)))) as matrix,
+    ):
+        runtime.allow(10**8, 0)
+        factor = LowRank(runtime, matrix, None, 0, (200, 200), lambda *_: 64).factor(np.ones(600), 1, True)
+        F, V = factor.take(np.arange(600)), K[:, :n_vectors]
+        assert_allclose(F @ F.T, K, atol=1e-3)
+        assert_allclose(factor.expand(factor.project(V)), F @ (F.T @ V), rtol=1e-10)
+
+
 def test_ritz_pairs_help_an_indefinite_kernel():
     counts = [
         KernelRidge(kernel="sigmoid", gamma=1, coef0=-2, rank=rank).fit(X, y).n_iter_ for rank in (0, 100)

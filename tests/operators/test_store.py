@@ -1,11 +1,24 @@
-"""Stored tiles and exported matrices are plain zarr."""
+"""Stored tiles and exported matrices are plain zarr. Tiles that nothing will read again may stay in memory."""
 
+from contextlib import closing
+from pathlib import Path
+
+import dask
 import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import BudgetError, InputError, KernelRidge
+from bigkrr.kernels import Gaussian
+from bigkrr.kernels.engine import Engine
+from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.progress import Progress
+from bigkrr.rows.blocks import RowBlocks
+from bigkrr.rows.partition import Partition
+from bigkrr.rows.sources import MemoryRows
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.connect import open_runtime
 from tests import oracle
 
 X, y, _ = oracle.sample(50)
@@ -28,6 +41,41 @@ def test_a_disk_limit_stores_part(tmp_path):
     assert model.report_.tiles_computed == 6
     assert sum(path.stat().st_size for path in tmp_path.glob("*/gram-*/c/*/*")) <= 5000
     assert oracle.residual(K, y, 1, model.dual_coef_) <= 1e-6
+
+
+@pytest.mark.parametrize(
+    ("n_stored", "n_held", "memory", "n_computed"),
+    [(15, 15, 10**6, 15), (15, 9, 10**6, 15), (11, 7, 10**6, 11), (15, 9, 0, 6)],
+)
+def test_held_tiles_take_no_disk(n_stored, n_held, memory, n_computed, where, tmp_path):
+    homes = (
+        [tmp_path] if where is None else where.run(lambda dask_worker: dask_worker.local_directory).values()
+    )
+    blocks, engine = RowBlocks(MemoryRows(X), Partition.even(50, 11)), Engine(Gaussian(1 / 3))
+    with (
+        dask.config.set({"temporary-directory": str(tmp_path)}),
+        open_runtime(where, Budget(), Progress()) as runtime,
+        closing(TiledMatrix(runtime, blocks, engine, n_stored=n_stored, n_held=n_held)) as matrix,
+    ):
+        runtime.allow(memory, 10**6)
+        for V in (X, y[:, None]):
+            assert_allclose(matrix.matmul(V), K @ V)
+        files = [path for home in homes for path in Path(home).glob("*/gram-*/c/*/*")]
+    assert (len(files), matrix.tiles_computed, matrix.tiles_reused) == (n_stored - n_held, n_computed, 0)
+
+
+def test_a_fit_on_held_tiles(monkeypatch):
+    monkeypatch.setattr("bigkrr.planning.tiled_plan.HELD_FROM", 0)
+    monkeypatch.setattr("bigkrr.planning.tiled_plan.STORING_MARGIN", 1e6)
+    rows, targets, _ = oracle.sample(1500, 140, targets=3)
+    model = KernelRidge(kernel="rbf", solver="cg", precision="mixed", tile_size=448)
+    plan = model.plan(rows, targets)
+    assert (plan.to_json()["held_tiles"], plan.disk, model.fit(rows, targets).report_.tiles_computed) == (
+        10,
+        0,
+        10,
+    )
+    assert oracle.residual(oracle.gram(rows, rows, "rbf"), targets, 1, model.dual_coef_) <= 1e-6
 
 
 def test_export(tmp_path, where):
