@@ -17,7 +17,14 @@ from bigkrr.runtime.calls import Resources
 
 SHAPES = {
     "vecchia": [Shape(256, 0), Shape(512, 0), Shape(1024, 0)],
-    "combined": [Shape(256, 256), Shape(512, 256), Shape(512, 512), Shape(768, 384), Shape(768, 768), Shape(1024, 1024)],
+    "combined": [
+        Shape(256, 256),
+        Shape(512, 256),
+        Shape(512, 512),
+        Shape(768, 384),
+        Shape(768, 768),
+        Shape(1024, 1024),
+    ],
 }
 HALO = 4  # A clan names about so many times its own rows.
 MARGIN = 0.85  # Its count of iterations is the rougher guess.
@@ -92,20 +99,21 @@ def with_families(
             'a quarter of the memory. Leave it at "auto".'
         )
     plans, shapes = [], SHAPES.get(wanted) or [shape for kind in SHAPES.values() for shape in kind]
+    without_factor = replace(settings, rank=0, preconditioner="auto")
+    make_plan = partial(plan_iterative, problem, resources, without_factor, rates, spectrum)
+    bare = make_plan(reserved=resources.memory)
     for shape in shapes:
-        kept, working = _bytes(problem, resources, shape, low_rank.columns_at_once)
-        allowance = low_rank.memory_allowance - working
+        kept, working = _bytes(problem, resources, shape, bare.columns_at_once)
+        # The low-rank factor is only ever built once the families are freed.
+        allowance = min(low_rank.memory_allowance, bare.memory_allowance - working)
         if kept <= allowance or (
             wanted != "auto" and kept <= allowance + low_rank.disk_allowance and allowance > 0
         ):
-            costs = partial(FamilyCosts, shape=shape)
-            plan = plan_iterative(
-                problem, resources, replace(settings, rank=0, preconditioner="auto"), rates, spectrum, costs
-            )
+            plan = make_plan(partial(FamilyCosts, shape=shape), bare.memory_allowance - allowance + kept)
             memory = plan.memory + working + min(kept, allowance)
             plans.append(replace(plan, families=shape, memory=memory, memory_allowance=allowance))
     if not plans and wanted != "auto":
-        needed = sum(_bytes(problem, resources, shapes[0], low_rank.columns_at_once)) + low_rank.memory
+        needed = sum(_bytes(problem, resources, shapes[0], bare.columns_at_once)) + bare.memory
         raise refusal(f'preconditioner="{wanted}"', needed, resources.memory)
     best = min(plans, key=lambda plan: plan.seconds, default=None)
     if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):

@@ -47,7 +47,9 @@ def plan_iterative(
     rates: Rates,
     spectrum: Spectrum,
     kind: Callable[..., Costs] = Costs,
+    reserved: int = 0,
 ) -> Plan:
+    """The `reserved` bytes of a worker's allowance are another preconditioner's."""
     footprint, most_rank = _share_memory(problem, resources, settings)
     choices = [
         _choose(
@@ -68,7 +70,7 @@ def plan_iterative(
     kept = costs.factor_bytes(best.rank) // resources.workers + footprint.sent_rows
     tile_bytes = size**2 * costs.itemsize
     room = spare - PADDING * costs.factor_bytes(best.max_rank) / resources.workers - footprint.sent_rows
-    held = _held_tiles(problem, resources, settings, best.stored, tile_bytes, room)
+    held = _held_tiles(problem, resources, settings, best.stored, tile_bytes, room - reserved)
     # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
     ritz_room = spare // (16 * Ritz.VECTORS * problem.n_samples) if problem.positive_definite else best.rank
     return Plan(

@@ -50,6 +50,31 @@ def test_costly_tiles_are_stored_and_cheap_ones_are_not():
     assert 0 < partly.stored_tiles < partly.tiles
 
 
+def test_many_tiles_stay_in_memory_unless_they_are_wanted_on_disk():
+    held = plan(40_000, 784)
+    assert (held.held_tiles, held.disk) == (held.tiles, 0)
+    assert held.memory > 2 * 40_000**2
+    partly = plan(60_000, 784, memory=18 * GB)
+    assert partly.tiles / 2 < partly.held_tiles < partly.tiles
+    for changes in ({"memory": 2 * GB}, {"is_kept": True}, {"settings": {"gram": "zarr"}}, {"n": 15_000}):
+        on_disk = plan(**{"n": 40_000, "p": 784, **changes})
+        assert (on_disk.held_tiles, on_disk.stored_tiles) == (0, on_disk.tiles)
+
+
+@pytest.mark.parametrize("memory", range(2 * GB, 8 * GB, GB // 2))
+def test_the_families_fit_beside_held_tiles_and_a_factor_in_reserve(memory):
+    chosen = plan(
+        30_000,
+        784,
+        memory,
+        settings={"preconditioner": "combined"},
+        has_geometry=True,
+        n_systems=8,
+        n_columns=8,
+    )
+    assert chosen.memory <= memory
+
+
 def test_stiff_systems_stay_in_float64():
     assert plan(30_000).precision == "mixed"
     assert plan(30_000, alpha=1e-5).precision == "float64"
