@@ -14,6 +14,7 @@ from benchmarks.processes import Record
 
 SWEEP_ROWS = 61_440  # A longer sweep is timed on this many rows, and scaled by n².
 SWEEPS = 5
+PLAIN_TASKS = 16
 
 
 def sweep(case: Case, data: Data, client: Any) -> Record:
@@ -71,6 +72,22 @@ def numpy_sweep(case: Case, data: Data, client: Any) -> Record:
             result[rows] += across
             result[columns] += down * (rows != columns)
         return {"seconds": time.perf_counter() - start}
+
+
+def plain_tasks(case: Case, data: Data, client: Any) -> Record:
+    """Independent matrix products with nothing to send: the most that more workers could gain here."""
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        client.gather(client.map(_products, [case.n // 100] * PLAIN_TASKS, pure=False))
+        times.append(time.perf_counter() - start)
+    return {"seconds": min(times)}
+
+
+def _products(count: int) -> None:
+    A, B, out = np.ones((3, 320, 320), np.float32)
+    for _ in range(count):
+        np.matmul(A, B, out=out)
 
 
 def upper_product(case: Case, data: Data, client: Any) -> Record:

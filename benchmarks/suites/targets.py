@@ -215,11 +215,13 @@ def _small(bench: Bench, options: Namespace) -> None:
 
 
 def _two_workers(bench: Bench, options: Namespace) -> None:
-    trial = real_trial(bench, options, "flights-100k")
+    trial = replace(real_trial(bench, options, "flights-100k"), repeats=3)
     one, two = bench.once(trial, workers=1), bench.once(trial, workers=2)
     check_answer(bench, two, "flights-100k, two workers")
     check_forecast(bench, two, "flights-100k, two workers")
     bench.check("flights-100k: one worker / two", ratio(one, two), least=1.7)
+    plain = Trial("Dask", trial.case, label="plain tasks", timer=yardsticks.plain_tasks)
+    bench.check("plain tasks: one worker / two", ratio(*(bench.once(plain, workers=n) for n in (1, 2))))
 
 
 def _planner(name: str, make: Callable[[Bench, Namespace], Trial], bench: Bench, options: Namespace) -> None:
