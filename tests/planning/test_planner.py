@@ -56,7 +56,7 @@ def test_many_tiles_stay_in_memory_unless_they_are_wanted_on_disk():
     assert held.memory > 2 * 40_000**2
     partly = plan(60_000, 784, memory=18 * GB)
     assert partly.tiles / 2 < partly.held_tiles < partly.tiles
-    for changes in ({"memory": 2 * GB}, {"is_kept": True}, {"settings": {"gram": "zarr"}}, {"n": 15_000}):
+    for changes in ({"memory": 2 * GB}, {"is_kept": True}, {"settings": {"gram": "zarr"}}, {"n": 12_000}):
         on_disk = plan(**{"n": 40_000, "p": 784, **changes})
         assert (on_disk.held_tiles, on_disk.stored_tiles) == (0, on_disk.tiles)
 
