@@ -1,6 +1,6 @@
 """Regressors of the squared loss, whose prediction is the mean of a Gaussian process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -169,6 +169,12 @@ class RidgeRegressor(MultiOutputMixin, _Method):
         weights = getattr(self.model_.record, "weights", None)
         weight = self._weighing.mean or (1.0 if weights is None else weights[weights > 0].mean())
         return np.sqrt(variances + self.model_.alphas / weight)
+
+    def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
+        super()._calibrate(session, parts)
+        self._kept_posterior = (
+            None  # Its factor may be large, and only a caller's own deviations should keep it.
+        )
 
     def _assumed_quantiles(self, level: float) -> Vector:
         count = self._weighing.n_rows

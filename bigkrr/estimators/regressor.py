@@ -162,7 +162,6 @@ class Regressor(RegressorMixin, KernelEstimator):
                     self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
                 ]
         self._calibration = Calibration.of(parts, deviations) if parts else None
-        self.__dict__.pop("_kept_posterior", None)
 
     @property
     def _has_quick_deviations(self) -> bool:
