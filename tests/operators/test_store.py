@@ -19,6 +19,7 @@ from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
+from bigkrr.runtime.machine import resident_bytes
 from tests import oracle
 
 X, y, _ = oracle.sample(50)
@@ -64,18 +65,15 @@ def test_held_tiles_take_no_disk(n_stored, n_held, memory, n_computed, where, tm
     assert (len(files), matrix.tiles_computed, matrix.tiles_reused) == (n_stored - n_held, n_computed, 0)
 
 
-def test_a_fit_on_held_tiles(monkeypatch):
-    monkeypatch.setattr("bigkrr.planning.tiled_plan.HELD_FROM", 0)
-    monkeypatch.setattr("bigkrr.planning.tiled_plan.STORING_MARGIN", 1e6)
-    rows, targets, _ = oracle.sample(1500, 140, targets=3)
-    model = KernelRidge(kernel="rbf", solver="cg", precision="mixed", tile_size=448)
-    plan = model.plan(rows, targets)
-    assert (plan.to_json()["held_tiles"], plan.disk, model.fit(rows, targets).report_.tiles_computed) == (
-        10,
-        0,
-        10,
-    )
-    assert oracle.residual(oracle.gram(rows, rows, "rbf"), targets, 1, model.dual_coef_) <= 1e-6
+def test_a_fit_on_held_tiles_gives_their_memory_back():
+    rows = np.random.default_rng(0).normal(size=(15_500, 200))
+    model = KernelRidge(kernel="rbf", gamma=0.01, precision="float64", rank=0)
+    plan, before = model.plan(rows, rows[:, 0]), resident_bytes()
+    c = model.fit(rows, rows[:, 0]).dual_coef_
+    assert (plan.to_json()["held_tiles"], plan.disk) == (model.report_.tiles_computed, 0) == (plan.tiles, 0)
+    assert resident_bytes() < before + plan.memory / 3
+    residual = rows[::50, 0] - oracle.gram(rows[::50], rows, "rbf", gamma=0.01) @ c - c[::50]
+    assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(rows[::50, 0])
 
 
 def test_export(tmp_path, where):
