@@ -14,7 +14,7 @@ Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 LOOSE_TOL, SAMPLED_FROM = 1e-4, 8000
-LEAST_REACH, USUAL_REACH, EXPANDED_TOL = 3.0, 100.0, 1e-10
+LEAST_REACH, USUAL_REACH = 3.0, 100.0
 BLAS_EFFICIENCY = 0.75
 SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
 MAPPING_COST = 1.2  # Mapping and unmapping a tile, on top of reading it.
@@ -144,11 +144,12 @@ class Costs:
 
     @property
     def reach(self) -> float:
-        """As far as a float32 leg, or a sampled check, has digits to spare. A float64 check then has many."""
-        if self.dtype == "float64" or self.tol < EXPANDED_TOL:
+        """As far as a float32 leg, or a sampled check, has digits to spare."""
+        if self.dtype == "float64":
             return 0.0
         allowed = min(ROUGH_GAIN, self.tol / 4) if self.is_sampled else ROUGH_GAIN
-        return min(max(4 * allowed / rough_error(self.problem, self.spectrum), LEAST_REACH), USUAL_REACH)
+        error = max(rough_error(self.problem, self.spectrum), 4 * allowed / USUAL_REACH)
+        return max(4 * allowed / error, LEAST_REACH)
 
     @property
     def checks(self) -> float:

@@ -84,7 +84,7 @@ PLACES = {
 
 @pytest.mark.parametrize("name", RADIAL)
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(("dtype", "reach"), [(np.float64, 3), (np.float64, 100), (np.float32, 100)])
+@pytest.mark.parametrize(("dtype", "reach"), [(np.float32, 3), (np.float32, 100), (np.float64, 100)])
 def test_dot_products_cost_no_more_digits_than_the_reach_allows(name, place, dtype, reach):
     (kernel, formula), X = RADIAL[name], PLACES[place](np.random.default_rng(0).normal(size=(200, 5)))
     K = formula(cdist(X, X, "sqeuclidean"))

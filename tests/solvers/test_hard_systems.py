@@ -202,3 +202,10 @@ def test_hard_things_together(
     right = K @ (C[:, 0] - b * C[:, 1]) + b
     spread = max(np.quantile(np.abs(values - np.median(values)), 0.9) for values in (targets, right))
     assert (np.abs(predicted - right) <= 1e-3 * spread + 1e-9 * np.abs(right)).all()
+
+
+def test_a_kernel_that_is_zero_on_the_whole_sample():
+    rows = np.zeros((9000, 5))
+    rows[17] = 1
+    model = KernelRidge(kernel="poly", coef0=0, route="dual").fit(rows, np.ones(9000))
+    assert_allclose(model.dual_coef_, 1 - rows[:, 0] / 2, atol=1e-5)

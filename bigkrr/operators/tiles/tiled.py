@@ -37,8 +37,8 @@ class TiledMatrix(KernelMatrix):
         typical: tuple[float, float] = (0.0, 0.0),
         n_held: int = 0,
     ) -> None:
-        """`engine` has the precision of rough products, and of the tiles that are stored."""
-        super().__init__(blocks.rows, replace(engine, dtype=np.float64))
+        """`engine` has the precision of stored tiles, and of rough products. Only those may use its `reach`."""
+        super().__init__(blocks.rows, replace(engine, dtype=np.float64, reach=0.0))
         self._runtime, self._typical = runtime, typical
         place = place or Place(unique_name("gram"))
         self.tiles = tiles = Tiles(
