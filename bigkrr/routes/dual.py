@@ -16,6 +16,7 @@ from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
 from bigkrr.model.function import DualRecord, Model
+from bigkrr.operators.cancellation import with_cancellation
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.planning.problem import Plan
 from bigkrr.routes.checkpoints import State, checkpoints
@@ -70,15 +71,15 @@ class DualRoute(Route):
         C = starting_coefficients(start, self.data.X, len(alphas)) if self.is_iterative else None
         parts, norms, is_started = [], np.empty(len(alphas)), C is not None
         for span, own in column_batches(Y, width):
-            found = self.solve(
-                self.system(own, alphas[span]), C[:, span] if C is not None and is_started else None
-            )
+            system = self.system(own, alphas[span])
+            found = self.solve(system, C[:, span] if C is not None and is_started else None)
+            found = with_cancellation(found, system, self.kernel, self.rows, self.tol, self._seed)
             norms[span] = self._norms(found)
             if C is None:
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
             parts.append(replace(found, coefficients=C[:0, span], products=C[:0, span]))
-            del found
+            del found, system
         solution = replace(DualSolution.beside(*parts), coefficients=C)  # type: ignore[arg-type]
         verdict(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
         return self._model(solution, norms)
