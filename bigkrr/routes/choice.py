@@ -26,6 +26,7 @@ from bigkrr.routes.primal import PrimalRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
+from bigkrr.runtime.calls import Resources
 
 # By the plan's operator.
 DUAL_ROUTES: dict[str, type[DualRoute]] = {
@@ -72,9 +73,10 @@ def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets:
 def open_route(session: Session, data: Prepared, kernel: Kernel, demand: Demand) -> Route:
     if session.settings.route == "centres":
         return CentresRoute(session, data, kernel, demand)
-    if plan := plan_primal(data.problem(kernel, demand), session.resources(), session.settings):
+    resources = session.resources()
+    if plan := plan_primal(data.problem(kernel, demand), resources, session.settings):
         return PrimalRoute(session, data, kernel, plan)
-    route = open_dual_route(session, data, kernel, demand)
+    route = open_dual_route(session, data, kernel, demand, resources)
     mention_centres(route.plan)
     return route
 
@@ -84,8 +86,10 @@ def mention_centres(plan: Plan) -> None:
         warn_caller(f"This exact fit will take about {format_seconds(plan.seconds)}. {plan.alternative}")
 
 
-def open_dual_route(session: Session, data: Prepared, kernel: Kernel, demand: Demand) -> DualRoute:
-    resources = session.resources()
+def open_dual_route(
+    session: Session, data: Prepared, kernel: Kernel, demand: Demand, resources: Resources | None = None
+) -> DualRoute:
+    resources = resources or session.resources()
     data.settle(kernel, resources, may_write=True)
     problem = data.stored_problem(kernel, demand)
     if (plan := plan_if_direct(problem, resources, session.settings)) is None:
