@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from benchmarks.trials import Trial
 ALPHAS = np.logspace(1, 6, 10)
 FOLDS = 5
 NEW_SHARE = 0.01
+TURNS = 3
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -104,7 +106,8 @@ def _refit(case: Case, data: Data, client: Any) -> Record:
 
     old = round(case.n / (1 + NEW_SHARE))
     earlier = KernelRidge(**case.parameters, client=client).fit(data.X[:old], data.y[:old])
-    (fresh, wanted), (warm, found) = timed(), timed(start=earlier)
+    turns = [(timed(), timed(start=earlier)) for _ in range(TURNS)]
+    (fresh, wanted), (warm, found) = (min(side, key=itemgetter(0)) for side in zip(*turns, strict=True))
     return {
         "seconds": warm,
         "fresh": fresh,
