@@ -21,6 +21,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Demand, Plan
+from bigkrr.routes.bequests import Succession
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.routes.session import Session
@@ -164,8 +165,11 @@ class KernelRidgeClassifier(WarmStarting, Classifier):
                 self._kernel_after(earlier, session, dataset),
                 np.full(dataset.Y.shape[1], self._penalty()),
             )
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier, self.warm_start)
         return self._adopt_classes(model, X, classes, encoding)
+
+    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
+        return Succession(session, self.warm_start).demand(super()._demand(session, dataset, kernel).alphas)
 
 
 class KernelLogisticRegression(Classifier):

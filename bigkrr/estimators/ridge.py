@@ -10,7 +10,8 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.warm import WarmStarting
-from bigkrr.planning.problem import Demand, Plan
+from bigkrr.planning.problem import Plan
+from bigkrr.routes.bequests import Succession
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
 from bigkrr.runtime.budget import Size
@@ -71,7 +72,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             kernel = self._kernel_after(earlier, session, dataset)
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier, self.warm_start)
         return self._adopt_ridge(model, X, dataset)._adopt_encoding(encoding)
 
     def plan(
@@ -94,7 +95,9 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            return foresee(session, dataset, kernel, Demand(alphas), projection)
+            return foresee(
+                session, dataset, kernel, Succession(session, self.warm_start).demand(alphas), projection
+            )
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

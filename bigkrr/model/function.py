@@ -45,7 +45,7 @@ class Function:
             raise InputError(f"X has {found}, but the model is expecting {wanted} features as input.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # So that it can own what a fit leaves for a warm start.
 class DualRecord:
     rows: Rows | None  # A saved model keeps the training rows only if its basis needs them.
     dual_coef: Matrix

@@ -22,6 +22,8 @@ FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
 FIRST_PANEL = 128
 WIDEST_PANEL = 512
 INDEFINITE_ITERATIONS = 150
+APPENDING = 0.15  # Of building a factor, to add a few rows to it.
+SHARING_FITS = 4  # Those that a lasting factor is expected to serve.
 
 
 def panel_width(rank: int) -> int:
@@ -51,7 +53,21 @@ class Costs:
     def total(self, rank: int, trace: Trace | None = None) -> float:
         """The whole solve, with a factor of this rank."""
         solving = self.iterations(rank, trace) * self.step(rank) + self.checks
-        return SLACK * (self.build + self.factor(rank) + solving)
+        building = self.factor(rank) * (APPENDING if self.is_built(rank) else 1)
+        return SLACK * (self.build + building + solving)
+
+    def invested(self, rank: int) -> float:
+        """The part of the total that counts against later fits."""
+        if self.is_built(rank) or not 0 < self.lasting_bytes(rank) <= self.problem.lasting_bytes:
+            return 0.0
+        return SLACK * self.factor(rank) * (1 - APPENDING) * (1 - 1 / SHARING_FITS)
+
+    def is_built(self, rank: int) -> bool:
+        built = self.problem.built
+        return built is not None and built.families is None and built.rank == rank
+
+    def lasting_bytes(self, rank: int) -> int:
+        return self.factor_bytes(rank) + 16 * rank**2
 
     def expected_trace(self, rank: float) -> float:
         return self.problem.mean_weight * max(self.problem.n_samples - rank, 0) * self.spectrum.variance(rank)
@@ -60,11 +76,11 @@ class Costs:
         ranks = [start]
         while ranks[-1] < most:
             ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
-        return min(ranks, key=lambda rank: self.total(rank, trace))
+        return min(ranks, key=lambda rank: self.total(rank, trace) - self.invested(rank))
 
     def next_width(self, most: int | None, traces: list[tuple[int, float]], alpha: float) -> int:
         """Of the next panel, or 0 if none pays. Without a `most`, the rank was given."""
-        costs = replace(self, problem=replace(self.problem, alpha=alpha))
+        costs = replace(self, problem=replace(self.problem, alpha=alpha, built=None))
         return panel_width(traces[-1][0]) if most is None or costs.should_grow(traces, most) else 0
 
     def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:

@@ -6,7 +6,8 @@ from functools import partial
 
 from bigkrr.errors import InputError
 from bigkrr.operators.families.clans import ROUGH_STIFFNESS
-from bigkrr.operators.families.inverting import CLAN_ROWS, OWN_SHARE, Shape
+from bigkrr.operators.families.factors import OWN_SHARE, Shape
+from bigkrr.operators.families.inverting import CLAN_ROWS
 from bigkrr.planning.costs import BLAS_EFFICIENCY, Costs, Trace
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.room import refusal
@@ -23,6 +24,7 @@ SHAPES = {
         Shape(512, 512),
         Shape(768, 384),
         Shape(768, 768),
+        Shape(1024, 512),
         Shape(1024, 1024),
     ],
 }
@@ -66,6 +68,12 @@ class FamilyCosts(Costs):
         searching = 2.5e-9 * (6 * width + problem.n_samples * OWN_SHARE / width / 2)
         each = (searching + problem.n_systems * seconds) / self.resources.threads + 4e-6
         return problem.n_samples * each + (2 + problem.n_systems) * self.rates.round_seconds
+
+    def is_built(self, rank: int) -> bool:
+        return self.problem.built is not None and self.problem.built.families == self.shape
+
+    def lasting_bytes(self, rank: int) -> int:
+        return _bytes(self.problem, self.resources, self.shape, self.problem.n_columns)[0]
 
     def precondition(self, rank: int) -> float:
         rounds, entries = 1 + bool(self.shape.anchors), self.problem.n_samples * sum(self.shape)
@@ -115,8 +123,8 @@ def with_families(
     if not plans and wanted != "auto":
         needed = sum(_bytes(problem, resources, shapes[0], bare.columns_at_once)) + bare.memory
         raise refusal(f'preconditioner="{wanted}"', needed, resources.memory)
-    best = min(plans, key=lambda plan: plan.seconds, default=None)
-    if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
+    best = min(plans, key=lambda plan: plan.cost, default=None)
+    if best is None or (wanted == "auto" and best.cost > MARGIN * low_rank.cost):
         return low_rank
     name = "combined" if best.families.anchors else "vecchia"
     reason = (

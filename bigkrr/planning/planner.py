@@ -85,7 +85,7 @@ def _plan_dual(
     return plan
 
 
-def _plan_tree(*arguments: Any) -> Plan:
+def _plan_tree(problem: Problem, *arguments: Any) -> Plan:
     from bigkrr.planning.tree_plan import plan_tree  # It loads the compiler, which small fits never do.
 
-    return plan_tree(*arguments)
+    return plan_tree(replace(problem, built=None, lasting_bytes=0), *arguments)  # It keeps no factor.

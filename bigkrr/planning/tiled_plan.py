@@ -39,6 +39,10 @@ class _Choice:
     def seconds(self) -> float:
         return self.costs.total(self.rank)
 
+    @property
+    def cost(self) -> float:
+        return self.seconds - self.costs.invested(self.rank)
+
 
 def plan_iterative(
     problem: Problem,
@@ -62,7 +66,7 @@ def plan_iterative(
         for dtype in _dtypes(problem, settings, spectrum)
         for stores in {"auto": (False, True), "zarr": (True,), "recompute": (False,)}[settings.gram]
     ]
-    choices.sort(key=lambda choice: choice.seconds / (STORING_MARGIN if choice.stored else 1))
+    choices.sort(key=lambda choice: choice.cost / (STORING_MARGIN if choice.stored else 1))
     if problem.kept_layout is not None and problem.kept_layout.stored:
         choices.sort(key=lambda choice: not choice.stored)  # The tiles are there already.
     best, size = choices[0], footprint.tile_size
@@ -106,6 +110,7 @@ def plan_iterative(
         reach=costs.reach,
         typical_entries=spectrum.typical_entries(problem.n_samples),
         next_width=partial(costs.next_width, None if settings.rank is not None else best.max_rank),
+        invested=costs.invested(best.rank),
     )
 
 
@@ -150,7 +155,10 @@ def _tile_size(footprint: Footprint) -> int:
     if n_blocks > threads:
         n_blocks += -n_blocks % threads
     grain = min(TILE_GRAIN, size)
-    return -(-n // (n_blocks * grain)) * grain
+    size, built = -(-n // (n_blocks * grain)) * grain, problem.built
+    if built is not None and built.families is None and size / 2 < built.tile_size < 2 * size:
+        return built.tile_size  # Its panels are cut so.
+    return size
 
 
 def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
@@ -185,7 +193,10 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
             )
     elif problem.positive_definite:
         most_rank = largest(0, most_rank, lambda rank: factor_disk(rank) <= room)
-        rank = with_tiles(disk, most_rank // 4)[0].best_rank(most_rank)
+        if problem.built is not None and problem.built.families is None and problem.built.rank <= most_rank:
+            rank = problem.built.rank  # It grew by measured traces, which tell more than a sample.
+        else:
+            rank = with_tiles(disk, most_rank // 4)[0].best_rank(most_rank)
         most_rank = min(most_rank, rank + rank // 2 + 2 * WIDEST_PANEL)  # The sample may have misled.
     else:
         rank = most_rank

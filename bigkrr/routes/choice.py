@@ -16,6 +16,7 @@ from bigkrr.planning.problem import Demand, Plan
 from bigkrr.planning.projection import Projection
 from bigkrr.planning.target_batches import FEW_TARGETS, PRIMAL_TARGETS, batch_width
 from bigkrr.progress import format_seconds, logger
+from bigkrr.routes.bequests import Succession
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_centres import CentresRoute
 from bigkrr.routes.on_families import FamiliesRoute
@@ -45,19 +46,25 @@ def fit_ridge(
     alphas: Vector,
     fit_intercept: bool,
     start: Model | None = None,
+    is_repeated: bool = False,
 ) -> Model:
-    """An earlier model to `start` from changes the time, and not the answer."""
-    return fit_prepared(
-        session, Prepared.of(session, dataset, fit_intercept), kernel, dataset.Y, alphas, start
-    )
+    """An earlier model to `start` from changes the time, and not the answer. See `Succession` for `is_repeated`."""
+    data, succession = Prepared.of(session, dataset, fit_intercept), Succession(session, is_repeated)
+    if start is not None:
+        succession.follow(start, kernel, len(data.X), alphas)
+    width = targets_at_once(session, data, kernel, len(alphas))
+    with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
+        if succession.is_possible:
+            route.inherit(succession.inherited)
+        model = route.fit_targets(dataset.Y, alphas, width, start)
+        succession.leave(model, route.bequest(model))
+    return model
 
 
-def fit_prepared(
-    session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector, start: Model | None = None
-) -> Model:
+def fit_prepared(session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector) -> Model:
     width = targets_at_once(session, data, kernel, len(alphas))
     with open_route(session, data, kernel, Demand(alphas).at_once(width)) as route:
-        return route.fit_targets(Y, alphas, width, start)
+        return route.fit_targets(Y, alphas, width)
 
 
 def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets: int) -> int:
@@ -109,6 +116,8 @@ def foresee(
     """The plan alone. Its time rests on measured rates even where a fit would not stop to measure them."""
     settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
     count = len(demand.alphas)
+    if projection is not None:  # This process's memory says nothing of theirs.
+        demand = demand._replace(lasting_bytes=0)
     if not demand.further_vectors:
         demand = demand.at_once(targets_at_once(session, data, kernel, count))
     problem = data.problem(kernel, demand)

@@ -31,7 +31,7 @@ from bigkrr.runtime.places import Place
 from bigkrr.solvers import iterative
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import Goal
-from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.refinement import CLEAR, ROUGH_GAIN, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 from bigkrr.storage.fingerprints import fingerprint
@@ -44,6 +44,7 @@ class DualRoute(Route):
     is_iterative = True  # So that a looser tolerance saves time.
     operator: KernelMatrix
     _weights: Vector | None = None
+    _new_share = 0.0  # Of the rows, since the model that the fit starts from.
 
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan) -> None:
         super().__init__(session, data, kernel, plan)
@@ -70,11 +71,15 @@ class DualRoute(Route):
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
         C = starting_coefficients(start, self.data.X, len(alphas)) if self.is_iterative else None
         parts, norms, is_started = [], np.empty(len(alphas)), C is not None
+        if start is not None and is_started:
+            self._new_share = abs(1 - start.report.n_samples / len(Y))
         for span, own in column_batches(Y, width):
             system = self.system(own, alphas[span])
             found = self.solve(system, C[:, span] if C is not None and is_started else None)
             found = with_cancellation(found, system, self.kernel, self.rows, self.tol, self._seed)
             norms[span] = self._norms(found)
+            if own is Y:
+                self._remember(found)
             if C is None:
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
@@ -129,6 +134,8 @@ class DualRoute(Route):
                 folder, self.progress, lambda: {"X": iterate.X, "n_iter": iterate.n_iter}, restore
             ) as save,
         ):
+            if unknowns is not None and not iterate.n_iter:
+                iterate.hint = self._hint(system, unknowns)
             solution = iterative.solve(
                 system, self.operator, preconditioner, goal, iterate, self._fallbacks, partial(observe, save)
             )
@@ -149,6 +156,18 @@ class DualRoute(Route):
 
     def model(self, solution: DualSolution) -> Model:
         return self._model(solution, self._norms(solution))
+
+    def _remember(self, solution: DualSolution) -> None:
+        """That of all the targets, whose products are about to be freed."""
+
+    def _hint(self, system: System, U: Matrix) -> Hint | None:
+        """From a rough product, if the new rows alone leave more than one leg's work."""
+        if Fallback.FLOAT64 in self._fallbacks or self.plan.is_sampled or not self._new_share:
+            return None
+        # αU are the earlier rows' misfits, and the new rows' are no smaller.
+        if (math.sqrt(self._new_share) * system.alphas * system.errors(U) < CLEAR * ROUGH_GAIN).any():
+            return None
+        return Hint(system.residuals(U, self.operator.matmul(system.lift(U), "rough")), ROUGH_GAIN)
 
     def _norms(self, solution: DualSolution) -> Vector:
         lengths = column_norms(solution.coefficients)

@@ -8,11 +8,14 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.function import Model
 from bigkrr.operators.dense import DenseFactor, DenseMatrix
-from bigkrr.operators.low_rank.growing import LowRank
+from bigkrr.operators.low_rank.growing import LowRank, PanelsBequest
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.planning.problem import Built
+from bigkrr.routes.bequests import Bequest, FactorBequest
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.layouts import keep_layout
 from bigkrr.rows.blocks import RowBlocks
@@ -23,6 +26,7 @@ from bigkrr.solvers.capping import with_capped_weights
 from bigkrr.solvers.direct import EIGEN_ALPHAS, Inverses, solve_directly
 from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
 from bigkrr.solvers.iterative import Goal
+from bigkrr.solvers.refinement import Hint
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import DualSolution, Fallback
 from bigkrr.solvers.system import RidgeSystem, System
@@ -103,17 +107,57 @@ class DirectRoute(_OnTiles):
 
 
 class TiledRoute(_OnTiles):
+    _has_heir = False
+    _inherited: Bequest | None = None
+    _products: Matrix | None = None
+
     @cached_property
     def operator(self) -> TiledMatrix:  # type: ignore[override]
         return self._tiled
 
     @cached_property
     def _low_rank(self) -> LowRank:
-        plan = self.plan
+        plan, earlier = self.plan, self._inherited and self._inherited.factor
         low_rank = LowRank(
-            self.runtime, self._tiled, self._place, self._seed, (plan.rank, plan.max_rank), plan.next_width
+            self.runtime,
+            self._tiled,
+            self._place,
+            self._seed,
+            (plan.rank, plan.max_rank),
+            plan.next_width,
+            earlier if isinstance(earlier, PanelsBequest) and earlier.rank == plan.rank else None,
+            self._has_heir,
         )
         return self.enter_context(closing(low_rank))
+
+    def inherit(self, bequest: Bequest | None) -> None:
+        self._has_heir = is_builtin(self.kernel)  # Another may change, and still be equal to itself.
+        self._inherited = bequest if bequest is not None and bequest.comes_first_in(self.rows) else None
+
+    def bequest(self, model: Model) -> Bequest | None:
+        if self._products is None:
+            return None
+        factor, built = self._factor_bequest()
+        if factor is None and self._inherited is not None:  # The start needed no step.
+            factor, built = self._inherited.factor, self._inherited.built
+        return Bequest.of(model, self.rows, self._products, factor, built)
+
+    def _factor_bequest(self) -> tuple[FactorBequest | None, Built | None]:
+        if "_low_rank" not in vars(self) or (factor := self._low_rank.bequest()) is None:
+            return None, None
+        return factor, Built(self.plan.tile_size, factor.rank, None)
+
+    def _remember(self, solution: DualSolution) -> None:
+        self._products = solution.products if self._has_heir else None
+
+    def _hint(self, system: System, U: Matrix) -> Hint | None:
+        """The earlier rows' products are known, which leaves the new rows'."""
+        if (earlier := self._inherited) is None or not earlier.is_product_of(C := system.lift(U)):
+            return super()._hint(system, U)
+        products, new = [earlier.products], np.arange(earlier.n_rows, len(C))
+        for span in spans(len(new), self.plan.tile_size):
+            products.append(self._tiled.exact_rows(C, new[span]))
+        return Hint(system.residuals(U, np.concatenate(products)))
 
     def precise_factor(self, weights: Vector, alpha: float) -> TallMatrix:
         return self._low_rank.factor(weights, alpha, is_precise=True)

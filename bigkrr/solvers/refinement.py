@@ -6,6 +6,7 @@ residual that is recomputed in float64. A leg that gains nothing ends float32, o
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ ROUGH_WORTHWHILE = 0.05
 # Steps without halving the residual, at the least, before a leg is given up. CG has long plateaus.
 PATIENCE = 2000
 ROUGH_PATIENCE = 150
+CLEAR = 10  # Times tol and its own noise, a hint shows that there is work to do.
+
+
+class Hint(NamedTuple):
+    """The first residuals, found more cheaply than by a verified product. They steer one leg, and prove nothing."""
+
+    R: Matrix
+    noise: float = 0.0  # About their relative error.
 
 
 @dataclass
@@ -31,6 +40,7 @@ class Iterate:
     X: Matrix
     n_iter: int = 0
     residual: float = 1.0  # The worst column's, relative.
+    hint: Hint | None = None
 
 
 def refine(
@@ -83,7 +93,15 @@ def refine(
 
     active = np.arange(len(scale))
     X[:, ~B.any(axis=0)] = 0
-    R, keep_directions = verify(active), False
+    hint, iterate.hint, keep_directions = iterate.hint, None, False
+    noise = None  # That of R, until it is verified.
+    if hint is not None and (system.errors(hint.R) > CLEAR * max(tol, hint.noise)).all():
+        R, noise = hint
+        residual[:] = system.errors(R)
+        iterate.residual = float(residual.max())
+    else:
+        R = verify(active)
+    del hint
     if not iterate.n_iter and (is_astray := X.any(axis=0) & (residual > system.errors(B))).any():
         X[:, is_astray] = 0  # A start that is worse than none.
         R[:, is_astray] = verify(active[is_astray])
@@ -94,12 +112,14 @@ def refine(
             return "tolerance" if iterate.residual <= tol else "stagnation"
         if iterate.n_iter >= last_iteration:
             return "max_iter"
-        before = residual.copy()
+        before, goals = residual.copy(), _goals(residual, tol, operator.is_rough)
+        if noise is not None:  # A hint may be wrong, so its leg's result is no sign of stagnation.
+            before[:], goals, noise = np.inf, np.maximum(goals, noise), None
         R /= scale[active]
         method.restart(R, active, keep_directions)
         del R
         try:
-            estimate = run_leg(active, _goals(before, tol, operator.is_rough))
+            estimate = run_leg(active, goals)
         except NegativeCurvature:
             if not operator.is_rough:
                 raise

@@ -53,6 +53,12 @@ class System(ABC):
         """What a solve has to bring under `tol`, for these residuals."""
         return ratio(column_norms(R), self._scale[columns])
 
+    def residuals(self, U: Matrix, products: Matrix) -> Matrix:
+        """Given the products K S P U."""
+        R = self.lower(products)
+        R += self.alphas * U
+        return np.subtract(self.right_side, R, out=R)
+
     @cached_property
     def _scale(self) -> Vector:
         return column_norms(self.right_side)
@@ -148,9 +154,7 @@ class RidgeSystem(System):
         )
 
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
-        R = self.lower(products)
-        R += self.alphas * U
-        R -= self.right_side
+        R = self.residuals(U, products)
         residual, bulk = ratio(column_norms(R), self._scale), self._as_targets(R)
         del R
         C = self.lift(U)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bigkrr import BudgetError
 from bigkrr.planning.planner import plan_measured
-from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.planning.problem import Built, Problem, Rates, Spectrum
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
 
@@ -40,6 +40,20 @@ def test_solvers():
     assert plan(30_000).solver == "cg"
     assert plan(30_000, positive_definite=False).solver == "minres"
     assert plan(9_000, alpha=0).solver == "direct"
+
+
+@pytest.mark.parametrize("kind", ["low_rank", "combined"])
+def test_a_preconditioner_that_serves_later_fits_is_larger_and_then_free(kind):
+    options = {"n": 40_000, "has_geometry": True, "settings": {"preconditioner": kind}}
+    once, lasting = plan(**options), plan(**options, lasting_bytes=4 * GB)
+    assert lasting.rank > once.rank
+    assert lasting.seconds > once.seconds
+    assert plan(**options, lasting_bytes=1000).rank == once.rank
+    built = Built(lasting.tile_size, lasting.rank, lasting.families)
+    later = plan(**options | {"n": 41_500}, built=built)
+    assert later.rank == lasting.rank
+    assert later.seconds < once.seconds
+    assert later.tile_size == lasting.tile_size or later.families
 
 
 def test_costly_tiles_are_stored_and_cheap_ones_are_not():

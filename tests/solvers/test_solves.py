@@ -11,7 +11,7 @@ from bigkrr.operators.dense import DenseFactor
 from bigkrr.solvers.direct import Inverses, solve_directly
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.refinement import Hint, Iterate
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem
@@ -84,6 +84,17 @@ def test_a_rough_product_that_misleads_gives_way():
     solution = iterate(operator=Dense(K, rough=oracle.gram(X, X, "rbf", gamma=0.4)), taken=Fallback.NONE)
     assert solution.fallbacks == Fallback.FLOAT64
     assert oracle.residual(K, Y[:, 0], 0.01, solution.coefficients[:, 0]) <= 1e-9
+
+
+@pytest.mark.parametrize("taken", [Fallback.NONE, Fallback.FLOAT64])
+@pytest.mark.parametrize("scale", [0, 1e-7, 0.5, -1, 100, np.nan])
+def test_a_false_hint_changes_nothing(scale, taken):
+    start = iterate(goal=Goal(1e-2)).coefficients
+    state = Iterate(start.copy(), hint=Hint(scale * SYSTEM.residuals(start, K @ start)))
+    solution = iterate(taken=taken, state=state)
+    assert (solution.stop, solution.fallbacks) == ("tolerance", taken)
+    for target, alpha in enumerate(SYSTEM.alphas):
+        assert oracle.residual(K, Y[:, target], alpha, solution.coefficients[:, target]) <= 1e-9
 
 
 def test_minres_takes_over_unless_the_matrix_has_to_be_definite():

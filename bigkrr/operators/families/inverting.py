@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -14,33 +14,21 @@ from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.operators.families import clans as tasks
 from bigkrr.operators.families.clans import Anchors, Clan
+from bigkrr.operators.families.factors import FamiliesBequest, FamilyFactor, Shape
 from bigkrr.operators.families.grouping import Families
+from bigkrr.operators.handover import put_in, take_out
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 
 CLAN_ROWS = 2560
 SAMPLE_ROWS = 1024
-OWN_SHARE = 4  # One member in so many is the family's own.
 CLANS_A_ROUND = 8  # For each thread, while building.
 ANCHOR_JITTER = 1e-8
 LEAST_PENALTY = 1e-30  # Of the largest weight. It keeps the factor inside float32's range.
 ATTEMPTS = 6
-
-
-class Shape(NamedTuple):
-    width: int  # A family's members, its own rows among them.
-    anchors: int  # The rank that is taken out first.
-
-
-@dataclass
-class FamilyFactor:
-    """The driver's part of one. The workers know theirs by `name`."""
-
-    name: str
-    roots: Vector  # Of the weights.
-    alpha: float
-    core: Any = None  # The Cholesky factor of I + HᵀH.
+# Appended rows lie scattered, and each needs neighbours of its own. So they take this share of a family's members.
+APPENDED_SHARE = 48
 
 
 @dataclass(frozen=True)
@@ -74,18 +62,32 @@ class FamilyInverter:
 
     is_rough = True
 
-    def __init__(self, runtime: Runtime, rows: Rows, engine: Engine, shape: Shape, seed: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        rows: Rows,
+        engine: Engine,
+        shape: Shape,
+        seed: int,
+        earlier: FamiliesBequest | None = None,
+    ) -> None:
+        """`earlier` must have this shape."""
         runtime.progress.report("preconditioning")
+        self._shape, self._earlier = shape, earlier
         self._runtime, self._rows, self._engine, self.width = runtime, rows, engine, sum(shape)
         drawn = np.random.default_rng(seed).choice(
             len(rows), min(len(rows), max(SAMPLE_ROWS, shape.anchors)), False
         )
         sample = rows.take(drawn)
         self._peak = float(np.abs(engine.kernel.diagonal(sample)).max()) or 1.0
-        self._anchors = self._anchored(sample[: shape.anchors]) if shape.anchors else None
         geometry = Geometry(engine.kernel, sample[:SAMPLE_ROWS])
         points = np.concatenate([geometry.place(rows.read(span)) for span in spans(len(rows), SAMPLE_ROWS)])
-        self._clans = self._gathered(Families.of(points, shape.width // OWN_SHARE), shape.width)
+        if earlier is None:
+            self._anchors = self._anchored(sample[: shape.anchors]) if shape.anchors else None
+            self._clans = self._gathered(Families.of(points, shape.own))
+        else:
+            self._anchors = earlier.anchors
+            self._clans = earlier.clans + self._appended(points, earlier.n_rows)
         self._built: dict[str, FamilyFactor] = {}
 
     def only(self, wanted: list[tuple[Vector, float]]) -> list[FamilyFactor]:
@@ -126,6 +128,14 @@ class FamilyInverter:
             solutions[-1] /= factor.alpha
         return solutions
 
+    def bequest(self) -> FamiliesBequest | None:
+        factors = []
+        for factor in self._built.values():
+            if (notes := take_out(self._runtime, factor.name)) is None:
+                return None
+            factors.append((replace(factor, roots=factor.roots.copy()), notes))
+        return FamiliesBequest(self._shape, self._anchors, self._clans, factors) if factors else None
+
     def close(self) -> None:
         self._free(set(self._built))
 
@@ -143,10 +153,20 @@ class FamilyInverter:
         except linalg.LinAlgError:
             return None
 
-    def _gathered(self, families: Families, width: int) -> list[Clan]:
-        supply, threads = unique_name("points"), self._runtime.resources().threads
-        count = min(-(-len(self._rows) // (CLAN_ROWS * threads)) * threads, len(families.rows))
-        runs = Partition.even(len(families.rows), 1).deal(count)
+    def _appended(self, points: Matrix, first: int) -> list[Clan]:
+        """The clans of the rows from `first` on. The others are grouped again only to be searched."""
+        if first == len(points):
+            return []
+        families = Families.of(points[:first], self._shape.own)
+        size = self._shape.width // APPENDED_SHARE
+        return self._gathered(families.followed_by(points[first:], size), len(families.rows))
+
+    def _gathered(self, families: Families, first: int = 0) -> list[Clan]:
+        """The clans of the families from `first` on."""
+        supply, threads, width = unique_name("points"), self._runtime.resources().threads, self._shape.width
+        own = range(first, len(families.rows))
+        count = min(-(-len(own) * self._shape.own // (CLAN_ROWS * threads)) * threads, len(own))
+        runs = [own[run.start : run.stop] for run in Partition.even(len(own), 1).deal(count)]
 
         def make_calls(slots: list[Slot]) -> list[Call]:
             return [
@@ -185,13 +205,17 @@ class FamilyInverter:
     def _build(self, factor: FamilyFactor, stage: tuple[float, float] | None = None) -> None:
         """Whatever the workers lack of it. `stage` is the fraction of the work before it, and its own."""
         self._built[factor.name] = factor
-        supply, waiting, products = unique_name("clans"), set(range(len(self._clans))), 0.0
-        arguments, dealt = (self._engine, self._anchors, factor.name, supply), set[int]()
+        supply, waiting, products = unique_name("clans"), set(range(len(self._clans))), np.zeros(())
+        arguments, dealt, first = (self._engine, self._anchors, factor.name, supply), set[int](), 0
+        if stage is not None and self._earlier is not None and (earlier := self._earlier.of(factor)):
+            put_in(self._runtime, factor.name, earlier[1])
+            first, products = len(self._earlier.clans), earlier[0].products()
+            waiting -= set(range(first))
 
         def make_calls(slots: list[Slot]) -> list[Call]:
             hands = [
-                (slot, [index for index in hand if index in waiting][:CLANS_A_ROUND])
-                for slot, hand in _deal(slots, len(self._clans))
+                (slot, [first + index for index in hand if first + index in waiting][:CLANS_A_ROUND])
+                for slot, hand in _deal(slots, len(self._clans) - first)
             ]
             dealt.clear()
             dealt.update(*(hand for _, hand in hands))

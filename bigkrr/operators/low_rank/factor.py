@@ -24,8 +24,10 @@ class _Steps(list[Step]):
 
 
 class Factor:
-    def __init__(self, runtime: Runtime, panels: Panels) -> None:
-        self._runtime, self._panels = runtime, panels
+    def __init__(self, runtime: Runtime, panels: Panels, remembers: bool = False) -> None:
+        """If it `remembers`, its latest FᵀWF serves again for weights that begin alike."""
+        self._runtime, self.panels, self._remembers = runtime, panels, remembers
+        self.latest: tuple[Vector, Matrix] | None = None  # Those weights and products.
         self._steps = _Steps()
         self._slots: list[Slot] = []
         self._hands: dict[Slot, list[int]] = {}
@@ -33,11 +35,11 @@ class Factor:
 
     @property
     def rank(self) -> int:
-        return self._panels.rank
+        return self.panels.rank
 
     @property
     def kinds(self) -> tuple[PanelKind, ...]:
-        return self._panels.kinds
+        return self.panels.kinds
 
     @property
     def is_rough(self) -> bool:
@@ -47,8 +49,14 @@ class Factor:
         """Add a panel, and return the sum of its squares in each row."""
         self._steps.append(step)
         kind = PanelKind(name, len(step.inverse), step.inverse.dtype.name)
-        self._panels = replace(self._panels, kinds=(*self.kinds, kind))
-        return self._by_block("factor", tasks.newest_squares)
+        self.panels = replace(self.panels, kinds=(*self.kinds, kind))
+        squares = self._by_block("factor", tasks.newest_squares)
+        if self.latest is not None:
+            weights, known = self.latest
+            padded = np.pad(weights, (0, len(squares) - len(weights)))
+            border = self._summed("factor-products", tasks.newest_products, padded)
+            self.latest = weights, np.vstack([np.hstack([known, border[:, : len(known)].T]), border])
+        return squares
 
     def take(self, indices: Indices) -> Matrix:
         """F[indices], for rising indices."""
@@ -68,10 +76,17 @@ class Factor:
 
     def weighted_products(self, weights: Vector) -> Matrix:
         """FᵀWF"""
-        return self._summed("factor-products", tasks.weighted_products, weights)
+        lacking, products = weights, np.zeros(())
+        if self.latest is not None and np.array_equal(known := self.latest[0], weights[: len(known)]):
+            lacking, products = np.concatenate([np.zeros(len(known)), weights[len(known) :]]), self.latest[1]
+        found = self._summed("factor-products", tasks.weighted_products, lacking)
+        found += products
+        if self._remembers:
+            self.latest = weights.copy(), found.copy()
+        return found
 
     def close(self) -> None:
-        self._runtime.forget(self._panels.name, self._panels.notes)
+        self._runtime.forget(self.panels.name, self.panels.notes)
 
     def _by_block(self, label: str, task: Callable[..., Any], *arguments: Any) -> Matrix:
         results = self._runtime.run(label, lambda slots: self._calls(slots, task, lambda _: arguments))
@@ -83,7 +98,7 @@ class Factor:
 
         def own_rows(blocks: list[int]) -> tuple[Matrix]:
             rows = np.concatenate(
-                [V[self._panels.partition.span(block)] for block in blocks], dtype=np.float64
+                [V[self.panels.partition.span(block)] for block in blocks], dtype=np.float64
             )
             return (np.divide(rows, scale, out=rows, where=scale != 0),)
 
@@ -94,7 +109,7 @@ class Factor:
     def _calls(
         self, slots: list[Slot], task: Callable[..., Any], arguments: Callable[[list[int]], tuple[Any, ...]]
     ) -> list[Call]:
-        panels = self._panels
+        panels = self.panels
         steps = [(panels.name, index) for index in range(len(self._steps))]
         return [
             Call(
@@ -109,9 +124,9 @@ class Factor:
     def _deal(self, slots: list[Slot]) -> dict[Slot, list[int]]:
         """Moving a block means computing it again, so it moves only from a slot that is lost or has too many."""
         if slots != self._slots:
-            shares = dict(zip(slots, map(len, self._panels.partition.deal(len(slots))), strict=True))
+            shares = dict(zip(slots, map(len, self.panels.partition.deal(len(slots))), strict=True))
             hands = {slot: self._hands.get(slot, [])[:share] for slot, share in shares.items()}
-            free = iter(sorted(set(range(len(self._panels.partition))).difference(*hands.values())))
+            free = iter(sorted(set(range(len(self.panels.partition))).difference(*hands.values())))
             for slot, hand in hands.items():
                 hand += islice(free, shares[slot] - len(hand))
             self._slots, self._hands = slots, {slot: hand for slot, hand in hands.items() if hand}

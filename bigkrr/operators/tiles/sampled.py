@@ -1,16 +1,13 @@
 """Tiles whose float32 rounding is far below `tol`, so that a float64 sweep would only confirm it."""
 
-import operator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix
+from bigkrr.arrays import Matrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors
-from bigkrr.operators.tiles import sweeping as tasks
 from bigkrr.operators.tiles.tiled import TiledMatrix
-from bigkrr.runtime.calls import Call, Slot
 from bigkrr.solvers.interfaces import Accuracy
 
 
@@ -29,7 +26,7 @@ class SampledTiles(TiledMatrix):
         self._runtime.progress.report("checking exact rows")
         n = len(self.rows)
         sampled = np.random.default_rng([self._seed, 9]).choice(n, min(SAMPLED_ROWS, n), replace=False)
-        return estimated_errors(C, products, sampled, np.zeros(0, np.intp), partial(self._exactly, C))
+        return estimated_errors(C, products, sampled, np.zeros(0, np.intp), partial(self.exact_rows, C))
 
     def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
         was_sampled, self.checks_every_row = not self.checks_every_row, True
@@ -37,21 +34,3 @@ class SampledTiles(TiledMatrix):
 
     def _is_rough(self, accuracy: Accuracy) -> bool:
         return accuracy == "rough" or not self.checks_every_row
-
-    def _exactly(self, C: Matrix, rows: Indices) -> Matrix:
-        tiles, Z = self._exact_tiles, self.rows.take(rows)
-        partition = tiles.tiling.partition
-
-        def make_calls(slots: list[Slot]) -> list[Call]:
-            return [
-                Call(
-                    slot,
-                    tasks.exact_rows,
-                    (tiles, Z, hand, C[partition.span(hand.start, len(hand))]),
-                    [(tiles.rows, block) for block in hand],
-                )
-                for slot, hand in zip(slots, partition.deal(len(slots)), strict=True)
-                if hand
-            ]
-
-        return self._runtime.run("exact", make_calls, operator.add)

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, column_peaks
+from bigkrr.arrays import Indices, Matrix, Vector, column_peaks
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles import sweeping as tasks
@@ -99,6 +99,25 @@ class TiledMatrix(KernelMatrix):
         if not np.isfinite(product).all() and (self.sharpen(0) or accuracy != "verified"):
             return self.matmul(V)  # float32's range may be to blame, or a stored tile.
         return np.multiply(finite(product), scale, out=product)
+
+    def exact_rows(self, C: Matrix, rows: Indices) -> Matrix:
+        """A few rows of K @ C, in float64."""
+        tiles, Z = self._exact_tiles, self.rows.take(rows)
+        partition = tiles.tiling.partition
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            return [
+                Call(
+                    slot,
+                    tasks.exact_rows,
+                    (tiles, Z, hand, C[partition.span(hand.start, len(hand))]),
+                    [(tiles.rows, block) for block in hand],
+                )
+                for slot, hand in zip(slots, partition.deal(len(slots)), strict=True)
+                if hand
+            ]
+
+        return self._runtime.run("exact", make_calls, operator.add)
 
     def _is_rough(self, accuracy: Accuracy) -> bool:
         return accuracy == "rough"
