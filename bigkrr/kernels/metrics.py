@@ -149,7 +149,9 @@ def _through_dots(B: Block, centre: Vector | None, near_B: Block, squares_B: Vec
     distances += squares_B
     # Close rows have nearly equal lengths, so one side's length is enough to find where digits cancelled.
     close = np.flatnonzero(distances < 2 * CLOSE * squares_A[:, None])
-    row_entries = 1 + A.nnz // A.shape[0] if is_sparse(A) else A.shape[1]
+    if is_sparse(B) and B.shape[0] == 1:  # A lone dense row is the centre, and so exact. Checks rely on both.
+        close = np.arange(A.shape[0])
+    row_entries = 1 + max(C.nnz // C.shape[0] for C in (A, B)) if is_sparse(A) else A.shape[1]
     for span in spans(len(close), max(REPAIR_ENTRIES // row_entries, 1)):
         rows, columns = np.divmod(close[span], B.shape[0])
         distances[rows, columns] = _row_squares(A[rows] - B[columns])

@@ -3,11 +3,12 @@
 Those round an entry by up to a few hundred ε. A solve cannot see that, since it checks itself on the same entries.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, column_norms, ratio
+from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.formula import Metric
@@ -17,18 +18,28 @@ from bigkrr.kernels.metrics import DIFFERENCE_COLUMNS
 from bigkrr.operators.spot_checks import estimated_errors
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.solution import DualSolution
-from bigkrr.solvers.system import System
 
-CHECKED_ROWS = 32
+CHECKED_ROWS = 32, 512
+CLOSE_CALL = 4  # Within this factor of tol, the few rows cannot tell.
+TREE_COLUMNS = 3  # A tree checks its own products.
 # Times the floor: what any two ways to sum a row differ by, and a few times the most that was seen to cancel.
 USUAL_ROUNDING, WORST_ROUNDING = 4, 3000
 
 
 def with_cancellation(
-    solution: DualSolution, system: System, kernel: Kernel, rows: Rows, tol: float, seed: int
+    solution: DualSolution,
+    floor: Vector,
+    effect_of: Callable[[Matrix], Vector],
+    kernel: Kernel,
+    rows: Rows,
+    tol: float,
+    seed: int,
 ) -> DualSolution:
-    """With that error in its residual and its floor. It is measured only if it could reach `tol`."""
-    if not ((WORST_ROUNDING * solution.floor > tol).any() and _may_cancel(kernel, rows)):
+    """With that error in its residual and its floor. It is measured only if it could reach `tol`.
+
+    `effect_of` tells what errors in K c do to the residual, and `floor` what the usual rounding does.
+    """
+    if not ((WORST_ROUNDING * floor > tol).any() and _may_cancel(kernel, rows)):
         return solution
     C, engine = solution.coefficients, Engine(kernel)
 
@@ -36,14 +47,16 @@ def with_cancellation(
         Z, sums = rows.take(indices), np.zeros((len(indices), C.shape[1]))
         for span in rows.spans():
             X = rows.read(span)
-            # A row on its own is its tile's centre, so that nothing cancels.
-            sums += np.hstack([engine.tile(X, z[None]) for z in Z]).T @ C[span]
+            # Nothing cancels in the distances to a row on its own.
+            sums += np.hstack([engine.tile(X, Z[[one]]) for one in range(len(indices))]).T @ C[span]
         return sums
 
-    sampled = np.random.default_rng([seed, 10]).permutation(len(rows))[:CHECKED_ROWS]
-    errors = estimated_errors(C, solution.products, sampled, sampled[:0], exactly)
-    hidden = ratio(column_norms(system.lower(errors)), column_norms(system.right_side))
-    hidden *= hidden > USUAL_ROUNDING * solution.floor
+    order = np.random.default_rng([seed, 10]).permutation(len(rows))
+    for count in CHECKED_ROWS:
+        hidden = effect_of(estimated_errors(C, solution.products, order[:count], order[:0], exactly))
+        hidden *= hidden > USUAL_ROUNDING * floor
+        if not tol / CLOSE_CALL < hidden.max() < tol * CLOSE_CALL:
+            break
     residual = np.hypot(solution.residual, hidden)
     is_lost = solution.stop == "tolerance" and (residual > tol).any()
     stop = "precision" if is_lost else solution.stop
@@ -54,4 +67,4 @@ def _may_cancel(kernel: Kernel, rows: Rows) -> bool:
     has_distances = any(
         isinstance(part, Builtin) and part.formula.metric == Metric.SQUARED for part in within(kernel)
     )
-    return has_distances and rows.shape[1] > DIFFERENCE_COLUMNS and not rows.is_sparse
+    return has_distances and rows.shape[1] > (TREE_COLUMNS if rows.is_sparse else DIFFERENCE_COLUMNS)

@@ -76,7 +76,7 @@ class DualRoute(Route):
         for span, own in column_batches(Y, width):
             system = self.system(own, alphas[span])
             found = self.solve(system, C[:, span] if C is not None and is_started else None)
-            found = with_cancellation(found, system, self.kernel, self.rows, self.tol, self._seed)
+            found = self.with_cancellation(found, found.floor, system.effect_of)
             norms[span] = self._norms(found)
             if own is Y:
                 self._remember(found)
@@ -141,6 +141,11 @@ class DualRoute(Route):
             )
         self._fallbacks = solution.fallbacks
         return solution
+
+    def with_cancellation(
+        self, solution: DualSolution, floor: Vector, effect_of: Callable[[Matrix], Vector]
+    ) -> DualSolution:
+        return with_cancellation(solution, floor, effect_of, self.kernel, self.rows, self.tol, self._seed)
 
     def expect(self, weights: Vector, alpha: float) -> None:
         """Say what the systems to come are like: the first weights that are told count, and the latest alpha."""

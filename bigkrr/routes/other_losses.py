@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Matrix, column_norms, ratio
+from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel
@@ -25,7 +25,7 @@ from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Newton, Objective, Point
 from bigkrr.solvers.softmax import SoftmaxSystem, most_rank
-from bigkrr.solvers.solution import DualSolution, Solution, verdict
+from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Solution, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 
 NEWTON_VECTORS = 12
@@ -148,7 +148,14 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
         tuple(history[:-1]),
         first,
     )
-    return point, DualSolution(point.coefficients, point.intercept, alphas, *outcome, products=point.products)
+    solution = DualSolution(point.coefficients, point.intercept, alphas, *outcome, products=point.products)
+
+    def effect_of(errors: Matrix) -> Vector:
+        return np.array([newton.effect_of(errors)])
+
+    sizes = operator.sizes[:, None]
+    floor = effect_of(FLOOR_FACTOR * sizes * column_norms(sizes * point.coefficients))
+    return point, route.with_cancellation(solution, floor, effect_of)
 
 
 class _Steps:

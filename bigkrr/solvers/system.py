@@ -53,6 +53,10 @@ class System(ABC):
         """What a solve has to bring under `tol`, for these residuals."""
         return ratio(column_norms(R), self._scale[columns])
 
+    def effect_of(self, errors: Matrix) -> Vector:
+        """On the relative residuals, of these errors in K c."""
+        return ratio(column_norms(self.lower(errors)), self._scale)
+
     def residuals(self, U: Matrix, products: Matrix) -> Matrix:
         """Given the products K S P U."""
         R = self.lower(products)

@@ -4,8 +4,9 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import sparse
 
-from bigkrr import KernelRidge, KernelRidgeCV, PrecisionWarning
+from bigkrr import KernelHuberRegressor, KernelRidge, KernelRidgeCV, PrecisionWarning
 
 
 def clusters(n, p, gap, n_distinct):
@@ -46,3 +47,23 @@ def test_wide_rows(n, solver, p, alpha, is_within_tol):
     assert [warning.category for warning in caught] == [PrecisionWarning] * (not is_within_tol)
     assert (true_residual(model, alpha) <= 1e-6) == model.report_.converged == is_within_tol
     assert is_within_tol or 0.5 < true_residual(model, alpha) / model.report_.residual < 2
+
+
+FITS = {
+    "sparse": lambda alpha, X, y: KernelRidge(alpha, kernel="rbf", gamma=1).fit(sparse.csr_array(X), y),
+    # So wide a quadratic part has the ridge system's gradient.
+    "huber": lambda alpha, X, y: KernelHuberRegressor(
+        alpha=alpha, kernel="rbf", gamma=1, delta=100.0, fit_intercept=False
+    ).fit(X, y),
+}
+
+
+@pytest.mark.parametrize(("fit", "p"), [("sparse", 8), ("sparse", 40), ("huber", 40)])
+@pytest.mark.parametrize(("alpha", "is_within_tol"), [(1e-5, True), (1e-8, False)])
+def test_sparse_rows_and_other_losses(fit, p, alpha, is_within_tol):
+    X, y, true_residual = clusters(500, p, 5, 200)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = FITS[fit](alpha, X, y)
+    assert [warning.category for warning in caught] == [PrecisionWarning] * (not is_within_tol)
+    assert (true_residual(model, alpha) <= 1e-6) == model.report_.converged == is_within_tol
+    assert 0.5 < true_residual(model, alpha) / model.report_.residual < 2
