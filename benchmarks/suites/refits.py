@@ -1,5 +1,6 @@
 """Work that is repeated: many targets beside himalaya, and warm starts beside fresh fits."""
 
+import pickle
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -27,7 +28,7 @@ TURNS = 3
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds protein.npz")
+    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds protein.npz and flights-100k.npz")
     add_only_option(parser, ROWS)
 
 
@@ -96,17 +97,22 @@ def _inside_limit(bench: Bench, options: Namespace) -> None:
     bench.check("many targets: peak GB", peak and peak / 1e9, most=4)
 
 
-def _refit(case: Case, data: Data, client: Any) -> Record:
+def _refit(way: str, case: Case, data: Data, client: Any) -> Record:
+    """The earlier model is a "plain" one, a "stored" copy of that, or one with "warm_start". Fresh fits are plain."""
     from bigkrr import KernelRidge
 
-    def timed(**start: Any) -> tuple[float, Any]:
+    plain = case.parameters | {"client": client}
+    options = plain | {"warm_start": way == "warm_start"}
+
+    def timed(options: dict[str, Any], start: Any = None) -> tuple[float, Any]:
         began = time.perf_counter()
-        model = KernelRidge(**case.parameters, client=client).fit(data.X, data.y, **start)
+        model = KernelRidge(**options).fit(data.X, data.y, start=start)
         return time.perf_counter() - began, model.predict(data.X_test)
 
     old = round(case.n / (1 + NEW_SHARE))
-    earlier = KernelRidge(**case.parameters, client=client).fit(data.X[:old], data.y[:old])
-    turns = [(timed(), timed(start=earlier)) for _ in range(TURNS)]
+    earlier = KernelRidge(**options).fit(data.X[:old], data.y[:old])
+    earlier = pickle.loads(pickle.dumps(earlier)) if way == "stored" else earlier
+    turns = [(timed(plain), timed(options, earlier)) for _ in range(TURNS)]
     (fresh, wanted), (warm, found) = (min(side, key=itemgetter(0)) for side in zip(*turns, strict=True))
     return {
         "seconds": warm,
@@ -115,20 +121,26 @@ def _refit(case: Case, data: Data, client: Any) -> Record:
     }
 
 
-def _warm(make: Callable[[Bench, Namespace], Case], most: float, bench: Bench, options: Namespace) -> None:
-    case = make(bench, options)
-    record = bench.once(Trial("bigkrr", case, label="warm start", timer=_refit))
-    bench.check(f"{case.name}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
-    bench.check(
-        f"{case.name}: relative gap between their predictions", record.get("gap"), most=100 * case.tol
-    )
+def _warm(case: Case, way: str, most: float, bench: Bench) -> None:
+    record = bench.once(Trial("bigkrr", case, label=f"from a {way} model", timer=partial(_refit, way)))
+    bench.check(f"{case.name}, {way}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
+    bench.check(f"{case.name}, {way}: gap between their predictions", record.get("gap"), most=100 * case.tol)
+
+
+def _warm_dual(name: str, way: str, bench: Bench, options: Namespace) -> None:
+    _warm(real_trial(bench, options, name).case, way, 0.6, bench)
+
+
+def _warm_primal(bench: Bench, options: Namespace) -> None:
+    _warm(cases.linear(bench.by_size(2000, 400_000, 2_000_000), 100), "plain", 0.1, bench)
 
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     "targets": _beside_himalaya,
     "many-targets": _inside_limit,
-    "warm-dual": partial(_warm, lambda bench, options: real_trial(bench, options, "protein").case, 0.6),
-    "warm-primal": partial(
-        _warm, lambda bench, _: cases.linear(bench.by_size(2000, 400_000, 2_000_000), 100), 0.1
-    ),
+    "warm-dual": partial(_warm_dual, "protein", "plain"),
+    "warm-stored": partial(_warm_dual, "protein", "stored"),
+    "warm-repeated": partial(_warm_dual, "protein", "warm_start"),
+    "warm-low-rank": partial(_warm_dual, "flights-100k", "warm_start"),
+    "warm-primal": _warm_primal,
 }
