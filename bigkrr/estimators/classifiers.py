@@ -169,7 +169,9 @@ class KernelRidgeClassifier(WarmStarting, Classifier):
         return self._adopt_classes(model, X, classes, encoding)
 
     def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
-        return Succession(session, self.warm_start).demand(super()._demand(session, dataset, kernel).alphas)
+        return Succession(session, kernel, self.warm_start).demand(
+            super()._demand(session, dataset, kernel).alphas
+        )
 
 
 class KernelLogisticRegression(Classifier):

@@ -96,7 +96,11 @@ class KernelRidge(WarmStarting, RidgeRegressor):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             return foresee(
-                session, dataset, kernel, Succession(session, self.warm_start).demand(alphas), projection
+                session,
+                dataset,
+                kernel,
+                Succession(session, kernel, self.warm_start).demand(alphas),
+                projection,
             )
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:

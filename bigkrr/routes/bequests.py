@@ -8,6 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_norms, spans
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.planning.problem import Built, Demand
 from bigkrr.routes.session import Session
@@ -37,14 +38,23 @@ class Bequest:
     products: Matrix  # K times those.
     factor: FactorBequest | None
     built: Built | None  # The factor, as the planner sees it.
+    n_iter: int  # Of the fit that built it.
 
     @classmethod
     def of(
-        cls, model: Model, X: Rows, products: Matrix, factor: FactorBequest | None, built: Built | None
+        cls,
+        model: Model,
+        X: Rows,
+        products: Matrix,
+        factor: FactorBequest | None,
+        built: Built | None,
+        n_iter: int,
     ) -> "Bequest":
         assert model.record.dual_coef is not None
         total = _checksum(X, len(X), X.block_rows())
-        return cls(model.kernel, X.block_rows(), total, model.record.dual_coef, products, factor, built)
+        return cls(
+            model.kernel, X.block_rows(), total, model.record.dual_coef, products, factor, built, n_iter
+        )
 
     @property
     def n_rows(self) -> int:
@@ -75,7 +85,7 @@ class Bequest:
 class Succession:
     """One fit's place between an earlier fit and a later one."""
 
-    def __init__(self, session: Session, is_repeated: bool) -> None:
+    def __init__(self, session: Session, kernel: Kernel, is_repeated: bool) -> None:
         """A fit `is_repeated` if later ones are known to start from it."""
         settings = session.settings
         # Workers' memory is theirs again after a fit, a limit covers the next fit too, and a work directory must
@@ -83,6 +93,8 @@ class Succession:
         is_barred = any(
             one is not None for one in (session.client, settings.budget.memory_limit, settings.workdir)
         )
+        is_barred |= not is_builtin(kernel)  # Another may change, and still be equal to itself.
+        self._kernel = kernel
         self._shelf = None if is_barred else ON_REQUEST if is_repeated else IN_CASE
         self._passes_factor = settings.rank is None
         self._invests = is_repeated and self._passes_factor
@@ -92,11 +104,11 @@ class Succession:
     def is_possible(self) -> bool:
         return self._shelf is not None
 
-    def follow(self, start: Model, kernel: Kernel, n_rows: int, alphas: Vector) -> None:
+    def follow(self, start: Model, n_rows: int, alphas: Vector) -> None:
         """Inherit as much as is still there, and may serve so many rows and these penalties."""
         n_earlier = start.report.n_samples
         is_near = isinstance(start.record, DualRecord) and n_earlier <= n_rows <= MOST_GROWTH * n_earlier
-        if not (self.is_possible and is_near and start.kernel == kernel):
+        if not (self.is_possible and is_near and is_builtin(start.kernel) and start.kernel == self._kernel):
             self._invests = False  # The next fit is likely to differ as much.
             return
         self._invests &= np.array_equal(start.alphas, alphas)

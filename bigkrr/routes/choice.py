@@ -49,9 +49,9 @@ def fit_ridge(
     is_repeated: bool = False,
 ) -> Model:
     """An earlier model to `start` from changes the time, and not the answer. See `Succession` for `is_repeated`."""
-    data, succession = Prepared.of(session, dataset, fit_intercept), Succession(session, is_repeated)
+    data, succession = Prepared.of(session, dataset, fit_intercept), Succession(session, kernel, is_repeated)
     if start is not None:
-        succession.follow(start, kernel, len(data.X), alphas)
+        succession.follow(start, len(data.X), alphas)
     width = targets_at_once(session, data, kernel, len(alphas))
     with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
         if succession.is_possible:

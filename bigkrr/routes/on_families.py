@@ -30,6 +30,11 @@ class FamiliesRoute(TiledRoute):
             return super()._factor_bequest()
         return factor, Built(self.plan.tile_size, 0, factor.shape)
 
+    def _drop_factor(self) -> None:
+        if (inverter := vars(self).pop("_inverter", None)) is not None:
+            inverter.close()
+        super()._drop_factor()
+
     def _preconditioner(self, system: System, taken: Fallback) -> Preconditioner:
         if taken & (Fallback.INDEFINITE | Fallback.PRECISE_FACTOR):
             self._inverter.close()

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, spans
+from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.function import Model
 from bigkrr.operators.dense import DenseFactor, DenseMatrix
 from bigkrr.operators.low_rank.growing import LowRank, PanelsBequest
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.planning.problem import Built
-from bigkrr.routes.bequests import Bequest, FactorBequest
+from bigkrr.routes.bequests import FactorBequest
 from bigkrr.routes.dual import DualRoute
+from bigkrr.routes.inheriting import InheritingRoute
 from bigkrr.routes.layouts import keep_layout
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
@@ -26,7 +26,6 @@ from bigkrr.solvers.capping import with_capped_weights
 from bigkrr.solvers.direct import EIGEN_ALPHAS, Inverses, solve_directly
 from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
 from bigkrr.solvers.iterative import Goal
-from bigkrr.solvers.refinement import Hint
 from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import DualSolution, Fallback
 from bigkrr.solvers.system import RidgeSystem, System
@@ -106,11 +105,7 @@ class DirectRoute(_OnTiles):
         return Woodbury(self._factor, system)
 
 
-class TiledRoute(_OnTiles):
-    _has_heir = False
-    _inherited: Bequest | None = None
-    _products: Matrix | None = None
-
+class TiledRoute(_OnTiles, InheritingRoute):
     @cached_property
     def operator(self) -> TiledMatrix:  # type: ignore[override]
         return self._tiled
@@ -130,34 +125,17 @@ class TiledRoute(_OnTiles):
         )
         return self.enter_context(closing(low_rank))
 
-    def inherit(self, bequest: Bequest | None) -> None:
-        self._has_heir = is_builtin(self.kernel)  # Another may change, and still be equal to itself.
-        self._inherited = bequest if bequest is not None and bequest.comes_first_in(self.rows) else None
-
-    def bequest(self, model: Model) -> Bequest | None:
-        if self._products is None:
-            return None
-        factor, built = self._factor_bequest()
-        if factor is None and self._inherited is not None:  # The start needed no step.
-            factor, built = self._inherited.factor, self._inherited.built
-        return Bequest.of(model, self.rows, self._products, factor, built)
-
     def _factor_bequest(self) -> tuple[FactorBequest | None, Built | None]:
         if "_low_rank" not in vars(self) or (factor := self._low_rank.bequest()) is None:
             return None, None
         return factor, Built(self.plan.tile_size, factor.rank, None)
 
-    def _remember(self, solution: DualSolution) -> None:
-        self._products = solution.products if self._has_heir else None
+    def _drop_factor(self) -> None:
+        if (low_rank := vars(self).pop("_low_rank", None)) is not None:
+            low_rank.close()
 
-    def _hint(self, system: System, U: Matrix) -> Hint | None:
-        """The earlier rows' products are known, which leaves the new rows'."""
-        if (earlier := self._inherited) is None or not earlier.is_product_of(C := system.lift(U)):
-            return super()._hint(system, U)
-        products, new = [earlier.products], np.arange(earlier.n_rows, len(C))
-        for span in spans(len(new), self.plan.tile_size):
-            products.append(self._tiled.exact_rows(C, new[span]))
-        return Hint(system.residuals(U, np.concatenate(products)))
+    def _exact_rows(self, C: Matrix, rows: Indices) -> Matrix:
+        return self._tiled.exact_rows(C, rows)
 
     def precise_factor(self, weights: Vector, alpha: float) -> TallMatrix:
         return self._low_rank.factor(weights, alpha, is_precise=True)

@@ -5,6 +5,7 @@ import gc
 import pickle
 import weakref
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from bigkrr import KernelRidge
+from bigkrr.kernels import Kernel
 from bigkrr.operators.families import clans, inverting
 from bigkrr.operators.handover import put_in
+from bigkrr.operators.low_rank import growing
 from bigkrr.operators.low_rank.panels import Panels
 from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.routes import inheriting
 from bigkrr.runtime import shelf
 from tests import oracle
 
@@ -120,6 +124,51 @@ def test_new_rows_in_a_region_of_their_own_cost_no_more_iterations(kind, work):
     assert oracle.residual(oracle.gram(rows, rows, **KERNEL), y, 1e-3, model.dual_coef_) <= 1e-6
     assert work["rows"] <= 128
     assert model.n_iter_ <= earlier.n_iter_ + 2
+
+
+SMOOTH = {"kernel": "rbf", "gamma": 2.0, "preconditioner": "low_rank", "solver": "cg", "warm_start": True}
+
+
+def test_rows_that_drift_fit_after_fit_do_not_spoil_the_factor():
+    random = np.random.default_rng(0)
+    rows = np.column_stack([np.arange(2400) / 300, random.random((2400, 2))])
+    targets, model = np.sin(rows.sum(axis=1)) + 0.1 * random.normal(size=2400), KernelRidge(1e-2, **SMOOTH)
+    assert max(model.fit(rows[:n], targets[:n]).n_iter_ for n in range(1500, 2401, 60)) <= 15
+
+
+@pytest.mark.parametrize(
+    ("neglect", "most"), [(growing.NEGLECT, 2), (1e99, 40)], ids=["foreseen", "on trial"]
+)
+def test_a_factor_that_other_weights_make_slow_is_replaced(neglect, most, monkeypatch):
+    monkeypatch.setattr(growing, "NEGLECT", neglect)
+    rows = X * [3, 1, 1, 0]
+    model = KernelRidge(1e-3, **SMOOTH).fit(rows, y, rows[:, 0] < 2).fit(rows, y)
+    assert oracle.residual(oracle.gram(rows, rows, "rbf", gamma=2), y, 1e-3, model.dual_coef_) <= 1e-6
+    assert model.n_iter_ <= KernelRidge(1e-3, **SMOOTH).fit(rows, y).n_iter_ + most
+    assert model.history_[-1][0] == model.n_iter_
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_families_that_prove_slow_are_replaced(kind, monkeypatch, work):
+    earlier = ridge(kind).fit(X[:OLD], y[:OLD])
+    monkeypatch.setattr(inheriting, "SPARE_ITERATIONS", 2 - 2 * earlier.n_iter_)
+    work.clear()
+    model = ridge(kind).fit(X, y, start=earlier)
+    assert work["rows"] == 30 + len(X)
+    assert oracle.residual(K, y, 0.05, model.dual_coef_) <= 1e-6
+
+
+def test_a_kernel_that_cannot_be_compared_starts_too():
+    @dataclass(frozen=True)
+    class Stretched(Kernel):
+        scales: np.ndarray
+
+        def __call__(self, A, B):
+            return oracle.gram(A * self.scales, B * self.scales, **KERNEL)
+
+    earlier = KernelRidge(0.05, kernel=Stretched(np.ones(4))).fit(X[:295], y[:295])
+    model = KernelRidge(0.05, kernel=Stretched(np.ones(4))).fit(X[:300], y[:300], start=earlier)
+    assert oracle.residual(K[:300, :300], y[:300], 0.05, model.dual_coef_) <= 1e-6
 
 
 CHANGES = {

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from dask.sizeof import sizeof
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.operators.families.clans import Anchors, Clan
@@ -52,7 +53,11 @@ class FamiliesBequest:
 
     @property
     def nbytes(self) -> int:
-        return sum(bytes_of(notes) + 16 * self.shape.anchors**2 for _, notes in self.factors)
+        shared = 0 if self.anchors is None else int(sizeof(self.anchors.rows)) + self.anchors.inverse.nbytes
+        shared += sum(clan.rows.nbytes for clan in self.clans)
+        return shared + sum(
+            bytes_of(notes) + 8 * (self.shape.anchors**2 + self.n_rows) for _, notes in self.factors
+        )
 
     def suits(self, n_rows: int, alphas: Vector) -> bool:
         count, usual = sum(len(clan.counts) for clan in self.clans), n_rows / self.shape.own

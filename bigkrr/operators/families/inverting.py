@@ -83,7 +83,7 @@ class FamilyInverter:
         geometry = Geometry(engine.kernel, sample[:SAMPLE_ROWS])
         points = np.concatenate([geometry.place(rows.read(span)) for span in spans(len(rows), SAMPLE_ROWS)])
         if earlier is None:
-            self._anchors = self._anchored(sample[: shape.anchors]) if shape.anchors else None
+            self._anchors = self._anchored(sample[: shape.anchors].copy()) if shape.anchors else None
             self._clans = self._gathered(Families.of(points, shape.own))
         else:
             self._anchors = earlier.anchors

@@ -29,6 +29,7 @@ class PanelsBequest:
     panels: Notes
     latest: tuple[Vector, Matrix] | None  # See `Factor`.
     alpha: float  # The least that it has grown for.
+    trace: float  # What it leaves, under the weights of its fit.
 
     @property
     def rank(self) -> int:
@@ -89,7 +90,8 @@ class LowRank:
         factor, steps = self._cholesky.factor, self._cholesky.steps
         if not (panels := take_out(self._runtime, factor.panels.notes)):
             return None
-        return PanelsBequest(factor.panels.partition, steps, panels, factor.latest, self._alpha)
+        trace = self._cholesky.traces[-1][1]
+        return PanelsBequest(factor.panels.partition, steps, panels, factor.latest, self._alpha, trace)
 
     def close(self) -> None:
         if self._cholesky is not None:
@@ -97,7 +99,7 @@ class LowRank:
             self._cholesky = None
 
     def _take_up(self, earlier: PanelsBequest, weights: Vector, rough_below: float) -> None:
-        """Blocks that are as they were keep their panels."""
+        """Blocks that are as they were keep their panels. Other weights, or rounding, may spoil it all."""
         self._earlier, self._alpha = None, earlier.alpha
         self._cholesky = cholesky = self._begin(weights)
         panels = cholesky.factor.panels
@@ -111,12 +113,16 @@ class LowRank:
             cholesky.append(*step)
         cholesky.factor.latest = earlier.latest
         first, width = earlier.partition.n_rows, NARROWEST
-        while (room := self._most - cholesky.factor.rank) > 0:
+        is_outweighed = cholesky.traces_around(first)[0] > NEGLECT * earlier.trace + earlier.alpha
+        while not is_outweighed and (room := self._most - cholesky.factor.rank) > 0:
             old, new = cholesky.traces_around(first)
             is_neglected = new > NEGLECT * old * (len(weights) / first - 1) + earlier.alpha
             if not (is_neglected and cholesky.grow(min(width, room), rough_below, first)):
                 break
             width = min(2 * width, WIDEST)
+        if is_outweighed or cholesky.overshoot() > earlier.alpha:
+            logger.info("the earlier factor no longer suits the rows, so a new one is built")
+            self.close()
 
     def _begin(self, weights: Vector) -> PivotedCholesky:
         logger.debug("beginning a factor")

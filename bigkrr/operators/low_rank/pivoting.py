@@ -102,6 +102,10 @@ class PivotedCholesky:
         parts = self._weights * np.maximum(self._remaining, 0)
         return float(parts[:first].sum()), float(parts[first:].sum())
 
+    def overshoot(self) -> float:
+        """The weighted trace of what F Fᵀ has beyond K. Rounding does that to rows far from all the pivots."""
+        return float(self._weights @ np.maximum(-self._remaining, 0))
+
     def append(self, indices: Indices, coupling: Matrix, inverse: Matrix) -> None:
         self._noise = self._noise_with(inverse.dtype)
         name = fingerprint(self._newest, indices, coupling, inverse)
