@@ -81,8 +81,16 @@ def _plan_dual(
     if may_be_direct(problem, resources, settings):
         reason = f"A direct solve fits in memory, and is quicker than about {plan.iterations} sweeps."
         direct = plan_direct(problem, resources, rates, settings, reason)
-        return direct if direct.seconds < plan.seconds else plan
+        return direct if direct.seconds < plan.seconds or _is_direct_anyway(problem, plan) else plan
     return plan
+
+
+def _is_direct_anyway(problem: Problem, iterative: Plan) -> bool:
+    """Where the times mislead. A factor of about full rank is a slower factorisation, and one decomposition serves
+    many right sides for less than the two sweeps that each would need at the least.
+    """
+    rank = iterative.rank if iterative.preconditioner == "low_rank" else 0
+    return 2 * max(rank, problem.n_columns) > problem.n_samples
 
 
 def _plan_tree(problem: Problem, *arguments: Any) -> Plan:

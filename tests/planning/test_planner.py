@@ -56,6 +56,11 @@ def test_a_preconditioner_that_serves_later_fits_is_larger_and_then_free(kind):
     assert later.tile_size == lasting.tile_size or later.families
 
 
+@given(st.integers(2001, 6000), st.sampled_from([8, 4000]), st.floats(0.6, 4), st.floats(-3, 4))
+def test_about_as_many_right_sides_as_rows_are_solved_directly(n, p, share, exponent):
+    assert plan(n, p, n_columns=int(share * n), n_systems=10, alpha=10**exponent).solver == "direct"
+
+
 def test_costly_tiles_are_stored_and_cheap_ones_are_not():
     assert plan(40_000, 784).gram == "zarr"
     assert plan(40_000, 784, disk=0).gram == "recompute"
