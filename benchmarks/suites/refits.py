@@ -124,7 +124,7 @@ def _refit(way: str, case: Case, data: Data, client: Any) -> Record:
 def _warm(case: Case, way: str, most: float, bench: Bench) -> None:
     record = bench.once(Trial("bigkrr", case, label=f"from a {way} model", timer=partial(_refit, way)))
     bench.check(f"{case.name}, {way}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
-    bench.check(f"{case.name}, {way}: gap between their predictions", record.get("gap"), most=100 * case.tol)
+    bench.check(f"{case.name}, {way}: relative gap in predictions", record.get("gap"), most=100 * case.tol)
 
 
 def _warm_dual(name: str, way: str, bench: Bench, options: Namespace) -> None:
