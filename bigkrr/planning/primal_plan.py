@@ -9,7 +9,7 @@ from bigkrr.planning.room import USABLE, refusal
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
 from bigkrr.solvers.curvature import count_grams
-from bigkrr.solvers.least_squares import working_bytes
+from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 
 MAX_WIDTH = 20_000  # Features.
 
@@ -56,7 +56,7 @@ def _why_primal(problem: Problem, resources: Resources, settings: Settings) -> s
 def _primal_memory(problem: Problem, resources: Resources) -> int:
     """Each thread has a block, its features and a summary, or several for a softmax."""
     size = (problem.width or 0) + 1
-    side, rows = size + problem.n_columns, min(problem.n_samples, max(size, 1024))
+    side, rows = size + problem.n_columns, min(problem.n_samples, max(size, QR_ROWS))
     block = min(problem.n_samples * problem.row_bytes, 8_000_000)
     further = 8 * size * side * (count_grams(problem.n_classes, problem.width or 0) - 1)
     return (

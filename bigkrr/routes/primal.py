@@ -21,7 +21,7 @@ from bigkrr.rows.subsets import Window, column_batches
 from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.least_squares import Products, Triangle, as_square
+from bigkrr.solvers.least_squares import QR_ROWS, Products, Triangle, as_square
 from bigkrr.solvers.solution import Solution, judged
 
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
@@ -220,6 +220,7 @@ class PrimalRoute(Route):
 def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
     summary: Any = None
     total = 0
+    least_rows = max(design.features.width, QR_ROWS if kind is Triangle else 1)
     for X, weights, Y in blocks:
         total += checksum([X, weights, Y])
         with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
@@ -227,7 +228,7 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Su
                 part = Products.of_parts(X, Y)
                 summary = part if summary is None else summary + part
                 continue
-            for A in design.matrices(X, Y, weights, kind is Products, least_rows=design.features.width):
+            for A in design.matrices(X, Y, weights, kind is Products, least_rows):
                 summary = kind.of(A, design.size) if summary is None else summary.including(A)
     return summary, total
 

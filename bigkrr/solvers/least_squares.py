@@ -28,6 +28,7 @@ CONDITION_LIMIT = 1e6
 UNPENALISED_CONDITION_LIMIT = 30.0
 UNEVEN = 1e4
 FEW_TARGETS = 32
+QR_ROWS = 1024  # Added at a time, at least, since each step factorises the triangle again.
 
 
 def working_bytes(size: int, n_targets: int, n_rows: int) -> int:
@@ -122,7 +123,7 @@ class Triangle:
 
     @classmethod
     def of(cls, A: Matrix, size: int) -> "Triangle":
-        """The first `size` columns are those of the unknowns."""
+        """The first `size` columns are those of the unknowns. It may reorder A's rows."""
         if A.shape[1] - size <= max(size, FEW_TARGETS):
             return cls.of_square(root_of(A), size)
         A = _largest_first(A)
@@ -145,7 +146,7 @@ class Triangle:
         return self._after(Triangle.of(np.vstack([self.matrix, A]), len(self.matrix)))
 
     def without_first(self) -> "Triangle":
-        return self._after(Triangle.of(self.matrix[:, 1:], len(self.matrix) - 1))
+        return self._after(Triangle.of(self.matrix[:, 1:].copy(), len(self.matrix) - 1))
 
     def _after(self, later: "Triangle") -> "Triangle":
         return replace(later, rest=np.hypot(self.rest, later.rest))
@@ -183,14 +184,16 @@ def as_square(summary: Products | Triangle) -> Matrix:
 
 
 def root_of(A: Matrix) -> Matrix:
-    """R of A = QR"""
+    """R of A = QR. It may reorder A's rows."""
     return np.asarray(np.linalg.qr(_largest_first(A), mode="r"))
 
 
 def _largest_first(A: Matrix) -> Matrix:
-    """Reflections keep a small row's digits only below the large."""
-    sizes = np.abs(A).max(axis=1)
-    return A[np.argsort(-sizes)] if sizes.max() > UNEVEN * np.median(sizes) else A
+    """In place. Reflections keep a small row's digits only below the large."""
+    sizes = np.maximum(A.max(axis=1), -A.min(axis=1))
+    if sizes.max() > UNEVEN * np.median(sizes):
+        A[:] = A[np.argsort(-sizes)]
+    return A
 
 
 def _solve_triangle(R: Matrix, B: Matrix) -> tuple[Matrix, bool]:
