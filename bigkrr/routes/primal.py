@@ -29,6 +29,8 @@ SHIFT_ROWS = 1000
 TARGET_BYTES = 8_000_000  # In one block.
 SPARSE_SHARE = 0.05  # Sparser rows than this are multiplied as they are.
 
+Summaries = type[Products] | type[Triangle]
+
 
 @dataclass(frozen=True)
 class Design:
@@ -57,16 +59,13 @@ class Design:
         is_plain = self.shift is None and type(self.features) is FeatureMap and self.size <= SUMMARY_SIDE
         return is_plain and all(type(block) is np.ndarray and block.dtype == np.float64 for block in (X, Y))
 
-    def matrices(
-        self, X: Block, Y: Block, weights: Matrix | None, keep_sparse: bool, least_rows: int = 1
-    ) -> Iterator[Block]:
-        """A, a few rows at a time."""
+    def matrices(self, X: Block, Y: Block, weights: Matrix | None, kind: Summaries) -> Iterator[Block]:
+        """A, a few rows at a time, as suits this kind of summary."""
         first, width = int(self.shift is not None), self.features.width
         is_thin = sparse.issparse(X) and X.nnz < SPARSE_SHARE * X.shape[0] * X.shape[1]
-        keep_sparse = keep_sparse and is_thin and type(self.features) is FeatureMap
-        for span in spans(
-            X.shape[0], X.shape[0] if keep_sparse else max(self.features.rows_at_once, least_rows)
-        ):
+        keep_sparse = kind is Products and is_thin and type(self.features) is FeatureMap
+        step = max(self.features.rows_at_once, width, QR_ROWS if kind is Triangle else 1)
+        for span in spans(X.shape[0], X.shape[0] if keep_sparse else step):
             targets = dense(Y[span]) - (0.0 if self.shift is None else self.shift[width:])
             roots = None if weights is None else np.sqrt(weights[span], dtype=np.float64)
             if keep_sparse:
@@ -86,9 +85,6 @@ class Design:
             if roots is not None:
                 A *= roots
             yield A
-
-
-Summaries = type[Products] | type[Triangle]
 
 
 @dataclass(frozen=True)
@@ -220,7 +216,6 @@ class PrimalRoute(Route):
 def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
     summary: Any = None
     total = 0
-    least_rows = max(design.features.width, QR_ROWS if kind is Triangle else 1)
     for X, weights, Y in blocks:
         total += checksum([X, weights, Y])
         with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
@@ -228,7 +223,7 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Su
                 part = Products.of_parts(X, Y)
                 summary = part if summary is None else summary + part
                 continue
-            for A in design.matrices(X, Y, weights, kind is Products, least_rows):
+            for A in design.matrices(X, Y, weights, kind):
                 summary = kind.of(A, design.size) if summary is None else summary.including(A)
     return summary, total
 

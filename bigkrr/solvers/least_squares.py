@@ -17,6 +17,7 @@ from bigkrr.arrays import (
     Vector,
     column_dots,
     column_norms,
+    column_peaks,
     dense,
     is_sparse,
     ratio,
@@ -190,7 +191,7 @@ def root_of(A: Matrix) -> Matrix:
 
 def _largest_first(A: Matrix) -> Matrix:
     """In place. Reflections keep a small row's digits only below the large."""
-    sizes = np.maximum(A.max(axis=1), -A.min(axis=1))
+    sizes = column_peaks(A.T)
     if sizes.max() > UNEVEN * np.median(sizes):
         A[:] = A[np.argsort(-sizes)]
     return A

@@ -179,7 +179,7 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: An
         for part in parts:
             rows = slice(None) if len(parts) == 1 else np.flatnonzero(labels == part)
             own = X[rows], Y[rows], None if weights is None else weights[rows]
-            for A in design.matrices(*own, kind is Products, least_rows=design.features.width):
+            for A in design.matrices(*own, kind):
                 summaries[part] = (
                     summaries[part].including(A) if part in summaries else kind.of(A, design.size)
                 )
