@@ -1,5 +1,6 @@
 """Arrays that pass from one run's site to a later one's. Only for threads, where nothing has to be sent."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,19 @@ from bigkrr.runtime.site import Site
 Notes = dict[Any, Any]  # Of arrays, or of lists of them.
 
 
+def at_site(runtime: Runtime, task: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of one task on the site that all the threads share."""
+    return runtime.run("handover", lambda slots: [Call(slots[0], task, arguments)])[0]
+
+
 def take_out(runtime: Runtime, name: str) -> Notes | None:
     """The notes of this name; `None` if some are on disk."""
-    return runtime.run("handover", lambda slots: [Call(slots[0], _take_out, (name,))])[0]
+    return at_site(runtime, _take_out, name)
 
 
 def put_in(runtime: Runtime, name: str, notes: Notes) -> None:
     """As many as the site has room for. It makes the others again when they are needed."""
-    runtime.run("handover", lambda slots: [Call(slots[0], _put_in, (name, notes))])
+    at_site(runtime, _put_in, name, notes)
 
 
 def bytes_of(notes: Notes) -> int:

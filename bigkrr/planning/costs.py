@@ -23,7 +23,9 @@ FIRST_PANEL = 128
 WIDEST_PANEL = 512
 INDEFINITE_ITERATIONS = 150
 APPENDING = 0.15  # Of building a factor, to add a few rows to it.
-SHARING_FITS = 4  # Those that a lasting factor is expected to serve.
+SHARING_FITS = 4  # Those that a lasting factor or tile is expected to serve.
+STREAMING = 1.6  # A held tile is fetched ahead, and so read this much faster than other memory.
+STREAMING_THREADS = 4  # Assumed to fill the memory's bus, which recomputing has no need of.
 
 
 def panel_width(rank: int) -> int:
@@ -49,6 +51,8 @@ class Costs:
     dtype: str
     stored_share: float = 0.0
     factor_memory: int = 0  # What each worker can hold of the factor; the rest is read from disk.
+    # If all the tiles are in memory for a series of fits, the share of them that the last one has left.
+    found_share: float | None = None
 
     def total(self, rank: int, trace: Trace | None = None) -> float:
         """The whole solve, with a factor of this rank."""
@@ -58,9 +62,13 @@ class Costs:
 
     def invested(self, rank: int) -> float:
         """The part of the total that counts against later fits."""
-        if self.is_built(rank) or not 0 < self.lasting_bytes(rank) <= self.problem.lasting_bytes:
-            return 0.0
-        return SLACK * self.factor(rank) * (1 - APPENDING) * (1 - 1 / SHARING_FITS)
+        problem, size, seconds = self.problem, self.lasting_bytes(rank), 0.0
+        if not self.is_built(rank) and 0 < size <= problem.lasting_bytes:
+            seconds += self.factor(rank)
+        if self.found_share is not None:
+            left_share = min((problem.tile_room - size) / (self._entries * self.itemsize), 1)
+            seconds += max(left_share - self.found_share, 0) * self._filling
+        return SLACK * seconds * (1 - APPENDING) * (1 - 1 / SHARING_FITS)
 
     def is_built(self, rank: int) -> bool:
         built = self.problem.built
@@ -121,6 +129,8 @@ class Costs:
 
     @property
     def sweep(self) -> float:
+        if self.found_share is not None:
+            return self.held_sweep
         return self.stored_share * self.stored_sweep + (1 - self.stored_share) * self.computed_sweep(
             self.dtype
         )
@@ -140,15 +150,19 @@ class Costs:
         )
 
     @property
+    def held_sweep(self) -> float:
+        rate = STREAMING * self.rates.read_bytes * min(self.resources.threads, STREAMING_THREADS)
+        arithmetic = self._each_entry(4 * self._columns / self.rates.flops[self.dtype])
+        return max(self._entries * self.itemsize / rate, arithmetic)
+
+    @property
     def is_past_cache(self) -> bool:
         size = self.stored_share * self._entries * self.itemsize
         return size > 0.8 * self.resources.page_cache * self.resources.workers
 
     @property
     def build(self) -> float:
-        itemsize = self.itemsize
-        entry = self._fill(self.dtype) + itemsize * (1 / self.rates.write_bytes + 3 / self.rates.read_bytes)
-        return self.stored_share * (self._each_entry(entry) + self._rereading)
+        return self._filling * (self.stored_share if self.found_share is None else 1 - self.found_share)
 
     @property
     def is_sampled(self) -> bool:
@@ -224,6 +238,12 @@ class Costs:
         """One entry of a tile that is written out. A sparse or linear product is far quicker than its tile."""
         rates = self.rates
         return max(rates.fill_seconds / (3 if dtype == "float32" else 1.5), rates.entry_seconds[dtype])
+
+    @property
+    def _filling(self) -> float:
+        """All the tiles."""
+        passes = 1 / self.rates.write_bytes + 3 / self.rates.read_bytes
+        return self._each_entry(self._fill(self.dtype) + self.itemsize * passes) + self._rereading
 
     def _each_entry(self, seconds: float) -> float:
         return self._entries * seconds / self.resources.threads

@@ -29,6 +29,14 @@ class Built(NamedTuple):
     families: Any  # Their `Shape`, or `None` for the low-rank factor.
 
 
+class Found(NamedTuple):
+    """The tiles that an earlier fit has left in memory."""
+
+    tile_size: int
+    dtype: str
+    n_tiles: int
+
+
 class Demand(NamedTuple):
     """What is going to be solved."""
 
@@ -42,6 +50,8 @@ class Demand(NamedTuple):
     further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
     built: Built | None = None
     lasting_bytes: int = 0  # A preconditioner up to this size will serve later fits too.
+    found: Found | None = None
+    tile_room: int = 0  # The bytes that tiles may fill for later fits, less those of the preconditioner.
 
     def at_once(self, width: int) -> "Demand":
         """That of a batch of the right sides, with the least penalties."""
@@ -80,6 +90,8 @@ class Problem:
     radial: Radial | None = None  # If a tree can serve the kernel and the columns.
     built: Built | None = None
     lasting_bytes: int = 0
+    found: Found | None = None
+    tile_room: int = 0
 
     @property
     def is_worth_compiling(self) -> bool:

@@ -34,6 +34,8 @@ class _Choice:
     rank: int
     max_rank: int
     factor_disk: float  # On each worker.
+    held: int = 0  # Of the stored tiles.
+    found: int = 0  # Of the held ones, those that are in memory already.
 
     @property
     def seconds(self) -> float:
@@ -55,26 +57,20 @@ def plan_iterative(
 ) -> Plan:
     """The `reserved` bytes of a worker's allowance are another preconditioner's."""
     footprint, most_rank = _share_memory(problem, resources, settings)
-    choices = [
-        _choose(
-            footprint,
-            settings,
-            kind(problem, resources, rates, spectrum, problem.tol or settings.tol, dtype),
-            most_rank,
-            stores,
-        )
-        for dtype in _dtypes(problem, settings, spectrum)
-        for stores in {"auto": (False, True), "zarr": (True,), "recompute": (False,)}[settings.gram]
-    ]
+    choices = []
+    for dtype in _dtypes(problem, settings, spectrum):
+        costs = kind(problem, resources, rates, spectrum, problem.tol or settings.tol, dtype)
+        for stores in {"auto": (False, True), "zarr": (True,), "recompute": (False,)}[settings.gram]:
+            choice = _choose(footprint, settings, costs, most_rank, stores)
+            choices.append(_with_held_tiles(choice, footprint, settings, reserved))
+        choices += filter(None, [_lasting(footprint, settings, costs, most_rank, reserved)])
     choices.sort(key=lambda choice: choice.cost / (STORING_MARGIN if choice.stored else 1))
     if problem.kept_layout is not None and problem.kept_layout.stored:
         choices.sort(key=lambda choice: not choice.stored)  # The tiles are there already.
     best, size = choices[0], footprint.tile_size
     costs, spare = best.costs, footprint.spare(best.max_rank)
     kept = costs.factor_bytes(best.rank) // resources.workers + footprint.sent_rows
-    tile_bytes = size**2 * costs.itemsize
-    room = spare - PADDING * costs.factor_bytes(best.max_rank) / resources.workers - footprint.sent_rows
-    held = _held_tiles(problem, resources, settings, best.stored, tile_bytes, room - reserved)
+    tile_bytes, held = size**2 * costs.itemsize, best.held
     # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
     ritz_room = spare // (16 * Ritz.VECTORS * problem.n_samples) if problem.positive_definite else best.rank
     return Plan(
@@ -86,7 +82,9 @@ def plan_iterative(
         resources.workers,
         resources.threads,
         best.seconds,
-        footprint.working(best.rank) + min(kept, spare) + held * tile_bytes // resources.workers,
+        footprint.working(best.rank)
+        + min(kept, spare)
+        + (held - best.found) * tile_bytes // resources.workers,
         disk=int((best.stored - held) * tile_bytes + best.factor_disk * resources.workers),
         gram="zarr" if best.stored else "recompute",
         precision="mixed" if costs.dtype == "float32" else "float64",
@@ -156,8 +154,9 @@ def _tile_size(footprint: Footprint) -> int:
         n_blocks += -n_blocks % threads
     grain = min(TILE_GRAIN, size)
     size, built = -(-n // (n_blocks * grain)) * grain, problem.built
-    if built is not None and built.families is None and size / 2 < built.tile_size < 2 * size:
-        return built.tile_size  # Its panels are cut so.
+    for earlier in (built if built and built.families is None else None, problem.found):
+        if earlier is not None and size / 2 < earlier.tile_size < 2 * size:
+            return earlier.tile_size  # Its panels or tiles are cut so.
     return size
 
 
@@ -203,14 +202,35 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
     return _Choice(*with_tiles(disk - factor_disk(most_rank), most_rank), rank, most_rank, factor_disk(rank))
 
 
-def _held_tiles(
-    problem: Problem, resources: Resources, settings: Settings, stored: int, tile_bytes: int, room: float
-) -> int:
-    """Tiles that no later run will read stay in memory, if most of them fit in what the factor leaves."""
-    if problem.is_kept or settings.gram != "auto" or stored * tile_bytes < HELD_FROM:
-        return 0
-    count = min(int(min(room, HELD_SHARE * resources.memory) // tile_bytes) * resources.workers, stored)
-    return count if 2 * count > stored else 0
+def _with_held_tiles(choice: _Choice, footprint: Footprint, settings: Settings, reserved: int) -> _Choice:
+    """Tiles that no later run will read stay in memory, if most of them fit."""
+    size = choice.stored * footprint.tile_size**2 * choice.costs.itemsize
+    if footprint.problem.is_kept or settings.gram != "auto" or size < HELD_FROM:
+        return choice
+    count = min(_tiles_in_memory(choice, footprint, reserved), choice.stored)
+    return replace(choice, held=count) if 2 * count > choice.stored else choice
+
+
+def _lasting(
+    footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, reserved: int
+) -> _Choice | None:
+    """All the tiles in memory, if they fit, and an earlier fit has left some or a later one may use them."""
+    problem, size = costs.problem, footprint.tile_size
+    earlier, n_tiles = problem.found, Tiling.even(problem.n_samples, size).n_tiles
+    found = earlier.n_tiles if earlier and (earlier.tile_size, earlier.dtype) == (size, costs.dtype) else 0
+    if settings.gram != "auto" or not (found or problem.tile_room):
+        return None
+    choice = _choose(footprint, settings, replace(costs, found_share=found / n_tiles), most_rank, False)
+    fits = n_tiles - found <= _tiles_in_memory(choice, footprint, reserved)
+    return replace(choice, stored=n_tiles, held=n_tiles, found=found) if fits else None
+
+
+def _tiles_in_memory(choice: _Choice, footprint: Footprint, reserved: int) -> int:
+    """As many as fit in what the factor leaves."""
+    costs, resources = choice.costs, footprint.resources
+    taken = PADDING * costs.factor_bytes(choice.max_rank) / resources.workers + footprint.sent_rows + reserved
+    room = min(footprint.spare(choice.max_rank) - taken, HELD_SHARE * resources.memory)
+    return int(room // (footprint.tile_size**2 * costs.itemsize)) * resources.workers
 
 
 def _dtypes(problem: Problem, settings: Settings, spectrum: Spectrum) -> tuple[str, ...]:
@@ -237,6 +257,8 @@ def _reason(problem: Problem, settings: Settings, choices: list[_Choice]) -> str
         sentences.append(f"{chosen} them should take {times[0]}, and {rejected} them {times[1]}.")
     elif settings.gram != "auto":
         sentences.append(f"{chosen} them was asked for.")
+    if best.costs.found_share is not None:
+        sentences.append("They stay in memory from one fit to the next.")
     if best.costs.dtype == "float32":
         where = ", on sampled rows" * best.costs.is_sampled
         sentences.append(f"Sweeps run in float32, and the residual is checked in float64{where}.")

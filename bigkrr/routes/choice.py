@@ -51,7 +51,7 @@ def fit_ridge(
     """An earlier model to `start` from changes the time, and not the answer. See `Succession` for `is_repeated`."""
     data, succession = Prepared.of(session, dataset, fit_intercept), Succession(session, kernel, is_repeated)
     if start is not None:
-        succession.follow(start, len(data.X), alphas)
+        succession.follow(start, data, alphas)
     width = targets_at_once(session, data, kernel, len(alphas))
     with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
         if succession.is_possible:
@@ -117,7 +117,7 @@ def foresee(
     settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
     count = len(demand.alphas)
     if projection is not None:  # This process's memory says nothing of theirs.
-        demand = demand._replace(lasting_bytes=0)
+        demand = demand._replace(lasting_bytes=0, tile_room=0)
     if not demand.further_vectors:
         demand = demand.at_once(targets_at_once(session, data, kernel, count))
     problem = data.problem(kernel, demand)

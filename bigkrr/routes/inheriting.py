@@ -26,8 +26,7 @@ class InheritingRoute(DualRoute):
     _products: Matrix | None = None
 
     def inherit(self, bequest: Bequest | None) -> None:
-        self._has_heir = True
-        self._inherited = bequest if bequest is not None and bequest.comes_first_in(self.rows) else None
+        self._has_heir, self._inherited = True, bequest
 
     def bequest(self, model: Model) -> Bequest | None:
         if self._products is None:

@@ -139,6 +139,8 @@ class Prepared:
             disk_taken=taken * (self._runtime.budget.disk_limit is not None),
             built=demand.built,
             lasting_bytes=demand.lasting_bytes,
+            found=demand.found,
+            tile_room=demand.tile_room,
         )
 
     def stored_problem(self, kernel: Kernel, demand: Demand) -> Problem:

@@ -239,18 +239,33 @@ def test_a_factor_too_large_to_keep_leaves_the_products(monkeypatch, work):
     assert work["rough"] == model.n_iter_
 
 
-def test_the_least_recently_used_give_way(monkeypatch):
-    monkeypatch.setattr(shelf, "machine_memory", lambda: 200)
+@dataclass
+class Value:
+    name: str
+    size: int
+    extra: int = 0
+
+    @property
+    def parts(self):
+        return {self.name: self.size} | ({"shared": self.extra} if self.extra else {})
+
+    def lighter(self):
+        return Value(self.name, self.size)
+
+
+def test_values_get_lighter_and_then_the_least_recently_used_give_way():
     own, owners = shelf.Shelf(0.5, 3), {name: KernelRidge() for name in "abcdef"}
 
     def held():
-        return "".join(name for name in owners if own.find(name.__eq__))
+        return " ".join(sorted(own.parts()))
 
     for name in "abc":
-        own.put(owners[name], name, 10)
-    own.find("a".__eq__)
-    own.put(owners["d"], "d", 10)
-    assert held() == "acd"
-    own.put(owners["e"], "e", 85)
-    own.put(owners["f"], "f", 101)
-    assert held() == "de"
+        own.put(owners[name], Value(name, 10, extra=60), 100)
+    own.find(lambda value: value.name == "a")
+    own.put(owners["d"], Value("d", 10), 100)
+    assert held() == "a c d shared"
+    own.put(owners["b"], Value("b", 30), 100)
+    assert held() == "a b d"
+    own.put(owners["e"], Value("e", 65), 100)
+    own.put(owners["f"], Value("f", 101), 100)
+    assert held() == "b e"

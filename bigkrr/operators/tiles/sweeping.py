@@ -132,12 +132,24 @@ def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[li
     return found, reader.tally()
 
 
+def held_tiles(site: Site, name: str) -> dict[int, Matrix]:
+    """By number."""
+    return dict(site.notes(name).get("held", {}))
+
+
+def adopt(site: Site, name: str, tiles: dict[int, Matrix]) -> None:
+    """They were in memory before the run was planned, so they take none of its allowance."""
+    notes = site.notes(name)
+    notes.update(dict.fromkeys(tiles, False))
+    notes["held"] = dict(tiles)
+
+
 class _Reader:
     """One task's way to tiles. The store is a cache: whatever is wrong with a tile, it is computed again."""
 
     def __init__(self, site: Site, tiles: Tiles) -> None:
         self._site, self._tiles = site, tiles
-        self._notes = site.notes(tiles.place.name)  # The store, and for each tile met whether we wrote it.
+        self._notes = site.notes(tiles.place.name)  # The store, the held tiles, and whether we made each.
         self._met: set[int] = set()
         self._recent: dict[int, Block] = {}
 
@@ -177,23 +189,20 @@ class _Reader:
         return Tally(written, frozenset(self._met) - written)
 
     def _held(self, number: int, row: int, column: int) -> Matrix | None:
-        tiles, key = self._tiles, ("held", number)
-        is_new, size = key not in self._notes, tiles.tiling.partition.size
-        if is_new:
-            if not self._site.keep(
-                tiles.place.name, key, None, size**2 * np.dtype(tiles.engine.dtype).itemsize
-            ):
-                return None
-            self._notes[number] = True
-        if self._notes[key] is None:
+        tiles, held = self._tiles, self._notes.setdefault("held", {})
+        is_new, size = number not in self._notes, tiles.tiling.partition.size
+        tile_bytes = size**2 * np.dtype(tiles.engine.dtype).itemsize
+        if is_new and not self._site.keep(tiles.place.name, number, True, tile_bytes):
+            return None
+        if number not in held:
             tile = tiles.engine.tile(*self.row_blocks(row, column))
             if tile.shape != (size, size):
                 tile, values = aligned((size, size), tile.dtype), tile
                 tile[: len(values), : values.shape[1]] = values
-            self._notes[key] = tile
+            held[number] = tile
         if is_new or not tiles.is_tallied:
             self._met.add(number)
-        return self._notes[key]
+        return held[number]
 
     def _store(self) -> Any:
         if "store" not in self._notes:
