@@ -66,11 +66,16 @@ class Summary:
     runs: tuple[tuple[int, int, int], ...] = ()
 
 
+class Owner:
+    """Of what a fit leaves for a warm start. Unlike a record, it lasts as long as the model."""
+
+
 @dataclass(frozen=True)
 class PrimalRecord:
     rows: Rows | None
     dual_coef: Matrix | None  # It takes a pass, so it may wait to be asked for.
     summary: Summary | None  # A large one is not kept.
+    owner: Owner | None = None
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,23 @@
-"""What a dual fit leaves in this process for a warm start on its rows and some more. It only ever saves time."""
+"""What a fit leaves in this process for a warm start on its rows and some more. It only ever saves time."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import methodcaller
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_norms, spans
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin
-from bigkrr.model.function import DualRecord, Model
+from bigkrr.model.function import DualRecord, Model, Owner
 from bigkrr.operators.tiles.lasting import TilesBequest
 from bigkrr.planning.problem import Built, Demand, Found
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.routes.warm_starts import checksum
 from bigkrr.rows.sources import Rows
-from bigkrr.runtime.shelf import IN_CASE, ON_REQUEST, SHELVES, Parts
+from bigkrr.runtime.shelf import IN_CASE, ON_REQUEST, SHELVES, Parts, Shelved
 
 MOST_GROWTH = 1.05  # Past this, adding the rows to a factor costs about as much as a new one.
 SAME = 1e-13  # Coefficients that differ by rounding alone.
@@ -34,6 +34,8 @@ class FactorBequest(Protocol):
 
 @dataclass(frozen=True)
 class Bequest:
+    """That of a dual fit."""
+
     kernel: Kernel
     block_rows: int
     checksum: int  # Of the rows, in such blocks.
@@ -88,7 +90,11 @@ class Bequest:
 
     def is_from(self, model: Model) -> bool:
         """Or from a copy of it."""
-        return np.array_equal(self.coefficients, model.record.dual_coef) and self.kernel == model.kernel  # type: ignore[arg-type]
+        return (
+            isinstance(model.record, DualRecord)
+            and np.array_equal(self.coefficients, model.record.dual_coef)
+            and self.kernel == model.kernel
+        )
 
     def comes_first_in(self, X: Rows) -> bool:
         return self.checksum == _checksum(X, self.n_rows, self.block_rows)
@@ -130,7 +136,7 @@ class Succession:
         n_earlier, n_rows = start.report.n_samples, len(data.X)
         is_near = isinstance(start.record, DualRecord) and n_earlier <= n_rows <= MOST_GROWTH * n_earlier
         is_near = is_near and self.is_possible and is_builtin(start.kernel) and start.kernel == self._kernel
-        found = _bequest_of(start) if is_near else None
+        found: Bequest | None = left_by(start) if is_near else None
         if found is not None:
             data.settle(self._kernel, self._session.resources(), may_write=True)
             is_near = found.comes_first_in(data.rows_for(self._kernel))
@@ -156,8 +162,14 @@ class Succession:
         room = self._shelf.room()
         return demand._replace(lasting_bytes=room * self._invests, tile_room=self._tile_room(room))
 
-    def leave(self, model: Model, bequest: Bequest | None) -> None:
-        if self._shelf is not None and bequest is not None:
+    def keep(self, owner: Owner, value: Shelved) -> None:
+        """Whole, or not at all."""
+        if self._shelf is not None:
+            self._shelf.put(owner, value, self._shelf.room(value))
+
+    def leave(self, model: Model, bequest: Bequest) -> None:
+        """As much of it as there is room for."""
+        if self._shelf is not None:
             room = self._shelf.room(bequest)
             if not (self._passes_factor and bequest.nbytes <= room):
                 bequest = bequest.without_factor()
@@ -172,7 +184,8 @@ class Succession:
         return max(room - taken, 0)
 
 
-def _bequest_of(model: Model) -> Bequest | None:
+def left_by(model: Model) -> Any:
+    """The bequest of its kind of fit, or `None`."""
     return next(filter(None, (shelf.find(methodcaller("is_from", model)) for shelf in SHELVES)), None)
 
 

@@ -55,9 +55,9 @@ def fit_ridge(
     width = targets_at_once(session, data, kernel, len(alphas))
     with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
         if succession.is_possible:
-            route.inherit(succession.inherited)
+            route.inherit(succession)
         model = route.fit_targets(dataset.Y, alphas, width, start)
-        succession.leave(model, route.bequest(model))
+        route.bequeath(succession, model)
     return model
 
 

@@ -9,7 +9,7 @@ from bigkrr.arrays import Indices, Matrix, spans
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Built
 from bigkrr.progress import logger
-from bigkrr.routes.bequests import Bequest, FactorBequest
+from bigkrr.routes.bequests import Bequest, FactorBequest, Succession
 from bigkrr.routes.dual import DualRoute
 from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.refinement import MAX_ITER, Hint
@@ -25,18 +25,20 @@ class InheritingRoute(DualRoute):
     _inherited: Bequest | None = None
     _products: Matrix | None = None
 
-    def inherit(self, bequest: Bequest | None) -> None:
-        self._has_heir, self._inherited = True, bequest
+    def inherit(self, succession: Succession) -> None:
+        self._has_heir, self._inherited = True, succession.inherited
 
-    def bequest(self, model: Model) -> Bequest | None:
-        if self._products is None:
-            return None
+    def bequeath(self, succession: Succession, model: Model) -> None:
+        if self._products is not None:
+            succession.leave(model, self._bequest(model, self._products))
+
+    def _bequest(self, model: Model, products: Matrix) -> Bequest:
         (factor, built), earlier, n_iter = self._factor_bequest(), self._inherited, model.report.n_iter
         if earlier is not None and earlier.factor is not None:
             n_iter = earlier.n_iter
             if factor is None:  # The start needed no step.
                 factor, built = earlier.factor, earlier.built
-        return Bequest.of(model, self.rows, self._products, factor, built, n_iter)
+        return Bequest.of(model, self.rows, products, factor, built, n_iter)
 
     def iterate(
         self, system: System, goal: Goal, unknowns: Matrix | None = None, folder: Folder | None = None

@@ -1,7 +1,6 @@
 """The dual routes that compute every entry of K: a direct solve, and an iterative one over the workers' tiles."""
 
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from bigkrr.operators.low_rank.growing import LowRank, PanelsBequest
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.planning.problem import Built
-from bigkrr.routes.bequests import Bequest, FactorBequest
+from bigkrr.routes.bequests import Bequest, FactorBequest, Succession
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.inheriting import InheritingRoute
 from bigkrr.routes.layouts import keep_layout
@@ -111,14 +110,13 @@ class TiledRoute(_OnTiles, InheritingRoute):
     def operator(self) -> TiledMatrix:  # type: ignore[override]
         return self._tiled
 
-    def inherit(self, bequest: Bequest | None) -> None:
-        super().inherit(bequest)
-        if bequest is not None and bequest.tiles is not None:
-            self._tiled.inherit(bequest.tiles)
+    def inherit(self, succession: Succession) -> None:
+        super().inherit(succession)
+        if self._inherited is not None and self._inherited.tiles is not None:
+            self._tiled.inherit(self._inherited.tiles)
 
-    def bequest(self, model: Model) -> Bequest | None:
-        bequest = super().bequest(model)
-        return bequest and replace(bequest, tiles=self._tiled.bequest())
+    def _bequest(self, model: Model, products: Matrix) -> Bequest:
+        return super()._bequest(model, products).with_tiles(self._tiled.bequest())
 
     @cached_property
     def _low_rank(self) -> LowRank:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.radial import Radial
-from bigkrr.routes.bequests import Bequest
+from bigkrr.routes.bequests import Succession
 from bigkrr.routes.on_tiles import TiledRoute
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
@@ -33,7 +33,7 @@ class TreeRoute(TiledRoute):
     def _radial(self) -> Radial:
         return Radial.of(self.kernel, self.rows.shape[1])
 
-    def inherit(self, bequest: Bequest | None) -> None:
+    def inherit(self, succession: Succession) -> None:
         """Nothing passes on: the new rows' exact products alone would outlast a fit."""
 
     def _points(self) -> Matrix:

@@ -13,7 +13,9 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, spans
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.features import FeatureMap, feature_map
 from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.function import Model, PrimalRecord, Summary
+from bigkrr.model.function import Model, Owner, PrimalRecord, Summary
+from bigkrr.routes.bequests import Succession
+from bigkrr.routes.earlier_sums import Sums
 from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.warm_starts import checksum
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -102,6 +104,8 @@ class PrimalSolution(Solution):
 
 
 class PrimalRoute(Route):
+    _left_out: Sums | None = None  # Of the latest model.
+
     def system(self, Y: Rows, alphas: Vector) -> PrimalSystem:
         features = feature_map(self.kernel, self.data.X.shape[1])
         assert features is not None
@@ -118,6 +122,10 @@ class PrimalRoute(Route):
         worst = max(parts, key=lambda part: (part.report.stop != "tolerance", part.report.residual))
         report = replace(worst.report, seconds=self._seconds())
         return replace(worst, **joined, report=report, record=PrimalRecord(self.data.X, None, None))
+
+    def bequeath(self, succession: Succession, model: Model) -> None:
+        if self._left_out is not None and (owner := getattr(model.record, "owner", None)):
+            succession.keep(owner, self._left_out)
 
     def solve(self, system: PrimalSystem) -> PrimalSolution:
         """By the normal equations, or by QR where those would lose digits."""
@@ -136,13 +144,13 @@ class PrimalRoute(Route):
         assert summary is not None
         if shift is not None:
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
-        is_small = len(coef) + len(intercept) <= SUMMARY_SIDE
-        kept = (
-            Summary(as_square(summary), isinstance(summary, Triangle), shift, solution.system.runs)
-            if is_small
-            else None
-        )
-        report, record = self._report(solution, summary.name), PrimalRecord(self.data.X, None, kept)
+        report, runs = self._report(solution, summary.name), solution.system.runs
+        if len(coef) + len(intercept) <= SUMMARY_SIDE:
+            kept = Summary(as_square(summary), isinstance(summary, Triangle), shift, runs)
+            record = PrimalRecord(self.data.X, None, kept)
+        else:
+            record = PrimalRecord(self.data.X, None, None, Owner())
+            self._left_out = Sums(self.kernel, coef, summary, shift, runs)
         basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
         return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
 
@@ -185,7 +193,7 @@ class PrimalRoute(Route):
 
     def _continued(self, system: PrimalSystem, start: Model | None) -> PrimalSystem:
         """With an earlier model's summary, if checksums show that its rows, weights and targets still come first."""
-        kept = getattr(start and start.record, "summary", None)
+        kept = None if start is None else Sums.of(start)
         if start is None or kept is None or not kept.runs or start.kernel != self.kernel:
             return system
         design, first = replace(system.design, shift=kept.shift), 0
@@ -203,13 +211,10 @@ class PrimalRoute(Route):
                 stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
             ):
                 return system
-        kind: Summaries = Triangle if kept.is_triangle else Products
-        system = replace(
-            system, design=design, summary=kind.of_square(kept.matrix, design.size), runs=kept.runs
-        )
+        system = replace(system, design=design, summary=kept.summary, runs=kept.runs)
         if first == len(system.Y):
             return system
-        new: Any = self._summarised(system, "summing the new rows", kind, first)
+        new: Any = self._summarised(system, "summing the new rows", type(kept.summary), first)
         return replace(system, summary=new.summary + system.summary, runs=kept.runs + new.runs)
 
 

@@ -9,7 +9,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
 from bigkrr.model.report import Report
 from bigkrr.planning.problem import Plan
-from bigkrr.routes.bequests import Bequest
+from bigkrr.routes.bequests import Succession
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
@@ -31,11 +31,11 @@ class Route(ExitStack, ABC):
         """A route may take them `width` at a time, and may begin with what an earlier model knows."""
         return self.fit(self.system(Y, alphas), Y.is_vector)
 
-    def inherit(self, bequest: Bequest | None) -> None:
-        """Called before `fit_targets` wherever a `bequest` of its own could be kept."""
+    def inherit(self, succession: Succession) -> None:
+        """Called before `fit_targets` wherever it may `bequeath` something."""
 
-    def bequest(self, model: Model) -> Bequest | None:
-        return None
+    def bequeath(self, succession: Succession, model: Model) -> None:
+        """Leave what may save a later fit time."""
 
     def fit(self, system: Any, is_vector: bool) -> Model:
         """Raises or warns if the solution misses `tol`."""
