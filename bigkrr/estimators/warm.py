@@ -8,6 +8,7 @@ import numpy as np
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_on_sphere
 from bigkrr.model.function import Model
@@ -47,7 +48,8 @@ class WarmStarting(KernelEstimator):
         is_from_rows = (isinstance(gamma, str) and gamma == "median") or (
             gamma is None and is_on_sphere(self.kernel)
         )
-        if earlier is not None:
+        # A precomputed matrix gains a column with each row.
+        if earlier is not None and not isinstance(earlier.kernel, Precomputed):
             earlier.require_features(dataset.X.shape[1])
             found = getattr(getattr(earlier.kernel, "kernel", earlier.kernel), "gamma", None)
             if (

@@ -34,7 +34,9 @@ class Sums:
 
     @property
     def parts(self) -> Parts:
-        return {id(self.summary.matrix): self.summary.matrix.nbytes}
+        matrix = self.summary.matrix
+        whole = matrix if matrix.base is None else matrix.base
+        return {id(whole): whole.nbytes}
 
     def lighter(self) -> "Sums":
         return self

@@ -42,6 +42,18 @@ def test_a_dual_start_saves_iterations(change, tmp_path):
     assert warm.n_iter_ < KernelRidge(**DUAL).fit(rows, targets).n_iter_
 
 
+def test_a_precomputed_matrix_may_grow_and_shrink():
+    K = oracle.gram(X, X, "abel", gamma=0.6)
+    model = KernelRidge(**DUAL | {"kernel": "precomputed", "gamma": None}, warm_start=True)
+    fresh = model.fit(K[:396, :396], y[:396]).n_iter_
+    for n in (400, 398):
+        model.fit(K[:n, :n], y[:n])
+        assert_allclose(
+            model.predict(oracle.gram(Z, X[:n], "abel", gamma=0.6)), exact(X[:n], y[:n]), atol=1e-5
+        )
+        assert model.n_iter_ < fresh
+
+
 @pytest.mark.parametrize(
     "targets", [1e-9 * y[::-1], 0 * y, np.column_stack([y, -y])], ids=["other", "zero", "two"]
 )
