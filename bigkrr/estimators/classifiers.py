@@ -132,7 +132,12 @@ class Classifier(Classifying):
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
             kernel = self._kernel_for(session, dataset, self.gamma)
             return foresee(
-                session, dataset, kernel, self._demand(session, dataset, kernel), projection_of(projection)
+                session,
+                dataset,
+                kernel,
+                self._demand(session, dataset, kernel),
+                projection_of(projection),
+                self.fit_intercept,
             )
 
     def _penalty(self) -> float:

@@ -101,6 +101,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
                 kernel,
                 Succession(session, kernel, self.warm_start).demand(alphas),
                 projection,
+                self.fit_intercept,
             )
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:

@@ -12,6 +12,8 @@ from bigkrr.solvers.curvature import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 
 MAX_WIDTH = 20_000  # Features.
+QR_EFFICIENCY = 0.55
+QR_COLUMNS = 200  # Its slow panels cost as much as so many more operations for each entry.
 
 
 def plan_primal(
@@ -87,6 +89,10 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
         else DISK_BYTES * resources.workers
     )
     reading = n * problem.row_bytes / speed * (resources.is_cluster or not problem.rows_in_memory)
+    if problem.needs_qr:  # A second pass.
+        reflecting = n * side * (2 * size + QR_COLUMNS) / (QR_EFFICIENCY * rates.flops["float64"])
+        arithmetic, reading = 2 * arithmetic + reflecting / resources.threads, 2 * reading
+        reason += " They are nearly dependent, so a second pass will keep their digits."
     seconds = FIXED_SECONDS + 4 * rates.round_seconds + arithmetic + reading
     plan = Plan(
         "primal",

@@ -79,6 +79,7 @@ class Problem:
     mean_weight: float = 1.0
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
+    needs_qr: bool = False  # On the primal route, where only a forecast asks.
     is_builtin: bool = True
     has_geometry: bool = False  # Whether the kernel is definite, and tells which rows are near.
     positive_definite: bool = True

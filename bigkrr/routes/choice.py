@@ -17,6 +17,7 @@ from bigkrr.planning.projection import Projection
 from bigkrr.planning.target_batches import FEW_TARGETS, PRIMAL_TARGETS, batch_width
 from bigkrr.progress import format_seconds, logger
 from bigkrr.routes.bequests import Succession
+from bigkrr.routes.conditioning import may_need_qr
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_centres import CentresRoute
 from bigkrr.routes.on_families import FamiliesRoute
@@ -111,7 +112,12 @@ def open_dual_route(
 
 
 def foresee(
-    session: Session, dataset: Dataset, kernel: Kernel, demand: Demand, projection: Projection | None
+    session: Session,
+    dataset: Dataset,
+    kernel: Kernel,
+    demand: Demand,
+    projection: Projection | None,
+    fit_intercept: bool = False,
 ) -> Plan:
     """The plan alone. Its time rests on measured rates even where a fit would not stop to measure them."""
     settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
@@ -128,6 +134,8 @@ def foresee(
         problem = data.stored_problem(kernel, demand)
     obvious = plan_in_passes(problem, resources, settings) or plan_if_direct(problem, resources, settings)
     rates, spectrum = data.measure(kernel, obvious.compiled if obvious else problem.is_worth_compiling)
+    if obvious and obvious.route == "primal" and not demand.further_vectors:
+        problem = replace(problem, needs_qr=may_need_qr(problem, kernel, spectrum.sample, fit_intercept))
     if projection is None:
         plan = plan_measured(problem, session.resources(), settings, rates, spectrum)
     else:

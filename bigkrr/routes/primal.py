@@ -1,5 +1,6 @@
 """The primal route: one streamed pass that summarises the rows, then a small system."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ from bigkrr.solvers.solution import Solution, judged
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
 SHIFT_ROWS = 1000
 TARGET_BYTES = 8_000_000  # In one block.
+SHARED_PRODUCTS = 2e8  # Fewer take less time than starting the threads.
 SPARSE_SHARE = 0.05  # Sparser rows than this are multiplied as they are.
 
 Summaries = type[Products] | type[Triangle]
@@ -159,21 +161,28 @@ class PrimalRoute(Route):
         phase: str,
         columns: Sequence[Rows],
         task: Callable[..., Any],
-        arguments: tuple[Any, ...],
+        design: Design,
+        kind: Summaries,
         add: Any,
     ) -> Any:
         """One pass over blocks of X, the weights, the targets and any further `columns`."""
         sources = self.data.X, self.data.weight_rows, *columns
-        return reduce(
-            add, stream(self.runtime, phase, sources, self._block_rows(columns[0]), task, arguments, add)
-        )
+        block_rows = self._block_rows(columns[0], design, kind)
+        return reduce(add, stream(self.runtime, phase, sources, block_rows, task, (design, kind), add))
 
-    def _block_rows(self, Y: Rows) -> int:
-        return min(self.data.X.block_rows(), max(TARGET_BYTES // Y.row_bytes, 1))
+    def _block_rows(self, Y: Rows, design: Design, kind: Summaries) -> int:
+        X = self.data.X
+        rows = min(X.block_rows(), max(TARGET_BYTES // Y.row_bytes, 1))
+        if not X.in_memory or (kind is Products and len(X) * design.size**2 < SHARED_PRODUCTS):
+            return rows
+        # BLAS's threads gain little in QR and nothing in making features, so each of ours gets as many blocks.
+        n_blocks = math.ceil(len(X) / rows / self.plan.threads) * self.plan.threads
+        return min(rows, max(math.ceil(len(X) / n_blocks), 4 * design.size, 2 * QR_ROWS))
 
     def _summarised(self, system: PrimalSystem, phase: str, kind: Summaries, first: int = 0) -> PrimalSystem:
         """With the summary of the rows from `first` on."""
-        X, weights, Y, block_rows = self.data.X, self.data.weight_rows, system.Y, self._block_rows(system.Y)
+        X, weights, Y = self.data.X, self.data.weight_rows, system.Y
+        block_rows = self._block_rows(Y, system.design, kind)
         sources: Sequence[Rows | None] = [
             rows and Window(rows, slice(first, None)) for rows in (X, weights, Y)
         ]

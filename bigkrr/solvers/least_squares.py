@@ -23,6 +23,7 @@ from bigkrr.arrays import (
     ratio,
 )
 from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
+from bigkrr.solvers.unlocked import reflect_in_place
 
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
 CONDITION_LIMIT = 1e6
@@ -129,10 +130,7 @@ class Triangle:
             return cls.of_square(root_of(A), size)
         A = _largest_first(A)
         turned = np.array(A[:, size:], order="F")
-        (reflections, factors), R = linalg.qr(A[:, :size], mode="raw", check_finite=False)
-        turned = lapack.dormqr(
-            "L", "T", reflections[:, : len(factors)], factors, turned, 64 * turned.shape[1], True
-        )[0]
+        R = reflect_in_place(np.array(A[:, :size], order="F"), turned)
         return cls.of_square(np.hstack([np.pad(R, ((0, len(A) - len(R)), (0, 0))), turned]), size)
 
     @classmethod
@@ -186,7 +184,7 @@ def as_square(summary: Products | Triangle) -> Matrix:
 
 def root_of(A: Matrix) -> Matrix:
     """R of A = QR. It may reorder A's rows."""
-    return np.asarray(np.linalg.qr(_largest_first(A), mode="r"))
+    return reflect_in_place(np.array(_largest_first(A), np.float64, order="F"))
 
 
 def _largest_first(A: Matrix) -> Matrix:

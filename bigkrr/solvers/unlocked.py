@@ -1,7 +1,7 @@
 """LAPACK and BLAS, in place and without the interpreter's lock. They read the lower half, in column order.
 
 SciPy's wrappers hold the lock, so that threads take turns, and nothing can report progress or stop a long call.
-NumPy's take more copies, and have no single precision.
+NumPy's take more copies and have no single precision, and its QR holds the lock too, up to 500 columns.
 """
 
 import ctypes
@@ -13,6 +13,8 @@ import numpy as np
 from scipy.linalg import LinAlgError, cython_blas, cython_lapack
 
 from bigkrr.arrays import Matrix, Vector
+
+REFLECTIONS_AT_ONCE = 32
 
 
 def eigh_in_place(A: Matrix) -> tuple[Vector, Matrix]:
@@ -30,6 +32,17 @@ def cholesky_in_place(A: Matrix) -> bool:
     failed = np.zeros(1, np.intc)
     _call("potrf", A.dtype, b"L", len(A), A, len(A), failed)
     return not failed[0]
+
+
+def reflect_in_place(A: Matrix, B: Matrix | None = None) -> Matrix:
+    """R of A = QR. A is spoilt, and B becomes QᵀB."""
+    (m, n), count, failed = A.shape, min(A.shape), np.zeros(1, np.intc)
+    step, widest = min(REFLECTIONS_AT_ONCE, count), max(n, 0 if B is None else B.shape[1])
+    factors, work = np.empty(step * count), np.empty(step * widest)
+    _call("geqrt", A.dtype, m, n, step, A, m, factors, step, work, failed)
+    if B is not None:
+        _call("gemqrt", A.dtype, b"L", b"T", *B.shape, count, step, A, m, factors, step, B, m, work, failed)
+    return np.triu(A[:count])
 
 
 def solve_lower_in_place(L: Matrix, B: Matrix, transposed: bool = False) -> Matrix:

@@ -97,9 +97,7 @@ class PrimalValidation(Validation):
         design = self._system.design
         design = design if self.route.data.fit_intercept else replace(design, shift=np.zeros(self._side - 1))
         columns = self.Y, as_rows(labels)
-        summaries = self.route.sum_over_rows(
-            "summing the folds", columns, _summarise, (design, kind), _merged
-        )
+        summaries = self.route.sum_over_rows("summing the folds", columns, _summarise, design, kind, _merged)
         for summary in summaries.values():
             finite(summary.matrix)
             finite(summary.rest)

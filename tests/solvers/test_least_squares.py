@@ -4,11 +4,17 @@ import re
 from fractions import Fraction
 from pathlib import Path
 
+import dask.config
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
 from scipy import linalg, sparse
+from sklearn.linear_model import Ridge
 
 from bigkrr import KernelRidge
+from bigkrr.solvers.unlocked import reflect_in_place
 
 NIST = Path("/usr/share/gretl/data/nist")
 
@@ -86,3 +92,45 @@ def test_nist_certified_regressions(name):
     wanted = digits(linalg.lstsq(design, y)[0], true) - 1
     assert digits(coefficients(KernelRidge(0, fit_intercept=has_constant).fit(X, y)), true) >= wanted
     assert digits(KernelRidge(0).fit(design, y).coef_, true) >= wanted
+
+
+@given(st.integers(1, 90), st.integers(1, 70), st.integers(1, 80))
+def test_reflections_keep_every_product(n_rows, n_columns, n_targets):
+    whole = np.random.default_rng(0).normal(size=(n_rows, n_columns + n_targets))
+    A, B = whole[:, :n_columns], whole[:, n_columns:]
+    turned = np.array(B, order="F")
+    R = reflect_in_place(np.array(A, order="F"), turned)
+    assert_allclose(np.abs(R), np.abs(np.linalg.qr(A, mode="r")), atol=1e-9)
+    assert_allclose(R.T @ turned[: len(R)], A.T @ B, atol=1e-11)
+    assert_allclose(turned.T @ turned, B.T @ B, atol=1e-11)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_threads_share_the_qr_pass(threads):
+    rows = np.random.default_rng(0).normal(size=(11_000, 6))
+    rows += 1e4 * rows[:, :1]
+    targets = np.sin(rows[:, 1] - rows[:, 0])
+    with dask.config.set(num_workers=threads):
+        model = KernelRidge(1e-3, fit_intercept=True).fit(rows, targets)
+    assert model.report_.solver == "qr"
+    assert model.model_.record.summary.runs[0][1] == 11_000 // threads
+    assert_allclose(model.coef_, Ridge(1e-3, solver="svd").fit(rows, targets).coef_, rtol=1e-7, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("shared", "shift", "options", "solver"),
+    [
+        (0, 0, {}, "cholesky"),
+        (1e4, 0, {}, "qr"),
+        (1e4, 0, {"alpha": 1e9}, "cholesky"),
+        (0, 1e4, {}, "qr"),
+        (0, 1e4, {"fit_intercept": True}, "cholesky"),
+        (9, 0, {"kernel": "poly", "alpha": 1e-3}, "qr"),
+    ],
+)
+def test_the_plan_foresees_the_qr_pass(shared, shift, options, solver):
+    rows = np.random.default_rng(0).normal(size=(5000, 6))
+    rows += shared * rows[:, :1] + shift
+    model = KernelRidge(**options)
+    assert ("second pass" in model.plan(rows, rows[:, 0]).reason) == (solver == "qr")
+    assert model.fit(rows, rows[:, 0]).report_.solver == solver
