@@ -1,6 +1,7 @@
 """Kernels and residuals in plain NumPy and SciPy. Nothing here comes from bigkrr."""
 
 from collections.abc import Iterator
+from itertools import combinations_with_replacement, permutations
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,18 @@ def primal_residual(case: Case, data: Data, coef: np.ndarray) -> dict[str, Any]:
     gradient = data.X.T @ (data.y - data.X @ coef) - case.alpha * coef
     residual = np.linalg.norm(gradient, axis=0) / np.linalg.norm(data.X.T @ data.y, axis=0)
     return {"residual": float(np.max(residual)), "residual_of": "the normal equations"}
+
+
+def cubic_residual(case: Case, data: Data, fitted: np.ndarray) -> dict[str, Any]:
+    """That of the normal equations over the monomials. In the dual system, rounding alone can pass `tol` here."""
+    variables = np.column_stack([np.ones(case.n), case.gamma**0.5 * data.X])
+    terms = combinations_with_replacement(range(case.p + 1), 3)
+    features = np.column_stack(
+        [len(set(permutations(term))) ** 0.5 * variables[:, term].prod(axis=1) for term in terms]
+    )
+    return primal_residual(
+        case, Data(features, data.y, data.X_test, data.y_test), np.linalg.lstsq(features, fitted)[0]
+    )
 
 
 def held_out_errors(actual: np.ndarray, predicted: np.ndarray) -> dict[str, float]:

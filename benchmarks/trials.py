@@ -143,6 +143,8 @@ def _measure(trial: Trial, data: Data, client: Any, warm: bool) -> Record:
             result["_fitted"] = oracle.product(trial.case, data.X, model.centres_, model.dual_coef_).tolist()
     elif trial.case.kernel == "linear" and hasattr(model, "coef_") and trial.case.p <= 10_000:
         result |= {"_coef": model.coef_.tolist(), **oracle.primal_residual(trial.case, data, model.coef_.T)}
+    elif trial.case.kernel == "poly" and is_ours and model.report_.route == "primal":
+        result |= oracle.cubic_residual(trial.case, data, model.predict(data.X))
     elif hasattr(model, "dual_coef_"):
         result |= oracle.dual_residual(trial.case, data, model.dual_coef_, trial.checked_rows)
         if trial.keeps_fitted:  # To the residual, which is checked above.

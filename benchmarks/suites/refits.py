@@ -131,8 +131,14 @@ def _warm_dual(name: str, way: str, bench: Bench, options: Namespace) -> None:
     _warm(real_trial(bench, options, name).case, way, 0.6, bench)
 
 
-def _warm_primal(bench: Bench, options: Namespace) -> None:
-    _warm(cases.linear(bench.by_size(2000, 400_000, 2_000_000), 100), "plain", 0.1, bench)
+def _warm_primal(p: int, bench: Bench, options: Namespace) -> None:
+    n = bench.by_size(2000, 40_000_000 // p, 200_000_000 // p)
+    _warm(replace(cases.linear(n, p), name=f"{p:,} columns"), "plain", 0.1, bench)
+
+
+def _warm_cubic(bench: Bench, options: Namespace) -> None:
+    case = real_trial(bench, options, "protein").case
+    _warm(replace(case, name="protein, cubic", kernel="poly", gamma=1 / case.p), "plain", 0.1, bench)
 
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
@@ -142,5 +148,7 @@ ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     "warm-stored": partial(_warm_dual, "protein", "stored"),
     "warm-repeated": partial(_warm_dual, "protein", "warm_start"),
     "warm-low-rank": partial(_warm_dual, "flights-100k", "warm_start"),
-    "warm-primal": _warm_primal,
+    "warm-primal": partial(_warm_primal, 100),
+    "warm-primal-wide": partial(_warm_primal, 1500),
+    "warm-cubic": _warm_cubic,
 }

@@ -80,8 +80,9 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
     n, size = problem.n_samples, problem.width or 0
     side = size + 2 * problem.n_columns
     flops = BLAS_EFFICIENCY * rates.flops["float64"]
+    moved = 24 if problem.is_linear else 72  # Bytes for each entry. A monomial is made a factor at a time.
     arithmetic = (
-        n * side * (size / flops + 24 / rates.read_bytes) + size**2 * side / 3 / flops
+        n * side * (size / flops + moved / rates.read_bytes) + size**2 * side / 3 / flops
     ) / resources.threads
     speed = (
         resources.bandwidth

@@ -46,6 +46,14 @@ def test_the_residual_shows_a_wrong_answer_on_all_rows_and_on_a_sample():
     assert sampled == {"residual": pytest.approx(0.01, rel=0.15), "residual_of": "a sample of 300 rows"}
 
 
+def test_the_cubic_residual_shows_a_wrong_answer():
+    data = CASE.load()
+    K = pairwise_kernels(data.X, metric="poly", gamma=CASE.gamma)
+    fitted = K @ np.linalg.solve(K + CASE.alpha * np.eye(CASE.n), data.y)
+    assert oracle.cubic_residual(CASE, data, fitted)["residual"] < 1e-7
+    assert oracle.cubic_residual(CASE, data, 0.99 * fitted)["residual"] == pytest.approx(0.01, rel=1e-3)
+
+
 def test_a_crash_is_recorded_and_wins_nothing_and_the_series_goes_on(bench):
     doomed = Trial("dense", replace(CASE, load=partial(os._exit, 9)))
     crashed, after = bench.series([doomed, Trial("dense", CASE)])
