@@ -21,10 +21,10 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Demand, Plan
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.routes.session import Session
+from bigkrr.routes.succession import Succession
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.solvers.losses import Logistic, Softmax
 

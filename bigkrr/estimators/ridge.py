@@ -11,9 +11,9 @@ from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.warm import WarmStarting
 from bigkrr.planning.problem import Plan
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
+from bigkrr.routes.succession import Succession
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
 

@@ -16,7 +16,6 @@ from bigkrr.planning.problem import Demand, Plan
 from bigkrr.planning.projection import Projection
 from bigkrr.planning.target_batches import FEW_TARGETS, PRIMAL_TARGETS, batch_width
 from bigkrr.progress import format_seconds, logger
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.conditioning import may_need_qr
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.on_centres import CentresRoute
@@ -27,6 +26,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal import PrimalRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
+from bigkrr.routes.succession import Succession
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Resources
 

@@ -9,8 +9,9 @@ from bigkrr.arrays import Indices, Matrix, spans
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Built
 from bigkrr.progress import logger
-from bigkrr.routes.bequests import Bequest, FactorBequest, Succession
+from bigkrr.routes.bequests import Bequest, FactorBequest
 from bigkrr.routes.dual import DualRoute
+from bigkrr.routes.succession import Succession
 from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.refinement import MAX_ITER, Hint
 from bigkrr.solvers.solution import DualSolution

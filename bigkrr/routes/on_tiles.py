@@ -14,10 +14,11 @@ from bigkrr.operators.low_rank.growing import LowRank, PanelsBequest
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.planning.problem import Built
-from bigkrr.routes.bequests import Bequest, FactorBequest, Succession
+from bigkrr.routes.bequests import Bequest, FactorBequest
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.inheriting import InheritingRoute
 from bigkrr.routes.layouts import keep_layout
+from bigkrr.routes.succession import Succession
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows

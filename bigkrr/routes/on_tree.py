@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.radial import Radial
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.on_tiles import TiledRoute
+from bigkrr.routes.succession import Succession
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
 from bigkrr.solvers.system import System

@@ -15,9 +15,9 @@ from bigkrr.kernels.engine import finite
 from bigkrr.kernels.features import FeatureMap, feature_map
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Model, Owner, PrimalRecord, Summary
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.earlier_sums import Sums
 from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.succession import Succession
 from bigkrr.routes.warm_starts import checksum
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import Window, column_batches

@@ -9,9 +9,9 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Model
 from bigkrr.model.report import Report
 from bigkrr.planning.problem import Plan
-from bigkrr.routes.bequests import Succession
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
+from bigkrr.routes.succession import Succession
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.solution import Solution, verdict
 
