@@ -18,7 +18,7 @@ from benchmarks import cases
 from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.cases import Case, Data
 from benchmarks.processes import Record
-from benchmarks.suites.targets import real_trial, run_rows
+from benchmarks.suites.targets import real_trial, run_rows, with_kernel
 from benchmarks.trials import Trial
 
 ALPHAS = np.logspace(1, 6, 10)
@@ -137,8 +137,8 @@ def _warm_primal(p: int, bench: Bench, options: Namespace) -> None:
 
 
 def _warm_cubic(bench: Bench, options: Namespace) -> None:
-    case = real_trial(bench, options, "protein").case
-    _warm(replace(case, name="protein, cubic", kernel="poly", gamma=1 / case.p), "plain", 0.1, bench)
+    case = with_kernel("protein", "poly", bench, options).case
+    _warm(replace(case, name="protein, cubic"), "plain", 0.1, bench)
 
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {

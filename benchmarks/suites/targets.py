@@ -137,13 +137,13 @@ def _cold(bench: Bench, options: Namespace) -> None:
     check_cold_starts(bench, trial, fastest(run_peers(bench, trial.case, options.peers)))
 
 
-def _with_kernel(name: str, kernel: str, bench: Bench, options: Namespace) -> Trial:
+def with_kernel(name: str, kernel: str, bench: Bench, options: Namespace) -> Trial:
     case = real_trial(bench, options, name).case
     return Trial("bigkrr", replace(case, kernel=kernel, gamma=1 / case.p if kernel == "poly" else case.gamma))
 
 
 def _other_kernel(name: str, kernel: str, bench: Bench, options: Namespace) -> None:
-    trial, title = _with_kernel(name, kernel, bench, options), f"{name}, {kernel}"
+    trial, title = with_kernel(name, kernel, bench, options), f"{name}, {kernel}"
     ours = _ours(bench, trial, title)
     dense = run_peers(bench, trial.case, ["dense-blocked" if "dense-blocked" in options.peers else "dense"])
     bench.check(f"{title}: dense solve / bigkrr", ratio(fastest(dense), ours), least=3)
@@ -262,7 +262,7 @@ def _other_choices(auto: Record) -> list[dict[str, Any]]:
 
 PLANNED: dict[str, Callable[[Bench, Namespace], Trial]] = {
     **{name: partial(real_trial, name=name) for name in REFERENCES},
-    **{kernel: partial(_with_kernel, "protein-20k", kernel) for kernel in OTHER_KERNELS},
+    **{kernel: partial(with_kernel, "protein-20k", kernel) for kernel in OTHER_KERNELS},
     "primal": _primal_trial,
     "small": _small_trial,
 }

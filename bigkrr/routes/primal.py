@@ -202,8 +202,7 @@ class PrimalRoute(Route):
 
     def _continued(self, system: PrimalSystem, start: Model | None) -> PrimalSystem:
         """With an earlier model's summary, if checksums show that its rows, weights and targets still come first."""
-        kept = None if start is None else Sums.of(start)
-        if start is None or kept is None or not kept.runs or start.kernel != self.kernel:
+        if start is None or (kept := Sums.of(start)) is None or not kept.runs or start.kernel != self.kernel:
             return system
         design, first = replace(system.design, shift=kept.shift), 0
         is_alike = (design.size, len(start.alphas)) == (system.design.size, len(system.alphas))

@@ -30,8 +30,7 @@ class Succession:
         self._session, self._kernel = session, kernel
         self._shelf = None if is_barred else ON_REQUEST if is_repeated else IN_CASE
         self._passes_factor = settings.rank is None
-        self._invests = is_repeated and self._passes_factor
-        self._leaves_tiles = is_repeated  # They are too large to keep in case.
+        self._is_repeated, self._keeps_alphas = is_repeated, True
         self._earlier_tiles: Parts = {}
         self.inherited: Bequest | None = None
 
@@ -49,8 +48,8 @@ class Succession:
             data.settle(self._kernel, self._session.resources(), may_write=True)
             is_near = found.comes_first_in(data.rows_for(self._kernel))
         # The next fit is likely to differ as much.
-        self._leaves_tiles &= is_near
-        self._invests &= is_near and np.array_equal(start.alphas, alphas)
+        self._is_repeated &= is_near
+        self._keeps_alphas = np.array_equal(start.alphas, alphas)
         if found is not None and is_near:
             is_useful = (
                 self._passes_factor and found.factor is not None and found.factor.suits(n_rows, alphas)
@@ -65,10 +64,11 @@ class Succession:
             tiles = earlier.tiles
             found = None if tiles is None else Found(tiles.tile_size, tiles.dtype, len(tiles.tiles))
             demand = demand._replace(built=earlier.built, found=found)
-        if self._shelf is None or not self._leaves_tiles:
+        if self._shelf is None or not self._is_repeated:
             return demand
         room = self._shelf.room()
-        return demand._replace(lasting_bytes=room * self._invests, tile_room=self._tile_room(room))
+        factor_room = room if self._passes_factor and self._keeps_alphas else 0
+        return demand._replace(lasting_bytes=factor_room, tile_room=self._tile_room(room))
 
     def keep(self, owner: Owner, value: Shelved) -> None:
         """Whole, or not at all."""
@@ -86,7 +86,7 @@ class Succession:
 
     def _tile_room(self, room: int) -> int:
         """Only the earlier fit's tiles give way. Models that take turns would each drop the next one's."""
-        if self._shelf is None or not self._leaves_tiles:
-            return 0
+        if self._shelf is None or not self._is_repeated:
+            return 0  # They are too large to keep in case.
         taken = sum(size for part, size in self._shelf.parts().items() if part not in self._earlier_tiles)
         return max(room - taken, 0)

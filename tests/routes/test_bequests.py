@@ -253,14 +253,17 @@ class Value:
         return Value(self.name, self.size)
 
 
-def test_values_get_lighter_and_then_the_least_recently_used_give_way():
+def test_values_get_lighter_and_then_the_least_recently_used_give_way(monkeypatch):
+    monkeypatch.setattr(shelf, "machine_memory", lambda: 200)
     own, owners = shelf.Shelf(0.5, 3), {name: KernelRidge() for name in "abcdef"}
 
     def held():
         return " ".join(sorted(own.parts()))
 
+    assert own.room() == 100
     for name in "abc":
         own.put(owners[name], Value(name, 10, extra=60), 100)
+    assert (own.room(), own.room(Value("d", 10, extra=60))) == (145, 150)
     own.find(lambda value: value.name == "a")
     own.put(owners["d"], Value("d", 10), 100)
     assert held() == "a c d shared"
