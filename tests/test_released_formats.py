@@ -1,5 +1,6 @@
-"""What version 1 of each format stored still opens whole. The fixtures are never regenerated."""
+"""What each released version of a format stored still opens whole. The fixtures are never regenerated."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -62,3 +63,14 @@ def test_a_work_directory_and_its_gram_store(stored):
     assert (report.resumed_from, report.tiles_reused, report.tiles_computed) == (2, 3, 0)
     assert {path: path.stat().st_mtime_ns for path in factor.rglob("*")} == before
     assert oracle.residual(K, y, 0.5, model.dual_coef_) <= 1e-6
+
+
+@pytest.mark.parametrize("name", ["learnt", "learnt-classes", "centres", "tuned"])
+def test_models_of_version_2_give_the_answers_that_their_release_gave(name):
+    folder = Path(__file__).parent / "fixtures" / "version-2"
+    answers, rows = json.loads((folder / "answers.json").read_text())[name], pd.read_csv(folder / "new.csv")
+    model = bigkrr.load(folder / f"{name}.zarr")
+    for found in (model.predict(rows), bigkrr.Predictor(folder / f"{name}.zarr").predict(rows)):
+        assert found.tolist() == pytest.approx(answers["predict"])
+    if "interval" in answers:
+        assert_allclose(model.predict_interval(rows, 0.8), answers["interval"], rtol=1e-4)

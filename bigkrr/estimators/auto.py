@@ -157,9 +157,6 @@ class _Learning(KernelEstimator):
     def _kernel_choices(self) -> list[tuple[Any, Any]]:
         return [(kernel, self.gamma) for kernel in self._kernels()]
 
-    def _is_first_version(self) -> bool:
-        return False
-
     def _saved_state(self) -> dict[str, Any]:
         return super()._saved_state() | {"findings": self._findings}
 

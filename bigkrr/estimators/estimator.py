@@ -25,7 +25,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.names import Names, bind, needs_names
-from bigkrr.kernels.registry import is_later, is_on_sphere, make_kernel, takes_gamma
+from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
 from bigkrr.model.function import CentresRecord, Model
@@ -104,7 +104,7 @@ class KernelEstimator(_Parameters):
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
         check_is_fitted(self)
         folder = Folder(path, storage_options) if storage_options else self._settings().folder(path)
-        save_model(self.model_, state.describe(self), folder, self._is_first_version())
+        save_model(self.model_, state.describe(self), folder)
 
     @property
     def report_(self) -> Report:
@@ -253,15 +253,6 @@ class KernelEstimator(_Parameters):
 
     def _primal_dual_coef(self) -> Matrix:
         raise AttributeError("This model was fitted on the primal route, and has no dual_coef_.")
-
-    def _is_first_version(self) -> bool:
-        """Whether version 1 of the model's format has all that this estimator saves."""
-        if any(getattr(self, name, usual) != usual for name, usual in state.LATER.items()):
-            return False
-        return not getattr(self.encoding_, "is_rich", False) and not any(
-            isinstance(gamma, Mapping) or is_later(converted(kernel, 1) or kernel)
-            for kernel, gamma in self._kernel_choices()
-        )
 
     def _saved_state(self) -> dict[str, Any]:
         """Fitted attributes beyond the model, as JSON."""

@@ -13,16 +13,11 @@ from bigkrr.model.function import Model
 
 # These say where and how a fit ran, not what it found.
 UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
-OF_CENTRES = ("max_distance", "n_centres")  # A reader of version 1 would refuse them.
-
-LATER = {"min_alpha": 1e-6, "std_method": "auto"}  # So would it these, which are left out at their defaults.
 
 
 def describe(estimator: Any) -> dict[str, Any]:
-    unsaved = UNSAVED + OF_CENTRES * (estimator.report_.route != "centres")
-    unsaved += tuple(name for name, usual in LATER.items() if getattr(estimator, name, None) == usual)
     parameters = {
-        name: value for name, value in estimator.get_params(deep=False).items() if name not in unsaved
+        name: value for name, value in estimator.get_params(deep=False).items() if name not in UNSAVED
     }
     names = getattr(estimator, "feature_names_in_", None)
     return {

@@ -9,7 +9,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Mapped, On, Warped, within
+from bigkrr.kernels.mapped import On, Warped
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -47,7 +47,6 @@ _SHAPES: dict[type, tuple[str, str]] = {
     builtin.Periodic: ("periodic", "period"),
     builtin.RationalQuadratic: ("rational quadratic", "alpha"),
 }
-_LATER = Mapped, builtin.Periodic, builtin.RationalQuadratic, builtin.Tanimoto
 _STORED_NAMES: dict[type, str] = {kind: name for name, kind in reversed(_STORABLE.items())}
 
 
@@ -97,14 +96,6 @@ def is_on_sphere(kernel: Any) -> bool:
 def class_of(name: str) -> Any:
     """On the sphere, that of the kernel inside. `None` for an unknown name."""
     return NAMED.get(ON_SPHERE.get(name, name))
-
-
-def is_later(kernel: Any) -> bool:
-    """Whether this `kernel` parameter has a part that version 1 of the model's format lacks."""
-    if isinstance(kernel, str):
-        return class_of(kernel) in _LATER or is_on_sphere(kernel)
-    parts = within(kernel) if isinstance(kernel, Kernel) else ()
-    return any(isinstance(part, _LATER) or isinstance(getattr(part, "gamma", 0), Mapping) for part in parts)
 
 
 def is_builtin(kernel: Kernel) -> bool:

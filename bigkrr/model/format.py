@@ -18,7 +18,7 @@ from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.registry import is_later, kernel_from_json, kernel_to_json
+from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
 from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
 from bigkrr.model.link import Link
@@ -37,26 +37,20 @@ from bigkrr.storage.outputs import whole_output
 from bigkrr.storage.zarr_arrays import create_array
 
 FORMAT = "model"
-VERSION = 2  # Of a model that a reader of version 1 would misread. Others are at 1.
-# The first release refuses a field of the report that it does not know.
-UNSAID = {"verified": "all rows", "distance": None, "n_centres": None}
+VERSION = 3
 ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
-def save_model(model: Model, estimator: dict[str, Any], target: Folder, is_first_version: bool) -> None:
-    """`estimator` is any JSON that the caller wants back, and may be past `is_first_version` too."""
-    is_first_version &= not (isinstance(model.record, CentresRecord) or model.link)
-    is_first_version &= not is_later(model.kernel)
+def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
+    """`estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
         "rkhs_norm": [None if np.isnan(norm) else norm for norm in model.rkhs_norm.tolist()],
-        "report": {
-            name: value for name, value in asdict(model.report).items() if (name, value) not in UNSAID.items()
-        },
+        "report": asdict(model.report),
         "history": model.history,
         "estimator": estimator,
         **({"link": model.link.to_json()} if model.link else {}),
@@ -72,7 +66,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder, is_first
             description = json.loads(json.dumps(description, allow_nan=False))
             mark = {
                 "format": FORMAT,
-                "version": 1 if is_first_version else VERSION,
+                "version": VERSION,
                 "sha256": _digest(description),
                 "model": description,
             }

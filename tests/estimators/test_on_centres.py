@@ -200,15 +200,10 @@ def test_a_stopped_fit_resumes_to_the_same_model(size, tmp_path):
     assert model.set_params(alpha=2).fit(X, y).report_.resumed_from == 0
 
 
-def test_the_saved_model_is_version_2_and_holds_only_the_centres(tmp_path):
-    def saved(name, **parameters):
-        model = KernelRidge(0.1, **parameters).fit(X, Y)
-        model.save(tmp_path / name)
-        return model, json.loads((tmp_path / name / "zarr.json").read_text())["attributes"]["bigkrr"]
-
-    exact, (model, mark) = saved("exact", **RBF)[1], saved("model", **CENTRES, n_centres=30)
-    assert (exact["version"], mark["version"]) == (1, 2)
-    assert "centres" not in json.dumps(exact)
+def test_the_saved_model_holds_only_the_centres(tmp_path):
+    model = KernelRidge(0.1, **CENTRES, n_centres=30).fit(X, Y)
+    model.save(tmp_path / "model")
+    mark = json.loads((tmp_path / "model/zarr.json").read_text())["attributes"]["bigkrr"]
     assert len(X) not in {side for shape in mark["model"]["shapes"].values() for side in shape}
     for loaded in (bigkrr.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
         assert (loaded.report_, loaded.n_centres) == (model.report_, 30)

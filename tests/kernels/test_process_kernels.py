@@ -1,7 +1,5 @@
 """The periodic, rational quadratic and Tanimoto kernels, and those that are converted from scikit-learn."""
 
-import json
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -47,12 +45,11 @@ def test_entries(case, compiled):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_iterative_fit_is_saved_at_version_two(case, tmp_path):
+def test_an_iterative_fit_is_saved(case, tmp_path):
     kernel, rows, peer = CASES[case]
     KernelRidge(0.1, kernel=kernel, preconditioner="combined", tol=1e-9).fit(rows, y).save(tmp_path / "model")
     wanted = peer(rows[:5], rows) @ oracle.solve(peer(rows, rows), y, 0.1)[0]
     assert_allclose(Predictor(tmp_path / "model").predict(rows[:5]), wanted, atol=1e-6)
-    assert json.loads((tmp_path / "model/zarr.json").read_text())["attributes"]["bigkrr"]["version"] == 2
 
 
 def test_by_name():

@@ -75,7 +75,7 @@ def test_damage_to_any_file_is_noticed(saved, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda mark: mark.update(version=3), "newer bigkrr"),
+        (lambda mark: mark.update(version=4), "newer bigkrr"),
         (lambda mark: mark["model"]["kernel"].update(gamma=9), "damaged"),
     ],
 )
