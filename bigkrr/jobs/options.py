@@ -266,7 +266,7 @@ SEARCH_OPTIONS = {option.name: option for option in (
     Option("cv", "rows", FOLDS, "The number of folds, or the part of the rows to validate on.", 5),
     Option("scoring", "model", TEXT, "correlation, or a scikit-learn scorer's name, in place of r2."),
     Option("alpha_per_target", "model", FLAG, "Choose alpha for each target alone.", False),
-    Option("min_alpha", "model", NUMBER, "How low the search for alpha may go, while that still helps.", 1e-6),
+    Option("min_alpha", "model", NUMBER, "How low the search for alpha may go, while that still helps.", 1e-12),
 )}
 
 # Learning a kernel takes these in place of those above, and none of `LEARNT_OPTIONS`.

@@ -12,6 +12,7 @@ from bigkrr.data.encoding.derived import CYCLES, DAY, Derived, IsEmpty, LevelEff
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.level_effects import FOLDS, Factor, leading_targets, learn_effects
 from bigkrr.data.encoding.sampling import Examples, Sampling, number_groups
+from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.tails import is_straighter, suggest_link, warp_for
 from bigkrr.data.tables.limits import MAX_LEVELS
 
@@ -62,7 +63,7 @@ def enrich(
     train: Examples,
     n_labels: int,
     sampling: Sampling,
-    takes_logs: bool = False,
+    roles: Roles,
 ) -> Enrichment:
     """`values_at` gives these training rows' values, one for each column."""
     n_rows, random = len(train.X), np.random.default_rng([sampling.seed, 3])
@@ -78,7 +79,9 @@ def enrich(
             found.derived.append(IsEmpty(index))
         if column.kind == "date":
             found.derived += (Phase(index, cycle) for cycle in _cycles_in(cells))
-        elif takes_logs and column.kind == "number" and (warp := warp_for(index, cells[:TAIL_ROWS])):
+        elif column.name in roles.unscaled:
+            continue
+        elif roles.takes_logs and column.kind == "number" and (warp := warp_for(index, cells[:TAIL_ROWS])):
             found.derived.append(Logarithm(*warp))
             found.replaced += [index] * (not is_straighter(warp, cells[:TAIL_ROWS], plain_targets))
     found.replaced += [index for index, column in enumerate(columns) if len(column.levels) > MAX_LEVELS]
@@ -94,6 +97,9 @@ def enrich(
         tables = learn_effects([factors[i] for i in many], others, targets, weights, found.folds[chosen])
         found.by_fold = {index: table for index, table in zip(many, tables, strict=True) if table is not None}
         found.derived += (LevelEffects(i, table[-1, :-1].T.tolist()) for i, table in found.by_fold.items())
+        found.derived += (
+            LevelEffects(i, [[0.0] * len(columns[i].levels)]) for i in found.idle if columns[i].name in roles.kept
+        )
     return found
 
 

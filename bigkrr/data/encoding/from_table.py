@@ -52,7 +52,7 @@ def learn_table(
     for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
         if roles.lat_lon and len(train.X):  # Even a constant one is needed, and neither has a mean.
             columns[index] = Column(reader.name, spelling=reader.spelling)
-        elif reason := _reason_to_leave_out(reader, moments.count[index], is_constant):
+        elif reason := _reason_to_leave_out(reader, moments.count[index], is_constant and reader.name not in roles.kept):
             left_out[reason].append(reader.name)
         elif reader.kind == "text":
             levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])
@@ -60,6 +60,8 @@ def learn_table(
             columns[index] = Column(reader.name, "text", levels=levels, shares=tuple(shares.tolist()))
         else:
             mean, offset, scale = (float(vector[index]) for vector in (moments.mean, offsets, scales))
+            if reader.name in roles.unscaled and reader.kind == "number":
+                offset, scale = 0.0, 1.0
             columns[index] = Column(
                 reader.name, reader.kind or "number", mean, offset, scale, spelling=reader.spelling
             )
@@ -68,7 +70,7 @@ def learn_table(
         progress.report("choosing features")
 
         take = StagedValues(train.X, list(columns), recodes).take
-        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling, roles.takes_logs)
+        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling, roles)
         if idle := [list(columns)[index] for index in rich.idle]:
             left_out["many levels that say nothing of the target"] = [
                 columns.pop(index).name for index in idle

@@ -37,6 +37,8 @@ class Roles:
     lat_lon: Sequence[str] = ()  # If given, the only features.
     is_rich: bool = False  # Whether text of many levels is wanted.
     takes_logs: bool = False  # Of columns with a long tail.
+    kept: Sequence[str] = ()  # Named by a kernel, so never left out. Those that the table lacks are ignored.
+    unscaled: Sequence[str] = ()  # Numbers that stay in their own units.
 
     @property
     def named(self) -> list[str]:
@@ -70,7 +72,7 @@ class Scan:
         if places:
             _require_only_places(places, chosen, categorical - set(targets), {*targets, *dropped, *groups})
             names = places
-        named = {*chosen, *categorical, *places}
+        named = {*chosen, *categorical, *places, *roles.kept}
         unnamed = [name for name in columns.unnamed if name in names and name not in named]
         self.row_names = unnamed if 0 < len(unnamed) < len(names) and table.row_names else []
         self.doubtful_row_names = [] if self.row_names else unnamed
@@ -85,8 +87,8 @@ class Scan:
                 table,
                 name,
                 "number" if places else None,
-                Levels(limit=most or MAX_LEVELS),
-                may_drop=not places,
+                Levels(limit=most or (MAX_NAMED_LEVELS if name in roles.kept else MAX_LEVELS)),
+                may_drop=not places and name not in roles.kept,
             )
             for name in names
         ]
