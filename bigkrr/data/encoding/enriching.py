@@ -98,7 +98,9 @@ def enrich(
         found.by_fold = {index: table for index, table in zip(many, tables, strict=True) if table is not None}
         found.derived += (LevelEffects(i, table[-1, :-1].T.tolist()) for i, table in found.by_fold.items())
         found.derived += (
-            LevelEffects(i, [[0.0] * len(columns[i].levels)]) for i in found.idle if columns[i].name in roles.kept
+            LevelEffects(i, [[0.0] * len(columns[i].levels)])
+            for i in found.idle
+            if columns[i].name in roles.kept
         )
     return found
 

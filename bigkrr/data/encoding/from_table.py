@@ -52,7 +52,9 @@ def learn_table(
     for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
         if roles.lat_lon and len(train.X):  # Even a constant one is needed, and neither has a mean.
             columns[index] = Column(reader.name, spelling=reader.spelling)
-        elif reason := _reason_to_leave_out(reader, moments.count[index], is_constant and reader.name not in roles.kept):
+        elif reason := _reason_to_leave_out(
+            reader, moments.count[index], is_constant and reader.name not in roles.kept
+        ):
             left_out[reason].append(reader.name)
         elif reader.kind == "text":
             levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])

@@ -38,7 +38,9 @@ def reuse_encoding(
     moments, used, rich = measure(train.X, scan.features, progress)[0], list(range(len(like.columns))), None
     derived = like.derived
     if derived and (effects := {one.column: one for one in derived if isinstance(one, LevelEffects)}):
-        rich = enrich(like.columns, StagedValues(train.X, used, {}).take, train, len(labels or ()), sampling, roles)
+        rich = enrich(
+            like.columns, StagedValues(train.X, used, {}).take, train, len(labels or ()), sampling, roles
+        )
         found = [one for one in rich.derived if isinstance(one, LevelEffects) and one.column in effects]
         fresh = {one.column: one for one in found if one.labels == effects[one.column].labels}
         derived = tuple(
