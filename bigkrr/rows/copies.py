@@ -1,0 +1,101 @@
+"""Rows that are copies of others, in both features and targets.
+
+A copy is no second observation. On both sides of a split, or in one likelihood, it passes for proof of no noise.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Block, Indices, Vector, dense, is_sparse
+from bigkrr.rows.sources import Rows
+
+SAMPLE_ROWS = 2_000_000  # Of more rows, about so many are searched before all are.
+LEAST_DISTINCT = 10  # Fewer rows cannot be validated on.
+CONFLICTING_SHARE = (
+    0.05  # Of the sets of equal features. If so many differ in target, others agree by chance.
+)
+LOOKUP_ROWS, LOOKUP_REPEATS, FEW_VALUES = 100, 5, 20
+ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Copies(NamedTuple):
+    originals: Indices  # The rising numbers of the rows that are no copy of an earlier one.
+    codes: Indices  # For each row, its original's place among those.
+
+    @property
+    def repeats(self) -> Indices:
+        """The rising numbers of all the other rows."""
+        return np.delete(np.arange(len(self.codes)), self.originals)
+
+
+def find_copies(X: Rows, Y: Rows) -> Copies | None:
+    """`None` if there are none. Rows that agree by chance, as those of a few categories do, are no copies."""
+    if len(X) > SAMPLE_ROWS and not _has_ties(_sampled_hashes(X)):
+        return None
+    if not _has_ties(of_features := row_hashes(X)):
+        return None
+    of_targets = row_hashes(Y)
+    _, first, inverse = np.unique(of_features + ODD * of_targets, return_index=True, return_inverse=True)
+    if not LEAST_DISTINCT <= len(first) < len(X) or _is_lookup_table(X, first):
+        return None
+    _, sets, sizes = np.unique(of_features, return_inverse=True, return_counts=True)
+    is_conflicting = np.bincount(sets[first]) > 1
+    original = first[inverse]
+    if 2 * len(np.unique(of_targets[first])) < len(first):  # Classes, grades or counts.
+        if is_conflicting.sum() >= CONFLICTING_SHARE * np.count_nonzero(sizes > 1):
+            return None
+        original = np.where(is_conflicting[sets], np.arange(len(X)), original)
+    copies = Copies(*np.unique(original, return_inverse=True))
+    return copies if len(copies.originals) < len(X) else None
+
+
+def weightless_rows(weights: Rows) -> Indices:
+    """The rising numbers of the rows of weight zero."""
+    return np.concatenate([span.start + np.flatnonzero(weights.read(span) == 0) for span in weights.spans()])
+
+
+def row_hashes(*members: Rows) -> Vector:
+    """A 64-bit hash of each row of these matrices, side by side. Dense and sparse rows hash alike."""
+    hashes = np.zeros(len(members[0]), np.uint64)
+    for rows in members:
+        hashes *= ODD
+        for span in rows.spans():
+            hashes[span] += _hashes_of(rows.read(span))
+    return hashes
+
+
+def _sampled_hashes(X: Rows) -> Vector:
+    """A sample by hash has all of a row's copies, or none."""
+    blocks = (_hashes_of(X.read(span)) for span in X.spans())
+    return np.concatenate([hashes[hashes % (len(X) // SAMPLE_ROWS + 1) == 0] for hashes in blocks])
+
+
+def _hashes_of(block: Block) -> Vector:
+    if not is_sparse(block):
+        return _mixed(block, np.arange(block.shape[1])).sum(axis=1)
+    sums = np.concatenate([np.zeros(1, np.uint64), _mixed(block.data, block.indices).cumsum()])
+    return np.diff(sums[block.indptr])
+
+
+def _mixed(values: Vector, columns: Indices) -> Vector:
+    """Zero stays zero."""
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # -0.0 becomes 0.0.
+    for factor in ((2 * columns.astype(np.uint64) + 1) * ODD, ODD):
+        bits ^= bits >> 32
+        bits *= factor
+    return bits ^ bits >> 32
+
+
+def _has_ties(hashes: Vector) -> bool:
+    ordered = np.sort(hashes)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
+def _is_lookup_table(X: Rows, distinct: Indices) -> bool:
+    """Whether a few combinations of categories recur so often that new rows will be among them too."""
+    if len(distinct) > min(LOOKUP_ROWS, len(X) / LOOKUP_REPEATS):
+        return False
+    values = np.sort(dense(X.take(distinct)), axis=0)
+    has_few = (np.diff(values, axis=0) > 0).sum(axis=0) < FEW_VALUES
+    return bool((has_few | (values == np.round(values)).all(axis=0)).all())
