@@ -14,7 +14,7 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.files.writing import require_new, suffix_of
 from bigkrr.errors import InputError
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.outputs import whole_file
 
 SUFFIXES = (".png", ".svg", ".pdf")
 MOST_POINTS = 5000
@@ -29,7 +29,7 @@ def require_plottable(path: str) -> None:
         raise InputError(f"--plot must be a local file that ends in {', '.join(SUFFIXES)}, not {out}.")
     require_new(out, overwrite=True)
     if find_spec("matplotlib") is None:
-        raise InputError('--plot needs matplotlib. Install it with: pip install "bigkrr[plot]"')
+        raise InputError("--plot needs matplotlib. Install it with: pip install matplotlib")
 
 
 def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
@@ -135,5 +135,5 @@ def figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 10
     yield panels[:n_panels]
     for axes in picture.axes:
         axes.title.set(text=visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
-    with whole_output(out := Folder(path)) as draft:
+    with whole_file(out := Folder(path)) as draft:
         picture.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
-from bigkrr.progress import Progress, Update
+from bigkrr.progress import Update
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import beating, heartbeat, is_alive, lease, read_beat
 from bigkrr.storage.marks import read_mark, require_readable
@@ -107,9 +107,9 @@ class Run:
 
 def taking_turns_to_save(
     workdir: str | None, options: Mapping[str, Any] | None
-) -> AbstractContextManager[None]:
+) -> AbstractContextManager[object]:
     """Two runs of one job end at the same moment, since the second waits for the first one's solve."""
-    return nullcontext() if workdir is None else lease(Folder(workdir, options) / RUNS / "saving", Progress())
+    return nullcontext() if workdir is None else lease(Folder(workdir, options) / RUNS / "saving")
 
 
 def read_run(workdir: Folder, name: str) -> Status | None:
@@ -158,8 +158,8 @@ def _run_names(workdir: Folder) -> list[str]:
 
 
 def _remove_old_runs(workdir: Folder) -> None:
+    """With all their files, and those that they were writing if they were killed."""
     for name in _run_names(workdir)[:-KEPT_RUNS]:
         status = read_run(workdir, name)
         if status is not None and status.state != "running":
-            for suffix in ("json", "cancel", "log"):
-                (workdir / RUNS / f"{name}.{suffix}").remove()
+            (workdir / RUNS).remove_all([file for file in (workdir / RUNS).names() if name in file])

@@ -1,13 +1,11 @@
 """A model on disk: a zarr group whose attributes describe it, above one subgroup of arrays. It holds no code.
 
-Saving writes a new subgroup, and then the attributes that name it, in one step. So an earlier model at the same
-place stays whole until the new one is.
+Each save has a subgroup of its own name. So an earlier model at the same place stays whole until the new one is.
 """
 
 import hashlib
 import json
 import uuid
-from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -25,15 +23,9 @@ from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
-from bigkrr.storage.folder import Folder, sync_tree
-from bigkrr.storage.marks import (
-    METADATA,
-    read_mark,
-    require_readable,
-    require_replaceable,
-    write_marked_group,
-)
-from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import METADATA, read_mark, require_readable, write_marked_group
+from bigkrr.storage.outputs import whole_node
 from bigkrr.storage.zarr_arrays import create_array
 
 FORMAT = "model"
@@ -44,7 +36,7 @@ LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, an
 _SPARSE_PARTS = ("data", "indices", "indptr")
 
 
-def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
+def save_model(model: Model, estimator: dict[str, Any], target: Folder, overwrite: bool = True) -> None:
     """`estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
@@ -57,29 +49,27 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder) -> None:
     }
     if (summary := getattr(model.record, "summary", None)) and summary.runs:
         description["runs"] = summary.runs
-    require_replaceable(target, FORMAT)
-    is_new = target.is_local and read_mark(target) is None
-    with whole_output(target) if is_new else nullcontext(target) as folder, target.explaining("write"):
+    with whole_node(target, FORMAT, overwrite) as draft:
         name = ARRAYS_PREFIX + uuid.uuid4().hex[:12]
-        try:
-            description |= {"arrays": name, **_write_arrays(model, folder / name)}
-            description = json.loads(json.dumps(description, allow_nan=False))
-            mark = {
-                "format": FORMAT,
-                "version": VERSION,
-                "sha256": _digest(description),
-                "model": description,
-            }
-            write_marked_group(folder, mark)
-        finally:
-            current = (read_mark(folder) or {}).get("model", {}).get("arrays")
-            for other in folder.names() if current == name else [name]:
-                if other.startswith(ARRAYS_PREFIX) and other != current:
-                    (folder / other).remove()
+        description |= {"arrays": name, **_write_arrays(model, draft / name)}
+        description = json.loads(json.dumps(description, allow_nan=False))
+        mark = {"format": FORMAT, "version": VERSION, "sha256": _digest(description), "model": description}
+        write_marked_group(draft, mark)
 
 
 def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
+    """The model and its estimator's JSON. If another process replaces it meanwhile, the new one is read."""
     mark = read_mark(folder)
+    while True:
+        try:
+            return _load_marked(folder, mark)
+        except BigKRRError:
+            earlier, mark = mark, read_mark(folder)
+            if _digest(mark) == _digest(earlier):
+                raise
+
+
+def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Model, dict[str, Any]]:
     if mark is None or mark.get("format") != FORMAT:
         if not folder.exists():
             raise InputError(f"There is no model at {folder}: it does not exist.")
@@ -171,8 +161,6 @@ def _write_arrays(model: Model, folder: Folder) -> dict[str, Any]:
         for span in spans(len(values), array.chunks[0]):
             array[span] = chunk = values.read(span) if isinstance(values, Rows) else values[span]
             checksums[name] = _extended(checksums[name], chunk)
-    if folder.is_local:
-        sync_tree(folder.path)
     return {"shapes": {name: values.shape for name, values in arrays.items()}, "crc32c": checksums}
 
 

@@ -16,8 +16,8 @@ from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.chunks import ChunkStore
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.marks import require_replaceable
-from bigkrr.storage.outputs import whole_output
+from bigkrr.storage.marks import is_unused, require_replaceable
+from bigkrr.storage.outputs import whole_node
 
 FORMAT = "gram-matrix"
 TILE_ROWS = 1024
@@ -27,7 +27,7 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
     if isinstance(kernel, Precomputed):
         raise InputError("A precomputed kernel is its own Gram matrix. Name the kernel to compute.")
     require_replaceable(target, FORMAT)
-    if target.names() and not overwrite:
+    if not (overwrite or is_unused(target)):
         raise InputError(f"{target} exists. Choose another path, or ask to overwrite it.")
     runtime, resources, n = session.runtime, session.resources(), len(X)
     size = min(TILE_ROWS, max(resources.memory // (24 * resources.threads_per_worker * X.row_bytes), 1))
@@ -42,7 +42,7 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
         )
     runtime.allow(resources.memory // 4, resources.disk)
     engine, size = Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING), partition.size
-    with whole_output(target) as draft:
+    with whole_node(target, FORMAT, overwrite) as draft:
         store = ChunkStore(draft, (n, n), (size, size), np.float64, {"format": FORMAT, "version": 1})
         for rows, columns, tile in TiledMatrix(runtime, RowBlocks(X, partition), engine).each_tile():
             row, column = rows.start // size, columns.start // size
@@ -51,4 +51,4 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
             else:
                 store.write(row, column, tile)
                 store.write(column, row, tile.T)
-        store.create()  # Last, so that an object store never shows an array with chunks missing.
+        store.create()

@@ -1,7 +1,8 @@
 """What differs between fsspec's filesystems. Its `rm`, `mv`, `cat` and `copy` take names as patterns: avoid them."""
 
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,7 @@ OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", 
 # Other processes write there too, so a cached listing would be stale.
 NO_LISTINGS = {"use_listings_cache": False}
 KEEPALIVE_SECONDS = 30
-REMOVALS_AT_ONCE = 16
+REQUESTS_AT_ONCE = 16
 
 
 def is_object_store(url: str) -> bool:
@@ -59,9 +60,43 @@ def make_directories(filesystem: Any, path: str) -> None:
             raise
 
 
+def in_parallel(request: Callable[[str], None], names: Iterable[str]) -> None:
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(request, names))
+
+
+def move_file(filesystem: Any, source: str, target: str) -> None:
+    """By the filesystem's own rename, if it has one. An object store's copy appears in one step, too."""
+    from fsspec import AbstractFileSystem
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    while isinstance(filesystem, DirFileSystem):
+        filesystem, source, target = filesystem.fs, filesystem._join(source), filesystem._join(target)
+    if not filesystem.async_impl and type(filesystem).mv is not AbstractFileSystem.mv:
+        with suppress(FileExistsError):  # Some rename only to a new name.
+            filesystem.mv(source, target)
+            return
+    try:
+        filesystem.cp_file(source, target)
+    except NotImplementedError:
+        with filesystem.open(source, "rb") as reading, filesystem.open(target, "wb") as writing:
+            shutil.copyfileobj(reading, writing)
+    filesystem.rm_file(source)
+
+
+def abort_uploads(filesystem: Any, path: str) -> None:
+    if "s3" in filesystem.protocol:
+        bucket, _, key = path.partition("/")
+        for upload in filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get(
+            "Uploads", ()
+        ):
+            filesystem.call_s3(
+                "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+            )
+
+
 def remove_objects(filesystem: Any, path: str) -> None:
-    with ThreadPoolExecutor(REMOVALS_AT_ONCE) as pool:
-        list(pool.map(filesystem.rm_file, filesystem.find(path)))
+    in_parallel(filesystem.rm_file, filesystem.find(path))
 
 
 def remove_tree(filesystem: Any, entry: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from pathlib import Path
@@ -22,7 +22,14 @@ Location = str | os.PathLike[str]
 LOCAL_PREFIX = re.compile("^(file|local)://")
 LOGINS = ("sftp://", "ssh://", "ftp://", "smb://")
 PARTIAL_SUFFIX = ".partial"
-EXTRAS = {"s3": "s3", "s3a": "s3", "sftp": "sftp", "ssh": "sftp"}
+LIBRARIES = {
+    "s3": "s3fs",
+    "s3a": "s3fs",
+    "sftp": "paramiko",
+    "ssh": "paramiko",
+    "http": "aiohttp requests",
+    "https": "aiohttp requests",
+}
 SECRET_NAME = re.compile("key|secret|token|password|credential|auth|connection_string", re.IGNORECASE)
 SHORTEST_SECRET = 4  # Hiding a shorter text would garble the message.
 
@@ -41,7 +48,7 @@ class Folder:
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
         self.is_local = not is_url(location)
-        self.location = str(local_path(location)) if self.is_local else os.fspath(location).rstrip("/")
+        self.location = local_path(location).as_posix() if self.is_local else os.fspath(location).rstrip("/")
         self.options = dict(options or {})
 
     def __truediv__(self, name: str) -> "Folder":
@@ -71,7 +78,7 @@ class Folder:
     def parent(self) -> "Folder":
         """The root is its own parent."""
         if self.is_local:
-            return self._at(str(self.path.parent))
+            return self._at(self.path.parent.as_posix())
         protocol, _, rest = self.location.partition("://")
         return self._at(f"{protocol}://{rest.rpartition('/')[0] or '/'}") if "/" in rest else self
 
@@ -109,6 +116,11 @@ class Folder:
             return sorted(entry.rpartition("/")[2] for entry in entries if entry != path)
         return []
 
+    def files(self) -> list[str]:
+        """The relative paths of all the files below the folder."""
+        filesystem, path = self.resolve()
+        return [found.removeprefix(f"{path.rstrip('/')}/") for found in filesystem.find(path)]
+
     def size(self) -> int:
         with self.explaining("list"), suppress(FileNotFoundError):
             filesystem, path = self.resolve()
@@ -141,18 +153,16 @@ class Folder:
         target = self / name
         with self.explaining("write"):
             if not self.can_rename:
-                target.parent.make_directory()
-                filesystem, path = self.resolve()
-                filesystem.pipe_file(f"{path}/{name}", b"".join(pieces))
+                target.put(b"".join(pieces))
                 return
-            partial = target.parent / partial_name(target.name)
+            partial = target.parent / f".{target.name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
             try:
                 with partial.create() as file:
                     partial.set_mode(target.mode())
                     file.writelines(pieces if self.is_local else [b"".join(pieces)])
                 if durable and self.is_local:
                     sync(partial.path)
-                partial.rename(target)
+                partial.move(target)
             except BaseException:
                 with suppress(StorageError):
                     partial.remove()
@@ -173,7 +183,16 @@ class Folder:
             else:
                 self.path.unlink()
 
-    # These five are steps of a larger write, whose `explaining` names the place that the user knows.
+    def remove_all(self, names: list[str]) -> None:
+        self._for_each(lambda name: (self / name).remove(), names)
+
+    def abort_uploads(self) -> None:
+        """Drop the parts of this file that a killed process has uploaded. S3 lists them nowhere, and bills them."""
+        if self.is_object_store:
+            with suppress(StorageError), self.explaining("remove"):  # It takes a permission of its own.
+                filesystems.abort_uploads(*self.resolve())
+
+    # These are steps of a larger write, whose `explaining` names the place that the user knows.
 
     def create(self) -> IO[bytes]:
         """This file, emptied and open for writing."""
@@ -183,15 +202,33 @@ class Folder:
         filesystem, path = self.resolve()
         return filesystem.open(path, "wb")
 
+    def put(self, content: bytes) -> None:
+        """Write this file in place."""
+        if self.can_rename:
+            with self.create() as file:
+                file.write(content)
+        else:
+            self.parent.make_directory()
+            filesystem, path = self.resolve()
+            filesystem.pipe_file(path, content)
+
     def make_directory(self) -> None:
         if self.is_local:
             self.path.mkdir(parents=True, exist_ok=True)
         elif not self.is_object_store:
             filesystems.make_directories(*self.resolve())
 
-    def rename(self, target: "Folder") -> None:
+    def move(self, target: "Folder") -> None:
+        """Put this file in the target's place in one step; or this folder, if the store `can_rename`."""
         system, path = self._posix()
-        (os.replace if self.is_local else system.posix_rename)(path, target._posix()[1])
+        if system is not None:
+            (os.replace if self.is_local else system.posix_rename)(path, target._posix()[1])
+        else:
+            target.parent.make_directory()
+            filesystems.move_file(*self.resolve(), target.resolve()[1])
+
+    def move_files(self, new_names: Mapping[str, str], target: "Folder") -> None:
+        self._for_each(lambda name: (self / name).move(target / new_names[name]), new_names)
 
     def mode(self) -> int | None:
         """The permission bits, where this exists and has any."""
@@ -214,13 +251,13 @@ class Folder:
         except BigKRRError:
             raise
         except ImportError as error:
-            name = EXTRAS.get(self.location.partition("://")[0])
-            extra = f' Install it with pip install ".[{name}]".' if name else ""
-            raise InputError(f"{self} needs a package that is not installed: {error}.{extra}") from None
+            needed = [LIBRARIES[name] for name in re.findall(r"(\w+)://", self.location) if name in LIBRARIES]
+            cause = f"Install it with: pip install {needed[0]}" if needed else error
+            raise InputError(f"{self} needs a library that is not installed. {cause}") from None
         except OSError as error:
             cause = self.hide_secrets(str(error.strerror or error)).rstrip(".")
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                cause = "the disk is full. Free some space, choose another place, or lower disk_limit"
+                cause = "the disk is full. Free some space, or choose another place"
             raise StorageError(f"Cannot {verb} {self}: {cause}.") from None
         except Exception as error:
             if self.is_local:
@@ -241,6 +278,13 @@ class Folder:
         import fsspec
 
         return fsspec.filesystem("file"), self.location
+
+    def _for_each(self, action: Callable[[str], None], names: Iterable[str]) -> None:
+        if self.is_object_store:
+            filesystems.in_parallel(action, names)
+        else:
+            for name in names:
+                action(name)
 
     def _at(self, location: str) -> "Folder":
         other = copy(self)
@@ -268,14 +312,12 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
-def partial_name(name: str) -> str:
-    """A fresh name for a draft, to be renamed to `name` once it is whole."""
-    return f".{name[:50]}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
-
-
 def sync(path: Path) -> None:
     """Flush one file, or one directory's entries, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
+    is_posix = hasattr(os, "O_DIRECTORY")  # Windows opens no directory, and flushes only what it may write.
+    if not is_posix and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if is_posix else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:

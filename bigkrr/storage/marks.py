@@ -8,6 +8,8 @@ from bigkrr.errors import InputError
 from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder
 
 METADATA = "zarr.json"
+DATA = re.compile(r"arrays-[0-9a-f]{12}|c(\.\d+)*")  # In a node: a model's arrays, or an array's chunks.
+UNFINISHED = f".unfinished{PARTIAL_SUFFIX}"  # Shows that chunks without a mark are ours.
 
 
 def read_mark(folder: Folder) -> dict[str, Any] | None:
@@ -39,13 +41,17 @@ def require_readable(folder: Folder, mark: dict[str, Any], newest: int) -> None:
 def require_replaceable(folder: Folder, format_name: str) -> None:
     """Refuse a place that holds anything other than our own output of this format."""
     # Listed first: another run may be marking the folder at this moment.
-    is_used = folder.is_file() or not all(map(_is_draft, folder.names()))
-    if is_used and (read_mark(folder) or {}).get("format") != format_name:
+    if not is_unused(folder) and (read_mark(folder) or {}).get("format") != format_name:
         raise InputError(
             f"{folder} exists and is not a bigkrr {format_name}, so it is left as it is. Choose another path."
         )
 
 
-def _is_draft(name: str) -> bool:
-    """What a writer leaves if it is killed before its mark: a file not yet renamed, or a model's arrays."""
-    return name.endswith(PARTIAL_SUFFIX) or re.fullmatch("arrays-[0-9a-f]{12}", name) is not None
+def is_unused(folder: Folder) -> bool:
+    """Whether there is nothing, or only what a writer leaves before its mark."""
+    names = folder.names()
+    rest = [name for name in names if not name.endswith(PARTIAL_SUFFIX)]
+    is_file = folder.path.exists() and not folder.is_dir() if folder.is_local else folder.is_file()
+    return not is_file and all(
+        DATA.fullmatch(name) and (UNFINISHED in names or name.startswith("arrays-")) for name in rest
+    )

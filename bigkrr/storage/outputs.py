@@ -1,89 +1,145 @@
-"""Results that appear whole or not at all, and proof beforehand that they can."""
+"""Results that appear whole or not at all, and proof beforehand that they can.
 
+An output is written as a draft, and then published in one step. For a file or a new folder, that step is a rename.
+A zarr node that exists, or that its store cannot rename, gets the new data beside the old, and then the `zarr.json`
+that names it. Writers hold a lease for that step only.
+"""
+
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from bigkrr.errors import InputError, StorageError
-from bigkrr.storage.folder import Folder, partial_name, sync, sync_tree
-from bigkrr.storage.marks import read_mark
+from bigkrr.storage.folder import Folder, sync, sync_tree
+from bigkrr.storage.lease import Claim, claim, lease
+from bigkrr.storage.marks import DATA, METADATA, UNFINISHED, is_unused, require_replaceable
+
+
+def require_absent(target: Folder) -> None:
+    if not is_unused(target):
+        raise InputError(f"{target} already exists. Choose another path, or replace it with --overwrite.")
 
 
 def require_creatable(target: Folder, is_file: bool) -> None:
     """Write a trial file where `target` will need to, and remove it again."""
-    if target.is_object_store:
-        # Keys may be good for one prefix only.
-        _try_writing(target, target.parent if is_file else target, [])
-        return
-    if target.is_dir():
-        _try_writing(target, target, [])
-        if (read_mark(target) or {}).get("format") == "model":  # Replaced from within, and not by renaming.
-            return
-        if target.is_local and os.path.ismount(target.path):
-            raise InputError(f"{target} is a mount point, which cannot be replaced. Name a folder inside it.")
-    above, missing = target.parent, [target.name]
-    while above.parent.location != above.location and not (
-        os.path.lexists(above.path) if above.is_local else above.exists()
-    ):
-        above, missing = above.parent, [above.name, *missing]
-    if above.parent.location != above.location and not above.is_dir():
-        raise InputError(f"{target} cannot be created, because {above} is not a folder.")
-    _try_writing(target, above, missing)
-
-
-def _try_writing(target: Folder, folder: Folder, names: list[str]) -> None:
-    """The missing folders are made under a name of our own, where no other run can come to rely on them."""
-    trial = folder / partial_name("trial")
-    try:
-        with target.explaining("write"), trial.joined(*names).create() as file:
-            file.write(b"\n")
-    finally:
-        with suppress(StorageError):
-            trial.remove()
+    above, missing = target, []
+    if target.is_object_store:  # Keys may be good for one prefix only.
+        above = _beside(target) if is_file else target
+    elif not target.is_dir():
+        above, missing = target.parent, [target.name]
+        while above.parent.location != above.location and not (
+            os.path.lexists(above.path) if above.is_local else above.exists()
+        ):
+            above, missing = above.parent, [above.name, *missing]
+        if above.parent.location != above.location and not above.is_dir():
+            raise InputError(f"{target} cannot be created, because {above} is not a folder.")
+    # The missing folders are made under a name of our own, where no other run can come to rely on them.
+    with target.explaining("write"), claim(above) as trial, trial.draft.joined(*missing).create() as file:
+        file.write(b"\n")
 
 
 @contextmanager
-def whole_output(target: Folder) -> Iterator[Folder]:
-    """Yield the place at which to create a file or a directory; on success it becomes `target`, with its mode.
-
-    The caller has checked that `target` may be replaced. An object store cannot rename, so there the old
-    output is removed first, and the new one is removed again if it fails.
-    """
-    with target.explaining("write"):
-        draft = target.parent / partial_name(target.name) if target.can_rename else target
-        if draft is target:
-            target.remove()
-        try:
-            target.parent.make_directory()
-            if (mode := target.mode()) is not None:
-                _begin_with_mode(draft, mode, target.is_dir())
-            yield draft
-            if draft is not target:
-                _publish(draft, target, mode)
-        except BaseException:
-            with suppress(StorageError):  # It would hide the first failure.
-                draft.remove()
-            raise
+def whole_file(target: Folder, overwrite: bool = True) -> Iterator[Folder]:
+    """Yield the place at which to create a file. On success the file becomes `target`, with its mode."""
+    home = _beside(target)
+    with target.explaining("write"), claim(home) as writer:
+        draft = writer.draft
+        if (mode := target.mode()) is not None:  # What replaces a private file is private as it is written.
+            draft.create().close()
+            draft.set_mode(mode | 0o600)
+        yield draft
+        if draft.is_local:
+            sync(draft.path)
+        draft.set_mode(mode)
+        with lease(home, subject=target.name, may_pause=True):
+            if not overwrite:
+                require_absent(target)
+            writer.require_held()
+            draft.move(target)
+        if home.is_local:
+            sync(home.path)
 
 
-def _begin_with_mode(draft: Folder, mode: int, is_dir: bool) -> None:
-    """What replaces a private output is private while it is written, too."""
-    if is_dir:
-        draft.make_directory()
-    else:
-        draft.create().close()
-    draft.set_mode(mode | 0o700)
+@contextmanager
+def whole_node(target: Folder, format_name: str, overwrite: bool = True) -> Iterator[Folder]:
+    """Yield the place at which to create a model or a zarr array. On success it becomes `target`."""
+
+    def require_free() -> None:
+        require_replaceable(target, format_name)
+        if not overwrite:
+            require_absent(target)
+
+    require_free()
+    is_beside = target.can_rename and not target.is_dir()
+    with target.explaining("write"), claim(target.parent if is_beside else target) as writer:
+        yield writer.draft
+        if target.is_local:
+            sync_tree(writer.draft.path)
+        writer.require_held()
+        if is_beside and _takes_place(writer.draft, target):
+            return
+        with lease(target, may_pause=True) as turn:
+            require_free()
+            _remove_unnamed_data(target, turn)
+            try:
+                _move_in(writer.draft, target, turn)
+            finally:
+                with suppress(StorageError):  # The next writer removes it.
+                    _remove_unnamed_data(target, turn)
 
 
-def _publish(draft: Folder, target: Folder, mode: int | None) -> None:
-    if target.is_local:
-        sync_tree(draft.path)
-    old = target.parent / partial_name(target.name) if target.is_dir() else None
-    draft.set_mode(mode)
-    if old is not None:
-        target.rename(old)
-    draft.rename(target)
-    if old is not None:
-        old.remove()
+def _beside(file: Folder) -> Folder:
+    """Where a file's drafts go. In an object store, listing all its neighbours could take minutes."""
+    return file.parent / f".{file.name}.drafts" if file.is_object_store else file.parent
+
+
+def _takes_place(draft: Folder, target: Folder) -> bool:
+    """Rename the draft, unless another writer's folder has come first."""
+    try:
+        draft.move(target)
+    except OSError:
+        if target.is_dir():
+            return False
+        raise
     if target.is_local:
         sync(target.path.parent)
+    return True
+
+
+def _move_in(draft: Folder, target: Folder, turn: Claim) -> None:
+    """A model's arrays have a name of their own. An array's chunks take the key separator that the old ones lack."""
+    metadata = json.loads(draft.read(METADATA) or b"")
+    if metadata["node_type"] == "array" and (target / "c").exists():
+        metadata["chunk_key_encoding"]["configuration"]["separator"] = "."
+        draft.write(METADATA, json.dumps(metadata, indent=1).encode(), durable=True)
+        draft.move_files({key: key.replace("/", ".") for key in draft.files() if key != METADATA}, target)
+    else:
+        (target / UNFINISHED).put(b"")
+        names = draft.names() if draft.can_rename else draft.files()
+        draft.move_files({name: name for name in names if name != METADATA}, target)
+    (draft / METADATA).set_mode((target / METADATA).mode())
+    if target.is_local:
+        sync(target.path)
+    turn.require_held()
+    (draft / METADATA).move(target / METADATA)
+    if target.is_local:
+        sync(target.path)
+
+
+def _remove_unnamed_data(node: Folder, turn: Claim) -> None:
+    """Remove the arrays and chunks that the node's metadata does not name: an earlier or a killed writer's."""
+    present = node.names()
+    names = [name for name in present if DATA.fullmatch(name)]
+    metadata = json.loads(node.read(METADATA) or b"{}")
+    if keys := metadata.get("chunk_key_encoding"):
+        is_nested = keys.get("configuration", {}).get("separator", "/") == "/"
+        names = [name for name in names if (name == "c") != is_nested]
+    elif metadata:
+        current = metadata["attributes"]["bigkrr"].get("model", {}).get("arrays")
+        names = [name for name in names if name.startswith("arrays-") and name != current]
+    if names:
+        turn.require_held()
+        node.remove_all(names)
+    if UNFINISHED in present:
+        (node / UNFINISHED).remove()

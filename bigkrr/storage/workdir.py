@@ -8,6 +8,7 @@ from typing import Any
 
 from bigkrr.progress import logger
 from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder, Location
+from bigkrr.storage.lease import ABANDONED_SECONDS, CLAIMED
 from bigkrr.storage.marks import (
     METADATA,
     read_mark,
@@ -21,7 +22,6 @@ VERSION = 1
 MARK = {"format": FORMAT, "version": VERSION}
 RUNS = "runs"  # The folder of the jobs' status files.
 LAYOUT = "layout.json"  # In each fit's folder.
-ABANDONED_SECONDS = 600
 
 
 def open_workdir(location: Location, options: Mapping[str, Any] | None) -> Folder:
@@ -58,5 +58,8 @@ def _remove_abandoned_writes(folder: Folder) -> None:
     if folder.is_local:
         for path in folder.path.rglob(f".*{PARTIAL_SUFFIX}"):
             with suppress(OSError):
-                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                if (
+                    not CLAIMED.fullmatch(path.name)
+                    and time.time() - path.stat().st_mtime > ABANDONED_SECONDS
+                ):
                     path.unlink()

@@ -37,8 +37,7 @@ class _Files(MutableMapping[str, Any]):
         (self._folder / key).remove()
 
     def __iter__(self) -> Iterator[str]:
-        filesystem, path = self._folder.resolve()
-        return (found.removeprefix(f"{path}/") for found in filesystem.find(path))
+        return iter(self._folder.files())
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

@@ -1,9 +1,12 @@
 import logging
+import uuid
 
 import pytest
 
 from tests.cluster.processes import Processes
 from tests.cluster.s3 import s3_server
+from tests.cluster.sftp import sftp_server
+from tests.cluster.stores import Store
 
 
 @pytest.fixture(scope="package")
@@ -31,3 +34,25 @@ def s3(tmp_path_factory):
 def log(caplog):
     caplog.set_level(logging.DEBUG, "bigkrr")
     return caplog
+
+
+@pytest.fixture(scope="package")
+def sftp(tmp_path_factory):
+    with sftp_server(root := tmp_path_factory.mktemp("sftp")) as (url, options):
+        yield Store(url, options, root)
+
+
+@pytest.fixture(params=["path", "local", "sftp", "dir", "memory", "s3"])
+def store(request, tmp_path):
+    name = uuid.uuid4().hex
+    if request.param == "s3":
+        return Store(f"s3://bucket/{name}", request.getfixturevalue("s3"), None)
+    if request.param == "sftp":
+        url, options, root = request.getfixturevalue("sftp")
+        return Store(f"{url}/{name}", options, root / name)
+    if request.param == "memory":
+        return Store(f"memory://{name}", {}, None)
+    if request.param == "dir":  # Needs its directories made, and cannot rename.
+        return Store(f"dir://{name}", {"path": str(tmp_path), "target_protocol": "file"}, tmp_path / name)
+    prefix = {"path": "", "local": "local://"}[request.param]
+    return Store(f"{prefix}{tmp_path / name}", {}, tmp_path / name)

@@ -4,9 +4,6 @@ import json
 import os
 import stat
 import subprocess
-import uuid
-from pathlib import Path
-from typing import NamedTuple
 
 import fsspec
 import numpy as np
@@ -21,48 +18,9 @@ from bigkrr.storage.zarr_stores import open_store
 from tests import oracle
 from tests.cluster.fits import GAMMA, JOB, X, Y, assert_right, fit
 from tests.cluster.processes import BIGKRR
-from tests.cluster.sftp import PASSWORD, sftp_server
+from tests.cluster.sftp import PASSWORD
 
 SMALL = {"tile_size": 300, "rank": 150}
-
-
-class Store(NamedTuple):
-    url: str
-    options: dict
-    disk: Path | None  # Where its files lie.
-
-    def put(self, name):
-        filesystem, path = fsspec.url_to_fs(self.url, **self.options)
-        if self.disk:
-            (self.disk / name).parent.mkdir(parents=True, exist_ok=True)
-        filesystem.pipe_file(f"{path}/{name}", b"theirs")
-
-    def files(self):
-        filesystem, path = fsspec.url_to_fs(self.url, **self.options)
-        filesystem.invalidate_cache()
-        return {name.removeprefix(f"{path}/"): filesystem.cat_file(name) for name in filesystem.find(path)}
-
-
-@pytest.fixture(scope="module")
-def sftp(tmp_path_factory):
-    with sftp_server(root := tmp_path_factory.mktemp("sftp")) as (url, options):
-        yield Store(url, options, root)
-
-
-@pytest.fixture(params=["path", "local", "sftp", "dir", "memory", "s3"])
-def store(request, tmp_path):
-    name = uuid.uuid4().hex
-    if request.param == "s3":
-        return Store(f"s3://bucket/{name}", request.getfixturevalue("s3"), None)
-    if request.param == "sftp":
-        url, options, root = request.getfixturevalue("sftp")
-        return Store(f"{url}/{name}", options, root / name)
-    if request.param == "memory":
-        return Store(f"memory://{name}", {}, None)
-    if request.param == "dir":  # Needs its directories made, and cannot rename.
-        return Store(f"dir://{name}", {"path": str(tmp_path), "target_protocol": "file"}, tmp_path / name)
-    prefix = {"path": "", "local": "local://"}[request.param]
-    return Store(f"{prefix}{tmp_path / name}", {}, tmp_path / name)
 
 
 @pytest.fixture(scope="module")

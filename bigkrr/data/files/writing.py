@@ -17,7 +17,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
-from bigkrr.storage.outputs import require_creatable, whole_output
+from bigkrr.storage.outputs import require_absent, require_creatable, whole_file, whole_node
 from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
@@ -34,8 +34,8 @@ def suffix_of(out: Folder) -> str:
 
 def require_new(out: Folder, overwrite: bool) -> None:
     """Refuse, before any work, an output that exists or that could not be created."""
-    if not overwrite and out.exists():
-        raise InputError(f"{out} already exists. Choose another path, or replace it with --overwrite.")
+    if not overwrite:
+        require_absent(out)
     require_creatable(out, is_file=suffix_of(out) in (*TABLE_SUFFIXES, ".npy"))
 
 
@@ -50,7 +50,9 @@ def require_writable(out: Folder, overwrite: bool) -> None:
         raise InputError(f"{out} is a folder, so it is left as it is. Choose another path.")
 
 
-def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool, budget: Budget) -> None:
+def write_predictions(
+    batches: Iterator[pa.Table], out: Folder, is_vector: bool, budget: Budget, overwrite: bool = True
+) -> None:
     """Write all of at least one batch, which may have no rows, or nothing.
 
     In an array, the one column of a vector has no axis.
@@ -61,19 +63,19 @@ def write_predictions(batches: Iterator[pa.Table], out: Folder, is_vector: bool,
     else:
         first = next(batches)
         batches = chain([first], batches)
-    with whole_output(out) as draft:
-        if suffix == ".zarr":
+    if suffix == ".zarr":
+        with whole_node(out, MARK["format"], overwrite) as draft:
             _write_zarr(rows, draft)
-            return
-        with draft.create() as file:
-            if suffix == ".npy":
-                _write_npy(rows, file)
-            elif suffix == ".parquet":
-                with parquet.ParquetWriter(file, first.schema) as writer:
-                    for batch in batches:
-                        writer.write_table(batch.cast(first.schema))
-            else:
-                _write_text(batches, file, "\t" if suffix == ".tsv" else ",")
+        return
+    with whole_file(out, overwrite) as draft, draft.create() as file:
+        if suffix == ".npy":
+            _write_npy(rows, file)
+        elif suffix == ".parquet":
+            with parquet.ParquetWriter(file, first.schema) as writer:
+                for batch in batches:
+                    writer.write_table(batch.cast(first.schema))
+        else:
+            _write_text(batches, file, "\t" if suffix == ".tsv" else ",")
 
 
 def as_inert_text(cells: pa.Array) -> pa.Array:
