@@ -16,11 +16,7 @@ from bigkrr.data import formats
 from bigkrr.errors import InputError
 from bigkrr.storage.folder import Folder
 
-Partitions = dict[str, str | None]
-
-
-class DeclaredText(str):
-    """A partition's value that its table's schema calls text, however it looks."""
+Partitions = dict[str, Any]  # Text or `None` from the name of a folder; an Arrow scalar from a table's log.
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class DataFile:
     member: str | None = None
     is_zarr: bool = False
     partitions: Partitions = field(default_factory=dict)  # Columns that its folders, below `place`, hold.
+    schema: Any = field(default=None, repr=False)  # Arrow's, of the Delta Lake table that it is a part of.
 
     @property
     def plain_path(self) -> str:

@@ -32,6 +32,7 @@ def _convert(reader: str) -> str:
     return f"Read it with {reader}, and save it as Parquet or .npy"
 
 
+JSON, MARKUP, PICTURE = "a JSON file", "an XML or HTML file", "a PDF or an image"
 # Formats that are not read: their suffixes, their first bytes, and the way out.
 FOREIGN = {
     "a MATLAB file": (".mat", rb"MATLAB \d\.\d MAT", _convert("scipy.io.loadmat")),
@@ -47,15 +48,15 @@ FOREIGN = {
     "an Avro file": (".avro", rb"Obj\x01", _convert("fastavro")),
     "a database": (".sqlite .duckdb", rb"(?s)SQLite format 3\0|.{8}DUCK.\0", "Export a table as CSV"),
     "a pickle": (".pkl .pickle .joblib", rb"\x80[\2-\5]", _convert("Python, if you trust it")),
-    "a JSON file": (".json .jsonl .ndjson", rb'[\s\[]*\{\s*"', _convert("pandas.read_json")),
-    "an XML or HTML file": (".xml .html", rb"(?i)\s*<(\?xml|!doctype|html)", _convert("pandas")),
+    JSON: (".json .jsonl .ndjson", rb'[\s\[]*\{\s*"', _convert("pandas.read_json")),
+    MARKUP: (".xml .html", rb"(?i)\s*<(\?xml|!doctype|html)", _convert("pandas")),
     "an .xls, .xlsb or .ods workbook": (".xls .xlsb .ods", rb"\xd0\xcf\x11\xe0", "Save it as CSV or .xlsx"),
     "a tar, 7z or RAR archive": (
         ".tar .tgz",
         rb"(?s).{257}ustar[\0 ]|7z\xbc\xaf|Rar!\x1a",
         "Unpack it first",
     ),
-    "a PDF or an image": (".pdf", rb"%PDF-|\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*", "Give a table or an array"),
+    PICTURE: (".pdf", rb"%PDF-|\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*", "Give a table or an array"),
 }
 HADOOP_CODEC = "packed with a codec such as Hadoop's", "Write it with gzip, bzip2 or zstd, or as Parquet"
 

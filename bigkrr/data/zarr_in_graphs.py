@@ -14,6 +14,7 @@ from dask.task_spec import DataNode, Task
 from bigkrr.errors import StorageError, redact, warn_caller
 from bigkrr.rows.anchoring import anchored, has_metadata
 from bigkrr.rows.packing import is_packed
+from bigkrr.rows.zarr_rows import require_chunks
 
 
 class WitnessedArray(zarr.Array):
@@ -83,6 +84,7 @@ class _Walk:
 
     def _twin(self, array: Any, is_decoded: bool) -> Any:
         if id(array) not in self._twins:
+            require_chunks(array, f"The zarr array {redact(str(array.store_path))}")
             twin = self._twins[id(array)] = copy(anchored(array))
             object.__setattr__(twin, "__class__", WitnessedArray)
             if not is_decoded and is_packed(array):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from bigkrr.data.data_file import DataFile, DeclaredText
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.cells import as_text
 from bigkrr.data.tables.parquet_types import as_periods, period_frequency, range_index
 from bigkrr.data.tables.table import Batch, as_array
@@ -70,6 +70,8 @@ def _first_cells(files: Sequence[DataFile], names: Sequence[str]) -> tuple[dict[
     """The first row of these columns as Parquet stores them, or no row if there is none; and its file's schema."""
     cells: dict[str, pa.Array] = {}
     schema = pa.schema([])
+    if files and (logged := files[0].schema):
+        return {f.name.strip(): pa.nulls(0, f.type) for f in logged if f.name.strip() in names}, logged
     for file in files:
         with file.open() as (content, _):
             reader = parquet.ParquetFile(content)
@@ -87,6 +89,6 @@ def _first_cells(files: Sequence[DataFile], names: Sequence[str]) -> tuple[dict[
 def _is_integer_partition(name: str, files: Sequence[DataFile], described: dict[str, Any]) -> bool:
     """A folder's name has no type, so it is an integer if it is spelled as one and no schema calls it text."""
     values = [value for file in files if (value := file.all_partitions.get(name)) is not None]
-    if described.get("pandas_type") in ("unicode", "object") or any(type(v) is DeclaredText for v in values):
+    if described.get("pandas_type") in ("unicode", "object"):
         return False
-    return bool(values) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", value) for value in values)
+    return bool(values) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", str(value)) for value in values)

@@ -58,6 +58,15 @@ def is_packed(array: Any) -> bool:
     )
 
 
+def is_mark(array: Any, number: Any) -> bool:
+    """Whether this number, in the zarr array, stands for a missing value."""
+    try:
+        packing = packing_of(array, "")
+    except InputError:
+        return False
+    return packing is not None and number in packing.marks
+
+
 def packing_of(array: Any, name: str) -> Packing | None:
     """`None` if the numbers of the zarr array are its values."""
     attributes = dict(array.attrs)

@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Hashable, Iterator
+from itertools import accumulate, islice, pairwise, product, starmap
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,13 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, release_freed_memory
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.rows.anchoring import anchored, has_metadata
-from bigkrr.rows.packing import packing_of
+from bigkrr.rows.packing import is_mark, packing_of
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
+
+ABSENCE_IS_FILL = "absent_chunks_hold_fill_value"
+EDGE_ROWS = 16  # On each side of a gap among the chunks.
+LEAST_SHARE_OF_FILL = 0.9
+MOST_GAPS = 100  # Looking at one takes two chunks to be read.
 
 
 class ZarrRows(Rows):
@@ -28,10 +34,7 @@ class ZarrRows(Rows):
         self._packing = packing_of(array, name)
         if self._packing and self._packing.is_scaled:
             self.dtype = np.dtype(np.float64)
-        # A missing chunk reads as the fill value, which is refused if it is NaN or a mark.
-        fill = array.fill_value or 0
-        if np.isfinite(fill) and not (self._packing and fill in self._packing.marks):
-            _warn_of_missing_chunks(array, name, fill)
+        require_chunks(array, name)
 
     def _read(self, rows: slice, columns: slice) -> Block:
         try:
@@ -98,29 +101,78 @@ def _largest_chunk(array: Any) -> tuple[int, ...]:
         return tuple(max(sizes, default=1) for sizes in array.read_chunk_sizes)
 
 
-def _warn_of_missing_chunks(array: Any, name: str, fill: Any) -> None:
-    """zarr leaves out a chunk that holds only the fill value, so a lost one cannot be told from such a one."""
+def require_chunks(array: Any, name: str) -> None:
+    """Refuse an array that may have lost a chunk.
+
+    zarr leaves out a chunk that holds only the fill value. That is believed of a gap if the stored rows on one side
+    of it hold hardly anything else, and of inner columns that lack all of their several chunks.
+    """
+    if array.dtype.kind not in "fiub" or array.attrs.get(ABSENCE_IS_FILL):
+        return
+    fill = array.fill_value or 0
+    # NaN and the marks of missing values are refused where they are read.
+    if not np.isfinite(fill) or is_mark(array, fill) or (stored := _stored_chunks(array)) is None:
+        return
+    down, *across = grid = _chunk_grid(array)
+    expected = math.prod(map(len, grid))
+    if len(stored) >= expected:
+        return
+    bands = {index[1:] for index in stored}
+
+    def sides_of_gaps() -> Iterator[list[tuple[slice, ...]]]:
+        for band in product(*(range(len(spans)) for spans in across)):
+            if band not in bands and len(down) > 1 and band < max(bands, default=()):
+                continue
+            columns = [spans[at] for spans, at in zip(across, band, strict=True)]
+            is_stored = [True, *((at, *band) in stored for at in range(len(down))), True]
+            for first, end in np.flatnonzero(np.diff(is_stored)).reshape(-1, 2):
+                start, stop = down[first].start, down[end - 1].stop
+                sides = slice(max(start - EDGE_ROWS, 0), start), slice(stop, stop + EDGE_ROWS)
+                yield [(rows, *columns) for rows in sides]
+
+    def is_nearly_fill(values: Matrix) -> bool:
+        return bool(values.size) and np.mean(values == fill) >= LEAST_SHARE_OF_FILL
+
+    if not all(
+        any(is_nearly_fill(array[side]) for side in sides) for sides in islice(sides_of_gaps(), MOST_GAPS)
+    ):
+        raise InputError(
+            f"{name} lacks {expected - len(stored):,} of its {expected:,} chunks. If its writing or copying was cut "
+            f"short, write it again. If they held only {fill}, so that zarr left them out, say so with "
+            f'zarr.open_array(path).attrs["{ABSENCE_IS_FILL}"] = True.'
+        )
+    warnings.warn(
+        f"{name} lacks {expected - len(stored):,} of its {expected:,} chunks. They are read as {fill}, "
+        "which zarr does not store.",
+        stacklevel=2,
+    )
+
+
+def _chunk_grid(array: Any) -> list[list[slice]]:
+    """Along each dimension, the spans of the chunks, or of the shards that hold them."""
+    if hasattr(array, "write_chunk_sizes"):
+        return [
+            list(starmap(slice, pairwise(accumulate(sizes, initial=0)))) for sizes in array.write_chunk_sizes
+        ]
+    return [
+        list(_on_grid(0, n, size)) for n, size in zip(array.shape, array.shards or array.chunks, strict=True)
+    ]
+
+
+def _stored_chunks(array: Any) -> set[tuple[int, ...]] | None:
+    """The indices of the chunks in the store, or `None` if it cannot be listed."""
     from zarr.core.sync import collect_aiterator
 
-    if hasattr(array, "write_chunk_sizes"):
-        expected = math.prod(map(len, array.write_chunk_sizes))
-    else:
-        expected = math.prod(
-            -(-n // max(size, 1)) for n, size in zip(array.shape, array.shards or array.chunks, strict=True)
-        )
-    if not array.size or not array.store.supports_listing:
-        return
+    if not (array.ndim and array.size and array.store.supports_listing):
+        return None
+    prefix = f"{array.path}/".lstrip("/")
     try:  # Not `nchunks_initialized`, whose time grows with the square of the chunks.
-        keys = collect_aiterator(array.store.list_prefix(f"{array.path}/".lstrip("/")))
+        keys = collect_aiterator(array.store.list_prefix(prefix))
     except OSError:
-        return
-    stored = sum(bool(re.search(r"(^|[/.])\d+$", key)) for key in keys)
-    if keys and stored < expected:  # A web server may list nothing at all.
-        warnings.warn(
-            f"{name} lacks {expected - stored:,} of its {expected:,} chunks, which are read as {fill}. That is "
-            f"right if they held only {fill}; if its writing or copying was cut short, write it again.",
-            stacklevel=2,
-        )
+        return None
+    found = (re.search(r"(?:^|[/.])" + "[/.]".join([r"(\d+)"] * array.ndim) + "$", key) for key in keys)
+    # A web server may list nothing at all.
+    return {tuple(map(int, index.groups())) for index in found if index} if keys else None
 
 
 def _on_grid(start: int, stop: int, step: int) -> Iterator[slice]:

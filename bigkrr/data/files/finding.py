@@ -2,9 +2,9 @@
 
 import os
 import re
-import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from posixpath import basename, dirname
 from typing import Any
@@ -14,32 +14,35 @@ import fsspec
 from bigkrr.data import formats
 from bigkrr.data.data_file import DataFile, partitions_in
 from bigkrr.data.files.commit_markers import disowned, may_be_marked
+from bigkrr.data.files.listing import WILDCARD, files_below, files_matching, names_in, pattern_of, root_of
 from bigkrr.data.files.selection import (
     ZARR_METADATA,
     data_among,
+    each_once,
     has_hidden,
     is_hidden,
-    visible,
-    warn_of_left,
     zarr_stores,
 )
-from bigkrr.data.files.table_formats import current_files, names_in, table_format
+from bigkrr.data.files.table_formats import current_files, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
 
 
 def find_files(locations: Sequence[Location], options: Mapping[str, Any] | None = None) -> list[DataFile]:
     """The files at these places, in the order given; those of one folder or glob in natural order."""
-    found = [_find(location, options) for location in locations]
-    _warn_of_tables([files[0] for files in found if len(found) > 1 and len(files) == 1])
-    files = [member for files in found for file in files for member in _unpack(file)]
+    found = [file for location in locations for file in _find(location, options)]
+    found = _as_in_their_tables(found) if len(locations) > 1 else found
+    files = [member for file in found for member in _unpack(file)]
     files = [file for file in files if file.kind != "empty"] or files[:1]
     for file in files:
-        if advice := formats.way_out(file.kind):
-            raise InputError(f"{file.name} is {file.kind}, which bigkrr does not read. {advice}.")
         if file.kind != files[0].kind:
-            raise InputError(f"{files[0].name} and {file.name} are files of different kinds. Give one kind.")
-    return files
+            raise InputError(
+                f"{files[0].name} and {file.name} are files of different kinds. Convert them to one kind, or name "
+                f"the files that you mean, as with a glob such as '*{formats.suffix_of(files[0].plain_path)}*'."
+            )
+    if advice := formats.way_out(files[0].kind):
+        raise InputError(f"{files[0].name} is {files[0].kind}, which bigkrr does not read. {advice}.")
+    return each_once(files)
 
 
 def natural_key(path: str) -> list[tuple[Any, ...]]:
@@ -61,11 +64,14 @@ def _find(location: Location, options: Mapping[str, Any] | None) -> list[DataFil
         if filesystem.isdir(path):
             if any(filesystem.exists(f"{path}/{metadata}") for metadata in ZARR_METADATA):
                 return [replace(named, is_zarr=True)]
-            return data_among(_listed(named, path, filesystem.find(path), is_whole=True), name)
+            files = _listed(named, files_below(filesystem, path), lambda each: each.startswith(f"{path}/"))
+            return data_among(files, name)
         if filesystem.exists(path):
             raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
-        if re.search(r"[*?\[]", path) and (matches := _matches(named)):
-            return matches
+        if WILDCARD.search(path) and (matches := files_matching(filesystem, path)):
+            root = root_of(path)
+            files = _listed(replace(named, name=redact(root), path=root), matches, pattern_of(path).match)
+            return data_among(files, name, [part for part in path[len(root) :].split("/") if is_hidden(part)])
     raise InputError(f"{name}: there is no such file or folder.")
 
 
@@ -84,25 +90,12 @@ def _resolve(place: Folder, name: str) -> tuple[Any, str]:
     return filesystem, path
 
 
-def _matches(glob: DataFile) -> list[DataFile]:
-    """The files that match; or, if only folders do, the data in those."""
-    filesystem, root = glob.filesystem, dirname(re.split(r"[*?\[]", glob.path)[0])
-    named = [part for part in glob.path[len(root) :].split("/") if is_hidden(part)]
-    matches = filesystem.glob(glob.path, detail=True)
-    folders = [path for path, entry in matches.items() if entry["type"] == "directory"]
-    holder = replace(glob, name=redact(root))
-    files = _listed(holder, root, [path for path in matches.keys() - folders if filesystem.isfile(path)])
-    shown = visible(files, glob.name, named)
-    folders = [] if "**" in glob.path else [path for path in folders if not is_hidden(basename(path))]
-    if folders and not shown:
-        inside = [path for folder in folders for path in filesystem.find(folder)]
-        return data_among(_listed(holder, root, inside), glob.name)
-    warn_of_left(glob.name, list(map(basename, folders)), "they are folders, among files")
-    return list(shown.values())
+def _listed(holder: DataFile, paths: list[str], is_meant: Callable[[str], object]) -> dict[str, DataFile]:
+    """These files by their paths within `holder`, in natural order, but for those that a table's log disowns.
 
-
-def _listed(holder: DataFile, root: str, paths: list[str], is_whole: bool = False) -> dict[str, DataFile]:
-    """These files by their paths within `root`, in natural order, but for those that a table's log disowns."""
+    A file that a log lists must be among them, if it `is_meant`.
+    """
+    root = holder.path
     ends = {path: path[len(root) :].lstrip("/") for path in sorted(paths, key=natural_key)}
     files = {
         path: replace(
@@ -114,16 +107,15 @@ def _listed(holder: DataFile, root: str, paths: list[str], is_whole: bool = Fals
     seen = [path for path in paths if not path.startswith(stores) and not has_hidden(ends[path])]
     for folder in _possible_tables(root, seen):
         if kind := table_format(holder.filesystem, folder):
-            name = holder.name if folder == root else redact(folder)
-            current = current_files(holder.filesystem, folder, kind, name)
+            table = replace(holder, name=holder.name if folder == root else redact(folder), path=folder)
             held = {path: files.pop(path) for path in list(files) if path.startswith(f"{folder}/")}
-            for end, partitions in current.items():
-                if (path := f"{folder}/{end}") in held:
-                    given = partitions_in(f"{root[len(folder) :]}/")
-                    below = {key: value for key, value in partitions.items() if key not in given}
-                    files[path] = replace(held[path], partitions=below)
-                elif is_whole and path.startswith(f"{root}/"):
-                    raise InputError(f"{name} is {kind} that has lost its file {end}.")
+            for file in current_files(table, kind):
+                if file.path in held:
+                    files[file.path] = replace(file, name=held[file.path].name)
+                elif is_meant(file.path):
+                    raise InputError(
+                        f"{table.name} is {kind} that has lost its file {file.path[len(folder) + 1 :]}."
+                    )
     left = _disowned_beside(holder, paths)
     return {end: files[path] for path, end in ends.items() if path in files and path not in left}
 
@@ -137,8 +129,9 @@ def _disowned_beside(holder: DataFile, paths: Sequence[str]) -> set[str]:
 
 def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
     """`root`, the folders between it and these files, and the table of which it may be a part."""
-    top = re.sub(r"(?<=.)(/data)?(/[^/]+=[^/]*)*$", "", root, count=1)
-    folders = {root, top, re.sub(r"(/[^/]+=[^/]*)*$", "", root, count=1)}
+    # Iceberg keeps its files in data/, and Delta Lake may spread its own over folders of two random letters.
+    top = re.sub(r"(?<=.)(/data|/\w\w)?(/[^/]+=[^/]*)*$", "", root, count=1)
+    folders = {root, top, _unpartitioned(root)}
     for folder in set(map(dirname, paths)):
         while len(folder) > len(root):
             folders |= set() if "=" in basename(folder) else {folder}
@@ -146,27 +139,30 @@ def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
     return sorted(filter(None, folders))
 
 
-def _warn_of_tables(named: list[DataFile]) -> None:
+def _as_in_their_tables(files: list[DataFile]) -> list[DataFile]:
     """A shell turns table/*.parquet into the names of all the files that the table ever had."""
-    marked = [file for file in named if may_be_marked(file.path) and "://" not in file.path]
-    for folder, file in {dirname(file.path): file for file in marked}.items():
-        with file.place.explaining("read"):
-            left = _disowned_beside(replace(file, name=redact(folder)), [file.path])
-        if stale := [basename(each.path) for each in named if each.path in left]:
-            warnings.warn(
-                f"{redact(folder)}: by Databricks' markers, {stale[0]} holds deleted rows. Name the folder.",
-                stacklevel=2,
-            )
-    files = {dirname(f.path): f for f in named if f.kind == "parquet" and f.name.endswith(basename(f.path))}
-    folders = {table: file for folder, file in files.items() for table in _possible_tables(folder, ())}
-    for folder, file in folders.items():
-        with file.place.explaining("read"):
-            kind = None if "://" in folder else table_format(file.filesystem, folder)
-        if kind:
-            warnings.warn(
-                f"{redact(folder)} is {kind}, so the files named in it may hold deleted rows. Name the folder.",
-                stacklevel=2,
-            )
+    named: dict[tuple[Any, str], list[DataFile]] = defaultdict(list)
+    for file in files:
+        is_named = file.place.location.endswith(file.path) and "://" not in file.path and not file.is_zarr
+        if is_named and (file.kind == "parquet" or may_be_marked(file.path)):
+            named[file.filesystem, _unpartitioned(dirname(file.path))].append(file)
+    current = {}
+    for (_, folder), group in named.items():
+        holder = replace(group[0], name=redact(folder), path=folder)
+        with holder.place.explaining("read"):
+            listed = {f.path: f for f in _listed(holder, [f.path for f in group], lambda _: False).values()}
+        for file in group:
+            if file.path not in listed:
+                raise InputError(
+                    f"{file.name} holds rows that are not part of its table. Name the table's folder."
+                )
+            if listed[file.path].schema:
+                current[id(file)] = replace(listed[file.path], name=file.name)
+    return [current.get(id(file), file) for file in files]
+
+
+def _unpartitioned(folder: str) -> str:
+    return re.sub(r"(/[^/]+=[^/]*)*$", "", folder, count=1)
 
 
 def _unpack(file: DataFile) -> list[DataFile]:
@@ -177,6 +173,8 @@ def _unpack(file: DataFile) -> list[DataFile]:
             raise InputError(f"{file.name} is in another archive, or has a password. Unpack it first.")
         left = disowned(archive.namelist(), archive.read, file.name)
         names = sorted((name for name in archive.namelist() if name not in left), key=natural_key)
+    if len(set(names)) < len(names):
+        raise InputError(f"{file.name} holds several files of one name. Unpack those that you mean.")
     if any(re.search(r"(^|/)(_delta_log|\.hoodie)/|\.metadata\.json$", name) for name in names):
         raise InputError(f"{file.name} holds a Delta Lake, Hudi or Iceberg table. Unpack it first.")
     members = {

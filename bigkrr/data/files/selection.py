@@ -1,10 +1,13 @@
-"""Which of the files in a folder or an archive are its data."""
+"""Which of the files in a folder, a glob or an archive are its data, and that none of them counts twice."""
 
+import csv
+import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from fnmatch import fnmatchcase
-from posixpath import basename
+from posixpath import basename, dirname, join
 
 from bigkrr.data import formats
 from bigkrr.data.data_file import DataFile
@@ -12,63 +15,118 @@ from bigkrr.errors import InputError
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PART = re.compile(r"(\d+\.part|part-[-\w]+|\d{6}_\d+\w*)(\.\w+)?")  # As Dask, Spark and Hive name theirs.
-# A folder or an archive gives the first of these that it has; "part" is a PART that names no format.
-PREFERRED = (
-    (".parquet", ".parq", ".pq"),
-    (".csv", ".tsv"),
-    (".data",),
-    ("part",),
-    (".txt",),
-    (".npy",),
-    tuple(formats.KINDS),
-)
+DATA_SUFFIXES = {".csv", ".tsv", ".data", ".jsonl", ".ndjson", *formats.KINDS}
 NO_DATA = re.compile(
-    r"(.*/)?(__MACOSX/.*|\.(ipynb_checkpoints|git|hoodie)/.*|_(delta_log|spark_metadata)/.*|(\._|~\$)[^/]*"
-    r"|(readme|licen[cs]e)(\.txt)?|[^/]*(\.(md|rst|names|crc|md5|sha256)|_\$folder\$))|.*/|",
+    r"(.*/)?((__MACOSX|__pycache__|lost\+found|_delta_log|_spark_metadata|\.(ipynb_checkpoints|git|venv|hoodie))/.*"
+    r"|(\._|~\$)[^/]*|(readme|licen[cs]e)(\.txt)?|thumbs\.db"
+    r"|[^/]*(\.(md|rst|names|crc|md5|sha256|py|ipynb|r|sh|sql|toml|ya?ml|ini|docx?|pptx?|html|svg)|_\$folder\$))|.*/|",
     re.IGNORECASE,
+)
+UNCOMMITTED = re.compile(r"(^|/)(_temporary|\.(spark|hive)-staging[^/]*)/")
+# What a conversion, a compression or a backup adds to a name.
+ENDINGS = DATA_SUFFIXES | formats.COMPRESSED_SUFFIXES | {".txt", ".dat", ".bak", ".orig", ".old", ".tmp", "~"}
+ENDING = re.compile(f"({'|'.join(map(re.escape, ENDINGS))})+$", re.IGNORECASE)
+JSON_ROWS = re.compile(
+    r'\s*(\[|\{.*\}\s*\n\{|\{\s*"[^"]*":\s*(\{\s*"\d+":|\[\s*[-\d])|\{"(columns|schema)":.*"data":)'
 )
 MOST_NAMED = 5
 
 
-def data_among(files: dict[str, DataFile], holder: str) -> list[DataFile]:
+def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = ()) -> list[DataFile]:
+    """All the files that may hold rows. `named` are the parts of a glob that ask for hidden names."""
     stores = zarr_stores(list(files))
-    files = visible({end: file for end, file in files.items() if not end.startswith(stores)}, holder)
-    if not files and stores:
-        raise InputError(f"{holder} holds a zarr store. Name the store's own folder, unpacked.")
+    for end in (f"{store}{name}" for store in stores if not has_hidden(store) for name in ZARR_METADATA):
+        if end in files and b"bigkrr" not in files[end].head(
+            None
+        ):  # Models and work directories are no data.
+            raise InputError(
+                f"{holder} holds a zarr store, {dirname(end)}. "
+                "Name the store's own folder, unpacked, or the other files that you mean."
+            )
+    files = {
+        end: file for end, file in files.items() if not end.startswith(stores) and not NO_DATA.fullmatch(end)
+    }
+    hidden = {end: files.pop(end) for end in list(files) if has_hidden(end, named)}
+    for end, file in hidden.items():
+        is_text = formats.suffix_of(end) in (".txt", ".dat")
+        if not UNCOMMITTED.search(end) and (_is_named_as_data(end) or (is_text and _holds_rows(file))):
+            raise InputError(
+                f"{file.name} looks like data, but a name that starts with . or _ marks hidden or unfinished "
+                "work. Rename it to have it read, or move it away, or name the files that you mean."
+            )
+    warn_of_left(holder, [e for e in hidden if _is_named_as_data(e)], "their writer has not committed them")
     if not files:
         raise InputError(f"{holder} holds no data file.")
-    suffixes = {end: "part" if _is_bare_part(end) else formats.suffix_of(end) for end in files}
-    preferred = next((group for group in PREFERRED if set(group) & set(suffixes.values())), None)
-    chosen = [end for end in files if preferred is None or suffixes[end] in preferred]
-    kind = next((files[end].kind for end in chosen if files[end].kind != "empty"), None)
-    parts = [end for end in files if suffixes[end] == "part" and files[end].kind in (kind, "empty")]
-    taken = {*chosen, *parts}
-    left = [
-        *(store for store in stores if not has_hidden(store)),
-        *(end for end in files if end not in taken),
-    ]
-    warn_of_left(holder, left, f"only files such as {chosen[0]} are read")
+    taken = {end for end in files if _is_named_as_data(end)}
+    suffixes: set[str] = set()
+    for end, file in files.items():  # One .txt file of rows speaks for all the others.
+        if end not in taken and formats.suffix_of(end) not in suffixes and _holds_rows(file):
+            suffixes.add(formats.suffix_of(end))
+    taken = taken | {end for end in files if formats.suffix_of(end) in suffixes} or set(files)
+    warn_of_left(
+        holder, [e for e in files if e not in taken and files[e].kind != "empty"], "they hold no rows"
+    )
     return [file for end, file in files.items() if end in taken]
 
 
-def visible(files: dict[str, DataFile], holder: str, named: Sequence[str] = ()) -> dict[str, DataFile]:
-    """Without notes and checksums, and without hidden names that match none of `named`."""
-    files = {end: file for end, file in files.items() if not NO_DATA.fullmatch(end)}
-    hidden = {end: None for end in files if has_hidden(end, named)}
-    known = {suffix for group in PREFERRED for suffix in group}
-    data = [end for end in hidden if formats.suffix_of(end) in known or _is_bare_part(end)]
-    warn_of_left(holder, data, "names that start with . or _ mark hidden or unfinished work")
-    return {end: file for end, file in files.items() if end not in hidden}
+def each_once(files: Sequence[DataFile]) -> list[DataFile]:
+    """Without the files that are reached again, by name or by a link. What may be a copy is refused."""
+    kept: dict[Hashable, DataFile] = {}
+    for file in sorted(files, key=lambda file: not file.partitions):
+        first = kept.setdefault(_identity(file), file)
+        if file.partitions and first.all_partitions != file.all_partitions:
+            raise InputError(f"{first.name} and {file.name} are one file in two partitions. Remove one link.")
+    chosen = {id(file) for file in kept.values()}
+    files = [file for file in files if id(file) in chosen]
+    stems: dict[Hashable, DataFile] = {}
+    for file in sorted(files, key=lambda file: file.member is not None):
+        stem, member = ENDING.sub("", file.path), file.member and ENDING.sub("", file.member)
+        twin = stems.setdefault((file.filesystem, f"{stem}/{member}" if member else stem), file)
+        if member:  # An archive is unpacked into a folder of its name, or else beside itself.
+            twin = stems.get((file.filesystem, join(dirname(stem), member)), twin)
+        if twin is not file:
+            raise InputError(
+                f"{twin.name} and {file.name} may hold the same rows, which would count twice. "
+                "Name the files that you mean, or rename one if they differ."
+            )
+    return files
+
+
+def _identity(file: DataFile) -> Hashable:
+    if not file.place.is_local:
+        return file.filesystem, file.path, file.member
+    with file.explaining():
+        status = os.stat(file.path)
+    return status.st_dev, status.st_ino or os.path.realpath(file.path), file.member
+
+
+def _is_named_as_data(path: str) -> bool:
+    suffix = formats.suffix_of(path)
+    return suffix in DATA_SUFFIXES or (suffix in ("", ".part") and bool(PART.fullmatch(basename(path))))
+
+
+def _holds_rows(file: DataFile) -> bool:
+    """Whether a file whose name does not tell may be data, and not notes, settings or a picture."""
+    if file.kind not in ("text", formats.JSON):
+        return file.kind not in ("empty", formats.PICTURE, formats.MARKUP)
+    text = file.head(file.compression).replace(b"\0", b"").decode("latin-1")
+    if file.kind == formats.JSON:
+        return bool(JSON_ROWS.match(text))
+    lines = [line.strip() for line in text.splitlines() if line.strip()][-50:]
+    words = re.findall(r"[^\s,;|\x01]+", "\n".join(lines))
+    if 2 * sum(bool(re.fullmatch(r'"?[-+]?[.\d][-+.:\deE]*"?', word)) for word in words) > len(words):
+        return True
+    for delimiter in ",;\t|\x01 ":
+        rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
+        if any(n > 1 and count > max(len(lines) * 2 / 3, 1) for n, count in Counter(map(len, rows)).items()):
+            return True
+    return False
 
 
 def zarr_stores(paths: Sequence[str]) -> tuple[str, ...]:
     """The outermost ones, each with its final slash."""
     stores = {path.removesuffix(basename(path)) for path in paths if basename(path) in ZARR_METADATA}
     return tuple(sorted(s for s in stores if not any(s.startswith(other) for other in stores - {s})))
-
-
-def _is_bare_part(path: str) -> bool:
-    return bool(PART.fullmatch(basename(path))) and formats.suffix_of(path) in ("", ".part")
 
 
 def has_hidden(path: str, named: Sequence[str] = ()) -> bool:
@@ -85,7 +143,5 @@ def warn_of_left(holder: str, left: Sequence[str], reason: str) -> None:
     if left:
         more = f" and {len(left) - MOST_NAMED:,} more" if len(left) > MOST_NAMED else ""
         warnings.warn(
-            f"{holder}: left out {', '.join(left[:MOST_NAMED])}{more}, since {reason}. "
-            "Name the files that you mean, or give a glob.",
-            stacklevel=2,
+            f"{holder}: left out {', '.join(left[:MOST_NAMED])}{more}, since {reason}.", stacklevel=2
         )

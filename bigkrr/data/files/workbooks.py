@@ -2,31 +2,60 @@
 
 import csv
 import io
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.tables.header import name_key
-from bigkrr.data.tables.limits import MAX_TITLE_ROWS
-from bigkrr.data.tables.table import ReadOptions, Table
-from bigkrr.data.tables.text import TextTable
+from bigkrr.data.files.selection import warn_of_left
+from bigkrr.data.tables.header import NUMBERED, Columns, named_among
+from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
-from bigkrr.runtime.budget import Budget
+
+Rows = list[Sequence[Any]]
 
 
-def open_workbooks(
-    files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
-) -> Table:
-    sheets = [
-        replace(file, filesystem=_Bytes(_as_csv(file, wanted)), path="sheet.csv", member=None)
-        for file in files
-    ]
-    return TextTable(
-        sheets, wanted, replace(options, delimiter=",", decimal=".", thousands=None, encoding=None), budget
-    )
+def sheets_of(
+    file: DataFile, wanted: Collection[str], open_text: Callable[[DataFile], Table]
+) -> list[DataFile]:
+    """The sheets that hold the table, as CSV files: the one with the most `wanted` columns, and all like it."""
+    rows, hidden = _read(file)
+    sheets = {
+        title: replace(
+            file,
+            name=f'{file.name}, sheet "{title}"' if len(rows) > 1 else file.name,
+            filesystem=_Bytes(_as_csv(rows[title])),
+            path=file.plain_path,
+            member=None,
+        )
+        for title in rows
+    }
+    headers = {title: open_text(sheet).columns for title, sheet in sheets.items()}
+    if not (shown := [title for title in headers if title not in hidden]):
+        raise InputError(f"{file.name} has no visible sheet with a table.")
+    main = max(shown, key=lambda title: len(named_among(headers[title].names, wanted)))
+    parts = [title for title in headers if title == main or _goes_on(headers[main], headers[title])]
+    seen: set[Sequence[Any]] = set()
+    for title in parts:
+        own = set(filter(_has_cell, rows[title]))
+        if title in hidden or 2 * (len(own & seen) - 1) > len(own):
+            fault = "is hidden" if title in hidden else "repeats its rows"
+            raise InputError(
+                f"{sheets[title].name} has the table's columns, but {fault}. "
+                "Save the workbook with just the sheets that you mean, all visible."
+            )
+        seen |= own
+    left = [f'the sheet "{title}"' for title in rows if title not in (*parts, *hidden)]
+    warn_of_left(file.name, left, f'the columns differ from those of "{main}"')
+    return [sheets[title] for title in parts]
+
+
+def _goes_on(first: Columns, other: Columns) -> bool:
+    """Whether another sheet has most of the first one's columns, or no header and as many."""
+    if other.are_numbered:
+        return len(other.names) == len(first.names)
+    names = [name for name in first.names if not NUMBERED.fullmatch(name)]
+    return 2 * sum(name in other for name in names) > len(names)
 
 
 class _Bytes:
@@ -42,41 +71,32 @@ class _Bytes:
         return len(self._content)
 
 
-def _as_csv(file: DataFile, wanted: Collection[str]) -> bytes:
+def _read(file: DataFile) -> tuple[dict[str, Rows], set[str]]:
+    """The rows of each sheet that has any, and the titles of the hidden sheets."""
     try:
         from openpyxl import load_workbook
     except ImportError:
         raise InputError(
-            f'{file.name} is an Excel workbook. Install its reader with pip install ".[excel]", or save it as CSV.'
+            f"{file.name} is an Excel workbook. To read it, pip install openpyxl, or save it as CSV."
         ) from None
     try:
         with file.open() as (content, _):
-            book = load_workbook(content, read_only=True, data_only=True)
-            for sheet in book.worksheets:
+            sheets = load_workbook(content, read_only=True, data_only=True).worksheets
+            for sheet in sheets:
                 sheet.reset_dimensions()  # Some writers state them wrongly.
-            filled = [
-                s for s in book.worksheets if s.sheet_state == "visible" and any(map(_has_cell, s.values))
-            ]
-            filled.sort(key=lambda sheet: -_count_named(sheet, wanted))
-            rows = list(filled[0].values) if filled else []
+            rows: dict[str, Rows] = {sheet.title: list(map(tuple, sheet.values)) for sheet in sheets}
     except InputError:
         raise
     except (KeyError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(f"{file.name} is damaged, or is not an .xlsx workbook: {error}") from None
-    if others := ", ".join(f'"{sheet.title}"' for sheet in filled[1:]):
-        warnings.warn(
-            f'{file.name}: only the sheet "{filled[0].title}" is read, not {others}. '
-            "To read another, save it on its own.",
-            stacklevel=2,
-        )
-    width, text = max(map(len, rows), default=0), io.StringIO()
+    hidden = {sheet.title for sheet in sheets if sheet.sheet_state != "visible"}
+    return {title: each for title, each in rows.items() if any(map(_has_cell, each))}, hidden
+
+
+def _as_csv(rows: Rows) -> bytes:
+    width, text = max(map(len, rows)), io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([*row, *[None] * (width - len(row))] for row in rows)
     return text.getvalue().encode()
-
-
-def _count_named(sheet: Any, wanted: Collection[str]) -> int:
-    cells = {name_key(str(cell)) for row in islice(sheet.values, MAX_TITLE_ROWS + 1) for cell in row}
-    return sum(name_key(name) in cells for name in wanted)
 
 
 def _has_cell(row: Sequence[Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.data.tables.header import Columns, name_key
+from bigkrr.data.tables.header import Columns, name_key, whole_of
 from bigkrr.errors import InputError
 
 HOLDER = "the frame"
@@ -59,8 +59,11 @@ def has_names(data: Any) -> bool:
     return is_frame(data) or is_labelled_array(data)
 
 
-def pick(records: Any, names: tuple[str, ...]) -> dict[str, Any]:
-    """The cells under each of these names. A Series is one row, unless it is the only column wanted."""
+def pick(records: Any, names: tuple[str, ...]) -> Any:
+    """The cells under each of these names. A Series is one row, unless it is the only column wanted.
+
+    If some are the elements of lists or dicts, the result is a frame, whose reader splits those.
+    """
     if type(records) is list and len(records) == 1 and type(records[0]) is dict:
         records = records[0]
     if is_series(records):
@@ -70,13 +73,26 @@ def pick(records: Any, names: tuple[str, ...]) -> dict[str, Any]:
     try:
         return {name: columns[name] for name in names}
     except KeyError:
-        return {name: columns[key] for name, key in zip(names, _keys(tuple(columns), names), strict=True)}
+        keys = _keys(tuple(columns), names)
+    cells = {name: columns[key] for name, key in keys.items()}
+    if tuple(keys) == names:
+        return cells
+    import pandas as pd
+
+    # A list is one row's if it is no deeper than the names of its elements say.
+    depths = dict.fromkeys(keys, 0) | {whole_of(n, keys): n.count("[") for n in names if n not in keys}
+    is_one_row = not isinstance(records, list) and all(
+        _depth(cells[n]) <= depth for n, depth in depths.items()
+    )
+    return pd.DataFrame([cells] if is_one_row else as_columns(cells))
 
 
 def as_columns(records: Any) -> Mapping[Any, Any]:
     """Each column's cells, or its one value for all rows."""
     columns = _as_mapping(records)
-    return {key: [cell] for key, cell in columns.items()} if is_row(columns) else columns
+    if is_row(columns):
+        return {key: [cell] for key, cell in columns.items()}
+    return {key: list(cells) if getattr(cells, "ndim", 1) > 1 else cells for key, cells in columns.items()}
 
 
 def is_row(columns: Mapping[Any, Any]) -> bool:
@@ -124,9 +140,20 @@ def _header(keys: tuple[Any, ...]) -> Columns:
 
 
 @lru_cache(maxsize=64)
-def _keys(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[Any]:
+def _keys(keys: tuple[Any, ...], names: tuple[str, ...]) -> dict[str, Any]:
+    """The key of each of these columns, or of the column that it is an element of."""
     header = _header(keys)
-    return [keys[header.positions[header.find(name)]] for name in names]
+    found = (name if name in header else whole_of(name, header) for name in names)
+    return {name: keys[header.positions[header.find(name)]] for name in found}
+
+
+def _depth(cell: Any) -> int:
+    """How many lists lie within each other."""
+    if isinstance(cell, Mapping):
+        return max(map(_depth, cell.values()), default=0)
+    if isinstance(cell, str | bytes) or not hasattr(cell, "__len__"):
+        return 0
+    return 1 + next((_depth(item) for item in cell if item is not None), 0)
 
 
 def _is_instance(data: Any, module: str, name: str) -> bool:

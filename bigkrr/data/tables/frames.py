@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Collection, Generator, Iterator, Sequence
 from datetime import date
 from functools import cached_property, partial
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import name_key
+from bigkrr.data.tables.nested import UnnestedTable, batch_rows, is_nested
 from bigkrr.data.tables.parquet_types import range_index
 from bigkrr.data.tables.spelling import NO_VALUE
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
@@ -24,20 +26,14 @@ from bigkrr.storage.folder import Folder
 if TYPE_CHECKING:
     from bigkrr.runtime.budget import Budget
 
-BATCH_CELLS = 1_500_000
-MOST_BATCH_ROWS = 131_072
 MIXED_DATES = ("date", "mixed")  # Arrow would give all the first one's type, and so cut times to their days.
-
-
-def batch_rows(n_columns: int) -> int:
-    return min(max(BATCH_CELLS // max(n_columns, 1), 1), MOST_BATCH_ROWS)
 
 
 def row_place(name: str, start: int, row: int) -> str:
     return f"{name}, row {start + row + 1}"
 
 
-class FrameTable(Table):
+class FrameTable(UnnestedTable):
     """Anything that `is_frame`. pandas' index is no column, unless it is `wanted` by its name."""
 
     def __init__(
@@ -48,19 +44,32 @@ class FrameTable(Table):
         client: Any = None,
         budget: "Budget | None" = None,
     ) -> None:
+        super().__init__(_StoredFrame(frame, wanted, options or ReadOptions(), client, budget), wanted)
+
+
+class _StoredFrame(Table):
+    """A frame with its lists and structs still whole."""
+
+    def __init__(
+        self, frame: Any, wanted: Collection[str], options: ReadOptions, client: Any, budget: "Budget | None"
+    ) -> None:
         frame = _with_wanted_index(as_frame(frame), wanted)
         if not is_dask_frame(frame) and frame.shape == (0, 0):  # As one made from no records is.
             frame = pd.DataFrame(columns=list(wanted))
         self._is_arrow = isinstance(frame, pa.Table | pa.RecordBatch)
         super().__init__(HOLDER, frame.schema.names if self._is_arrow else list(map(str, frame.columns)))
-        self.options = options or ReadOptions()
-        self._frame, self._client, self._budget = frame, client, budget
+        self.options, self._frame, self._client, self._budget = options, frame, client, budget
+        self.columns.nested = [self.columns.names[position] for position in _nested_positions(frame)]
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
         start = 0
         for part in self._parts():
-            for span in spans(len(part), batch_rows(len(names))):
+            lists = (
+                () if self._is_arrow else (p for name, p in positions.items() if name in self.columns.nested)
+            )
+            n_elements = sum(length_hint(_first_cell(part.iloc[:, position])) for position in lists)
+            for span in spans(len(part), batch_rows(len(names) + n_elements)):
                 rows = part[span] if self._is_arrow else part.iloc[span]
                 cells = {
                     name: as_array(
@@ -162,6 +171,26 @@ def _with_wanted_index(frame: Any, wanted: Collection[str]) -> Any:
     )
 
 
+def _nested_positions(frame: Any) -> list[int]:
+    """Of the columns that may hold lists or structs. A Dask frame does not say what its objects are."""
+    if isinstance(frame, pa.Table | pa.RecordBatch):
+        return [position for position, dtype in enumerate(frame.schema.types) if is_nested(dtype)]
+    return [
+        position
+        for position, dtype in enumerate(frame.dtypes)
+        if (isinstance(dtype, pd.ArrowDtype) and is_nested(dtype.pyarrow_dtype))
+        or (
+            isinstance(dtype, np.dtypes.ObjectDType)
+            and (is_dask_frame(frame) or pd.api.types.is_list_like(_first_cell(frame.iloc[:, position])))
+        )
+    ]
+
+
+def _first_cell(series: pd.Series) -> Any:
+    """The first cell that is not empty."""
+    return next((cell for cell in series if pd.isna(cell) is not True), None)
+
+
 def _cells(series: pd.Series) -> Any:
     if isinstance(series.dtype, pd.SparseDtype):
         series = series.sparse.to_dense()
@@ -174,6 +203,8 @@ def _cells(series: pd.Series) -> Any:
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Objects of mixed types are read as a file's cells would be.
+        if any(isinstance(cell, np.ndarray) for cell in series):  # Arrow takes only vectors, all of one type.
+            return _cells(series.map(lambda cell: cell.tolist() if isinstance(cell, np.ndarray) else cell))
         texts = series[is_text := series.map(lambda cell: isinstance(cell, str))].astype("string").str.strip()
         if texts.str.lower().isin(NO_VALUE).all() and len(texts):
             return _cells(series.mask(is_text, None))

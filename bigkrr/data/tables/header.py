@@ -4,7 +4,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from bigkrr.data.tables.limits import MAX_COLUMNS
 from bigkrr.data.tables.spelling import printable
@@ -12,6 +12,7 @@ from bigkrr.errors import InputError, suggest
 
 # The last two, after pandas or readr have read a file.
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")
+NUMBERED = re.compile(r"column\d+")
 
 
 class Columns:
@@ -29,6 +30,8 @@ class Columns:
             (index for index, name in enumerate(names) if not UNNAMED.fullmatch(name.strip())), 0
         )
         self.unnamed = self.names[:n_unnamed]  # The first columns, if they have no name and later ones do.
+        self.nested: list[str] = []  # The columns that may hold lists or structs.
+        self.elements: dict[str, list[str]] = {}  # The columns that each of those has been split into.
         self.positions = {name: index for index, name in enumerate(self.names)}
         self._counts = Counter(self.names)
         self._alike: dict[str, list[str]] = defaultdict(list)
@@ -47,10 +50,25 @@ class Columns:
             raise InputError(f'{self.holder} has several columns named "{wanted}". Rename all but one.')
         return matches[0]
 
-    def find_all(self, wanted: Iterable[str]) -> list[str]:
-        """The columns that flags name. An entry that is no column's name may be a list with commas."""
-        parts = [part for entry in wanted for part in ([entry] if entry in self else entry.split(","))]
-        return list(dict.fromkeys(map(self.find, parts)))
+    @property
+    def are_numbered(self) -> bool:
+        """Whether these are the columns of a text file without a header."""
+        return self._is_text and all(map(NUMBERED.fullmatch, self.names))
+
+    def find_all(self, wanted: Iterable[str], splits: bool = True) -> list[str]:
+        """The columns that flags name. An entry that is no column's name may be a list with commas.
+
+        The name of a list or a struct stands for its elements if `splits`, and else for the stored column.
+        """
+        wholes = {name_key(name): name for name in self.elements}
+        found = []
+        for entry in wanted:
+            for part in [entry] if entry in self or name_key(entry) in wholes else entry.split(","):
+                if part in self or not (whole := wholes.get(name_key(part))):
+                    found.append(self.find(part))
+                else:
+                    found += self.elements[whole] if splits else [whole]
+        return list(dict.fromkeys(found))
 
     def warn_of_others(self, names: Iterable[str], holder: str) -> None:
         """Of the columns that a later file has beyond these."""
@@ -73,7 +91,7 @@ class Columns:
             return "It has no columns."
         if not self._is_text:
             return suggest(wanted, self.names)
-        if all(name == f"column{index}" for index, name in enumerate(self.names)):
+        if self.are_numbered:
             return (
                 f"No header was found, so its columns are column0 to {self.names[-1]}. "
                 "If it has one, give --skip-rows or --delimiter, and no --no-header."
@@ -87,3 +105,18 @@ class Columns:
 def name_key(name: str) -> str:
     """Leaves out the "#" that numpy.savetxt puts before a header."""
     return re.sub(r"^# |^#(?=[^\W\d])|[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def named_among(names: Sequence[str], wanted: Iterable[str]) -> list[str]:
+    """Those of `names` that flags or a model ask for."""
+    if not names:
+        return []
+    columns = Columns(names, "The table")
+    found = {columns.find(part) for entry in wanted for part in (entry, *entry.split(",")) if part in columns}
+    return [name for name, spelled in zip(names, columns.names, strict=True) if spelled in found]
+
+
+def whole_of(name: str, columns: Columns | Mapping[str, object]) -> str:
+    """The column of which `name` is an element, as e[0] is of e and p.x of p; or else `name` itself."""
+    starts = (name[: mark.start()] for mark in re.finditer(r"\[\d+\]|\.", name))
+    return next((start for start in starts if start in columns), name)

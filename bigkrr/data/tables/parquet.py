@@ -1,22 +1,20 @@
-"""Parquet files, a batch of rows at a time."""
+"""A Parquet file, a batch of rows at a time."""
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import parquet
 
 from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables import parquet_types as types
-from bigkrr.data.tables.frames import batch_rows, row_place
-from bigkrr.data.tables.header import Columns
-from bigkrr.data.tables.limits import MAX_COLUMNS
-from bigkrr.data.tables.partitioned import named_among
+from bigkrr.data.tables.frames import row_place
+from bigkrr.data.tables.header import named_among
+from bigkrr.data.tables.nested import batch_rows, is_nested
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, read_ahead
 from bigkrr.errors import InputError
 from bigkrr.runtime.budget import Budget
@@ -27,83 +25,73 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 BUFFER_BYTES = 65_536
 OPEN_COLUMN_BYTES = 2_500_000  # A column that is being read holds its dictionary and a page.
 MEMORY_SHARE = 0.2
-MOST_VECTOR_SIZE = MAX_COLUMNS // 2
 
 
 class ParquetTable(Table):
-    """One or more Parquet files. As in a frame, pandas' index is no column, unless it is `wanted` by name."""
+    """As in a frame, pandas' index is no column, unless it is `wanted` by name.
 
-    def __init__(
-        self, files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
-    ) -> None:
-        self.options, self._files, self._budget = options, files, budget
-        self._room = MEMORY_SHARE * budget.free_memory()
-        for file in files:  # Dask and Spark write parts without rows, and some without columns.
-            with _open(file) as reader:
-                fields, index = _fields(reader)
-                self._sizes = _vector_sizes(reader, wanted)
-                if reader.metadata.num_rows:
-                    break
+    A file of a Delta Lake table has the table's columns and types. Those that it was written without are empty.
+    """
+
+    def __init__(self, file: DataFile, wanted: Collection[str], options: ReadOptions, budget: Budget) -> None:
+        self.options, self._file, self._budget = options, file, budget
+        with _open(file) as reader:
+            schema, self.n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self._counted = types.range_index(schema, self.n_rows)
+        fields = [*(name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)), *self._counted]
+        index = [name for name in fields if name in index or name in self._counted]
         unused = [name for name in index if name not in named_among(index, wanted)]
-        names = [name for field in fields if field not in unused for name in self._names_of(field)]
-        super().__init__(file.name, ())
-        self.columns = types.VectorColumns(names or list(wanted), self.name)
-        self._known = Columns(fields, self.name)
+        self._fields = [name for name in fields if name not in unused] or list(wanted)
+        super().__init__(file.name, self._fields)
+        self.columns.nested = [field.name.strip() for field in schema if is_nested(field.type)]
         if unused:
             self.notes.append(f"Left out, as pandas' index: {', '.join(unused)}. --features can name it.")
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        return read_ahead(self._batches(names))
+        return read_ahead(self._batches({name: self._fields[self.columns.positions[name]] for name in names}))
 
-    def _names_of(self, field: str) -> list[str]:
-        return [f"{field}[{i}]" for i in range(self._sizes[field])] if field in self._sizes else [field]
-
-    def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        elements = {name: (v, i) for v in self._sizes for i, name in enumerate(self._names_of(v))}
-        sources = {name: elements.get(name, (name, None)) for name in names}
-        vectors = {field: self._sizes[field] for field, place in sources.values() if place is not None}
-        size = batch_rows(len(names) + sum(vectors.values()))
-        for number, file in enumerate(self._files):
-            with _open(file) as reader:
-                if not reader.metadata.num_rows:
-                    continue
-                spelled = self._spelled(reader, file, {field: None for field, _ in sources.values()})
-                decoders, start = types.decoders(reader, self.options.numbers), 0
-                counted = types.range_index(reader.schema_arrow, reader.metadata.num_rows)
-                fields = [field for field in dict.fromkeys(spelled.values()) if field not in counted]
-                for stored, n_rows in self._read(reader, fields, size):
-                    for field in counted.keys() & spelled.values():
-                        stored[field] = pa.array(counted[field][start : start + n_rows], pa.int64())
-                    place = partial(row_place, file.name, start)
-                    cells = {
-                        name: decoders.get(field, as_array)(stored[field]) for name, field in spelled.items()
-                    }
-                    for field, length in vectors.items():
-                        cells[field] = _elements(cells[field], field, length, place)
-                    chosen = {
-                        name: cells[field] if at is None else pa.array(cells[field][at], from_pandas=True)
-                        for name, (field, at) in sources.items()
-                    }
-                    start += n_rows
-                    yield Batch(
-                        chosen, n_rows, place, (number + start / reader.metadata.num_rows) / len(self._files)
-                    )
-
-    def _spelled(self, reader: Any, file: DataFile, names: Collection[str]) -> dict[str, str]:
-        """Each of these columns as this file names it."""
-        fields, index = _fields(reader)
-        self._known.warn_of_others((field for field in fields if field not in index), file.name)
-        columns = Columns(fields, file.name)
-        return {name: fields[columns.positions[columns.find(name)]] for name in names}
-
-    def _read(self, reader: Any, fields: list[str], size: int) -> Iterator[tuple[dict[str, pa.Array], int]]:
-        metadata = reader.metadata
-        for group in range(metadata.num_row_groups):
-            read = partial(reader.iter_batches, size, [group], use_threads=False)
-            column_bytes = min(
-                2 * metadata.row_group(group).total_byte_size / metadata.num_columns, OPEN_COLUMN_BYTES
+    def _batches(self, fields: dict[str, str]) -> Generator[Batch, None, None]:
+        file, start = self._file, 0
+        with _open(file) as reader:
+            decoders, held = (
+                types.decoders(reader, file.name, self.options.numbers),
+                set(reader.schema_arrow.names),
             )
-            at_once = max(int(self._room / (column_bytes + BUFFER_BYTES)), 1)
+            for stored, n_rows in self._read(reader, [field for field in fields.values() if field in held]):
+                for field in self._counted.keys() & fields.values():
+                    stored[field] = pa.array(self._counted[field][start : start + n_rows], pa.int64())
+                stored = {
+                    field: decoders[field](cells) if field in decoders else cells
+                    for field, cells in stored.items()
+                }
+                for field in fields.values() if file.schema else ():
+                    dtype = file.schema.field(field).type
+                    if field in file.partitions or field not in stored:
+                        stored[field] = pa.repeat(file.partitions.get(field, pa.scalar(None, dtype)), n_rows)
+                    stored[field] = stored[field].cast(dtype, safe=False)
+                cells = {name: as_array(stored[field]) for name, field in fields.items()}
+                yield Batch(
+                    cells, n_rows, partial(row_place, file.name, start), (start + n_rows) / self.n_rows
+                )
+                start += n_rows
+
+    def _read(self, reader: Any, fields: list[str]) -> Iterator[tuple[dict[str, pa.Array], int]]:
+        metadata, room = reader.metadata, MEMORY_SHARE * self._budget.free_memory()
+        lists = tuple(f"{field}." for field in fields if field.strip() in self.columns.nested)
+        leaves = (
+            [index for index, leaf in enumerate(reader.schema) if leaf.path.startswith(lists)]
+            if lists
+            else []
+        )
+        for group in range(metadata.num_row_groups):
+            sizes = metadata.row_group(group)
+            n_elements = sum(sizes.column(leaf).num_values for leaf in leaves) // max(sizes.num_rows, 1)
+            read = partial(
+                reader.iter_batches, batch_rows(len(fields) + n_elements), [group], use_threads=False
+            )
+            column_bytes = min(2 * sizes.total_byte_size / max(metadata.num_columns, 1), OPEN_COLUMN_BYTES)
+            at_once = max(int(room / (column_bytes + BUFFER_BYTES)), 1)
             if at_once >= len(fields):
                 bands: Iterator[Sequence[Any]] = ([batch] for batch in read(columns=fields))
             else:
@@ -152,40 +140,3 @@ def _open(file: DataFile) -> Iterator[Any]:
             )
     except pa.ArrowException as error:
         raise InputError(f"{file.name} is damaged, or is not a Parquet file: {error}") from None
-
-
-def _fields(reader: Any) -> tuple[list[str], list[str]]:
-    """The file's named columns, and those of them that are pandas' index."""
-    schema = reader.schema_arrow
-    fields = [name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)]
-    index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in fields]
-    counted = types.range_index(schema, reader.metadata.num_rows)
-    return [*fields, *counted], [*index, *counted]
-
-
-def _vector_sizes(reader: Any, wanted: Collection[str]) -> dict[str, int]:
-    """The length of each column's first vector; without any, as many as a model asks for."""
-    sizes = {}
-    for name in (field.name for field in reader.schema_arrow if types.is_vector(field.type)):
-        found = (
-            types.vector_sizes(batch[name]).drop_null() for batch in reader.iter_batches(64, columns=[name])
-        )
-        size = next(
-            (each[0].as_py() for each in found if len(each)), sum(w.startswith(f"{name}[") for w in wanted)
-        )
-        if 0 < size <= MOST_VECTOR_SIZE:  # Any other is left out, as a column of lists is.
-            sizes[name] = size
-    return sizes
-
-
-def _elements(cells: pa.Array, name: str, size: int, place: Callable[[int], str]) -> Any:
-    row = (
-        pc.index(pc.equal(types.vector_sizes(cells), size), False).as_py()
-        if types.is_vector(cells.type)
-        else 0
-    )
-    if row >= 0:
-        raise InputError(
-            f'{place(row)}: column "{name}" does not hold a vector of {size:,}, as its first row does.'
-        )
-    return types.vector_elements(cells, size)

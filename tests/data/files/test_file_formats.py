@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import sqlite3
+import sys
 import tarfile
 import threading
 from contextlib import closing
@@ -130,12 +131,40 @@ def test_a_workbook(tmp_path):
         FRAME.to_excel(writer, sheet_name="Other")
         sales.to_excel(writer, sheet_name="Sales", index=False, startrow=2)
         writer.sheets["Sales"]["A1"] = "Houses sold"
-    with pytest.warns(UserWarning, match='only the sheet "Sales" is read, not "Other"'):
+    with pytest.warns(UserWarning, match='left out the sheet "Other"'):
         model = fitted(tmp_path / "sales.xlsx", target="price", standardize=True, out=tmp_path / "m")
     assert_allclose(model.X_fit_, sales_features(sales), atol=1e-9)
     sales.to_csv(tmp_path / "sales.csv", sep=";", decimal=",")
     for name in ("sales.xlsx", "sales.csv"):
         assert_allclose(predicted(tmp_path / "m", tmp_path / name).price_pred, model.predict(sales))
+
+
+def test_the_sheets_of_one_table_are_all_read(tmp_path):
+    def workbook(second, state="visible", **options):
+        with pd.ExcelWriter(tmp_path / "t.xlsx") as writer:
+            FRAME[:5].to_excel(writer, sheet_name="Jan", index=False)
+            second.to_excel(writer, sheet_name="February", index=False, **options)
+            writer.sheets["February"].sheet_state = state
+        return tmp_path / "t.xlsx"
+
+    model = fitted(workbook(FRAME[5:].iloc[:, ::-1]), target="y", out=tmp_path / "m")
+    assert_array_equal(model.X_fit_, X)
+    assert_allclose(predicted(tmp_path / "m", tmp_path / "t.xlsx").y_pred, model.predict(FRAME))
+    for second, options, message in (
+        (FRAME[5:], {"state": "hidden"}, "is hidden"),
+        (FRAME[:6], {}, "repeats its rows"),
+        (FRAME[5:], {"header": False}, "has no header"),
+        (FRAME[5:].drop(columns="b"), {}, 'has no column "b"'),
+    ):
+        with pytest.raises(InputError, match=f'sheet "February" .*{message}'):
+            fitted(workbook(second, **options), target="y")
+
+
+def test_a_workbook_without_its_library_names_that(tmp_path, monkeypatch):
+    FRAME.to_excel(tmp_path / "t.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(InputError, match="pip install openpyxl,"):
+        fitted(tmp_path / "t.xlsx", target="y")
 
 
 def test_faults_in_a_workbook(tmp_path):

@@ -1,27 +1,29 @@
-"""A folder gives the table that its writer meant, and says what it leaves."""
+"""A folder, a glob or an archive gives all of its rows once, or is refused."""
 
-import json
+import gzip
+import os
 import shutil
+import tempfile
+import zipfile
+from pathlib import Path
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from deltalake import DeltaTable, write_deltalake
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr import InputError
-from tests.reading import SPARK, fitted, make_frame, predicted, rows_read
+from bigkrr import InputError, StorageError
+from bigkrr.data.files.finding import find_files
+from tests.reading import SPARK, command, fitted, make_frame, predicted, rows_read
 from tests.tables import write
 
 FRAME, OLD = make_frame(), make_frame(seed=1)
 X, CSV = FRAME[["a", "b"]].to_numpy(), FRAME.to_csv(index=False)
 YEARS = FRAME.assign(year=np.repeat([2020, 2021, 2022], 4))
-
-
-def assert_same_rows(actual, expected):
-    assert_array_equal(sorted(actual.tolist()), sorted(np.asarray(expected).tolist()))
 
 
 def write_years(folder):
@@ -56,8 +58,10 @@ def test_partitions_in_an_archive_and_at_predict(tmp_path):
     found = predicted(tmp_path / "m", tmp_path / "t/year=2021/part-0.csv", "--keep", "year")
     assert_allclose(found.y_pred, model.predict(YEARS[4:8]))
     assert set(found.year) == {"2021"}
-    notes = fitted([tmp_path / "t/year=2020", tmp_path / "t/year=2021"], target="y").encoding_.notes
-    assert any("in the paths given: year" in note for note in notes)
+    for names in (["t/year=2020", "t/year=2021"], ["t/year=2020/part-0.csv", "t/year=2021/part-0.csv"]):
+        assert_array_equal(
+            rows_read([tmp_path / n for n in names], target="y"), YEARS[["a", "b", "year"]][:8]
+        )
 
 
 def test_null_and_escaped_partitions_from_spark(tmp_path):
@@ -75,85 +79,200 @@ def test_unfinished_work_is_left_out_with_a_word(tmp_path, pattern):
     assert len(rows_read(tmp_path / "_d*/_temp*/**/*.csv", target="y")) == len(OLD)
 
 
-@pytest.mark.parametrize("other", ["b.txt", "b.dat", "b.json", "b.xlsx", "_b.csv", "more/b.zip"])
-def test_no_data_file_is_skipped_without_a_word(tmp_path, other):
-    for name in ("a.csv", other, "README.md", ".a.csv.crc", "_SUCCESS", "__MACOSX/._a.csv"):
-        write(tmp_path, CSV, name)
-    with pytest.warns(UserWarning, match=f"left out {other}, since"):
-        assert_array_equal(fitted(tmp_path, target="y").X_fit_, X)
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return path
 
 
-def test_stores_and_folders_among_files_are_named(tmp_path):
-    zarr.save_array(tmp_path / "X.zarr", X)
-    with pytest.raises(InputError, match="holds a zarr store"):
-        fitted(tmp_path, target="y")
-    write(tmp_path, CSV)
-    for source in (tmp_path, tmp_path / "*"):
-        with pytest.warns(UserWarning, match=r"left out X\.zarr"):
-            assert_array_equal(fitted(source, target="y").X_fit_, X)
+def sources_of(folder):
+    return folder, folder / "*", folder / "**", shutil.make_archive(f"{folder}-all", "zip", folder)
 
 
-def test_a_linked_folder_is_not_skipped_without_a_word(tmp_path):
+@pytest.mark.parametrize("other", ["b.txt", "b.dat", "b", "b.tsv", "more/b.csv"])
+def test_text_under_any_name_is_read_and_notes_are_not(tmp_path, other):
     write(tmp_path, CSV, "t/a.csv")
-    write(tmp_path, CSV, "elsewhere/b.csv")
-    (tmp_path / "t/more").symlink_to(tmp_path / "elsewhere")
-    with pytest.warns(UserWarning, match="left out more"):
+    write(tmp_path, OLD.to_csv(index=False, sep="\t"), f"t/{other}")
+    notes = {
+        "notes.text": "Sales, by day.\nAsk Ann for more.",
+        "meta.json": '{"rows": 24}',
+        "p.png": b"\x89PNG",
+    }
+    for name in (
+        "README.md",
+        ".a.csv.crc",
+        "_SUCCESS",
+        "__MACOSX/._a.csv",
+        "load.py",
+        ".venv/iris.csv",
+        *notes,
+    ):
+        write(tmp_path, notes.get(name, CSV), f"t/{name}")
+    for source in sources_of(tmp_path / "t"):
+        with pytest.warns(
+            UserWarning, match="left out meta.json, notes.text, p.png, since they hold no rows"
+        ):
+            assert_array_equal(fitted(source, target="y").X_fit_, np.r_[X, OLD[["a", "b"]]])
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("b.parquet", OLD.to_parquet),
+        ("b", OLD.to_parquet),
+        ("b.xlsx", OLD.to_excel),
+        ("b.json", OLD.to_json),
+        ("b.json", lambda path: OLD.to_json(path, orient="records", indent=2)),
+        ("b.feather", OLD.to_feather),
+        ("b.npy", lambda path: np.save(path, OLD)),
+    ],
+)
+def test_files_of_several_kinds_are_refused(tmp_path, name, save):
+    write(tmp_path, CSV, "t/a.csv")
+    save(tmp_path / "t" / name)
+    for source in sources_of(tmp_path / "t"):
+        with pytest.raises(InputError, match=r"a\.csv and .* different kinds.*'\*\.csv\*'"):
+            fitted(source, target="y")
+    assert_array_equal(rows_read(tmp_path / "t/*.csv*", target="y"), X)
+
+
+@pytest.mark.parametrize("name", ["_b.csv", ".b.csv", "_b.txt", "_old/b.csv"])
+def test_a_hidden_file_that_looks_like_data_is_refused(tmp_path, name):
+    for each in ("a.csv", name):
+        write(tmp_path, CSV, f"t/{each}")
+    for source in sources_of(tmp_path / "t"):
+        with pytest.raises(InputError, match=f"{name} looks like data"):
+            fitted(source, target="y")
+    assert len(rows_read([tmp_path / "t/a.csv", tmp_path / "t" / name], target="y")) == 24
+
+
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.tsv", "a.csv.bak", "a.zip", "download.zip"])
+def test_what_may_be_a_copy_is_refused(tmp_path, name):
+    write(tmp_path, CSV, "a.csv")
+    if name.endswith("zip"):
+        zipped(tmp_path / name, {"a.csv": CSV})
+    else:
+        write(tmp_path, gzip.compress(CSV.encode()) if name.endswith("gz") else CSV, name)
+    for source in (tmp_path, tmp_path / "*", [tmp_path / "a.csv", tmp_path / name]):
+        with pytest.raises(InputError, match="would count twice"):
+            fitted(source, target="y")
+
+
+def test_archives_among_files_and_in_archives(tmp_path):
+    write(tmp_path, FRAME[:4].to_csv(index=False), "t/0.csv")
+    for number in (1, 2):
+        zipped(tmp_path / f"t/{number}.zip", {"data.csv": FRAME[4 * number :][:4].to_csv(index=False)})
+    assert_array_equal(rows_read(tmp_path / "t", target="y"), X)
+    with pytest.raises(InputError, match=r"1\.zip is in another archive"):
+        fitted(shutil.make_archive(tmp_path / "all", "zip", tmp_path / "t"), target="y")
+    with zipfile.ZipFile(tmp_path / "t/1.zip", "a") as archive, pytest.warns(UserWarning, match="Duplicate"):
+        archive.writestr("data.csv", CSV)
+    with pytest.raises(InputError, match="several files of one name"):
         fitted(tmp_path / "t", target="y")
 
 
-def test_columns_of_later_parts_are_not_dropped_without_a_word(tmp_path):
-    FRAME.to_parquet(tmp_path / "0.parquet")
-    YEARS.to_parquet(tmp_path / "1.parquet")
-    with pytest.warns(UserWarning, match=r"1\.parquet has columns .*: year"):
-        fitted(tmp_path, target="y")
+def test_a_file_that_is_reached_twice_is_read_once(tmp_path):
+    path = write(tmp_path, CSV, "t/a.csv")
+    (tmp_path / "t/latest.csv").symlink_to("a.csv")
+    (tmp_path / "t/hard.csv").hardlink_to(path)
+    for names in (["t"], ["t/a.csv", "t/../t/a.csv"], ["t/a*", "t/*.csv"], ["t", "t/a.csv"]):
+        assert_array_equal(rows_read([tmp_path / name for name in names], target="y"), X)
 
 
-@pytest.mark.parametrize("has_checkpoint", [False, True])
-def test_a_delta_table_gives_its_current_rows(tmp_path, has_checkpoint):
-    table = tmp_path / "t"
-    write_deltalake(table, OLD.assign(year=2020), partition_by="year")
-    write_deltalake(table, YEARS, mode="overwrite")
-    if has_checkpoint:
-        DeltaTable(table).create_checkpoint()
-        (table / f"_delta_log/{0:020}.json").unlink()
-    DeltaTable(table).delete("a > 0.5")
-    write_deltalake(table, OLD.assign(year=2023), mode="append")
-    expected = DeltaTable(table).to_pandas()[["a", "b", "year"]]
-    assert 12 < len(expected) < 24
-    for source in (table, tmp_path, table / "**/*.parquet", tmp_path / "*/*/*.parquet"):
-        assert_same_rows(rows_read(source, target="y"), expected)
-    assert_same_rows(rows_read(table / "year=2020", target="y"), expected[expected.year == 2020][["a", "b"]])
-    with pytest.warns(UserWarning, match="Delta Lake table, so the files named in it may hold deleted rows"):
-        fitted(sorted(table.glob("*/part*.parquet")), target="y")
-    next((table / "year=2023").iterdir()).unlink()
-    with pytest.raises(InputError, match="lost its file year=2023"):
-        fitted(table, target="y")
-
-
-def test_escaped_partitions_of_a_delta_table(tmp_path):
-    keys = ["a b/c", None, "x=1%"] * 4
-    write_deltalake(tmp_path / "t", FRAME.assign(key=keys, row=range(12)), partition_by="key")
-    fitted(tmp_path / "t", target="y", drop="row", out=tmp_path / "m")
-    found = predicted(tmp_path / "m", tmp_path / "t", "--keep", "row,key").astype({"row": int})
-    assert found.sort_values("row").key.fillna("null").tolist() == [key or "null" for key in keys]
-
-
-def test_delta_features_that_change_what_files_mean_are_refused(tmp_path):
-    write_deltalake(tmp_path, FRAME)
-    first, second = (tmp_path / f"_delta_log/{version:020}.json" for version in (0, 1))
-    add = next(action["add"] for action in map(json.loads, first.read_text().splitlines()) if "add" in action)
-    for action, message in (
-        ({"add": {**add, "deletionVector": {"storageType": "u", "cardinality": 2}}}, "deletion vectors"),
-        ({"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "column mapping"),
-        ({"add": {**add, "path": "file:///elsewhere/a.parquet"}}, "files outside"),
-        ({"add": {"size": 1}}, "log is damaged"),
+@pytest.mark.parametrize("pattern", ["", "*", "**", "*/*.csv", "**/*.csv", "year=*"])
+def test_linked_partitions_and_loops(tmp_path, pattern):
+    write_years(table := tmp_path / "t")
+    (table / "year=2021").symlink_to((table / "year=2021").rename(tmp_path / "moved"))
+    for name, target in {"current": "year=2022", "loop": ".", "year=2020/up": "..", ".#lock": "gone"}.items():
+        (table / name).symlink_to(target)
+    assert_array_equal(rows_read(table / pattern, target="y"), YEARS[["a", "b", "year"]])
+    for target, message in (
+        ("gone", "not there"),
+        ("year=2023", "not there"),
+        ("year=2020", "two partitions"),
     ):
-        second.write_text(json.dumps(action))
-        with pytest.raises(InputError, match=f"Delta Lake table .*{message}"):
-            fitted(tmp_path, target="y")
-    first.unlink()
-    with pytest.raises(InputError, match="cannot follow"):
-        fitted(tmp_path, target="y")
+        (table / "year=2023").symlink_to(target)
+        with pytest.raises(InputError, match=message):
+            fitted(table / pattern, target="y")
+        (table / "year=2023").unlink()
+
+
+def test_a_link_to_a_folder_above_the_source_is_refused(tmp_path):
+    write(tmp_path, CSV, "t/a.csv")
+    (tmp_path / "t/up").symlink_to("..")
+    with pytest.raises(InputError, match="up is a link to a folder that holds the source"):
+        fitted(tmp_path / "t", target="y")
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="The superuser can read any folder.")
+def test_an_unreadable_partition_is_refused(tmp_path, request):
+    write_years(tmp_path)
+    (tmp_path / "year=2021").chmod(0)
+    request.addfinalizer(lambda: (tmp_path / "year=2021").chmod(0o700))
+    for source in (tmp_path, tmp_path / "*/*.csv"):
+        with pytest.raises(StorageError, match="Permission denied"):
+            fitted(source, target="y")
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=5))
+def test_any_links_among_folders_give_each_reachable_file_once(links):
+    with tempfile.TemporaryDirectory() as root:
+        for number in range(4):
+            write(Path(root), CSV, f"{number}/{number}.csv")
+        for number, (start, end) in enumerate(links):
+            Path(root, f"{start}/link{number}").symlink_to(f"../{end}")
+        reached = {0}
+        for _ in links:
+            reached |= {end for start, end in links if start in reached}
+        assert sorted(int(Path(file.path).stem) for file in find_files([f"{root}/0"])) == sorted(reached)
+
+
+def test_a_store_among_files_is_refused_unless_bigkrr_wrote_it(tmp_path):
+    write(tmp_path, CSV)
+    fitted(tmp_path, target="y", out=tmp_path / "model", workdir=tmp_path / "work")
+    command("predict", tmp_path / "model", tmp_path, "--out", tmp_path / "p.zarr")
+    for source in (tmp_path, tmp_path / "*"):
+        assert_array_equal(rows_read(source, target="y"), X)
+    zarr.save_array(tmp_path / "X.zarr", X)
+    for source in (tmp_path, tmp_path / "*"):
+        with pytest.raises(InputError, match=r"holds a zarr store, X\.zarr"):
+            fitted(source, target="y")
+
+
+@pytest.mark.parametrize(
+    "names", [("1.csv", "2.csv"), ("k=1/p.csv", "k=1/q.csv"), ("1.parquet", "2.parquet")]
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_column_that_only_some_files_have_is_refused_unless_it_is_left_out(tmp_path, names, step):
+    for name, frame in zip(names[::step], (FRAME, FRAME.assign(z=range(12))), strict=True):
+        write(
+            tmp_path, frame.to_csv(index=False) if name.endswith("csv") else frame.to_parquet(), f"t/{name}"
+        )
+    with pytest.raises(InputError, match=f'{names[::step][0]} has no column "z".*--drop z'):
+        fitted(tmp_path / "t", target="y")
+    for flags in ({"drop": "z"}, {"features": "a,b"}):
+        assert_array_equal(rows_read(tmp_path / "t", target="y", **flags), np.r_[X, X])
+    model = fitted(FRAME, target="y", out=tmp_path / "m")
+    assert_allclose(predicted(tmp_path / "m", tmp_path / "t").y_pred, np.tile(model.predict(FRAME), 2))
+
+
+def test_only_the_parts_of_one_file_go_on_under_its_header(tmp_path):
+    for folder, names in {
+        "split": ("xaa", "xab"),
+        "parts": ("p9.csv", "p10.csv"),
+        "two": ("a.csv", "b.csv"),
+    }.items():
+        write(tmp_path, FRAME[:5].to_csv(index=False), f"{folder}/{names[0]}")
+        write(tmp_path, FRAME[5:].to_csv(index=False, header=False), f"{folder}/{names[1]}")
+    for folder in ("split", "parts"):
+        assert_array_equal(rows_read(tmp_path / folder, target="y"), X)
+    with pytest.raises(InputError, match=r"b\.csv has no header"):
+        fitted(tmp_path / "two", target="y")
+    write(tmp_path, "A title\n" + CSV, "parts/p9.csv")
+    with pytest.raises(InputError, match=r"p10\.csv has no header"):
+        fitted(tmp_path / "parts", target="y", skip_rows=1)
 
 
 @pytest.mark.parametrize(

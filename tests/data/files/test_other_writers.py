@@ -34,7 +34,7 @@ def test_databricks_markers_say_which_files_count():
     Path("in/_committed_2").write_text(json.dumps({"added": [new], "removed": [old]}))
     for source in ("in", "in/*.parquet", shutil.make_archive("all", "zip", ".", "in")):
         assert_array_equal(rows_read(source, target="y"), X)
-    with pytest.warns(UserWarning, match="deleted rows. Name the folder"):
+    with pytest.raises(bigkrr.InputError, match="not part of its table"):
         fitted([f"in/{old}", f"in/{new}"], target="y")
     FRAME.to_parquet(f"in/{unfinished}")
     Path("in/_started_3").touch()
@@ -45,19 +45,9 @@ def test_databricks_markers_say_which_files_count():
         fitted("in", target="y")
 
 
-@pytest.mark.parametrize("names", [("1.csv", "2.csv"), ("k=1/p.csv", "k=2/p.csv")])
-def test_a_later_part_with_another_column_is_warned_of(names):
-    for name, frame in zip(names, (FRAME, FRAME.assign(z=1)), strict=True):
-        Path("in", name).parent.mkdir(exist_ok=True)
-        frame.to_csv(f"in/{name}", index=False)
-    with pytest.warns(UserWarning, match="lacks, and they are left out: z"):
-        fitted("in", target="y")
-
-
 def test_a_header_in_the_first_part_only():
     dd.from_pandas(FRAME, 3).to_csv("in", header_first_partition_only=True, index=False)
-    with pytest.warns(UserWarning, match="have no header"):
-        assert_array_equal(rows_read("in", target="y"), X)
+    assert_array_equal(rows_read("in", target="y"), X)
 
 
 @pytest.mark.parametrize(("header", "delimiter"), [("a b y", ","), ("a,b,y", " "), ("a, b, y", "\t")])
@@ -127,12 +117,7 @@ def test_an_index_that_is_only_in_the_metadata_can_be_named():
 
 
 @pytest.mark.parametrize("values", [[2020, 2021], ["2020", "2021"]])
-@pytest.mark.parametrize("is_delta", [False, True])
-def test_a_kept_partition_has_its_type(values, is_delta):
+def test_a_kept_partition_has_its_type(values):
     fitted(FRAME, target="y", out="model")
-    frame = FRAME.assign(year=values * 6)
-    if is_delta:
-        pytest.importorskip("deltalake").write_deltalake("in", frame, partition_by=["year"])
-    else:
-        frame.to_parquet("in", partition_cols=["year"])
+    FRAME.assign(year=values * 6).to_parquet("in", partition_cols=["year"])
     assert sorted(set(predicted("model", "in", "--keep", "year", "--keep-types").year)) == values

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
@@ -107,15 +108,36 @@ def test_dimensions_are_not_confused(save, tmp_path):
 
 
 @pytest.mark.parametrize("layout", [{"zarr_format": 2}, {"zarr_format": 3}, {"shards": (10, 3)}], ids=str)
-def test_missing_chunks_are_told(tmp_path, layout):
+def test_missing_chunks_are_refused(tmp_path, layout):
     array = zarr.open_group(tmp_path, zarr_format=layout.get("zarr_format")).create_array(
         "X", shape=X.shape, dtype=float, chunks=(5, 3), shards=layout.get("shards")
     )
     array[:10] = X[:10]
-    with pytest.warns(UserWarning, match=r"lacks (2 of its 4|1 of its 2) chunks, which are read as 0"):
-        KernelRidge().fit(array, y)
+    for rows in (array, da.from_zarr(array)):
+        with pytest.raises(
+            InputError, match=r"lacks (2 of its 4|1 of its 2) chunks.*absent_chunks_hold_fill"
+        ):
+            KernelRidge().fit(rows, y)
+    zarr.open_array(tmp_path / "X").attrs["absent_chunks_hold_fill_value"] = True
+    assert_array_equal(rows_read(tmp_path, y=y), np.r_[X[:10], 0 * X[10:]])
     array[10:] = X[10:]
     assert_array_equal(rows_read(tmp_path, y=y), X)
+
+
+def test_chunks_of_zeros_are_told_from_lost_ones(tmp_path):
+    random = np.random.default_rng(0)
+    rows, labels = random.normal(size=(200, 3)) * [1, 0, 1], (np.arange(200) > 120) * 1.0
+    stored = zarr.create_array(tmp_path / "X", data=rows, chunks=(50, 1))
+    with pytest.warns(UserWarning, match="lacks [24] of its"):
+        model = fitted(stored, y=zarr.create_array(tmp_path / "y", data=labels, chunks=(50,)))
+    assert_allclose(model.predict(rows), fitted(rows, y=labels).predict(rows))
+    zarr.create_array(tmp_path / "mixed", data=random.permutation(labels), chunks=(50,))
+    zarr.create_array(tmp_path / "tall", data=rows + 1, chunks=(200, 1))
+    for lost in ("X/c/1/2", "mixed/c/3", "tall/c/0/1"):
+        (tmp_path / lost).unlink()
+    for data, y in ((stored, labels), (rows, tmp_path / "mixed"), (tmp_path / "tall", labels)):
+        with pytest.raises(InputError, match="cut short"):
+            fitted(data, y=y)
 
 
 def test_consolidated_metadata_may_be_stale(tmp_path):
@@ -196,14 +218,33 @@ def test_an_index_serves_those_that_name_it(tmp_path):
     assert_array_equal(rows_read(path, target="y", drop="id"), rows_read(path, target="y"))
 
 
-@pytest.mark.parametrize("mode", ["corrected", "legacy"])
-def test_sparks_vectors_decimals_and_dates(mode):
+def test_sparks_legacy_dates_are_refused_only_where_they_differ(tmp_path):
+    with pytest.raises(InputError, match=r'"day" has a date before 1582-10-15.*--drop day'):
+        fitted(SPARK / "legacy", target="label")
+    with pytest.raises(InputError, match="--drop noon"):
+        fitted(SPARK / "legacy", target="label", drop="day")
+    assert rows_read(SPARK / "legacy", target="label", drop="day,noon").shape == (8, 4)
+    (path,) = (SPARK / "legacy").glob("*.parquet")
+    modern = pq.read_table(path, coerce_int96_timestamp_unit="us")[5:]
+    pq.write_table(modern, tmp_path / "t.parquet", use_deprecated_int96_timestamps=True)
+    assert_array_equal(
+        rows_read(tmp_path, target="label"), rows_read(SPARK / "corrected", target="label")[5:]
+    )
+    zoned = modern.schema.metadata | {b"org.apache.spark.timeZone": b"Europe/Oslo"}
+    pq.write_table(modern.replace_schema_metadata(zoned), tmp_path / "t.parquet")
+    with pytest.raises(InputError, match='"noon" has a date before 1900'):
+        fitted(tmp_path, target="label")
+
+
+def test_sparks_vectors_decimals_and_dates():
     vectors = [[i, 1, 2 * i] if i % 2 else [0, i + 1, 0] for i in range(8)]
     days = np.array(DAYS, "datetime64[s]").astype(float)
     expected = np.column_stack([vectors, np.arange(8) / 4, days, days + 43_200])
-    assert_array_equal(rows_read(SPARK / mode, target="label"), expected)
-    assert_array_equal(rows_read(SPARK / mode, target="label", features="Features"), vectors)
-    assert_array_equal(rows_read(SPARK / mode, target="label", drop="features,day"), expected[:, [3, 5]])
+    assert_array_equal(rows_read(SPARK / "corrected", target="label"), expected)
+    assert_array_equal(rows_read(SPARK / "corrected", target="label", features="Features"), vectors)
+    assert_array_equal(
+        rows_read(SPARK / "corrected", target="label", drop="features,day"), expected[:, [3, 5]]
+    )
 
 
 def test_null_vectors_and_vectors_of_another_size(tmp_path):
@@ -242,7 +283,7 @@ def test_bands_of_a_wide_parquet_file_count_against_the_disk_limit(tmp_path):
     make_frame(10_000).to_parquet(tmp_path / "t.parquet", row_group_size=5000)  # 120 kB a group.
 
     def read(disk_limit):
-        table = ParquetTable(find_files([tmp_path]), (), ReadOptions(), Tight(disk_limit=disk_limit))
+        table = ParquetTable(find_files([tmp_path])[0], (), ReadOptions(), Tight(disk_limit=disk_limit))
         return sum(batch.n_rows for batch in table.batches(table.columns.names))
 
     assert read(150_000) == 10_000

@@ -20,7 +20,7 @@ SALES = make_sales()
         lambda frame: frame.astype({"town": "category", "area": object}),
         lambda frame: frame.astype(str),
         lambda frame: frame.assign(sold=frame.sold.dt.tz_localize("UTC").dt.tz_convert("Asia/Kolkata")),
-        lambda frame: frame.assign(tags=[[1, 2]] * len(frame)),
+        lambda frame: frame.assign(tags=[["a", "b"]] * len(frame)),
         pa.Table.from_pandas,
         lambda frame: dd.from_pandas(frame, npartitions=3),
     ],
