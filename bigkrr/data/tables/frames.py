@@ -1,6 +1,8 @@
 """Tables that are already in this process or on a cluster: pandas, Arrow and Dask frames, and arrays."""
 
 import pickle
+import re
+import shlex
 import weakref
 from collections.abc import Collection, Generator, Iterator, Sequence
 from datetime import date
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from bigkrr.runtime.budget import Budget
 
 MIXED_DATES = ("date", "mixed")  # Arrow would give all the first one's type, and so cut times to their days.
+LIST_AS_TEXT = re.compile(r"\[[-+\de\s,]*\.[-+\d.e\s,]*\]")
 
 
 def row_place(name: str, start: int, row: int) -> str:
@@ -45,6 +48,19 @@ class FrameTable(UnnestedTable):
         budget: "Budget | None" = None,
     ) -> None:
         super().__init__(_StoredFrame(frame, wanted, options or ReadOptions(), client, budget), wanted)
+        self._named = {name_key(part) for name in wanted for part in (name, *name.split(","))}
+
+    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        for batch in super().batches(names):
+            for name, cells in batch.cells.items():
+                is_text = pa.types.is_string(cells.type) and name_key(name) not in self._named
+                if is_text and LIST_AS_TEXT.fullmatch(cells[0].as_py() or ""):
+                    raise InputError(
+                        f'{batch.place(0)}: column "{name}" holds lists of numbers as text, or among other values. '
+                        f"Make each cell a list, or leave the column out with --drop {shlex.quote(name)}. Dask turns "
+                        'lists into text unless its setting "dataframe.convert-string" is off.'
+                    )
+            yield batch
 
 
 class _StoredFrame(Table):
@@ -178,7 +194,8 @@ def _nested_positions(frame: Any) -> list[int]:
     return [
         position
         for position, dtype in enumerate(frame.dtypes)
-        if (isinstance(dtype, pd.ArrowDtype) and is_nested(dtype.pyarrow_dtype))
+        if isinstance(dtype, pd.IntervalDtype)
+        or (isinstance(dtype, pd.ArrowDtype) and is_nested(dtype.pyarrow_dtype))
         or (
             isinstance(dtype, np.dtypes.ObjectDType)
             and (is_dask_frame(frame) or pd.api.types.is_list_like(_first_cell(frame.iloc[:, position])))
@@ -196,6 +213,10 @@ def _cells(series: pd.Series) -> Any:
         series = series.sparse.to_dense()
     if isinstance(series.dtype, pd.PeriodDtype):
         series = series.dt.to_timestamp()
+    if isinstance(series.dtype, pd.CategoricalDtype) and isinstance(
+        series.dtype.categories, pd.IntervalIndex
+    ):
+        series = series.cat.rename_categories(str)  # The bins of pandas.cut are levels.
     if series.dtype == object and pd.api.types.infer_dtype(series) in MIXED_DATES:
         series = series.map(
             lambda cell: str(cell) if isinstance(cell, date | np.datetime64) else cell, "ignore"

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -47,7 +47,7 @@ class JoinedTable(Table):
         further: dict[str, str] = {}
         nested = dict.fromkeys(first.columns.nested)
         if not (self.options.features or all(file.schema is files[0].schema is not None for file in files)):
-            for table in filter(_has_rows, map(self._table, range(self._start + 1, len(files)))):
+            for table in filter(_has_rows, map(self._table, self._may_differ())):
                 further |= {name_key(name): name for name in self._beyond_first(table)}
                 nested |= dict.fromkeys(table.columns.nested)
         further |= {name_key(key): key for key in keys if key not in first.columns}
@@ -86,6 +86,14 @@ class JoinedTable(Table):
             self._tables[number] = table
         return table
 
+    def _may_differ(self) -> Iterable[int]:
+        """The numbers of the later files, but for those that begin with the very line of the first one's header."""
+        later = range(self._start + 1, len(self._files))
+        line = b"".join(_head(self._files[0]).partition(b"\n")[:2]) if self.is_text else b""
+        if line.endswith(b"\n") and all(name.encode() in line for name in self._first.columns.names[-2:]):
+            return (number for number in later if not _head(self._files[number]).startswith(line))
+        return later
+
     def _beyond_first(self, table: Table) -> list[str]:
         """The columns of a later file that the first lacks. Under a header, one without a name is an index."""
         first = self._first.columns
@@ -115,6 +123,10 @@ class JoinedTable(Table):
                 f"{table.name} has no header, and its columns may not be those of {self.name}. Add one."
             )
         return True
+
+
+def _head(file: DataFile) -> bytes:
+    return file.head(file.compression)
 
 
 def _has_rows(table: Table) -> bool:

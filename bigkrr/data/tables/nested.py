@@ -52,6 +52,7 @@ class UnnestedTable(Table):
             if elements := [name for name in asked if name_key(name).startswith(starts)]:
                 self._children[whole] = dict.fromkeys(elements)
                 self._parents |= dict.fromkeys(elements, whole)
+                self._lengths |= {whole: length} if (length := self._fitted.get(name_key(whole))) else {}
         if self._children:
             super().__init__(table.name, [leaf for name in stored.names for leaf in self._leaves(name)])
             self.notes, self.columns.unnamed = table.notes, stored.unnamed

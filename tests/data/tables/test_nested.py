@@ -74,7 +74,7 @@ def test_flags_commands_and_single_rows(tmp_path):
     means = model.predict(np.r_[X[0, 0], E.mean(axis=0)][None])
     for rows in (row | {"e": None}, row | {"e": [None] * 3}, FRAME[:1].assign(e=np.nan)):
         assert_allclose(predictor.predict(rows), means)
-    for length in (2, 4):
+    for length in (0, 2, 4):
         with pytest.raises(
             InputError, match=r'row 1: column "e" does not hold a vector of 3 numbers, as at fit'
         ):
@@ -108,6 +108,20 @@ def test_lists_of_unequal_length_are_refused_unless_left_out(tmp_path, odd):
             fitted(source, target="y")
         for flags in ({"drop": "e"}, {"features": "a"}):
             assert_array_equal(rows_read(source, target="y", **flags), X[:, :1])
+
+
+def test_lists_that_have_become_text_are_refused():
+    for frame in (dd.from_pandas(FRAME, 2), FLAT.assign(e=[*E[1:], 3.0])):
+        with pytest.raises(InputError, match=r'"e" holds lists of numbers as text.*--drop e'):
+            fitted(frame, target="y")
+        assert_array_equal(rows_read(frame, target="y", drop="e"), X[:, :1])
+
+
+def test_intervals_give_their_ends_and_bins_their_levels():
+    frame = FLAT.assign(
+        span=pd.IntervalIndex.from_arrays(E[:, 0], E[:, 0] + 1), bin=pd.cut(FLAT.a, [-9, 0, 9])
+    )
+    assert_array_equal(rows_read(frame, target="y"), np.c_[X[:, :2], E[:, 0] + 1, FLAT.a <= 0, FLAT.a > 0])
 
 
 def test_a_list_beyond_the_limit_is_refused():
