@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.dataset import Dataset
+from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.kernels.foreign import Precomputed
@@ -27,20 +28,27 @@ class WarmStarting(KernelEstimator):
             )
 
     def _earlier(self, start: Any, X: Any) -> tuple[Model | None, Any, Any]:
-        """The model to start from, X in its encoding, and that encoding."""
+        """The model to start from, X in its encoding, and that encoding. Rows that it cannot serve get no model."""
         if start is None and self.warm_start and self.__sklearn_is_fitted__():
             start = self
         if start is None or isinstance(start, Model):
-            return start, X, None
+            return _if_as_wide(start, X), X, None
         if not (isinstance(start, KernelEstimator) and start.__sklearn_is_fitted__()):
             raise InputError(
                 f"start must be a fitted bigkrr estimator, not {start!r}. bigkrr.load opens a saved one."
             )
-        if any(one.kind == "effect" for one in getattr(start.encoding_, "derived", None) or ()):
+        if any(one.kind == "effect" for one in getattr(start.encoding_, "derived", ())):
             raise InputError(
                 "This model's encoding depends on its targets. Start from it with bigkrr.Job(..., warm_start=model)."
             )
-        return start.model_, X if start.encoding_ is None else start.encoding_.apply(X), start.encoding_
+        if (encoding := start.encoding_) is None:
+            return _if_as_wide(start.model_, X), X, None
+        if is_frame(X) and not is_dask_frame(X) and hasattr(encoding, "columns"):
+            from bigkrr.data.encoding.reusing import reuse_for_frame  # With pandas, which is slow to import.
+
+            data = reuse_for_frame(X, encoding, self._settings().budget)
+            return start.model_ if data.is_encoded_as_before else None, data.train.X, data.encoding
+        return start.model_, encoding.apply(X), encoding
 
     def _kernel_after(self, earlier: Model | None, session: Session, dataset: Dataset) -> Kernel:
         """A gamma that is taken from the rows stays as it came out before."""
@@ -59,3 +67,9 @@ class WarmStarting(KernelEstimator):
             ):
                 return earlier.kernel
         return self._kernel_for(session, dataset, gamma)
+
+
+def _if_as_wide(earlier: Model | None, X: Any) -> Model | None:
+    if earlier is None or isinstance(earlier.kernel, Precomputed):
+        return earlier
+    return earlier if getattr(X, "shape", ())[1:] in ((), (earlier.basis.n_features,)) else None

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, spans
+from bigkrr.arrays import Block, Matrix, is_sparse, spans
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
+from bigkrr.data.encoding.matrices import FilledRows, require_width
 from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.files.array_files import ArraySource
+from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.estimators.loading import load
 from bigkrr.jobs.context import open_context
-from bigkrr.jobs.inputs import Inputs
+from bigkrr.jobs.inputs import Inputs, as_matrix
 from bigkrr.jobs.options import Settings
 from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
@@ -42,9 +43,10 @@ class AppliedModel:
 
     def __init__(self, model: Any, inputs: Inputs, tell: Listener) -> None:
         self.inputs, self._tell = inputs, tell
-        self.n_rows = 0
+        self.n_rows = 0  # With those of bare separators.
         self._model = model
         self._encoding = model.encoding_
+        self.options = inputs.read_options(at_fit=self._encoding.reading if self._encoding else {})
         shape = np.shape(model.intercept_)
         self.target = _target_of(model)
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
@@ -99,18 +101,18 @@ class AppliedModel:
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """`others` are columns that are wanted beside the features."""
-        of_model: dict[str, Any] = {}
-        if isinstance(self._encoding, TableEncoding):
-            of_model = {"at_fit": self._encoding.reading, "offered": self._encoding.offered}
-            of_model["numbers"] = [
-                column.name for column in self._encoding.columns if column.kind == "number"
-            ]
+        encoding = self._encoding
+        of_model: dict[str, Any] = {"at_fit": self.options.at_fit}
+        if isinstance(encoding, TableEncoding):
+            of_model["offered"] = encoding.offered
+            of_model["numbers"] = [column.name for column in encoding.columns if column.kind == "number"]
         source = self.inputs.open(data, [*self._names, *others], features=self._names, **of_model)
-        if isinstance(source, ArraySource) and not isinstance(self._encoding, TableEncoding):
+        if isinstance(source, Table):
+            return source if isinstance(encoding, TableEncoding) else as_matrix(source)
+        source.first_index = self.options.at_fit.get("first_index")
+        if not isinstance(encoding, TableEncoding):
             source.n_features = self._model.n_features_in_
-        if isinstance(source, ArraySource) and not source.names and isinstance(self._encoding, TableEncoding):
-            return self._encoding.as_table(source.get("X"))
-        return source
+        return self._as_table(source) if isinstance(encoding, TableEncoding) and not source.names else source
 
     def predict(
         self, source: Table | ArraySource, others: Sequence[str] = ()
@@ -120,13 +122,18 @@ class AppliedModel:
         if isinstance(source, Table):
             blocks = self._of_table(source, others)
         elif isinstance(self._encoding, TableEncoding):
-            blocks = self._of_table(self._encoding.as_table(source.get("X")), ())
+            blocks = self._of_table(self._as_table(source), ())
         else:
             blocks = ((predicted, None) for predicted in self._of_rows(source.get("X")))
         for predicted, batch in blocks:
-            self.n_rows += len(predicted)
+            self.n_rows += len(predicted) + (
+                0 if batch is None or batch.gaps is None else int(batch.gaps.sum())
+            )
             yield predicted, batch
         self.watch.warn()
+
+    def _as_table(self, source: ArraySource) -> Table:
+        return self._encoding.as_table(source.get("X"), self.options.na_values)
 
     def _of_rows(self, X: Rows) -> Iterator[Matrix]:
         require_width(X, self._model.n_features_in_)
@@ -149,10 +156,21 @@ class AppliedModel:
                 self.inputs.progress.report("predicting", batch.fraction)
 
     def _scaled(self, block: Block) -> Block:
-        if not isinstance(self._encoding, ArrayEncoding):
+        encoding = self._encoding
+        if isinstance(encoding, TableEncoding):
+            return block
+        if codes := codes_in(self.options.na_values):
+            means = encoding and (encoding.offset if encoding.means is None else encoding.means)
+            if means is not None:
+                block = FilledRows(MemoryRows(block), codes, means).read()
+            elif are_among(block.data if is_sparse(block) else block, codes).any():
+                raise InputError(
+                    "A cell is in --na-values, but this model has no mean to put there. Fill it in."
+                )
+        if encoding is None:
             return block
         self.watch.add(block)
-        return self._encoding.scaled(MemoryRows(block)).read()
+        return encoding.scaled(MemoryRows(block)).read()
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
         for names in (table.data_names, [name for name in table.data_names if name not in others]):

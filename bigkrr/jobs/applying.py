@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.arrays import Matrix
+from bigkrr.arrays import Indices, Matrix
 from bigkrr.data.encoding.from_arrays import label_codes
+from bigkrr.data.encoding.missing_codes import CodeFinder
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.na_values import codes_in, emptied
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.jobs.applied_model import AppliedModel, open_model
@@ -86,16 +88,21 @@ def score_model(
             pairs = _pairs_with_array(applied, source)
         scorer, comparison = Scorer(applied.target), Comparison(applied.target) if plot else None
         coverage = Coverage(level or USUAL_LEVEL)
+        finder = CodeFinder(len(applied.target.names), applied.options.real_values)
         for actual, predicted in pairs:
+            actual = actual if applied.target.labels else emptied(actual, codes_in(applied.options.na_values))
             if (has_target := ~np.isnan(actual).any(axis=1)).any():
                 if applied.extra_names:
                     predicted, ends = np.split(predicted, [len(applied.target.names)], axis=1)
                     coverage.add(actual[has_target], ends[has_target])
                 scorer.add(actual[has_target], predicted[has_target])
+                finder.add(actual[has_target])
                 if comparison:
                     comparison.add(actual[has_target], predicted[has_target])
         if not scorer.n_samples:
             raise InputError(f"{source.name}: no row has a value for the target.")
+        if not applied.target.labels and (code := finder.found()):
+            raise code.error(f'{source.name}: the target "{applied.target.names[code.column]}"')
         if comparison and plot:
             comparison.plot(plot)
         return {
@@ -121,19 +128,33 @@ def _prediction_tables(
         )
 
     for predicted, batch in applied.predict(source, kept.names):
-        yield table_of(batch, predicted.reshape(len(predicted), -1).T)
+        table, places = (
+            table_of(batch, predicted.reshape(len(predicted), -1).T),
+            _places(batch, len(predicted)),
+        )
+        if places[-1] >= len(table):
+            rows = np.full(places[-1] + 1, -1)
+            rows[places] = np.arange(len(table))
+            table = table.take(pa.array(rows, mask=rows < 0))
+        yield table
     if not applied.n_rows:
         yield table_of(None, np.empty((len(names), 0)))
+
+
+def _places(batch: Batch | None, n_rows: int) -> Indices:
+    """Where each of a batch's rows stands, if the rows of bare separators before it count too."""
+    return np.arange(n_rows) + (0 if batch is None or batch.gaps is None else batch.gaps.cumsum())
 
 
 def _pairs_in_table(applied: AppliedModel, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:
     """Blocks of actual values, with NaN where there is none, each beside its predictions."""
     target = applied.target
-    spellings = dict(enumerate(target.spellings))
+    spellings, levels = (
+        dict(enumerate(target.spellings)),
+        Levels(target.labels or (), applied.options.na_values),
+    )
     readers = [
-        ColumnReader(
-            table, name, "text" if target.labels else "number", Levels(target.labels or ()), spellings.get(i)
-        )
+        ColumnReader(table, name, "text" if target.labels else "number", levels, spellings.get(i))
         for i, name in enumerate(names)
     ]
     for predicted, batch in applied.predict(table, names):
@@ -148,10 +169,12 @@ def _pairs_with_array(applied: AppliedModel, source: Table | ArraySource) -> Ite
     if y is None:
         raise InputError(f"{source.name} holds no y. Give a file of targets with --y.")
     labels = applied.target.labels
-    for predicted, _ in applied.predict(source):
+    levels = Levels(labels or (), applied.options.na_values)
+    for predicted, batch in applied.predict(source):
         if applied.n_rows > len(y):
             raise InputError(f"{source.name} has more rows than the {len(y):,} of {y.name}.")
-        actual = y.read(slice(applied.n_rows - len(predicted), applied.n_rows))
-        yield actual if labels is None else label_codes(actual[:, 0], Levels(labels))[:, None], predicted
+        places = _places(batch, len(predicted))
+        actual = y.read(slice(applied.n_rows - places[-1] - 1, applied.n_rows))[places]
+        yield actual if labels is None else label_codes(actual[:, 0], levels)[:, None], predicted
     if applied.n_rows < len(y):
         raise InputError(f"{source.name} has {applied.n_rows:,} rows, but {y.name} has {len(y):,}.")

@@ -3,8 +3,10 @@
 import os
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,14 @@ import numpy as np
 from bigkrr.arrays import dense
 from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.arrow_values import ValueReader
+from bigkrr.data.encoding.column_names import is_named_as_id
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.coordinates import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
+from bigkrr.data.encoding.identifiers import are_ids
+from bigkrr.data.encoding.matrices import ArrayEncoding
 from bigkrr.data.encoding.reusing import reuse_encoding
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
@@ -25,12 +30,15 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
 from bigkrr.data.staging import Stage
+from bigkrr.data.tables.cells import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.layout import BY_NUMBER
+from bigkrr.data.tables.na_values import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
+from bigkrr.kernels.units import columns_of
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -57,13 +65,14 @@ class Inputs:
     def budget(self) -> Budget:
         return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
 
+    def read_options(self, **of_model: Any) -> ReadOptions:
+        return ReadOptions(**{option: self.settings[option] for option in in_groups("reading")}, **of_model)
+
     def open(
         self, data: Any, wanted: Collection[str] = (), name: str = "X", **of_model: Any
     ) -> Table | ArraySource:
         """`wanted` are names that a header is expected to hold. `of_model` are further `ReadOptions`."""
-        options = ReadOptions(
-            **{option: self.settings[option] for option in in_groups("reading")}, **of_model
-        )
+        options = self.read_options(**of_model)
         if is_labelled_array(data) and data.ndim == 2 and not any(map(BY_NUMBER.match, wanted)):
             data = data.to_pandas()
         if is_frame(data):
@@ -101,7 +110,7 @@ class Inputs:
     ) -> TrainingSet:
         """`labels` says whether the target holds classes; `None` says so of a text column.
 
-        The rows are encoded as those of an `earlier` model were.
+        The rows are encoded as those of an `earlier` model were, where that loses nothing.
         """
         settings, like = self.settings, earlier and earlier.encoding_
         if earlier and not like:
@@ -113,7 +122,9 @@ class Inputs:
                 "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
             )
         lat_lon = settings["lat_lon"] or ()
-        scale = settings["standardize"] and not is_precomputed and not lat_lon
+        # An earlier model's kernel has its columns by position, and its encoding has seen to their units.
+        owed = columns_of([] if like and settings["kernel"] is earlier.kernel_ else settings["kernel"])
+        scale = settings["standardize"] and not (is_precomputed or lat_lon or owed.all_unscaled)
         # The chi-squared kernels are defined for non-negative values only.
         scaling = Scaling(
             scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale, not is_precomputed
@@ -127,35 +138,41 @@ class Inputs:
             groups is not None,
         )
         roles = Roles(
-            **{option: settings[option] for option in ("target", *COLUMN_OPTIONS, "missing")},
+            **{option: settings[option] for option in ("target", *COLUMN_OPTIONS, "missing", "spellings")},
             weight=str(weight) if isinstance(weight, str | int) else None,
             labels=labels,
             lat_lon=lat_lon,
             is_rich=settings["encode"] == "rich",
-            takes_logs=takes_logs,
+            takes_logs=takes_logs and not owed.all_unscaled,
+            kept=owed.named,
+            unscaled=owed.unscaled,
+            drops_weightless=not is_precomputed,
             groups=str(groups) if isinstance(groups, str | int) else None,
         )
-        source = self.open(data, roles.named, at_fit=getattr(like, "reading", {}))
+        at_fit = like.reading if like else {}
+        source, options = self.open(data, roles.named, at_fit=at_fit), self.read_options(at_fit=at_fit)
         if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
             source = ArrayTable(source.get("X"))
-        names: tuple[str, ...] = ()
+            source.options = options
+        names: list[str] = []
         # With y beside it, a frame is a matrix that names its columns. Dask's rows might not line up with y.
         if isinstance(source, FrameTable) and settings["y"] is not None and not is_dask_frame(data):
-            names = tuple(source.data_names) if has_names(data) else ()
-            source = ArraySource(source.name, {None: partial(self._numbers_of, source, is_matrix=True)})
-        if like and isinstance(source, ArraySource) == isinstance(like, TableEncoding):
-            kind = (
-                "a table, with --target" if isinstance(like, TableEncoding) else "a matrix, with y beside it"
-            )
-            raise InputError(f"The earlier model was fitted on {kind}. Give {source.name} in the same way.")
+            chosen = _matrix_columns(source, roles, like.names if like else ())
+            names = chosen if has_names(data) else []
+            found = source.columns.find_all(name for name in roles.unscaled if name in source.columns)
+            roles = replace(roles, features=(), drop=(), unscaled=[name for name in found if name in names])
+            source = ArraySource(source.name, {None: partial(self._numbers_of, source, chosen)})
         if isinstance(source, ArraySource):
-            examples = self._examples(source, needs_target)
+            source.first_index = at_fit.get("first_index")
+            examples = self._examples(source, roles, needs_target)
             if lat_lon:
                 _require_places(examples.X, names, lat_lon)
                 scaling = Scaling(False, False, False)  # A longitude has no range to be outside of.
-            return learn_arrays(
-                examples, bool(labels), scaling, sampling, self.budget, self.progress, names, like
-            )
+            reading = {name: value for name, value in options.remembered.items() if name.endswith("_values")}
+            reading |= {} if source.first_index is None else {"first_index": source.first_index}
+            roles = replace(roles, features=names, unscaled=roles.unscaled if names else ())
+            like = like if isinstance(like, ArrayEncoding) else None
+            return learn_arrays(examples, roles, scaling, sampling, self.budget, self.progress, reading, like)
         if settings["y"] is not None or (weight is not None and roles.weight is None):
             raise InputError(
                 f"{source.name} is a table, so its targets and weights must be columns of it, "
@@ -168,13 +185,13 @@ class Inputs:
                 f"Name the column of {source.name} to predict with --target. "
                 f"{suggest('', source.columns.names)}"
             )
-        if like:
-            return reuse_encoding(source, roles, like, sampling, self.budget, self.progress)
+        if isinstance(like, TableEncoding):
+            return reuse_encoding(source, roles, scaling, like, sampling, self.budget, self.progress)
         return learn_table(source, roles, scaling, sampling, self.budget, self.progress)
 
-    def _examples(self, source: ArraySource, needs_target: bool) -> Examples:
+    def _examples(self, source: ArraySource, roles: Roles, needs_target: bool) -> Examples:
         for option in COLUMN_OPTIONS:
-            if self.settings[option]:
+            if getattr(roles, option):
                 raise InputError(
                     f"{OPTIONS[option].flag} names columns of a table, but {source.name} is an array."
                 )
@@ -202,16 +219,47 @@ class Inputs:
     def _rows(self, data: Any, name: str) -> Rows:
         return as_rows(stage_sources({name: data}, self.budget, self.client, self.progress)[name], name)
 
-    def _numbers_of(self, table: Table, is_matrix: bool = False) -> Rows:
-        if len(table.data_names) > 1 and not is_matrix:
-            names = ", ".join(table.data_names)
-            warnings.warn(f"Every column of {table.name} is taken as a target: {names}.", stacklevel=2)
-        reader = ValueReader(TableEncoding.plain(table.data_names, Target(())), table)
+    def _numbers_of(self, table: Table, names: Sequence[str] = ()) -> Rows:
+        """The matrix of these columns, or else all of them as targets or weights."""
+        if len(table.data_names) > 1 and not names:
+            listed = ", ".join(table.data_names)
+            warnings.warn(f"Every column of {table.name} is taken as a target: {listed}.", stacklevel=2)
+        reader = ValueReader(TableEncoding.plain(names or table.data_names, Target(())), as_matrix(table))
         stage = Stage(self.budget, table.name)
         for order, batch in enumerate(table.batches(reader.names)):
+            if batch.gaps is not None:
+                raise InputError(
+                    f"{batch.place(int((batch.gaps > 0).argmax()))}: a row above it is empty, so the others "
+                    "would not line up with the features. Fill it in, or put the column in one table with those."
+                )
             values = reader.read(batch)
-            stage.put(order, values[:, 0] if values.shape[1] == 1 and not is_matrix else values)
+            stage.put(order, values[:, 0] if values.shape[1] == 1 and not names else values)
         return stage.finish()
+
+
+def as_matrix(table: Table) -> Table:
+    """The table with the numbers of --na-values left in it, for an array's encoding to fill in."""
+    words = [entry for entry in table.options.na_values if not codes_in([entry])]
+    table.options = replace(table.options, na_values=words, at_fit={})
+    return table
+
+
+def _matrix_columns(frame: FrameTable, roles: Roles, earlier: Sequence[str]) -> list[str]:
+    """The features of a frame that has its targets beside it."""
+    dropped = frame.columns.find_all(roles.drop)
+    names = [
+        name for name in frame.columns.find_all(roles.features) or frame.data_names if name not in dropped
+    ]
+    if doubtful := [name for name in names if is_named_as_id(name) and name not in (*roles.kept, *earlier)]:
+        with closing(frame.batches(names)) as batches:
+            for batch in islice(batches, 0 if roles.features else 1):
+                rows = np.unique([np.nan_to_num(new_reader(frame, n).read(batch)) for n in names], axis=1)
+                names = [
+                    n for n, row in zip(names, rows, strict=True) if n not in doubtful or not are_ids(row)
+                ]
+    if not names:
+        raise InputError(f"{frame.name} has no column left to be a feature. --features can name an ID.")
+    return names
 
 
 def _require_places(X: Rows, names: Sequence[str], lat_lon: Sequence[str]) -> None:

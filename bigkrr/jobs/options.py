@@ -96,6 +96,10 @@ def _name(value: Any) -> str:
     return str(_checked(value, isinstance(value, str | Integral) and not isinstance(value, bool)))
 
 
+def _cell(value: Any) -> str:
+    return str(_checked(value, isinstance(value, str | Real) and not isinstance(value, bool)))
+
+
 def _two_names(value: Any) -> list[str]:
     names = [_name(one).strip() for one in (value.split(",") if isinstance(value, str) else _entries(value))]
     return _checked(names, len(names) == len(set(names) - {""}) == 2)
@@ -125,7 +129,7 @@ def _one_of(*choices: str) -> Kind:
     return Kind(expected, f"[{'|'.join(choices)}]", lambda value: choices[choices.index(str(value).lower())])
 
 
-def _list_of(kind: Kind, plural: str) -> Kind:
+def _list_of(kind: Kind, plural: str, may_be_empty: bool = False) -> Kind:
     def convert(value: Any) -> list[Any]:
         # The commas of name=value pairs are within one entry.
         parts = [
@@ -133,9 +137,8 @@ def _list_of(kind: Kind, plural: str) -> Kind:
             for one in _entries(value)
             for part in (one.split(",") if isinstance(one, str) and "=" not in one else [one])
         ]
-        return [
-            kind.convert(part.strip() if isinstance(part, str) else part) for part in _checked(parts, parts)
-        ]
+        parts = _checked(parts, parts or may_be_empty)
+        return [kind.convert(part.strip() if isinstance(part, str) else part) for part in parts]
 
     return Kind(f"one or more {plural}", "LIST", convert, repeats=True)
 
@@ -159,6 +162,7 @@ NUMBERS = Kind("a number, or one for each target", "NUMBER", _numbers, repeats=T
 NAMES = Kind(
     "one or more column names", "COLUMN", lambda value: list(map(_name, _entries(value))), repeats=True
 )
+VALUES = _list_of(Kind("", "", _cell), "numbers or words", may_be_empty=True)
 LAT_LON = Kind("two columns, the latitude and then the longitude", "LAT,LON", _two_names)
 MAPPING = Kind('a JSON object such as {"key": 1}', "JSON", _mapping)
 GAMMA = Kind('a number, "median", or name=number for each column', "NUMBER|median|NAME=NUMBER,…", _gamma)
@@ -188,9 +192,11 @@ OPTIONS = {option.name: option for option in (
            "Distances are in km."),
     Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, an array member or a file."),
     Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
+    Option("spellings", "columns", _one_of("auto", "merge", "keep"), "Whether levels such as Oslo and oslo are one. "
+           "auto keeps apart those that the target tells apart.", "auto"),
     Option("standardize", "columns", SWITCH, "Give numeric columns mean 0 and variance 1.", True),
-    Option("encode", "columns", _one_of("basic", "rich"), "rich also keeps text of many levels, whether a cell is "
-           "empty, and the hour, weekday and season; and takes logarithms of long tails.", "basic"),
+    Option("encode", "columns", _one_of("basic", "rich"), "rich adds whether a cell is empty, and the hour, "
+           "weekday and season; and takes logarithms of long tails.", "basic"),
 
     Option("delimiter", "reading", TEXT, 'The character between cells, or "tab" or "space".'),
     Option("decimal", "reading", _one_of(".", ","), "The decimal mark."),
@@ -199,6 +205,8 @@ OPTIONS = {option.name: option for option in (
     Option("skip_rows", "reading", _whole(0), "Lines to skip above the header."),
     Option("encoding", "reading", TEXT, "The text encoding, if it is not UTF-8."),
     Option("no_header", "reading", FLAG, "The first row is data: name columns column0, column1, ...", False),
+    Option("na_values", "reading", VALUES, "Cells that stand for an empty one, such as -9999,n.d.", ()),
+    Option("real_values", "reading", VALUES, "Cells that only look as if they did, such as 9999,NA.", ()),
 
     Option("holdout", "rows", FRACTION, "Keep this part of the rows out of the fit, and score on it."),
     Option("split", "rows", _one_of("shuffled", "ordered", "time", "blocks"), "Hold out random rows, the last, or "

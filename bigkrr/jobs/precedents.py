@@ -4,10 +4,17 @@ import os
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
+from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
+from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.loading import load
-from bigkrr.jobs.options import Settings, names_a_model
+from bigkrr.jobs.options import OPTIONS, Settings, names_a_model
+from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import On, Warped, within
 from bigkrr.kernels.registry import class_of
 from bigkrr.kernels.sphere import Sphere
 
@@ -52,3 +59,42 @@ def inherited(settings: Settings, given: Collection[str], model: Any) -> Setting
         is_alike = class_of(name) is type(kernel.kernel if isinstance(kernel, Sphere) else kernel)
         own["gamma"] = model.gamma_ if is_alike and model.gamma_ is not None else "median"
     return settings | own
+
+
+def suits(model: Any, data: TrainingSet) -> bool:
+    """Whether the rows have the features that the model's kernel and coefficients are for."""
+    if model.encoding_:
+        return data.is_encoded_as_before
+    return bool(model.n_features_in_ == data.train.X.shape[1]) or isinstance(model.kernel_, Precomputed)
+
+
+def renewed(
+    settings: Settings, given: Collection[str], model: Any, data: TrainingSet, **resources: Any
+) -> Settings:
+    """As `inherited`, for rows that do not suit the model: what it took from its own rows is taken from these."""
+    own = inherited(settings, given, model)
+    if own["kernel"] is not model.kernel_:
+        return own | {"gamma": settings["gamma"]}
+    is_chosen = hasattr(model, "best_params_") or hasattr(model, "scales_")
+    stated = (
+        {"kernel": model.kernel_} if is_chosen else {name: getattr(model, name) for name in KERNEL_OPTIONS}
+    )
+    if not _goes_by_position(stated["kernel"]) and not np.ndim(stated.get("gamma", 0)):
+        return own | stated
+    train, target = data.train, data.encoding.target
+    if not target.names:
+        return own | {"kernel": OPTIONS["kernel"].default}
+    shared = {name: settings[name] for name in ("split", "memory_limit", "disk_limit", "random_state")}
+    learner = (AutoKernelRidgeClassifier if target.labels else AutoKernelRidge)(**shared, **resources)
+    learner.fit(train.X, train.y, train.weights, None if train.groups is None else train.groups.read()[:, 0])
+    return own | {name: inherited(settings, given, learner)[name] for name in ("kernel", "alpha")}
+
+
+def _goes_by_position(kernel: Any) -> bool:
+    """Whether a kernel treats each feature in a way of its own, and knows it only by its place."""
+    return isinstance(kernel, Kernel) and any(
+        isinstance(part, Warped)
+        or (isinstance(part, On) and not all(isinstance(column, str) for column in part.columns))
+        or np.ndim(getattr(part, "gamma", 0))
+        for part in within(kernel)
+    )

@@ -53,8 +53,11 @@ def test_an_error_is_json_too(line, kind, cause, status):
 
 
 def test_json_has_the_warnings_of_its_own_run():
+    pd.read_csv("in/data.csv").assign(town=["Oslo", "oslo", "Bergen", "Bergen"] * 10).to_csv(
+        "in/data.csv", index=False
+    )
     (warning,) = json.loads(bigkrr(f"{FIT} --out m --json").stdout)["warnings"]
-    assert "looks like an ID" in warning
+    assert "count as one level" in warning
     assert json.loads(bigkrr("inspect m --json").stdout)["warnings"] == []
 
 

@@ -28,11 +28,12 @@ def test_auto_keeps_the_signal(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SIGNALS)
-def test_fit_keeps_it_only_when_asked(name):
+def test_fit_keeps_it_when_asked_and_many_levels_always(name):
     frame, truth = SIGNALS[name](2000)
     basic, rich = (Job(frame[:1600], target="y", **own).run() for own in ({}, {"encode": "rich"}))
     scores = [r2_score(truth[1600:], model.predict(frame[1600:])) for model in (basic, rich)]
-    assert scores[1] > max(scores[0], 0.75)
+    assert scores[1] > 0.75
+    assert scores[0] == scores[1] if name == "120 levels" else scores[0] < scores[1]
     if name == "skewed target":
         assert basic.predict(frame).min() < 0 < rich.predict(frame).min()
 

@@ -27,7 +27,13 @@ class ValueReader:
     def __init__(self, encoding: FittedColumns, table: Table, watch: Watch | None = None) -> None:
         self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
         self._readers = [
-            ColumnReader(table, table.columns.find(c.name), c.kind, Levels(c.levels), c.spelling)
+            ColumnReader(
+                table,
+                table.columns.find(c.name),
+                c.kind,
+                Levels(c.levels, table.options.na_values),
+                c.spelling,
+            )
             for c in encoding.columns
         ]
         self.names = [reader.name for reader in self._readers]

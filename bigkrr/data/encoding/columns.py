@@ -45,22 +45,19 @@ class TableEncoding(Encoding):
     empty_shares: tuple[float, ...] = ()  # Of each column's cells at fit.
     reading: dict[str, Any] = field(default_factory=dict)  # The reading flags that the fit was given.
     lat_lon: bool = False  # Whether the columns are a latitude and a longitude.
-    derived: tuple[Derived, ...] | None = None  # The rich encoding's further features, which come last.
+    derived: tuple[Derived, ...] = ()  # Further features, which come last.
     replaced: tuple[int, ...] = ()  # The columns that have no others.
+    is_rich: bool = False
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
         """Takes these columns as the numbers that they are."""
         return cls(tuple(map(Column, names)), target)
 
-    @property
-    def is_rich(self) -> bool:
-        return self.derived is not None
-
     @cached_property
     def n_features(self) -> int:
         own = sum(column.width for _, column in self._with_own_features)
-        return own + sum(len(one.labels) for one in self.derived or ())
+        return own + sum(len(one.labels) for one in self.derived)
 
     @cached_property
     def feature_names(self) -> Names:
@@ -69,7 +66,7 @@ class TableEncoding(Encoding):
             for _, column in self._with_own_features
             for level in column.levels or [""]
         ]
-        for one in self.derived or ():
+        for one in self.derived:
             pairs += [(f"{self.names[one.column]}:{label}", self.names[one.column]) for label in one.labels]
         features, columns = zip(*pairs, strict=True)
         return Names(features, columns)
@@ -114,11 +111,14 @@ class TableEncoding(Encoding):
         watch.warn(said)
         return X
 
-    def as_table(self, rows: Rows) -> "Table":
+    def as_table(self, rows: Rows, na_values: Sequence[str] = ()) -> "Table":
         """A matrix has no names, so its columns are taken in the order of the fit."""
         from bigkrr.data.tables.frames import ArrayTable
+        from bigkrr.data.tables.table import ReadOptions
 
-        return ArrayTable(rows, self._names_by_position(rows.shape, rows.name))
+        table = ArrayTable(rows, self._names_by_position(rows.shape, rows.name))
+        table.options = ReadOptions(na_values=na_values, at_fit=self.reading)
+        return table
 
     def features(self, values: Matrix, given: Mapping[int, Matrix] | None = None) -> Matrix:
         """From (n, columns) values, with NaN for empty cells and codes for text, to (n, n_features).
@@ -146,17 +146,19 @@ class TableEncoding(Encoding):
         pulled, first = np.zeros((*G.shape[:2], len(self.columns))), 0
         for index, column in self._with_own_features:
             pulled[..., index], first = G[..., first] / column.scale, first + column.width
-        for one in self.derived or ():
+        for one in self.derived:
             own = slice(first, first := first + len(one.labels))
             pulled[..., one.column] += (G[..., own] * one.slopes(X[:, own])).sum(axis=2)
         pulled[..., [column.kind == "text" for column in self.columns]] = np.nan
         return pulled
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"kind": "table", **asdict(replace(self, derived=None))}
-        if self.derived is not None:
+        stored = {"kind": "table", **asdict(replace(self, derived=()))}
+        if self.derived or self.is_rich:
             return stored | {"derived": [one.to_json() for one in self.derived]}
-        return {name: value for name, value in stored.items() if name not in ("derived", "replaced")}
+        return {
+            name: value for name, value in stored.items() if name not in ("derived", "replaced", "is_rich")
+        }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TableEncoding":
@@ -173,13 +175,14 @@ class TableEncoding(Encoding):
             tuple(stored.get("empty_shares", ())),
             dict(stored.get("reading", ())),
             stored.get("lat_lon", False),
-            tuple(map(derived_from_json, stored["derived"])) if "derived" in stored else None,
+            tuple(map(derived_from_json, stored.get("derived", ()))),
             tuple(stored.get("replaced", ())),
+            stored.get("is_rich", "derived" in stored),
         )
 
     @cached_property
     def _plain(self) -> PlainReader:
-        return PlainReader(self.columns)
+        return PlainReader(self.columns, self.reading.get("na_values", ()))
 
     @cached_property
     def _layout(self) -> tuple[Vector | None, Vector, Vector, Vector, Vector]:

@@ -1,7 +1,6 @@
 """A table's staged values, and their features, as they are read."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,27 +12,33 @@ from bigkrr.data.encoding.sampling import EMPTY
 from bigkrr.rows.sources import Rows
 
 
-@dataclass(frozen=True)
-class StagedValues:
-    """`used` picks the encoding's columns; `recodes` sorts their levels."""
+class StagedValues(Rows):
+    """The staged columns `used`, with NaN for empty cells. `recodes` turns their spellings' codes into levels'."""
 
-    staged: Rows
-    used: list[int]
-    recodes: dict[int, Vector]
+    is_checked = True
 
-    def read(self, span: slice) -> Matrix:
-        return self._recoded(read_values(self.staged, span))
+    def __init__(self, staged: Rows, used: list[int], recodes: dict[int, Vector]) -> None:
+        super().__init__((len(staged), len(used)), staged.dtype, staged.name)
+        self.staged, self._recodes, self.chunk_rows = staged, recodes, staged.chunk_rows
+        self._used = None if used == list(range(staged.shape[1])) else used
+
+    @property
+    def row_bytes(self) -> int:
+        return self.staged.row_bytes
 
     def take(self, indices: Indices) -> Matrix:
-        return self._recoded(_with_gaps(np.asarray(self.staged.take(indices), np.float64)))
+        return self._recoded(self.staged.take(indices))
+
+    def _read(self, rows: slice, columns: slice) -> Matrix:
+        return self._recoded(self.staged.read(rows))[:, columns]
 
     def _recoded(self, values: Matrix) -> Matrix:
-        if self.recodes:
-            values = values.copy()
-        for index, recode in self.recodes.items():
-            is_filled = ~np.isnan(values[:, index])
+        if (is_empty := values == EMPTY).any() or self._recodes:
+            values = np.where(is_empty, np.nan, values)
+        for index, recode in self._recodes.items():
+            is_filled = ~is_empty[:, index]
             values[is_filled, index] = recode[values[is_filled, index].astype(np.intp)]
-        return values[:, self.used] if len(self.used) < values.shape[1] else values
+        return values if self._used is None else values[:, self._used]
 
 
 class EncodedRows(Rows):
@@ -58,11 +63,3 @@ class EncodedRows(Rows):
                 }
             X[span] = self._encoding.features(values, effects)[:, columns]
         return X
-
-
-def read_values(staged: Rows, span: slice) -> Matrix:
-    return _with_gaps(staged.read(span))
-
-
-def _with_gaps(values: Matrix) -> Matrix:
-    return np.where(is_empty, np.nan, values) if (is_empty := values == EMPTY).any() else values

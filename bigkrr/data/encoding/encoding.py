@@ -62,6 +62,7 @@ class Encoding(ABC):
 
     target: Target
     notes: tuple[str, ...]
+    reading: dict[str, Any]
 
     @property
     @abstractmethod

@@ -1,27 +1,26 @@
-"""Choose the rich encoding's further features, from a sample of the training rows."""
+"""Choose an encoding's further features, from a sample of the training rows."""
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, dense
+from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.derived import CYCLES, DAY, Derived, IsEmpty, LevelEffects, Logarithm, Phase
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.level_effects import FOLDS, Factor, leading_targets, learn_effects
-from bigkrr.data.encoding.sampling import Examples, Sampling, number_groups
+from bigkrr.data.encoding.row_sample import RowSample
+from bigkrr.data.encoding.sampling import number_groups
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.tails import is_straighter, suggest_link, warp_for
-from bigkrr.data.tables.limits import MAX_LEVELS
+from bigkrr.data.encoding.told_apart import told_apart, with_interactions
+from bigkrr.data.tables.limits import MAX_LEVELS, MAX_NAMED_LEVELS
 
-SAMPLE_ROWS = 300_000
-SAMPLE_BYTES = 48_000_000
 TAIL_ROWS = 20_000
 LEAST_EMPTY = 3
 FEW_LEVELS = 12  # With more, one-hot features alone do not tell which levels are alike.
-MOST_CLASSES = 20  # The commonest are the targets of the effects.
 LEAST_TURNS = {"hour": 2, "weekday": 2, "season": 0.75}  # Over fewer, a phase only repeats the time itself.
 TITLES = {
     "empty": "With a feature for whether the cell is empty",
@@ -58,51 +57,58 @@ class Enrichment:
 
 
 def enrich(
-    columns: Sequence[Column],
-    values_at: Callable[[Indices], Matrix],
-    train: Examples,
-    n_labels: int,
-    sampling: Sampling,
-    roles: Roles,
+    columns: Sequence[Column], sample: RowSample, order: str, roles: Roles, one_hot: Sequence[str]
 ) -> Enrichment:
-    """`values_at` gives these training rows' values, one for each column."""
-    n_rows, random = len(train.X), np.random.default_rng([sampling.seed, 3])
-    size = min(n_rows, SAMPLE_ROWS, max(SAMPLE_BYTES // (train.X.row_bytes + train.y.row_bytes), 100))
-    chosen = random.choice(n_rows, size, replace=False)
-    values, Y = np.asfortranarray(values_at(chosen)), np.asarray(dense(train.y.take(chosen)), np.float64)
-    if n_labels:
-        Y = 1.0 * (np.argsort(-np.bincount(Y[:, 0].astype(np.intp)))[: min(n_labels - 1, MOST_CLASSES)] == Y)
-    found, plain_targets = Enrichment(), leading_targets(Y[:TAIL_ROWS])
-    for index, column in enumerate(columns):
-        cells = values[:, index]
-        if LEAST_EMPTY <= np.count_nonzero(np.isnan(cells)) <= size - LEAST_EMPTY:
+    """The basic encoding derives only what stands in for text of too many levels. `one_hot` may have more."""
+    found = Enrichment()
+    limits = [MAX_NAMED_LEVELS if column.name in one_hot else MAX_LEVELS for column in columns]
+    wide = [index for index, column in enumerate(columns) if len(column.levels) > limits[index]]
+    for index in range(len(columns)) if roles.is_rich else wide:
+        column, cells = columns[index], sample.values[:, index]
+        is_flag = np.fmin.reduce(cells) == np.fmax.reduce(cells)  # Its own feature tells whether it is empty.
+        if LEAST_EMPTY <= np.count_nonzero(np.isnan(cells)) <= len(cells) - LEAST_EMPTY and not is_flag:
             found.derived.append(IsEmpty(index))
         if column.kind == "date":
             found.derived += (Phase(index, cycle) for cycle in _cycles_in(cells))
-        elif column.name in roles.unscaled:
-            continue
-        elif roles.takes_logs and column.kind == "number" and (warp := warp_for(index, cells[:TAIL_ROWS])):
+        may_warp = roles.takes_logs and column.kind == "number" and column.name not in roles.unscaled
+        if may_warp and (warp := warp_for(index, cells[:TAIL_ROWS])):
             found.derived.append(Logarithm(*warp))
+            plain_targets = leading_targets(sample.targets[:TAIL_ROWS])
             found.replaced += [index] * (not is_straighter(warp, cells[:TAIL_ROWS], plain_targets))
-    found.replaced += [index for index, column in enumerate(columns) if len(column.levels) > MAX_LEVELS]
-    if many := [index for index, column in enumerate(columns) if len(column.levels) > FEW_LEVELS]:
-        found.folds = _folds(train, sampling, random)
-        targets = leading_targets(Y if n_labels else suggest_link(train.y, Y).to_function(Y))
-        weights = np.ones(size) if train.weights is None else train.weights.take(chosen)[:, 0] + 1e-300
-        factors = [
-            Factor.of_levels(cells, len(column.levels)) if column.levels else Factor.of_numbers(cells)
-            for column, cells in zip(columns, values.T, strict=True)
-        ]
-        others = [factor for index, factor in enumerate(factors) if index not in many]
-        tables = learn_effects([factors[i] for i in many], others, targets, weights, found.folds[chosen])
-        found.by_fold = {index: table for index, table in zip(many, tables, strict=True) if table is not None}
-        found.derived += (LevelEffects(i, table[-1, :-1].T.tolist()) for i, table in found.by_fold.items())
-        found.derived += (
-            LevelEffects(i, [[0.0] * len(columns[i].levels)])
-            for i in found.idle
-            if columns[i].name in roles.kept
-        )
+    found.replaced += wide
+    many = [index for index, column in enumerate(columns) if len(column.levels) > FEW_LEVELS]
+    if (many := many if roles.is_rich else wide) and roles.target:
+        residuals = add_effects(found, columns, many, sample, order, roles.is_rich)
+        for index in (
+            i for i in wide if i not in found.by_fold and len(columns[i].levels) <= MAX_NAMED_LEVELS
+        ):
+            responses = with_interactions(residuals, np.delete(sample.values, wide, axis=1))
+            if told_apart(sample.values[:, index], np.zeros(columns[index].width, np.intp), responses).any():
+                found.replaced.remove(index)  # Its levels change what other columns do.
+    found.derived += (IsEmpty(index) for index in found.idle if columns[index].name in roles.kept)
     return found
+
+
+def add_effects(
+    found: Enrichment,
+    columns: Sequence[Column],
+    many: list[int],
+    sample: RowSample,
+    order: str,
+    has_link: bool,
+) -> Matrix:
+    """Learn the effects of the levels of the columns `many`. Returns what the others leave of the targets."""
+    Y, factors = sample.targets, list(map(Factor.of, sample.values.T, (len(c.levels) for c in columns)))
+    found.folds = _folds(sample, order)
+    if has_link and not sample.has_labels:
+        Y = suggest_link(sample.train.y, Y).to_function(Y)
+    others = [factor for index, factor in enumerate(factors) if index not in many]
+    tables, residuals = learn_effects(
+        [factors[i] for i in many], others, leading_targets(Y), sample.weights, found.folds[sample.rows]
+    )
+    found.by_fold = {index: table for index, table in zip(many, tables, strict=True) if table is not None}
+    found.derived += (LevelEffects(i, table[-1, :-1].T.tolist()) for i, table in found.by_fold.items())
+    return residuals
 
 
 def describe_derived(derived: Sequence[Derived], columns: Sequence[Column]) -> dict[str, list[str]]:
@@ -129,13 +135,14 @@ def _cycles_in(seconds: Vector) -> Iterator[str]:
         yield from (cycle for cycle in CYCLES if varies[cycle] and turns[cycle] >= LEAST_TURNS[cycle])
 
 
-def _folds(train: Examples, sampling: Sampling, random: np.random.Generator) -> Vector:
-    """Rows that are held out together are in one fold here too."""
+def _folds(sample: RowSample, order: str) -> Vector:
+    """Rows that are held out together are in one fold here too, and a copy is in that of its original."""
+    train, n_rows = sample.train, len(sample.train.X)
     if train.groups is not None:
         codes = number_groups(train.groups.read()[:, 0], "shuffled")
-        return (random.permutation(codes.max() + 1) % FOLDS).astype(np.uint8)[codes]
-    if sampling.order in ("ordered", "time"):
-        return np.repeat(
-            np.arange(FOLDS, dtype=np.uint8), np.diff(np.arange(FOLDS + 1) * len(train.X) // FOLDS)
-        )
-    return random.integers(FOLDS, size=len(train.X), dtype=np.uint8)
+        folds = (sample.random.permutation(codes.max() + 1) % FOLDS).astype(np.uint8)[codes]
+    elif order in ("ordered", "time"):
+        folds = np.repeat(np.arange(FOLDS, dtype=np.uint8), np.diff(np.arange(FOLDS + 1) * n_rows // FOLDS))
+    else:
+        folds = sample.random.integers(FOLDS, size=n_rows, dtype=np.uint8)
+    return folds[sample.copies.originals][sample.copies.codes] if sample.copies else folds

@@ -1,106 +1,185 @@
 """Learn the encoding of a matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse, ratio
 from bigkrr.data.dataset import require_aligned
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding, require_width
+from bigkrr.data.encoding.matrices import ArrayEncoding, FilledRows
+from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Part, Sampling
-from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels
+from bigkrr.data.encoding.scanning import Roles
+from bigkrr.data.encoding.training import (
+    Scaling,
+    TrainingSet,
+    count_codes,
+    describe_rows,
+    order_labels,
+    sorted_levels,
+)
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.levels import Levels, NewLevels
 from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
+from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.kernels.names import Names
 from bigkrr.progress import Progress
+from bigkrr.rows.copies import weightless_rows
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
 
 def learn_arrays(
     given: Examples,
-    labels: bool,
+    roles: Roles,
     scaling: Scaling,
     sampling: Sampling,
     budget: Budget,
     progress: Progress,
-    columns: tuple[str, ...] = (),
+    reading: dict[str, Any],
     like: ArrayEncoding | None = None,
 ) -> TrainingSet:
-    """Standardise X lazily. With `labels`, the distinct values of y are classes. `columns` name those of X.
+    """Standardise X lazily. The roles' `features` name its columns, and `reading` is for the model to remember.
 
-    With an earlier encoding to be `like`, its offsets and scales are kept.
+    An earlier encoding to be `like` gives its offsets and scales, if it has the same columns and classes.
     """
     if 0 in given.X.shape:
         raise InputError(f"{given.X.name} is empty: its shape is {given.X.shape}.")
     require_aligned(given.X, given.y, given.weights, given.groups)
-    levels = Levels(limit=MAX_NAMED_LEVELS)
-    train, test = replace(given, y=_coded(given.y, levels, budget)) if labels else given, None
-    if sampling.holdout or (sampling.max_rows or np.inf) < len(given.X):
-        train, test, _ = sampling.split(_reporting(train, progress), budget, given.X.name)
-    names = None
-    if labels:
-        train, test, names = order_labels(train, test, levels.spellings, budget)
-    offset, scale, ranges = _measure(train.X, scaling, progress)
-    if like is not None:
-        require_width(train.X, like.n_columns)
-        if columns and like.names and columns != like.names:
-            raise InputError(
-                f"The earlier model takes these columns, in this order: {', '.join(like.names[:30])}."
-            )
-        if train.X.is_sparse and like.offset is not None:
-            raise InputError(
-                "The earlier model centres its columns, which sparse rows cannot be. Give dense ones."
-            )
-        offset, scale = like.offset, like.scale
-    treatment = (
-        "as they are" if scale is None else "scaled, not centred" if offset is None else "standardised"
-    )
+    codes, columns = codes_in(reading.get("na_values", ())), tuple(roles.features)
+    train, test, n_rows = given, None, len(given.X)
+    # A precomputed kernel has to stay square.
+    drops = roles.drops_weightless and (codes or (given.weights and len(weightless_rows(given.weights))))
+    if drops or sampling.holdout or (sampling.max_rows or np.inf) < n_rows:
+        parts = _counted_rows(given, codes if drops else [], roles, progress)
+        train, test, n_rows = sampling.split(parts, budget, given.X.name)
+    labels = None
+    if roles.labels:
+        levels = NewLevels(MAX_NAMED_LEVELS)
+        train, test = _coded(train, levels, budget), test and _coded(test, levels, budget)
+        counts = count_codes(train.y, len(levels.spellings))
+        labels = sorted_levels(levels.spellings[code] for code in np.flatnonzero(counts))
+        train, test = order_labels(train, test, levels.spellings, labels, budget)
+    means = _means_without(train.X, codes) if codes else None
+    filled = [part.X if means is None else FilledRows(part.X, codes, means) for part in (train, test) if part]
+    offset, scale, ranges = _measure(filled[0], scaling, progress)
+    if scale is not None and (own := [columns.index(name) for name in roles.unscaled]):
+        scale[own] = 1
+        offset = None if offset is None else np.where(np.isin(np.arange(len(scale)), own), 0, offset)
+    real = reading.get("real_values", ())
+    if not roles.labels:
+        _refuse_codes(given.y, [part.y for part in (train, test) if part], real)
+    if ranges is not None:
+        _refuse_codes(given.X, filled, real, ranges)
+    # A column of a sparse matrix may have too few values to show its range, so all share one.
+    ranges = np.array([[ranges.min(), ranges.max()]]) if train.X.is_sparse and ranges is not None else ranges
+    target = Target.unnamed(train.y.shape[1], labels)
+    encoding = ArrayEncoding(train.X.shape[1], offset, scale, target, (), ranges, columns, reading, means)
+    if is_as_before := like is not None and _serves(like, encoding, train.X.is_sparse):
+        encoding = replace(encoding, offset=like.offset, scale=like.scale)
+    treatment = "scaled, not centred" if encoding.offset is None else "standardised"
     notes = (
-        describe_rows(len(given.X), train, test, sampling),
-        f"Features: {train.X.shape[1]:,}, {treatment}.",
+        describe_rows(n_rows, train, test, sampling),
+        f"Features: {train.X.shape[1]:,}, {'as they are' if encoding.scale is None else treatment}.",
+        *[f"Rows dropped for having no weight or an empty cell: {len(given.X) - n_rows:,}."]
+        * (n_rows < len(given.X)),
     )
-    target = Target.unnamed(train.y.shape[1], names)
-    encoding = ArrayEncoding(train.X.shape[1], offset, scale, target, notes, ranges, columns)
 
     def encoded(examples: Examples) -> Examples:
-        X = copy(encoding.scaled(examples.X))
+        X = copy(encoding.scaled(encoding.filled(examples.X)))
         X.names = Names.plain(columns) if columns else None
         return replace(examples, X=X)
 
-    return TrainingSet(encoded(train), test and encoded(test), encoding)
+    return TrainingSet(encoded(train), test and encoded(test), replace(encoding, notes=notes), is_as_before)
 
 
 def label_codes(values: Vector, levels: Levels) -> Vector:
     return levels.read(pa.array(values).cast(pa.string()))
 
 
-def _coded(y: Rows, levels: Levels, budget: Budget) -> Rows:
-    if y.shape[1] != 1:
+def _serves(like: ArrayEncoding, fresh: ArrayEncoding, is_sparse: bool) -> bool:
+    if like.n_columns != fresh.n_columns or (like.names and fresh.names and like.names != fresh.names):
+        return False
+    if like.ranges is not None and fresh.ranges is not None:
+        was_constant, is_constant = (np.ptp(ends, axis=1) == 0 for ends in (like.ranges, fresh.ranges))
+        if (was_constant & ~is_constant).any():
+            return False
+    has_classes = set(fresh.target.labels or ()) <= set(like.target.labels or fresh.target.labels or ())
+    return has_classes and not (is_sparse and like.offset is not None)
+
+
+def _coded(examples: Examples, levels: NewLevels, budget: Budget) -> Examples:
+    if (y := examples.y).shape[1] != 1:
         raise InputError(f"{y.name} has {y.shape[1]} columns, but labels take one.")
     stage = Stage(budget, "y")
     for span in y.spans():
-        stage.put(span.start, label_codes(y.read(span)[:, 0], levels))
+        if np.abs(values := y.read(span)[:, 0]).max() >= 2**53:
+            raise InputError(
+                f"{y.name} has labels too long for float64. Renumber them, or give them in a table."
+            )
+        stage.put(span.start, label_codes(values, levels))
         if levels.overflowed:
             raise InputError(
                 f"{y.name} has more than {MAX_NAMED_LEVELS:,} distinct values, too many for labels."
             )
-    return stage.finish()
+    return replace(examples, y=stage.finish())
 
 
-def _reporting(examples: Examples, progress: Progress) -> Iterator[Part]:
+def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: Progress) -> Iterator[Part]:
+    """The parts, without the rows that have no weight, no target, or under --missing drop an empty cell."""
     done = 0
-    for part in examples.parts():
-        done += part["X"].shape[0]
-        progress.report("reading", done / len(examples.X))
-        yield part
+    for part in given.parts():
+        size = part["X"].shape[0]
+        is_kept: Any = ~are_among(dense(part["y"]).reshape(size, -1), codes).any(axis=1)
+        if "weights" in part:
+            is_kept &= dense(part["weights"]).reshape(size, -1).any(axis=1)
+        if codes and roles.missing != "mean":
+            rows, columns = _places(part["X"], codes)
+            for at in np.flatnonzero(is_kept[rows])[: roles.missing == "error"]:
+                raise InputError(
+                    f"{given.X.name}, row {done + rows[at]}, column {columns[at]} (counting from 0) is empty.\n"
+                    "Fill it in, or give --missing mean or --missing drop."
+                )
+            is_kept[rows] = False
+        done += size
+        progress.report("reading", done / len(given.X))
+        yield (
+            part if is_kept.all() else {name: block[np.flatnonzero(is_kept)] for name, block in part.items()}
+        )
+
+
+def _places(block: Block, codes: Sequence[float]) -> tuple[Any, ...]:
+    """The rows and the columns of the cells that hold these numbers."""
+    if not is_sparse(block):
+        return np.nonzero(are_among(block, codes))
+    cells = block.tocoo()
+    return tuple(axis[are_among(cells.data, codes)] for axis in (cells.row, cells.col))
+
+
+def _means_without(X: Rows, codes: list[float]) -> Vector:
+    sums, counts = np.zeros(X.shape[1]), np.full(X.shape[1], float(len(X)))
+    zeroed = FilledRows(X, codes, sums.copy())
+    for span in X.spans():
+        sums += zeroed.read(span).sum(axis=0)
+        counts -= np.bincount(_places(X.read(span), codes)[1], minlength=len(counts))
+    return ratio(sums, counts)
+
+
+def _refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
+    if code := find_code(parts, real, ranges):
+        for span in given.spans():
+            rows, columns = _places(given.read(span), [code.value])
+            for row in rows[columns == code.column]:
+                raise code.error(
+                    f"{given.name}, row {span.start + row} (counting from 0): column {code.column}"
+                )
 
 
 def _measure(
@@ -113,9 +192,7 @@ def _measure(
     for span in X.spans():
         moments.add(X.read(span))
         progress.report("measuring columns", span.stop / len(X))
-    # A column of a sparse matrix may have too few values to show its range, so all share one.
-    ranges = np.array([[moments.ranges.min(), moments.ranges.max()]]) if X.is_sparse else moments.ranges
     if not scaling.scale:
-        return None, None, ranges
+        return None, None, moments.ranges
     offset, scale = scaling.of(moments)
-    return offset if scaling.centre and not X.is_sparse else None, scale, ranges
+    return offset if scaling.centre and not X.is_sparse else None, scale, moments.ranges

@@ -4,21 +4,36 @@ import shlex
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bigkrr.arrays import Vector
+from bigkrr.data.encoding.column_names import is_named_as_id
 from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.encoded_rows import EncodedRows, StagedValues, read_values
+from bigkrr.data.encoding.encoded_rows import EncodedRows, StagedValues
 from bigkrr.data.encoding.encoding import Column, Target
 from bigkrr.data.encoding.enriching import Enrichment, describe_derived, enrich
+from bigkrr.data.encoding.identifiers import find_ids
+from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.respellings import Respellings
+from bigkrr.data.encoding.row_sample import RowSample
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles, Scan
-from bigkrr.data.encoding.training import Scaling, TrainingSet, describe_rows, order_labels, order_levels
-from bigkrr.data.tables.cells import ColumnReader, quoted
+from bigkrr.data.encoding.training import (
+    Scaling,
+    TrainingSet,
+    count_codes,
+    describe_rows,
+    order_labels,
+    recoding,
+)
+from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS, MAX_NAMED_LEVELS
+from bigkrr.data.tables.na_values import are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
@@ -28,125 +43,213 @@ from bigkrr.runtime.budget import Budget
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
 MOST_NAMES_IN_A_NOTE = 30
 DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+IDLE = "many levels that say nothing of the target"
+
+
+class Choice(NamedTuple):
+    encoding: TableEncoding
+    used: list[int]  # The places of its columns among the staged ones.
+    rich: Enrichment
 
 
 def learn_table(
     table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
 ) -> TrainingSet:
     """Read the table once and stage its values. The features are made from those as they are read."""
-    scan = Scan(table, roles)
-    train, test, n_rows = sampling.split(scan.parts(progress), budget, table.name)
-    labels = None
-    if scan.has_labels:
-        train, test, labels = order_labels(train, test, scan.targets[0].levels.spellings, budget)
-    readers = scan.features
-    moments, counts = measure(train.X, readers, progress)
-    offsets, scales = scaling.of(moments, [reader.name for reader in readers])
-    columns: dict[int, Column] = {}
-    recodes: dict[int, Vector] = {}
-    left_out: dict[str, list[str]] = defaultdict(list)
-    if scan.row_names:
-        left_out["row names (--features keeps them)"] = scan.row_names
-    if scan.not_places:
-        left_out["as --lat-lon takes only its two columns"] = scan.not_places
-    for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
-        if roles.lat_lon and len(train.X):  # Even a constant one is needed, and neither has a mean.
-            columns[index] = Column(reader.name, spelling=reader.spelling)
-        elif reason := _reason_to_leave_out(
-            reader, moments.count[index], is_constant and reader.name not in roles.kept
-        ):
-            left_out[reason].append(reader.name)
-        elif reader.kind == "text":
-            levels, recodes[index] = order_levels(reader.levels.spellings, counts[index])
-            shares = counts[index][np.argsort(recodes[index])[-len(levels) :]] / counts[index].sum()
-            columns[index] = Column(reader.name, "text", levels=levels, shares=tuple(shares.tolist()))
-        else:
-            mean, offset, scale = (float(vector[index]) for vector in (moments.mean, offsets, scales))
-            if reader.name in roles.unscaled and reader.kind == "number":
-                offset, scale = 0.0, 1.0
-            columns[index] = Column(
-                reader.name, reader.kind or "number", mean, offset, scale, spelling=reader.spelling
+    staged = StagedTable(Scan(table, roles), sampling, budget, progress)
+    return staged.encode(staged.choose(scaling))
+
+
+class StagedTable:
+    """A table's values, with each spelling of text as a code of its own, and what they show of its columns."""
+
+    def __init__(self, scan: Scan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
+        self.scan, self.sampling, self._budget, self._progress = scan, sampling, budget, progress
+        self.train, self._test, self._n_rows = sampling.split(scan.parts(progress), budget, scan.table.name)
+        readers = scan.features
+        values = StagedValues(self.train.X, list(range(len(readers))), {})
+        self.moments, counts = _measure(values, readers, progress)
+        keys = [i for i, reader in enumerate(readers) if i in counts or is_named_as_id(reader.name)]
+        sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed)
+        self.ids = list(find_ids(scan, self.moments, sample))
+        self._refuse_codes([*counts, *self.ids])
+        respellings, labels = Respellings(scan, sample, self.ids), None
+        if scan.has_labels:
+            spellings = scan.targets[0].levels.spellings
+            labels = respellings.labels(count_codes(self.train.y, len(spellings)))
+            self.train, self._test = order_labels(self.train, self._test, spellings, labels, budget)
+        self.target = Target(
+            tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets)
+        )
+        self._texts: dict[int, Column] = {}
+        for index, count in counts.items():
+            if index not in self.ids and not readers[index].levels.are_unique:
+                levels = respellings.levels(index, count) if count.any() else ()
+                self._texts[index] = self._text_column(index, levels, count)
+        self._notes = respellings.notes
+
+    def choose(self, scaling: Scaling) -> Choice:
+        scan, roles, readers = self.scan, self.scan.roles, self.scan.features
+        left_out: dict[str, list[str]] = defaultdict(list)
+        if scan.row_names:
+            left_out["row names (--features keeps them)"] = scan.row_names
+        if scan.not_places:
+            left_out["as --lat-lon takes only its two columns"] = scan.not_places
+        columns: dict[int, Column] = {}
+        for index, found in enumerate(self._columns(scaling)):
+            if isinstance(found, Column):
+                columns[index] = found
+            else:
+                left_out[found].append(readers[index].name)
+        rich = Enrichment()
+        if columns and not roles.lat_lon:
+            if roles.is_rich:
+                self._progress.report("choosing features")
+            listing, named = list(columns.values()), [] if roles.is_rich else [*scan.categorical, *roles.kept]
+            one_hot = named if roles.target else [column.name for column in listing]
+            rich = enrich(listing, self.sample(listing, list(columns)), self.sampling.order, roles, one_hot)
+            if idle := [list(columns)[index] for index in rich.idle]:
+                left_out[IDLE] += [columns.pop(index).name for index in idle]
+                rich = rich.without_idle()
+        reasons = [f"Left out, {reason}: {listed(names)}." for reason, names in left_out.items()]
+        if not columns:
+            raise InputError(
+                f"{scan.table.name} has no usable feature in its {len(self.train.X):,} row(s). {' '.join(reasons)}"
             )
-    rich = None
-    if roles.is_rich and columns and not roles.lat_lon:
-        progress.report("choosing features")
-
-        take = StagedValues(train.X, list(columns), recodes).take
-        rich = enrich(list(columns.values()), take, train, len(labels or ()), sampling, roles)
-        if idle := [list(columns)[index] for index in rich.idle]:
-            left_out["many levels that say nothing of the target"] = [
-                columns.pop(index).name for index in idle
-            ]
-            rich = rich.without_idle()
-    reasons = [f"Left out, {reason}: {listed(names)}." for reason, names in left_out.items()]
-    if not columns:
-        raise InputError(
-            f"{table.name} has no usable feature in its {len(train.X):,} row(s). {' '.join(reasons)}"
+        if roles.lat_lon:
+            names = listed([reader.name for reader in readers])
+            choices = [f"Latitude and longitude, in degrees, with distances in km: {names}."]
+        else:
+            choices = list(_describe_columns(list(columns.values()), scaling, rich))
+        _warn(scan, [readers[index] for index in columns])
+        encoding = TableEncoding(
+            tuple(columns.values()),
+            self.target,
+            tuple(r.name for r in readers),
+            lat_lon=bool(roles.lat_lon),
+            derived=tuple(rich.derived),
+            replaced=tuple(rich.replaced),
+            is_rich=roles.is_rich,
         )
-    notes = (
-        *table.notes,
-        describe_rows(n_rows, train, test, sampling),
-        *(
-            [
-                f"Latitude and longitude, in degrees, with distances in km: {listed([r.name for r in readers])}."
-            ]
-            if roles.lat_lon
-            else _describe_columns(list(columns.values()), scaling, rich)
-        ),
-        *reasons,
-        *describe_empty_cells(scan, roles, list(columns)),
-        *([f"Labels ({len(labels)}): {listed(labels)}."] if labels else []),
-    )
-    _warn(scan, [readers[index] for index in columns], bool(roles.lat_lon))
-    encoding = TableEncoding(
-        tuple(columns.values()),
-        target_of(scan, labels),
-        tuple(r.name for r in readers),
-        notes,
-        tuple((low, high) for low, high in moments.ranges[list(columns)].tolist()),
-        tuple((1 - moments.count[list(columns)] / len(train.X)).tolist()),
-        table.reading,
-        bool(roles.lat_lon),
-        *((tuple(rich.derived), tuple(rich.replaced)) if rich else ()),
-    )
-    if encoding.n_features > MAX_COLUMNS:
-        raise InputError(
-            f"{table.name} has {encoding.n_features:,} features after one-hot encoding, and the limit is "
-            f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
+        if encoding.n_features > MAX_COLUMNS:
+            raise InputError(
+                f"{scan.table.name} has {encoding.n_features:,} features after one-hot encoding, and the limit is "
+                f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
+            )
+        return Choice(self.described(encoding, list(columns), [*choices, *reasons]), list(columns), rich)
+
+    def described(self, encoding: TableEncoding, used: list[int], choices: Sequence[str]) -> TableEncoding:
+        """The encoding, with what it keeps of these rows, and with notes that tell of the `choices`."""
+        labels, table = self.target.labels, self.scan.table
+        notes = (
+            *table.notes,
+            describe_rows(self._n_rows, self.train, self._test, self.sampling),
+            *choices,
+            *self._notes,
+            *_describe_dropped(self.scan, used),
+            *([f"Labels ({len(labels)}): {listed(labels)}."] if labels else []),
         )
-    return encode(train, test, encoding, list(columns), recodes, rich, budget)
+        return replace(
+            encoding,
+            target=self.target,
+            notes=notes,
+            ranges=tuple((low, high) for low, high in np.nan_to_num(self.moments.ranges[used]).tolist()),
+            empty_shares=tuple((1 - self.moments.count[used] / len(self.train.X)).tolist()),
+            reading=table.reading,
+        )
+
+    def sample(self, columns: Sequence[Column], used: list[int]) -> RowSample:
+        """A sample of the values of these columns, which are the staged ones `used`."""
+        values = StagedValues(self.train.X, used, self._recodes(columns, used))
+        keys = [index for index, column in enumerate(columns) if len(column.levels) > MAX_LEVELS]
+        return RowSample(values, self.train, keys, self.scan.has_labels, self.sampling.seed)
+
+    def encode(self, choice: Choice) -> TrainingSet:
+        encoding, used, rich = choice
+        recodes = self._recodes(encoding.columns, used)
+
+        def encoded(examples: Examples, out_of_fold: Enrichment | None = None) -> Examples:
+            X: Rows = EncodedRows(StagedValues(examples.X, used, recodes), encoding, out_of_fold)
+            X = X.load() if X.nbytes <= MEMORY_SHARE * self._budget.free_memory() else X
+            X.names = encoding.feature_names
+            return replace(examples, X=X)
+
+        return TrainingSet(encoded(self.train, rich), self._test and encoded(self._test), encoding)
+
+    def _recodes(self, columns: Sequence[Column], used: list[int]) -> dict[int, Vector]:
+        return {
+            index: recoding(self.scan.features[index].levels.spellings, column.levels)
+            for index, column in zip(used, columns, strict=True)
+            if column.kind == "text"
+        }
+
+    def _columns(self, scaling: Scaling) -> Iterator[Column | str]:
+        """Each column's encoding, or the reason to leave it out."""
+        moments, roles, readers = self.moments, self.scan.roles, self.scan.features
+        offsets, scales = scaling.of(moments, [reader.name for reader in readers])
+        for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
+            has_gaps, text = moments.count[index] < len(self.train.X), self._texts.get(index)
+            is_constant = len(text.levels) == 1 if text else is_constant
+            if roles.lat_lon:  # Even a constant one is needed, and neither has a mean.
+                yield Column(reader.name, spelling=reader.spelling)
+            elif index in self.ids:
+                yield "as an ID (--features keeps it)"
+            elif reader.kind == "nested":
+                yield "neither numbers, dates nor text"
+            elif not moments.count[index]:
+                yield "empty"
+            elif is_constant and not has_gaps and reader.name not in roles.kept:
+                yield "constant"
+            elif reader.kind == "text":
+                yield text if text and text.levels else "text that differs in every row"
+            else:
+                mean, offset, scale = (float(vector[index]) for vector in (moments.mean, offsets, scales))
+                if is_constant and has_gaps:  # The mean would hide its gaps, which are all that it tells.
+                    mean, offset, scale = 1.0 * (mean == 0), 0.0, (abs(mean) or 1.0) if scaling.scale else 1.0
+                if reader.name in roles.unscaled:
+                    offset, scale = 0.0, 1.0
+                yield Column(
+                    reader.name, reader.kind or "number", mean, offset, scale, spelling=reader.spelling
+                )
+
+    def _text_column(self, index: int, levels: tuple[str, ...], counts: Vector) -> Column:
+        reader, is_seen = self.scan.features[index], counts > 0
+        codes = recoding(reader.levels.spellings, levels)[:-1][is_seen].astype(np.intp)
+        counts = np.bincount(codes, counts[is_seen], len(levels))
+        if not self.scan.targets and len(levels) > MAX_LEVELS and reader.name not in self.scan.categorical:
+            # With no target there are no effects, so the commonest levels that recur are one-hot.
+            common = np.sort(np.argsort(-counts, kind="stable")[: min(MAX_NAMED_LEVELS, np.sum(counts > 1))])
+            levels, counts = tuple(levels[code] for code in common), counts[common]
+        is_flag = len(levels) == 1 and self.moments.count[index] < len(self.train.X)  # "yes" or blank.
+        shares = 0 * counts if is_flag else counts / max(self.moments.count[index], 1)
+        return Column(reader.name, "text", levels=levels, shares=tuple(shares.tolist()))
+
+    def _refuse_codes(self, skipped: list[int]) -> None:
+        scan, parts = self.scan, [self.train, *filter(None, [self._test])]
+        real = scan.table.options.real_values
+        searches: list[Any] = [(scan.features, [part.X for part in parts], self.moments.ranges, skipped)]
+        searches = [] if scan.roles.lat_lon else searches
+        if scan.targets and not scan.has_labels:
+            searches.insert(0, (scan.targets, [part.y for part in parts], None, []))
+        for readers, rows, ranges, others in searches:
+            if code := find_code(rows, real, ranges, others):
+                reader = readers[code.column]
+                with closing(scan.table.batches([reader.name])) as batches:
+                    for batch in batches:
+                        for row in np.flatnonzero(are_among(reader.read(batch), [code.value])).tolist():
+                            raise code.error(
+                                f'{batch.place(row)}: column "{reader.name}"', reader.kind == "date"
+                            )
 
 
-def target_of(scan: Scan, labels: tuple[str, ...] | None) -> Target:
-    return Target(tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets))
-
-
-def encode(
-    train: Examples,
-    test: Examples | None,
-    encoding: TableEncoding,
-    used: list[int],
-    recodes: dict[int, Vector],
-    rich: Enrichment | None,
-    budget: Budget,
-) -> TrainingSet:
-    def encoded(examples: Examples, out_of_fold: Enrichment | None = None) -> Examples:
-        X: Rows = EncodedRows(StagedValues(examples.X, used, recodes), encoding, out_of_fold)
-        X = X.load() if X.nbytes <= MEMORY_SHARE * budget.free_memory() else X
-        X.names = encoding.feature_names
-        return replace(examples, X=X)
-
-    return TrainingSet(encoded(train, rich), test and encoded(test), encoding)
-
-
-def measure(
+def _measure(
     staged: Rows, readers: list[ColumnReader], progress: Progress
 ) -> tuple[Moments, dict[int, Vector]]:
-    """Each column's moments, and for text the number of rows at each level."""
+    """Each column's moments, and for text the number of rows with each spelling."""
     moments = Moments(len(readers), np.array([reader.is_single for reader in readers]))
     counts = {i: np.zeros(len(r.levels.spellings)) for i, r in enumerate(readers) if r.kind == "text"}
     for span in staged.spans():
-        values = read_values(staged, span)
+        values = staged.read(span)
         moments.add(values)
         for index, count in counts.items():
             codes = values[:, index]
@@ -155,27 +258,15 @@ def measure(
     return moments, counts
 
 
-def _reason_to_leave_out(reader: ColumnReader, n_values: float, is_constant: bool) -> str | None:
-    if reader.kind == "nested":
-        return "neither numbers, dates nor text"
-    if reader.levels.is_full:
-        return f"text with more than {max(reader.levels.limit or 0, MAX_NAMED_LEVELS):,} levels"
-    if reader.levels.overflowed:
-        return f"text with more than {MAX_LEVELS} levels (--categorical keeps it)"
-    if not n_values:
-        return "empty"
-    return "constant" if is_constant else None
-
-
-def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment | None) -> Iterator[str]:
+def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment) -> Iterator[str]:
     treatment = (
         "as they are" if not scaling.scale else "standardised" if scaling.centre else "scaled, not centred"
     )
     groups: dict[str, list[str]] = defaultdict(list)
-    for column in columns:
+    for index, column in enumerate(columns):
         spelling = column.spelling
         if column.kind == "text":
-            is_one_hot = not rich or column.width <= MAX_LEVELS
+            is_one_hot = index not in rich.replaced
             groups["Text" + ", one-hot" * is_one_hot].append(f"{column.name} ({column.width:,} levels)")
         elif column.kind == "date":
             order = f", {DATE_ORDERS[spelling.date_order]}" if spelling.date_order else ""
@@ -184,11 +275,14 @@ def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment 
             comma = " with a decimal comma" if spelling.decimal == "," else ""
             name = f"{column.name} (in {spelling.unit})" if spelling.unit else column.name
             groups[f"Numbers{comma}, {treatment}"].append(name)
-    groups |= describe_derived(rich.derived, columns) if rich else {}
+    groups |= describe_derived(rich.derived, columns)
     return (f"{title}: {listed(names)}." for title, names in groups.items())
 
 
-def describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator[str]:
+def _describe_dropped(scan: Scan, used: list[int]) -> Iterator[str]:
+    roles = scan.roles
+    if scan.n_weightless:
+        yield f"Rows dropped for having no weight: {scan.n_weightless:,}."
     if scan.n_without_target:
         yield f"Rows dropped for having no target: {scan.n_without_target:,}."
     if scan.n_incomplete:
@@ -199,7 +293,7 @@ def describe_empty_cells(scan: Scan, roles: Roles, used: list[int]) -> Iterator[
         yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {listed(gaps)}."
 
 
-def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
+def _warn(scan: Scan, used: list[ColumnReader]) -> None:
     if scan.n_impossible:
         warnings.warn(
             f"{scan.n_impossible:,} of {scan.n_rows:,} rows were dropped for an impossible coordinate. "
@@ -212,20 +306,6 @@ def _warn(scan: Scan, used: list[ColumnReader], are_places: bool) -> None:
             f"If it is one, leave it out with --drop {shlex.quote(name)}.",
             stacklevel=2,
         )
-    for name in (
-        name for name in scan.likely_ids() if not are_places and name not in scan.doubtful_row_names
-    ):
-        warnings.warn(
-            f'Column "{name}" holds unique rising integers and looks like an ID, which can leak the target. '
-            f"If it is one, leave it out with --drop {shlex.quote(name)}.",
-            stacklevel=2,
-        )
-    for reader in (*used, *scan.targets):
-        if reader.levels.respelled:
-            first, second = map(quoted, reader.levels.respelled)
-            warnings.warn(
-                f'In column "{reader.name}", {first} and {second} count as one level.', stacklevel=2
-            )
 
 
 def listed(names: Sequence[str]) -> str:

@@ -31,12 +31,10 @@ class Factor:
     size: int
 
     @classmethod
-    def of_levels(cls, values: Vector, n_levels: int) -> "Factor":
-        return cls(places_of(values) % (n_levels + 1), n_levels + 1)
-
-    @classmethod
-    def of_numbers(cls, values: Vector) -> "Factor":
-        """Bins of equal counts, and finer ones in the tails, where a bin's values differ most."""
+    def of(cls, values: Vector, n_levels: int) -> "Factor":
+        """Numbers go into bins of equal counts, and finer ones in the tails, where a bin's values differ most."""
+        if n_levels:
+            return cls(places_of(values) % (n_levels + 1), n_levels + 1)
         is_empty, count = np.isnan(values), int(np.clip(len(values) // ROWS_A_BIN, 2, MOST_BINS))
         shares = (1 - np.cos(np.pi * np.arange(1, count) / count)) / 2
         edges = np.unique(np.quantile(values[~is_empty], shares)) if not is_empty.all() else np.zeros(0)
@@ -55,10 +53,10 @@ def leading_targets(Y: Matrix) -> Matrix:
 
 def learn_effects(
     wanted: Sequence[Factor], others: Sequence[Factor], Y: Matrix, weights: Vector, folds: Indices
-) -> list[Matrix | None]:
+) -> tuple[list[Matrix | None], Matrix]:
     """For each of `wanted`: (FOLDS + 1, levels + 1, features), without each fold and then with all the rows.
 
-    `None` for a column whose levels do not differ. Y is standardised.
+    `None` for a column whose levels do not differ. Y is standardised. Second comes what `others` leave of Y.
     """
     weights = (weights / weights.mean())[:, None]
     factors = [*others[:MOST_OTHERS], *wanted]
@@ -75,7 +73,14 @@ def learn_effects(
         table[:, -1] = 0
         scale = np.maximum(table[-1, factor.codes].std(axis=0), LEAST_SCALE)
         tables.append(table / scale if evidence[n_others + index] > EVIDENT else None)
-    return tables
+    return tables, remainder
+
+
+def additive_fit(factors: Sequence[Factor], Y: Matrix, weights: Vector) -> tuple[list[Matrix], Matrix]:
+    """What each factor adds to each row's targets, and the residuals."""
+    effects = _backfit(factors, Y, (weights / weights.mean())[:, None])[0]
+    parts = [table[factor.codes] for factor, table in zip(factors, effects, strict=True)]
+    return parts, Y - sum(parts)
 
 
 def _backfit(factors: Sequence[Factor], Y: Matrix, weights: Matrix) -> tuple[list[Matrix], list[float]]:

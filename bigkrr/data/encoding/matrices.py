@@ -1,15 +1,17 @@
 """The encoding of a numeric matrix: each column is standardised."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Block, Indices, Matrix, Vector
 from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.watch import Expected, Said, Watch
+from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows, ScaledRows
@@ -26,6 +28,10 @@ class ArrayEncoding(Encoding):
     notes: tuple[str, ...] = ()
     ranges: Matrix | None = None  # The least and greatest value at fit: of each column, or of all if sparse.
     names: tuple[str, ...] = ()  # Of the columns, if the matrix was a frame.
+    reading: dict[str, Any] = field(
+        default_factory=dict
+    )  # The fit's --na-values, and a libsvm file's first index.
+    means: Vector | None = None  # They stand in for the cells that --na-values names.
 
     @cached_property
     def expected(self) -> Expected:
@@ -36,10 +42,10 @@ class ArrayEncoding(Encoding):
     def apply(self, Z: Any, said: Said | None = None) -> Any:
         if self.names and type(Z) is not np.ndarray:
             Z = by_name(Z, self.names)
-        if self.scale is None and self.ranges is None:
+        if self.scale is None and self.ranges is None and self.means is None:
             return Z
         watch = Watch(self.expected)
-        if self._is_small_and_plain(Z):
+        if self.means is None and self._is_small_and_plain(Z):
             watch.add(Z)
             if not watch.is_unusual or np.isfinite(Z).all():
                 watch.warn(said)
@@ -51,10 +57,15 @@ class ArrayEncoding(Encoding):
             return lazy.map_blocks(partial(self._apply_block, said=set()), meta=np.empty((0, 0)))
         rows = as_rows(Z)
         require_width(rows, self.n_columns)
+        rows = self.filled(rows)
         for span in rows.spans():
             watch.add(rows.read(span))
         watch.warn(said)
         return self.scaled(rows)
+
+    def filled(self, rows: Rows) -> Rows:
+        codes = codes_in(self.reading.get("na_values", ()))
+        return rows if self.means is None else FilledRows(rows, codes, self.means)
 
     def scaled(self, rows: Rows) -> Rows:
         if self.scale is None:
@@ -67,22 +78,23 @@ class ArrayEncoding(Encoding):
         return G if self.scale is None else G / self.scale
 
     def to_json(self) -> dict[str, Any]:
-        vectors = {"offset": self.offset, "scale": self.scale, "ranges": self.ranges}
-        stored = asdict(replace(self, offset=None, scale=None, ranges=None))
+        vectors = {"offset": self.offset, "scale": self.scale, "ranges": self.ranges, "means": self.means}
+        stored = asdict(replace(self, offset=None, scale=None, ranges=None, means=None))
         return {"kind": "array", **stored, **{key: v.tolist() for key, v in vectors.items() if v is not None}}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ArrayEncoding":
         n_columns = stored["n_columns"]
-        offset, scale = (
-            None if stored[key] is None else np.array(stored[key], np.float64).reshape(n_columns)
-            for key in ("offset", "scale")
+        offset, scale, means = (
+            None if stored.get(key) is None else np.array(stored[key], np.float64).reshape(n_columns)
+            for key in ("offset", "scale", "means")
         )
         ranges = (
             None if stored.get("ranges") is None else np.array(stored["ranges"], np.float64).reshape(-1, 2)
         )
         target, names = Target.from_json(stored["target"]), tuple(stored.get("names", ()))
-        return cls(n_columns, offset, scale, target, tuple(stored["notes"]), ranges, names)
+        reading = dict(stored.get("reading", ()))
+        return cls(n_columns, offset, scale, target, tuple(stored["notes"]), ranges, names, reading, means)
 
     def _is_small_and_plain(self, Z: Any) -> bool:
         is_numeric = type(Z) is np.ndarray and Z.dtype.kind in "fiub"
@@ -90,6 +102,36 @@ class ArrayEncoding(Encoding):
 
     def _apply_block(self, block: Any, said: Said) -> Matrix:
         return as_rows(self.apply(block, said)).read()
+
+
+class FilledRows(Rows):
+    """Rows with their column's mean in each cell that holds one of the `codes`."""
+
+    def __init__(self, rows: Rows, codes: Sequence[float], means: Vector) -> None:
+        super().__init__(rows.shape, rows.dtype, rows.name)
+        self._rows, self._codes, self._means = rows, codes, means
+        self.in_memory, self.is_sparse = rows.in_memory, rows.is_sparse
+        self.chunk_rows, self.staged_bytes = rows.chunk_rows, rows.staged_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self._rows.row_bytes
+
+    def take(self, indices: Indices) -> Block:
+        return self._filled(self._rows.take(indices), self._means)
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self._filled(self._rows.read(rows, columns), self._means[columns])
+
+    def _filled(self, block: Block, means: Vector) -> Block:
+        if not self.is_sparse:
+            return np.where(are_among(block, self._codes), means.astype(self.dtype), block)
+        block = block.copy()
+        np.copyto(block.data, means[block.indices], where=are_among(block.data, self._codes))
+        return block
 
 
 class _Densified(Rows):

@@ -16,6 +16,7 @@ from bigkrr.arrays import Matrix
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.watch import Watch
 from bigkrr.data.tables.levels import UNSEEN, Levels
+from bigkrr.data.tables.na_values import codes_in, emptied
 from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -30,16 +31,21 @@ class _NotPlain(ValueError):
 
 
 class PlainReader:
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], na_values: Sequence[str] = ()) -> None:
         self._kinds = [column.kind for column in columns]
-        self._readers = list(map(_cell_reader, columns))
+        self._readers = [_cell_reader(column, na_values) for column in columns]
+        self._codes = {
+            i: codes
+            for i, c in enumerate(columns)
+            if c.kind != "text" and (codes := codes_in(na_values, c.kind))
+        }
         self._must_be_filled = [i for i, c in enumerate(columns) if c.kind != "text" and c.mean is None]
 
     def read(self, Z: Any, watch: Watch) -> Matrix | None:
         """The values of a dict of the columns in order, or of a matrix of numbers; `None` if they are not plain."""
         if type(Z) is np.ndarray:
-            watch.add(Z)
-            return Z
+            watch.add(values := self._emptied(Z))
+            return None if self._codes and np.isnan(values[:, self._must_be_filled]).any() else values
         if type(Z) is not dict:
             return None
         columns = list(Z.values())
@@ -50,6 +56,7 @@ class PlainReader:
                 values = np.array([[read(cell) for read, cell in zip(self._readers, columns, strict=True)]])
         except (ValueError, OverflowError):
             return None
+        values = self._emptied(values)
         if self._must_be_filled and np.isnan(values[:, self._must_be_filled]).any():
             return None
         watch.add(values)
@@ -58,6 +65,12 @@ class PlainReader:
                 if kind == "text" and (is_unseen := values[:, index] == UNSEEN).any():
                     cell = np.array(columns[index], object, ndmin=1)[is_unseen.argmax()]
                     watch.unseen_examples[index] = str(cell).strip()
+        return values
+
+    def _emptied(self, values: Matrix) -> Matrix:
+        values = values.astype(np.float64) if self._codes else values
+        for index, codes in self._codes.items():
+            values[:, index] = emptied(values[:, index], codes)
         return values
 
     @staticmethod
@@ -70,10 +83,9 @@ class PlainReader:
         return list(map(read, cells))
 
 
-def _cell_reader(column: Column) -> Callable[[Any], float]:
+def _cell_reader(column: Column, na_values: Sequence[str]) -> Callable[[Any], float]:
     if column.kind == "text":
-        codes = {level: float(code) for code, level in enumerate(column.levels)}
-        return partial(_code, codes, Levels(column.levels))
+        return partial(_code, Levels(column.levels, na_values))
     return _seconds if column.kind == "date" else partial(_number, column.spelling)
 
 
@@ -102,14 +114,14 @@ def _seconds(cell: Any) -> float:
     return _empty(cell)
 
 
-def _code(exact: dict[str, float], levels: Levels, cell: Any) -> float:
+def _code(levels: Levels, cell: Any) -> float:
     if isinstance(cell, str):
-        return exact[cell] if cell in exact else float(levels.code(cell.strip()))
+        return levels.code(cell.strip())
     if isinstance(cell, int | np.integer | np.bool_):
-        return _code(exact, levels, str(cell).lower())
+        return _code(levels, str(cell).lower())
     # Beyond these sizes, Python and Arrow spell a float in different ways.
     if isinstance(cell, float | np.floating) and (cell == 0 or 1e-4 <= abs(float(cell)) < 1e10):
-        return _code(exact, levels, np.format_float_positional(cell, trim="-"))
+        return _code(levels, np.format_float_positional(cell, trim="-"))
     return _empty(cell)
 
 

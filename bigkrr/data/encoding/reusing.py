@@ -1,74 +1,123 @@
 """Encode training rows as an earlier model's were, so that its kernel and coefficients still apply."""
 
-import warnings
 from dataclasses import replace
+from typing import Any
 
 from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.derived import LevelEffects
-from bigkrr.data.encoding.encoded_rows import StagedValues
-from bigkrr.data.encoding.enriching import enrich
-from bigkrr.data.encoding.from_table import describe_empty_cells, encode, listed, measure, target_of
+from bigkrr.data.encoding.derived import LevelEffects, Logarithm
+from bigkrr.data.encoding.enriching import Enrichment, add_effects
+from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
 from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles, Scan
-from bigkrr.data.encoding.training import TrainingSet, describe_rows, order_labels
-from bigkrr.data.tables.cells import quoted
-from bigkrr.data.tables.table import Table
-from bigkrr.errors import InputError
+from bigkrr.data.encoding.training import Scaling, TrainingSet
+from bigkrr.data.tables.frames import FrameTable
+from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.limits import MAX_LEVELS
+from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 
 
 def reuse_encoding(
-    table: Table, roles: Roles, like: TableEncoding, sampling: Sampling, budget: Budget, progress: Progress
+    table: Table,
+    roles: Roles,
+    scaling: Scaling,
+    like: TableEncoding,
+    sampling: Sampling,
+    budget: Budget,
+    progress: Progress,
 ) -> TrainingSet:
-    """Only the effects of levels are learnt again: a row must not be given those that its own target went into."""
-    others = table.columns.find_all([*roles.target, *roles.drop, *filter(None, [roles.groups])])
-    chosen = table.columns.find_all(roles.features)
-    for name in map(table.columns.find, like.names):
-        if name in others or (chosen and name not in chosen):
-            raise InputError(f'The earlier model uses the column "{name}", so it has to stay a feature.')
-    roles = replace(roles, features=like.names, lat_lon=like.names if like.lat_lon else ())
-    scan = Scan(table, roles, like.columns)
-    train, test, n_rows = sampling.split(scan.parts(progress), budget, table.name)
-    if not len(train.X):
-        raise InputError(f"{table.name} has no rows to fit.")
-    labels = None
-    if scan.has_labels:
-        train, test, labels = order_labels(train, test, scan.targets[0].levels.spellings, budget)
-    moments, used, rich = measure(train.X, scan.features, progress)[0], list(range(len(like.columns))), None
-    derived = like.derived
-    if derived and (effects := {one.column: one for one in derived if isinstance(one, LevelEffects)}):
-        rich = enrich(
-            like.columns, StagedValues(train.X, used, {}).take, train, len(labels or ()), sampling, roles
+    """The rows in the earlier encoding, if it loses nothing that a fresh one has; and otherwise in the fresh one.
+
+    That one is made of the same columns, and in the same way, as the earlier one was.
+    """
+    roles, scaling = _as_before(table, roles, scaling, like)
+    staged = StagedTable(Scan(table, roles, like.columns), sampling, budget, progress)
+    fresh = staged.choose(scaling)
+    places = {reader.name: index for index, reader in enumerate(staged.scan.features)}
+    used = [places.get(table.columns.find(name), -1) if name in table.columns else -1 for name in like.names]
+    if -1 in used or not _serves(like, used, fresh, staged):
+        note = "Encoded afresh: the earlier model's encoding does not cover these rows."
+        return staged.encode(
+            fresh._replace(encoding=replace(fresh.encoding, notes=(*fresh.encoding.notes, note)))
         )
-        found = [one for one in rich.derived if isinstance(one, LevelEffects) and one.column in effects]
-        fresh = {one.column: one for one in found if one.labels == effects[one.column].labels}
+    rich, derived = Enrichment(), like.derived
+    # A row must not be given effects that its own target went into.
+    if effects := {one.column: one for one in derived if isinstance(one, LevelEffects)}:
+        add_effects(
+            rich, like.columns, list(effects), staged.sample(like.columns, used), sampling.order, like.is_rich
+        )
+        learnt = {one.column: one for one in rich.derived if one.labels == effects[one.column].labels}
+        rich.by_fold = {column: rich.by_fold[column] for column in learnt}
         derived = tuple(
-            fresh.get(one.column, one) if isinstance(one, LevelEffects) else one for one in derived
+            learnt.get(one.column) or LevelEffects(one.column, [[0.0] * len(row) for row in one.effects])
+            if isinstance(one, LevelEffects)
+            else one
+            for one in derived
         )
-        rich = replace(rich, by_fold={column: rich.by_fold[column] for column in fresh})
-    for reader in (reader for reader in scan.features if reader.levels.unseen_example):
-        warnings.warn(
-            f'Column "{reader.name}" has levels that the earlier model has not, such as '
-            f"{quoted(reader.levels.unseen_example)}. Only a fit without that model can tell them apart.",
-            stacklevel=2,
-        )
-    encoding = replace(
-        like,
-        target=target_of(scan, labels),
-        notes=(
-            *table.notes,
-            describe_rows(n_rows, train, test, sampling),
-            f"Encoded as in the earlier model: {listed(like.names)}.",
-            *describe_empty_cells(scan, roles, used),
-        ),
-        ranges=tuple(
-            (low, high) if count else earlier
-            for (low, high), count, earlier in zip(
-                moments.ranges.tolist(), moments.count, like.ranges, strict=False
-            )
-        ),
-        empty_shares=tuple((1 - moments.count / len(train.X)).tolist()),
-        derived=derived,
+    note = f"Encoded as in the earlier model: {listed(like.names)}."
+    encoding = staged.described(replace(like, derived=derived), used, [note])
+    return replace(staged.encode(Choice(encoding, used, rich)), is_encoded_as_before=True)
+
+
+def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> TrainingSet:
+    """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
+    table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
+    roles = Roles(lat_lon=like.names * like.lat_lon)
+    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), budget, Progress())
+    return replace(data, encoding=replace(data.encoding, target=like.target))  # type: ignore[type-var]
+
+
+def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding) -> tuple[Roles, Scaling]:
+    columns = table.columns
+    if not roles.features:
+        offered = {columns.find(name) for name in like.offered or like.names if name in columns}
+        named = {*columns.find_all(roles.named), *roles.kept}
+        if offered:
+            roles = replace(roles, drop=[*roles.drop, *(set(columns.names) - offered - named)])
+    one_hot = [
+        c.name
+        for i, c in enumerate(like.columns)
+        if c.levels and i not in like.replaced and c.name in columns
+    ]
+    wide = [name for name in one_hot if len(like.columns[like.names.index(name)].levels) > MAX_LEVELS]
+    roles = replace(
+        roles,
+        categorical=[*roles.categorical, *wide],
+        is_rich=roles.is_rich or like.is_rich,
+        takes_logs=roles.takes_logs
+        and (not like.is_rich or any(isinstance(one, Logarithm) for one in like.derived)),
     )
-    return encode(train, test, encoding, used, {}, rich, budget)
+    if numbers := [column for column in like.columns if column.kind != "text"]:
+        is_scaled = any(column.offset or column.scale != 1 for column in numbers)
+        scaling = Scaling(any(column.offset for column in numbers), is_scaled)
+        plain = [column.name for column in numbers if is_scaled and not column.offset and column.scale == 1]
+        roles = replace(roles, unscaled=[*roles.unscaled, *plain])
+    return roles, scaling
+
+
+def _serves(like: TableEncoding, used: list[int], fresh: Choice, staged: StagedTable) -> bool:
+    """Whether the earlier encoding has every column, level, class and further feature of the fresh one."""
+    places, new, is_constant = (
+        {index: place for place, index in enumerate(used)},
+        fresh.encoding,
+        staged.moments.is_constant,
+    )
+    kinds = (staged.scan.features[index].kind for index in used)
+    if any(kind not in (None, column.kind) for kind, column in zip(kinds, like.columns, strict=True)):
+        return False
+    if not set(fresh.used) <= set(used) or new.lat_lon != like.lat_lon:
+        return False
+    levels = [(new.target.labels or (), like.target.labels or new.target.labels or ())]
+    for index, column in zip(fresh.used, new.columns, strict=True):
+        low, high = like.ranges[places[index]] if like.ranges and not like.lat_lon else (0, 1)
+        if column.kind == "text":
+            levels.append((column.levels, like.columns[places[index]].levels))
+        elif low == high and not is_constant[index]:
+            return False
+    for now, known in levels:
+        if len({code for code in map(Levels(known).code, now) if code >= 0}) < len(now):
+            return False
+    # Whether a logarithm or an effect is worth its place varies from sample to sample.
+    needed = [one for one in new.derived if not isinstance(one, Logarithm | LevelEffects)]
+    return all(replace(one, column=places[fresh.used[one.column]]) in like.derived for one in needed)

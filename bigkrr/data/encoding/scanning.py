@@ -3,23 +3,26 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.encoding.column_names import is_named_as_id
 from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
+from bigkrr.data.encoding.derived import places_of
 from bigkrr.data.encoding.encoding import Column
+from bigkrr.data.encoding.numeric_codes import are_codes, have_letters
 from bigkrr.data.encoding.sampling import EMPTY, Part
-from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.limits import MAX_LEVELS, MAX_NAMED_LEVELS, MAX_RICH_LEVELS
+from bigkrr.data.tables.cells import ColumnReader, new_reader
+from bigkrr.data.tables.levels import NewLevels, is_symbol, level_key
+from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 
-LEAST_ROWS_FOR_PATTERNS = 10  # Fewer rows may rise, or add up to the last one, by chance.
+LEAST_ROWS_FOR_PATTERNS = 10  # Fewer rows may add up to the last one by chance.
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,12 @@ class Roles:
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
     groups: str | None = None
     lat_lon: Sequence[str] = ()  # If given, the only features.
-    is_rich: bool = False  # Whether text of many levels is wanted.
+    spellings: str = "auto"  # Or "merge" or "keep", for those that differ only as Oslo and oslo do.
+    drops_weightless: bool = False  # Whether rows of weight zero are left out.
+    is_rich: bool = False
     takes_logs: bool = False  # Of columns with a long tail.
     kept: Sequence[str] = ()  # Named by a kernel, so never left out. Those that the table lacks are ignored.
-    unscaled: Sequence[str] = ()  # Numbers that stay in their own units.
+    unscaled: Sequence[str] = ()  # Numbers and dates that stay in their own units.
 
     @property
     def named(self) -> list[str]:
@@ -49,9 +54,9 @@ class Roles:
 class Scan:
     """Reads a table once, as parts (feature values, targets, weights), and counts what it meets."""
 
-    def __init__(self, table: Table, roles: Roles, known: Sequence[Column] = ()) -> None:
-        """`known` says how an earlier fit has read each of the features."""
-        self.table, self._roles = table, roles
+    def __init__(self, table: Table, roles: Roles, earlier: Sequence[Column] = ()) -> None:
+        """`earlier` says how an earlier fit has read some of the features."""
+        self.table = table
         columns = table.columns
         targets, categorical = columns.find_all(roles.target), set(columns.find_all(roles.categorical))
         weights = [columns.find(roles.weight)] if roles.weight else []
@@ -72,45 +77,40 @@ class Scan:
         if places:
             _require_only_places(places, chosen, categorical - set(targets), {*targets, *dropped, *groups})
             names = places
-        named = {*chosen, *categorical, *places, *roles.kept}
+        kept, unscaled = (
+            [columns.find(n) for n in some if n in columns] for some in (roles.kept, roles.unscaled)
+        )
+        self.roles = roles = replace(roles, kept=kept, unscaled=unscaled)
+        named = {*chosen, *categorical, *places, *kept}
         unnamed = [name for name in columns.unnamed if name in names and name not in named]
         self.row_names = unnamed if 0 < len(unnamed) < len(names) and table.row_names else []
         self.doubtful_row_names = [] if self.row_names else unnamed
         names = [name for name in names if name not in self.row_names]
         if not names:
             raise InputError(f"{table.name} has no column left to be a feature.")
-        most = MAX_RICH_LEVELS * roles.is_rich
+        known = {columns.find(column.name): column for column in earlier if column.name in columns}
+        self.categorical, self.earlier, self.named = categorical, known, named | set(known)
+        as_text = categorical | {name for name, column in known.items() if column.kind == "text"}
         self.features = [
-            ColumnReader(table, name, "text", Levels(limit=most or MAX_NAMED_LEVELS))
-            if name in categorical
-            else ColumnReader(
+            new_reader(
                 table,
                 name,
-                "number" if places else None,
-                Levels(limit=most or (MAX_NAMED_LEVELS if name in roles.kept else MAX_LEVELS)),
+                "text" if name in as_text else "number" if places else None,
+                learned=known[name].spelling if name in known else None,
                 may_drop=not places and name not in roles.kept,
             )
             for name in names
         ]
-        if known:
-            self.features = [
-                ColumnReader(table, name, column.kind, Levels(column.levels), column.spelling)
-                for name, column in zip(names, known, strict=True)
-            ]
         self.targets = [
-            ColumnReader(
-                table,
-                name,
-                "text" if roles.labels or name in categorical else None,
-                Levels(limit=MAX_NAMED_LEVELS),
-            )
+            new_reader(table, name, "text" if roles.labels or name in categorical else None, MAX_NAMED_LEVELS)
             for name in targets
         ]
-        self._weights = [ColumnReader(table, name, "number") for name in weights]
-        self._groups = [ColumnReader(table, name, "text", Levels(limit=sys.maxsize)) for name in groups]
-        self.n_rows = self.n_without_target = self.n_incomplete = self.n_impossible = 0
+        self._weights = [new_reader(table, name, "number") for name in weights]
+        self._groups = [new_reader(table, name, "text", sys.maxsize) for name in groups]
+        self._group_codes: dict[str, int] = {}
+        self._group_of_spelling = np.zeros(0)
+        self.n_rows = self.n_without_target = self.n_incomplete = self.n_impossible = self.n_weightless = 0
         self.n_empty = np.zeros(len(names), np.intp)
-        self._rising = np.arange(len(names))
         self._sums = np.zeros(len(names) + len(targets))
         self._last_row = np.full(len(self._sums), -np.inf)
         self._last_place = ""
@@ -120,36 +120,39 @@ class Scan:
     def has_labels(self) -> bool:
         return any(reader.kind == "text" for reader in self.targets)
 
-    def likely_ids(self) -> list[str]:
-        """The columns that hold unique, rising integers."""
-        readers = [self.features[index] for index in self._rising]
-        return [r.name for r in readers if r.kind == "number" and self.n_rows >= LEAST_ROWS_FOR_PATTERNS]
-
     def parts(self, progress: Progress) -> Iterator[Part]:
         readers = [*self.features, *self.targets, *self._weights, *self._groups]
         progress.report("reading", 0)
         with closing(self.table.batches(list(dict.fromkeys(reader.name for reader in readers)))) as batches:
             for batch in batches:
-                yield self._read(batch)
+                if (weighted := self._weighted(batch)).n_rows:
+                    yield self._read(weighted)
                 progress.report("reading", batch.fraction)
-        for reader in readers:
+        for reader in (*self.features, *self.targets):
             reader.finish()
+        if self.n_weightless and not self.n_rows:
+            raise InputError(f"{self.table.name}: every row has the weight zero, so there is nothing to fit.")
         if self.n_rows and self.n_without_target == self.n_rows:
             raise InputError(f"{self.table.name}: no row has a value for the target.")
         self._refuse_totals()
 
     def _read(self, batch: Batch) -> Part:
+        for index, reader in enumerate([] if self.n_rows else self.features):
+            if reader.kind is None and is_named_as_id(reader.name) and have_letters(batch.cells[reader.name]):
+                self.features[index] = new_reader(self.table, reader.name, "text")  # 536365 beside C536379.
         values = _stack([reader.read(batch) for reader in self.features])
         if self.targets:
             y = _stack([reader.read(batch) for reader in self.targets]).astype(np.float64, copy=False)
         else:
             y = np.zeros((batch.n_rows, 1))
         self._check_kinds(batch, y)
+        if not self.n_rows:
+            values = self._find_codes_among_numbers(batch, values, y)
         self._watch(values, y[:, : len(self.targets)], batch)
         is_kept: Any = ~np.isnan(y).any(axis=1)
         self.n_rows += batch.n_rows
         self.n_without_target += int(np.count_nonzero(~is_kept))
-        if self._roles.lat_lon:
+        if self.roles.lat_lon:
             self._check_places(values, is_kept, batch)
         if (is_empty := np.isnan(values)).any():
             values[is_empty] = EMPTY
@@ -158,13 +161,13 @@ class Scan:
         for reader in self._weights:
             part["weights"] = self._read_weights(reader, is_kept, batch)
         for reader in self._groups:
-            part["groups"] = np.where(is_kept, reader.read(batch), 0)
+            part["groups"] = np.where(is_kept, self._read_groups(reader, batch), 0)
             reader.require_filled(part["groups"], batch, "With --groups, every row needs a group.")
         return part if is_kept.all() else {name: block[is_kept] for name, block in part.items()}
 
     def _check_places(self, places: Matrix, is_kept: Vector, batch: Batch) -> None:
         """No mean stands in for a coordinate. Under --missing drop, an impossible one counts as empty."""
-        if self._roles.missing == "drop":
+        if self.roles.missing == "drop":
             is_impossible = are_off_the_earth(places)
             self.n_impossible += int(np.count_nonzero(is_impossible.any(axis=1) & is_kept))
             places[is_impossible] = np.nan
@@ -178,7 +181,7 @@ class Scan:
 
     def _apply_missing_rule(self, is_empty: Matrix, is_kept: Vector, batch: Batch) -> Vector:
         self.n_empty += is_empty.sum(axis=0)
-        if self._roles.missing == "mean":
+        if self.roles.missing == "mean":
             return is_kept
         for index in np.flatnonzero(is_empty.any(axis=0)):
             reader = self.features[index]
@@ -186,7 +189,7 @@ class Scan:
                 self._settle_empty_columns()
             if reader.kind in (None, "nested"):  # It is left out, so it costs no row.
                 is_empty[:, index] = False
-            elif self._roles.missing == "error":
+            elif self.roles.missing == "error":
                 advice = "Fill it in, or give --missing mean or --missing drop."
                 reader.require_filled(np.where(is_empty[:, index], np.nan, 0), batch, advice)
         is_incomplete = is_empty.any(axis=1)
@@ -200,7 +203,7 @@ class Scan:
         with closing(self.table.batches([reader.name for reader in readers])) as batches:
             for batch in batches:
                 for reader in readers:
-                    reader.settle_kind(batch.cells[reader.name])
+                    reader.settle_kind(batch)
                 if all(reader.kind for reader in readers):
                     return
 
@@ -213,7 +216,7 @@ class Scan:
 
     def _check_kinds(self, batch: Batch, y: Matrix) -> None:
         for index, reader in enumerate(self.targets):
-            is_usable_text = self._roles.labels is not False and len(self.targets) == 1
+            is_usable_text = self.roles.labels is not False and len(self.targets) == 1
             if reader.kind in ("date", "nested") or (reader.kind == "text" and not is_usable_text):
                 row = int((~np.isnan(y[:, index])).argmax())
                 raise reader.bad_cell(
@@ -222,26 +225,42 @@ class Scan:
                     f", read as {reader.kind}, but a target must hold numbers",
                     "Choose another --target.",
                 )
-        for reader in (*self.features, *self.targets):
-            if reader.levels.overflowed and reader.levels.limit == MAX_NAMED_LEVELS:
-                advice = (
-                    "Choose another --target" if reader in self.targets else "Take it out of --categorical"
-                )
+            if reader.levels.overflowed:
                 raise InputError(
                     f'{self.table.name}: column "{reader.name}" has more than the limit of '
-                    f"{MAX_NAMED_LEVELS:,} levels. {advice}."
+                    f"{MAX_NAMED_LEVELS:,} levels. Choose another --target."
                 )
 
+    def _read_groups(self, reader: ColumnReader[NewLevels], batch: Batch) -> Vector:
+        """Respellings are one group, since a group that is parted leaks. Symbols such as a and A are two."""
+        codes, rule, groups = reader.read(batch), self.roles.spellings, self._group_codes
+        new = []
+        for spelling in reader.levels.spellings[len(self._group_of_spelling) :]:
+            key = level_key(spelling)
+            is_apart = rule == "keep" or (rule == "auto" and is_symbol(key))
+            new.append(groups.setdefault(spelling if is_apart else key, len(groups)))
+        self._group_of_spelling = np.append(self._group_of_spelling, new)
+        return np.append(self._group_of_spelling, np.nan)[places_of(codes)]
+
+    def _weighted(self, batch: Batch) -> Batch:
+        """The batch without its rows of weight zero, whose other cells are never read."""
+        if not self._weights or not self.roles.drops_weightless:
+            return batch
+        rows = np.flatnonzero(self._weights[0].read(batch) != 0)
+        self.n_weightless += batch.n_rows - len(rows)
+        return batch if len(rows) == batch.n_rows else batch.only(rows)
+
+    def _find_codes_among_numbers(self, batch: Batch, values: Matrix, y: Matrix) -> Matrix:
+        """The first batch's values, with those of each column that holds codes read again as text."""
+        for index, reader in enumerate(self.features):
+            may_be_codes = reader.kind == "number" and not self.roles.lat_lon
+            if may_be_codes and are_codes(batch.cells[reader.name], index, values, y, self.roles.spellings):
+                self.features[index] = new_reader(self.table, reader.name, "text")
+                values = values.astype(np.float64, copy=False)
+                values[:, index] = self.features[index].read(batch)
+        return values
+
     def _watch(self, values: Matrix, y: Matrix, batch: Batch) -> None:
-        if len(self._rising):
-            early = values[
-                :LEAST_ROWS_FOR_PATTERNS, self._rising
-            ]  # Spares nearly all columns the full check.
-            self._rising = self._rising[(np.diff(early, axis=0) > 0).all(axis=0)]
-            column = np.vstack([self._last_row[self._rising], values[:, self._rising]])
-            self._rising = self._rising[
-                ((np.diff(column, axis=0) > 0) & (column == np.floor(column))[1:]).all(axis=0)
-            ]
         self._sums += np.append(_column_sums(values), _column_sums(y))
         self._last_row = np.append(values[-1], y[-1])
         self._last_place = batch.place(batch.n_rows - 1)

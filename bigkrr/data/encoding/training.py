@@ -1,6 +1,6 @@
 """What a fit is given: encoded rows, and the encoding that made them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from bigkrr.data.encoding.encoding import Encoding
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.levels import UNSEEN, level_key
+from bigkrr.data.tables.levels import UNSEEN, Levels, level_key
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
@@ -21,6 +21,7 @@ class TrainingSet:
     train: Examples
     test: Examples | None
     encoding: Encoding
+    is_encoded_as_before: bool = False  # Whether the features are those of an earlier model.
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,19 @@ class Scaling:
         )
 
 
-def order_levels(spellings: Sequence[str], counts: Vector) -> tuple[tuple[str, ...], Vector]:
-    """The levels that occur, sorted, and the new code for each old one. Numbers sort by value."""
+def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:
+    """Levels in the order of their features. Numbers sort by value."""
 
-    def rank(code: int) -> tuple[float, str]:
-        key = level_key(spellings[code])
-        return float(key) if key.removeprefix("-").replace(".", "", 1).isdecimal() else np.inf, key
+    def rank(level: str) -> tuple[float, str, str]:
+        key = level_key(level)
+        return float(key) if key.removeprefix("-").replace(".", "", 1).isdecimal() else np.inf, key, level
 
-    codes = sorted(np.flatnonzero(counts).tolist(), key=rank)
-    recode = np.full(len(spellings), float(UNSEEN))
-    recode[codes] = np.arange(len(codes))
-    return tuple(spellings[code] for code in codes), recode
+    return tuple(sorted(levels, key=rank))
+
+
+def recoding(spellings: Sequence[str], levels: Sequence[str]) -> Vector:
+    """The code among `levels` of each spelling, as at predict; and last, that of `UNSEEN` itself."""
+    return np.array([*map(Levels(levels).code, spellings), UNSEEN], np.float64)
 
 
 def count_codes(codes: Rows, n_levels: int) -> Vector:
@@ -67,10 +70,10 @@ def count_codes(codes: Rows, n_levels: int) -> Vector:
 
 
 def order_labels(
-    train: Examples, test: Examples | None, spellings: Sequence[str], budget: Budget
-) -> tuple[Examples, Examples | None, tuple[str, ...]]:
-    """Renumber labels, coded in the order of their first rows, as the sorted labels of the training rows."""
-    labels, recode = order_levels(spellings, count_codes(train.y, len(spellings)))
+    train: Examples, test: Examples | None, spellings: Sequence[str], labels: Sequence[str], budget: Budget
+) -> tuple[Examples, Examples | None]:
+    """Renumber the targets, which are codes of `spellings`, as codes of the training rows' `labels`."""
+    recode = np.nan_to_num(recoding(spellings, labels), nan=UNSEEN)
     if len(labels) < 2:
         raise InputError(f'The target has only one label, "{labels[0]}", so there is nothing to learn.')
 
@@ -80,7 +83,7 @@ def order_labels(
             stage.put(span.start, recode[examples.y.read(span)[:, 0].astype(np.intp)])
         return replace(examples, y=stage.finish())
 
-    return recoded(train), test and recoded(test), labels
+    return recoded(train), test and recoded(test)
 
 
 def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling: Sampling) -> str:

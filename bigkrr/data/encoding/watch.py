@@ -149,7 +149,8 @@ class Watch:
                 yield (
                     index,
                     "far",
-                    f"has {cells}, such as {_shown(self._example[index], kind)}. Check its unit.",
+                    f"has {cells}, such as {_shown(self._example[index], kind)}. Check its unit. "
+                    "If it stands for an empty cell, name it in --na-values.",
                 )
             elif kind == "number" and self._outside[index] == n_rows - n_empty >= LEAST_ROWS_ALL_OUTSIDE:
                 yield index, "far", f"has no cell inside {self._at_fit(index)}. Check its unit."

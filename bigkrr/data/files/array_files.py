@@ -24,6 +24,7 @@ class ArraySource:
     """One unnamed array, or the named members of an .npz file or a zarr group."""
 
     n_features: int | None = None  # What a model takes, for a format that does not state its width.
+    first_index: int | None = None  # For a format that does not state it: a model's, and once read, its own.
 
     def __init__(self, name: str, members: dict[str | None, Callable[[], Rows]]) -> None:
         self.name = name

@@ -15,6 +15,8 @@ from bigkrr.errors import InputError
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 
+STATEMENTS = {0: b"indices are zero-based", 1: b"indices are one-based"}  # As scikit-learn writes them.
+
 
 class LibsvmSource(ArraySource):
     """The members X, which is sparse, and y. A file states neither its width nor its first index."""
@@ -55,15 +57,26 @@ class LibsvmSource(ArraySource):
 
     def _features(self) -> Rows:
         X, first = self._loaded[0], self._files[0]
-        starts_at_zero = (X.indices == 0).any() or b"indices are zero-based" in first.head(first.compression)
-        X = X[:, 0 if starts_at_zero else 1 :]
+        head, remembered = first.head(first.compression), self.first_index
+        stated = next((start for start, words in STATEMENTS.items() if words in head), None)
+        has_zero = bool((X.indices == 0).any())
+        if stated is None and remembered == 1 and has_zero:
+            raise InputError(
+                f"{self.name} has the index 0, but the file that the model was fitted on counts from 1. If this "
+                f'one counts from 0, begin it with the line "# Column {STATEMENTS[0].decode()}". If that one did '
+                "too, begin it so, and fit again."
+            )
+        self.first_index = 0 if has_zero else next(one for one in (stated, remembered, 1) if one is not None)
+        X = X[:, self.first_index :]
         if self.n_features is not None:
             if X.shape[1] > self.n_features:
                 raise InputError(
                     f"{self.name} has {X.shape[1]:,} features, but the model was fitted on {self.n_features:,}. "
                     "Remove the others, or fit on a file that has the last index on some line, if only as zero."
+                    + f' If it counts from 1, begin it with the line "# Column {STATEMENTS[1].decode()}".'
+                    * (not self.first_index and not has_zero)
                 )
-            if X.shape[1] < self.n_features and X.nnz and not starts_at_zero:
+            if X.shape[1] < self.n_features and X.nnz and not has_zero and stated is remembered is None:
                 warnings.warn(
                     f"{self.name} has neither index 0 nor {self.n_features}, and is read as counting from 1. "
                     "If it counts from 0, put 0:0 after the target on one line.",

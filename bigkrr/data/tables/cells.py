@@ -1,11 +1,12 @@
 """One column's cells as floats: what kind they are, how they are spelled, and which one is wrong."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +14,21 @@ import pyarrow.compute as pc
 
 from bigkrr.arrays import Vector
 from bigkrr.data.tables import dates, numbers
-from bigkrr.data.tables.levels import Levels, level_key
-from bigkrr.data.tables.limits import MAX_LEVELS
+from bigkrr.data.tables.levels import Levels, NewLevels, level_key
+from bigkrr.data.tables.limits import MAX_KNOWN_LEVELS, MAX_LEVELS, MAX_NAMED_LEVELS
+from bigkrr.data.tables.na_values import codes_in, emptied
 from bigkrr.data.tables.spelling import NO_VALUE, Kind, Spelling, quoted
 from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
 from bigkrr.errors import InputError
 
 T = TypeVar("T")
+L = TypeVar("L", bound=Levels)
 
+FEW_WORDS = 2
 PLAIN_FRACTION = r"^[+-]?(0?\.\d|\d+\.(\d\d?|\d{4,})$)"  # Cannot be thousands.
 
 
-class ColumnReader:
+class ColumnReader(Generic[L]):
     """Reads one column batch after batch. What the cells settle once holds for all later ones.
 
     `learned` is the spelling at fit, which decides where this table does not.
@@ -34,13 +38,13 @@ class ColumnReader:
         self,
         table: Table,
         name: str,
-        kind: Kind | None = None,
-        levels: Levels | None = None,
+        kind: Kind | None,
+        levels: L,
         learned: Spelling | None = None,
         may_drop: bool = False,
     ) -> None:
         self.name, self.kind = name, kind
-        self.levels = levels or Levels(limit=MAX_LEVELS)
+        self.levels = levels
         self._table, self._may_drop = table, may_drop
         self._learned = learned or Spelling()
         self.spelling = Spelling(table.options.decimal, self._learned.unit, table.options.date_order)
@@ -53,16 +57,16 @@ class ColumnReader:
 
     def read(self, batch: Batch) -> Vector:
         """Numbers, seconds or level codes, with NaN for empty cells."""
-        cells = batch.cells[self.name]
+        cells = self._cells(batch)
         if self.kind is None:
-            self.kind = self._guess(cells)
+            self.kind = self._guess(cells, batch.is_typed)
         if self.kind in (None, "nested") or cells.null_count == len(cells):
             return np.full(len(cells), np.nan)
         if self.kind == "text":
             text = as_text(cells)
             if self._is_guessed:
                 self._watch_for_numbers(text, batch)
-            return self.levels.read(text)
+            return self.levels.read(text, batch.is_typed)
         if self.kind == "date" and pa.types.is_integer(cells.type):
             cells = as_text(cells)  # 20240131
         if not pa.types.is_string(cells.type):
@@ -71,18 +75,25 @@ class ColumnReader:
             values = self._read_dates(numbers.present(cells), batch)
         else:
             values = self._read_numbers(cells, batch)
+        values = emptied(values, codes_in(self._table.options.na_values, self.kind))
         if np.isinf(values).any():
             raise self.bad_cell(batch, int(np.isinf(values).argmax()), ", which is infinite")
         return values
 
     def finish(self) -> None:
-        """Refuse a column that began as text but turned out to be mostly numbers."""
-        if self._first_text is not None and self._excess_of_numbers > 0:
+        """Refuse a column that began as text but turned out to be mostly numbers, or many numbers and a word."""
+        if self._first_text is None:
+            return
+        spellings = sample_of(pa.array(self.levels.spellings, pa.string()))
+        n_numbers = max(numbers.count_numbers(spellings).values())
+        if self._excess_of_numbers > 0 or (
+            n_numbers > MAX_LEVELS and len(spellings) - n_numbers <= FEW_WORDS
+        ):
             raise self._error(*self._first_text, " among numbers")
 
-    def settle_kind(self, cells: pa.Array) -> None:
+    def settle_kind(self, batch: Batch) -> None:
         """Take the kind from cells further on, for a column that has been empty so far."""
-        self.kind = self.kind or self._guess(cells)
+        self.kind = self.kind or self._guess(self._cells(batch), batch.is_typed)
 
     def require_filled(self, values: Vector, batch: Batch, advice: str) -> None:
         if (is_empty := np.isnan(values)).any():
@@ -92,6 +103,14 @@ class ColumnReader:
     def bad_cell(self, batch: Batch, row: int, fault: str, advice: str | None = None) -> InputError:
         return self._error(batch.place(row), str(batch.cells[self.name][row].as_py()), fault, advice)
 
+    def _cells(self, batch: Batch) -> pa.Array:
+        """The column's cells, with nulls for the words of --na-values."""
+        cells, words = batch.cells[self.name], self._table.options.na_values
+        if not words or not pa.types.is_string(cells.type):
+            return cells
+        is_absent = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), pa.array(map(str.lower, words)))
+        return pc.if_else(is_absent, None, cells)
+
     def _error(self, place: str, cell: str, fault: str, advice: str | None = None) -> InputError:
         if advice is None:
             advice = "Correct the cell."
@@ -99,19 +118,23 @@ class ColumnReader:
                 advice = f"Correct the cell, or leave the column out with --drop {shlex.quote(self.name)}."
                 if (self.kind == "date" or self.spelling.unit) and self._has_few_levels():
                     advice += f" If its values are categories, give --categorical {shlex.quote(self.name)}."
+            if fault.startswith(" among numbers") and not re.search(r"\d|,", cell) and cell.isprintable():
+                advice += (
+                    f" If it stands for an empty cell, give --na-values {shlex.quote(cell.strip()[:60])}"
+                )
         return InputError(f'{place}: column "{self.name}" holds {quoted(cell)}{fault}.\n{advice}')
 
     def _has_few_levels(self) -> bool:
-        """Whether --categorical would take the column."""
-        levels = Levels(limit=MAX_LEVELS)
+        """Whether --categorical would give each level a feature."""
+        levels = NewLevels(MAX_NAMED_LEVELS)
 
         def fills_levels(cells: pa.Array) -> bool:
             levels.read(as_text(cells))
-            return levels.is_full
+            return levels.overflowed
 
         return not self._ahead(fills_levels)
 
-    def _guess(self, cells: pa.Array, look_ahead: bool = True) -> Kind | None:
+    def _guess(self, cells: pa.Array, is_typed: bool, look_ahead: bool = True) -> Kind | None:
         """The kind of most cells, or `None` while there are none."""
         if pa.types.is_integer(cells.type) and dates.look_like_dates(as_text(sample_of(cells.drop_null()))):
             return "date"
@@ -119,9 +142,12 @@ class ColumnReader:
             return None if cells.null_count == len(cells) else _typed_kind(cells.type)
         sample = sample_of(numbers.present(cells).drop_null())
         if not len(sample):
-            if look_ahead and set(map(level_key, cells.drop_null().unique().to_pylist())) - NO_VALUE:
+            words = set(map(level_key, cells.drop_null().unique().to_pylist())) - (
+                {""} if is_typed else NO_VALUE
+            )
+            if look_ahead and words:
                 # "none" is a level among words, and an empty cell among numbers.
-                return self._ahead(lambda later: self._guess(later, look_ahead=False)) or "text"
+                return self._ahead(lambda later: self._guess(later, is_typed, look_ahead=False)) or "text"
             return None
         if dates.look_like_dates(sample):
             return "date"
@@ -245,7 +271,15 @@ class ColumnReader:
     def _ahead(self, prove: Callable[[pa.Array], T | None]) -> T | None:
         """What the first batch that proves anything proves. It costs a pass, so it is the last resort."""
         with closing(self._table.batches([self.name])) as batches:
-            return next(filter(None, (prove(batch.cells[self.name]) for batch in batches)), None)
+            return next(filter(None, (prove(self._cells(batch)) for batch in batches)), None)
+
+
+def new_reader(
+    table: Table, name: str, kind: Kind | None = None, limit: int = MAX_KNOWN_LEVELS, **keywords: Any
+) -> ColumnReader[NewLevels]:
+    """The reader of a column at fit, which learns up to `limit` spellings of text."""
+    levels = NewLevels(limit, table.options.na_values, table.options.real_values)
+    return ColumnReader(table, name, kind, levels, **keywords)
 
 
 def as_text(cells: pa.Array) -> pa.Array:

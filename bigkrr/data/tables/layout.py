@@ -66,6 +66,11 @@ def squeeze(line: str) -> str:
     return " ".join(line.split()) + "\n"
 
 
+def is_bare_row(line: str, delimiter: str) -> bool:
+    """Whether a line without a value is a row of empty cells, and not just blank. One such cell is written ""."""
+    return '"' in line or (delimiter != " " and delimiter in line)
+
+
 def is_preamble(lines: Sequence[str], below: Sequence[str], layout: Layout) -> bool:
     """Whether `lines` neither begin nor end as the rows `below` them do."""
     body = _records(below[layout.first_data_line :], layout.delimiter)
@@ -126,12 +131,15 @@ def _read(
         is_counted = delimiter != "," and _are_row_numbers(below)
         is_doubtful = not (is_counted or lines[below[0].first_line].startswith('"'))
         first = replace(first, cells=["", *first.cells])
+    top = first.first_line
+    if not has_header and not start and all(is_bare_row(line, delimiter) for line in lines[:top]):
+        top = 0  # Rows of empty cells keep their places at the very start too.
     layout = Layout(
         delimiter,
         first.cells if has_header else _names_by_position(len(first.cells), options.offered),
         has_header,
-        first.first_line,
-        first.next_line if has_header else first.first_line,
+        top,
+        first.next_line if has_header else top,
         0 in numeric or (bool(comments - {first.first_line}) and len(comments) == len(marked)),
         is_doubtful,
     )

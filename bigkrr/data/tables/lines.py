@@ -6,14 +6,15 @@ import re
 from collections import deque
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from bigkrr.arrays import Indices
-from bigkrr.data.tables.layout import Layout, squeeze
+from bigkrr.data.tables.layout import Layout, is_bare_row, squeeze
 from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
 from bigkrr.data.tables.table import as_array
 from bigkrr.errors import InputError
@@ -21,6 +22,12 @@ from bigkrr.errors import InputError
 HEAD_LINES = 3 * MAX_TITLE_ROWS
 HEAD_CHARACTERS = 1_000_000
 COMMENT = re.compile(r"^ *#\s", re.MULTILINE)
+
+
+class Parsed(NamedTuple):
+    cells: list[pa.Array]  # By column.
+    lines: Indices  # On which each row starts.
+    bare_lines: Indices  # Those that hold separators and no value.
 
 
 @dataclass
@@ -45,8 +52,7 @@ class Lines:
             size += len(line)
         return lines
 
-    def read_block(self, layout: Layout, size: int) -> tuple[list[pa.Array], Indices] | None:
-        """The columns of the next rows, and the line on which each row starts."""
+    def read_block(self, layout: Layout, size: int) -> Parsed | None:
         first_line = self.line + 1
         block = self._read_line()
         block += self.stream.read(size)
@@ -59,16 +65,16 @@ class Lines:
             block = "".join(map(squeeze, block.split("\n")[:-1]))
         cells = _parse_regular(block, layout)
         if cells is not None and len(cells[0]) == self.line + 1 - first_line:
-            return cells, np.arange(first_line, self.line + 1)
+            return _without_empty_rows(cells, first_line, block, layout)
         return self._parse_irregular(block, first_line, layout)
 
-    def _parse_irregular(self, block: str, first_line: int, layout: Layout) -> tuple[list[pa.Array], Indices]:
+    def _parse_irregular(self, block: str, first_line: int, layout: Layout) -> Parsed:
         """Row by row: for cells that span lines, and to say what is wrong with a row."""
         width = len(layout.names)
         least = max((i + 1 for i, name in enumerate(layout.names) if name), default=width)
         last_line = self.line
         source = chain(io.StringIO(block), iter(self._read_line, ""))  # The last row may run on.
-        rows, lines, next_line = [], [], first_line
+        rows, lines, bare, next_line = [], [], [], first_line
         while (line := next_line) <= last_line:
             text, next_line = next(source), line + 1
             if layout.skips_comments and COMMENT.match(text):
@@ -87,6 +93,7 @@ class Lines:
                     'Write a quote inside a cell as "".'
                 ) from None
             if not any(map(str.strip, row)):
+                bare += [line] * is_bare_row(text, layout.delimiter)
                 continue
             if len(row) < least or any(map(str.strip, row[width:])):
                 raise InputError(
@@ -97,7 +104,8 @@ class Lines:
             rows.append(row[:width] + [""] * (width - len(row)))
             lines.append(line)
         columns = zip(*rows, strict=True) if rows else [()] * width
-        return [pa.array(column, pa.string()) for column in columns], np.array(lines, np.intp)
+        cells = [pa.array(column, pa.string()) for column in columns]
+        return Parsed(cells, np.array(lines, np.intp), np.array(bare, np.intp))
 
     def _read_line(self) -> str:
         """The next line, which always ends with a line break, or nothing at the end of the file."""
@@ -116,6 +124,17 @@ class Lines:
     def _end_line(self) -> str:
         self.line += 1
         return "\n"
+
+
+def _without_empty_rows(cells: list[pa.Array], first_line: int, block: str, layout: Layout) -> Parsed:
+    lines, is_empty = first_line + np.arange(len(cells[0])), np.ones(len(cells[0]), bool)
+    for column in cells:
+        is_empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
+        if not is_empty.any():
+            return Parsed(cells, lines, lines[:0])
+    texts = block.split("\n")
+    bare = [row for row in np.flatnonzero(is_empty).tolist() if is_bare_row(texts[row], layout.delimiter)]
+    return Parsed([column.filter(~is_empty) for column in cells], lines[~is_empty], lines[bare])
 
 
 def _has_spaced_quote(text: str, layout: Layout) -> bool:

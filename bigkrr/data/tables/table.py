@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from bigkrr.arrays import Indices
 from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.numbers import present, proven_decimal
 from bigkrr.errors import InputError
@@ -20,7 +21,15 @@ from bigkrr.errors import InputError
 T = TypeVar("T")
 
 SAMPLE_CELLS = 500
-REMEMBERED_FLAGS = ("delimiter", "thousands", "skip_rows", "encoding", "no_header")
+REMEMBERED_FLAGS = (
+    "delimiter",
+    "thousands",
+    "skip_rows",
+    "encoding",
+    "no_header",
+    "na_values",
+    "real_values",
+)
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 DELIMITER_NAMES |= dict.fromkeys(("\\x01", "\\001", "\\u0001"), "\x01")
 
@@ -36,6 +45,8 @@ class ReadOptions:
     skip_rows: int | None = None
     encoding: str | None = None
     no_header: bool = False
+    na_values: Sequence[str] = ()
+    real_values: Sequence[str] = ()
     at_fit: Mapping[str, Any] = field(
         default_factory=dict
     )  # A model's `Table.reading`, to use where it suits.
@@ -43,7 +54,17 @@ class ReadOptions:
     numbers: Sequence[str] = ()  # Those of them that it takes as numbers.
     offered: Sequence[str] = ()  # All of them, and the ones that its fit left out.
 
+    @property
+    def remembered(self) -> dict[str, Any]:
+        """What a model keeps of these flags. The columns' spellings keep the others."""
+        return {name: value for name in REMEMBERED_FLAGS if (value := getattr(self, name))}
+
     def __post_init__(self) -> None:
+        if both := sorted(set(self.na_values) & set(self.real_values)):
+            raise InputError(f"{both[0]} is in both --na-values and --real-values. Take it out of one.")
+        for name, other in (("na_values", self.real_values), ("real_values", self.na_values)):
+            remembered = (entry for entry in self.at_fit.get(name, ()) if entry not in other)
+            object.__setattr__(self, name, list(dict.fromkeys([*remembered, *getattr(self, name)])))
         if self.delimiter is not None:
             delimiter = DELIMITER_NAMES.get(self.delimiter.lower(), self.delimiter)
             if len(delimiter.encode()) != 1 or delimiter in '"\r\n\0':
@@ -71,6 +92,13 @@ class Batch:
     n_rows: int
     place: Callable[[int], str]  # Names a row's file and line, for messages.
     fraction: float | None = None  # Of the table, read so far.
+    is_typed: bool = True  # Whether its source has nulls of its own, as a text file has not.
+    gaps: Indices | None = None  # How many rows of bare separators stand just before each row, if any do.
+
+    def only(self, rows: Indices) -> "Batch":
+        """These rows, which keep their places in messages."""
+        cells = {name: column.take(rows) for name, column in self.cells.items()}
+        return Batch(cells, len(rows), lambda row: self.place(int(rows[row])), self.fraction, self.is_typed)
 
     @cached_property
     def decimal(self) -> str | None:
@@ -94,9 +122,8 @@ class Table(ABC):
 
     @property
     def reading(self) -> dict[str, Any]:
-        """What a model remembers of the reading flags. The columns' spellings keep the others."""
-        flags = {name: getattr(self.options, name) for name in REMEMBERED_FLAGS}
-        return {name: value for name, value in flags.items() if value}
+        """What a model remembers of how this table was read."""
+        return self.options.remembered
 
     @property
     def data_names(self) -> list[str]:

@@ -11,9 +11,6 @@ from functools import partial
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from bigkrr.arrays import Indices
 from bigkrr.data.data_file import DataFile
@@ -59,7 +56,12 @@ class TextTable(Table):
 
     @property
     def reading(self) -> dict[str, Any]:
-        reading = super().reading
+        reading, layout = super().reading, self._first[1]
+        # A few new rows, or one column of them, may not show what this file has shown.
+        if not layout.has_header:
+            reading["no_header"] = True
+        elif len(layout.names) > 1:
+            reading["delimiter"] = layout.delimiter
         if self.options.skip_rows:
             reading["skipped"] = _checksum(self._head(self._files[0], self.options)[0])
         return reading
@@ -78,14 +80,20 @@ class TextTable(Table):
             size = file.size()
             with self._open(file, options.encoding) as (text, stored):
                 text.skip((options.skip_rows or 0) + layout.first_data_line)
+                waiting = 0  # Rows of bare separators count only once a row follows them.
                 while block := text.read_block(layout, block_size):
-                    cells, lines = _without_empty_rows(*block)
+                    cells, lines, bare = block
+                    gaps = np.bincount(np.searchsorted(lines, bare), minlength=len(lines) + 1)
+                    gaps[0] += waiting
+                    gaps, waiting = gaps[:-1], int(gaps[-1])
                     if len(lines):
                         yield Batch(
                             {name: cells[position] for name, position in positions.items()},
                             len(lines),
                             partial(_place, file.name, lines),
                             (number + stored.tell() / size) / len(self._files),
+                            is_typed=False,
+                            gaps=gaps if gaps.any() else None,
                         )
 
     def _under_first_header(self, layout: Layout) -> Layout:
@@ -175,16 +183,6 @@ class TextTable(Table):
 
 def _checksum(lines: list[str]) -> int:
     return zlib.crc32("".join(lines).encode(errors="replace"))
-
-
-def _without_empty_rows(cells: list[pa.Array], lines: Indices) -> tuple[list[pa.Array], Indices]:
-    is_empty = np.ones(len(lines), bool)
-    for column in cells:
-        is_empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy(zero_copy_only=False)
-        if not is_empty.any():
-            return cells, lines
-    kept = pa.array(~is_empty)
-    return [column.filter(kept) for column in cells], lines[~is_empty]
 
 
 def _place(name: str, lines: Indices, row: int) -> str:

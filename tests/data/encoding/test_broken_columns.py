@@ -188,8 +188,7 @@ def test_the_advice_on_categories_can_be_followed():
         few=[f"f{i % 900}" for i in range(1200)], many=[f"m{i}" for i in range(1200)]
     )
     assert [note for note in learn(frame, target="price").encoding.notes if "Left out" in note] == [
-        "Left out, text with more than 50 levels (--categorical keeps it): few.",
-        "Left out, text with more than 1,000 levels: many.",
+        "Left out, many levels that say nothing of the target: few, many."
     ]
     assert learn(frame, target="price", categorical="few").train.X.shape[1] == 906
     with pytest.raises(bigkrr.InputError, match=r"--drop sold\.$"):

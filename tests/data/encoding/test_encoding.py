@@ -59,18 +59,16 @@ def test_the_spelling_at_fit_settles_an_ambiguous_row_at_predict(tmp_path):
     assert_allclose(encoding.apply(pd.DataFrame({"x": ["1,234"], "d": ["02/01/1970"]})), [[1.234, 86400]])
 
 
-def test_useless_columns_are_left_out_and_an_id_is_warned_of():
+def test_useless_columns_are_left_out():
     frame = make_sales(60).assign(
         one=0.1, word="a", blank=None, name=[f"n{i}" for i in range(60)], id=range(60)
     )
-    with pytest.warns(UserWarning, match='"id" holds unique rising integers') as caught:
-        encoding = learn(frame, target="price").encoding
-    assert len(caught) == 1
-    assert [column.name for column in encoding.columns] == ["area", "change", "town", "sold", "id"]
+    encoding = learn(frame, target="price").encoding
+    assert [column.name for column in encoding.columns] == ["area", "change", "town", "sold"]
     assert {"Left out, constant: one, word.", "Left out, empty: blank."} <= set(encoding.notes)
     assert learn(frame, target="price", features="name", categorical="NAME").train.X.shape == (60, 60)
     with pytest.raises(InputError, match="limit of 1,000 levels"):
-        learn(make_sales(1100), target="price", categorical="area")
+        learn(make_sales(1100), True, target="area", categorical="area")
 
 
 def test_categories_of_numbers_match_however_they_are_typed():
@@ -94,11 +92,11 @@ def test_the_rules_for_empty_cells():
 
 def test_weights_and_several_targets():
     train = learn(
-        SALES.assign(w=SALES.index % 3), target=["price", "change"], weight="W", drop="sold,town"
+        SALES.assign(w=SALES.index % 3 + 1), target=["price", "change"], weight="W", drop="sold,town"
     ).train
     assert train.X.shape == (40, 1)
     assert_array_equal(train.y.read(), SALES[["price", "change"]])
-    assert_array_equal(train.weights.read()[:, 0], SALES.index % 3)
+    assert_array_equal(train.weights.read()[:, 0], SALES.index % 3 + 1)
     with pytest.raises(InputError, match=r'column "change".*negative'):
         learn(SALES, target="price", weight="change")
 

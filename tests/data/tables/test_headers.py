@@ -114,9 +114,12 @@ def test_an_index_is_a_feature_when_it_is_named(tmp_path):
 
 
 def test_what_may_not_be_row_names_is_warned_of_or_refused(tmp_path):
+    for rows in (pd.concat([SALES, SALES]), SALES.set_axis([*range(20)] * 2)):
+        assert learn(write(tmp_path, rows.to_csv()), target="price").train.X.shape[1] == 6
     with pytest.warns(UserWarning, match="may be an index.*--drop column0"):
         assert (
-            learn(write(tmp_path, pd.concat([SALES, SALES]).to_csv()), target="price").train.X.shape[1] == 7
+            learn(write(tmp_path, SALES.set_axis(["a", "b"] * 20).to_csv()), target="price").train.X.shape[1]
+            == 8
         )
     with pytest.warns(UserWarning, match="one cell short"):
         learn(write(tmp_path, "x,y\n1,12,5\n2,13,4\n3,10,1\n"), target="y")

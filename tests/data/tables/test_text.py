@@ -266,6 +266,6 @@ def test_cells_survive_any_quoting_and_any_block_size(tmp_path_factory, rows, bl
     layout = find_layout(lines.skip(1), "pqr", ReadOptions(delimiter=","))
     blocks = iter(lambda: lines.read_block(layout, block), None)
     in_blocks = [
-        list(row) for cells, _ in blocks for row in zip(*(c.to_pylist() for c in cells), strict=True)
+        list(row) for cells, *_ in blocks for row in zip(*(c.to_pylist() for c in cells), strict=True)
     ]
     assert [row for row in in_blocks if any(row)] == read

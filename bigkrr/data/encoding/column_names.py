@@ -1,0 +1,33 @@
+"""What a column's name says of it: that it is an ID, or a time or place along an axis."""
+
+import re
+
+THINGS = (
+    "row|record|rec|line|entry|item|obs|observation|sample|case|order|invoice|ticket|transaction|serial|seq|sequence|"
+    "customer|cust|client|user|member|account|patient|subject|participant|respondent|student|employee|person|"
+    "passenger|product|listing|house|parcel|loan|policy|claim|booking|session|event|object|ref|reference|unique|s|sl|sr"
+)
+NAMED_AS_ID = re.compile(
+    r"(.* )?(id|uid|uuid|guid|key|pk|identifier|no|nr|#)( \d+)?|(id|uuid) .*|[fop]id|level 0|unnamed \d+( \d+)?"
+    r"|row|record|obs|observation|seq|serial|index|idx|code|name|counter"
+    rf"|({THINGS}) ?(id|key|index|idx|number|num|no|nr|code|name)"
+    r"|[a-z]{3,}(?<![abmouv])(?<!ac|gr|br)(?<!lip|rap|val|sol)id"  # But not prepaid, centroid, liquid or hybrid.
+)
+NAMED_AS_AXIS = re.compile(
+    r"(.* )?([txyz]|time\w*|(step|tick|frame|epoch|iteration|period|cycle|generation|round|date|year|yr|quarter|month|"
+    r"week|day|hour|minute|second|age|depth)s?)( (no|nr|#|index|idx|number|num))?"
+)
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(NAMED_AS_ID.fullmatch(_words(name))) and not is_named_as_axis(name)
+
+
+def is_named_as_axis(name: str) -> bool:
+    return bool(NAMED_AS_AXIS.fullmatch(_words(name)))
+
+
+def _words(name: str) -> str:
+    """customerId, CUSTOMER_ID and "Customer ID." all as "customer id"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Za-z])(?=[\d#])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+|#", spaced.lower()))

@@ -1,0 +1,119 @@
+"""Find numbers such as -9999 that stand for "missing", by how far they lie from all the others."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, dense
+from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import EMPTY
+from bigkrr.data.tables.na_values import are_among, codes_in
+from bigkrr.errors import InputError
+from bigkrr.rows.sources import Rows
+
+LAST_DAY = 253_402_214_400  # 9999-12-31, in seconds.
+NINES = [10.0**digits - last for digits in range(3, 11) for last in (1, 0.1, 0.01)[: 1 + 2 * (digits < 7)]]
+SMALL_CODES = [*NINES, 7777, 8888, 9998, 88888, 99998, 32767, 2**31 - 1]
+FILL_VALUES = [
+    *(10.0**power for power in (*range(6, 39), 99, 100)),
+    2**63,
+    9.96921e36,
+    -EMPTY,
+    sys.float_info.max,
+]
+CODES = [
+    *(sign * code for code in (*SMALL_CODES, *FILL_VALUES) for sign in (-1, 1)),
+    *(-99, -99.9, -99.99, -888, -998, -999.25, -6999, -32768, -(2**31), 65535, 2**32 - 1, LAST_DAY),
+]
+LEAST_OTHERS = 8
+# The least gap between a code and the other values, in units of their range.
+GAP_BELOW, GAP_ABOVE, GAP_PAST_A_TAIL, GAP_TO_A_FILL_VALUE = 2.0, 5.0, 20.0, 1e4
+TAIL_SHARE = 0.85  # Of the range. So much of it on one side of the mean is a long tail.
+
+
+class Code(NamedTuple):
+    column: int
+    value: float
+    others: tuple[float, float]  # The least and greatest of the column's other values.
+
+    def error(self, place: str, is_date: bool = False) -> InputError:
+        def shown(value: float, digits: int) -> str:
+            if is_date:
+                return str(np.datetime64(int(value), "s").astype("M8[D]"))
+            return f"{value:.{digits}g}".replace("e+", "e")
+
+        code, (low, high) = shown(self.value, 13), (shown(end, 6) for end in self.others)
+        return InputError(
+            f"{place} holds {code}, far from its other values ({low} to {high}), and looks like a code for "
+            f'"missing".\nIf it is one, give --na-values {code}. If it is a real value, give --real-values {code}.'
+        )
+
+
+class CodeFinder:
+    """Takes the blocks of a few columns."""
+
+    def __init__(self, n_columns: int, real_values: Sequence[str]) -> None:
+        real = [*codes_in(real_values), *codes_in(real_values, "date")]
+        self._codes = np.array(CODES)[~are_among(np.array(CODES), real)]
+        self._others = Moments(n_columns)
+        self._seen = np.zeros((n_columns, len(self._codes)), bool)
+
+    def add(self, values: Matrix) -> None:
+        values = np.array(values, np.float64)
+        values[values == EMPTY] = np.nan
+        ends = [float(extreme.reduce(values, axis=None)) for extreme in (np.fmin, np.fmax)]
+        for index, code in enumerate(self._codes.tolist()):
+            if ends[0] - 1e-6 * abs(code) <= code <= ends[1] + 1e-6 * abs(code):
+                is_code = are_among(values, [code])
+                self._seen[:, index] |= is_code.any(axis=0)
+                values[is_code] = np.nan
+        self._others.add(values)
+
+    def found(self) -> Code | None:
+        others = self._others
+        for column in np.flatnonzero(
+            (others.count >= LEAST_OTHERS) & (np.ptp(others.ranges, axis=1) > 0)
+        ).tolist():
+            low, high = others.ranges[column].tolist()
+            for code in sorted(self._codes[self._seen[column]].tolist(), key=abs):
+                end, least = (low, GAP_BELOW) if code < low else (high, GAP_ABOVE)
+                if is_fill_value := abs(code) in FILL_VALUES:
+                    least = GAP_TO_A_FILL_VALUE
+                elif abs(end - others.mean[column]) > TAIL_SHARE * (high - low):
+                    least = GAP_PAST_A_TAIL
+                if (code < 0 <= low and not is_fill_value) or max(low - code, code - high) > least * (
+                    high - low
+                ):
+                    return Code(column, code, (low, high))
+                low, high = min(low, code), max(high, code)  # It is a value like the others.
+        return None
+
+
+def find_code(
+    parts: Sequence[Rows],
+    real_values: Sequence[str],
+    ranges: Matrix | None = None,
+    skipped: Iterable[int] = (),
+) -> Code | None:
+    """The first code in the columns of these matrices. Known `ranges` of the first one spare a pass over it."""
+    ends = [] if ranges is None else [ranges.T]
+    for rows in parts[ranges is not None :]:
+        ends += (_ends(rows.read(span)) for span in rows.spans())
+    is_suspect: Any = are_among(np.concatenate(ends), CODES).any(axis=0)
+    is_suspect[list(skipped)] = False
+    if not len(suspects := np.flatnonzero(is_suspect)):
+        return None
+    finder = CodeFinder(len(suspects), real_values)
+    for rows in parts:
+        for span in rows.spans():
+            finder.add(dense(rows.read(span)[:, suspects]))
+    code = finder.found()
+    return code and code._replace(column=int(suspects[code.column]))
+
+
+def _ends(block: Matrix) -> Matrix:
+    if isinstance(block, np.ndarray):
+        return np.array([block.min(axis=0, initial=np.inf, where=block != EMPTY), block.max(axis=0)])
+    return np.array([end(axis=0).toarray().ravel() for end in (block.min, block.max)])

@@ -1,0 +1,113 @@
+"""Which spellings are one level, as Oslo and oslo are, and which stay apart, as AA, Aa and aa do."""
+
+import shlex
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.data.encoding.level_effects import MOST_OTHERS, Factor, additive_fit, leading_targets
+from bigkrr.data.encoding.row_sample import RowSample
+from bigkrr.data.encoding.scanning import Scan
+from bigkrr.data.encoding.told_apart import linear_residuals, told_apart, with_interactions
+from bigkrr.data.encoding.training import sorted_levels
+from bigkrr.data.tables.cells import ColumnReader
+from bigkrr.data.tables.levels import is_symbol, level_key
+from bigkrr.data.tables.spelling import quoted
+from bigkrr.errors import InputError
+
+
+class Respellings:
+    """A feature's spellings stay apart if the target differs between them, and classes if the features do."""
+
+    def __init__(self, scan: Scan, sample: RowSample, ids: Sequence[int]) -> None:
+        self._scan, self._sample = scan, sample
+        usable = (i for i, reader in enumerate(scan.features) if reader.kind in ("number", "date", "text"))
+        self._usable = [index for index in usable if index not in ids][:MOST_OTHERS]
+        self.notes: list[str] = []
+
+    def levels(self, index: int, counts: Vector) -> tuple[str, ...]:
+        """The levels of a feature, from the number of training rows with each spelling."""
+        return self._settled(self._scan.features[index], counts, index)
+
+    def labels(self, counts: Vector) -> tuple[str, ...]:
+        """The classes, from the number of training rows with each spelling."""
+        reader = self._scan.targets[0]
+        for word in reader.levels.doubtful:
+            is_word = 1.0 * (self._sample.y[:, 0] == reader.levels.spellings.index(word))
+            if is_word.any() and not told_apart(is_word, np.zeros(2, np.intp), self._features).any():
+                raise InputError(
+                    f'{self._scan.table.name}: in column "{reader.name}", {quoted(word)} could be a class or an '
+                    f"empty cell.\nGive --real-values {shlex.quote(word)} if it is a class, or --na-values "
+                    f"{shlex.quote(word)} if it is empty."
+                )
+        return self._settled(reader, counts, None)
+
+    def _settled(self, reader: ColumnReader, counts: Vector, index: int | None) -> tuple[str, ...]:
+        spellings, rule = reader.levels.spellings, self._scan.roles.spellings
+        # A spelling that no training row has is in a set of its own.
+        sets, keys = pd.factorize(
+            np.array([level_key(one) if counts[code] else code for code, one in enumerate(spellings)], object)
+        )
+        has_several = np.bincount(sets) > 1
+        stays_apart = has_several & (rule == "keep")
+        if rule == "auto" and not self._scan.targets and reader.name in self._scan.earlier:
+            known = Counter(map(level_key, self._scan.earlier[reader.name].levels))
+            stays_apart = has_several & np.array([known[key] > 1 for key in keys])
+        elif rule == "auto" and has_several.any():
+            if index is None:
+                stays_apart = told_apart(self._sample.y[:, 0], sets, self._features)
+            elif self._scan.targets:
+                stays_apart = told_apart(self._sample.values[:, index], sets, self._residuals(index))
+            for one in (one for one in np.flatnonzero(has_several & ~stays_apart) if is_symbol(keys[one])):
+                if len(set(sets[counts > 0])) == 1:  # Nobody keeps a column of one symbol.
+                    stays_apart[one] = True
+                elif index is None or not self._scan.targets:
+                    raise InputError(
+                        f'{self._scan.table.name}: in column "{reader.name}", {_pair(spellings, sets == one)} could '
+                        "be one value or two.\nGive --spellings merge if they are one, or --spellings keep."
+                    )
+        for one in np.flatnonzero(stays_apart)[:1]:
+            self.notes.append(f"Different levels of {reader.name}: {_pair(spellings, sets == one)}.")
+        for one in np.flatnonzero(has_several & ~stays_apart)[:1]:
+            warnings.warn(
+                f'In column "{reader.name}", {_pair(spellings, sets == one)} count as one level.',
+                stacklevel=2,
+            )
+        by_count = np.argsort(-counts, kind="stable")
+        is_level = stays_apart[sets]
+        is_level[by_count[np.unique(sets[by_count], return_index=True)[1]]] = True  # Each set's commonest.
+        return sorted_levels([spellings[code] for code in np.flatnonzero(is_level & (counts > 0))])
+
+    @cached_property
+    def _features(self) -> Matrix:
+        """The columns, and the products of the first few, in which classes that lie crosswise differ."""
+        ranks = pd.DataFrame(self._sample.values[:, self._usable]).rank(pct=True)
+        centred = (ranks - ranks.mean()).fillna(0).to_numpy()
+        first, second = np.triu_indices(min(centred.shape[1], 6), 1)
+        return np.column_stack([np.zeros(len(centred)), centred, centred[:, first] * centred[:, second]])
+
+    def _residuals(self, index: int) -> Matrix:
+        """What the other columns leave of the targets."""
+        effects, residuals = self._fit
+        others = self._sample.values[:, [other for other in self._usable if other != index]]
+        return with_interactions(residuals + effects.get(index, 0), others)
+
+    @cached_property
+    def _fit(self) -> tuple[dict[int, Matrix], Matrix]:
+        sample, readers = self._sample, self._scan.features
+        # Numbers go first, so that a spelling that changed with the date gets none of the date's effect.
+        numbers = [index for index in self._usable if readers[index].kind != "text"]
+        order = [*numbers, *(index for index in self._usable if index not in numbers)]
+        factors = [Factor.of(sample.values[:, i], len(readers[i].levels.spellings)) for i in order]
+        Y = linear_residuals(sample.values[:, numbers], leading_targets(sample.targets))
+        effects, residuals = additive_fit(factors, Y, sample.weights)
+        return dict(zip(order, effects, strict=True)), residuals
+
+
+def _pair(spellings: Sequence[str], is_in_set: Vector) -> str:
+    return " and ".join(quoted(spellings[code]) for code in np.flatnonzero(is_in_set)[1::-1])
