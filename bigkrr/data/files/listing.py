@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from pathlib import PurePath
 from posixpath import dirname
 from typing import Any
@@ -21,7 +22,11 @@ WILDCARD = re.compile(r"[*?\[]")
 def files_below(filesystem: Any, folder: str) -> list[str]:
     if isinstance(filesystem, LocalFileSystem):
         return list(_walk(folder, (), (os.path.realpath(folder),)))
-    return filesystem.find(folder, **({} if filesystem.async_impl else {"on_error": "raise"}))
+    if filesystem.async_impl:  # An object store or a web server has neither links nor closed folders.
+        return filesystem.find(folder)
+    entries = filesystem.find(folder, detail=True, on_error="raise")
+    _refuse_linked_folders(filesystem, entries)
+    return list(entries)
 
 
 def files_matching(filesystem: Any, glob: str) -> list[str]:
@@ -32,6 +37,10 @@ def files_matching(filesystem: Any, glob: str) -> list[str]:
         paths = _walk(root, parts, (os.path.realpath(root),)) if os.path.isdir(root) else ()
         return list(filter(pattern.match, paths))
     matches = filesystem.glob(glob, detail=True)
+    for start in (
+        () if filesystem.async_impl else filter(WILDCARD.search, accumulate(glob.split("/"), "{}/{}".format))
+    ):
+        _refuse_linked_folders(filesystem, matches if start == glob else filesystem.glob(start, detail=True))
     folders = {path for path, entry in matches.items() if entry["type"] == "directory"}
     outermost = (folder for folder in folders if dirname(folder) not in folders)
     return list(
@@ -55,6 +64,14 @@ def names_in(filesystem: Any, folder: str) -> list[str]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return [path.rstrip("/").rpartition("/")[2] for path in filesystem.ls(folder, detail=False)]
     return []
+
+
+def _refuse_linked_folders(filesystem: Any, entries: dict[str, Any]) -> None:
+    for path, entry in entries.items():
+        if entry["type"] == "link" and filesystem.isdir(path):
+            raise InputError(
+                f"{path} is a link to a folder, which is not followed on a server. Name the folders."
+            )
 
 
 def _walk(folder: str, parts: Sequence[str], above: tuple[str, ...]) -> Iterator[str]:

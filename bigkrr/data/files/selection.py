@@ -26,6 +26,7 @@ UNCOMMITTED = re.compile(r"(^|/)(_temporary|\.(spark|hive)-staging[^/]*)/")
 # What a conversion, a compression or a backup adds to a name.
 ENDINGS = DATA_SUFFIXES | formats.COMPRESSED_SUFFIXES | {".txt", ".dat", ".bak", ".orig", ".old", ".tmp", "~"}
 ENDING = re.compile(f"({'|'.join(map(re.escape, ENDINGS))})+$", re.IGNORECASE)
+COPY = re.compile(r"( ?\(\d+\)| - Copy| copy)+$")  # As browsers and file managers name one.
 JSON_ROWS = re.compile(
     r'\s*(\[|\{.*\}\s*\n\{|\{\s*"[^"]*":\s*(\{\s*"\d+":|\[\s*[-\d])|\{"(columns|schema)":.*"data":)'
 )
@@ -79,11 +80,13 @@ def each_once(files: Sequence[DataFile]) -> list[DataFile]:
     chosen = {id(file) for file in kept.values()}
     files = [file for file in files if id(file) in chosen]
     stems: dict[Hashable, DataFile] = {}
-    for file in sorted(files, key=lambda file: file.member is not None):
+    for file in sorted(files, key=lambda file: (file.member is not None, len(file.path))):
         stem, member = ENDING.sub("", file.path), file.member and ENDING.sub("", file.member)
         twin = stems.setdefault((file.filesystem, f"{stem}/{member}" if member else stem), file)
         if member:  # An archive is unpacked into a folder of its name, or else beside itself.
             twin = stems.get((file.filesystem, join(dirname(stem), member)), twin)
+        elif (original := stems.get((file.filesystem, COPY.sub("", stem)), twin)) is not twin:
+            twin = original if original.size() == file.size() else twin
         if twin is not file:
             raise InputError(
                 f"{twin.name} and {file.name} may hold the same rows, which would count twice. "
@@ -93,9 +96,12 @@ def each_once(files: Sequence[DataFile]) -> list[DataFile]:
 
 
 def _identity(file: DataFile) -> Hashable:
-    if not file.place.is_local:
-        return file.filesystem, file.path, file.member
     with file.explaining():
+        if not file.place.is_local:
+            path = (
+                file.filesystem.ftp.normalize(file.path) if "sftp" in file.filesystem.protocol else file.path
+            )
+            return file.filesystem, path, file.member
         status = os.stat(file.path)
     return status.st_dev, status.st_ino or os.path.realpath(file.path), file.member
 

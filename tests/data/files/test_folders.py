@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError, StorageError
 from bigkrr.data.files.finding import find_files
+from tests.cluster.sftp import sftp_server
 from tests.reading import SPARK, command, fitted, make_frame, predicted, rows_read
 from tests.tables import write
 
@@ -147,7 +148,7 @@ def test_a_hidden_file_that_looks_like_data_is_refused(tmp_path, name):
     assert len(rows_read([tmp_path / "t/a.csv", tmp_path / "t" / name], target="y")) == 24
 
 
-@pytest.mark.parametrize("name", ["a.csv.gz", "a.tsv", "a.csv.bak", "a.zip", "download.zip"])
+@pytest.mark.parametrize("name", ["a.csv.gz", "a.tsv", "a.csv.bak", "a (1).csv", "a.zip", "download.zip"])
 def test_what_may_be_a_copy_is_refused(tmp_path, name):
     write(tmp_path, CSV, "a.csv")
     if name.endswith("zip"):
@@ -196,6 +197,18 @@ def test_linked_partitions_and_loops(tmp_path, pattern):
         with pytest.raises(InputError, match=message):
             fitted(table / pattern, target="y")
         (table / "year=2023").unlink()
+
+
+def test_links_on_an_sftp_server(tmp_path):
+    write(tmp_path, CSV, "t/k=1/a.csv")
+    (tmp_path / "t/k=1/latest.csv").symlink_to("a.csv")
+    with sftp_server(tmp_path) as (url, options):
+        assert_array_equal(rows_read(f"{url}/t", target="y", storage_options=options), X)
+        write(tmp_path, CSV, "moved/b.csv")
+        (tmp_path / "t/k=2").symlink_to("../moved")
+        for end in ("", "/*/*.csv"):
+            with pytest.raises(InputError, match="k=2 is a link to a folder"):
+                fitted(f"{url}/t{end}", target="y", storage_options=options)
 
 
 def test_a_link_to_a_folder_above_the_source_is_refused(tmp_path):
