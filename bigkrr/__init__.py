@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from bigkrr.predictor import Predictor
     from bigkrr.solvers.losses import Loss
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `bigkrr --help` does not wait for the numerical stack.
 _LAZY = {

@@ -1,9 +1,13 @@
-"""Large imports, made quicker."""
+"""What is imported: large libraries, more quickly, and which build of bigkrr."""
 
 import gc
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_LOADED = time.time()
 
 
 @contextmanager
@@ -20,3 +24,28 @@ def uncollected() -> Iterator[None]:
                 gc.freeze()
                 gc.unfreeze()
             gc.enable()
+
+
+def build() -> str:
+    """A digest of the package's sources, whatever their path and line ends.
+
+    If one has changed since the import, the process may run a mixture, and its build equals no other's.
+    """
+    import hashlib
+    from importlib.resources import files
+
+    digest, is_stale, now = hashlib.sha256(), False, time.time()
+    for name, source in sorted(_sources(files("bigkrr"), "")):
+        digest.update(b"%s\0%s\0" % (name.encode(), b"\n".join(source.read_bytes().splitlines())))
+        is_stale |= hasattr(source, "stat") and _LOADED < source.stat().st_mtime <= now
+    loaded = time.strftime("%F %T", time.localtime(_LOADED))
+    return digest.hexdigest()[:12] + f" (changed since it was imported at {loaded})" * is_stale
+
+
+def _sources(folder: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    """Only what can be imported: editors leave copies under other names."""
+    for entry in folder.iterdir():
+        if entry.name.endswith(".py") and entry.name[:-3].isidentifier():
+            yield prefix + entry.name, entry
+        elif entry.name.isidentifier() and entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry, f"{prefix}{entry.name}/")

@@ -1,9 +1,13 @@
 """A worker that cannot run our tasks is named, and not harmed."""
 
+import os
+import shutil
+
 import pytest
 
-from bigkrr import ClusterError, __version__
-from tests.cluster.fits import assert_right, fit
+from bigkrr import ClusterError, Job, __version__
+from tests.cluster.fits import X, Y, assert_right, fit
+from tests.cluster.processes import ROOT
 
 
 def test_a_worker_that_lacks_bigkrr_is_named_at_the_start_and_left_out_later(cluster, tmp_path, log):
@@ -33,6 +37,29 @@ def test_a_worker_that_lacks_bigkrr_is_named_at_the_start_and_left_out_later(clu
         assert cluster.workers[name].poll() is None
     finally:
         cluster.kill(odd[0])
+
+
+def test_a_build_is_known_by_its_sources_and_not_by_their_path_or_line_ends(cluster, tmp_path):
+    copy = shutil.copytree(ROOT / "bigkrr", tmp_path / "bigkrr", ignore=shutil.ignore_patterns("*.pyc"))
+    for path in copy.rglob("*.py"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    (copy / "errors copy.py").touch()
+    source = (copy / "solvers/cg.py").read_bytes()
+    name = cluster.start_worker(environment={"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"})
+    address = cluster.scale(len(cluster.workers))[name]
+    try:
+        assert_right(fit(client=cluster.client))
+        (copy / "solvers/cg.py").write_bytes(source + b"# Another build.")
+        os.utime(copy / "solvers/cg.py", (0, 0))
+        job = Job(X, y=Y, scheduler=cluster.address, workdir=tmp_path / "work", out=tmp_path / "model")
+        for start in job.run, job.submit:
+            with pytest.raises(ClusterError, match=rf"{address} has bigkrr {__version__}\+\w+, and this"):
+                start()
+        (copy / "solvers/cg.py").write_bytes(source)
+        with pytest.raises(ClusterError, match=r"changed since it was imported.*restart"):
+            fit(client=cluster.client)
+    finally:
+        cluster.kill(name)
 
 
 def test_a_kernel_whose_module_the_workers_lack_is_an_error_that_spares_them(cluster, tmp_path, monkeypatch):

@@ -23,7 +23,9 @@ def require_versions(client: Client, link: Link, workers: list[str]) -> None:
     (found,) = link.wait([ask()], [])
     reasons = [objection("the scheduler", found, _ours()), *objections(client, link, workers).values()]
     if text := "; ".join(filter(None, reasons)):
-        raise ClusterError(f"This cluster cannot run bigkrr: {text}. Install the same release everywhere.")
+        raise ClusterError(
+            f"This cluster cannot run bigkrr: {text}. Install the same build everywhere, and restart its processes."
+        )
 
 
 def objections(client: Client, link: Link, workers: list[str]) -> dict[str, str]:
@@ -44,6 +46,7 @@ def version_probe() -> Callable[[], Versions]:
     """A local function pickles by value, so it runs where bigkrr is not installed."""
 
     def probe():  # type: ignore[no-untyped-def]  # noqa: ANN202  (An annotation would need this module.)
+        from contextlib import suppress
         from importlib import import_module, metadata
 
         found = {}
@@ -54,6 +57,9 @@ def version_probe() -> Callable[[], Versions]:
                 )
             except (ImportError, AttributeError):
                 found[package] = None
+        if found["bigkrr"] is not None:
+            with suppress(ImportError, AttributeError):  # Release 0.1.0 names no build.
+                found["bigkrr"] += "+" + import_module("bigkrr.importing").build()
         return found
 
     return probe
