@@ -2,9 +2,9 @@
 
 import math
 import os
-import resource
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -24,8 +24,11 @@ def machine_memory(process: Path = PROCESS) -> int:
     """What the machine has free, or else the tightest of this process's cgroups."""
     machine = psutil.virtual_memory()
     free = [machine.available]
-    if (limit := resource.getrlimit(resource.RLIMIT_RSS)[1]) > 0:
-        free.append(limit - resident_bytes())
+    with suppress(ImportError):  # Windows has no such limits.
+        import resource
+
+        if (limit := resource.getrlimit(resource.RLIMIT_RSS)[1]) > 0:
+            free.append(limit - resident_bytes())
     for group, limit in _memory_limits(process, _period()):
         if limit < machine.total:
             counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
