@@ -4,10 +4,11 @@ import logging
 import sys
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ logger = logging.getLogger("bigkrr")
 PULSE_SECONDS = 0.5
 LINE_SECONDS = 5
 REPEAT_SECONDS = 60  # After so long, a log may repeat a line, to show that the work goes on.
+TRUSTED_FRACTION = 0.3  # Of a solve. Before that, its pace says less than the plan does.
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,10 @@ class Update:
     fraction: float | None = None  # of this phase
     iteration: int | None = None
     residual: float | None = None
-    seconds_left: float | None = None  # in this phase, or in all the steps of `Progress.within`
+    seconds_left: float | None = None  # `None` while it is unknown
     note: str | None = None  # such as the best score so far
     step: "Update | None" = None  # the step of a larger piece of work that this phase belongs to
+    is_total: bool = False  # whether `seconds_left` runs to the end of the work, and not only of this phase
 
     def __str__(self) -> str:
         parts = [self.phase]
@@ -42,11 +45,37 @@ class Update:
         if self.note:
             parts.append(self.note)
         if self.seconds_left is not None and self.seconds_left >= 1:
-            parts.append(f"{format_seconds(self.seconds_left)} left")
+            parts.append(
+                f"{format_seconds(self.seconds_left)} left{'' if self.is_total else ' in this phase'}"
+            )
         return ", ".join(parts)
 
 
 Listener = Callable[[Update], None]
+
+
+class _Pace:
+    """When a rising fraction will reach 1."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._fractions: list[float] = []
+
+    def end(self, fraction: float | None) -> float | None:
+        """By the pace of the later half of the time, if that is slower: a solve gains its first digits quickly."""
+        if fraction is None:
+            return None
+        now, times, fractions = time.monotonic(), self._times, self._fractions
+        if not times or fraction <= fractions[0] or fraction < fractions[-1] / 2:  # It has begun again.
+            self._times, self._fractions = [now], [fraction]
+            return None
+        starts = 0, max(bisect_right(times, (times[0] + now) / 2) - 1, 0)
+        if now - times[-1] > (now - times[0]) / 100 or fraction >= 1:
+            times.append(now)
+            fractions.append(fraction)
+        if fraction <= fractions[starts[1]]:
+            return None
+        return now + max(1 - fraction, 0) * max((now - times[i]) / (fraction - fractions[i]) for i in starts)
 
 
 class Progress:
@@ -55,10 +84,15 @@ class Progress:
     def __init__(self, listener: Listener | None = None, is_logged: bool = True) -> None:
         self._listener, self._is_logged = listener, is_logged
         self._latest = Update("starting")
-        self._phase_began = self._last_told = time.monotonic()
+        self._last_told = time.monotonic()
         self._lock = threading.Lock()
         self._step: Update | None = None
-        self._first_step: tuple[float, float] | None = None  # When it began, and at which fraction.
+        self._phase_pace, self._step_pace = _Pace(), _Pace()
+        # When the latest phase, the planned fit and all the steps are expected to end.
+        self._phase_end: float | None = None
+        self._plan_end: float | None = None
+        self._steps_end: float | None = None
+        self._last_phase: str | None = None
 
     def report(
         self,
@@ -66,37 +100,51 @@ class Progress:
         fraction: float | None = None,
         iteration: int | None = None,
         residual: float | None = None,
+        seconds_left: float | None = None,
     ) -> None:
-        if self._step is not None:
-            self._announce(Update(phase, fraction, iteration, residual, step=self._step))
-            return
-        now, self._first_step = time.monotonic(), None
-        is_new = phase != self._latest.phase
-        if is_new:
-            self._phase_began = now
-        seconds_left = None
-        if fraction and not is_new:
-            seconds_left = (now - self._phase_began) * max(1 - fraction, 0) / fraction
-        self._announce(Update(phase, fraction, iteration, residual, seconds_left))
+        """`seconds_left` replaces the estimate from the fraction's pace."""
+        if self._step is None:
+            self._step_pace = _Pace()
+        if phase != self._latest.phase:
+            self._phase_pace = _Pace()
+        self._phase_end = (
+            self._phase_pace.end(fraction) if seconds_left is None else time.monotonic() + seconds_left
+        )
+        self._announce(Update(phase, fraction, iteration, residual, step=self._step))
 
     @contextmanager
-    def within(self, phase: str, fraction: float | None = None, note: str | None = None) -> Iterator[None]:
+    def expecting(self, seconds: float, last_phase: str | None = None) -> Iterator[None]:
+        """A fit that is planned to take so long. Its phases tell its time left, and not only their own."""
+        self._plan_end, self._last_phase = time.monotonic() + seconds, last_phase
+        try:
+            yield
+        finally:
+            self._plan_end = self._last_phase = None
+
+    @contextmanager
+    def within(
+        self,
+        phase: str,
+        fraction: float | None = None,
+        note: str | None = None,
+        seconds_left: float | None = None,
+        is_even: bool = True,
+    ) -> Iterator[None]:
         """One step of a larger piece of work, of which `fraction` is done. Displays show it alone.
 
-        Steps with no report between them belong together, whatever their phases, and share one time left.
+        Steps with no report between them belong together, whatever their phases, and share one time left. That is
+        `seconds_left`, or else follows from their pace, if the fraction `is_even` in time.
         """
         if self._step is not None:
             self.report(phase, fraction)
             yield
             return
-        now, done = time.monotonic(), fraction or 0.0
-        if self._first_step is None or done <= self._first_step[1]:
-            self._first_step = now, done
-        self._phase_began, first = self._first_step
-        seconds_left = (now - self._phase_began) * max(1 - done, 0) / (done - first) if done > first else None
-        self._announce(Update(phase, fraction, seconds_left=seconds_left, note=note))
-        self._step = self._latest
+        self._phase_end, self._steps_end = None, self._step_pace.end(fraction if is_even else None)
+        if seconds_left is not None:
+            self._steps_end = time.monotonic() + seconds_left
+        self._step = Update(phase, fraction, note=note)
         try:
+            self._announce(self._step)
             yield
         finally:
             self._step = None
@@ -129,7 +177,27 @@ class Progress:
         self._last_told = time.monotonic()
         if self._listener is not None:
             with self._lock:
-                self._listener(self._latest)
+                self._listener(self._timed(self._latest))
+
+    def _timed(self, update: Update) -> Update:
+        """With the time left as of now. An end that has passed is unknown, and no work ends before a part of it."""
+        now = time.monotonic()
+        phase, plan, steps = (
+            None if end is None or end < now else end - now
+            for end in (self._phase_end, self._plan_end, self._steps_end)
+        )
+        is_last = update.phase == self._last_phase
+        if is_last and (update.fraction or 0) >= TRUSTED_FRACTION:
+            plan = None
+        inner = max(filter(None, (phase, plan)), default=None)
+        is_total = is_last or plan is not None
+        if self._step is not None:
+            longest = max(filter(None, (inner, steps)), default=None)
+            step = replace(self._step, seconds_left=longest, is_total=longest == steps or is_total)
+            if update.step is None:
+                return step
+            update = replace(update, step=step)
+        return replace(update, seconds_left=inner, is_total=is_total)
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:

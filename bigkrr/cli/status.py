@@ -56,7 +56,14 @@ def _show(found: "Status", as_json: bool) -> None:
     if as_json:
         say_json(asdict(found))
         return
-    update = Update(found.phase, found.fraction, found.iteration, found.residual, found.seconds_left)
+    update = Update(
+        found.phase,
+        found.fraction,
+        found.iteration,
+        found.residual,
+        found.seconds_left,
+        is_total=found.is_total,
+    )
     say(f"{found.state}: {update}")
     silence = format_seconds(found.seconds_silent)
     if found.state == "running":

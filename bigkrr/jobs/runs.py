@@ -29,7 +29,7 @@ class Status:
     state: State
     run: str
     phase: str
-    fraction: float | None  # Of the phase, as is `seconds_left`.
+    fraction: float | None  # Of the phase.
     iteration: int | None
     residual: float | None
     seconds_left: float | None
@@ -41,6 +41,7 @@ class Status:
     out: str | None
     message: str | None  # Why it failed or stopped.
     result: dict[str, Any] | None  # Once done: the report's fields, the notes, and any holdout scores.
+    is_total: bool = False  # Whether `seconds_left` runs to the end of the work, and not only of the phase.
 
 
 def new_run_name() -> str:
@@ -124,6 +125,7 @@ def read_run(workdir: Folder, name: str) -> Status | None:
             record["state"] = "dead"
         if record["state"] != "running":
             record["seconds_left"] = None
+        record.setdefault("is_total", False)
         record |= {
             "run": name,
             "host": record["machine"].split()[0],
