@@ -20,7 +20,7 @@ from bigkrr.jobs.runs import Run, new_run_name, read_run
 from bigkrr.jobs.watching import Submission
 from bigkrr.progress import format_seconds, logger
 from bigkrr.runtime.connect import open_client
-from bigkrr.runtime.reach import patience
+from bigkrr.runtime.reach import how_to_wait_longer, patience
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import RUNS, open_workdir
 
@@ -140,7 +140,7 @@ def _start_on_cluster(order: Order, client: Any) -> None:
                 client.cancel(future, force=True)
                 raise ClusterError(
                     f"No worker had a thread free for {format_seconds(patience())}, so the job was withdrawn. "
-                    "DASK_BIGKRR__PATIENCE=10min waits longer."
+                    + how_to_wait_longer()
                 )
             time.sleep(LOOK_SECONDS)
 

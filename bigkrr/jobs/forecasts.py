@@ -10,6 +10,7 @@ from bigkrr.jobs.job import Announcer, Job
 from bigkrr.jobs.options import OPTIONS
 from bigkrr.planning.measure import SAMPLE_BYTES, SAMPLE_ROWS, TRIAL_ROWS
 from bigkrr.planning.problem import Plan
+from bigkrr.planning.projection import Projection
 
 MAX_COLUMNS = 1_000_000
 
@@ -27,6 +28,7 @@ def plan_job(
     if not any(projection.values()):
         return Job(data, **options).plan(announce=announce)
     projection = {**projection, "workers": OPTIONS["workers"].read(options["workers"])}
+    Projection(**projection)  # It refuses absurd sizes before any data is read.
     options = {**options, "workers": None}
     if columns is None:
         return Job(data, **options).plan(announce=announce, **projection)

@@ -121,7 +121,11 @@ def plan_centres(
     if not fits(least):
         needed, free = max(costs.memory(least, resources)), min(resources.memory, resources.driver_memory)
         raise refusal(
-            f"A fit on {least:,} centres", needed, free, ", or lower n_centres" * bool(settings.n_centres)
+            f"A fit on {least:,} centres",
+            needed,
+            free,
+            ", or lower n_centres" * bool(settings.n_centres),
+            resources.is_cluster,
         )
     if settings.n_centres:
         count = most = least

@@ -48,7 +48,7 @@ def may_be_direct(problem: Problem, resources: Resources, settings: Settings) ->
     return fits and not is_iterative and problem.n_samples <= most
 
 
-def _direct_tiling(problem: Problem, resources: Resources, settings: Settings) -> Tiling:
+def _tile_size(problem: Problem, resources: Resources, settings: Settings) -> int:
     n = problem.n_samples
     size = settings.tile_size or (problem.kept_layout or (None,))[0]
     if size is None:
@@ -57,11 +57,11 @@ def _direct_tiling(problem: Problem, resources: Resources, settings: Settings) -
             size = min(
                 size, max(resources.memory // (24 * resources.threads_per_worker * problem.row_bytes), 1)
             )
-    return Tiling.even(n, min(size, n))
+    return min(size, n)
 
 
 def _direct_memory(problem: Problem, resources: Resources, settings: Settings) -> int:
-    n, size = problem.n_samples, _direct_tiling(problem, resources, settings).partition.size
+    n, size = problem.n_samples, _tile_size(problem, resources, settings)
     row_bytes = None if problem.may_read_by_columns else problem.row_bytes
     solving = direct.working_bytes(n, problem.n_columns, problem.alpha == 0 or problem.n_systems > 1)
     return solving + resources.threads_per_worker * (
@@ -76,7 +76,7 @@ def plan_direct(
     if memory > USABLE * resources.driver_memory:
         advice = ', or use solver="cg" with a positive alpha'
         raise refusal(f"A direct solve of {n:,} rows", memory, resources.driver_memory, advice)
-    tiling = _direct_tiling(problem, resources, settings)
+    tiling = Tiling.even(n, _tile_size(problem, resources, settings))
     disk = max(resources.disk - problem.disk_taken, 0)
     stored = tiles_that_fit(tiling, 8, disk * resources.workers, settings) if settings.gram == "zarr" else 0
     flops = BLAS_EFFICIENCY * rates.flops["float64"] * min(resources.threads_per_worker, 1 + n / 2000)

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bigkrr.errors import InputError
+from bigkrr.errors import BudgetError, InputError
 from bigkrr.operators.families.clans import ROUGH_STIFFNESS
 from bigkrr.operators.families.factors import OWN_SHARE, Shape
 from bigkrr.operators.families.inverting import CLAN_ROWS
 from bigkrr.planning.costs import BLAS_EFFICIENCY, Costs, Trace
+from bigkrr.planning.footprint import Footprint
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.room import refusal
 from bigkrr.planning.settings import Settings
@@ -121,8 +122,7 @@ def with_families(
             memory = plan.memory + working + min(kept, allowance)
             plans.append(replace(plan, families=shape, memory=memory, memory_allowance=allowance))
     if not plans and wanted != "auto":
-        needed = sum(_bytes(problem, resources, shapes[0], bare.columns_at_once)) + bare.memory
-        raise refusal(f'preconditioner="{wanted}"', needed, resources.memory)
+        raise _refusal(problem, resources, wanted, bare.columns_at_once, bare.memory)
     best = min(plans, key=lambda plan: plan.cost, default=None)
     if best is None or (wanted == "auto" and best.cost > MARGIN * low_rank.cost):
         return low_rank
@@ -142,6 +142,22 @@ def with_families(
         precise_factor=False,
         **reserve,
     )
+
+
+def require_room_for_families(problem: Problem, resources: Resources, settings: Settings) -> None:
+    """Where they are asked for and not even the solver fits, the limit worth naming is theirs."""
+    solver = Footprint(problem, resources, "cg", settings.tile_size or 16)
+    if settings.preconditioner in SHAPES and solver.spare(0) < 0:
+        raise _refusal(
+            problem, resources, settings.preconditioner, 1, max(solver.working(0), solver.driver(0))
+        )
+
+
+def _refusal(
+    problem: Problem, resources: Resources, kind: str, columns: int, solver_bytes: int
+) -> BudgetError:
+    needed = sum(_bytes(problem, resources, SHAPES[kind][0], columns)) + solver_bytes
+    return refusal(f'preconditioner="{kind}"', needed, resources.memory, is_cluster=resources.is_cluster)
 
 
 def _bytes(problem: Problem, resources: Resources, shape: Shape, columns: int) -> tuple[int, int]:

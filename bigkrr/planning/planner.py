@@ -6,7 +6,7 @@ from typing import Any
 from bigkrr.errors import BudgetError
 from bigkrr.planning.centres_plan import offer_centres, plan_centres
 from bigkrr.planning.direct_plan import may_be_direct, plan_direct, plan_if_direct
-from bigkrr.planning.families_plan import with_families
+from bigkrr.planning.families_plan import require_room_for_families, with_families
 from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.settings import Settings
@@ -65,6 +65,7 @@ def _plan_dual(
         return _plan_tree(problem, resources, settings, rates, spectrum)
     may_be_tree = problem.radial is not None and settings.gram == "auto"
     try:
+        require_room_for_families(problem, resources, settings)
         plan = plan_iterative(problem, resources, settings, rates, spectrum)
         plan = with_families(plan, problem, resources, settings, rates, spectrum)
     except BudgetError:

@@ -76,6 +76,7 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
             memory,
             resources.memory,
             ', or use route="dual"',
+            resources.is_cluster,
         )
     n, size = problem.n_samples, problem.width or 0
     side = size + 2 * problem.n_columns

@@ -12,6 +12,7 @@ from bigkrr.runtime.calls import Resources
 
 CORE_MEMORY = 4 * 10**9
 WORKER_DISK = 500 * 10**9
+MOST = {"rows": 10**12, "workers": 10**5, "cores": 4096}
 TASK_SECONDS = 3e-4  # What the scheduler spends on each task of a round.
 
 
@@ -25,8 +26,10 @@ class Projection:
     bandwidth: Size = None  # Bytes a second on each link.
 
     def __post_init__(self) -> None:
-        for name in ("rows", "workers", "cores"):
-            require_count(name, getattr(self, name), 1)
+        for name, most in MOST.items():
+            require_count(name, count := getattr(self, name), 1)
+            if count is not None and count > most:
+                raise InputError(f"A projection takes at most {most:,} {name}.")
         if self._bytes_a_second == 0:
             raise InputError("bandwidth must be more than 0 bytes a second.")
 

@@ -124,7 +124,11 @@ def _share_memory(problem: Problem, resources: Resources, settings: Settings) ->
         needed = max(footprint.working(least_rank), footprint.driver(least_rank))
         advice = ", or leave rank and tile_size unset" * bool(settings.rank or settings.tile_size)
         raise refusal(
-            f"Solving for {n:,} rows", needed, min(resources.memory, resources.driver_memory), advice
+            f"Solving for {n:,} rows",
+            needed,
+            min(resources.memory, resources.driver_memory),
+            advice,
+            resources.is_cluster,
         )
     # Columns may take half of what is spare, and building the factor most of the rest.
     columns = largest(

@@ -74,7 +74,13 @@ def plan_tree(
     )
     if min(USABLE * memory - solver.working(0), USABLE * driver_memory - solver.driver(0)) < 0:
         needed = max(taken + solver.working(0), driver + solver.driver(0))
-        raise refusal(f"A tree of {n:,} rows", needed, min(resources.memory, resources.driver_memory))
+        raise refusal(
+            f"A tree of {n:,} rows",
+            needed,
+            min(resources.memory, resources.driver_memory),
+            "",
+            resources.is_cluster,
+        )
     left = replace(resources, memory=memory, driver_memory=driver_memory)
     # Only the near sums are rounded to float32, and those are short.
     stiffness = problem.mean_weight * spectrum.variances[0] / problem.alpha

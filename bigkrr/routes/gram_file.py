@@ -14,7 +14,8 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
-from bigkrr.storage.chunks import ChunkStore
+from bigkrr.runtime.budget import format_limit
+from bigkrr.storage.chunks import CHECKSUM_BYTES, ChunkStore
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import is_unused, require_replaceable
 from bigkrr.storage.outputs import whole_node
@@ -28,17 +29,19 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
         raise InputError("A precomputed kernel is its own Gram matrix. Name the kernel to compute.")
     require_replaceable(target, FORMAT)
     if not (overwrite or is_unused(target)):
-        raise InputError(f"{target} exists. Choose another path, or ask to overwrite it.")
+        raise InputError(f"{target} exists. Choose another path, or replace it with overwrite=True.")
     runtime, resources, n = session.runtime, session.resources(), len(X)
     size = min(TILE_ROWS, max(resources.memory // (24 * resources.threads_per_worker * X.row_bytes), 1))
     partition = Partition.even(n, min(session.settings.tile_size or -(-n // -(-n // size)), n))
-    needed, free = 8 * (len(partition) * partition.size) ** 2, runtime.budget.disk_limit
-    if target.is_local:
-        free = min(shutil.disk_usage(target.nearest_directory).free, needed if free is None else free)
-    if free is not None and needed > free:
+    needed, ways = len(partition) ** 2 * (8 * partition.size**2 + CHECKSUM_BYTES), []
+    if runtime.budget.disk_left is not None and needed > runtime.budget.disk_left:
+        ways.append(f"raise disk_limit to {format_limit(needed + sum(runtime.budget.staged))}")
+    if target.is_local and needed > shutil.disk_usage(target.nearest_directory).free:
+        ways.append(f"choose a place with {format_limit(needed)} free")
+    if ways:
         raise BudgetError(
-            f"The Gram matrix of {n:,} rows takes {format_bytes(needed)}, and {format_bytes(free)} of disk may be "
-            "used. Raise disk_limit, choose another place, or use fewer rows. A fit does not need it stored."
+            f"The Gram matrix of {n:,} rows takes {format_bytes(needed)}, which is more disk than may be used. "
+            f"Use fewer rows, or {' and '.join(ways)}. A fit does not need it stored."
         )
     runtime.allow(resources.memory // 4, resources.disk)
     engine, size = Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING), partition.size

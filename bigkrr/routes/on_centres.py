@@ -29,6 +29,7 @@ from bigkrr.solvers.descent import Descent
 from bigkrr.solvers.solution import Solution
 
 STD_CENTRES = 5000  # With more, what standard deviations need would dwarf the rest of the model.
+SOLVES_OF_A_LOSS = {"dual": 3, "primal": 20}  # Its fit takes about as long as so many ridge fits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class CentresRoute(StreamingRoute):
         with checkpoints(self._folder(system, *content), self.progress, search.state, search.restore) as save:
             resumed_from = search.stand.n_iter
             if shortfall := self._choose(save):
-                raise ConvergenceError(f"{shortfall} {self._ways_out()}", None, shortfall.distance)
+                raise ConvergenceError(f"{shortfall} {self._ways_out(shortfall)}", None, shortfall.distance)
             solution, state = search.finish(save)
         distance = search.stand.tries[-1][1] if search.stand.tries else search.measure(state)[0]
         aim, curvature = search.outset.aim, search.minimiser.curvature
@@ -135,32 +136,32 @@ class CentresRoute(StreamingRoute):
         return replace(solution, coefficients=coefficients, intercept=offset + unit * solution.intercept)
 
     def _timing(self, count: int) -> tuple[float, float]:
-        rates, exact = self._exact
+        rates, _, exact = self._exact
         return self._costs.round_seconds(count, self.tol, rates, self._resources), exact
 
     @cached_property
-    def _exact(self) -> tuple[Rates, float]:
-        """Measured rates, and the seconds of the exact fit."""
+    def _exact(self) -> tuple[Rates, str, float]:
+        """Measured rates, and the route and seconds of the quickest exact fit."""
         rates, spectrum = self.data.measure(self.kernel, self.plan.compiled)
-        settings = replace(self._settings, route="auto", solver="auto", gram="auto")
+        settings, problem = (
+            replace(self._settings, route="auto", solver="auto", gram="auto"),
+            self._costs.problem,
+        )
+        is_ridge = self.search.outset.aim.is_quadratic
         try:
-            return rates, plan_measured(
-                self._costs.problem, self._resources, settings, rates, spectrum
-            ).seconds
+            plan = plan_measured(problem, self._resources, settings, rates, spectrum)
         except BudgetError:
-            return rates, math.inf
+            return rates, "auto", math.inf
+        # With another loss, "auto" is the dual route even where the kernel has few features.
+        route = "auto" if is_ridge else plan.route
+        return rates, route, plan.seconds * (1 if is_ridge else SOLVES_OF_A_LOSS[route])
 
-    def _ways_out(self) -> str:
-        seconds = self._exact[1]
-        cost = (
-            "does not fit in this budget"
-            if seconds == math.inf
-            else f"would take about {format_seconds(seconds)}"
-        )
-        return (
-            f'The exact fit, route="auto", {cost}. Otherwise raise max_distance or alpha, '
-            "or set n_centres to accept the distance that it gives."
-        )
+    def _ways_out(self, shortfall: Shortfall) -> str:
+        _, route, seconds = self._exact
+        accepting = f"Set n_centres={shortfall.n_centres} to accept about that distance, or raise alpha."
+        if seconds == math.inf:
+            return f"{accepting} The exact fit needs more memory."
+        return f'{accepting} The exact fit, route="{route}", would take about {format_seconds(seconds)}.'
 
 
 def _packed(root: Matrix) -> Vector:

@@ -1,5 +1,6 @@
 """How much memory and disk one process may use."""
 
+import math
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ MACHINE_SHARE = 0.7  # Of the free memory, when no limit is given.
 DISK_SHARE = 0.8  # Of the free disk, when no limit is given.
 LEAST_ROOM = 32_000_000
 INTERPRETER_BYTES = 450_000_000  # At most this much of a process is Python and the libraries that we load.
+LOADING_BYTES = 150_000_000  # The compiled loops, which a fit loads after its first look at the memory.
 
 _account: ContextVar[list[int]] = ContextVar("bigkrr-disk-account")
 
@@ -51,6 +53,17 @@ def parse_size(size: Size, name: str) -> int | None:
     if parsed < 0:
         raise InputError(f"{name} must not be negative, but is {size!r}.")
     return parsed
+
+
+def format_limit(size: float) -> str:
+    """A size to advise, rounded up to two digits."""
+    grain = 10 ** max(int(math.log10(max(size, 1))) - 1, 0)
+    return format_bytes(math.ceil(size / grain) * grain)
+
+
+def memory_limit_for(room: float) -> float:
+    """The limit that leaves a fit so much, after this process has also loaded the libraries that a fit needs."""
+    return max(resident_bytes(), INTERPRETER_BYTES) + LOADING_BYTES + room
 
 
 @dataclass(frozen=True)
@@ -82,7 +95,8 @@ class Budget:
         if self.memory_limit - INTERPRETER_BYTES < LEAST_ROOM:
             raise BudgetError(
                 f"memory_limit is {limit}, but covers the whole process, which already holds "
-                f"{format_bytes(used)}. Raise it to {format_bytes(used + 8 * LEAST_ROOM)} or more."
+                f"{format_bytes(used)}. Raise it to {format_limit(memory_limit_for(8 * LEAST_ROOM))} or more, "
+                "or leave it unset."
             )
         warnings.warn(
             f"This process already fills its memory_limit of {limit}; bigkrr applies it to its own work only.",
@@ -100,9 +114,14 @@ class Budget:
         room = sum(self.staged) + self.free_disk()
         self.staged.append(size)
         if sum(self.staged) > room:
+            is_limit = self.disk_limit is not None and sum(self.staged) > self.disk_limit
             raise BudgetError(
                 f"{what} fits neither in memory nor in the {format_bytes(room)} of disk that may be used. "
-                "Raise memory_limit or disk_limit, or point TMPDIR at a larger disk."
+                + (
+                    "Raise memory_limit or disk_limit."
+                    if is_limit
+                    else f"Free some space in {scratch_parent()}, or point DASK_TEMPORARY_DIRECTORY at a larger disk."
+                )
             )
 
     def release_disk(self, size: int) -> None:

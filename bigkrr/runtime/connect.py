@@ -11,17 +11,18 @@ from typing import Any
 
 import dask.config
 
-from bigkrr.errors import ClusterError, InputError
+from bigkrr.errors import BudgetError, ClusterError, InputError
 from bigkrr.progress import Progress
 from bigkrr.runtime.blas import blas_within_quota
 from bigkrr.runtime.budget import Budget, Size, parse_size
 from bigkrr.runtime.calls import Runtime
-from bigkrr.runtime.machine import cpu_count
+from bigkrr.runtime.machine import cpu_count, machine_memory
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.threads import Threads
 
 # Ctrl-C reaches every process of a terminal. It is for the driver, which checkpoints and then stops the workers.
 IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+IDLE_WORKER_BYTES = 200_000_000
 
 
 @contextmanager
@@ -133,6 +134,10 @@ def _local_cluster(workers: int, memory_limit: Size) -> Iterator[Any]:
 
     if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
         raise InputError(f"workers must be a whole number of at least 1, not {workers!r}.")
+    if workers > (most := max(machine_memory() // IDLE_WORKER_BYTES, 1)):
+        raise BudgetError(
+            f"workers is {workers:,}, and this machine has memory for at most {most:,} of them."
+        )
     limit = parse_size(memory_limit, "memory_limit")
     scratch = Scratch()
     environment = dict(os.environ)

@@ -35,6 +35,12 @@ def test_more_rows_like_these(tmp_path):
         ("--columns 3", "either DATA"),
         ("--rows 0.5 --columns 3", "whole number"),
         ("--rows 1e9 --columns 3 --cores 1 --memory-limit 2GB", "memory_limit"),
+        ("absent.csv --rows 1e15", "at most 1,000,000,000,000 rows"),
+        ("--rows 1e12 --columns 8", "memory_limit"),
+        ("--rows 1e6 --columns 3 --workers 1000000000", "at most 100,000 workers"),
+        ("--rows 1e6 --columns 3 --cores 1e9", "at most 4,096 cores"),
+        ("--rows 1e6 --columns 1e9", "the limit is"),
+        ("absent.csv --workers 1000000000", "has memory for at most"),
         ("--rows 1e6 --columns 3 --bandwidth fast", "bandwidth must be a size"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import dask.array as da
 import numpy as np
@@ -161,6 +162,15 @@ def test_a_distance_out_of_reach_is_an_error_that_prices_the_exact_fit():
     assert f"is {caught.value.residual:.3g}" in str(caught.value)
     assert caught.value.residual > 0.01
     assert not hasattr(model, "report_")
+    count = int(re.search(r"n_centres=(\d+)", str(caught.value))[1])
+    assert model.set_params(n_centres=count).fit(rows, target).report_.distance < 2 * caught.value.residual
+
+
+def test_with_another_loss_the_exact_fit_that_is_priced_is_the_one_that_is_named():
+    model = KernelLogisticRegression(kernel="poly", route="centres", max_distance=1e-12)
+    with pytest.raises(ConvergenceError, match='route="primal", would take'):
+        model.fit(X, y > 0)
+    assert model.set_params(route="primal").fit(X, y > 0).report_.route == "primal"
 
 
 def test_auto_stays_exact_and_names_the_cost_of_centres():

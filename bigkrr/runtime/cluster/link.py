@@ -12,7 +12,7 @@ from distributed import Client
 from bigkrr.errors import BigKRRError, ClusterError, FitInterrupted
 from bigkrr.progress import Progress, format_seconds, logger
 from bigkrr.runtime.calls import unique_name
-from bigkrr.runtime.reach import patience
+from bigkrr.runtime.reach import how_to_wait_longer, patience
 
 LOOK_SECONDS = 0.5
 PAUSE_SECONDS = 20.0
@@ -76,8 +76,7 @@ class Link:
                 if time.monotonic() > deadline:
                     raise ClusterError(
                         f"The cluster has had no workers that can run tasks for {format_seconds(self._patience)}. "
-                        "Start some and run this again; with a workdir it resumes. "
-                        "DASK_BIGKRR__PATIENCE=10min waits longer."
+                        f"Start some and run this again; with a workdir it resumes. {how_to_wait_longer()}"
                     )
                 if demand is None:
                     logger.info("waiting for workers")
