@@ -43,6 +43,15 @@ def compact(A: Matrix) -> Matrix:
     return A if A.strides[0] else A[:1]
 
 
+def read_only_view(A: Block) -> Block:
+    """An array that cannot be changed through this name. A sparse one is copied."""
+    if is_sparse(A):
+        return A.copy()
+    view = A.view()
+    view.flags.writeable = False
+    return view
+
+
 def aligned(shape: tuple[int, ...], dtype: Any, make: Callable[..., Vector] = np.zeros) -> Matrix:
     """A new array on a cache line's edge: a vector that straddles two lines loads at half the speed."""
     memory = make(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)

@@ -21,6 +21,7 @@ DENSIFIED_COLUMNS = 256
 CACHED_NUMBERS = 100_000  # So many stay in the L2 cache.
 FUSED_TARGETS = 6
 WORTH_COMPILING = 2e7  # Entries. Fewer take NumPy less time than loading the compiler does.
+WIDEST_ROUGH = 1e4  # In the kernel's lengths. Over more, float32 cannot tell neighbours apart.
 NOT_FINITE = (
     "The kernel gave NaN or infinity. Scale the columns down or lower gamma; "
     "a fractional degree needs gamma·x·z + coef0 to be non-negative."
@@ -64,7 +65,10 @@ class Engine:
         if prepared := self._for_loops(X, Z):
             from bigkrr.kernels.compiled import loops
 
-            return loops.tile(*prepared, self.dtype)
+            is_lost = (
+                np.dtype(self.dtype) == np.float32 and metrics.spread(prepared[0], prepared[2]) > WIDEST_ROUGH
+            )
+            return loops.tile(*prepared, np.float64 if is_lost else self.dtype).astype(self.dtype, copy=False)
         with np.errstate(over="ignore", invalid="ignore"):  # Callers refuse values that are not finite.
             if isinstance(kernel, Builtin) and is_builtin(kernel):
                 return kernel.formula.apply_profile(metrics.measure(kernel.formula, X, Z, self.dtype))
@@ -83,14 +87,13 @@ class Engine:
             parts = {id(part): Engine(part).prepare(X) for part in kernel.parts}
             return lambda Z: kernel.combine(lambda part: parts[id(part)](Z))
         if isinstance(kernel, Mapped):
-            inner = Engine(kernel.kernel).prepare(kernel.map(X))
-            return lambda Z: inner(kernel.map(Z))
+            near = kernel.about(X)
+            inner = Engine(kernel.kernel).prepare(near.map(X))
+            return lambda Z: inner(near.map(Z))
         if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
             return lambda Z: self.tile(Z, X)
         formula = kernel.formula
-        measure = metrics.measuring_against(
-            formula.metric, metrics.transformed(formula, X.astype(np.float64))
-        )
+        measure = metrics.measuring_against(formula, metrics.transformed(formula, X.astype(np.float64)))
 
         def tile(Z: Matrix) -> Matrix:
             with np.errstate(over="ignore", invalid="ignore"):
@@ -160,10 +163,13 @@ class Engine:
             return None
         if width > COMPILED_COLUMNS and formula.metric in (Metric.DOT, Metric.SQUARED, Metric.TANIMOTO):
             return None
-        return formula, metrics.transformed(formula, X), metrics.transformed(formula, Z)
+        return metrics.scaled_if_near(
+            formula, metrics.transformed(formula, X), metrics.transformed(formula, Z)
+        )
 
 
 def _mapped(kernel: Mapped, X: Block, Z: Block) -> tuple[Block, Block]:
     """One block on both sides stays one, so that its tile is known to be symmetric."""
+    kernel = kernel.about(Z)
     rows = kernel.map(X)
     return rows, rows if Z is X else kernel.map(Z)

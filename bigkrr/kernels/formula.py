@@ -33,10 +33,20 @@ class Formula:
     scale: float = 1.0
     offset: float = 0.0
     degree: float = 1.0
-    column_scale: Vector | None = None  # Multiplies x and z first.
+    column_scale: Vector | None = None  # Multiplies x and z.
     unit_rows: bool = False  # Divides x and z by their lengths first.
     period: float | None = None  # Each column first becomes a sine and a cosine.
     exponent: float = 1.0
+
+    @property
+    def has_differences(self) -> bool:
+        """Whether the metric subtracts the rows as they are. Scaling or rounding them first would lose close pairs."""
+        return self.period is None and self.metric in (Metric.SQUARED, Metric.ABSOLUTE, Metric.CHI2)
+
+    @property
+    def difference_scale(self) -> Vector | None:
+        """The columns' scales, if they are applied after the subtraction."""
+        return self.column_scale if self.has_differences else None
 
     def apply_profile(self, values: Matrix) -> Matrix:
         """From the metric to the kernel, in place where it can: the planner budgets few tiles a task."""
@@ -54,6 +64,7 @@ class Formula:
             np.sqrt(values, out=values)
         if self.profile in (Profile.DECAY, Profile.MATERN_1):
             return np.exp(np.negative(values, out=values), out=values)
+        np.minimum(values, 1e3, out=values)  # Or an infinite distance would give ∞ · 0.
         polynomial = 1 + (values * (1 + values / 3) if self.profile == Profile.MATERN_5 else values)
         polynomial *= np.exp(np.negative(values, out=values), out=values)
         return polynomial
@@ -70,7 +81,7 @@ class Formula:
         elif self.profile == Profile.DECAY:
             slope = -np.exp(-s)
         else:
-            r = np.sqrt(s)
+            r = np.minimum(np.sqrt(s), 1e3)
             factor = {Profile.MATERN_3: 0.5, Profile.MATERN_5: (1 + r) / 6}.get(self.profile)
             slope = -np.exp(-r) * (ratio(np.array(0.5), r) if factor is None else factor)
         return self.scale * slope

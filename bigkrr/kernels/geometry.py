@@ -1,6 +1,7 @@
 """Coordinates in which rows are near each other about where a kernel finds them alike."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.metrics import transformed
 
 MOST_AXES = 48
+FARTHEST = 1e14  # In typical distances from the centre.
 WIDEST = 2048  # Wider rows are first summed into so many columns, with random signs.
 
 
@@ -20,18 +22,25 @@ class Geometry:
 
     def __init__(self, kernel: Kernel, sample: Block) -> None:
         self._kernel, points = kernel, coordinates(kernel, sample)
-        self._centre = points.mean(axis=0)
-        points = points - self._centre
-        self._unit = np.abs(points).max() or 1.0  # Keeps squared distances inside float32's range.
+        self._centre = np.median(
+            points, axis=0
+        )  # An outlier would drag the mean, and the others' digits with it.
+        sizes = np.abs(points - self._centre).max(axis=1)
+        self._unit = np.median(sizes) or sizes.max() or 1.0  # Keeps squared distances inside float32's range.
         self._axes = None
         if points.shape[1] > MOST_AXES:  # One round of subspace iteration finds them well enough.
-            points /= self._unit
+            points = self._in_units(points)
+            points -= points.mean(axis=0)
             start = points.T @ np.random.default_rng(0).standard_normal((len(points), MOST_AXES))
             self._axes = np.linalg.qr(points.T @ (points @ np.linalg.qr(start)[0]))[0]
 
-    def place(self, X: Block) -> Matrix:
-        points = np.clip((coordinates(self._kernel, X) - self._centre) / self._unit, -1e12, 1e12)
-        return np.ascontiguousarray(points if self._axes is None else points @ self._axes, np.float32)
+    def place(self, X: Block, dtype: Any = np.float32) -> Matrix:
+        points = self._in_units(coordinates(self._kernel, X))
+        return np.ascontiguousarray(points if self._axes is None else points @ self._axes, dtype)
+
+    def _in_units(self, points: Matrix) -> Matrix:
+        with np.errstate(over="ignore"):
+            return np.clip((points - self._centre) / self._unit, -FARTHEST, FARTHEST)
 
 
 def coordinates(kernel: Kernel, X: Block) -> Matrix:

@@ -13,6 +13,8 @@ from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import Mapped
 from bigkrr.kernels.registry import is_builtin
 
+WIDEST_CENTRED = 1e4  # In the kernel's lengths. Rows that span more share no centre that keeps their digits.
+
 
 def gradient(kernel: Kernel, Z: Matrix, X: Matrix, W: Matrix) -> Matrix:
     """W is (targets, len(Z) or 1, len(X)), and the result (targets, len(Z), columns)."""
@@ -31,14 +33,15 @@ def gradient(kernel: Kernel, Z: Matrix, X: Matrix, W: Matrix) -> Matrix:
     formula = kernel.formula
     U, V = (metrics.transformed(formula, rows) for rows in (Z, X))
     values = metrics.measure(formula, Z, X)
-    G = _of_metric(formula.metric, U, V, values, W * formula.slope(values))
+    G = _of_metric(formula, U, V, values, W * formula.slope(values))
     return _through_transform(formula, Z, U, G)
 
 
-def _of_metric(metric: Metric, U: Matrix, V: Matrix, values: Matrix, H: Matrix) -> Matrix:
+def _of_metric(formula: Formula, U: Matrix, V: Matrix, values: Matrix, H: Matrix) -> Matrix:
+    metric = formula.metric
     if metric == Metric.DOT:
         return H @ V
-    if metric == Metric.SQUARED:
+    if metric == Metric.SQUARED and metrics.spread(formula, U) <= WIDEST_CENTRED:
         centre = U.mean(axis=0)
         return 2 * (H.sum(axis=2)[..., None] * (U - centre) - H @ (V - centre))
     if metric == Metric.TANIMOTO:
@@ -46,6 +49,8 @@ def _of_metric(metric: Metric, U: Matrix, V: Matrix, values: Matrix, H: Matrix) 
         return (H * (1 + values)) @ V - 2 * (H * values).sum(axis=2)[..., None] * U
 
     def term(z: Matrix, x: Matrix) -> Matrix:
+        if metric == Metric.SQUARED:
+            return 2 * (z - x)
         return np.sign(z - x) if metric == Metric.ABSOLUTE else ratio((z - x) * (z + 3 * x), (z + x) ** 2)
 
     return np.stack([(H * term(z[:, None], x)).sum(axis=2) for z, x in zip(U.T, V.T, strict=True)], axis=2)
@@ -57,5 +62,5 @@ def _through_transform(formula: Formula, Z: Matrix, U: Matrix, G: Matrix) -> Mat
     if formula.period is not None:
         G = (G[..., ::2] * U[:, 1::2] - G[..., 1::2] * U[:, ::2]) * (2 * np.pi / formula.period)
     elif formula.column_scale is not None:
-        G = G * formula.column_scale
+        G = G * formula.column_scale ** (2 if formula.metric == Metric.SQUARED else 1)
     return G

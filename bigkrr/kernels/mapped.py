@@ -23,12 +23,17 @@ class Mapped(Kernel):
     @abstractmethod
     def map(self, X: Block) -> Block: ...
 
+    def about(self, X: Block) -> "Mapped":
+        """The same kernel, with a map that keeps the most digits near these rows."""
+        return self
+
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
         """From gradients (targets, rows, columns) in map(X) to those in X."""
         raise NotImplementedError
 
     def __call__(self, X: Block, Z: Block) -> Matrix:
-        return self.kernel(self.map(X), self.map(Z))
+        near = self.about(Z)
+        return self.kernel(near.map(X), near.map(Z))
 
     def diagonal(self, X: Block) -> Vector:
         return self.kernel.diagonal(self.map(X))

@@ -75,6 +75,10 @@ class Radial:
     def dimensions(self) -> int:
         return len(self.terms[0].stretch)
 
+    def about(self, X: Block) -> "Radial":
+        """With points that keep the most digits near these rows."""
+        return replace(self, mapped=self.mapped and self.mapped.about(X))
+
     def points(self, X: Block) -> Matrix:
         """The rows as the terms take them, in float64."""
         return self.mapped.map(X) if self.mapped else np.asarray(dense(X), np.float64)

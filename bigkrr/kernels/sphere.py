@@ -1,6 +1,8 @@
 """A kernel on the Earth's surface."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,8 @@ from bigkrr.arrays import Block, Matrix, dense
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.formula import Metric
+from bigkrr.kernels.kernel import Combination, Kernel
 from bigkrr.kernels.mapped import Mapped, within
 
 EARTH_RADIUS = 6371.0  # km
@@ -31,10 +34,44 @@ class Sphere(Mapped):
     def map(self, X: Block) -> Matrix:
         return in_space(X)
 
+    def about(self, X: Block) -> Mapped:
+        formulas = [
+            getattr(part, "formula", None)
+            for part in within(self.kernel)
+            if not isinstance(part, Combination)
+        ]
+        is_round = all(one and one.metric == Metric.SQUARED and one.period is None for one in formulas)
+        if not (is_round and len(places := _places(X))):
+            return self
+        return _SeenFrom(self.kernel, *places[len(places) // 2].tolist())
+
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
         (x, y, z), (latitude, longitude) = in_space(X).T, np.radians(X).T
         north = -z * np.cos(longitude), -z * np.sin(longitude), EARTH_RADIUS * np.cos(latitude)
         return np.radians(np.einsum("tik,cki->tic", G, np.array([north, (-y, x, 0 * z)])))
+
+
+@dataclass(frozen=True)
+class _SeenFrom(Mapped):
+    """Places as km east of, north of and above one place. From the Earth's centre, close ones would lose digits."""
+
+    latitude: float
+    longitude: float
+
+    def map(self, X: Block) -> Matrix:
+        latitudes, longitudes = _places(X).T
+        north, east = (
+            np.radians(latitudes - self.latitude),
+            np.radians(_wrapped(longitudes) - _wrapped(self.longitude)),
+        )
+        ring, own = np.sin(np.radians(90 - np.abs(latitudes))), math.radians(self.latitude)
+        inward = 2 * ring * np.sin(east / 2) ** 2
+        offsets = (
+            ring * np.sin(east),
+            np.sin(north) + math.sin(own) * inward,
+            -2 * np.sin(north / 2) ** 2 - math.cos(own) * inward,
+        )
+        return np.multiply(np.array(offsets).T, EARTH_RADIUS, order="C")
 
 
 def has_sphere(kernel: Kernel) -> bool:
@@ -54,8 +91,12 @@ def _require_usable(kernel: Kernel) -> None:
         )
 
 
-def in_space(places: Block) -> Matrix:
-    """(x, y, z) in km."""
+def _wrapped(longitudes: Any) -> Any:
+    """From −180 up to 180, without rounding."""
+    return longitudes - 360 * np.floor(longitudes / 360 + 0.5)
+
+
+def _places(places: Block) -> Matrix:
     places = np.asarray(dense(places), np.float64)
     if places.shape[1:] != (2,):
         raise InputError(f"Sphere takes two columns, latitude and longitude, but X has shape {places.shape}.")
@@ -64,6 +105,12 @@ def in_space(places: Block) -> Matrix:
             f"A latitude lies between -90 and 90, but one is {places[is_wrong.argmax(), 0]:g}. "
             "Latitude comes first and longitude second, both in degrees."
         )
+    return places
+
+
+def in_space(places: Block) -> Matrix:
+    """(x, y, z) in km."""
+    places = _places(places)
     # One place must be one point however it is written: the abel kernel would show the rounding.
     latitude, longitude = np.radians(places[:, 0]), np.radians(places[:, 1] % 360)
     ring = np.sin(np.pi / 2 - np.abs(latitude))

@@ -31,7 +31,7 @@ class TreeRoute(TiledRoute):
 
     @cached_property
     def _radial(self) -> Radial:
-        return Radial.of(self.kernel, self.rows.shape[1])
+        return Radial.of(self.kernel, self.rows.shape[1]).about(self.rows.read())
 
     def inherit(self, succession: Succession) -> None:
         """Nothing passes on: the new rows' exact products alone would outlast a fit."""

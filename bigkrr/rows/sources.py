@@ -136,13 +136,13 @@ class MappedRows(Rows):
     def _read(self, rows: slice, columns: slice) -> Block:
         source = self._array[rows, columns]
         block = np.empty(source.shape, self.dtype)
-        mapping = getattr(self._array, "_mmap", None)
+        mapping: Any = getattr(self._array, "_mmap", None)
         # The system maps pages in large runs, so a strided read can make far more resident than it copies.
         axis = int(abs(source.strides[1]) > abs(source.strides[0]))
         for span in spans(source.shape[axis], max(4 * BLOCK_BYTES // max(abs(source.strides[axis]), 1), 1)):
             part = (EVERYTHING, span) if axis else span
             block[part] = source[part]
-            if mapping is not None and self._array.mode != "c":
+            if hasattr(mapping, "madvise") and hasattr(mmap, "MADV_DONTNEED") and self._array.mode != "c":
                 mapping.madvise(mmap.MADV_DONTNEED)
         return block
 

@@ -194,3 +194,27 @@ def test_many_predictions_go_through_the_tree(large, where, tmp_path, caplog):
             assert_allclose(predicted[:200], right, rtol=0, atol=1e-6)
     assert caplog.messages.count("sorting the training rows into a tree") == 3
     assert_allclose(loaded.predict(new[:5]), right[:5], rtol=0, atol=1e-9)
+
+
+GEOMETRIES = {
+    "crowding towards 0": lambda U: U * 2.0 ** (-200 * U[::-1, :1]),
+    "subnormal": lambda U: 1e-310 * U,
+    "all equal": lambda U: 0 * U + 3.3,
+    "one far outlier": lambda U: np.vstack([[1e30, 1e30], U[1:]]),
+    "the whole range": lambda U: (2 * U - 1) * 2.0 ** (1023 * U[::-1, :1]),
+}
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_extreme_geometry(geometry):
+    random = np.random.default_rng(0)
+    rows, new = (GEOMETRIES[geometry](random.random((n, 2))) for n in (1000, 1_000_000))
+    target = np.sin(3 * rows[:, 0].clip(-9, 9)) + 0.1 * random.normal(size=len(rows))
+    model = KernelRidge(0.01, kernel="matern", gram="tree", gamma=2, max_iter=200).fit(rows, target)
+
+    def gram(Z):
+        r = np.minimum(2 * np.sqrt(3) * cdist(Z, rows), 1e3)
+        return (1 + r) * np.exp(-r)
+
+    assert oracle.residual(gram(rows), target, 0.01, model.dual_coef_) <= 1e-6
+    assert_allclose(model.predict(new)[:500], gram(new[:500]) @ model.dual_coef_, atol=1e-5)

@@ -105,7 +105,7 @@ def _fill_by_blas(formula: Formula, X: Matrix, Z: Matrix, out: Matrix) -> bool:
 def _compute(metric: int, shaping: Shaping, rows: Matrix, columns: Matrix, strip: Matrix) -> int:
     """Fill the strip, and say how much of its width."""
     is_far, width = metric == EXPANDED and rows[-1, 0] < 0, len(columns) * columns.shape[2]
-    measure_strip((SQUARED if is_far else metric, rows[: len(rows) - is_far], columns, strip))
+    measure_strip((SQUARED if is_far else metric, shaping[1], rows[: len(rows) - is_far], columns, strip))
     profile_strip((*shaping, strip, width))
     return int(width)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import LINE_BYTES, Matrix, Vector, aligned
+from bigkrr.arrays import LINE_BYTES, Matrix, Vector, aligned, read_only_view
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES
-from bigkrr.kernels.compiled.strips import EXPANDED, GROUP_REGISTERS, LOG2_E, STRIP_ROWS
+from bigkrr.kernels.compiled.strips import EXPANDED, GROUP_REGISTERS, LOG2_E, SCALED, STRIP_ROWS
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.operands import Operands
 
@@ -58,7 +58,8 @@ def room_for_rows(
         ((width,), np.float64),
     )
     room = read_only(X, own), read_only(Z, own), centre, rows, groups, longest, farthest
-    return EXPANDED if longest else int(formula.metric), shaping_of(formula, dtype), room, strip
+    metric = EXPANDED if longest else formula.metric + SCALED * (formula.difference_scale is not None)
+    return metric, shaping_of(formula, dtype), room, strip
 
 
 def room_for_vectors(operands: Operands, dtype: Any, panel: int) -> Any:
@@ -84,24 +85,25 @@ def longest_expanded(formula: Formula, n_columns: int, reach: float = 0.0) -> fl
     """The squared distance from the centre, up to which a row's distances may come from dot products."""
     if formula.metric != Metric.SQUARED or formula.profile not in SMOOTH or n_columns < FEWEST_EXPANDED:
         return 0.0
+    if formula.difference_scale is not None:
+        return 0.0
     is_wide = formula.profile == Profile.DECAY and n_columns > DIFFERENCE_COLUMNS
     return min((SAFE_EXPONENT if is_wide else reach) / _slope(formula), 1e30)
 
 
 def shaping_of(formula: Formula, dtype: Any) -> Shaping:
     scale = formula.scale * (-LOG2_E if formula.profile == Profile.DECAY else 1)
+    by_column = () if formula.difference_scale is None else formula.difference_scale
     return (
         int(formula.profile),
-        np.array([scale, formula.offset, -formula.exponent], dtype),
+        np.array([scale, formula.offset, -formula.exponent, *by_column], dtype),
         int(formula.degree),
     )
 
 
 def read_only(array: Matrix, dtype: Any = np.float64) -> Matrix:
     """numba compiles again for each layout and writability; this leaves one."""
-    view = np.ascontiguousarray(array, dtype).view()
-    view.flags.writeable = False
-    return view
+    return read_only_view(np.ascontiguousarray(array, dtype))
 
 
 def round_up(length: int, multiple: int) -> int:

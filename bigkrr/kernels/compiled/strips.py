@@ -27,6 +27,8 @@ LOG2_E = math.log2(math.e)
 
 
 EXPANDED = len(Metric)  # The squared distance as ‖x‖² + ‖z‖² − 2x·z, in half the operations.
+SCALED = EXPANDED + 1  # Added to a metric whose differences are each multiplied by their column's scale.
+FIRST_SCALE = 3  # The place of those scales among the constants.
 
 
 def _power_of_two_coefficients(nodes: Any) -> list[float]:
@@ -99,6 +101,11 @@ _TERMS: dict[int, Callable[[Lanes, Lanes, Lanes], Lanes]] = {
     Metric.TANIMOTO: lambda total, x, z: x.times_plus(z, total),
     EXPANDED: lambda total, x, z: x.times_plus(z, total),
 }
+_SCALED_TERMS: dict[int, Callable[[Lanes, Lanes, Lanes, Lanes], Lanes]] = {
+    SCALED + Metric.SQUARED: lambda total, x, z, scale: (d := (x - z) * scale).times_plus(d, total),
+    SCALED + Metric.ABSOLUTE: lambda total, x, z, scale: abs(x - z).times_plus(scale, total),
+    SCALED + Metric.CHI2: lambda total, x, z, scale: _chi2_term(x.like(0), x, z).times_plus(scale, total),
+}
 _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
     Profile.DECAY: _exp2,  # The caller has folded −log₂e into the scale.
     Profile.MATERN_1: _matern(lambda r: r.like(1)),
@@ -109,7 +116,9 @@ _PROFILES: dict[Profile, Callable[[Lanes], Lanes]] = {
 
 
 @emitted
-def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Array) -> None:
+def measure_strip(
+    code: Code, metric: Any, constants: Array, rows: Array, groups: Array, strip: Array
+) -> None:
     """strip = metric(rows, columns), from rows (p, STRIP_ROWS) and columns in groups (n_groups, p, lanes).
 
     For Tanimoto's and the expanded one, the last of the p holds the squared lengths. The latter takes −2x for x.
@@ -119,7 +128,8 @@ def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Ar
     def squares(group: Any, place: Any, row: int) -> Lanes:
         return groups.load(lanes, group, place, 0) + rows.load_repeated(lanes, place, row)
 
-    for kind, add_term in _TERMS.items():
+    terms: dict[int, Callable[..., Lanes]] = _TERMS | _SCALED_TERMS
+    for kind, add_term in terms.items():
         with code.when(metric, kind), code.loop(groups.shape[0]) as group:
             count = code.index(rows.shape[0], -(kind in (Metric.TANIMOTO, EXPANDED)))
             sums = [
@@ -128,8 +138,13 @@ def measure_strip(code: Code, metric: Any, rows: Array, groups: Array, strip: Ar
             ]
             with code.loop(count) as feature:
                 z = groups.load(lanes, group, feature, 0)
+                scale = (
+                    [constants.load_repeated(lanes, code.index(FIRST_SCALE, feature))]
+                    if kind > SCALED
+                    else []
+                )
                 for row, total in enumerate(sums):
-                    total.set(add_term(total.get(), rows.load_repeated(lanes, feature, row), z))
+                    total.set(add_term(total.get(), rows.load_repeated(lanes, feature, row), z, *scale))
             for row, total in enumerate(sums):
                 if kind == Metric.TANIMOTO:
                     total.set(total.get().over_or_one(squares(group, count, row) - total.get()))

@@ -14,6 +14,7 @@ from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
 
 LEAF_POINTS = {1: 96, 2: 160, 3: 640}  # At most, by dimension. They balance the near sums against the far.
+FARTHEST = 2.0**1000  # The root's side must be finite.
 
 
 class Boxes(NamedTuple):
@@ -36,7 +37,7 @@ class Tree:
     @classmethod
     def of(cls, points: Matrix, resolution: float, least_root: int) -> "Tree":
         """Takes over `points`, which are (n, d) and lie about 0. Closer than `resolution`, they coincide."""
-        n, d = points.shape
+        n, d = np.clip(points, -FARTHEST, FARTHEST, out=points).shape
         order: Indices = np.arange(n, dtype=np.int32 if n < 2**31 else np.int64)
         level = max(math.frexp(max(points.max(), -points.min(), resolution))[1] + 1, least_root)
         corners = (np.arange(2**d)[:, None] >> np.arange(d) & 1) - 0.5

@@ -26,6 +26,7 @@ MAX_DEGREE = {1: 26, 2: 22, 3: 16}
 MAX_RANK = {1: 32, 2: 12, 3: 5}  # Times degree^(d − 1).
 MIXED = 6  # The sums that each probe joins.
 WORST = 2.0  # Times the usual error: that at the worst place in a box.
+ROUNDING = 2 * EPSILON  # Of the first pivot.
 TRIAL_DEGREE = 32
 TRIAL_LINES = 6
 
@@ -82,6 +83,9 @@ class Field:
         pivots = np.argsort(linalg.lu(seen.T, p_indices=True, check_finite=False)[0])
         triangle = np.asarray(np.linalg.qr(seen[:, pivots], mode="r"))
         rank = int((np.cumsum(triangle[::-1] ** 2, axis=0).max(axis=1) > (WORST * error) ** 2).sum())
+        # A pivot that is only rounding, as in a box across which the kernel hardly changes, would magnify that.
+        sizes = np.abs(triangle.diagonal()[:rank])
+        rank = int(np.logical_and.accumulate(sizes > ROUNDING * sizes[:1]).sum())
         shares = np.empty((len(grid), rank))
         shares[pivots] = linalg.solve_triangular(
             triangle[:rank, :rank], triangle[:rank], check_finite=False

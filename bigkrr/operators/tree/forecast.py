@@ -36,8 +36,9 @@ class TreeForecast:
     def __init__(self, basis: TreeBasis, coefficients: Matrix, runtime: Runtime) -> None:
         logger.debug("sorting the training rows into a tree")
         self._X, self._C, self._engine = basis.rows, coefficients, Engine(basis.kernel, compiled=True)
-        self._radial, n = Radial.of(basis.kernel, basis.n_features), len(basis.rows)
-        self._sources = sources_of(self._radial, self._radial.points(self._X.read()))
+        X, n = self._X.read(), len(self._X)
+        self._radial = Radial.of(basis.kernel, basis.n_features).about(X)
+        self._sources = sources_of(self._radial, self._radial.points(X))
         self._finest = FINEST * sum(term.factor for term in self._radial.terms)
         sample = self._X.take(np.random.default_rng(0).choice(n, min(GAUGED_ROWS, n), replace=False))
         with closing(Crew.of(runtime)) as crew:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, spans
+from bigkrr.arrays import Indices, Matrix, column_peaks, spans
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.radial import Radial
 from bigkrr.operators.tree import summing
@@ -108,9 +108,9 @@ class Sources:
 
     def __init__(self, field: Field, points: Matrix) -> None:
         self.field = field
-        self._origin = np.median(
-            points[:: 1 + len(points) // 1000], axis=0
-        )  # Differences keep most digits there.
+        # Only along an axis where all the points lie so close to it is the shift exact.
+        middle = np.median(points[:: 1 + len(points) // 1000], axis=0)
+        self._origin = middle * (column_peaks(points - middle) < np.abs(middle) / 4)
         self._root = -2000
         self.tree = tree = self.tree_of(points)
         levels = tree.boxes.levels
