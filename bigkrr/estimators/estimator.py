@@ -12,7 +12,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from bigkrr.arrays import Matrix
+from bigkrr.arrays import Matrix, read_only_view
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.tables.containers import has_names, is_frame, is_labelled_array
@@ -28,7 +28,7 @@ from bigkrr.kernels.names import Names, bind, needs_names
 from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
-from bigkrr.model.function import CentresRecord, Model
+from bigkrr.model.function import CentresRecord, Model, PrimalRecord
 from bigkrr.model.report import Report
 from bigkrr.planning.projection import Projection
 from bigkrr.planning.settings import Settings
@@ -117,7 +117,7 @@ class KernelEstimator(_Parameters):
     @property
     def history_(self) -> list[tuple[int, float]]:
         """(iteration, residual), for the iterations of this run."""
-        return self._fitted.history
+        return list(self._fitted.history)
 
     @property
     def kernel_(self) -> Kernel:
@@ -131,12 +131,12 @@ class KernelEstimator(_Parameters):
 
     @property
     def intercept_(self) -> Any:
-        return self._shaped(self._fitted.intercept[None])[0]
+        return self._shaped(read_only_view(self._fitted.intercept)[None])[0]
 
     @property
     def rkhs_norm_(self) -> Any:
         """‖f‖ for each target; NaN where an indefinite kernel makes its square negative."""
-        return self._shaped(self._fitted.rkhs_norm[None])[0]
+        return self._shaped(read_only_view(self._fitted.rkhs_norm)[None])[0]
 
     @property
     def coef_(self) -> Matrix:
@@ -146,21 +146,27 @@ class KernelEstimator(_Parameters):
             raise AttributeError("coef_ exists only for the linear kernel.")
         basis, coefficients = model.basis, model.coefficients
         return self._shaped(
-            basis.rows.read().T @ coefficients if isinstance(basis, RowBasis) else coefficients
+            basis.rows.read().T @ coefficients
+            if isinstance(basis, RowBasis)
+            else read_only_view(coefficients)
         ).T
 
     @property
     def dual_coef_(self) -> Matrix:
         coefficients = self._fitted.record.dual_coef
-        return self._shaped(self._primal_dual_coef() if coefficients is None else coefficients)
+        return self._shaped(
+            read_only_view(self._primal_dual_coef() if coefficients is None else coefficients)
+        )
 
     @property
     def X_fit_(self) -> Any:
         """The training rows: an array if they are in memory, and otherwise an object that `np.asarray` reads."""
         rows = self._fitted.record.rows
         if rows is None:
-            raise AttributeError("X_fit_ was not saved: this model predicts without its training rows.")
-        return rows.array if isinstance(rows, MemoryRows) else rows
+            raise AttributeError(
+                "X_fit_ was not saved or pickled: this model predicts without its training rows."
+            )
+        return read_only_view(rows.read()) if rows.in_memory else rows
 
     @property
     def centres_(self) -> Any:
@@ -195,7 +201,11 @@ class KernelEstimator(_Parameters):
     def _kernel_for(self, session: Session, dataset: Dataset, gamma: Any, kernel: Any = None) -> Kernel:
         kernel = self.kernel if kernel is None else kernel
         if _is_median(gamma) or (gamma is None and is_on_sphere(kernel)):  # In km, 1/p would mean nothing.
-            gamma = median_gamma(dataset.X, kernel, session.seed) if takes_gamma(kernel) else None
+            gamma = (
+                median_gamma(dataset.X, kernel, session.seed, dataset.weights)
+                if takes_gamma(kernel)
+                else None
+            )
         made = make_kernel(kernel, gamma, self.degree, self.coef0, self.kernel_params, dataset.X.shape[1])
         if (
             isinstance(made, Pairwise)
@@ -287,6 +297,18 @@ class KernelEstimator(_Parameters):
         if hasattr(self, "_metadata_request"):
             twin._metadata_request = deepcopy(self._metadata_request)
         return twin
+
+    def __dir__(self) -> list[str]:
+        """Without what would take a pass over the rows: scikit-learn and notebooks read every name that is listed."""
+        costly: set[str] = set()
+        if (model := vars(self).get("model_")) is not None:
+            record = model.record
+            if isinstance(record, PrimalRecord):
+                if record.training and not record.training.is_small:
+                    costly = {"X_fit_", "dual_coef_"} if record.dual_coef is None else {"X_fit_"}
+            elif record.rows is not None and not isinstance(record.rows, MemoryRows):
+                costly = {"X_fit_", "coef_"} if isinstance(model.basis, RowBasis) else {"X_fit_"}
+        return [name for name in object.__dir__(self) if name not in costly and hasattr(self, name)]
 
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         public = object.__new__(type(self))

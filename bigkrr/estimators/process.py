@@ -1,7 +1,7 @@
 """Regressors of the squared loss, whose prediction is the mean of a Gaussian process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from bigkrr.progress import Progress
 from bigkrr.routes.posteriors.of_centres import CentresPosterior
 from bigkrr.routes.posteriors.of_dual import DualPosterior
 from bigkrr.routes.posteriors.of_primal import PrimalPosterior
-from bigkrr.routes.posteriors.posterior import Posterior, Weighing
+from bigkrr.routes.posteriors.posterior import Posterior, Weighing, multiplicity_of
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session, open_session
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
@@ -30,7 +30,6 @@ from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
 from bigkrr.tuning.calibration import Calibration, HeldOut
 
-EAGER_BYTES = 4_000_000
 STD_METHODS = "auto", "exact", "nearest"
 POSTERIORS: dict[type, type[Posterior]] = {
     DualRecord: DualPosterior,
@@ -45,10 +44,10 @@ class _Method(Regressor):
 
 
 class RidgeRegressor(MultiOutputMixin, _Method):
-    _training: Dataset | None = None  # On the primal route, for `dual_coef_`.
     _kept_posterior: Posterior | None = None
     _has_intercept: bool  # As `fit_intercept` was at the fit.
     _weighing: Weighing
+    _multiplicity = 1.0  # Training rows for each distinct one.
 
     def check_parameters(self) -> None:
         super().check_parameters()
@@ -85,6 +84,17 @@ class RidgeRegressor(MultiOutputMixin, _Method):
         """On numeric rows, with no table encoding applied and nothing left lazy."""
         pairs = self._mean_and_std(X, self._method(std_method, "exact"))
         return self._shaped(pairs[..., 0]), self._shaped(pairs[..., 1])
+
+    def has_ready_intervals(self, level: float) -> bool:
+        if not self.n_calibration_ and self.std_method == "auto" and self._has_quick_deviations:
+            with (
+                suppress(InputError),
+                self._process(is_quiet=True) as posterior,
+                open_session(self._settings()) as session,
+            ):
+                if posterior.needs_solves(session):
+                    return False
+        return super().has_ready_intervals(level)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> Matrix:
         """Draws of the function, without noise: (rows, n_samples), or (rows, targets, n_samples)."""
@@ -165,10 +175,11 @@ class RidgeRegressor(MultiOutputMixin, _Method):
         self, session: Session, Z: Rows, method: str | None, counts: Vector | None = None
     ) -> Matrix:
         with self._process(is_quiet=True) as posterior:
-            variances = posterior.variances(session, Z, self._method(method, "quick"), counts)
+            method = method if method == "quick" else self._method(method, "auto")
+            variances = posterior.variances(session, Z, method, counts)
         weights = getattr(self.model_.record, "weights", None)
         weight = self._weighing.mean or (1.0 if weights is None else weights[weights > 0].mean())
-        return np.sqrt(variances + self.model_.alphas / weight)
+        return np.sqrt(variances + self.model_.alphas / (weight * self._multiplicity))
 
     def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
         super()._calibrate(session, parts)
@@ -179,12 +190,12 @@ class RidgeRegressor(MultiOutputMixin, _Method):
     def _assumed_quantiles(self, level: float) -> Vector:
         count = self._weighing.n_rows
         return special.stdtrit(
-            max(count - self._has_intercept, 1), (1 + level) / 2
+            max(count / self._multiplicity - self._has_intercept, 1), (1 + level) / 2
         ) * self._posterior().amplitudes(count)
 
     def _method(self, given: str | None, usual: str) -> str:
         method = self.std_method if given is None else given
-        if not isinstance(method, str) or method not in (*STD_METHODS, usual):
+        if not isinstance(method, str) or method not in STD_METHODS:
             raise InputError(f'Unknown std_method "{method}". {suggest(method, STD_METHODS)}')
         return usual if method == "auto" else method
 
@@ -198,29 +209,32 @@ class RidgeRegressor(MultiOutputMixin, _Method):
         self._kept_posterior = posterior
 
     def _posterior(self) -> Posterior:
-        return POSTERIORS[type(self._fitted.record)](self.model_, self._has_intercept)
+        posterior = POSTERIORS[type(self._fitted.record)](self.model_, self._has_intercept)
+        posterior.multiplicity = self._multiplicity
+        return posterior
 
     def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
-        self._training, self._kept_posterior = dataset if model.record.dual_coef is None else None, None
-        self._has_intercept, self._weighing = (
-            bool(self.fit_intercept),
-            Weighing.of(len(dataset.X), dataset.weights),
-        )
+        self.__dict__.update(self._process_state(model, dataset))
         self._adopt(model, X, dataset.Y.is_vector)
-        is_small = dataset.X.nbytes + dataset.Y.nbytes <= EAGER_BYTES
-        if is_small and self._training is not None and model.alphas.all():
-            self._primal_dual_coef()  # Now, before the caller can change their arrays.
+        if (training := getattr(model.record, "training", None)) and training.is_small and model.alphas.all():
+            self._primal_dual_coef()  # Now, so that a saved model has it.
         return self
+
+    def _process_state(self, model: Model, dataset: Dataset) -> dict[str, Any]:
+        """The attributes that the process needs besides the model."""
+        return {
+            "_kept_posterior": None,
+            "_has_intercept": bool(self.fit_intercept),
+            "_weighing": Weighing.of(len(dataset.X), dataset.weights),
+            "_multiplicity": multiplicity_of(dataset, len(model.coefficients)),
+        }
 
     def _calibration_of(
         self, session: Session, model: Model, dataset: Dataset, parts: list[HeldOut]
     ) -> Calibration | None:
         """Before the model is adopted, so that an interruption leaves an earlier fit whole."""
         twin: Any = object.__new__(type(self))
-        vars(twin).update(
-            vars(self), model_=model, _kept_posterior=None, _has_intercept=bool(self.fit_intercept)
-        )
-        twin._weighing = Weighing.of(len(dataset.X), dataset.weights)
+        vars(twin).update(vars(self), model_=model, **self._process_state(model, dataset))
         with session.progress.within("calibrating the intervals"):
             twin._calibrate(session, parts)
         return twin._calibration
@@ -231,34 +245,31 @@ class RidgeRegressor(MultiOutputMixin, _Method):
             "has_intercept": self._has_intercept,
             "n_weighted": count,
             "weights": weights,
+            "multiplicity": self._multiplicity,
         }
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
         super()._restore_state(saved)
-        self._has_intercept = saved["has_intercept"]
+        self._has_intercept, self._multiplicity = saved["has_intercept"], saved.get("multiplicity", 1.0)
         self._weighing = Weighing(saved["n_weighted"], *saved.get("weights", ()))
 
     def _primal_dual_coef(self) -> Matrix:
         """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
-        dataset, model = self._training, self.model_
-        if dataset is None:
+        model = self.model_
+        if (training := getattr(model.record, "training", None)) is None:
             raise AttributeError(
                 'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
             )
         if not model.alphas.all():
             raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
+        X, weight_rows, Y = training.members
+        dataset = Dataset(X, Y, weight_rows)
         with closing(Threads(Budget(), Progress())) as runtime:
             errors = dataset.read_targets() - predict(replace(model, link=None), dataset.X, runtime)
         weights = dataset.read_weights()
         coefficients = (errors if weights is None else weights[:, None] * errors) / model.alphas
-        self._training = None
         self.model_ = replace(model, record=replace(model.record, dual_coef=coefficients))
         return coefficients
 
     def __getstate__(self) -> dict[str, Any]:
-        state, dataset = super().__getstate__() | {"_kept_posterior": None}, self._training
-        if dataset is not None and not all(
-            rows is None or rows.in_memory for rows in (dataset.X, dataset.Y, dataset.weights)
-        ):
-            state["_training"] = None
-        return state
+        return super().__getstate__() | {"_kept_posterior": None}

@@ -32,7 +32,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
     degree, coef0, kernel_params : as in scikit-learn; "matern" reads `kernel_params["nu"]`
     fit_intercept : add an exact, unpenalised intercept
     warm_start : start each fit from the one before, as `fit` does from its `start`
-    std_method : "exact"; "nearest", a quick upper bound; or "auto", which is exact but for intervals from many rows
+    std_method : "exact"; "nearest", a quick upper bound; or "auto", which takes that only for intervals that it suits
     route : "auto", "primal" or "dual", which are exact; or "centres", which takes time linear in the rows
     max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
     solver : "auto", "direct", "cg" or "minres", on the dual route

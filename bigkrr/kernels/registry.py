@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import fields
 from typing import Any
 
 from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
-from bigkrr.kernels.foreign import Pairwise, Precomputed
+from bigkrr.kernels.foreign import Pairwise, Precomputed, is_process_kernel
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import On, Warped
 from bigkrr.kernels.sphere import Sphere
@@ -64,7 +65,10 @@ def make_kernel(
     if isinstance(kernel, Kernel):
         return kernel
     if callable(kernel):
-        return Pairwise(kernel, dict(parameters or {}))
+        # Copies, since the caller may change a Gaussian-process kernel or the parameters after the fit.
+        return Pairwise(
+            deepcopy(kernel) if is_process_kernel(kernel) else kernel, deepcopy(dict(parameters or {}))
+        )
     if is_on_sphere(kernel):
         return Sphere(make_kernel(ON_SPHERE[kernel], gamma, degree, coef0, parameters, n_features))
     if not isinstance(kernel, str) or kernel not in NAMED:

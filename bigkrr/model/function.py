@@ -10,7 +10,8 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import Basis, RowBasis
 from bigkrr.model.link import Link
 from bigkrr.model.report import Report
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.guarding import Runs, TrainingData
+from bigkrr.rows.sources import MemoryRows, Rows
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ class Summary:
     matrix: Matrix
     is_triangle: bool
     shift: Vector | None
-    # For each run of the rows in it: their number, that in a block, and the sum of the blocks' checksums.
-    runs: tuple[tuple[int, int, int], ...] = ()
+    runs: Runs = ()
 
 
 class Owner:
@@ -72,10 +72,15 @@ class Owner:
 
 @dataclass(frozen=True)
 class PrimalRecord:
-    rows: Rows | None
+    training: TrainingData | None  # No saved or pickled model has it.
     dual_coef: Matrix | None  # It takes a pass, so it may wait to be asked for.
     summary: Summary | None  # A large one is not kept.
     owner: Owner | None = None
+
+    @property
+    def rows(self) -> Rows | None:
+        """Large ones take a pass, which shows that they are still those of the fit."""
+        return None if self.training is None else self.training.members[0]
 
 
 @dataclass(frozen=True)
@@ -97,9 +102,12 @@ class Model(Function):
     record: DualRecord | PrimalRecord | CentresRecord
 
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle stands alone: it names no scratch directory, and holds no store's credentials."""
+        """A pickle stands alone: it names no scratch directory or store, and holds no rows that it has no use for."""
+        if isinstance(self.record, PrimalRecord):
+            return self.__dict__ | {"record": replace(self.record, training=None)}
         basis, rows = self.basis, self.record.rows
-        if rows is None or rows.in_memory:
+        has_deviations = self.report.solver != "newton"
+        if rows is None or (isinstance(rows, MemoryRows) and (has_deviations or isinstance(basis, RowBasis))):
             return self.__dict__
         if not (isinstance(basis, RowBasis) and basis.rows is rows):
             return self.__dict__ | {"record": replace(self.record, rows=None)}  # type: ignore[arg-type]

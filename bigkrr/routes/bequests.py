@@ -12,7 +12,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.operators.tiles.lasting import TilesBequest
 from bigkrr.planning.problem import Built
-from bigkrr.routes.warm_starts import checksum
+from bigkrr.rows.guarding import checksum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.shelf import SHELVES, Parts
 

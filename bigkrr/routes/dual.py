@@ -182,7 +182,8 @@ class DualRoute(Route):
         )
 
     def _model(self, solution: DualSolution, norms: Vector) -> Model:
-        X, C, intercept, weights = self.data.X, solution.coefficients, solution.intercept, self.data.weights
+        X, weights = self.data.lasting_rows, self.data.weights
+        C, intercept = solution.coefficients, solution.intercept
         solver = "minres" if Fallback.MINRES in solution.fallbacks and self.is_iterative else self.plan.solver
         precision = "float64" if Fallback.FLOAT64 in self._fallbacks else "mixed"
         report = self._report(solution, solver, rank=self._rank, precision=precision, **self._details())

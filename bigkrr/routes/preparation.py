@@ -24,6 +24,7 @@ from bigkrr.progress import logger
 from bigkrr.routes.layouts import read_layout
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import NumberedRows, RowBlocks
+from bigkrr.rows.guarding import GuardedRows
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows, ScaledRows
 from bigkrr.runtime.calls import Resources
@@ -44,6 +45,7 @@ class Prepared:
         if session.settings.n_centres and session.settings.route != "centres":
             warn_caller('n_centres has no effect without route="centres", so this fit is exact.')
         self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
+        self._guarded: Rows | None = None
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}
         self._samples: dict[type, Block] = {}
@@ -57,7 +59,7 @@ class Prepared:
         return None if self.weight_rows is None else np.asarray(self.weight_rows.read()[:, 0], np.float64)
 
     def settle(self, kernel: Kernel, resources: Resources, may_write: bool) -> None:
-        """Lay the rows out for being read many times. Few are copied: the caller may change theirs later.
+        """Lay the rows out for being read many times. They are copied or guarded: the caller may change theirs.
 
         Very wide rows are staged again if the disk allows. Their own chunks may span all the columns, and would
         then be read once for each few thousand.
@@ -76,12 +78,15 @@ class Prepared:
                 progress.report("checking the rows", span.stop / len(X))
             X = stage.finish()
         else:
-            for span in X.spans():
-                X.read(span)
-                progress.pulse()
+            self._guarded = X if isinstance(X, GuardedRows) else GuardedRows(X, progress.pulse)
         if is_precomputed:
             _require_symmetric(X)
         self.X, self._is_settled = X, True
+
+    @property
+    def lasting_rows(self) -> Rows:
+        """The settled rows, for a model to keep: a copy, or the caller's under checksums."""
+        return self._guarded or self.X
 
     def origin(self, kernel: Kernel) -> Vector | None:
         """With an intercept a linear model is the same about any origin, and one near the rows keeps K's digits."""

@@ -18,7 +18,7 @@ from bigkrr.model.function import Model, Owner, PrimalRecord, Summary
 from bigkrr.routes.earlier_sums import Sums
 from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.succession import Succession
-from bigkrr.routes.warm_starts import checksum
+from bigkrr.rows.guarding import Runs, TrainingData, checksum
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import Window, column_batches
 from bigkrr.runtime.blas import blas_for
@@ -97,7 +97,7 @@ class PrimalSystem:
     alphas: Vector
     design: Design
     summary: Products | Triangle | None = None  # If a pass has been made already.
-    runs: tuple[tuple[int, int, int], ...] = ()  # See `Summary`.
+    runs: Runs = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +123,8 @@ class PrimalRoute(Route):
         }
         worst = max(parts, key=lambda part: (part.report.stop != "tolerance", part.report.residual))
         report = replace(worst.report, seconds=self._seconds())
-        return replace(worst, **joined, report=report, record=PrimalRecord(self.data.X, None, None))
+        record = PrimalRecord(TrainingData(self.data.X, self.data.weight_rows, Y), None, None)
+        return replace(worst, **joined, report=report, record=record)
 
     def bequeath(self, succession: Succession, model: Model) -> None:
         if self._left_out is not None and (owner := getattr(model.record, "owner", None)):
@@ -147,11 +148,12 @@ class PrimalRoute(Route):
         if shift is not None:
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
         report, runs = self._report(solution, summary.name), solution.system.runs
+        training = TrainingData(self.data.X, self.data.weight_rows, solution.system.Y, runs)
         if len(coef) + len(intercept) <= SUMMARY_SIDE:
             kept = Summary(as_square(summary), isinstance(summary, Triangle), shift, runs)
-            record = PrimalRecord(self.data.X, None, kept)
+            record = PrimalRecord(training, None, kept)
         else:
-            record = PrimalRecord(self.data.X, None, None, Owner())
+            record = PrimalRecord(training, None, None, Owner())
             self._left_out = Sums(self.kernel, coef, summary, shift, runs)
         basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
         return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)

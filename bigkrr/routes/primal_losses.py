@@ -21,6 +21,7 @@ from bigkrr.routes.primal import middle
 from bigkrr.routes.route import history_of
 from bigkrr.routes.session import Session
 from bigkrr.routes.streaming import LossSolution, LossSystem, StreamingRoute
+from bigkrr.rows.guarding import TrainingData
 from bigkrr.solvers.descent import Descent
 
 
@@ -35,7 +36,7 @@ class PrimalLossRoute(StreamingRoute):
         self._features = features
 
     def solve(self, system: LossSystem) -> LossSolution:
-        features, fit_intercept = self._features, self.data.fit_intercept
+        features, fit_intercept, self._targets = self._features, self.data.fit_intercept, system.Y
         self.scan.use(system.Y, self.data.weight_rows)
         census = Census.take(self.scan, 0)  # No seed: it sets only the origin and the start.
         outset, X = Outset.of(census, system.loss, fit_intercept), census.sample.rows.X
@@ -67,7 +68,8 @@ class PrimalLossRoute(StreamingRoute):
         )
 
     def model(self, solution: LossSolution) -> Model:
-        report, record = self._report(solution, "newton"), PrimalRecord(self.data.X, None, None)
+        training = TrainingData(self.data.X, self.data.weight_rows, self._targets)
+        report, record = self._report(solution, "newton"), PrimalRecord(training, None, None)
         outcome = solution.norms, solution.alphas, report, history_of(solution), record
         return Model(
             FeatureBasis(self._features), solution.coefficients, solution.intercept, self.kernel, *outcome

@@ -1,11 +1,11 @@
 """What an earlier model tells of a fit on rows that are mostly the same."""
 
-from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
-import xxhash
 
-from bigkrr.arrays import Block, Indices, Matrix, is_sparse
+from bigkrr.arrays import Indices, Matrix, is_sparse
+from bigkrr.errors import InputError
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.rows.sources import Rows
 
@@ -18,20 +18,12 @@ def starting_coefficients(start: Model | None, X: Rows, n_targets: int) -> Matri
     coefficients, n_both = np.zeros((len(X), n_targets)), min(len(X), len(earlier))
     ours = theirs = np.zeros(0, np.intp)
     if rows is not None and rows.shape[1] == X.shape[1]:
-        _, ours, theirs = np.intersect1d(_keys(X), _keys(rows), return_indices=True)
+        with suppress(InputError):  # The earlier rows have been overwritten.
+            _, ours, theirs = np.intersect1d(_keys(X), _keys(rows), return_indices=True)
     is_free = np.ones(n_both, bool)
     is_free[ours[ours < n_both]] = is_free[theirs[theirs < n_both]] = False
     coefficients[:n_both][is_free], coefficients[ours] = earlier[:n_both][is_free], earlier[theirs]
     return coefficients
-
-
-def checksum(blocks: Iterable[Block | None]) -> int:
-    """Of one block of each source. XXH3 keeps up with the memory, and unlike zarr's CRC it lets other threads run."""
-    digest = xxhash.xxh3_64()
-    for block in (block for block in blocks if block is not None):
-        for part in (block.data, block.indices, block.indptr) if is_sparse(block) else (block,):
-            digest.update(xxhash.xxh3_64_digest(np.ascontiguousarray(part).data))
-    return digest.intdigest()
 
 
 def _keys(X: Rows) -> Indices:

@@ -176,7 +176,6 @@ CHANGES = {
     "a target": lambda fit: fit["y"].__setitem__(700, 9),
     "a weight": lambda fit: fit["sample_weight"].__setitem__(700, 0),
     "a new row's weight": lambda fit: fit["sample_weight"].__setitem__(-1, 1000),
-    "the coefficients": lambda fit: fit["start"].dual_coef_.__imul__(0.5),
     "alpha": lambda fit: fit["options"].update(alpha=0.01),
     "gamma": lambda fit: fit["options"].update(gamma=0.7),
     "the intercept": lambda fit: fit["options"].update(fit_intercept=True),

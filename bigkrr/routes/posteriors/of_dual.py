@@ -1,4 +1,4 @@
-"""The process of a dual model: by one dense factor, by iterative solves, or from the nearest rows."""
+"""The process of a dual model: by one dense factor, by iterative solves, or from the nearest rows and landmarks."""
 
 from functools import cached_property, partial
 
@@ -10,9 +10,9 @@ from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.planning.direct_plan import DIRECT_ROWS
 from bigkrr.planning.room import USABLE, refusal
-from bigkrr.progress import logger
-from bigkrr.routes.posteriors import nearest
+from bigkrr.routes.posteriors import low_rank, nearest
 from bigkrr.routes.posteriors.conditioned import BLOCK_ROWS, Conditioned
+from bigkrr.routes.posteriors.low_rank import LowRank
 from bigkrr.routes.posteriors.nearest import Nearest
 from bigkrr.routes.posteriors.posterior import IMPRECISE, MOST_JOINT_ROWS, Posterior, Weighing
 from bigkrr.routes.posteriors.solving import Solving
@@ -22,9 +22,8 @@ from bigkrr.runtime.blas import blas_for
 
 QUICK_ROWS = 4000  # Up to here, a dense factor takes about a second.
 NEW_ROWS = 100_000  # At once, for the nearest rows.
-CHECKED_ROWS = 4
-RECHECKED_FROM = 1000  # Rows in a later call.
 TOLERATED_EXCESS = 0.1
+MOST_SOLVED = 2e12  # Training rows squared, times new rows: about half an hour of solves on a few cores.
 
 
 class DualPosterior(Posterior):
@@ -38,7 +37,8 @@ class DualPosterior(Posterior):
         self._weights = self._weights if counts is None else self._weights * counts
         self._factors: dict[float, Conditioned] = {}
         self._nearest: Nearest | None = None
-        self._is_checked = False
+        self._low_ranks: dict[float, LowRank | None] = {}
+        self._excesses: dict[bool, float] = {}
 
     def variances_at_hand(self, Z: Block) -> Matrix | None:
         n_ready = sum(factor.is_robust for factor in self._factors.values())
@@ -49,6 +49,11 @@ class DualPosterior(Posterior):
         )
         return np.maximum(finite(variances), 0)[:, self._kinds]
 
+    def needs_solves(self, session: Session) -> bool:
+        if self._is_factorised(session, "auto") or self._low_rank(session, self._alphas[0]):
+            return False
+        return self._excess(session, has_noise=True) > TOLERATED_EXCESS
+
     def _misfits(self) -> Vector:
         errors = column_norms(ratio(self._record.dual_coef, np.sqrt(self._weights)[:, None]))
         return np.hypot(np.sqrt(self._model.alphas) * errors, self._model.rkhs_norm)
@@ -58,13 +63,21 @@ class DualPosterior(Posterior):
             return DualPosterior(self._model, self._fit_intercept, counts)._variances(
                 session, Z, method, None
             )
-        if method == "nearest" or (method == "quick" and len(self._weights) > QUICK_ROWS):
-            return self._from_nearest(session, Z, is_checked=method == "nearest")
+        if method == "nearest" and (excess := self._excess(session, has_noise=False)) > TOLERATED_EXCESS:
+            warn_caller(
+                f"The nearest rows' standard deviations are typically {excess:.0%} too high, or more. "
+                'Far rows matter for this kernel: use std_method="exact".'
+            )
+        if method == "auto" and self.needs_solves(session):
+            self._require_affordable(len(Z))
+            method = "exact"
+        if method == "nearest" or (method != "exact" and not self._is_factorised(session, method)):
+            return self._from_nearest(session, Z, method)
         variances, is_precise = np.empty((len(Z), len(self._alphas))), True
         for index, alpha in enumerate(self._alphas):
-            if (process := self._dense(session, alpha, len(Z), is_forced=method == "quick")) is None:
-                if method == "quick":
-                    return self._from_nearest(session, Z, is_checked=False)
+            if (process := self._dense(session, alpha, len(Z), is_forced=method != "exact")) is None:
+                if method != "exact":  # Rounding left no factor.
+                    return self._from_nearest(session, Z, method)
                 variances[:, index:] = self._solving.variances(session, Z, self._alphas[index:])
                 break
             for span in spans(len(Z), min(BLOCK_ROWS, Z.block_rows())):
@@ -74,7 +87,7 @@ class DualPosterior(Posterior):
                 block = Z.read(span).astype(np.float64)
                 with blas_for(len(process.factor)):
                     variances[span, index] = process.variances(block)
-                    if is_precise and method != "quick":
+                    if is_precise and method == "exact":
                         is_precise = process.is_precise(block, variances[span, index])
         if not is_precise:
             warn_caller(IMPRECISE, PrecisionWarning)
@@ -101,7 +114,7 @@ class DualPosterior(Posterior):
         used, solver, X = np.flatnonzero(self._weights), session.settings.solver, self._rows
         n, memory = len(used), session.resources().driver_memory
         pays = n <= QUICK_ROWS or (n <= DIRECT_ROWS and 200 * n_new > n)
-        needed = 8 * n * (n + 4 * max(min(n_new, MOST_JOINT_ROWS), BLOCK_ROWS)) + 3 * n * X.row_bytes
+        needed = self._dense_bytes(BLOCK_ROWS if is_forced else n_new)
         if not (is_forced or solver == "direct" or (solver == "auto" and pays)) or needed > USABLE * memory:
             return None
         if len(self._alphas) * needed > memory / 2:
@@ -113,7 +126,55 @@ class DualPosterior(Posterior):
                 self._factors[alpha] = process
         return process
 
-    def _from_nearest(self, session: Session, Z: Rows, is_checked: bool) -> Matrix:
+    def _dense_bytes(self, n_new: int) -> int:
+        n = int(np.count_nonzero(self._weights))
+        return 8 * n * (n + 4 * max(min(n_new, MOST_JOINT_ROWS), BLOCK_ROWS)) + 3 * n * self._rows.row_bytes
+
+    def _is_factorised(self, session: Session, method: str) -> bool:
+        """Whether "auto" or "quick" takes a dense factor. That must not depend on the new rows."""
+        if len(self._weights) > (QUICK_ROWS if method == "quick" else DIRECT_ROWS):
+            return False
+        return bool(self._factors) or self._dense_bytes(0) <= USABLE * session.resources().driver_memory
+
+    def _require_affordable(self, n_new: int) -> None:
+        if (n := len(self._weights)) ** 2 * n_new > MOST_SOLVED:
+            raise InputError(
+                f"Far rows matter for this kernel, so each of {n_new:,} intervals takes a slow solve with all {n:,} "
+                "training rows. Calibrate the model, with --holdout or calibrate. Or set std_method (--std-method): "
+                '"nearest" gives intervals that are too wide, and "exact" takes the time.'
+            )
+
+    def _from_nearest(self, session: Session, Z: Rows, method: str) -> Matrix:
+        """For "auto", a smooth kernel's low-rank approximation lowers them where far rows matter."""
+        near, variances = self._near(session), np.empty((len(Z), len(self._alphas)))
+        for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
+            session.progress.report("standard deviations", span.start / len(Z))
+            block = Z.read(span).astype(np.float64)
+            variances[span] = near.variances(block, self._alphas, session.progress)
+            for index, alpha in enumerate(self._alphas if method == "auto" else ()):
+                if process := self._low_rank(session, alpha):
+                    variances[span, index] = np.minimum(variances[span, index], process.variances(block))
+        return variances
+
+    def _low_rank(self, session: Session, alpha: float) -> LowRank | None:
+        if alpha not in self._low_ranks:
+            near = self._near(session)
+            has_room = USABLE * session.resources().driver_memory >= low_rank.PEAK_BYTES
+            made = session.progress.wait("factorising", partial(near.low_rank, alpha)) if has_room else None
+            self._low_ranks[alpha] = made
+        return self._low_ranks[alpha]
+
+    def _excess(self, session: Session, has_noise: bool) -> float:
+        """That of the nearest rows' deviations, at the least alpha."""
+        if has_noise not in self._excesses:
+            alpha, near = self._alphas[0], self._near(session)
+            noise = has_noise * alpha / self._weights[self._weights > 0].mean()
+            self._excesses[has_noise] = session.progress.wait(
+                "checking the nearest rows", partial(near.excess, alpha, noise)
+            )
+        return self._excesses[has_noise]
+
+    def _near(self, session: Session) -> Nearest:
         if self._nearest is None:
             X, memory = self._rows, session.resources().driver_memory
             needed = len(X) * (nearest.ROW_BYTES + 24 * min(X.shape[1], 48)) + X.nbytes * (not X.in_memory)
@@ -124,32 +185,7 @@ class DualPosterior(Posterior):
             self._nearest = Nearest(
                 engine, X if X.in_memory else X.load(), self._weights, self._fit_intercept
             )
-        variances = np.empty((len(Z), len(self._alphas)))
-        for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
-            session.progress.report("standard deviations", span.start / len(Z))
-            variances[span] = self._nearest.variances(
-                Z.read(span).astype(np.float64), self._alphas, session.progress
-            )
-        if is_checked and (not self._is_checked or len(Z) >= RECHECKED_FROM):
-            self._check(session, self._nearest, Z, variances[:, 0])
-        return variances
-
-    def _check(self, session: Session, near: Nearest, Z: Rows, variances: Vector) -> None:
-        """On rows from all over the range of the variances."""
-        places = (2 * np.arange(CHECKED_ROWS) + 1) * len(Z) // (2 * CHECKED_ROWS)
-        block, alpha = Z.take(np.argsort(variances)[np.unique(places)]).astype(np.float64), self._alphas[:1]
-        bounds = near.variances(block, alpha, session.progress)[:, 0]
-        gains = self._solving.gains(session, block, near.coefficients(block, alpha[0]), alpha[0])
-        excess = float(np.sqrt(ratio(bounds, np.maximum(bounds - gains, 1e-4 * bounds))).max()) - 1
-        logger.info(
-            "on %d rows, the nearest rows' deviations are up to %.1f%% too high", len(bounds), 100 * excess
-        )
-        if excess > TOLERATED_EXCESS:
-            warn_caller(
-                f"On {len(bounds)} row(s) that were solved exactly, the nearest rows' standard deviations are up to "
-                f'{excess:.0%} too high. Far rows matter for this kernel: use std_method="exact".'
-            )
-        self._is_checked = True
+        return self._nearest
 
     @cached_property
     def _solving(self) -> Solving:

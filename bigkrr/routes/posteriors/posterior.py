@@ -9,19 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, spans
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.model.function import Model
 from bigkrr.routes.session import Session
+from bigkrr.rows.copies import row_hashes
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.subsets import Window
 
 NOT_DEFINITE = "A standard deviation needs a positive definite kernel, and this one is not."
 ACCURACY = 2e-3  # Of the variance, and so 0.1% of the standard deviation.
 RESOLUTION = 1e-12  # Of the prior variance: about what its subtraction leaves in float64.
 IMPRECISE = "float64 cannot give every standard deviation to 0.1% here. A larger alpha avoids this."
 MOST_JOINT_ROWS = 5000
+DISTINCT_PER_COEFFICIENT = 20
 
 
 class Weighing(NamedTuple):
@@ -42,10 +46,27 @@ class Weighing(NamedTuple):
         return cls(count, float(total / count), float(log_sum))
 
 
+def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
+    """Rows of any weight, for each that is no copy of another. Copies are one observation with their summed weight.
+
+    Among far more distinct rows than coefficients they hardly change an interval, so the count stops there.
+    """
+    count, distinct, enough = 0, np.zeros(0, np.uint64), DISTINCT_PER_COEFFICIENT * n_coefficients
+    for span in spans(len(dataset.X), max(2 * enough, 10_000)):
+        hashes = row_hashes(Window(dataset.X, span), Window(dataset.Y, span))
+        if (weights := dataset.read_weights(span)) is not None:
+            hashes = hashes[weights > 0]
+        count, distinct = count + len(hashes), np.union1d(distinct, hashes)
+        if len(distinct) > enough:
+            return 1.0
+    return count / len(distinct)
+
+
 class Posterior(ABC):
     """Making one refuses a model that is no Gaussian process."""
 
     caveat = ""  # For the user.
+    multiplicity = 1.0  # Training rows for each distinct one.
 
     def __init__(self, model: Model, fit_intercept: bool) -> None:
         if not model.kernel.positive_definite:
@@ -62,11 +83,16 @@ class Posterior(ABC):
     def variances(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
         """(len(Z), n_targets), without the noise.
 
-        `method` is "exact", "nearest", or "quick" for whichever of those is. `counts` multiply the training weights,
-        as in a fold. Both matter only on the dual route.
+        `method` is "exact" or "nearest"; "quick" for whichever of those is; or "auto", which takes the nearest rows
+        only where they leave an interval near the exact one. `counts` multiply the training weights, as in a fold.
+        Both matter only on the dual route.
         """
         self._model.require_features(Z.shape[1])
         return np.maximum(finite(self._variances(session, Z, method, counts)), 0)[:, self._kinds]
+
+    def needs_solves(self, session: Session) -> bool:
+        """Whether the method "auto" takes a solve for each new row."""
+        return False
 
     def variances_at_hand(self, Z: Block) -> Matrix | None:
         """The exact ones for a few rows, if what is kept gives them without a session."""
@@ -86,7 +112,7 @@ class Posterior(ABC):
 
     def amplitudes(self, count: int) -> Vector:
         """The likeliest σ for each target, if prior and noise are both multiplied by σ². The mean does not change."""
-        return self._misfits() / np.sqrt(max(count - self._fit_intercept, 1))
+        return self._misfits() / np.sqrt(max(count / self.multiplicity - self._fit_intercept, 1))
 
     def log_likelihood(self, session: Session, weighing: Weighing, amplitudes: Vector) -> tuple[float, float]:
         """Summed over the targets, and its standard error."""

@@ -32,7 +32,6 @@ from bigkrr.solvers.system import RidgeSystem
 FIRST_TOL = 1e-3
 MOST_COLUMNS = 2048
 OUTGROWN = 16  # A route that was planned for so many times fewer columns is planned again.
-GAIN_TOL = 0.03
 
 
 class Solving:
@@ -75,18 +74,6 @@ class Solving:
                 cross[:, span] = system.right_side
         prior = Engine(self._kernel).tile(Z, Z) - np.add.outer(offsets, offsets) + self._of_mean(alpha)
         return prior - cross.T @ U - U.T @ R
-
-    def gains(self, session: Session, Z: Block, C: Matrix, alpha: float) -> Vector:
-        """About how much less variance the best predictions have than those with the weights C."""
-        route = self._route(session, np.full(C.shape[1], alpha))
-        with route.progress.within("checking the nearest rows"):
-            rest = (
-                route.operator.columns(Z)
-                - route.operator.matmul(C, "full")
-                - alpha * ratio(C, self._weights[:, None])
-            )
-            _, U, R = _solved(route, system := self._system(rest, alpha), GAIN_TOL)
-        return column_dots(U, system.right_side + R)
 
     def log_determinant(self, session: Session, alpha: float) -> tuple[float, float]:
         changes: dict[str, Any] = {"solver": "cg", "preconditioner": "low_rank", "precision": "float64"}
