@@ -201,7 +201,7 @@ class StagedTable:
             elif is_constant and not has_gaps and reader.name not in roles.kept:
                 yield "constant"
             elif reader.kind == "text":
-                yield text if text and text.levels else "text that differs in every row"
+                yield text if text and text.levels else "text of too many levels"
             else:
                 mean, offset, scale = (float(vector[index]) for vector in (moments.mean, offsets, scales))
                 if is_constant and has_gaps:  # The mean would hide its gaps, which are all that it tells.
@@ -218,6 +218,9 @@ class StagedTable:
         counts = np.bincount(codes, counts[is_seen], len(levels))
         if not self.scan.targets and len(levels) > MAX_LEVELS and reader.name not in self.scan.categorical:
             # With no target there are no effects, so the commonest levels that recur are one-hot.
+            counts = counts * (
+                not self.scan.earlier or reader.name in self.scan.earlier
+            )  # That fit found none.
             common = np.sort(np.argsort(-counts, kind="stable")[: min(MAX_NAMED_LEVELS, np.sum(counts > 1))])
             levels, counts = tuple(levels[code] for code in common), counts[common]
         is_flag = len(levels) == 1 and self.moments.count[index] < len(self.train.X)  # "yes" or blank.

@@ -1,5 +1,7 @@
 """Columns of codes that would lose their differences if they were read as numbers."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -9,7 +11,7 @@ from bigkrr.arrays import Matrix
 from bigkrr.data.encoding.told_apart import linear_residuals, told_apart
 from bigkrr.data.tables.cells import as_text
 
-FIRST_ROWS = 20_000
+FIRST_ROWS, FIRST_VALUES = 20_000, 1000
 PADDED = r"^\s*0\d+\s*$|^\s*\d+\.\d*[1-9]0+\s*$"
 
 
@@ -28,8 +30,7 @@ def are_codes(cells: pa.Array, index: int, all_values: Matrix, y: Matrix, rule: 
     """
     cells, values, y = cells[:FIRST_ROWS], all_values[:FIRST_ROWS, index], y[:FIRST_ROWS]
     is_long = np.fmax.reduce(np.abs(values)) >= 2**53
-    may_be_padded = pa.types.is_string(cells.type) and rule != "merge"
-    if not is_long and not (may_be_padded and 4 * len(cells[:500].unique()) <= 3 * len(cells[:500])):
+    if not is_long and (rule == "merge" or not _may_have_twins(cells)):
         return False
     is_filled = ~np.isnan(values) & ~np.isnan(y).any(axis=1)
     coded = pc.utf8_trim_whitespace(as_text(cells.filter(is_filled))).dictionary_encode()
@@ -43,3 +44,10 @@ def are_codes(cells: pa.Array, index: int, all_values: Matrix, y: Matrix, rule: 
         return False
     residuals = linear_residuals(all_values[:FIRST_ROWS][is_filled], y[is_filled, :4])
     return rule == "keep" or bool(told_apart(1.0 * codes, sets, residuals).any())
+
+
+def _may_have_twins(cells: pa.Array) -> bool:
+    """A quick look, which spares nearly all columns the test."""
+    if not pa.types.is_string(cells.type) or 4 * len(distinct := cells.unique()) > 3 * len(cells):
+        return False
+    return any(re.search(PADDED, cell) for cell in distinct.drop_null()[:FIRST_VALUES].to_pylist())

@@ -43,7 +43,8 @@ def reuse_encoding(
         )
     rich, derived = Enrichment(), like.derived
     # A row must not be given effects that its own target went into.
-    if effects := {one.column: one for one in derived if isinstance(one, LevelEffects)}:
+    effects = {one.column: one for one in derived if isinstance(one, LevelEffects)}
+    if effects and roles.target:
         add_effects(
             rich, like.columns, list(effects), staged.sample(like.columns, used), sampling.order, like.is_rich
         )
