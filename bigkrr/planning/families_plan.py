@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.operators.families.clans import ROUGH_STIFFNESS
 from bigkrr.operators.families.factors import OWN_SHARE, Shape
@@ -53,6 +55,12 @@ class FamilyCosts(Costs):
         # In many dimensions, no few rows are much nearer than the rest.
         breadth = min(max(self.problem.n_features / 12, 1), 100) ** (0.15 if anchors else 0.3)
         count = 7.7 * sizes * breadth * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
+        if self.spectrum.screening is not None:
+            # Under the L1 distance, a far row that shares a coordinate tells as much as a near one. So what the
+            # neighbours miss is measured. Fitted to 80 solves of up to 14,000 rows, all within a factor of 2.
+            near, best = self.spectrum.screening
+            missed = float(np.log((near + noise) / (best + noise)).mean())
+            count = 27 * (n / 1e4) ** 0.8 * (512 / width) ** 0.46 * math.exp(0.13 * drop + 1.36 * missed)
         return 1 + count * math.log(self.tol) / math.log(1e-6)
 
     def factor(self, rank: int) -> float:

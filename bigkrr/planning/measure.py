@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from bigkrr.arrays import Block, Matrix
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.kernels.builtin import Laplacian
 from bigkrr.kernels.engine import Engine, finite
+from bigkrr.kernels.geometry import Geometry
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.mapped import within
 from bigkrr.kernels.operands import Operands
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.planning.costs import USUAL_REACH
@@ -26,6 +30,7 @@ from bigkrr.runtime.site import Site
 SAMPLE_ROWS = 1024
 SAMPLE_BYTES = 16_000_000
 TRIAL_ROWS = 32
+NEIGHBOURS = 64
 SAMPLE_SECONDS = 0.2  # A kernel written in Python gets a smaller sample.
 TAIL_POWER = 0.6  # Of the mean over rows; it matched the true traces best on several real tables.
 CLUSTER_ROUND_SECONDS = 0.04
@@ -74,7 +79,24 @@ def _measure(site: Site, engine: Engine, sample: Block) -> tuple[Rates, Spectrum
             fill_seconds > 4 * entry_seconds["float64"] and size**2 * fill_seconds > 0.02
         ):  # Perhaps it was compiled.
             fill_seconds = _least_seconds(lambda: engine.tile(sample, twin)) / size**2
-        return replace(_machine(site), entry_seconds=entry_seconds, fill_seconds=fill_seconds), _spectrum(K)
+        rates = replace(_machine(site), entry_seconds=entry_seconds, fill_seconds=fill_seconds)
+        has_l1 = sample.shape[1] > 1 and any(isinstance(part, Laplacian) for part in within(engine.kernel))
+        screening = _screening(engine.kernel, sample, K) if has_l1 and is_builtin(engine.kernel) else None
+        return rates, replace(_spectrum(K), screening=screening)
+
+
+def _screening(kernel: Kernel, sample: Block, K: Matrix) -> tuple[Vector, Vector] | None:
+    """The last rows' variances given their nearest among the others, and given all of those."""
+    if not (count := min(NEIGHBOURS, len(K) // 8)):
+        return None
+    K, points = finite(K) + np.diag(1e-9 * np.diagonal(K)), Geometry(kernel, sample).place(sample)
+    distances = np.square(points[:-count]).sum(axis=1) - 2 * points[-count:] @ points[:-count].T
+    rows = np.column_stack([np.argsort(distances)[:, :count], np.arange(len(K) - count, len(K))])
+    try:
+        near = np.linalg.cholesky(K[rows[:, :, None], rows[:, None, :]])[:, -1, -1] ** 2
+        return near, np.square(np.linalg.cholesky(K)[-count:, -count:]).sum(axis=1)
+    except np.linalg.LinAlgError:  # Another part of the kernel is indefinite.
+        return None
 
 
 def _spectrum(K: Matrix) -> Spectrum:

@@ -123,6 +123,8 @@ class Spectrum:
     variances: tuple[float, ...]  # The mean diagonal of K − F Fᵀ at each rank, beginning with 0.
     off_diagonal: float  # The root mean square of K's other entries.
     sample: Any = field(default=None, compare=False, repr=False)  # The rows that it was measured on.
+    # With the L1 distance: a few sampled rows' variances given their nearest rows, and given all the sample.
+    screening: tuple[Vector, Vector] | None = field(default=None, compare=False, repr=False)
 
     def typical_entries(self, n_rows: int) -> tuple[float, float]:
         return float(np.hypot(self.variances[0] / n_rows**0.5, self.off_diagonal)), self.variances[0]
