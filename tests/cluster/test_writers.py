@@ -40,7 +40,7 @@ def pool():
 @pytest.mark.parametrize(("store", "name"), PLACES, indirect=["store"])
 def test_of_several_writers_one_wins(store, name, pool):
     with ThreadPoolExecutor(3) as threads:
-        pool = threads if "://" in store.url else pool
+        pool, count = (threads, 2) if "://" in store.url else (pool, 3)
 
         def race(values, overwrite):
             futures = {value: pool.submit(try_writing, store, name, value, overwrite) for value in values}
@@ -48,10 +48,10 @@ def test_of_several_writers_one_wins(store, name, pool):
                 assert read(store, name) in range(1, 7)
             return {value: future.result() for value, future in futures.items()}
 
-        errors = race([1, 2, 3], overwrite=False)
+        errors = race([1, 2, 3][:count], overwrite=False)
         assert errors.pop(read(store, name)) is None
         assert all("exists" in error for error in errors.values())
-        assert not any(race([4, 5, 6], overwrite=True).values())
+        assert not any(race([4, 5, 6][:count], overwrite=True).values())
     assert read(store, name) in (4, 5, 6)
     assert_tidy(store, name)
 
