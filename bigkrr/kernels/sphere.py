@@ -43,7 +43,8 @@ class Sphere(Mapped):
         is_round = all(one and one.metric == Metric.SQUARED and one.period is None for one in formulas)
         if not (is_round and len(places := _places(X))):
             return self
-        return _SeenFrom(self.kernel, *places[len(places) // 2].tolist())
+        latitude, longitude = places[len(places) // 2]
+        return _SeenFrom(self.kernel, float(latitude), float(_wrapped(longitude)))
 
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
         (x, y, z), (latitude, longitude) = in_space(X).T, np.radians(X).T
@@ -62,7 +63,7 @@ class _SeenFrom(Mapped):
         latitudes, longitudes = _places(X).T
         north, east = (
             np.radians(latitudes - self.latitude),
-            np.radians(_wrapped(longitudes) - _wrapped(self.longitude)),
+            np.radians(_wrapped(longitudes) - self.longitude),
         )
         ring, own = np.sin(np.radians(90 - np.abs(latitudes))), math.radians(self.latitude)
         inward = 2 * ring * np.sin(east / 2) ** 2

@@ -44,7 +44,9 @@ def test_a_smooth_kernel_in_eight_columns():
 def test_a_map_with_a_gap_weights_and_an_intercept(kernel, gamma):
     (X, y), Z = draw(MANY, 2), np.array([[1, 1], [1.3, 1], [0, 0], [3.5, 0], [-3, -3]])
     weights = (1 + np.arange(MANY) % 3) * (np.hypot(*(X - 1).T) > 0.6)
-    model = KernelRidge(1e-2, kernel=kernel, gamma=gamma, fit_intercept=True, tol=1e-2).fit(X, y, weights)
+    model = KernelRidge(1e-2, kernel=kernel, gamma=gamma, fit_intercept=True, tol=1e-2, gram="tree").fit(
+        X, y, weights
+    )
     together = widths(model, Z)
     assert_allclose(together, widths(model, Z, std_method="exact"), rtol=0.05)
     assert_same_alone(model, Z, together)

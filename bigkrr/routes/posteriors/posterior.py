@@ -51,15 +51,23 @@ def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
 
     Among far more distinct rows than coefficients they hardly change an interval, so the count stops there.
     """
-    count, distinct, enough = 0, np.zeros(0, np.uint64), DISTINCT_PER_COEFFICIENT * n_coefficients
-    for span in spans(len(dataset.X), max(2 * enough, 10_000)):
-        hashes = row_hashes(Window(dataset.X, span), Window(dataset.Y, span))
-        if (weights := dataset.read_weights(span)) is not None:
-            hashes = hashes[weights > 0]
-        count, distinct = count + len(hashes), np.union1d(distinct, hashes)
-        if len(distinct) > enough:
-            return 1.0
-    return count / len(distinct)
+    enough = DISTINCT_PER_COEFFICIENT * n_coefficients
+
+    def among(*members: Rows) -> float:
+        count, distinct = 0, np.zeros(0, np.uint64)
+        for span in spans(len(dataset.X), max(2 * enough, 10_000)):
+            hashes, weights = (
+                row_hashes(*(Window(rows, span) for rows in members)),
+                dataset.read_weights(span),
+            )
+            hashes = hashes if weights is None else hashes[weights > 0]
+            count, distinct = count + len(hashes), np.union1d(distinct, hashes)
+            if len(distinct) > enough:
+                return 1.0
+        return count / len(distinct)
+
+    # The targets alone mostly show that there are no copies.
+    return 1.0 if among(dataset.Y) == 1 else among(dataset.X, dataset.Y)
 
 
 class Posterior(ABC):

@@ -30,6 +30,7 @@ from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 
 FIRST_TOL = 1e-3
+LOOSEST_TOL = 1e-6  # A tree's accuracy follows it, and a variance is a small difference of its products.
 MOST_COLUMNS = 2048
 OUTGROWN = 16  # A route that was planned for so many times fewer columns is planned again.
 
@@ -116,6 +117,9 @@ class Solving:
         return float(self._shares @ self._means[:, 0] + self._fit_intercept * alpha / self._weights.sum())
 
     def _route(self, session: Session, alphas: Vector) -> DualRoute:
+        session = replace(
+            session, settings=replace(session.settings, tol=min(session.settings.tol, LOOSEST_TOL))
+        )
         if not (self._kept and self._kept[0].take_over(session) and len(alphas) <= OUTGROWN * self._kept[2]):
             self._kept, own = None, session.lasting()
             self._kept = own, self._opened(own, alphas, FIRST_TOL / 10), len(alphas)
