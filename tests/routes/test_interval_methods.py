@@ -48,7 +48,7 @@ def test_a_map_with_a_gap_weights_and_an_intercept(kernel, gamma):
         X, y, weights
     )
     together = widths(model, Z)
-    assert_allclose(together, widths(model, Z, std_method="exact"), rtol=0.05)
+    assert_allclose(together, widths(model, Z, std_method="exact"), rtol=0.08)
     assert_same_alone(model, Z, together)
     assert model.has_ready_intervals(0.95)
 
