@@ -19,6 +19,9 @@ GAUGED_ROWS = 64
 CHECKED_ENTRIES = 300  # For each new row: then the check costs a fraction of the product.
 CHECKED_ROWS = 16, 200
 ERROR_SHARE = 0.2  # Of what is allowed: what the expansions aim at.
+# In three dimensions, one level's expansion near the highest order takes as long as so many entries.
+FINE_LEVEL_ENTRIES = 2e9
+FINE = 1000  # Times the finest error.
 
 
 class TreeForecast:
@@ -50,8 +53,12 @@ class TreeForecast:
         self._error = rounded_down(ERROR_SHARE * wanted[wanted > 0].min(initial=1e-4))
 
     def evaluate(self, Z: Block, runtime: Runtime) -> Matrix | None:
-        """k(Z, X) @ C; `None` if even the highest order disagrees with exact rows."""
+        """k(Z, X) @ C; `None` if even the highest order disagrees with exact rows, or direct sums are quicker."""
         points, m = self._radial.points(Z), Z.shape[0]
+        is_fine = self._radial.dimensions == 3 and self._error < FINE * self._finest
+        n_levels = sum(int(np.ptp(one.tree.boxes.levels)) for one in self._sources)
+        if is_fine and m * len(self._X) < FINE_LEVEL_ENTRIES * n_levels:
+            return None
         count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
         rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
         with closing(Crew.of(runtime)) as crew:
