@@ -11,12 +11,13 @@ import numpy as np
 from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import get_scorer, get_scorer_names
-from sklearn.model_selection import ShuffleSplit, check_cv
+from sklearn.model_selection import PredefinedSplit, ShuffleSplit, check_cv
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, suggest
 from bigkrr.rows.conversion import is_lazy
+from bigkrr.rows.copies import find_copies
 from bigkrr.tuning.folds import Fold, Scoring, correlations, make_folds, require_weight, runs_of_rows
 from bigkrr.tuning.search import Candidate
 from bigkrr.tuning.squares import SQUARED_SCORES
@@ -40,27 +41,40 @@ def check_splitter(cv: Any) -> None:
 
 
 def folds_of(cv: Any, X: Any, dataset: Dataset, groups: Any, seed: int) -> list[Fold]:
-    n_rows = len(dataset.X)
+    """The distinct rows are split, and a copy goes where its original goes, unless `cv` knows row numbers."""
     if groups is not None and not hasattr(cv, "split"):
         raise InputError("groups needs a splitter that uses them, such as cv=GroupKFold().")
+    copies = find_copies(dataset.X, dataset.Y) if _splits_any_rows(cv) else None
+    rows = slice(None) if copies is None else copies.originals
+    n_rows = len(dataset.X) if copies is None else len(copies.originals)
     if cv is None or isinstance(cv, Integral):
         folds = runs_of_rows(int(cv or DEFAULT_FOLDS), n_rows)
     else:
         splitter = ShuffleSplit(1, test_size=float(cv), random_state=seed) if isinstance(cv, Real) else cv
-        y = dataset.read_targets()
+        y = dataset.read_targets()[rows]
+        if groups is not None and len(groups := np.asarray(groups)) != len(dataset.X):
+            raise InputError(f"groups has {len(groups):,} values, but X has {len(dataset.X):,} rows.")
         try:
             splits = check_cv(splitter).split(
-                np.empty((n_rows, 0)) if is_lazy(X) else X,
+                np.empty((n_rows, 0)) if copies or is_lazy(X) else X,
                 y[:, 0] if dataset.Y.is_vector else y,
-                *([] if groups is None else [np.asarray(groups)]),
+                *([] if groups is None else [groups[rows]]),
             )
             folds = make_folds(splits, n_rows)
         except BigKRRError:
             raise
         except ValueError as error:
             raise InputError(f"cv cannot split these rows: {error}") from None
+    if copies is not None:
+        folds = [Fold(fold.train[copies.codes], fold.test[copies.codes]) for fold in folds]
     require_weight(folds, dataset.read_weights())
     return folds
+
+
+def _splits_any_rows(cv: Any) -> bool:
+    """Pairs of row numbers do not, and a user's own splitter may hold such numbers."""
+    is_known = type(cv).__module__.partition(".")[0] in ("sklearn", "bigkrr")
+    return cv is None or isinstance(cv, Real) or (is_known and not isinstance(cv, PredefinedSplit))
 
 
 def require_scorable(scoring: Scoring, folds: Sequence[Fold]) -> None:

@@ -151,8 +151,8 @@ class Regressor(RegressorMixin, KernelEstimator):
                 calibration is None or calibration.is_scaled
             ):  # Calibrated scores hold only for their own method.
                 reach = reach * self._deviations(session, dataset.X, "quick" if calibration else method)
-        ends = values - reach, values + reach
-        return np.stack(list(map(model.link.to_value, ends)) if model.link else ends, axis=2)
+        ends = model.link.interval(values, reach) if model.link else (values - reach, values + reach)
+        return np.stack(ends, axis=2)
 
     def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
         deviations = None

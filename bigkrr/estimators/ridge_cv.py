@@ -23,7 +23,7 @@ from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
-from bigkrr.tuning.search import Candidate, Grid, Search
+from bigkrr.tuning.search import LEAST_ALPHA, Candidate, Grid, Search
 from bigkrr.tuning.trials import Trials
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
@@ -40,7 +40,7 @@ class KernelRidgeCV(RidgeRegressor):
     Parameters
     ----------
     alphas : the penalties to try; by default a walk in half decades, from min_alpha to 1e6
-    min_alpha : the walk goes below 1e-6, down to this, for as long as that helps
+    min_alpha : how low the walk may go, for as long as that helps
     gammas : the gammas to try; by default `gamma` if that is given, and otherwise a walk over powers of two
     cv : a number of unshuffled folds, a fraction to hold out, a scikit-learn splitter, or pairs of row numbers
     scoring : "correlation", the name of a scikit-learn scorer, or one from `make_scorer`; by default R²
@@ -62,7 +62,7 @@ class KernelRidgeCV(RidgeRegressor):
     scoring: Any = None
     alpha_per_target: bool = False
     prune: Any = "auto"
-    min_alpha: float = 1e-6
+    min_alpha: float = LEAST_ALPHA
     fit_intercept: bool = False
 
     def check_parameters(self) -> None:

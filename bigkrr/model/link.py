@@ -31,7 +31,8 @@ class Link:
         return not (self.is_log.any() or np.isfinite([self.low, self.high]).any())
 
     def to_function(self, Y: Matrix) -> Matrix:
-        return np.log(np.maximum(Y, self.low) + self.shift, out=np.array(Y, np.float64), where=self.is_log)
+        shifted = np.maximum(np.maximum(Y, self.low) + self.shift, np.finfo(np.float64).tiny)
+        return np.log(shifted, out=np.array(Y, np.float64), where=self.is_log)
 
     def to_target(self, F: Matrix) -> Matrix:
         return np.clip(np.where(self.is_log, self.slope(F) - self.shift, F), self.low, self.high)
@@ -39,6 +40,11 @@ class Link:
     def to_value(self, F: Matrix) -> Matrix:
         """The inverse of `to_function`: for a draw or a quantile, which are no means."""
         return replace(self, factor=np.ones(len(self.factor))).to_target(F)
+
+    def interval(self, F: Matrix, reach: Matrix) -> tuple[Matrix, Matrix]:
+        """The ends of f ± reach in the target's units. Where f is past a bound, they reach inwards from that."""
+        F = np.clip(F, self.to_function(self.low), self.to_function(self.high))
+        return self.to_value(F - reach), self.to_value(F + reach)
 
     def slope(self, F: Matrix) -> Matrix:
         """Of the prediction in f, before the bounds."""

@@ -5,7 +5,9 @@ as they improve. Neighbouring gammas like similar penalties, so each tries only 
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -14,7 +16,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.errors import InputError
+from bigkrr.errors import ConvergenceError, InputError, PrecisionWarning
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.model.function import Model
@@ -25,6 +27,8 @@ from bigkrr.tuning.gamma import median_gamma
 from bigkrr.tuning.trials import Trials
 
 FIRST_ALPHA = 0.3
+SAFE_ALPHA = 1e-6  # A walk goes lower only while that helps, and while float64 can solve the folds.
+LEAST_ALPHA = 1e-12
 ALPHA_REACH = 1  # Steps to either side in a first try; a further try adds one more than this.
 GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the winner's neighbours.
 GAMMA_REACH = 12
@@ -108,9 +112,9 @@ class Search:
                     self._try(best.kernel_index, power, 2.0**power, best)
         best, alphas = self.best, grid.steps if grid.alphas is None else grid.alphas
         chosen = best.best_alphas
-        if outermost := chosen[
-            np.isin(chosen, [one for one in set(chosen) if _is_at_edge(one, alphas)])
-        ].tolist():
+        chosen = chosen[chosen > LEAST_ALPHA] if grid.alphas is None else chosen  # Nothing lower would help.
+        edges = [alpha for alpha in set(chosen) if _is_at_edge(alpha, alphas)]
+        if outermost := chosen[np.isin(chosen, edges)].tolist():
             self.edges["alpha"] = outermost
         gammas = [2.0**power for power in limits.get(best.kernel_index, ())] or grid.gammas or []
         if isinstance(best.gamma, float | int) and _is_at_edge(best.gamma, gammas):
@@ -173,7 +177,10 @@ class Search:
         steps = range(centre - ALPHA_REACH, centre + ALPHA_REACH + 1)
         wanted = [ladder[step] for step in steps if 0 <= step < len(ladder)]
         while wanted:
-            self._score(candidate, np.array(wanted))
+            if not self._can_score(candidate, np.array(wanted)):
+                ladder = ladder[ladder > min(wanted)]
+                wanted = [a for a in wanted if a in ladder] if candidate.scores else list(ladder[: len(steps)])
+                continue
             tried, wanted = sorted(candidate.scores), []
             low, high = np.searchsorted(ladder, [tried[0], tried[-1]])
             for edge, inner, beyond in (
@@ -186,12 +193,22 @@ class Search:
                 if any(alpha == edge and _is_gain(score, other) for alpha, score, other in pairs):
                     wanted.extend(beyond)
 
+    def _can_score(self, candidate: Candidate, alphas: Vector) -> bool:
+        with ExitStack() as stack:
+            if alphas.min() < SAFE_ALPHA:
+                stack.enter_context(suppress(ConvergenceError, PrecisionWarning))
+                stack.enter_context(warnings.catch_warnings(action="error", category=PrecisionWarning))
+            self._score(candidate, alphas)
+            return True
+        return False
+
     def _is_hopeless(self, candidate: Candidate, gain: float) -> bool:
         return any(candidate.score + HOPE * gain < other.score for other in self.candidates)
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
         validation, is_walk = self._trials.of(candidate.kernel, alphas), self._grid.alphas is None
-        alphas = self._grid.steps if is_walk and validation.has_free_alphas else alphas
+        if is_walk and validation.has_free_alphas and not candidate.scores:
+            alphas = self._grid.steps[self._grid.steps >= min(alphas.min(), SAFE_ALPHA)]
         # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
         rivals = [] if is_walk and validation.scoring.per_target else self.candidates
         bar = max((other.score for other in rivals if not other.is_pruned), default=-np.inf)

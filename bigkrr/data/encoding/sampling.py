@@ -10,7 +10,8 @@ from bigkrr.arrays import Block, Vector
 from bigkrr.data.encoding.patches import patches_of
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.copies import Copies, find_copies
+from bigkrr.rows.sources import MemoryRows, Rows, StackedRows
 from bigkrr.runtime.budget import Budget
 
 # Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
@@ -48,38 +49,51 @@ class Sampling:
     def split(
         self, parts: Iterable[Part], budget: Budget, name: str
     ) -> tuple[Examples, Examples | None, int]:
-        """The training rows, the held-out rows, and how many rows there were. Both keep their order."""
-        train = _Sample(self.max_rows, [self.seed, 1], budget)
-        test = _Sample(self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget)
-        for part, is_held in self._marked(_filled(parts, name), budget):
-            if is_held is not None:
-                test.put(_select(part, is_held))
-                part = _select(part, ~is_held)
-            train.put(part)
-        n_rows = train.n_rows + test.n_rows
-        if self.holdout and not (train.n_rows and test.n_rows):
-            raise InputError(f"{name} has {n_rows} row(s), too few for --holdout {self.holdout}.")
-        return train.finish(), test.finish() if self.holdout else None, n_rows
-
-    def _marked(self, parts: Iterable[Part], budget: Budget) -> Iterator[tuple[Part, Vector | None]]:
-        """Each part, and which of its rows are held out."""
-        marks, start = None, 0
-        if self.holdout and (self.is_grouped or self.order != "shuffled"):
+        """The training rows, the held-out rows, and how many rows there were. Copies of a row stay together."""
+        parts, fraction = _filled(parts, name), self.holdout
+        if fraction and (self.is_grouped or self.order != "shuffled"):
             stages = _Stages(budget)  # The last rows, and a group's size, are known only at the end.
             for part in parts:
                 stages.put(part)
             whole = stages.finish()
-            groups = None if whole.groups is None else whole.groups.read()[:, 0]
-            groups, order = whole_units(whole.X, groups, self.order, self.seed)
-            marks = held_out_whole(len(whole.X), groups, self.holdout, order, self.seed)
-            parts = whole.parts()
+            marks = self._marks(whole, find_copies(whole.X, whole.y), fraction)
+            return self._dealt(whole.parts(), marks, budget, name)
+        train, test, n_rows = self._dealt(parts, None, budget, name)
+        if test is not None:
+            whole = _stacked(train, test)
+            if copies := find_copies(whole.X, whole.y):
+                marks = self._marks(whole, copies, len(test.X) / len(whole.X))
+                train, test, _ = self._dealt(whole.parts(), marks, budget, name)
+        return train, test, n_rows
+
+    def _dealt(
+        self, parts: Iterable[Part], marks: Vector | None, budget: Budget, name: str
+    ) -> tuple[Examples, Examples | None, int]:
+        """Without `marks` for the held-out rows, those are drawn as the rows go by."""
+        train = _Sample(self.max_rows, [self.seed, 1], budget)
+        test = _Sample(self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget)
+        n_rows = 0
         for part in parts:
-            stop = start + _size(part)
-            if marks is not None:
-                yield part, marks[start:stop]
-            else:
-                yield part, held_out(start, stop, self.holdout, self.seed) if self.holdout else None
-            start = stop
+            start, n_rows = n_rows, n_rows + _size(part)
+            if self.holdout:
+                is_held = held_out(start, n_rows, self.holdout, self.seed) if marks is None else marks[start:n_rows]
+                test.put(_select(part, is_held))
+                part = _select(part, ~is_held)
+            train.put(part)
+        if self.holdout and not (train.n_rows and test.n_rows):
+            raise InputError(f"{name} has {n_rows} row(s), too few for --holdout {self.holdout}.")
+        return train.finish(), test.finish() if self.holdout else None, n_rows
+
+    def _marks(self, whole: Examples, copies: Copies | None, fraction: float) -> Vector:
+        """Which rows are held out. A copy goes where its original goes."""
+        groups = None if whole.groups is None else whole.groups.read()[:, 0]
+        groups, order = whole_units(whole.X, groups, self.order, self.seed)
+        if copies is None:
+            return held_out_whole(len(whole.X), groups, fraction, order, self.seed)
+        if groups is None and order == "shuffled":
+            return held_out_whole(len(whole.X), copies.codes, fraction, order, self.seed)
+        groups = None if groups is None else groups[copies.originals]
+        return held_out_whole(len(copies.originals), groups, fraction, order, self.seed)[copies.codes]
 
 
 def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[Vector | None, str]:
@@ -193,6 +207,15 @@ class _Stages:
             join = sparse.vstack if sparse.issparse(blocks[0]) else np.concatenate
             self._stages[name].put(self._order, blocks[0] if len(blocks) == 1 else join(blocks))
         self._waiting, self._bytes, self._order = [], 0, self._order + 1
+
+
+def _stacked(first: Examples, second: Examples) -> Examples:
+    def stack(*pair: Rows) -> Rows:
+        if pair[0].is_sparse:
+            return MemoryRows(sparse.vstack([rows.read() for rows in pair]))
+        return StackedRows(pair)
+
+    return Examples(**{name: rows and stack(rows, getattr(second, name)) for name, rows in vars(first).items()})
 
 
 def _select(part: Part, chosen: Vector) -> Part:

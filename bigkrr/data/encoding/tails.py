@@ -16,7 +16,8 @@ SKEWED_COLUMN = 1.5
 SKEWED_TARGET = 1.0
 LONG_TAILS = 1.8  # The deviation, over what the central four fifths would have as a normal.
 NORMAL_DECILES = 2.563
-CROWDED_SHARE = 0.01  # So many rows at the very end of a target's range show a bound.
+CROWDED_SHARE = 0.01  # A bound has at least so many rows at the very end of a target's range,
+CROWDING = 3  # and so many times as many as any of the next values has.
 
 
 def skewness(values: Matrix) -> Vector:
@@ -62,7 +63,7 @@ def link_for(Y: Matrix, least: Vector, greatest: Vector) -> Link:
     is_many = (np.diff(np.sort(Y, axis=0), axis=0) > 0).sum(axis=0) + 1 >= LEAST_DISTINCT
     is_log = is_many & (len(Y) >= LEAST_ROWS) & (least >= 0) & (skewness(Y) > SKEWED_TARGET)
     low, high = (
-        np.where((end == Y).sum(axis=0) >= max(CROWDED_SHARE * len(Y), 5), end, side * np.inf)
+        np.where([_is_bound(*pair) for pair in zip(-side * Y.T, -side * end, strict=True)], end, side * np.inf)
         for end, side in ((least, -1), (greatest, 1))
     )
     shift = np.zeros(Y.shape[1])
@@ -70,7 +71,17 @@ def link_for(Y: Matrix, least: Vector, greatest: Vector) -> Link:
         # Zeros need a shift, and a few values close to zero would otherwise become the outliers.
         unit = np.quantile(Y[Y[:, target] > 0, target], 0.25 if least[target] == 0 else 0.01)
         shift[target] = unit if least[target] < unit / 10 else 0
-    return Link(is_log, shift, np.ones(len(shift)), np.where(is_log, least, low), high)
+    # The shift alone must not make a prediction negative.
+    return Link(is_log, shift, np.ones(len(shift)), np.where(shift > 0, np.maximum(low, 0), low), high)
+
+
+def _is_bound(values: Vector, least: float) -> bool:
+    """Whether values pile up at their least. Grades and rounded numbers have many rows at every value."""
+    count = np.count_nonzero(values == least)
+    if count < max(CROWDED_SHARE * len(values), 5):
+        return False
+    others = np.unique(values[values > least], return_counts=True)[1]
+    return bool(least == 0 or len(others) <= 1 or count >= CROWDING * others[:3].max())
 
 
 def bounds_of(link: Link) -> Link:
