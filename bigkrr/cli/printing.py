@@ -12,6 +12,7 @@ import click
 from bigkrr.progress import format_seconds
 
 SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
+SCORE_NAMES |= {"balanced_accuracy": "balanced accuracy", "weighted_accuracy": "weighted accuracy"}
 MOST_ENTRIES = 8
 
 _warnings: list[str] = []  # Not in click's context, which the threads that warn do not see.
@@ -86,7 +87,7 @@ def learning_of(model: Any) -> dict[str, Any]:
         "kernel": model.kernel_,
         "alpha": model.alpha_,
         "best_score": model.best_score_,
-        "scoring": "accuracy" if hasattr(model, "classes_") else "r2",
+        "scoring": model.scoring_,
         "columns": [
             {"name": name, "importance": importance, "scale": scale}
             for name, importance, scale in sorted(columns, key=lambda column: -column[1])

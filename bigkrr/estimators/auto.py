@@ -4,31 +4,42 @@ import math
 import time
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bigkrr.arrays import Vector
+from bigkrr.arrays import Indices, Vector
 from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifying
-from bigkrr.estimators.estimator import KernelEstimator, flattened
-from bigkrr.estimators.labels import encode_labels
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.process import RidgeRegressor
-from bigkrr.estimators.raw_frames import encode_frame, group_codes, is_raw
+from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_codes
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
-from bigkrr.rows.conversion import is_dask
+from bigkrr.rows.copies import find_copies, weightless_rows
+from bigkrr.rows.subsets import RemainingRows
 from bigkrr.tuning.learning.forms import DISTANCES
 from bigkrr.tuning.learning.holdouts import SPLITS
 from bigkrr.tuning.learning.selection import Brief, Selected, Selection
+
+
+class _Training(NamedTuple):
+    """The encoded rows that tell something: those that have weight, and are no copy of another."""
+
+    dataset: Dataset
+    groups: Vector | None
+    encoding: TableEncoding | None
+    n_copies: int
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -72,8 +83,13 @@ class _Learning(KernelEstimator):
 
     @property
     def best_score_(self) -> float | None:
-        """R², or a classifier's accuracy, on the validation rows; `None` if there were too few rows."""
+        """The score that `scoring_` names, on the validation rows; `None` if there were too few rows."""
         return self._finding("score")
+
+    @property
+    def scoring_(self) -> str:
+        """One of "r2", "accuracy", and with class weights "balanced_accuracy" or "weighted_accuracy"."""
+        return accuracy_name(self.class_weight) if isinstance(self, Classifying) else "r2"
 
     @property
     def trials_(self) -> list[dict[str, Any]]:
@@ -100,23 +116,48 @@ class _Learning(KernelEstimator):
         columns = getattr(self.encoding_, "offered", None) or list(found)
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
-    def _select(self, session: Session, dataset: Dataset, groups: Any, began: float) -> Selected:
+    def _informative(self, frame: Any, session: Session, dataset: Dataset, groups: Any) -> _Training:
+        """The dataset is that of `frame_and_rows`."""
+        groups, encoding = group_codes(groups, len(dataset.X)), None
+        if frame is not None:
+            has_labels = isinstance(self, Classifying)
+            X, encoding = encode_frame(
+                frame, session, dataset, groups, self._kernels(), self.split, has_labels
+            )
+        if dataset.weights is not None:
+            dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
+        if encoding is not None:
+            dataset = replace(dataset, X=X, given_names=None)
+        if (copies := find_copies(dataset.X, dataset.Y)) is None:
+            return _Training(dataset, groups, encoding, 0)
+        return _Training(*_without(dataset, groups, copies.repeats), encoding, len(copies.repeats))
+
+    def _select(
+        self, session: Session, training: _Training, began: float, class_weights: Vector | None = None
+    ) -> Selected:
+        dataset = training.dataset
         kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
         are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
         brief = Brief(
             kernels or None,
             are_plain and self.gamma is None,
-            isinstance(self, Classifying),
+            class_weights,
+            self.scoring_,
             self.fit_intercept,
             self.split,
-            group_codes(groups, len(dataset.X)),
+            training.groups,
             began + (self.max_time or math.inf),
         )
         return Selection(session, dataset, brief).run()
 
-    def _keep(self, selected: Selected, dataset: Dataset) -> None:
-        report, kernel = selected.model.report, selected.model.kernel
+    def _keep(self, selected: Selected, training: _Training, n_rows: int) -> None:
+        """`n_rows` counts the copies and the rows of no weight too, which a whole fit has accounted for."""
+        dataset, report, kernel = training.dataset, selected.model.report, selected.model.kernel
         notes = [f"Kernel: {selected.form}."]
+        if training.n_copies:
+            notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
+        if selected.is_whole:
+            self.model_ = replace(self.model_, report=replace(report, n_samples=n_rows))
         if isinstance(kernel, Warped):
             names = listed([dataset.names.features[warp.column] for warp in kernel.warps])
             notes.append(
@@ -148,6 +189,9 @@ class _Learning(KernelEstimator):
                 f"The kernel {_title(given)} cannot be learnt: that needs a positive definite function of the columns."
             )
         return kernel
+
+    def _numeric(self, X: Any) -> Any:
+        return self.encoding_.apply(X) if isinstance(self.encoding_, TableEncoding) else super()._numeric(X)
 
     def _kernels(self) -> list[Any]:
         if isinstance(self.kernel, list | tuple):
@@ -182,26 +226,27 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
     Attributes
     ----------
-    kernel_, alpha_, columns_, scales_, feature_importances_, best_score_, trials_, notes_, and those of `KernelRidge`
+    kernel_, alpha_, columns_, scales_, feature_importances_, best_score_, scoring_, trials_, notes_,
+    and those of `KernelRidge`
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Rows that agree in `groups` are held out together."""
-        began, encoding = time.monotonic(), None
-        if y is not None and is_raw(X):
-            X, encoding = encode_frame(self, X, y, sample_weight, groups, has_labels=False)
-        with self._opened(X, y, sample_weight) as (session, dataset):
-            selected = self._select(session, dataset, groups, began)
+        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
+        with self._opened(rows, y, sample_weight) as (session, given):
+            training = self._informative(frame, session, given, groups)
+            dataset, selected = training.dataset, self._select(session, training, began)
             calibration = self._calibration_of(session, selected.model, dataset, selected.held_out)
         link = selected.model.link
-        self._adopt_ridge(selected.model, X, replace(dataset, Y=linked(dataset.Y, link)) if link else dataset)
+        fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
+        self._adopt_ridge(selected.model, X if frame is None else frame, fitted)
         count, mean, log_sum = self._weighing
         share = selected.model.report.n_samples / len(dataset.X)
         self._weighing, self._calibration = (
             Weighing(round(share * count), mean, share * (log_sum or 0)),
             calibration,
         )
-        self._adopt_encoding(encoding)._keep(selected, dataset)
+        self._adopt_encoding(training.encoding)._keep(selected, training, len(given.X))
         return self
 
     def _amplitudes(self, posterior: Posterior) -> Vector:
@@ -215,15 +260,23 @@ class AutoKernelRidgeClassifier(_Learning, Classifying):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Rows that agree in `groups` are held out together."""
-        began, encoding = time.monotonic(), None
-        if y is not None and is_raw(X):
-            y = np.asarray(flattened(y.compute() if is_dask(y) else y))
-            codes = encode_labels(y)[1]
-            X, encoding = encode_frame(self, X, codes, sample_weight, groups, has_labels=True)
-        with self._prepared(X, y, sample_weight) as (session, dataset, classes):
-            selected = self._select(session, dataset, groups, began)
-        self._adopt_classes(selected.model, X, classes, encoding)._keep(selected, dataset)
+        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
+        with self._coded(rows, y, sample_weight) as (session, given, classes, values):
+            training = self._informative(frame, session, given, groups)
+            dataset = training.dataset
+            Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
+            training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
+            selected = self._select(session, training, began, own)
+        self._adopt_classes(selected.model, X if frame is None else frame, classes, training.encoding)
+        self._keep(selected, training, len(given.X))
         return self
+
+
+def _without(dataset: Dataset, groups: Vector | None, rows: Indices) -> tuple[Dataset, Vector | None]:
+    if not len(rows):
+        return dataset, groups
+    X, Y, weights = (one and RemainingRows(one, rows) for one in (dataset.X, dataset.Y, dataset.weights))
+    return Dataset(X, Y, weights, dataset.names), None if groups is None else np.delete(groups, rows)  # type: ignore[arg-type]
 
 
 def _is_distance(kernel: Any) -> bool:

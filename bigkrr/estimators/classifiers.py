@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self
@@ -89,20 +89,24 @@ class Classifying(ClassifierMixin, KernelEstimator):
             yield session, dataset, labels
 
     @contextmanager
-    def _prepared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
-        """The dataset has signs for targets, and the class weights among its weights. Lazy numbers stay lazy."""
-        with ExitStack() as stack:
-            if _are_lazy_numbers(y):
-                session, dataset = stack.enter_context(self._opened(X, y, sample_weight))
+    def _coded(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector, Vector]]:
+        """With the classes, and the number that the dataset has for each. Lazy numbers stay lazy."""
+        if _are_lazy_numbers(y):
+            with self._opened(X, y, sample_weight) as (session, dataset):
                 _require_one_column(dataset.Y.shape)
-                labels, values = dataset.Y, distinct_values(dataset.Y)
-                classes = encode_labels(values.astype(y.dtype))[0]
-            else:
-                session, dataset, given = stack.enter_context(self._labelled(X, y, sample_weight))
-                classes, codes = encode_labels(given)
-                labels, values = as_rows(codes, "y"), np.arange(len(classes))
-            weights = weigh_classes(self.class_weight, classes, labels, values, dataset.weights)
-            yield session, replace(dataset, Y=signs_of(labels, values), weights=weights), classes
+                values = distinct_values(dataset.Y)
+                yield session, dataset, encode_labels(values.astype(y.dtype))[0], values
+            return
+        with self._labelled(X, y, sample_weight) as (session, dataset, given):
+            classes, codes = encode_labels(given)
+            yield session, replace(dataset, Y=as_rows(codes, "y")), classes, np.arange(len(classes))
+
+    @contextmanager
+    def _prepared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
+        """The dataset has signs for targets, and the class weights among its weights."""
+        with self._coded(X, y, sample_weight) as (session, dataset, classes, values):
+            weights = weigh_classes(self.class_weight, classes, dataset.Y, values, dataset.weights)
+            yield session, replace(dataset, Y=signs_of(dataset.Y, values), weights=weights), classes
 
     def _adopt_classes(self, model: Model, X: Any, classes: Vector, encoding: Any = None) -> Self:
         """The classes are those of y, whatever labels the encoding was made with."""

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.multiclass import type_of_target
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, ratio
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 
 MAX_CLASSES = 1000
+LEAST_CLASS_WEIGHT = 1e-9  # Of the mean. A target must still show its class.
 
 
 class LabelRows(Rows):
@@ -76,10 +77,37 @@ def weigh_classes(
     class_weight: Any, classes: Vector, labels: Rows, values: Vector, weights: Rows | None
 ) -> Rows | None:
     """Each row's weight, times that of its class."""
-    totals = np.zeros(len(classes))
+    factors = _class_factors(class_weight, classes, _totals(labels, values, weights))
+    return weights if class_weight is None else LabelRows(labels, values, factors, "sample_weight", weights)
+
+
+def weighted_signs(
+    class_weight: Any, classes: Vector, labels: Rows, values: Vector, weights: Rows | None
+) -> tuple[Rows, Rows | None, Vector]:
+    """Targets that carry each class's mean weight w, what that leaves of the rows' weights, and w.
+
+    A fit that nearly interpolates ignores the rows' weights. These targets have the largest mean for the class
+    with the largest w · probability, however they are fitted.
+    """
+    totals = _totals(labels, values, weights)
+    counts = _totals(labels, values, None)
+    means = np.where(totals > 0, ratio(totals, counts), 1)
+    own = _class_factors(class_weight, classes, totals) * means
+    own = np.maximum(own * counts.sum() / (own @ counts), LEAST_CLASS_WEIGHT)
+    table = own * [-1, 1] if len(values) == 2 else 2 * np.diag(own) - 1
+    left = weights and LabelRows(labels, values, 1 / means, "sample_weight", weights)
+    return LabelRows(labels, values, table, "y"), left, own
+
+
+def _totals(labels: Rows, values: Vector, weights: Rows | None) -> Vector:
+    totals = np.zeros(len(values))
     for span in labels.spans():
         codes = np.searchsorted(values, dense(labels.read(span))[:, 0])
-        totals += np.bincount(codes, weights and weights.read(span)[:, 0], len(classes))
+        totals += np.bincount(codes, weights and weights.read(span)[:, 0], len(values))
+    return totals
+
+
+def _class_factors(class_weight: Any, classes: Vector, totals: Vector) -> Vector:
     if class_weight is None:
         factors = np.ones(len(classes))
     elif isinstance(class_weight, Mapping):
@@ -93,4 +121,11 @@ def weigh_classes(
         factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1)
     if np.count_nonzero(totals * factors) < 2:
         raise InputError("Only one class has any weight, so there is nothing to learn.")
-    return weights if class_weight is None else LabelRows(labels, values, factors, "sample_weight", weights)
+    return factors
+
+
+def accuracy_name(class_weight: Any) -> str:
+    """What the accuracy is called when rows count by these weights of their classes."""
+    if class_weight is None:
+        return "accuracy"
+    return "balanced_accuracy" if class_weight == "balanced" else "weighted_accuracy"

@@ -1,5 +1,7 @@
-"""A frame with text, dates or empty cells, given to an estimator with its targets beside it."""
+"""A frame that is given to a learning estimator with its targets beside it, encoded as a table is."""
 
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from bigkrr.arrays import Vector
-from bigkrr.data.dataset import make_dataset
+from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import learn_table
@@ -16,44 +18,54 @@ from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
-from bigkrr.data.tables.frames import FrameTable, as_frame
+from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
+from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
-from bigkrr.progress import Progress
+from bigkrr.kernels.units import columns_of
+from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
+from bigkrr.tuning.learning.forms import OWN_COLUMNS
 
 BESIDE = "given beside the frame:"
 
 
-def is_raw(X: Any) -> bool:
-    """Whether it is a frame in memory that holds anything but finite numbers."""
-    if not is_frame(X) or is_dask_frame(X):
-        return False
+def frame_and_rows(X: Any) -> tuple[Any, Any]:
+    """The frame that X is, or `None`; and what to align the targets with. A Dask frame is computed with them."""
+    if not is_frame(X):
+        return None, X
     frame = as_frame(X)
-    frame = frame if isinstance(frame, pd.DataFrame) else frame.to_pandas()
-    return not all(map(pd.api.types.is_numeric_dtype, frame.dtypes)) or bool(frame.isna().any(axis=None))
+    return frame, X if is_dask_frame(X) else np.broadcast_to(0.0, (len(frame), 1))
 
 
 def encode_frame(
-    estimator: Any, X: Any, y: Any, weights: Any, groups: Any, has_labels: bool
+    frame: Any,
+    session: Session,
+    dataset: Dataset,
+    groups: Vector | None,
+    kernels: list[Any],
+    split: str,
+    has_labels: bool,
 ) -> tuple[Rows, TableEncoding]:
-    """The rich encoding, and the features of all the rows. Labels are given as their codes."""
-    estimator.check_parameters()
-    settings, frame, progress = estimator._settings(), as_frame(X), Progress()
-    beside = make_dataset(np.broadcast_to(0.0, (len(frame), 1)), y, weights, settings.budget, None, progress)
-    further = {f"{BESIDE} y{index}": column for index, column in enumerate(beside.read_targets().T)}
-    roles = Roles(list(further), labels=has_labels, is_rich=True)
-    if weights is not None:
-        roles = replace(roles, weight=f"{BESIDE} weight")
-        further[str(roles.weight)] = beside.read_weights()
+    """The features of the rows that have weight, and their rich encoding. The dataset holds labels as numbers."""
+    table = (
+        ArrayTable(dataset.X, list(map(str, frame.columns))) if is_dask_frame(frame) else FrameTable(frame)
+    )
+    beside = {f"{BESIDE} y{index}": column for index, column in enumerate(dataset.read_targets().T)}
+    wanted, names = columns_of(kernels), table.columns.names
+    # A learnt scale undoes any unit. Only columns that share one scale need to be standardised.
+    is_raw = wanted.all_unscaled or len(names) <= OWN_COLUMNS
+    unscaled = [*wanted.unscaled, *(names if wanted.all_unscaled else _numbers_in(frame) if is_raw else ())]
+    roles = Roles(list(beside), labels=has_labels, is_rich=True, kept=wanted.named, unscaled=unscaled)
+    if (weights := dataset.read_weights()) is not None:
+        roles, beside[f"{BESIDE} weight"] = replace(roles, weight=f"{BESIDE} weight"), weights
     if groups is not None:
-        roles = replace(roles, groups=f"{BESIDE} group")
-        further[str(roles.groups)] = group_codes(groups, len(frame))
-    sampling = Sampling(seed=settings.draw_seed(), order=estimator.split, is_grouped=groups is not None)
+        roles, beside[f"{BESIDE} group"] = replace(roles, groups=f"{BESIDE} group"), groups
+    sampling = Sampling(seed=session.seed, order=split, is_grouped=groups is not None)
     data = learn_table(
-        FrameTable(_widened(frame, further)), roles, Scaling(), sampling, settings.budget, progress
+        _Widened(table, beside), roles, Scaling(), sampling, session.runtime.budget, session.progress
     )
     assert isinstance(data.encoding, TableEncoding)
-    return data.train.X, replace(data.encoding, target=Target.unnamed(beside.Y.shape[1]))
+    return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))
 
 
 def group_codes(groups: Any, n_rows: int) -> Vector | None:
@@ -70,9 +82,22 @@ def group_codes(groups: Any, n_rows: int) -> Vector | None:
     return codes
 
 
-def _widened(frame: Any, further: dict[str, Any]) -> Any:
-    if isinstance(frame, pd.DataFrame):
-        return pd.concat([frame.reset_index(drop=True), pd.DataFrame(further)], axis=1)
-    for name, values in further.items():
-        frame = frame.append_column(name, pa.array(values))
-    return frame
+def _numbers_in(frame: Any) -> list[str]:
+    empty = frame.slice(0, 0).to_pandas() if isinstance(frame, pa.Table | pa.RecordBatch) else frame
+    return [str(name) for name, dtype in empty.dtypes.items() if pd.api.types.is_numeric_dtype(dtype)]
+
+
+class _Widened(Table):
+    """A table with further columns, which are matched to its rows by position."""
+
+    def __init__(self, table: Table, further: dict[str, Vector]) -> None:
+        super().__init__(table.name, [*table.columns.names, *further])
+        self._table, self._further = table, further
+
+    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        stop = 0
+        with closing(self._table.batches([name for name in names if name not in self._further])) as batches:
+            for batch in batches:
+                span = slice(stop, stop := stop + batch.n_rows)
+                further = {name: pa.array(self._further[name][span]) for name in self._further.keys() & names}
+                yield replace(batch, cells=batch.cells | further)

@@ -75,7 +75,7 @@ class Regressor(RegressorMixin, KernelEstimator):
         """Whether it gives them quickly, and without a refusal or a warning."""
         if self.n_calibration_ or self._has_quick_deviations:
             with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
-                return bool(self._bounds(np.zeros((1, self.n_features_in_)), level, None).size)
+                return bool(self._bounds(np.zeros((1, self.model_.basis.n_features)), level, None).size)
         return False
 
     def calibrate(self, X: Any, y: Any) -> Self:

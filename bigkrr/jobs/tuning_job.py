@@ -10,7 +10,7 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import whole_units
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
-from bigkrr.estimators.labels import signs_of, weigh_classes
+from bigkrr.estimators.labels import accuracy_name, signs_of, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
 from bigkrr.jobs.choosing import KERNELS_ON_SPHERE, kernel_parameter, make_estimator, shared_parameters
 from bigkrr.jobs.job import Job
@@ -87,7 +87,7 @@ class TuningJob(Job):
             raise InputError(
                 "Classes are tuned for accuracy, so --scoring and --alpha-per-target do not apply."
             )
-        self.scoring = "accuracy"
+        self.scoring = accuracy_name(self.settings["class_weight"])
         codes = np.arange(len(labels))
         weights = weigh_classes(self.settings["class_weight"], codes, train.y, codes, train.weights)
         estimator.set_params(scoring=make_scorer(_accuracy))

@@ -179,7 +179,9 @@ class Search:
         while wanted:
             if not self._can_score(candidate, np.array(wanted)):
                 ladder = ladder[ladder > min(wanted)]
-                wanted = [a for a in wanted if a in ladder] if candidate.scores else list(ladder[: len(steps)])
+                wanted = (
+                    [a for a in wanted if a in ladder] if candidate.scores else list(ladder[: len(steps)])
+                )
                 continue
             tried, wanted = sorted(candidate.scores), []
             low, high = np.searchsorted(ladder, [tried[0], tried[-1]])

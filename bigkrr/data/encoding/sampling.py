@@ -76,7 +76,9 @@ class Sampling:
         for part in parts:
             start, n_rows = n_rows, n_rows + _size(part)
             if self.holdout:
-                is_held = held_out(start, n_rows, self.holdout, self.seed) if marks is None else marks[start:n_rows]
+                is_held = (
+                    held_out(start, n_rows, self.holdout, self.seed) if marks is None else marks[start:n_rows]
+                )
                 test.put(_select(part, is_held))
                 part = _select(part, ~is_held)
             train.put(part)
@@ -215,7 +217,9 @@ def _stacked(first: Examples, second: Examples) -> Examples:
             return MemoryRows(sparse.vstack([rows.read() for rows in pair]))
         return StackedRows(pair)
 
-    return Examples(**{name: rows and stack(rows, getattr(second, name)) for name, rows in vars(first).items()})
+    return Examples(
+        **{name: rows and stack(rows, getattr(second, name)) for name, rows in vars(first).items()}
+    )
 
 
 def _select(part: Part, chosen: Vector) -> Part:

@@ -63,7 +63,9 @@ def link_for(Y: Matrix, least: Vector, greatest: Vector) -> Link:
     is_many = (np.diff(np.sort(Y, axis=0), axis=0) > 0).sum(axis=0) + 1 >= LEAST_DISTINCT
     is_log = is_many & (len(Y) >= LEAST_ROWS) & (least >= 0) & (skewness(Y) > SKEWED_TARGET)
     low, high = (
-        np.where([_is_bound(*pair) for pair in zip(-side * Y.T, -side * end, strict=True)], end, side * np.inf)
+        np.where(
+            [_is_bound(*pair) for pair in zip(-side * Y.T, -side * end, strict=True)], end, side * np.inf
+        )
         for end, side in ((least, -1), (greatest, 1))
     )
     shift = np.zeros(Y.shape[1])

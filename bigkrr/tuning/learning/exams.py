@@ -12,7 +12,7 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense, ratio
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import calibrated, linked
-from bigkrr.errors import FitInterrupted, InputError
+from bigkrr.errors import FitInterrupted
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import codes_of
 from bigkrr.model.function import Model
@@ -99,20 +99,18 @@ class Examiner:
         dataset: Dataset,
         holdouts: Sequence[Holdout],
         fit_intercept: bool,
-        has_classes: bool,
+        class_weights: Vector | None,
         unit: float,
     ) -> None:
         """`unit` is the mean weight."""
         self._session, self._dataset, self._fit_intercept, self._unit = session, dataset, fit_intercept, unit
-        self.has_classes = has_classes
+        self._class_weights, self.has_classes = class_weights, class_weights is not None
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
         self.Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
         self.weights = (
             np.ones(len(rows)) if dataset.weights is None else dataset.weights.take(rows)[:, 0] / unit
         )
-        if not self.weights.any():
-            raise InputError("None of the rows that are held out has any weight. Choose another split.")
         self._roots = np.sqrt(self.weights / self.weights.mean())[:, None]
         centred = self._roots * (self.Y - np.average(self.Y, axis=0, weights=self.weights))
         self._spread = column_norms(centred) / math.sqrt(len(rows))
@@ -154,8 +152,10 @@ class Examiner:
             ),
         )
         score = 1 - float(errors.mean())
-        if self.has_classes:
-            score = float(np.average(codes_of(predictions) == codes_of(self.Y), weights=self.weights))
+        if self._class_weights is not None:
+            classes = codes_of(self.Y)
+            weights = self.weights * self._class_weights[classes]
+            score = float(np.average(codes_of(predictions) == classes, weights=weights))
         is_finite = np.isfinite(errors).all()
         return (
             Outcome(replace(setting, link=link), model, score, np.vstack(values), errors, seconds)
@@ -168,11 +168,10 @@ class Examiner:
         errors, parts, first = outcome.setting.link.to_function(self.Y) - outcome.values, [], 0
         random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
         for holdout, X in pairs if is_refitted else pairs[:1]:
-            own = random.permutation(np.flatnonzero(self.weights[first : first + len(X)]))[:CALIBRATION_ROWS]
+            own = random.permutation(len(X))[:CALIBRATION_ROWS]
             counts = np.ones(len(self._dataset.X), np.uint8)
             counts[holdout.excluded] = 0
-            if len(own):
-                parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))
+            parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))
             first += len(X)
         return parts if self.Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
 

@@ -26,9 +26,16 @@ class Ledger:
     best: Outcome
 
     def __init__(
-        self, progress: Progress, learner: Learner, examiner: Examiner, deadline: float, n_steps: int
+        self,
+        progress: Progress,
+        learner: Learner,
+        examiner: Examiner,
+        deadline: float,
+        n_steps: int,
+        scoring: str,
     ) -> None:
         self.examiner, self.deadline = examiner, deadline  # The deadline may be brought forward.
+        self._score_name = "R²" if scoring == "r2" else scoring.replace("_", " ")
         self.trials: list[dict[str, Any]] = []
         self._progress, self._learner, self._began = progress, learner, time.monotonic()
         self._seconds, self._steps, self._planned_steps = max(deadline - self._began, 1e-9), 0, n_steps
@@ -91,8 +98,7 @@ class Ledger:
 
     @contextmanager
     def step(self, phase: str, is_counted: bool = True) -> Iterator[None]:
-        name = "accuracy" if self.examiner.has_classes else "R²"
-        note = f"best {name} {self.best.score:.4g}" if self.trials else None
+        note = f"best {self._score_name} {self.best.score:.4g}" if self.trials else None
         used = 0 if math.isinf(self._seconds) else min((time.monotonic() - self._began) / self._seconds, 0.99)
         with self._progress.within(
             phase, max(self._steps / max(self._planned_steps, self._steps + 2), used), note

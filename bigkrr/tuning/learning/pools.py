@@ -23,7 +23,7 @@ NEAR_ROWS, NEAR_BATCHES = 200, 24
 
 @dataclass(frozen=True)
 class Pool:
-    """Its rows have weight, and are in random order."""
+    """A sample of the training rows, in random order."""
 
     rows: Indices
     X: Block
@@ -36,11 +36,7 @@ class Pool:
         most = int(
             np.clip(min(POOL_BYTES, memory // 8) // (X.row_bytes + dataset.Y.row_bytes), 50, POOL_ROWS)
         )
-        if (weights := dataset.weights) is None:
-            rows = random.choice(len(X), min(len(X), most), replace=False)
-        else:
-            weighted = [span.start + np.flatnonzero(weights.read(span)) for span in weights.spans()]
-            rows = random.permutation(np.concatenate(weighted))[:most]
+        rows, weights = random.choice(len(X), min(len(X), most), replace=False), dataset.weights
         own = np.ones(len(rows)) if weights is None else weights.take(rows)[:, 0].astype(np.float64)
         return cls(rows, X.take(rows).astype(np.float64), dense(dataset.Y.take(rows)).astype(np.float64), own)
 

@@ -46,7 +46,8 @@ MARGIN = 1.3  # On the final fit's planned time.
 class Brief:
     kernels: dict[str, Kernel] | None  # By default the usual ones.
     may_warp: bool
-    has_classes: bool
+    class_weights: Vector | None  # Of each class in the score; `None` for a regression.
+    scoring: str
     fit_intercept: bool
     split: str
     groups: Vector | None
@@ -71,7 +72,8 @@ class Selection:
         session.progress.report("sampling")
         self._pool = pool = Pool.of(dataset, session.resources().driver_memory, session.seed)
         self._unit, self._columns = float(pool.weights.mean()), list(dataset.names.by_column.values())
-        self._link = Link.identity(pool.Y.shape[1]) if brief.has_classes else suggest_link(dataset.Y, pool.Y)
+        has_classes = brief.class_weights is not None
+        self._link = Link.identity(pool.Y.shape[1]) if has_classes else suggest_link(dataset.Y, pool.Y)
         Y = self._link.to_function(pool.Y)
         self._guide, self._forms = forms_for(brief.kernels, pool.X, Y, len(dataset.X), brief.may_warp)
 
@@ -84,10 +86,10 @@ class Selection:
                 model, str(self._forms[0]), None, [], self._scales(model), self._importances(model), True
             )
         holdouts = make_holdouts(dataset, brief.groups, brief.split, session.seed)
-        examiner = Examiner(session, dataset, holdouts, brief.fit_intercept, brief.has_classes, self._unit)
+        examiner = Examiner(session, dataset, holdouts, brief.fit_intercept, brief.class_weights, self._unit)
         learner, n_steps = Learner(self._pool, holdouts, guide), 2 * len(self._forms) + 8
         ledger, fitted, importances = (
-            Ledger(session.progress, learner, examiner, brief.deadline, n_steps),
+            Ledger(session.progress, learner, examiner, brief.deadline, n_steps, brief.scoring),
             None,
             None,
         )
@@ -122,7 +124,7 @@ class Selection:
     def _further_errors(self, setting: Setting, holdouts: list[Holdout]) -> list[HeldOut]:
         """A fifth of a few thousand rows gives an interval's level only to a percent or so."""
         examiner = Examiner(
-            self._session, self._dataset, holdouts, self._brief.fit_intercept, False, self._unit
+            self._session, self._dataset, holdouts, self._brief.fit_intercept, None, self._unit
         )
         outcome = examiner.examine(
             replace(setting, learnt=setting.learnt * len(holdouts)), RACE_ROWS, self._brief.deadline
