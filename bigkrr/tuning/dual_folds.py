@@ -15,11 +15,19 @@ from bigkrr.tuning.validation import Scores, Validation
 from bigkrr.tuning.witnesses import among
 
 LOOSE_TOL = 1e-3  # One float32 leg.
+# Of the trace of K. Below the first, Woodbury's identity loses all its digits.
+LEAST_ITERATIVE_ALPHA, LEAST_DIRECT_ALPHA = 5e-12, 3e-15
 LOOSE_SLACK = 2.0  # Held-out predictions are taken to be off by at most so many times the residual.
 
 
 class DualValidation(Validation):
     route: DualRoute
+
+    @property
+    def least_alpha(self) -> float:
+        route, weights = self.route, self.route.data.weights
+        trace = np.sum(route.operator.sizes**2 * (1 if weights is None else weights))
+        return float(trace) * (LEAST_ITERATIVE_ALPHA if route.is_iterative else LEAST_DIRECT_ALPHA)
 
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         route = self.route

@@ -198,6 +198,8 @@ class Search:
     def _can_score(self, candidate: Candidate, alphas: Vector) -> bool:
         with ExitStack() as stack:
             if alphas.min() < SAFE_ALPHA:
+                if alphas.min() < self._trials.replanned(candidate.kernel, alphas).least_alpha:
+                    return False
                 stack.enter_context(suppress(ConvergenceError, PrecisionWarning))
                 stack.enter_context(warnings.catch_warnings(action="error", category=PrecisionWarning))
             self._score(candidate, alphas)

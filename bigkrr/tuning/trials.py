@@ -71,6 +71,13 @@ class Trials:
             self._open.append(validation)
         return validation
 
+    def replanned(self, kernel: Kernel, alphas: Vector) -> Validation:
+        """As `of`, but an iterative route is planned again: near float64's limit, each alpha needs its own plan."""
+        if (validation := self._find(kernel)) and validation.least_alpha and validation.route.is_iterative:
+            validation.route.close()
+            self._open = [one for one in self._open if one is not validation]
+        return self.of(kernel, alphas)
+
     def refit(self, kernel: Kernel, alphas: Vector) -> Model:
         if validation := self._find(kernel):
             return validation.refit(alphas)

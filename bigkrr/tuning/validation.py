@@ -56,6 +56,11 @@ class Validation(ABC):
 
     has_free_alphas = False  # Whether further penalties cost next to nothing.
 
+    @property
+    def least_alpha(self) -> float:
+        """The penalty below which float64 is known not to solve these folds."""
+        return 0.0
+
     @abstractmethod
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         """With a `bar`, the best score of any other kernel so far, clear losers may be pruned."""
