@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from bigkrr.cli.fit import finish, run
+from bigkrr.cli.fit import finish, plot_if_possible, run
 from bigkrr.cli.flags import data_argument, job_flags, json_flag, own_flags, plot_flag
 from bigkrr.cli.printing import describe_learning, learning_of, say
 from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
@@ -34,5 +34,5 @@ def auto(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any)
     if plot:
         from bigkrr.jobs.effects import plot_columns
 
-        plot_columns(plot, model)
+        plot_if_possible(job, lambda: plot_columns(plot, model))
     finish(job, model, as_json, learning_of(model))

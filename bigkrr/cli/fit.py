@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -6,6 +7,7 @@ import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag
 from bigkrr.cli.printing import describe_each_target, describe_report, describe_scores, say, say_json
+from bigkrr.cli.running import stops
 from bigkrr.errors import FitInterrupted, redact
 from bigkrr.jobs.options import OPTIONS
 
@@ -26,8 +28,9 @@ def fit(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
 
 
 def run(job: Any, as_json: bool) -> Any:
+    stops.must_wait = lambda: job.is_saving  # A model that may be saved already must not be called a failure.
     try:
-        return job.run(announce=partial(say, to_stderr=as_json))
+        return job.run(stops.poll, announce=partial(say, to_stderr=as_json))
     except FitInterrupted as stop:
         way_on = (
             "Run the same command to resume."
@@ -35,6 +38,12 @@ def run(job: Any, as_json: bool) -> Any:
             else "With --workdir, a fit can resume."
         )
         raise FitInterrupted(f"{stop} {way_on}") from None
+
+
+def plot_if_possible(job: Any, draw: Callable[[], None]) -> None:
+    with job.after_saving("the plot was not drawn"):
+        stops.poll()
+        draw()
 
 
 def finish(job: Any, model: Any, as_json: bool, more: dict[str, Any]) -> None:

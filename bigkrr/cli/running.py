@@ -3,7 +3,7 @@
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
@@ -15,6 +15,20 @@ from bigkrr.errors import BigKRRError, FitInterrupted, InputError, redact
 
 BAD_INPUT, FAILURE = 2, 1
 AS_JSON = "bigkrr.as_json"
+
+
+class _Stops:
+    """A signal stops a command wherever it is, unless it `must_wait`. It then does so at the next `poll`."""
+
+    must_wait: Callable[[], bool] = bool
+    pending: FitInterrupted | None = None
+
+    def poll(self, *_: object) -> None:
+        if self.pending is not None:
+            raise self.pending
+
+
+stops = _Stops()
 
 
 class Commands(click.Group):
@@ -68,8 +82,11 @@ def _stopping_on_signals() -> Iterator[None]:
     def stop(number: int, frame: Any) -> None:
         for each in earlier:  # A closing terminal sends SIGHUP twice.
             signal.signal(each, signal.SIG_IGN if each.name == "SIGHUP" else signal.SIG_DFL)
-        raise FitInterrupted(f"Stopped by {signal.Signals(number).name}.")
+        stops.pending = FitInterrupted(f"Stopped by {signal.Signals(number).name}.")
+        if not stops.must_wait():
+            stops.poll()
 
+    stops.pending, stops.must_wait = None, bool
     numbers = [signal.SIGINT, signal.SIGTERM]
     if (
         hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from bigkrr.cli.fit import finish, run
+from bigkrr.cli.fit import finish, plot_if_possible, run
 from bigkrr.cli.flags import data_argument, job_flags, json_flag, own_flags, plot_flag
 from bigkrr.cli.printing import MOST_ENTRIES, SCORE_NAMES, describe_value, say
 from bigkrr.jobs.options import OPTIONS, SEARCH_OPTIONS
@@ -34,8 +34,8 @@ def tune(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any)
     model = run(job, as_json)
     if not as_json:
         say(_describe(job.findings, job.scoring))
-    if plot:  # Before the JSON, which tells of its warnings or its failure.
-        plot_search(plot, job.findings, job.scoring)
+    if plot:  # Before the JSON, which tells of its warnings.
+        plot_if_possible(job, lambda: plot_search(plot, job.findings, job.scoring))
     found = {name.removesuffix("_"): value for name, value in job.findings.items()}
     finish(job, model, as_json, {**found, "scoring": job.scoring})
 

@@ -47,6 +47,7 @@ class _Learning(KernelEstimator):
     kernel: Any = "auto"
     max_time: float | None = None
     split: str = "shuffled"
+    __metadata_request__fit = {"groups": True}  # noqa: RUF012 (scikit-learn reads it)
 
     def check_parameters(self) -> None:
         super().check_parameters()

@@ -1,11 +1,13 @@
 """Kernel ridge regression that chooses its own parameters."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
@@ -95,6 +97,14 @@ class KernelRidgeCV(RidgeRegressor):
         """The search alone: `cv_results_`, `best_params_` and the like by name. The estimator is unchanged."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             return self._findings(self._search(session, dataset, X, groups))
+
+    def get_metadata_routing(self) -> Any:
+        """Unless `set_fit_request` says otherwise, `fit` asks for the groups if its splitter does."""
+        routing = deepcopy(super().get_metadata_routing())
+        if routing.fit.requests["groups"] is None:
+            wanted = get_routing_for_object(self.cv).split.requests.get("groups", False)
+            routing.fit.add_request(param="groups", alias=wanted)
+        return routing
 
     @property
     def alpha_(self) -> Any:

@@ -13,7 +13,7 @@ from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
 from bigkrr.jobs.precedents import is_model
 from bigkrr.model.link import Link
 
-SAVING_SHARE = 0.03  # Of `max_time`.
+SAVING_SHARE, SCORING_SHARE = 0.03, 0.07  # Of `max_time`.
 
 
 class AutoJob(Job):
@@ -49,8 +49,9 @@ class AutoJob(Job):
 
     def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
         """Once the rows are read, there is always a model to return."""
-        if (left := deadline.lift()) is not None:
-            estimator.set_params(max_time=max(left - SAVING_SHARE * self.settings["max_time"], 1e-3))
+        deadline.is_lifted, share = True, SAVING_SHARE + SCORING_SHARE * bool(self.settings["holdout"])
+        if seconds := self.settings["max_time"]:
+            estimator.set_params(max_time=max(deadline.seconds_left - share * seconds, 1e-3))
 
     def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
         """Validation chooses it."""

@@ -1,5 +1,6 @@
 """What every command needs while it runs: a cluster if one is asked for, and someone to tell."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,19 +14,18 @@ from bigkrr.runtime.connect import open_client
 
 
 class Deadline:
-    """A listener that stops the work once `seconds` have passed."""
+    """A listener that stops the work once `seconds` have passed, unless it `is_lifted`."""
 
     def __init__(self, seconds: float | None) -> None:
-        self._seconds, self._began = seconds, time.monotonic()
+        self._seconds, self._began, self.is_lifted = seconds or math.inf, time.monotonic(), False
 
     def __call__(self, update: Update) -> None:
-        if self._seconds and time.monotonic() - self._began > self._seconds:
+        if self.seconds_left < 0 and not self.is_lifted:
             raise FitInterrupted(f"Stopped at --max-time {format_seconds(self._seconds)} ({update}).")
 
-    def lift(self) -> float | None:
-        """Stop no more, and return the seconds that were left."""
-        seconds, self._seconds = self._seconds, None
-        return seconds and seconds - (time.monotonic() - self._began)
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - (time.monotonic() - self._began)
 
 
 @contextmanager

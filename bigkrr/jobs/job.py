@@ -12,7 +12,7 @@ from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
-from bigkrr.errors import InputError
+from bigkrr.errors import BigKRRError, InputError, warn_caller
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.choosing import TAKES_LABELS, make_estimator
 from bigkrr.jobs.context import Deadline, open_context
@@ -27,7 +27,7 @@ from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
 from bigkrr.model.link import Link
 from bigkrr.planning.problem import Plan
-from bigkrr.progress import Listener, Progress, Update, logger
+from bigkrr.progress import Listener, Update, logger
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
 from bigkrr.tuning.calibration import MOST_ROWS, MOST_TARGETS
@@ -56,6 +56,7 @@ class Job:
             raise InputError('A job needs "data": a path, a URL, a frame or an array.')
         self.data = data
         self.holdout_scores: Scores | None = None  # Of the latest run, if the job has a holdout.
+        self.is_saving = self._is_saved = False  # The first stays true once the saving has begun.
 
     @classmethod
     def from_file(cls, path: Location, **changes: Any) -> Self:
@@ -102,29 +103,49 @@ class Job:
         twin.data = twin.settings.pop("data")
         return twin
 
+    @contextmanager
+    def after_saving(self, lost: str) -> Iterator[None]:
+        """Once the model is saved, a failure or a request to stop is only a warning, of what is `lost`."""
+        try:
+            yield
+        except (BigKRRError, OSError, MemoryError) as error:
+            if not self._is_saved:
+                raise
+            warn_caller(f"The model is saved, but {lost}. {error}")
+
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
-        with self._prepared(listener, announce) as (estimator, data, earlier):
-            train, encoding = data.train, data.encoding
+        self.holdout_scores, self.is_saving, self._is_saved = None, False, False
+        deadline = Deadline(self.settings["max_time"])
+        with (
+            self.after_saving("the job did not end cleanly"),
+            self._prepared(listener, announce, deadline) as (estimator, data, earlier),
+        ):
+            train, encoding, tell = data.train, data.encoding, estimator.progress
             if link := self._link(data, earlier):
                 for note in (notes := describe_link(link, encoding.target.names)):
                     (announce or logger.info)(note)
                 encoding = replace(encoding, notes=(*encoding.notes, *notes))  # type: ignore[type-var]
                 train = replace(train, y=linked(train.y, link))
             estimator = self._train(estimator, replace(data, train=train), earlier)
-            estimator.set_params(progress=False)  # From here on, no listener may cost the finished fit.
+            estimator.set_params(progress=False)  # Until it is saved, no listener may cost the finished fit.
             if link:
                 attach(estimator, link, data.train, self.settings["random_state"])
             if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
-                self._calibrate(estimator, data.test)
+                self._calibrate(estimator, data.test, deadline)
             estimator.encoding_ = encoding
             if self.settings["out"] is not None:
                 with taking_turns_to_save(self.settings["workdir"], self.settings["storage_options"]):
+                    self.is_saving = True
                     estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
+                    self._is_saved = True
             if data.test is not None:
-                self.holdout_scores = score_holdout(
-                    estimator.predict_encoded, data.train, data.test, data.encoding.target, Progress()
-                )
-        return estimator.set_params(client=self.settings["scheduler"])
+                deadline.is_lifted = True  # The scoring keeps the time itself.
+                estimator.set_params(progress=self._is_saved and _as_scoring(tell))
+                with self.after_saving("the held-out rows were not scored"):
+                    self.holdout_scores = score_holdout(
+                        estimator.predict_encoded, data, deadline.seconds_left
+                    )
+        return estimator.set_params(client=self.settings["scheduler"], progress=False)
 
     def _estimator(self, target: Target | None = None) -> Any:
         return make_estimator(self.settings, target)
@@ -146,8 +167,10 @@ class Job:
         )
         return estimator.fit(data.train.X, data.train.y, data.train.weights, **start)
 
-    def _calibrate(self, estimator: Any, test: Examples) -> None:
-        """Rows that nothing was chosen on are the better witnesses, unless they are far fewer."""
+    def _calibrate(self, estimator: Any, test: Examples, deadline: Deadline) -> None:
+        """Rows that nothing was chosen on calibrate best, unless they are far fewer, or the time is up."""
+        if estimator.n_calibration_ and deadline.seconds_left < 0:
+            return
         if len(test.X) >= min(estimator.n_calibration_, MOST_ROWS // 2):
             with suppress(InputError):  # Scoring will name what is wrong with them, once the model is saved.
                 estimator.calibrate_encoded(test.X, test.y)
@@ -185,9 +208,13 @@ class Job:
 
     @contextmanager
     def _prepared(
-        self, listener: Listener | None, announce: Announcer | None, needs_target: bool = True
+        self,
+        listener: Listener | None,
+        announce: Announcer | None,
+        deadline: Deadline | None = None,
+        needs_target: bool = True,
     ) -> Iterator[tuple[Any, TrainingSet, Any]]:
-        deadline, (job, earlier) = Deadline(self.settings["max_time"]), self._heir()
+        deadline, (job, earlier) = deadline or Deadline(self.settings["max_time"]), self._heir()
         estimator, labels = job._estimator(), TAKES_LABELS[self.settings["loss"]]
         estimator.check_parameters()
         labels = True if labels is None and hasattr(earlier, "classes_") else labels
@@ -211,3 +238,8 @@ class Job:
         out = Folder(self.settings["out"], self.settings["storage_options"])
         require_new(out, self.settings["overwrite"])
         require_replaceable(out, format_name)
+
+
+def _as_scoring(tell: Listener) -> Listener:
+    """The held-out rows are predicted in blocks, whose own progress would mislead."""
+    return lambda update: tell(Update("scoring"))

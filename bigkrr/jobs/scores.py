@@ -1,5 +1,7 @@
 """Scores of predictions that are seen a block at a time."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +10,13 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.training import count_codes
-from bigkrr.errors import InputError
-from bigkrr.progress import Progress
+from bigkrr.data.encoding.training import TrainingSet, count_codes
+from bigkrr.errors import InputError, warn_caller
 from bigkrr.rows.sources import Rows
 from bigkrr.tuning.squares import Squares
 
 Scores = dict[str, Any]
+FIRST_SCORED_ROWS = 2000  # Of a hold-out, however little time is left.
 
 
 class Scorer:
@@ -86,17 +87,34 @@ class Coverage:
         }
 
 
-def score_holdout(
-    predict: Callable[[Block], Matrix], train: Examples, test: Examples, target: Target, progress: Progress
-) -> Scores:
-    """The scores on held-out rows, and under "baseline" those of the training mean or commonest label."""
+def score_holdout(predict: Callable[[Block], Matrix], data: TrainingSet, seconds: float) -> Scores:
+    """The scores on held-out rows, and under "baseline" those of the training mean or commonest label.
+
+    If all the rows would take more than these seconds, a random sample is scored.
+    """
+    assert data.test is not None
+    target, X, y = data.encoding.target, data.test.X, data.test.y
     model, baseline = Scorer(target), Scorer(target)
-    constant = _best_constant(train.y, target)
-    for span in test.X.spans():
-        actual = test.y.read(span)
-        model.add(actual, predict(test.X.read(span)))
+    constant, end = _best_constant(data.train.y, target), time.monotonic() + seconds
+
+    def score(block: Block, actual: Matrix) -> None:
+        model.add(actual, predict(block))
         baseline.add(actual, np.broadcast_to(constant, actual.shape))
-        progress.report("scoring", span.stop / len(test.X))
+
+    if math.isinf(seconds):
+        for span in X.spans():
+            score(X.read(span), y.read(span))
+        return {**model.scores(), "baseline": baseline.scores()}
+    order, size = np.random.default_rng(0).permutation(len(X)), FIRST_SCORED_ROWS
+    while size > 0 and len(rows := np.sort(order[model.n_samples : model.n_samples + size])):
+        began = time.monotonic()
+        score(X.take(rows), y.take(rows))
+        now = time.monotonic()
+        size = min(int(len(rows) * min((end - now) / (now - began + 1e-9), 4)), 4 * X.block_rows())
+    if model.n_samples < len(X):
+        warn_caller(
+            f"The time allowed scoring only {model.n_samples:,} of {len(X):,} held-out rows, at random."
+        )
     return {**model.scores(), "baseline": baseline.scores()}
 
 
