@@ -23,12 +23,13 @@ from bigkrr.routes.prediction import predict, predict_in_parts
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.tuning.calibration import MOST_ROWS, Calibration, HeldOut
+from bigkrr.tuning.calibration import MOST_ROWS, Calibration, HeldOut, drift_together
 from bigkrr.tuning.squares import Squares
 
 MOST_BYTES = 32_000_000
 WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000
 GRADIENT_ROWS = 256
+ONE_DEVIATION = 0.6827  # The level of such an interval.
 NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
 
 
@@ -162,6 +163,8 @@ class Regressor(RegressorMixin, KernelEstimator):
                     self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
                 ]
         self._calibration = Calibration.of(parts, deviations) if parts else None
+        if self._calibration and deviations and drift_together(parts):
+            self._calibration = self._calibration.at_least(self._assumed_quantiles(ONE_DEVIATION))
 
     @property
     def _has_quick_deviations(self) -> bool:

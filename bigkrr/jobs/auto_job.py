@@ -1,19 +1,23 @@
 """A job that learns its kernel."""
 
+from copy import copy
 from typing import Any, NoReturn
 
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.tables.containers import is_frame
+from bigkrr.data.tables.frames import as_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.jobs.choosing import KERNELS_ON_SPHERE, kernel_parameter, make_estimator, shared_parameters
 from bigkrr.jobs.context import Deadline
-from bigkrr.jobs.job import Job
+from bigkrr.jobs.job import Announcer, Job
 from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
 from bigkrr.jobs.precedents import is_model
 from bigkrr.model.link import Link
+from bigkrr.progress import Listener, logger
 
-SAVING_SHARE, SCORING_SHARE = 0.03, 0.07  # Of `max_time`.
+SAVING_SHARE, SCORING_SHARE, TRIAL_SHARE = 0.03, 0.07, 0.4  # Of `max_time`.
 
 
 class AutoJob(Job):
@@ -35,6 +39,27 @@ class AutoJob(Job):
 
     def plan(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError("Learning a kernel has no single plan. Bound it with max_time.")
+
+    def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
+        """A forecast needs the newest rows, so a hold-out in time is scored by a run of its own."""
+        settings, seconds = self.settings, self.settings["max_time"]
+        if not settings["holdout"] or settings["split"] != "time":
+            return super()._fit(listener, announce)
+        deadline, trial = Deadline(seconds), copy(self)
+        trial.data = self.data = (
+            as_frame(self.data) if is_frame(self.data) else self.data
+        )  # It may be a stream.
+        trial.settings = settings | {"out": None, "max_time": seconds and TRIAL_SHARE * seconds}
+        Job._fit(trial, listener, lambda note: None)
+        (announce or logger.info)("The hold-out is scored by a run without it. The model has all the rows.")
+        left = seconds and max(deadline.seconds_left, (1 - TRIAL_SHARE) * seconds / 2)
+        self.settings = settings | {"holdout": None, "max_time": left}
+        try:
+            model = super()._fit(listener, announce)
+        finally:
+            self.settings = settings
+        self.holdout_scores = trial.holdout_scores
+        return model
 
     def _estimator(self, target: Target | None = None) -> Any:
         settings = self.settings

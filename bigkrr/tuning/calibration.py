@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, column_dots, column_norms, ratio
 from bigkrr.errors import warn_caller
 
 MOST_ROWS = 4000
 MOST_TARGETS = 16
+LEAST_CORRELATION, FEW_ROWS = (
+    0.4,
+    200,
+)  # Errors whose neighbours correlate by r count as (1 − r) / (1 + r) each.
 
 
 class HeldOut(NamedTuple):
@@ -21,6 +25,14 @@ class HeldOut(NamedTuple):
     counts: Vector | None = (
         None  # Of each training row in the fit that made them; by default the model's own fit.
     )
+
+
+def drift_together(parts: Sequence[HeldOut]) -> bool:
+    """Whether neighbouring rows err so alike, as in a forecast, that together they count as only a few."""
+    errors = np.vstack([part.errors for part in parts])
+    directions = ratio(errors, column_norms(errors))
+    alike = float(column_dots(directions[1:], directions[:-1]).max())
+    return alike > max(LEAST_CORRELATION, 1 - 2 * FEW_ROWS / (len(errors) + FEW_ROWS))
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,13 @@ class Calibration:
         return cls(
             np.sort(scores if deviations is None else scores / np.vstack(deviations), axis=0),
             bool(deviations),
+        )
+
+    def at_least(self, amplitudes: Vector) -> "Calibration":
+        """With no quantile below that of normal scores with these deviations."""
+        levels = np.arange(1, len(self.scores) + 1) / (len(self.scores) + 1)
+        return replace(
+            self, scores=np.maximum(self.scores, np.outer(special.ndtri((1 + levels) / 2), amplitudes))
         )
 
     def quantiles(self, level: float) -> Vector:

@@ -35,6 +35,8 @@ CALIBRATION_ROWS = 2000  # Of each holdout.
 MOST_ITERATIONS = 200  # A setting that needs more would make the final fit too slow.
 TOL_SHARE = 0.02  # Of the error that is being measured.
 WORTHWHILE = 2e-3  # Of the squared error.
+# The errors of a forecast drift together, so a run of rows counts as a few blocks, and even those are related.
+BLOCKS, BLOCK_MARGIN = 6, 4
 
 
 class OutOfTime(FitInterrupted):
@@ -65,6 +67,7 @@ class Outcome:
     values: Matrix  # Of the function, at all the scored rows.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
     seconds: float
+    is_run: bool  # Whether the scored rows follow each other in a series.
 
     @property
     def error(self) -> float:
@@ -75,8 +78,11 @@ class Outcome:
         gains, earlier = (
             np.column_stack([part.mean(axis=1), part]) for part in (other.errors - self.errors, other.errors)
         )
-        doubt = standard_errors * gains.std(axis=0) / math.sqrt(len(gains))
-        return gains.mean(axis=0) > np.maximum(doubt, WORTHWHILE * earlier.mean(axis=0))
+        chance = gains.std(axis=0) / math.sqrt(len(gains))
+        if self.is_run and len(gains) >= BLOCKS:
+            means = [block.mean(axis=0) for block in np.array_split(gains, BLOCKS)]
+            chance = np.maximum(chance, BLOCK_MARGIN * np.std(means, axis=0, ddof=1) / math.sqrt(BLOCKS))
+        return gains.mean(axis=0) > np.maximum(standard_errors * chance, WORTHWHILE * earlier.mean(axis=0))
 
 
 @contextmanager
@@ -156,19 +162,17 @@ class Examiner:
             classes = codes_of(self.Y)
             weights = self.weights * self._class_weights[classes]
             score = float(np.average(codes_of(predictions) == classes, weights=weights))
-        is_finite = np.isfinite(errors).all()
-        return (
-            Outcome(replace(setting, link=link), model, score, np.vstack(values), errors, seconds)
-            if is_finite
-            else None
-        )
+        if not np.isfinite(errors).all():
+            return None
+        is_run = self.holdouts[0].is_run
+        return Outcome(replace(setting, link=link), model, score, np.vstack(values), errors, seconds, is_run)
 
     def held_out(self, outcome: Outcome, is_refitted: bool) -> list[HeldOut]:
         """A sample of its errors. Unless it `is_refitted`, its own model is kept, which has only the first holdout."""
         errors, parts, first = outcome.setting.link.to_function(self.Y) - outcome.values, [], 0
         random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
         for holdout, X in pairs if is_refitted else pairs[:1]:
-            own = random.permutation(len(X))[:CALIBRATION_ROWS]
+            own = np.sort(random.permutation(len(X))[:CALIBRATION_ROWS])
             counts = np.ones(len(self._dataset.X), np.uint8)
             counts[holdout.excluded] = 0
             parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))

@@ -21,6 +21,7 @@ class Holdout:
 
     excluded: Indices
     scored: Indices
+    is_run: bool = False  # Whether they follow each other in a series, so that their errors may too.
 
 
 def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int) -> list[Holdout]:
@@ -31,7 +32,7 @@ def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int
         rows = (
             np.sort(random.choice(n, size, replace=False)) if order == "shuffled" else np.arange(n - size, n)
         )
-        return [Holdout(rows, rows)]
+        return [Holdout(rows, rows, order != "shuffled")]
     codes = np.arange(n) if groups is None else number_groups(groups, order)
     if not codes.any():
         raise InputError("All the rows are in one group, so none can be held out. Choose other groups.")
@@ -45,7 +46,9 @@ def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int
     for turn in turns[: 1 if n > SMALL_TABLE else min(3, len(turns) - 1) if order == "time" else None]:
         scored = np.flatnonzero(fifths[codes] == turn)
         excluded = np.flatnonzero(fifths[codes] >= turn) if order == "time" else scored
-        holdouts.append(Holdout(excluded, np.sort(random.permutation(scored)[: 2 * MOST_ROWS])))
+        holdouts.append(
+            Holdout(excluded, np.sort(random.permutation(scored)[: 2 * MOST_ROWS]), order != "shuffled")
+        )
     return holdouts
 
 

@@ -1,9 +1,12 @@
 """Learn each kernel, and compare them on a few thousand rows."""
 
 from bigkrr.data.encoding.tails import bounds_of
+from bigkrr.kernels.builtin import Abel, Laplacian
+from bigkrr.kernels.mapped import within
 from bigkrr.model.link import Link
 from bigkrr.tuning.learning.exams import Outcome
 from bigkrr.tuning.learning.forms import Form
+from bigkrr.tuning.learning.learner import unlearnt
 from bigkrr.tuning.learning.ledger import EVIDENT, Ledger, winner
 
 UNLIKELY = 0.1  # Nats a row behind the likeliest kernel.
@@ -16,6 +19,7 @@ def race(
     """The winner, and any close rival.
 
     If the likelihood `is_trusted`, it decides where validation cannot, and an unlikely kernel is not validated.
+    It also decides for a forecast, where a kernel with a rough term goes first: a smooth one continues every slope.
     """
     links = [link, bounds_of(link)] if link.is_log.any() else [link]
     first = winner([ledger.enter(ledger.setting(guide, one), rows) for one in links], 1.5 * EVIDENT)
@@ -23,7 +27,9 @@ def race(
     learnt = [first.setting.learnt[0] if form is guide else ledger.learn(form, link, 0) for form in forms]
     likeliest = min(one.cost for one in learnt)
     pairs = list(zip(forms, learnt, strict=True))
-    for form, own in sorted(pairs, key=lambda pair: pair[1].cost) if is_trusted else pairs:
+    if is_trusted or first.is_run:
+        pairs.sort(key=lambda pair: pair[1].cost - UNLIKELY * (first.is_run and _has_rough_term(pair[0])))
+    for form, own in pairs:
         if form is guide:
             outcomes.append(first)
         elif not (is_trusted and own.cost > likeliest + UNLIKELY):
@@ -31,3 +37,7 @@ def race(
     best = winner(outcomes)
     rivals = sorted((one for one in outcomes if one is not best), key=lambda one: one.error)
     return [best, *(one for one in rivals[:1] if one.error < CLOSE * best.error)]
+
+
+def _has_rough_term(form: Form) -> bool:
+    return any(isinstance(part, Laplacian | Abel) for part in within(form.part.kernel(unlearnt(form).theta)))
