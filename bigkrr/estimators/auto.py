@@ -20,6 +20,7 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_codes
+from bigkrr.kernels.clipped import Clipped
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Warped
@@ -159,6 +160,12 @@ class _Learning(KernelEstimator):
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
         if selected.is_whole:
             self.model_ = replace(self.model_, report=replace(report, n_samples=n_rows))
+        if isinstance(kernel, Clipped):
+            names, kernel = (
+                listed([dataset.names.features[limit[0]] for limit in kernel.limits]),
+                kernel.kernel,
+            )
+            notes.append(f"With a few outlying values, so winsorised at 1% and 99%: {names}.")
         if isinstance(kernel, Warped):
             names = listed([dataset.names.features[warp.column] for warp in kernel.warps])
             notes.append(

@@ -7,13 +7,16 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 
+MOST_EXPONENT = 700.0
+
 
 @dataclass(frozen=True, eq=False)
 class Link:
     """Each vector has one value for each target.
 
     Where `is_log`, the function f is fitted to log(y + shift), and the prediction is factor · exp(f) − shift: exp(f)
-    alone would be a median, not a mean. All predictions are then kept between `low` and `high`.
+    alone would be a median, not a mean. Above `knee`, which lies beyond all the training targets, exp(f) goes on as
+    its tangent. All predictions are then kept between `low` and `high`.
     """
 
     is_log: Vector
@@ -21,10 +24,13 @@ class Link:
     factor: Vector
     low: Vector
     high: Vector
+    knee: Vector
 
     @classmethod
     def identity(cls, n_targets: int) -> "Link":
-        return cls(*(np.full(n_targets, value) for value in (False, 0.0, 1.0, -np.inf, np.inf)))
+        return cls(
+            *(np.full(n_targets, value) for value in (False, 0.0, 1.0, -np.inf, np.inf, MOST_EXPONENT))
+        )
 
     @property
     def is_identity(self) -> bool:
@@ -32,10 +38,12 @@ class Link:
 
     def to_function(self, Y: Matrix) -> Matrix:
         shifted = np.maximum(np.maximum(Y, self.low) + self.shift, np.finfo(np.float64).tiny)
-        return np.log(shifted, out=np.array(Y, np.float64), where=self.is_log)
+        beyond = np.maximum(shifted * np.exp(-self.knee) - 1, 0)
+        return np.where(self.is_log, np.minimum(np.log(shifted), self.knee) + beyond, Y)
 
     def to_target(self, F: Matrix) -> Matrix:
-        return np.clip(np.where(self.is_log, self.slope(F) - self.shift, F), self.low, self.high)
+        grown = self.slope(F) * (1 + np.maximum(F - self.knee, 0)) - self.shift
+        return np.clip(np.where(self.is_log, grown, F), self.low, self.high)
 
     def to_value(self, F: Matrix) -> Matrix:
         """The inverse of `to_function`: for a draw or a quantile, which are no means."""
@@ -48,7 +56,7 @@ class Link:
 
     def slope(self, F: Matrix) -> Matrix:
         """Of the prediction in f, before the bounds."""
-        return self.factor * np.exp(np.minimum(F, 700), out=np.ones(np.shape(F)), where=self.is_log)
+        return self.factor * np.exp(np.minimum(F, self.knee), out=np.ones(np.shape(F)), where=self.is_log)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -58,7 +66,9 @@ class Link:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Link":
-        is_log, shift, factor, low, high = (np.array(stored[field.name], float) for field in fields(cls))
-        return cls(
-            is_log > 0, shift, factor, np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        stored = {"knee": [MOST_EXPONENT] * len(stored["is_log"])} | stored  # Version 2 has none.
+        is_log, shift, factor, low, high, knee = (
+            np.array(stored[field.name], float) for field in fields(cls)
         )
+        low, high = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+        return cls(is_log > 0, shift, factor, low, high, knee)

@@ -16,6 +16,8 @@ SKEWED_COLUMN = 1.5
 SKEWED_TARGET = 1.0
 LONG_TAILS = 1.8  # The deviation, over what the central four fifths would have as a normal.
 NORMAL_DECILES = 2.563
+CLIPPED_SHARE = 0.01  # Of the rows, at either end of a winsorised column.
+OUTLYING = 0.75  # Beyond that quantile, in its distances from the median. A normal sample stays within that.
 CROWDED_SHARE = 0.01  # A bound has at least so many rows at the very end of a target's range,
 CROWDING = 3  # and so many times as many as any of the next values has.
 
@@ -50,6 +52,15 @@ def warp_for(column: int, values: Vector) -> Warp | None:
     return warp._replace(offset=float(warped.mean()), scale=float(warped.std()))
 
 
+def limits_for(column: int, values: Vector) -> tuple[int, float, float] | None:
+    """Where to winsorise these values, if a few of them lie far beyond the others."""
+    if len(values) < LEAST_ROWS or len(np.unique(values)) < LEAST_DISTINCT:
+        return None
+    least, low, median, high, greatest = np.quantile(values, [0, CLIPPED_SHARE, 0.5, 1 - CLIPPED_SHARE, 1])
+    is_far = greatest - high > OUTLYING * (high - median) or low - least > OUTLYING * (median - low)
+    return (column, float(low), float(high)) if is_far and low < high else None
+
+
 def is_straighter(warp: Warp, values: Vector, Y: Matrix) -> bool:
     """Whether the targets follow the values themselves clearly better than they follow their warp."""
     is_filled = ~np.isnan(values)
@@ -68,13 +79,14 @@ def link_for(Y: Matrix, least: Vector, greatest: Vector) -> Link:
         )
         for end, side in ((least, -1), (greatest, 1))
     )
-    shift = np.zeros(Y.shape[1])
+    shift, knee = np.zeros(Y.shape[1]), Link.identity(Y.shape[1]).knee
     for target in np.flatnonzero(is_log):
         # Zeros need a shift, and a few values close to zero would otherwise become the outliers.
         unit = np.quantile(Y[Y[:, target] > 0, target], 0.25 if least[target] == 0 else 0.01)
         shift[target] = unit if least[target] < unit / 10 else 0
-    # The shift alone must not make a prediction negative.
-    return Link(is_log, shift, np.ones(len(shift)), np.where(shift > 0, np.maximum(low, 0), low), high)
+        knee[target] = np.log(greatest[target] + shift[target]) + np.log(Y[:, target] + shift[target]).std()
+    low = np.where(shift > 0, np.maximum(low, 0), low)  # The shift alone must not make a prediction negative.
+    return Link(is_log, shift, np.ones(len(shift)), low, high, knee)
 
 
 def _is_bound(values: Vector, least: float) -> bool:

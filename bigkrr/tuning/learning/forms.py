@@ -8,9 +8,10 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, is_sparse, ratio
 from bigkrr.data.encoding.enriching import TAIL_ROWS
-from bigkrr.data.encoding.tails import is_straighter, warp_for
+from bigkrr.data.encoding.tails import is_straighter, limits_for, warp_for
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
+from bigkrr.kernels.clipped import Clipped
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
 from bigkrr.kernels.mapped import Mapped, Warp, Warped
@@ -36,6 +37,10 @@ class Form:
 
     def __str__(self) -> str:
         return self.name + ", a scale for each column" * bool(self.part.is_own.any())
+
+    def clipped(self, limits: list[Any]) -> "Form":
+        """The same, with the same parameters, on winsorised rows."""
+        return replace(self, part=Through(Clipped(Gaussian(), limits), self.part))
 
 
 def forms_for(
@@ -77,6 +82,12 @@ def warps_for(X: Block, Y: Matrix) -> list[Warp]:
         return []
     warps = (warp_for(index, column) for index, column in enumerate(X.T))
     return [warp for warp in warps if warp and not is_straighter(warp, X[:, warp.column], Y)]
+
+
+def limits_of(X: Block) -> list[Any]:
+    if is_sparse(X) or X.shape[1] > OWN_COLUMNS:
+        return []
+    return list(filter(None, (limits_for(index, column) for index, column in enumerate(X[:TAIL_ROWS].T))))
 
 
 def _learnable(kernel: Any, X: Block, has_own: bool | None) -> Part:

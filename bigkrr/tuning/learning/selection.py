@@ -26,7 +26,7 @@ from bigkrr.rows.sources import MemoryRows
 from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.learning.adjusting import adjusted
 from bigkrr.tuning.learning.exams import Examiner, OutOfTime, Setting, session_until
-from bigkrr.tuning.learning.forms import forms_for, is_map
+from bigkrr.tuning.learning.forms import forms_for, is_map, limits_of
 from bigkrr.tuning.learning.holdouts import Holdout, make_holdouts, other_fifths
 from bigkrr.tuning.learning.importance import importances_of, scales_of
 from bigkrr.tuning.learning.improvising import improvise
@@ -99,9 +99,12 @@ class Selection:
         has_tree = is_map(self._pool.X, len(dataset.X))
         is_trusted = not has_tree and brief.split == "shuffled" and brief.groups is None
         with suppress(OutOfTime):
-            finalists = race(
-                ledger, guide, self._forms, self._link, len(dataset.X) if has_tree else RACE_ROWS, is_trusted
+            may_clip = brief.may_warp and not has_tree and self._link.is_log.any()
+            limits, rows = (
+                limits_of(self._pool.X) if may_clip else [],
+                len(dataset.X) if has_tree else RACE_ROWS,
             )
+            finalists = race(ledger, guide, self._forms, self._link, limits, rows, is_trusted)
             with ledger.step("weighing the columns"):
                 importances = self._importances(finalists[0].model, ledger)
             if self._sets_time_aside(ledger, finalists[0].setting):
