@@ -11,9 +11,9 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
-from bigkrr.errors import StorageError, redact, warn_caller
+from bigkrr.errors import InputError, StorageError, redact
 from bigkrr.rows.anchoring import anchored, has_metadata
-from bigkrr.rows.packing import is_packed
+from bigkrr.rows.packing import packing_of
 from bigkrr.rows.zarr_rows import require_chunks
 
 
@@ -25,6 +25,24 @@ class WitnessedArray(zarr.Array):
                 "read it. Keep it where every worker sees it at one path, or load it into memory."
             )
         return super().__getitem__(selection)
+
+
+class UndecodedArray(WitnessedArray):
+    """An array whose attributes give its numbers a meaning, which Dask does not apply."""
+
+    def __getitem__(self, selection: Any) -> Any:
+        stored, name = super().__getitem__(selection), f"The zarr array {redact(str(self.store_path))}"
+        packing = packing_of(self, name)
+        if packing and (
+            packing.is_scaled
+            or packing.dtype != self.dtype
+            or any(is_missing.any() for is_missing, _ in packing.missing(stored, stored))
+        ):
+            raise InputError(
+                f"{name} is packed or has missing values, by its attributes, but Dask reads its numbers as they "
+                "are stored. Give the zarr array itself, or open it with xarray.open_zarr."
+            )
+        return stored
 
 
 def witnessed_array(array: Any) -> Any:
@@ -47,18 +65,11 @@ def _witnessed_graph(graph: HighLevelGraph) -> HighLevelGraph:
         held = (layer.task, layer.indices) if isinstance(layer, Blockwise) else dict(layer)
         if (replaced := walk.replaced(held)) is not held:
             changed[name] = walk.replaced(dict(layer)) if isinstance(layer, Blockwise) else replaced
-    for name in walk.packed:
-        warn_caller(
-            f"The attributes of the zarr array {name} say that its numbers are packed or mark missing values, "
-            "but Dask reads them as they are stored. Unless you have decoded them, give the zarr array itself, "
-            "or open it with xarray.open_zarr."
-        )
     return HighLevelGraph({**graph.layers, **changed}, graph.dependencies) if changed else graph
 
 
 class _Walk:
     def __init__(self) -> None:
-        self.packed: set[str] = set()
         self._twins: dict[int, Any] = {}
 
     def replaced(self, node: Any, is_decoded: bool = False) -> Any:
@@ -86,7 +97,6 @@ class _Walk:
         if id(array) not in self._twins:
             require_chunks(array, f"The zarr array {redact(str(array.store_path))}")
             twin = self._twins[id(array)] = copy(anchored(array))
-            object.__setattr__(twin, "__class__", WitnessedArray)
-            if not is_decoded and is_packed(array):
-                self.packed.add(redact(str(array.store_path)))
+            is_plain = is_decoded or not array.attrs
+            object.__setattr__(twin, "__class__", WitnessedArray if is_plain else UndecodedArray)
         return self._twins[id(array)]

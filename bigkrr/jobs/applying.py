@@ -59,7 +59,7 @@ def predict_to_file(
         source = applied.open(data, keep)
         if keep and not isinstance(source, Table):
             raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
-        names = source.columns.find_all(keep) if isinstance(source, Table) else []
+        names = source.columns.find_all(keep, splits=False) if isinstance(source, Table) else []
         locations = locations_of(data) if keep_types else None
         typed = find_files(locations, settings["storage_options"]) if locations else []
         kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")

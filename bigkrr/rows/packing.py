@@ -29,14 +29,18 @@ class Packing:
     def is_scaled(self) -> bool:
         return (self.scale, self.offset) != (1, 0)
 
+    def missing(self, stored: Matrix, values: Matrix) -> list[tuple[Matrix, str]]:
+        """Where values are missing, for each of the reasons."""
+        judged = values if self.is_valid_range_unpacked else stored
+        return [
+            (np.isin(stored, self.marks), "is its _FillValue or missing_value"),
+            ((judged < self.valid[0]) | (judged > self.valid[1]), "lies outside its valid range"),
+        ]
+
     def unpack(self, stored: Matrix, name: str, first_row: int, first_column: int) -> Matrix:
         stored = stored.astype(self.dtype, copy=False)
         values = stored.astype(np.float64) * self.scale + self.offset if self.is_scaled else stored
-        judged = values if self.is_valid_range_unpacked else stored
-        for is_missing, reason in (
-            (np.isin(stored, self.marks), "is its _FillValue or missing_value"),
-            ((judged < self.valid[0]) | (judged > self.valid[1]), "lies outside its valid range"),
-        ):
+        for is_missing, reason in self.missing(stored, values):
             if is_missing.any():
                 row, column = np.argwhere(is_missing)[0]
                 raise InputError(
@@ -45,17 +49,6 @@ class Packing:
                     "Remove or fill in such values."
                 )
         return values
-
-
-def is_packed(array: Any) -> bool:
-    """Whether some number in the zarr array may stand for another value, or for none."""
-    try:
-        packing = packing_of(array, "")
-    except InputError:
-        return True
-    return packing is not None and bool(
-        packing.is_scaled or packing.marks or packing.dtype != array.dtype or np.isfinite(packing.valid).any()
-    )
 
 
 def is_mark(array: Any, number: Any) -> bool:

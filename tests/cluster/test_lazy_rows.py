@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 import zarr
 
-from bigkrr import Job, KernelLogisticRegression, KernelRidge, Predictor, StorageError
+from bigkrr import InputError, Job, KernelLogisticRegression, KernelRidge, Predictor, StorageError
 from bigkrr.rows.conversion import as_rows
 from tests.cluster.fits import X, Y, Z
 
@@ -87,8 +87,8 @@ def test_a_store_within_a_graph_that_cannot_be_seen(cluster, methods, tmp_path):
             predictions.compute(scheduler=cluster.client)
 
 
-@pytest.mark.filterwarnings("ignore:Consolidated", "error:.*packed")
-def test_packed_numbers_are_unpacked_or_warned_of(tmp_path):
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_packed_numbers_are_unpacked_or_refused(tmp_path):
     path, values = tmp_path / "Z.zarr", Z.round(2)
     packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9999}
     xr.Dataset({"Z": (("row", "column"), values)}).to_zarr(path, encoding={"Z": packing})
@@ -97,7 +97,12 @@ def test_packed_numbers_are_unpacked_or_warned_of(tmp_path):
     for predict in (model.predict, Predictor(tmp_path / "model").predict):
         for rows in (zarr.open_array(path / "Z"), xr.open_zarr(path).Z.data):
             np.testing.assert_allclose(np.asarray(predict(rows)), model.predict(values), atol=1e-9)
-        with pytest.warns(UserWarning, match="packed.*xarray.open_zarr"):
-            predict(da.from_zarr(path / "Z"))
-    with pytest.warns(UserWarning, match="packed"):
+        with pytest.raises(InputError, match=r"packed.*xarray\.open_zarr"):
+            np.asarray(predict(da.from_zarr(path / "Z")))
+    with pytest.raises(InputError, match="packed"):
         model.fit(da.from_zarr(path / "Z"), Z[:, 0])
+    marked = zarr.create_array(tmp_path / "marked", data=Z, attributes={"missing_value": -9999})
+    np.testing.assert_allclose(model.predict(da.from_zarr(marked)).compute(), model.predict(Z))
+    marked[0, 0] = -9999
+    with pytest.raises(InputError, match="missing values"):
+        model.predict(da.from_zarr(marked)).compute()

@@ -21,7 +21,7 @@ def open_files(
     """`wanted` are the columns that the user or a model names."""
 
     def open_text(file: DataFile) -> Table:
-        return TextTable([file], wanted, options, budget)
+        return TextTable(file, wanted, options, budget)
 
     kind = "text" if files[0].kind == "libsvm" and options.delimiter else files[0].kind
     if kind == "parquet":

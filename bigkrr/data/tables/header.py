@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -69,15 +68,6 @@ class Columns:
                 else:
                     found += self.elements[whole] if splits else [whole]
         return list(dict.fromkeys(found))
-
-    def warn_of_others(self, names: Iterable[str], holder: str) -> None:
-        """Of the columns that a later file has beyond these."""
-        if others := [name for name in names if name.strip() and name not in self]:
-            warnings.warn(
-                f"{holder} has columns that {self.holder} lacks, and they are left out: "
-                f"{printable(', '.join(others))}.",
-                stacklevel=2,
-            )
 
     def _matches(self, wanted: str) -> list[str]:
         if wanted.strip() in self.positions:

@@ -30,18 +30,16 @@ COLUMN_BYTES = 18_000  # What Arrow and the readers hold for a column, however f
 
 
 class TextTable(Table):
-    """One or more text files. Each has its own header, and columns are matched by name."""
+    """One text file."""
 
     is_text = True
 
-    def __init__(
-        self, files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
-    ) -> None:
+    def __init__(self, file: DataFile, wanted: Collection[str], options: ReadOptions, budget: Budget) -> None:
         self.options = options
-        self._files, self._wanted = files, wanted
-        self._first = self._find_layout(files[0])
-        layout = self._first[1]
-        super().__init__(files[0].name, layout.names)
+        self._file, self._wanted = file, wanted
+        self._own_options, layout = self._find_layout(file)
+        self._layout = layout
+        super().__init__(file.name, layout.names)
         if (needed := COLUMN_BYTES * len(layout.names)) > (free := budget.free_memory()):
             raise BudgetError(
                 f"{self.name} has {len(layout.names):,} columns, and reading them takes "
@@ -56,57 +54,40 @@ class TextTable(Table):
 
     @property
     def reading(self) -> dict[str, Any]:
-        reading, layout = super().reading, self._first[1]
+        reading, layout = super().reading, self._layout
         # A few new rows, or one column of them, may not show what this file has shown.
         if not layout.has_header:
             reading["no_header"] = True
         elif len(layout.names) > 1:
             reading["delimiter"] = layout.delimiter
         if self.options.skip_rows:
-            reading["skipped"] = _checksum(self._head(self._files[0], self.options)[0])
+            reading["skipped"] = _checksum(self._head(self._file, self.options)[0])
         return reading
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         return read_ahead(self._batches(names))
 
     def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        for number, file in enumerate(self._files):
-            options, layout = self._find_layout(file) if number else self._first
-            layout = self._under_first_header(layout)
-            columns = Columns(layout.names, file.name, is_text=True)
-            self.columns.warn_of_others(layout.names if layout.has_header else columns.names, file.name)
-            block_size = WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
-            positions = {name: columns.positions[columns.find(name)] for name in names}
-            size = file.size()
-            with self._open(file, options.encoding) as (text, stored):
-                text.skip((options.skip_rows or 0) + layout.first_data_line)
-                waiting = 0  # Rows of bare separators count only once a row follows them.
-                while block := text.read_block(layout, block_size):
-                    cells, lines, bare = block
-                    gaps = np.bincount(np.searchsorted(lines, bare), minlength=len(lines) + 1)
-                    gaps[0] += waiting
-                    gaps, waiting = gaps[:-1], int(gaps[-1])
-                    if len(lines):
-                        yield Batch(
-                            {name: cells[position] for name, position in positions.items()},
-                            len(lines),
-                            partial(_place, file.name, lines),
-                            (number + stored.tell() / size) / len(self._files),
-                            is_typed=False,
-                            gaps=gaps if gaps.any() else None,
-                        )
-
-    def _under_first_header(self, layout: Layout) -> Layout:
-        """Dask can write the header to the first part alone, as `split` leaves it."""
-        first = self._first[1]
-        is_alike = (layout.delimiter, len(layout.names)) == (first.delimiter, len(first.names))
-        if layout.has_header or not (first.has_header and is_alike):
-            return layout
-        warnings.warn(
-            f"Some files have no header, and are taken to have the columns of {self.name}, in its order.",
-            stacklevel=2,
-        )
-        return replace(layout, names=first.names)
+        file, layout, size = self._file, self._layout, self._file.size()
+        block_size = WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
+        positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
+        with self._open(file, self._own_options.encoding) as (text, stored):
+            text.skip((self._own_options.skip_rows or 0) + layout.first_data_line)
+            waiting = 0  # Rows of bare separators count only once a row follows them.
+            while block := text.read_block(layout, block_size):
+                cells, lines, bare = block
+                gaps = np.bincount(np.searchsorted(lines, bare), minlength=len(lines) + 1)
+                gaps[0] += waiting
+                gaps, waiting = gaps[:-1], int(gaps[-1])
+                if len(lines):
+                    yield Batch(
+                        {name: cells[position] for name, position in positions.items()},
+                        len(lines),
+                        partial(_place, file.name, lines),
+                        stored.tell() / size,
+                        is_typed=False,
+                        gaps=gaps if gaps.any() else None,
+                    )
 
     def _find_layout(self, file: DataFile) -> tuple[ReadOptions, Layout]:
         options = self._with_flags_of_fit(file) if self.options.at_fit else self.options

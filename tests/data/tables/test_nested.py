@@ -110,6 +110,15 @@ def test_lists_of_unequal_length_are_refused_unless_left_out(tmp_path, odd):
             assert_array_equal(rows_read(source, target="y", **flags), X[:, :1])
 
 
+def test_a_kept_list_is_copied_whole(tmp_path):
+    fitted(FRAME, target="y", out=tmp_path / "m")
+    frame = FRAME.assign(seen=[list(range(n)) for n in range(12)])
+    frame.to_parquet(tmp_path / "t.parquet")
+    found = predicted(tmp_path / "m", tmp_path / "t.parquet", "--keep", "e,seen", "--keep-types")
+    assert_array_equal(found.e.tolist(), E)
+    assert list(map(list, found.seen)) == frame.seen.tolist()
+
+
 def test_lists_that_have_become_text_are_refused():
     for frame in (dd.from_pandas(FRAME, 2), FLAT.assign(e=[*E[1:], 3.0])):
         with pytest.raises(InputError, match=r'"e" holds lists of numbers as text.*--drop e'):
