@@ -21,7 +21,7 @@ from bigkrr.jobs.job_files import anchor_paths, read_job_file
 from bigkrr.jobs.links import attach, link_for_fit
 from bigkrr.jobs.options import read_settings
 from bigkrr.jobs.overlaps import require_apart
-from bigkrr.jobs.precedents import inherited, precedent_of
+from bigkrr.jobs.precedents import inherited, precedent_of, renewed, suits
 from bigkrr.jobs.runs import Run, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.jobs.watching import Submission
@@ -160,11 +160,8 @@ class Job:
         return link_for_fit(data.train, self.settings["random_state"], not earlier or former.is_log.any())
 
     def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
-        start = (
-            {"start": earlier.model_}
-            if self.settings["warm_start"] and hasattr(estimator, "warm_start")
-            else {}
-        )
+        is_warm = self.settings["warm_start"] and hasattr(estimator, "warm_start") and suits(earlier, data)
+        start = {"start": earlier.model_} if is_warm else {}
         return estimator.fit(data.train.X, data.train.y, data.train.weights, **start)
 
     def _calibrate(self, estimator: Any, test: Examples, deadline: Deadline) -> None:
@@ -220,9 +217,11 @@ class Job:
         labels = True if labels is None and hasattr(earlier, "classes_") else labels
         with open_context(job.settings, listener, deadline) as (inputs, tell):
             data = inputs.training_set(self.data, labels, needs_target, self.takes_logs, earlier)
-            if earlier:
-                earlier.model_.require_features(data.train.X.shape[1])
-            estimator = job._estimator(data.encoding.target) if needs_target else estimator
+            if earlier and not suits(earlier, data):
+                job.settings = renewed(
+                    self.settings, self._given, earlier, data, client=inputs.client, progress=tell
+                )
+            estimator = job._estimator(data.encoding.target if needs_target else None)
             if hasattr(estimator, "std_method"):
                 estimator.set_params(std_method=self.settings["std_method"])
             self._hand_over(deadline, estimator)

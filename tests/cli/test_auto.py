@@ -135,8 +135,6 @@ def test_a_warm_start_from_the_library_takes_the_columns_as_they_are():
 def test_what_a_warm_start_cannot_keep_is_said():
     bigkrr("fit sales.csv --target price --out model")
     SALES.assign(town=SALES.town.replace("Oslo", "Bodø")).to_csv("other.csv", index=False)
-    assert "Bodø" in bigkrr("fit other.csv --target price --warm-start model --out a")
-    assert "has to stay a feature" in bigkrr(
-        "fit sales.csv --target area --warm-start model --out b", status=2
-    )
+    assert "Encoded afresh" in bigkrr("fit other.csv --target price --warm-start model --out a")
+    assert "Encoded afresh" in bigkrr("fit sales.csv --target area --warm-start model --out c")
     assert "no model at" in bigkrr("fit sales.csv --target price --warm-start none --out b", status=2)

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
@@ -82,3 +83,11 @@ def test_a_model_remembers_the_delimiter_that_one_column_cannot_show(tmp_path):
     model = Job(path, target="y", out=tmp_path / "model").run()
     path = write(tmp_path, "a\n0,5\n1,25\n2,75\n")
     assert_allclose(predicted(tmp_path / "model", path).y_pred, model.predict({"a": [0.5, 1.25, 2.75]}))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "npy", "zarr"])
+def test_every_format_has_the_empty_predictions(tmp_path, model, suffix):
+    out = tmp_path / f"out.{suffix}"
+    command("predict", tmp_path / "model", write(tmp_path, GAPPY.to_csv(index=False)), "--out", out)
+    read = {"npy": np.load, "zarr": zarr.load}.get(suffix, lambda path: pd.read_csv(path).y_pred)
+    assert_allclose(read(out), np.where(GAPS, np.nan, model.predict(FRAME)))

@@ -68,8 +68,6 @@ def test_a_median_gamma_is_kept_and_classes_start_too(where):
     gamma, steps = model.fit(X[:300], y[:300] > 0).gamma_, model.n_iter_
     assert model.fit(X[:300], y[:300] > 0).n_iter_ == 1 < steps
     assert model.fit(X, y > 0).gamma_ == gamma
-    with pytest.raises(InputError, match="expecting 3 features"):
-        model.fit(X[:, :2], y > 0)
     with pytest.raises(InputError, match=r"bigkrr\.load"):
         model.fit(X, y > 0, start="model.zarr")
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr import Job, KernelRidge
+from bigkrr import AutoJob, Job, KernelRidge
 
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -37,3 +37,30 @@ def test_a_start_of_another_width_is_no_start():
     model = KernelRidge(kernel="rbf", gamma="median", warm_start=True)
     fresh = model.fit(X, y).predict(X)
     assert_allclose(model.fit(X[:, :2], y).fit(X, y).predict(X), fresh)
+
+
+@pytest.mark.parametrize("option", ["warm_start", "kernel"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_job_encodes_afresh(change, option):
+    rows, options = grown(change).assign(noise=RANDOM.normal(size=120)), {"drop": "noise", "alpha": 0.3}
+    earlier, fresh = Job(rows[:80], target="y", **options).run(), Job(rows, target="y", **options).run()
+    assert_allclose(
+        Job(rows, target="y", **{option: earlier}).run().predict(rows), fresh.predict(rows), atol=1e-5
+    )
+
+
+def test_new_classes_and_columns_of_an_array():
+    X = grown("constant")[["x", "z"]].to_numpy()
+    y = np.where(IS_NEW, 2, X[:, 0] > 0)
+    fresh = Job(X, y=y, loss="logistic").run()
+    for part in (X[:80], X[:80, :1]):
+        earlier = Job(part, y=y[:80], loss="logistic").run()
+        assert_array_equal(
+            Job(X, y=y, loss="logistic", warm_start=earlier).run().predict_proba(X), fresh.predict_proba(X)
+        )
+
+
+def test_a_learnt_kernel_is_learnt_again():
+    rows = grown("levels")
+    later = Job(rows, target="y", kernel=AutoJob(rows[:80], target="y", kernel="rbf").run()).run()
+    assert later.score(rows, rows.y) > 0.99

@@ -1,5 +1,7 @@
 """Write a stream of predictions as CSV, Parquet, .npy or zarr."""
 
+import io
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import PurePosixPath
@@ -93,7 +95,10 @@ def _write_text(batches: Iterator[pa.Table], file: IO[bytes], delimiter: str) ->
             file.write(f"{delimiter.join(map(_quoted_if_needed, names))}\n".encode())
         columns = [_as_csv_cells(cells) for cells in batch.columns]
         options = csv.WriteOptions(include_header=False, delimiter=delimiter)
-        csv.write_csv(pa.table(columns, batch.column_names), file, options)
+        text = io.BytesIO()
+        csv.write_csv(pa.table(columns, batch.column_names), text, options)
+        is_gappy = len(columns) == 1 and columns[0].null_count  # Readers skip a blank line.
+        file.write(re.sub(rb"(?m)^\n", b'""\n', text.getvalue()) if is_gappy else text.getvalue())
 
 
 def _as_csv_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -114,7 +119,9 @@ def _gather(batches: Iterator[pa.Table], is_vector: bool, budget: Budget) -> Row
         block = block[:, 0] if is_vector else block
         n_rows += len(block)
         stage.put(order, block)
-    return stage.finish() if n_rows else MemoryRows(block)
+    rows = stage.finish() if n_rows else MemoryRows(block)
+    rows.is_checked = True  # NaN is the prediction for a row of bare separators.
+    return rows
 
 
 def _shape(rows: Rows) -> tuple[int, ...]:
