@@ -51,19 +51,32 @@ def encode_frame(
         ArrayTable(dataset.X, list(map(str, frame.columns))) if is_dask_frame(frame) else FrameTable(frame)
     )
     beside = {f"{BESIDE} y{index}": column for index, column in enumerate(dataset.read_targets().T)}
-    wanted, names = columns_of(kernels), table.columns.names
-    # A learnt scale undoes any unit. Only columns that share one scale need to be standardised.
-    is_raw = wanted.all_unscaled or len(names) <= OWN_COLUMNS
-    unscaled = [*wanted.unscaled, *(names if wanted.all_unscaled else _numbers_in(frame) if is_raw else ())]
-    roles = Roles(list(beside), labels=has_labels, is_rich=True, kept=wanted.named, unscaled=unscaled)
+    wanted, (numbers, constants) = columns_of(kernels), _numbers_in(table)
+    # A learnt scale undoes any unit. So the kernel sees numbers as it sees an array's, unless they share one scale.
+    unscaled = table.columns.names if wanted.all_unscaled else numbers * (len(numbers) <= OWN_COLUMNS)
+    roles = Roles(
+        list(beside),
+        labels=has_labels,
+        drops_weightless=True,
+        is_rich=True,
+        kept=[*wanted.named, *constants],
+        unscaled=[*wanted.unscaled, *unscaled],
+    )
     if (weights := dataset.read_weights()) is not None:
         roles, beside[f"{BESIDE} weight"] = replace(roles, weight=f"{BESIDE} weight"), weights
     if groups is not None:
         roles, beside[f"{BESIDE} group"] = replace(roles, groups=f"{BESIDE} group"), groups
     sampling = Sampling(seed=session.seed, order=split, is_grouped=groups is not None)
-    data = learn_table(
-        _Widened(table, beside), roles, Scaling(), sampling, session.runtime.budget, session.progress
-    )
+    try:
+        data = learn_table(
+            _Widened(table, beside), roles, Scaling(), sampling, session.runtime.budget, session.progress
+        )
+    except InputError as error:
+        if " --" not in str(error):
+            raise
+        raise type(error)(
+            f"{error} bigkrr.AutoJob takes such flags as keys, and the frame with its target."
+        ) from None
     assert isinstance(data.encoding, TableEncoding)
     return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))
 
@@ -82,9 +95,16 @@ def group_codes(groups: Any, n_rows: int) -> Vector | None:
     return codes
 
 
-def _numbers_in(frame: Any) -> list[str]:
-    empty = frame.slice(0, 0).to_pandas() if isinstance(frame, pa.Table | pa.RecordBatch) else frame
-    return [str(name) for name, dtype in empty.dtypes.items() if pd.api.types.is_numeric_dtype(dtype)]
+def _numbers_in(table: Table) -> tuple[list[str], list[str]]:
+    """The columns of numbers, and those of them that begin as a constant, which keep their places as features."""
+    with closing(table.batches(table.columns.names)) as batches:
+        cells = next(batches).cells
+    numbers = [
+        name for name, one in cells.items() if pa.types.is_integer(one.type) or pa.types.is_floating(one.type)
+    ]
+    return numbers, [
+        name for name in numbers if len(cells[name].unique()) == 1 and not cells[name].null_count
+    ]
 
 
 class _Widened(Table):
@@ -92,7 +112,7 @@ class _Widened(Table):
 
     def __init__(self, table: Table, further: dict[str, Vector]) -> None:
         super().__init__(table.name, [*table.columns.names, *further])
-        self._table, self._further = table, further
+        self._table, self._further, self.options = table, further, table.options
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         stop = 0

@@ -107,10 +107,12 @@ class Inputs:
         needs_target: bool = True,
         takes_logs: bool = True,
         earlier: Any = None,
+        rivals: Sequence[Any] = (),
     ) -> TrainingSet:
         """`labels` says whether the target holds classes; `None` says so of a text column.
 
-        The rows are encoded as those of an `earlier` model were, where that loses nothing.
+        The rows are encoded as those of an `earlier` model were, where that loses nothing. They must also suit the
+        `rivals`, which are kernels that a search tries beside that of the settings.
         """
         settings, like = self.settings, earlier and earlier.encoding_
         if earlier and not like:
@@ -123,7 +125,8 @@ class Inputs:
             )
         lat_lon = settings["lat_lon"] or ()
         # An earlier model's kernel has its columns by position, and its encoding has seen to their units.
-        owed = columns_of([] if like and settings["kernel"] is earlier.kernel_ else settings["kernel"])
+        is_encoded = like and settings["kernel"] is earlier.kernel_
+        owed = columns_of([] if is_encoded else [settings["kernel"], *rivals])
         scale = settings["standardize"] and not (is_precomputed or lat_lon or owed.all_unscaled)
         # The chi-squared kernels are defined for non-negative values only.
         scaling = Scaling(

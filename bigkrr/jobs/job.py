@@ -1,6 +1,6 @@
 """From a user's table to a saved model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import asdict, replace
@@ -48,6 +48,7 @@ class Job:
     """
 
     takes_logs = True  # In the rich encoding.
+    kernels: Sequence[Any] = ()  # That a search chooses among.
 
     def __init__(self, data: Any = None, **options: Any) -> None:
         self.settings = read_settings(options)
@@ -216,7 +217,9 @@ class Job:
         estimator.check_parameters()
         labels = True if labels is None and hasattr(earlier, "classes_") else labels
         with open_context(job.settings, listener, deadline) as (inputs, tell):
-            data = inputs.training_set(self.data, labels, needs_target, self.takes_logs, earlier)
+            data = inputs.training_set(
+                self.data, labels, needs_target, self.takes_logs, earlier, self.kernels
+            )
             if earlier and not suits(earlier, data):
                 job.settings = renewed(
                     self.settings, self._given, earlier, data, client=inputs.client, progress=tell

@@ -12,6 +12,7 @@ from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.loading import load
 from bigkrr.jobs.options import OPTIONS, Settings, names_a_model
+from bigkrr.kernels.clipped import Clipped
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import On, Warped, within
@@ -93,7 +94,7 @@ def renewed(
 def _goes_by_position(kernel: Any) -> bool:
     """Whether a kernel treats each feature in a way of its own, and knows it only by its place."""
     return isinstance(kernel, Kernel) and any(
-        isinstance(part, Warped)
+        isinstance(part, Warped | Clipped)
         or (isinstance(part, On) and not all(isinstance(column, str) for column in part.columns))
         or np.ndim(getattr(part, "gamma", 0))
         for part in within(kernel)

@@ -34,7 +34,7 @@ class TuningJob(Job):
         if options.get("lat_lon") is not None and options.get("kernel") is None:
             options["kernel"] = KERNELS_ON_SPHERE
         self.search = {name: option.read(options.pop(name, None)) for name, option in SEARCH_OPTIONS.items()}
-        kernels = self.search["kernel"]
+        self.kernels = kernels = self.search["kernel"]
         if options.get("warm_start") is not None or (len(kernels) > 1 and any(map(is_model, kernels))):
             raise InputError("A search takes no --warm-start, and a model's kernel only as the one --kernel.")
         # One kernel stands for all when the columns are encoded, and those of chi-squared allow no centring.

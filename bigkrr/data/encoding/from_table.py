@@ -65,11 +65,14 @@ class StagedTable:
 
     def __init__(self, scan: Scan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
         self.scan, self.sampling, self._budget, self._progress = scan, sampling, budget, progress
-        self.train, self._test, self._n_rows = sampling.split(scan.parts(progress), budget, scan.table.name)
-        readers = scan.features
+        readers, name = scan.features, scan.table.name
+        named_as_ids = [index for index, reader in enumerate(readers) if is_named_as_id(reader.name)]
+        self.train, self._test, self._n_rows = sampling.split(
+            scan.parts(progress), budget, name, named_as_ids
+        )
         values = StagedValues(self.train.X, list(range(len(readers))), {})
         self.moments, counts = _measure(values, readers, progress)
-        keys = [i for i, reader in enumerate(readers) if i in counts or is_named_as_id(reader.name)]
+        keys = sorted({*counts, *named_as_ids})
         sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed)
         self.ids = list(find_ids(scan, self.moments, sample))
         self._refuse_codes([*counts, *self.ids])
