@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, Self
@@ -29,9 +30,13 @@ from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.subsets import RemainingRows
+from bigkrr.tuning.calibration import Calibration
+from bigkrr.tuning.learning.exams import OutOfTime, session_until
 from bigkrr.tuning.learning.forms import DISTANCES
 from bigkrr.tuning.learning.holdouts import SPLITS
 from bigkrr.tuning.learning.selection import Brief, Selected, Selection
+
+CALIBRATING_SHARE = 0.07  # Of `max_time`. If that is too little, the intervals get one width.
 
 
 class _Training(NamedTuple):
@@ -148,7 +153,7 @@ class _Learning(KernelEstimator):
             self.fit_intercept,
             self.split,
             training.groups,
-            began + (self.max_time or math.inf),
+            began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
         return Selection(session, dataset, brief).run()
 
@@ -244,7 +249,9 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         with self._opened(rows, y, sample_weight) as (session, given):
             training = self._informative(frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
-            calibration = self._calibration_of(session, selected.model, dataset, selected.held_out)
+            calibration = Calibration.of(selected.held_out, None) if selected.held_out else None
+            with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
+                calibration = self._calibration_of(timed, selected.model, dataset, selected.held_out)
         link = selected.model.link
         fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
         self._adopt_ridge(selected.model, X if frame is None else frame, fitted)

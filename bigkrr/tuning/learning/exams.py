@@ -31,6 +31,7 @@ from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.holdouts import Holdout
 from bigkrr.tuning.learning.likelihood import Learnt
 
+RACE_ROWS = 6000  # On so many the kernels are compared.
 CALIBRATION_ROWS = 2000  # Of each holdout.
 MOST_ITERATIONS = 200  # A setting that needs more would make the final fit too slow.
 TOL_SHARE = 0.02  # Of the error that is being measured.
@@ -110,6 +111,7 @@ class Examiner:
     ) -> None:
         """`unit` is the mean weight."""
         self._session, self._dataset, self._fit_intercept, self._unit = session, dataset, fit_intercept, unit
+        self._samples: dict[int, tuple[Any, ...]] = {}
         self._class_weights, self.has_classes = class_weights, class_weights is not None
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
@@ -180,7 +182,7 @@ class Examiner:
         return parts if self.Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
 
     def _fit(self, session: Session, setting: Setting, turn: int, most_rows: int) -> Model | None:
-        X, Y, weights = self._training(self.holdouts[turn].excluded, most_rows)
+        X, Y, weights = self._training(turn, most_rows)
         alphas = setting.alphas(self._unit, Y.shape[1], turn)
         data = Prepared(session, X, weights, self._fit_intercept)
         with open_route(session, data, setting.kernel(turn), Demand(alphas)) as route:
@@ -190,14 +192,21 @@ class Examiner:
             is_sound = solution.stop == "tolerance" and least.max() <= max(self._session.settings.tol, 1e-9)
             return route.model(solution) if is_sound else None
 
-    def _training(self, excluded: Indices, most_rows: int) -> tuple[Any, ...]:
-        dataset, count = self._dataset, len(self._dataset.X) - len(excluded)
-        sources = dataset.X, dataset.Y, dataset.weights
-        if count <= most_rows:
+    def _training(self, turn: int, most_rows: int) -> tuple[Any, ...]:
+        """A small sample is kept, so that the models that are fitted to it share their rows."""
+        dataset, excluded = self._dataset, self.holdouts[turn].excluded
+        sources, count = (dataset.X, dataset.Y, dataset.weights), len(dataset.X) - len(excluded)
+        size = min(count, most_rows)
+        if size == count and most_rows > RACE_ROWS:
             return tuple(rows and RemainingRows(rows, excluded) for rows in sources)
-        places = np.random.default_rng([self._session.seed, 7]).choice(count, most_rows, replace=False)
-        return tuple(rows and _taken(rows, remaining(np.sort(places), excluded)) for rows in sources)
+        if turn not in self._samples or len(self._samples[turn][0]) != size:
+            places = np.random.default_rng([self._session.seed, 7]).choice(count, size, replace=False)
+            indices = remaining(np.sort(places), excluded)
+            self._samples[turn] = tuple(rows and _taken(rows, indices) for rows in sources)
+        return self._samples[turn]
 
 
 def _taken(rows: Rows, indices: Indices) -> Rows:
-    return MemoryRows(rows.take(indices)[:, 0] if rows.is_vector else rows.take(indices), rows.name)
+    taken = MemoryRows(rows.take(indices)[:, 0] if rows.is_vector else rows.take(indices), rows.name)
+    taken.is_checked = True
+    return taken

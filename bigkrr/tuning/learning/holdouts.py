@@ -13,6 +13,7 @@ SPLITS = "shuffled", "ordered", "time", "blocks"
 SHARE = 0.2
 MOST_ROWS = 10_000
 SMALL_TABLE = 2000  # Rows. A fifth of so few tells too little, so each fifth takes its turn.
+SMALL_BYTES = 16_000_000  # Wider rows make five turns too slow.
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,15 @@ class Holdout:
     is_run: bool = False  # Whether they follow each other in a series, so that their errors may too.
 
 
-def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int) -> list[Holdout]:
+def make_holdouts(
+    dataset: Dataset, groups: Vector | None, split: str, seed: int, most_rows: int = 2 * MOST_ROWS
+) -> list[Holdout]:
+    """At most `most_rows` are scored in all."""
     n, random = len(dataset.X), np.random.default_rng([seed, 6])
+    is_small = n <= min(SMALL_TABLE, most_rows) and dataset.X.nbytes <= SMALL_BYTES
     groups, order = whole_units(dataset.X, groups, split, seed)
-    if groups is None and n > SMALL_TABLE:
-        size = min(round(SHARE * n), MOST_ROWS)
+    if groups is None and not is_small:
+        size = min(round(SHARE * n), MOST_ROWS, most_rows)
         rows = (
             np.sort(random.choice(n, size, replace=False)) if order == "shuffled" else np.arange(n - size, n)
         )
@@ -43,11 +48,15 @@ def make_holdouts(dataset: Dataset, groups: Vector | None, split: str, seed: int
     fifths[np.cumsum(sizes) <= max(SHARE * n, sizes[0])] = 0
     turns = np.unique(fifths)[::-1]
     holdouts = []
-    for turn in turns[: 1 if n > SMALL_TABLE else min(3, len(turns) - 1) if order == "time" else None]:
+    for turn in turns[: 1 if not is_small else min(3, len(turns) - 1) if order == "time" else None]:
         scored = np.flatnonzero(fifths[codes] == turn)
         excluded = np.flatnonzero(fifths[codes] >= turn) if order == "time" else scored
         holdouts.append(
-            Holdout(excluded, np.sort(random.permutation(scored)[: 2 * MOST_ROWS]), order != "shuffled")
+            Holdout(
+                excluded,
+                np.sort(random.permutation(scored)[: min(most_rows, 2 * MOST_ROWS)]),
+                order != "shuffled",
+            )
         )
     return holdouts
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from bigkrr.arrays import Indices
 from bigkrr.model.link import Link
 from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.holdouts import Holdout
-from bigkrr.tuning.learning.likelihood import Batch, Learnt, maximise
+from bigkrr.tuning.learning.likelihood import Learnt, maximise
 from bigkrr.tuning.learning.pools import Pool
 
 FIRST_NOISE = 0.05
@@ -20,7 +21,7 @@ class Learner:
     def __init__(self, pool: Pool, holdouts: Sequence[Holdout], guide: Form) -> None:
         """The `guide` is learnt first, on random rows. It tells which rows are near, and where others start."""
         self._pool, self._holdouts, self._guide = pool, holdouts, guide
-        self._batches: dict[tuple[int | None, bool], list[Batch]] = {}
+        self._chosen: dict[tuple[int | None, bool], list[Indices]] = {}
         self._guesses: dict[tuple[int | None, bool], Learnt] = {}
 
     def learn(
@@ -31,16 +32,22 @@ class Learner:
         goes_on: Callable[[], bool],
         start: Learnt | None = None,
     ) -> Learnt:
-        if (key := (turn, bool(link.is_log.any()))) not in self._batches:
-            guide = self._guide
-            pool = self._pool if turn is None else self._pool.without(self._holdouts[turn].excluded)
-            pool = pool if len(pool.rows) > 1 else self._pool
-            guess = maximise(
-                guide.part, pool.batches(link, None), unlearnt(guide), guide.deviation, GUIDE_STEPS, goes_on
+        pool, guide, key = self._pool, self._guide, (turn, bool(link.is_log.any()))
+        places = np.arange(len(pool.rows))
+        if turn is not None and len(others := pool.places_without(self._holdouts[turn].excluded)) > 1:
+            places = others
+
+        def learnt_on(chosen: list[Indices], form: Form, start: Learnt, steps: int) -> Learnt:
+            return maximise(
+                form.part, pool.batches(places, chosen, link), start, form.deviation, steps, goes_on
             )
-            self._guesses[key], self._batches[key] = guess, pool.batches(link, guide.part.kernel(guess.theta))
-        start = start or self._start(form, self._guesses[key])
-        learnt = maximise(form.part, self._batches[key], start, form.deviation, STEPS, goes_on)
+
+        if key not in self._chosen:
+            self._guesses[key] = guess = learnt_on(
+                pool.choose(places, None), guide, unlearnt(guide), GUIDE_STEPS
+            )
+            self._chosen[key] = pool.choose(places, guide.part.kernel(guess.theta))
+        learnt = learnt_on(self._chosen[key], form, start or self._start(form, self._guesses[key]), STEPS)
         if form is self._guide:
             self._guesses[key] = learnt
         return learnt

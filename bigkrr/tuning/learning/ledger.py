@@ -12,7 +12,7 @@ import numpy as np
 from bigkrr.errors import ConvergenceError
 from bigkrr.model.link import Link
 from bigkrr.progress import Progress
-from bigkrr.tuning.learning.exams import Examiner, Outcome, OutOfTime, Setting
+from bigkrr.tuning.learning.exams import RACE_ROWS, Examiner, Outcome, OutOfTime, Setting
 from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.learner import Learner
 from bigkrr.tuning.learning.likelihood import Learnt
@@ -42,6 +42,7 @@ class Ledger:
         self._learning_seconds = LEARNING_SHARE * self._seconds
 
     def learn(self, form: Form, link: Link, turn: int | None, start: Learnt | None = None) -> Learnt:
+        self.require_time(0)
         began = time.monotonic()
 
         def goes_on() -> bool:
@@ -100,9 +101,9 @@ class Ledger:
     def step(self, phase: str, is_counted: bool = True) -> Iterator[None]:
         note = f"best {self._score_name} {self.best.score:.4g}" if self.trials else None
         used = 0 if math.isinf(self._seconds) else min((time.monotonic() - self._began) / self._seconds, 0.99)
-        with self._progress.within(
-            phase, max(self._steps / max(self._planned_steps, self._steps + 2), used), note
-        ):
+        fraction = max(self._steps / max(self._planned_steps, self._steps + 2), used)
+        # With more rows than the kernels are compared on, the last steps take nearly all the time.
+        with self._progress.within(phase, fraction, note, is_even=self.examiner.n_training <= RACE_ROWS):
             yield
         self._steps += is_counted
 

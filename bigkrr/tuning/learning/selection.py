@@ -25,19 +25,18 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.learning.adjusting import adjusted
-from bigkrr.tuning.learning.exams import Examiner, OutOfTime, Setting, session_until
+from bigkrr.tuning.learning.exams import RACE_ROWS, Examiner, OutOfTime, Setting, session_until
 from bigkrr.tuning.learning.forms import forms_for, is_map, limits_of
-from bigkrr.tuning.learning.holdouts import Holdout, make_holdouts, other_fifths
+from bigkrr.tuning.learning.holdouts import SMALL_BYTES, Holdout, make_holdouts, other_fifths
 from bigkrr.tuning.learning.importance import importances_of, scales_of
 from bigkrr.tuning.learning.improvising import improvise
 from bigkrr.tuning.learning.learner import Learner, unlearnt
 from bigkrr.tuning.learning.ledger import Ledger
-from bigkrr.tuning.learning.pools import Pool
+from bigkrr.tuning.learning.pools import Pool, rows_in_memory
 from bigkrr.tuning.learning.racing import race
 
 LEAST_ROWS = 10  # With fewer, nothing is held out.
 FIRST_ROWS = 500  # Of the model that stands in if the time is very short.
-RACE_ROWS = 6000
 MANY_ROWS = 30_000  # With more, and no tree, a fit of all the rows is too dear to spend on a small gain.
 MARGIN = 1.3  # On the final fit's planned time.
 
@@ -70,7 +69,8 @@ class Selection:
     def __init__(self, session: Session, dataset: Dataset, brief: Brief) -> None:
         self._session, self._dataset, self._brief = session, dataset, brief
         session.progress.report("sampling")
-        self._pool = pool = Pool.of(dataset, session.resources().driver_memory, session.seed)
+        self._most_rows = rows_in_memory(dataset, session)
+        self._pool = pool = Pool.of(dataset, self._most_rows, session.seed)
         self._unit, self._columns = float(pool.weights.mean()), list(dataset.names.by_column.values())
         has_classes = brief.class_weights is not None
         self._link = Link.identity(pool.Y.shape[1]) if has_classes else suggest_link(dataset.Y, pool.Y)
@@ -85,7 +85,7 @@ class Selection:
             return Selected(
                 model, str(self._forms[0]), None, [], self._scales(model), self._importances(model), True
             )
-        holdouts = make_holdouts(dataset, brief.groups, brief.split, session.seed)
+        holdouts = make_holdouts(dataset, brief.groups, brief.split, session.seed, self._most_rows)
         examiner = Examiner(session, dataset, holdouts, brief.fit_intercept, brief.class_weights, self._unit)
         learner, n_steps = Learner(self._pool, holdouts, guide), 2 * len(self._forms) + 8
         ledger, fitted, importances = (
@@ -102,7 +102,7 @@ class Selection:
             may_clip = brief.may_warp and not has_tree and self._link.is_log.any()
             limits, rows = (
                 limits_of(self._pool.X) if may_clip else [],
-                len(dataset.X) if has_tree else RACE_ROWS,
+                len(dataset.X) if has_tree else min(RACE_ROWS, 3 * self._most_rows),
             )
             finalists = race(ledger, guide, self._forms, self._link, limits, rows, is_trusted)
             with ledger.step("weighing the columns"):
@@ -117,7 +117,8 @@ class Selection:
         importances = self._importances(model, ledger) if importances is None else importances
         form, scales = str(best.setting.form), self._scales(model)
         held_out = examiner.held_out(best, fitted is not None)
-        if fitted and is_trusted and len(held_out) == len(holdouts) == 1 and len(dataset.X) <= RACE_ROWS:
+        is_small = len(dataset.X) <= min(RACE_ROWS, self._most_rows) and dataset.X.nbytes <= SMALL_BYTES
+        if fitted and is_trusted and len(held_out) == len(holdouts) == 1 and is_small:
             with suppress(OutOfTime), ledger.step("validating on the other rows"):
                 held_out += self._further_errors(best.setting, other_fifths(holdouts[0], len(dataset.X)))
         return Selected(
@@ -195,4 +196,6 @@ def _relearnt(ledger: Ledger, setting: Setting) -> Setting:
     theta = np.mean([one.theta for one in setting.learnt], axis=0)
     noise = math.exp(np.mean([math.log(one.noise) for one in setting.learnt]))
     start = replace(setting.learnt[0], theta=theta, noise=noise)
-    return replace(setting, learnt=(ledger.learn(setting.form, setting.link, None, start),))
+    with suppress(OutOfTime):
+        start = ledger.learn(setting.form, setting.link, None, start)
+    return replace(setting, learnt=(start,))
