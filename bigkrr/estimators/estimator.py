@@ -100,11 +100,13 @@ class KernelEstimator(_Parameters):
         with open_session(self._settings()) as session:
             return self._shaped(predict(model, Z, session.runtime))
 
-    def save(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self, path: Location, storage_options: Mapping[str, Any] | None = None, overwrite: bool = True
+    ) -> None:
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
         check_is_fitted(self)
         folder = Folder(path, storage_options) if storage_options else self._settings().folder(path)
-        save_model(self.model_, state.describe(self), folder)
+        save_model(self.model_, state.describe(self), folder, overwrite)
 
     @property
     def report_(self) -> Report:

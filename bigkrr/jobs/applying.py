@@ -64,7 +64,7 @@ def predict_to_file(
         typed = find_files(locations, settings["storage_options"]) if locations else []
         kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
         with closing(_prediction_tables(applied, source, kept)) as tables:
-            write_predictions(tables, out, applied.is_vector, applied.inputs.budget)
+            write_predictions(tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"])
         return {"n_samples": applied.n_rows, **applied.watch.counts()}
 
 

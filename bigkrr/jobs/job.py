@@ -135,9 +135,9 @@ class Job:
                 self._calibrate(estimator, data.test, deadline)
             estimator.encoding_ = encoding
             if self.settings["out"] is not None:
-                with taking_turns_to_save(self.settings["workdir"], self.settings["storage_options"]):
+                with taking_turns_to_save(self.settings) as overwrite:
                     self.is_saving = True
-                    estimator.save(self.settings["out"], storage_options=self.settings["storage_options"])
+                    estimator.save(self.settings["out"], self.settings["storage_options"], overwrite)
                     self._is_saved = True
             if data.test is not None:
                 deadline.is_lifted = True  # The scoring keeps the time itself.

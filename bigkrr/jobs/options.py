@@ -12,6 +12,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from bigkrr.errors import InputError, suggest
+from bigkrr.runtime.durations import parse_seconds
 
 Group = Literal["columns", "reading", "rows", "model", "solving", "resources", "output"]
 
@@ -114,16 +115,6 @@ def _mapping(value: Any) -> dict[str, Any]:
     return dict(_checked(value, isinstance(value, Mapping)))
 
 
-def _seconds(value: Any) -> float:
-    from dask.utils import parse_timedelta
-
-    try:
-        seconds = _number(parse_timedelta(value))
-    except (KeyError, IndexError):
-        raise ValueError(value) from None
-    return _checked(seconds, seconds > 0 and any(map(str.isdigit, str(value))))
-
-
 def _one_of(*choices: str) -> Kind:
     expected = f"one of {', '.join(map(json.dumps, choices))}"
     return Kind(expected, f"[{'|'.join(choices)}]", lambda value: choices[choices.index(str(value).lower())])
@@ -169,7 +160,9 @@ GAMMA = Kind('a number, "median", or name=number for each column', "NUMBER|media
 FRACTION = Kind(
     "above 0 and below 1", "FRACTION", lambda value: _checked(_number(value), 0 < _number(value) < 1)
 )
-DURATION = Kind('seconds, or a time such as "10m" or "2h"', "TIME", _seconds)
+DURATION = Kind(
+    'seconds, or a time such as "10m" or "2h"', "TIME", lambda value: parse_seconds(value, "a time")
+)
 KERNEL = Kind(
     "a kernel",
     "NAME",

@@ -4,12 +4,14 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
+from bigkrr.jobs.options import in_groups
 from bigkrr.progress import Update
+from bigkrr.storage.fingerprints import fingerprint
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import beating, heartbeat, is_alive, lease, read_beat
 from bigkrr.storage.marks import read_mark, require_readable
@@ -106,11 +108,26 @@ class Run:
         return self.workdir.hide_secrets(text)
 
 
-def taking_turns_to_save(
-    workdir: str | None, options: Mapping[str, Any] | None
-) -> AbstractContextManager[object]:
-    """Two runs of one job end at the same moment, since the second waits for the first one's solve."""
-    return nullcontext() if workdir is None else lease(Folder(workdir, options) / RUNS / "saving")
+@contextmanager
+def taking_turns_to_save(settings: Mapping[str, Any]) -> Iterator[bool]:
+    """Yields whether a model that has appeared since the job began may be replaced: its own may.
+
+    Two runs of one job end at the same moment, since the second waits for the first one's solve.
+    """
+    if settings["workdir"] is None or settings["overwrite"]:
+        yield settings["overwrite"]
+        return
+    folder = Folder(settings["workdir"], settings["storage_options"]) / RUNS / "saving"
+    options = (settings[name] for name in in_groups("columns", "reading", "rows", "model"))
+    job = folder / fingerprint(Folder(settings["out"]), *options)
+    with lease(folder):
+        is_own = job.exists()
+        folder.write(job.name, b"")
+        try:
+            yield is_own
+        except InputError:
+            job.remove()
+            raise
 
 
 def read_run(workdir: Folder, name: str) -> Status | None:

@@ -1,5 +1,6 @@
 """From prepared rows and a kernel to a plan, measuring if it matters, and from a plan to its route."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -57,15 +58,26 @@ def fit_ridge(
     with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
         if succession.is_possible:
             route.inherit(succession)
-        model = route.fit_targets(dataset.Y, alphas, width, start)
+        with _expecting(session, route.plan, len(alphas) / width):
+            model = route.fit_targets(dataset.Y, alphas, width, start)
         route.bequeath(succession, model)
     return model
 
 
 def fit_prepared(session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector) -> Model:
     width = targets_at_once(session, data, kernel, len(alphas))
-    with open_route(session, data, kernel, Demand(alphas).at_once(width)) as route:
+    with (
+        open_route(session, data, kernel, Demand(alphas).at_once(width)) as route,
+        _expecting(session, route.plan, len(alphas) / width),
+    ):
         return route.fit_targets(Y, alphas, width)
+
+
+def _expecting(session: Session, plan: Plan, n_batches: float) -> AbstractContextManager[None]:
+    """Only the plan of an iterative dual solve rests on measurements."""
+    if plan.route != "dual" or plan.solver == "direct":
+        return nullcontext()
+    return session.progress.expecting(plan.seconds * n_batches, "solving" if n_batches == 1 else None)
 
 
 def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets: int) -> int:

@@ -20,6 +20,7 @@ from bigkrr.kernels.radial import Radial
 from bigkrr.kernels.registry import is_builtin, kernel_key
 from bigkrr.planning.measure import measure, sample_of
 from bigkrr.planning.problem import Demand, Problem, Rates, Spectrum
+from bigkrr.planning.room import LOADED_SHARE
 from bigkrr.progress import logger
 from bigkrr.routes.layouts import read_layout
 from bigkrr.routes.session import Session
@@ -30,7 +31,6 @@ from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows, ScaledRows
 from bigkrr.runtime.calls import Resources
 from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
 
-LOADED_SHARE = 0.25  # Of the memory.
 RESTAGED_BYTES = 40_000_000  # In one block.
 ASYMMETRY = 1e-5
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
@@ -9,11 +10,11 @@ from functools import cache
 import fsspec
 import pytest
 
-from bigkrr import StorageError
+from bigkrr import InputError, Job, StorageError, load
 from bigkrr.data.files.writing import require_new
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.outputs import whole_file
-from tests.cluster.writers import processes, read, try_writing, write, write_and_die
+from tests.cluster.writers import X, processes, read, try_writing, write, write_and_die
 
 KINDS = ["model", "gram", "p.zarr", "p.csv"]
 PLACES = [
@@ -96,6 +97,25 @@ def test_a_killed_writer_leaves_the_old_or_the_new_and_is_cleared_up(store, name
             break
     assert (status, value) == (0, last_move + 2)
     assert_tidy(store, name)
+
+
+@pytest.mark.parametrize("has_workdir", [False, True])
+def test_a_job_replaces_unasked_no_model_but_its_own(tmp_path, has_workdir):
+    def job(alpha):
+        return Job(
+            X, y=X[:, 0], alpha=alpha, out=tmp_path / "m", workdir=tmp_path / "w" if has_workdir else None
+        )
+
+    def run_around(alpha):
+        other = cache(job(alpha).run)
+        job(1).run(lambda update: other())
+
+    with pytest.raises(InputError, match="already exists"):
+        run_around(2)
+    assert load(tmp_path / "m").alpha == 2
+    if has_workdir:
+        shutil.rmtree(tmp_path / "m")
+        run_around(1)
 
 
 def test_a_writer_that_was_taken_for_dead_publishes_nothing(tmp_path):
