@@ -21,10 +21,9 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_codes
-from bigkrr.kernels.clipped import Clipped
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import Warped
+from bigkrr.kernels.mapped import Clipped, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
@@ -202,9 +201,6 @@ class _Learning(KernelEstimator):
                 f"The kernel {_title(given)} cannot be learnt: that needs a positive definite function of the columns."
             )
         return kernel
-
-    def _numeric(self, X: Any) -> Any:
-        return self.encoding_.apply(X) if isinstance(self.encoding_, TableEncoding) else super()._numeric(X)
 
     def _kernels(self) -> list[Any]:
         if isinstance(self.kernel, list | tuple):

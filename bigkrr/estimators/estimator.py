@@ -237,7 +237,7 @@ class KernelEstimator(_Parameters):
         """New rows as the model takes them: encoded, and checked against the training columns."""
         width = self._fitted.basis.n_features
         if self.encoding_ is not None:
-            return _checked(self, self.encoding_.apply(X), reset=False)
+            return _checked(_Columns(), self.encoding_.apply(X), reset=False)  # The encoding knows the names.
         is_plain = type(X) is np.ndarray and X.dtype == np.float64 and X.shape[1:] == (width,)
         if (
             is_plain

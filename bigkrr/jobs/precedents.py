@@ -12,10 +12,9 @@ from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.loading import load
 from bigkrr.jobs.options import OPTIONS, Settings, names_a_model
-from bigkrr.kernels.clipped import Clipped
 from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import On, Warped, within
+from bigkrr.kernels.mapped import Clipped, On, Warped, within
 from bigkrr.kernels.registry import class_of
 from bigkrr.kernels.sphere import Sphere
 

@@ -1,4 +1,4 @@
-"""Kernels that see the rows through a map: some of the columns, or some of them on a logarithmic scale."""
+"""Kernels that see the rows through a map: some of the columns, or some of them compressed or clipped."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -122,6 +122,25 @@ class Warped(Mapped):
             else:
                 whole[..., warp.column] += slope * G[..., place]
         return whole
+
+
+@dataclass(frozen=True)
+class Clipped(Mapped):
+    """`kernel` on rows in which some columns are winsorised. `limits` holds (column, low, high) for each."""
+
+    limits: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "limits", tuple(map(tuple, self.limits)))
+
+    def map(self, X: Block) -> Block:
+        columns, low, high = map(list, zip(*self.limits, strict=True))
+        clipped = np.array(dense(X), np.float64)
+        clipped[:, columns] = np.clip(clipped[:, columns], low, high)
+        return clipped
+
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        return G * (self.map(X) == X)
 
 
 def within(kernel: Kernel) -> Iterator[Kernel]:

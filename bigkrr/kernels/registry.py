@@ -10,7 +10,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
 from bigkrr.kernels.foreign import Pairwise, Precomputed, is_process_kernel
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import On, Warped
+from bigkrr.kernels.mapped import Clipped, On, Warped
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -42,6 +42,7 @@ _STORABLE = {
     "sphere": Sphere,
     "on": On,
     "warped": Warped,
+    "clipped": Clipped,
 }
 _SHAPES: dict[type, tuple[str, str]] = {
     builtin.Matern: ("Matérn", "nu"),

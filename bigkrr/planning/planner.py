@@ -13,6 +13,7 @@ from bigkrr.planning.settings import Settings
 from bigkrr.planning.tiled_plan import plan_iterative
 from bigkrr.progress import format_seconds
 from bigkrr.runtime.calls import Resources
+from bigkrr.solvers import woodbury
 
 TREE_SECONDS = 1.0  # What a tree has to save: its loops take that long to load.
 LONG_SECONDS = 3600
@@ -82,16 +83,19 @@ def _plan_dual(
     if may_be_direct(problem, resources, settings):
         reason = f"A direct solve fits in memory, and is quicker than about {plan.iterations} sweeps."
         direct = plan_direct(problem, resources, rates, settings, reason)
-        return direct if direct.seconds < plan.seconds or _is_direct_anyway(problem, plan) else plan
+        return direct if direct.seconds < plan.seconds or _is_direct_anyway(problem, plan, spectrum) else plan
     return plan
 
 
-def _is_direct_anyway(problem: Problem, iterative: Plan) -> bool:
+def _is_direct_anyway(problem: Problem, iterative: Plan, spectrum: Spectrum) -> bool:
     """Where the times mislead. A factor of about full rank is a slower factorisation, and one decomposition serves
-    many right sides for less than the two sweeps that each would need at the least.
+    many right sides for less than the two sweeps that each would need at the least. And with a tiny alpha, a
+    low-rank factor's inverse is too inexact to converge.
     """
     rank = iterative.rank if iterative.preconditioner == "low_rank" else 0
-    return 2 * max(rank, problem.n_columns) > problem.n_samples
+    trace = problem.n_samples * problem.mean_weight * spectrum.variances[0]
+    is_too_stiff = rank > 0 and problem.alpha < woodbury.LEAST_ALPHA * trace
+    return is_too_stiff or 2 * max(rank, problem.n_columns) > problem.n_samples
 
 
 def _plan_tree(problem: Problem, *arguments: Any) -> Plan:

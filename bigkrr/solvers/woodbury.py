@@ -12,6 +12,7 @@ from bigkrr.solvers.system import System
 
 EIGEN_ALPHAS = 6  # Past this, one eigendecomposition is worth its time, and saves memory.
 LEAST_SHIFT = 100 * EPSILON  # Of GᵀG's trace. Below it, the identity's subtraction leaves only noise.
+LEAST_ALPHA = 5e-12  # Of the trace of K. Below it, too few digits are left for CG to converge.
 
 
 class Woodbury:

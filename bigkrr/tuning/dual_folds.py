@@ -8,6 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_norms, dense, spans
 from bigkrr.routes.dual import DualRoute
+from bigkrr.solvers import woodbury
 from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 from bigkrr.tuning.squares import Squares
@@ -15,8 +16,7 @@ from bigkrr.tuning.validation import Scores, Validation
 from bigkrr.tuning.witnesses import among
 
 LOOSE_TOL = 1e-3  # One float32 leg.
-# Of the trace of K. Below the first, Woodbury's identity loses all its digits.
-LEAST_ITERATIVE_ALPHA, LEAST_DIRECT_ALPHA = 5e-12, 3e-15
+LEAST_DIRECT_ALPHA = 3e-15  # Of the trace of K. Below it, the system is singular in float64.
 LOOSE_SLACK = 2.0  # Held-out predictions are taken to be off by at most so many times the residual.
 
 
@@ -27,7 +27,7 @@ class DualValidation(Validation):
     def least_alpha(self) -> float:
         route, weights = self.route, self.route.data.weights
         trace = np.sum(route.operator.sizes**2 * (1 if weights is None else weights))
-        return float(trace) * (LEAST_ITERATIVE_ALPHA if route.is_iterative else LEAST_DIRECT_ALPHA)
+        return float(trace) * (woodbury.LEAST_ALPHA if route.is_iterative else LEAST_DIRECT_ALPHA)
 
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         route = self.route

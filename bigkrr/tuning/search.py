@@ -34,6 +34,7 @@ GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the win
 GAMMA_REACH = 12
 WALK_LENGTH = 4
 HOPE = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
+LEAST_GAIN = 1e-10  # In R². Less is lost in the tolerance of the solves.
 WORTHWHILE = 1e-3  # The share of the remaining error that a step has to gain for the walk to go on.
 
 
@@ -227,7 +228,9 @@ class Search:
 
 def _is_gain(score: float, earlier: float) -> bool:
     """A perfect score is 1, as for R², or 0, as for a negated error."""
-    return score - earlier > WORTHWHILE * (abs(1 - earlier) if earlier > 0 else -earlier)
+    return score - earlier > (
+        max(WORTHWHILE * abs(1 - earlier), LEAST_GAIN) if earlier > 0 else -WORTHWHILE * earlier
+    )
 
 
 def _is_at_edge(value: float, grid: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import numpy as np
@@ -185,10 +186,16 @@ def test_a_grouped_search_for_each_of_many_targets(scoring, options, fit_interce
     assert_allclose(shared["cv_results_"]["mean_test_score"], scores.mean(axis=1), rtol=1e-6)
 
 
-def test_the_walk_for_alpha_goes_lower_when_it_may():
+def test_the_walk_for_alpha_goes_on_while_that_helps():
     targets = np.sin(X[:150].sum(axis=1) / 2)
     with pytest.warns(UserWarning, match="Lower min_alpha"):
+        short = KernelRidgeCV(gamma=0.1, min_alpha=1e-6).fit(X[:150], targets)
+    with warnings.catch_warnings(action="error"):
         usual = KernelRidgeCV(gamma=0.1).fit(X[:150], targets)
-    lower = KernelRidgeCV(gamma=0.1, min_alpha=1e-9, tol=1e-5).fit(X[:150], targets)
-    assert lower.alpha_ < usual.alpha_ == pytest.approx(1e-6)
-    assert 1 - lower.best_score_ < (1 - usual.best_score_) / 3
+    assert usual.alpha_ < short.alpha_ == pytest.approx(1e-6)
+    assert 1 - usual.best_score_ < (1 - short.best_score_) / 3
+
+
+def test_an_alpha_too_small_for_a_low_rank_factor_is_solved_directly():
+    rows = np.random.default_rng(0).uniform(-1, 1, (4000, 4))
+    assert KernelRidge(1e-9, kernel="rbf", gamma=0.25).plan(rows, np.sin(rows.sum(axis=1))).solver == "direct"

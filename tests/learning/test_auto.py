@@ -137,10 +137,11 @@ def test_lazy_rows_on_a_cluster_give_the_same_model(client):
     assert_allclose(there.predict(Z[:, :4]), here.predict(Z[:, :4]), atol=1e-3)
 
 
-def test_groups_keep_copies_out_of_the_score():
+def test_groups_keep_related_rows_out_of_the_score():
     random = np.random.default_rng(0)
     groups = np.repeat(np.arange(50), 4)
     rows, target = random.normal(size=(50, 3))[groups], random.normal(size=50)[groups]
+    target += 0.1 * random.normal(size=200)
     assert AutoKernelRidge(kernel="abel").fit(rows, target).best_score_ > 0.7
     assert AutoKernelRidge(kernel="abel").fit(rows, target, groups=groups.astype(str)).best_score_ < 0.1
 

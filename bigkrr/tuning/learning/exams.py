@@ -91,7 +91,9 @@ def session_until(session: Session, deadline: float, **changes: Any) -> Iterator
     """With a runtime of its own, since one that has been interrupted is closed."""
 
     def listen(update: Update) -> None:
-        session.progress.report(update.phase, update.fraction, update.iteration, update.residual, update.seconds_left)
+        session.progress.report(
+            update.phase, update.fraction, update.iteration, update.residual, update.seconds_left
+        )
         if time.monotonic() > deadline:
             raise OutOfTime("The time is up.")
 
