@@ -8,24 +8,31 @@ from sklearn.metrics import balanced_accuracy_score, recall_score
 from bigkrr import AutoJob, AutoKernelRidgeClassifier, Job, TuningJob
 
 
-def walk(n_days):
-    random = np.random.default_rng(0)
+def walk(n_days, seed=0):
+    random = np.random.default_rng(seed)
     x, level = random.normal(size=n_days), 0.3 * random.normal(size=n_days).cumsum()
     y = 2 * x + level + 0.3 * random.normal(size=n_days)
     return pd.DataFrame({"day": pd.date_range("2020-01-01", periods=n_days), "x": x, "y": y}), level
 
 
-def test_a_forecast_starts_from_the_newest_rows_and_its_intervals_widen():
-    (days, level), known = walk(400), 320
+def forecast(seed, known=320):
+    """Its error beside that of the best forecast, its coverage, and its first and last widths."""
+    days, level = walk(400, seed)
     job = AutoJob(days[:known], target="y", split="time", holdout=0.2)
     model, future = job.run(), days[known:]
-    best = np.sqrt(np.mean((future.y - 2 * future.x - level[known - 1]) ** 2))
-    assert np.sqrt(np.mean((model.predict(future) - future.y) ** 2)) < 1.3 * best
-    low, high = model.predict_interval(future).T
-    assert np.mean((low < future.y) & (future.y < high)) > 0.75  # Of one path, whose errors drift together.
-    assert (high - low)[-1] == pytest.approx(2 * 1.96 * 0.3 * len(future) ** 0.5, rel=0.4)
-    assert (high - low)[-10:].mean() > 1.5 * (high - low)[:10].mean()
     assert (model.report_.n_samples, job.holdout_scores["n_samples"]) == (known, 64)
+    errors = model.predict(future) - future.y, 2 * future.x + level[known - 1] - future.y
+    low, high = model.predict_interval(future).T
+    covered = np.mean((low < future.y) & (future.y < high))
+    return np.divide(*np.linalg.norm(errors, axis=1)), covered, *(high - low)[[0, -1]]
+
+
+def test_a_forecast_starts_from_the_newest_rows_and_its_intervals_widen():
+    excess, covered, first, last = np.mean([forecast(seed) for seed in range(3)], axis=0)
+    assert excess < 1.3
+    assert covered > 0.9
+    assert first < 2.5
+    assert last == pytest.approx(2 * 1.96 * 0.3 * 80**0.5, rel=0.3)  # That of the walk after 80 days.
 
 
 def test_one_lucky_path_does_not_narrow_the_intervals():
