@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from bigkrr.errors import BudgetError
 from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON
+from bigkrr.operators.spot_checks import SAMPLED_ROWS
 from bigkrr.operators.tree import multipole
-from bigkrr.operators.tree.tree_matrix import SAMPLED_ROWS
 from bigkrr.operators.vecchia import conditioning as vecchia
 from bigkrr.planning.costs import ROUGH_LIMIT, SLACK, Costs
 from bigkrr.planning.footprint import Footprint

@@ -14,9 +14,10 @@ import numpy as np
 
 from bigkrr.arrays import Indices
 from bigkrr.data.data_file import DataFile
+from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.layout import Layout, find_layout, is_preamble
 from bigkrr.data.tables.lines import Lines
-from bigkrr.data.tables.table import Batch, Columns, ReadOptions, Table, read_ahead
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, read_ahead
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.budget import Budget

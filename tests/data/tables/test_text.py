@@ -16,7 +16,7 @@ from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
 from bigkrr.data.tables.lines import Lines
 from bigkrr.data.tables.table import ReadOptions
 from bigkrr.data.tables.text import BLOCK_CHARACTERS
-from bigkrr.runtime.budget import resident_bytes
+from bigkrr.runtime.machine import resident_bytes
 from tests.tables import inputs, learn, make_sales, sales_features, write
 
 SALES = make_sales()
