@@ -16,13 +16,14 @@ from bigkrr.kernels.builtin import (
     Tanimoto,
 )
 from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import On, Warped
+from bigkrr.kernels.mapped import Clipped, On, Warped
 from bigkrr.kernels.sphere import Sphere
 
 __all__ = [
     "Abel",
     "AdditiveChi2",
     "Chi2",
+    "Clipped",
     "Cosine",
     "Gaussian",
     "Kernel",
