@@ -1,6 +1,5 @@
 """Work that is repeated: many targets beside himalaya, and warm starts beside fresh fits."""
 
-import pickle
 import time
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -28,7 +27,7 @@ TURNS = 3
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds protein.npz and flights-100k.npz")
+    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds protein.npz")
     add_only_option(parser, ROWS)
 
 
@@ -97,22 +96,20 @@ def _inside_limit(bench: Bench, options: Namespace) -> None:
     bench.check("many targets: peak GB", peak and peak / 1e9, most=4)
 
 
-def _refit(way: str, case: Case, data: Data, client: Any) -> Record:
-    """The earlier model is a "plain" one, a "stored" copy of that, or one with "warm_start". Fresh fits are plain."""
+def _refit(case: Case, data: Data, client: Any) -> Record:
+    """The best times of a fresh fit and of a warm start, after 1% more rows."""
     from bigkrr import KernelRidge
 
-    plain = case.parameters | {"client": client}
-    options = plain | {"warm_start": way == "warm_start"}
+    options = case.parameters | {"client": client}
 
-    def timed(options: dict[str, Any], start: Any = None) -> tuple[float, Any]:
+    def timed(start: Any = None) -> tuple[float, Any]:
         began = time.perf_counter()
         model = KernelRidge(**options).fit(data.X, data.y, start=start)
         return time.perf_counter() - began, model.predict(data.X_test)
 
     old = round(case.n / (1 + NEW_SHARE))
     earlier = KernelRidge(**options).fit(data.X[:old], data.y[:old])
-    earlier = pickle.loads(pickle.dumps(earlier)) if way == "stored" else earlier
-    turns = [(timed(plain), timed(options, earlier)) for _ in range(TURNS)]
+    turns = [(timed(), timed(earlier)) for _ in range(TURNS)]
     (fresh, wanted), (warm, found) = (min(side, key=itemgetter(0)) for side in zip(*turns, strict=True))
     return {
         "seconds": warm,
@@ -121,34 +118,30 @@ def _refit(way: str, case: Case, data: Data, client: Any) -> Record:
     }
 
 
-def _warm(case: Case, way: str, most: float, bench: Bench) -> None:
-    record = bench.once(Trial("bigkrr", case, label=f"from a {way} model", timer=partial(_refit, way)))
-    bench.check(f"{case.name}, {way}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
-    bench.check(f"{case.name}, {way}: relative gap in predictions", record.get("gap"), most=100 * case.tol)
+def _warm(case: Case, most: float, bench: Bench) -> None:
+    record = bench.once(Trial("bigkrr", case, label="warm start", timer=_refit))
+    bench.check(f"{case.name}: warm / fresh", ratio(record, record, "seconds", "fresh"), most=most)
+    bench.check(f"{case.name}: relative gap in predictions", record.get("gap"), most=100 * case.tol)
 
 
-def _warm_dual(name: str, way: str, bench: Bench, options: Namespace) -> None:
-    _warm(real_trial(bench, options, name).case, way, 0.6, bench)
+def _warm_dual(name: str, bench: Bench, options: Namespace) -> None:
+    _warm(real_trial(bench, options, name).case, 1.0, bench)
 
 
 def _warm_primal(p: int, bench: Bench, options: Namespace) -> None:
     n = bench.by_size(2000, 40_000_000 // p, 200_000_000 // p)
-    _warm(replace(cases.linear(n, p), name=f"{p:,} columns"), "plain", 0.1, bench)
+    _warm(replace(cases.linear(n, p), name=f"{p:,} columns"), 0.1, bench)
 
 
 def _warm_cubic(bench: Bench, options: Namespace) -> None:
     case = with_kernel("protein", "poly", bench, options).case
-    _warm(replace(case, name="protein, cubic"), "plain", 0.1, bench)
+    _warm(replace(case, name="protein, cubic"), 0.1, bench)
 
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     "targets": _beside_himalaya,
     "many-targets": _inside_limit,
-    "warm-dual": partial(_warm_dual, "protein", "plain"),
-    "warm-stored": partial(_warm_dual, "protein", "stored"),
-    "warm-repeated": partial(_warm_dual, "protein", "warm_start"),
-    "warm-low-rank": partial(_warm_dual, "flights-100k", "warm_start"),
+    "warm-dual": partial(_warm_dual, "protein"),
     "warm-primal": partial(_warm_primal, 100),
-    "warm-primal-wide": partial(_warm_primal, 1500),
     "warm-cubic": _warm_cubic,
 }

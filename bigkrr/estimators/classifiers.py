@@ -24,7 +24,6 @@ from bigkrr.planning.problem import Demand, Plan
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.other_losses import demand_of_steps, fit_newton
 from bigkrr.routes.session import Session
-from bigkrr.routes.succession import Succession
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.solvers.losses import Logistic, Softmax
 
@@ -174,13 +173,8 @@ class KernelRidgeClassifier(WarmStarting, Classifier):
                 self._kernel_after(earlier, session, dataset),
                 np.full(dataset.Y.shape[1], self._penalty()),
             )
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier, self.warm_start)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
         return self._adopt_classes(model, X, classes, encoding)
-
-    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
-        return Succession(session, kernel, self.warm_start).demand(
-            super()._demand(session, dataset, kernel).alphas
-        )
 
 
 class KernelLogisticRegression(Classifier):

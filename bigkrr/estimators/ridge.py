@@ -10,10 +10,9 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.warm import WarmStarting
-from bigkrr.planning.problem import Plan
+from bigkrr.planning.problem import Demand, Plan
 from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.gram_file import write_gram
-from bigkrr.routes.succession import Succession
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
 
@@ -72,7 +71,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             kernel = self._kernel_after(earlier, session, dataset)
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier, self.warm_start)
+            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
         return self._adopt_ridge(model, X, dataset)._adopt_encoding(encoding)
 
     def plan(
@@ -95,14 +94,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            return foresee(
-                session,
-                dataset,
-                kernel,
-                Succession(session, kernel, self.warm_start).demand(alphas),
-                projection,
-                self.fit_intercept,
-            )
+            return foresee(session, dataset, kernel, Demand(alphas), projection, self.fit_intercept)
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

@@ -46,7 +46,7 @@ class Function:
             raise InputError(f"X has {found}, but the model is expecting {wanted} features as input.")
 
 
-@dataclass(frozen=True, eq=False)  # So that it can own what a fit leaves for a warm start.
+@dataclass(frozen=True)
 class DualRecord:
     rows: Rows | None  # A saved model keeps the training rows only if its basis needs them.
     dual_coef: Matrix
@@ -66,16 +66,11 @@ class Summary:
     runs: Runs = ()
 
 
-class Owner:
-    """Of what a fit leaves for a warm start. Unlike a record, it lasts as long as the model."""
-
-
 @dataclass(frozen=True)
 class PrimalRecord:
     training: TrainingData | None  # No saved or pickled model has it.
     dual_coef: Matrix | None  # It takes a pass, so it may wait to be asked for.
     summary: Summary | None  # A large one is not kept.
-    owner: Owner | None = None
 
     @property
     def rows(self) -> Rows | None:

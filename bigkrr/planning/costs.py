@@ -22,10 +22,6 @@ FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
 FIRST_PANEL = 128
 WIDEST_PANEL = 512
 INDEFINITE_ITERATIONS = 150
-APPENDING = 0.15  # Of building a factor, to add a few rows to it.
-SHARING_FITS = 4  # Those that a lasting factor or tile is expected to serve.
-STREAMING = 1.6  # A held tile is fetched ahead, and so read this much faster than other memory.
-STREAMING_THREADS = 4  # Assumed to fill the memory's bus, which recomputing has no need of.
 
 
 def panel_width(rank: int) -> int:
@@ -51,31 +47,11 @@ class Costs:
     dtype: str
     stored_share: float = 0.0
     factor_memory: int = 0  # What each worker can hold of the factor; the rest is read from disk.
-    # If all the tiles are in memory for a series of fits, the share of them that the last one has left.
-    found_share: float | None = None
 
     def total(self, rank: int, trace: Trace | None = None) -> float:
         """The whole solve, with a factor of this rank."""
         solving = self.iterations(rank, trace) * self.step(rank) + self.checks
-        building = self.factor(rank) * (APPENDING if self.is_built(rank) else 1)
-        return SLACK * (self.build + building + solving)
-
-    def invested(self, rank: int) -> float:
-        """The part of the total that counts against later fits."""
-        problem, size, seconds = self.problem, self.lasting_bytes(rank), 0.0
-        if not self.is_built(rank) and 0 < size <= problem.lasting_bytes:
-            seconds += self.factor(rank)
-        if self.found_share is not None:
-            left_share = min((problem.tile_room - size) / (self._entries * self.itemsize), 1)
-            seconds += max(left_share - self.found_share, 0) * self._filling
-        return SLACK * seconds * (1 - APPENDING) * (1 - 1 / SHARING_FITS)
-
-    def is_built(self, rank: int) -> bool:
-        built = self.problem.built
-        return built is not None and built.families is None and built.rank == rank
-
-    def lasting_bytes(self, rank: int) -> int:
-        return self.factor_bytes(rank) + 16 * rank**2
+        return SLACK * (self.build + self.factor(rank) + solving)
 
     def expected_trace(self, rank: float) -> float:
         return self.problem.mean_weight * max(self.problem.n_samples - rank, 0) * self.spectrum.variance(rank)
@@ -84,11 +60,11 @@ class Costs:
         ranks = [start]
         while ranks[-1] < most:
             ranks.append(min(ranks[-1] + panel_width(ranks[-1]), most))
-        return min(ranks, key=lambda rank: self.total(rank, trace) - self.invested(rank))
+        return min(ranks, key=lambda rank: self.total(rank, trace))
 
     def next_width(self, most: int | None, traces: list[tuple[int, float]], alpha: float) -> int:
         """Of the next panel, or 0 if none pays. Without a `most`, the rank was given."""
-        costs = replace(self, problem=replace(self.problem, alpha=alpha, built=None))
+        costs = replace(self, problem=replace(self.problem, alpha=alpha))
         return panel_width(traces[-1][0]) if most is None or costs.should_grow(traces, most) else 0
 
     def should_grow(self, traces: list[tuple[int, float]], most: int) -> bool:
@@ -129,8 +105,6 @@ class Costs:
 
     @property
     def sweep(self) -> float:
-        if self.found_share is not None:
-            return self.held_sweep
         return self.stored_share * self.stored_sweep + (1 - self.stored_share) * self.computed_sweep(
             self.dtype
         )
@@ -150,19 +124,13 @@ class Costs:
         )
 
     @property
-    def held_sweep(self) -> float:
-        rate = STREAMING * self.rates.read_bytes * min(self.resources.threads, STREAMING_THREADS)
-        arithmetic = self._each_entry(4 * self._columns / self.rates.flops[self.dtype])
-        return max(self._entries * self.itemsize / rate, arithmetic)
-
-    @property
     def is_past_cache(self) -> bool:
         size = self.stored_share * self._entries * self.itemsize
         return size > 0.8 * self.resources.page_cache * self.resources.workers
 
     @property
     def build(self) -> float:
-        return self._filling * (self.stored_share if self.found_share is None else 1 - self.found_share)
+        return self._filling * self.stored_share
 
     @property
     def is_sampled(self) -> bool:

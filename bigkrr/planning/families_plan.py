@@ -78,12 +78,6 @@ class FamilyCosts(Costs):
         each = (searching + problem.n_systems * seconds) / self.resources.threads + 4e-6
         return problem.n_samples * each + (2 + problem.n_systems) * self.rates.round_seconds
 
-    def is_built(self, rank: int) -> bool:
-        return self.problem.built is not None and self.problem.built.families == self.shape
-
-    def lasting_bytes(self, rank: int) -> int:
-        return _bytes(self.problem, self.resources, self.shape, self.problem.n_columns)[0]
-
     def precondition(self, rank: int) -> float:
         rounds, entries = 1 + bool(self.shape.anchors), self.problem.n_samples * sum(self.shape)
         reading = 4 * min(self.problem.n_systems, self._columns) / self.rates.read_bytes
@@ -131,8 +125,8 @@ def with_families(
             plans.append(replace(plan, families=shape, memory=memory, memory_allowance=allowance))
     if not plans and wanted != "auto":
         raise _refusal(problem, resources, wanted, bare.columns_at_once, bare.memory)
-    best = min(plans, key=lambda plan: plan.cost, default=None)
-    if best is None or (wanted == "auto" and best.cost > MARGIN * low_rank.cost):
+    best = min(plans, key=lambda plan: plan.seconds, default=None)
+    if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
         return low_rank
     name = "combined" if best.families.anchors else "vecchia"
     reason = (

@@ -101,4 +101,4 @@ def _is_direct_anyway(problem: Problem, iterative: Plan, spectrum: Spectrum) -> 
 def _plan_tree(problem: Problem, *arguments: Any) -> Plan:
     from bigkrr.planning.tree_plan import plan_tree  # It loads the compiler, which small fits never do.
 
-    return plan_tree(replace(problem, built=None, lasting_bytes=0), *arguments)  # It keeps no factor.
+    return plan_tree(problem, *arguments)

@@ -21,22 +21,6 @@ class KeptLayout(NamedTuple):
     stored: bool
 
 
-class Built(NamedTuple):
-    """A preconditioner that an earlier fit has left, for all but the last rows."""
-
-    tile_size: int
-    rank: int
-    families: Any  # Their `Shape`, or `None` for the low-rank factor.
-
-
-class Found(NamedTuple):
-    """The tiles that an earlier fit has left in memory."""
-
-    tile_size: int
-    dtype: str
-    n_tiles: int
-
-
 class Demand(NamedTuple):
     """What is going to be solved."""
 
@@ -48,10 +32,6 @@ class Demand(NamedTuple):
     n_classes: int = 1  # Those of a softmax, which couples its columns.
     beside: "Plan | None" = None  # That of a route that stays open meanwhile.
     further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
-    built: Built | None = None
-    lasting_bytes: int = 0  # A preconditioner up to this size will serve later fits too.
-    found: Found | None = None
-    tile_room: int = 0  # The bytes that tiles may fill for later fits, less those of the preconditioner.
 
     def at_once(self, width: int) -> "Demand":
         """That of a batch of the right sides, with the least penalties."""
@@ -89,10 +69,6 @@ class Problem:
     disk_taken: int = 0  # Of disk_limit, by other fits: in the work directory, or open beside this one.
     kept_layout: KeptLayout | None = None
     radial: Radial | None = None  # If a tree can serve the kernel and the columns.
-    built: Built | None = None
-    lasting_bytes: int = 0
-    found: Found | None = None
-    tile_room: int = 0
 
     @property
     def is_worth_compiling(self) -> bool:
@@ -183,11 +159,6 @@ class Plan:
         default=(0.0, 0.0), repr=False
     )  # See `KernelMatrix.typical`.
     next_width: Any = field(default=None, repr=False, compare=False)  # See `LowRank`.
-    invested: float = field(default=0.0, repr=False)  # Of the seconds, those that later fits will save.
-
-    @property
-    def cost(self) -> float:
-        return self.seconds - self.invested
 
     @property
     def tile_dtype(self) -> str:

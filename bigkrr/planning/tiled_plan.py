@@ -35,15 +35,10 @@ class _Choice:
     max_rank: int
     factor_disk: float  # On each worker.
     held: int = 0  # Of the stored tiles.
-    found: int = 0  # Of the held ones, those that are in memory already.
 
     @property
     def seconds(self) -> float:
         return self.costs.total(self.rank)
-
-    @property
-    def cost(self) -> float:
-        return self.seconds - self.costs.invested(self.rank)
 
 
 def plan_iterative(
@@ -63,8 +58,7 @@ def plan_iterative(
         for stores in {"auto": (False, True), "zarr": (True,), "recompute": (False,)}[settings.gram]:
             choice = _choose(footprint, settings, costs, most_rank, stores)
             choices.append(_with_held_tiles(choice, footprint, settings, reserved))
-        choices += filter(None, [_lasting(footprint, settings, costs, most_rank, reserved)])
-    choices.sort(key=lambda choice: choice.cost / (STORING_MARGIN if choice.stored else 1))
+    choices.sort(key=lambda choice: choice.seconds / (STORING_MARGIN if choice.stored else 1))
     if problem.kept_layout is not None and problem.kept_layout.stored:
         choices.sort(key=lambda choice: not choice.stored)  # The tiles are there already.
     best, size = choices[0], footprint.tile_size
@@ -82,9 +76,7 @@ def plan_iterative(
         resources.workers,
         resources.threads,
         best.seconds,
-        footprint.working(best.rank)
-        + min(kept, spare)
-        + (held - best.found) * tile_bytes // resources.workers,
+        footprint.working(best.rank) + min(kept, spare) + held * tile_bytes // resources.workers,
         disk=int((best.stored - held) * tile_bytes + best.factor_disk * resources.workers),
         gram="zarr" if best.stored else "recompute",
         precision="mixed" if costs.dtype == "float32" else "float64",
@@ -108,7 +100,6 @@ def plan_iterative(
         reach=costs.reach,
         typical_entries=spectrum.typical_entries(problem.n_samples),
         next_width=partial(costs.next_width, None if settings.rank is not None else best.max_rank),
-        invested=costs.invested(best.rank),
     )
 
 
@@ -157,11 +148,7 @@ def _tile_size(footprint: Footprint) -> int:
     if n_blocks > threads:
         n_blocks += -n_blocks % threads
     grain = min(TILE_GRAIN, size)
-    size, built = -(-n // (n_blocks * grain)) * grain, problem.built
-    for earlier in (built if built and built.families is None else None, problem.found):
-        if earlier is not None and size / 2 < earlier.tile_size < 2 * size:
-            return earlier.tile_size  # Its panels or tiles are cut so.
-    return size
+    return -(-n // (n_blocks * grain)) * grain
 
 
 def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
@@ -196,10 +183,7 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
             )
     elif problem.positive_definite:
         most_rank = largest(0, most_rank, lambda rank: factor_disk(rank) <= room)
-        if problem.built is not None and problem.built.families is None and problem.built.rank <= most_rank:
-            rank = problem.built.rank  # It grew by measured traces, which tell more than a sample.
-        else:
-            rank = with_tiles(disk, most_rank // 4)[0].best_rank(most_rank)
+        rank = with_tiles(disk, most_rank // 4)[0].best_rank(most_rank)
         most_rank = min(most_rank, rank + rank // 2 + 2 * WIDEST_PANEL)  # The sample may have misled.
     else:
         rank = most_rank
@@ -213,20 +197,6 @@ def _with_held_tiles(choice: _Choice, footprint: Footprint, settings: Settings, 
         return choice
     count = min(_tiles_in_memory(choice, footprint, reserved), choice.stored)
     return replace(choice, held=count) if 2 * count > choice.stored else choice
-
-
-def _lasting(
-    footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, reserved: int
-) -> _Choice | None:
-    """All the tiles in memory, if they fit, and an earlier fit has left some or a later one may use them."""
-    problem, size = costs.problem, footprint.tile_size
-    earlier, n_tiles = problem.found, Tiling.even(problem.n_samples, size).n_tiles
-    found = earlier.n_tiles if earlier and (earlier.tile_size, earlier.dtype) == (size, costs.dtype) else 0
-    if settings.gram != "auto" or not (found or problem.tile_room):
-        return None
-    choice = _choose(footprint, settings, replace(costs, found_share=found / n_tiles), most_rank, False)
-    fits = n_tiles - found <= _tiles_in_memory(choice, footprint, reserved)
-    return replace(choice, stored=n_tiles, held=n_tiles, found=found) if fits else None
 
 
 def _tiles_in_memory(choice: _Choice, footprint: Footprint, reserved: int) -> int:
@@ -261,8 +231,6 @@ def _reason(problem: Problem, settings: Settings, choices: list[_Choice]) -> str
         sentences.append(f"{chosen} them should take {times[0]}, and {rejected} them {times[1]}.")
     elif settings.gram != "auto":
         sentences.append(f"{chosen} them was asked for.")
-    if best.costs.found_share is not None:
-        sentences.append("They stay in memory from one fit to the next.")
     if best.costs.dtype == "float32":
         where = ", on sampled rows" * best.costs.is_sampled
         sentences.append(f"Sweeps run in float32, and the residual is checked in float64{where}.")

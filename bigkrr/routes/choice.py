@@ -27,7 +27,6 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal import PrimalRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
-from bigkrr.routes.succession import Succession
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Resources
 
@@ -48,29 +47,21 @@ def fit_ridge(
     alphas: Vector,
     fit_intercept: bool,
     start: Model | None = None,
-    is_repeated: bool = False,
 ) -> Model:
-    """An earlier model to `start` from changes the time, and not the answer. See `Succession` for `is_repeated`."""
-    data, succession = Prepared.of(session, dataset, fit_intercept), Succession(session, kernel, is_repeated)
-    if start is not None:
-        succession.follow(start, data, alphas)
-    width = targets_at_once(session, data, kernel, len(alphas))
-    with open_route(session, data, kernel, succession.demand(alphas).at_once(width)) as route:
-        if succession.is_possible:
-            route.inherit(succession)
-        with _expecting(session, route.plan, len(alphas) / width):
-            model = route.fit_targets(dataset.Y, alphas, width, start)
-        route.bequeath(succession, model)
-    return model
+    """An earlier model to `start` from changes the time, and not the answer."""
+    data = Prepared.of(session, dataset, fit_intercept)
+    return fit_prepared(session, data, kernel, dataset.Y, alphas, start)
 
 
-def fit_prepared(session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector) -> Model:
+def fit_prepared(
+    session: Session, data: Prepared, kernel: Kernel, Y: Rows, alphas: Vector, start: Model | None = None
+) -> Model:
     width = targets_at_once(session, data, kernel, len(alphas))
     with (
         open_route(session, data, kernel, Demand(alphas).at_once(width)) as route,
         _expecting(session, route.plan, len(alphas) / width),
     ):
-        return route.fit_targets(Y, alphas, width)
+        return route.fit_targets(Y, alphas, width, start)
 
 
 def _expecting(session: Session, plan: Plan, n_batches: float) -> AbstractContextManager[None]:
@@ -134,8 +125,6 @@ def foresee(
     """The plan alone. Its time rests on measured rates even where a fit would not stop to measure them."""
     settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
     count = len(demand.alphas)
-    if projection is not None:  # This process's memory says nothing of theirs.
-        demand = demand._replace(lasting_bytes=0, tile_room=0)
     if not demand.further_vectors:
         demand = demand.at_once(targets_at_once(session, data, kernel, count))
     problem = data.problem(kernel, demand)

@@ -78,8 +78,6 @@ class DualRoute(Route):
             found = self.solve(system, C[:, span] if C is not None and is_started else None)
             found = self.with_cancellation(found, found.floor, system.effect_of)
             norms[span] = self._norms(found)
-            if own is Y:
-                self._remember(found)
             if C is None:
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
@@ -161,9 +159,6 @@ class DualRoute(Route):
 
     def model(self, solution: DualSolution) -> Model:
         return self._model(solution, self._norms(solution))
-
-    def _remember(self, solution: DualSolution) -> None:
-        """That of all the targets, whose products are about to be freed."""
 
     def _hint(self, system: System, U: Matrix) -> Hint | None:
         """From a rough product, if the new rows alone leave more than one leg's work."""

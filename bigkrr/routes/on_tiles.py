@@ -6,19 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, spans
+from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.kernels.engine import Engine
 from bigkrr.model.function import Model
 from bigkrr.operators.dense import DenseFactor, DenseMatrix
-from bigkrr.operators.low_rank.growing import LowRank, PanelsBequest
+from bigkrr.operators.low_rank.growing import LowRank
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
-from bigkrr.planning.problem import Built
-from bigkrr.routes.bequests import Bequest, FactorBequest
 from bigkrr.routes.dual import DualRoute
-from bigkrr.routes.inheriting import InheritingRoute
 from bigkrr.routes.layouts import keep_layout
-from bigkrr.routes.succession import Succession
 from bigkrr.rows.blocks import RowBlocks
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
@@ -106,45 +102,18 @@ class DirectRoute(_OnTiles):
         return Woodbury(self._factor, system)
 
 
-class TiledRoute(_OnTiles, InheritingRoute):
+class TiledRoute(_OnTiles):
     @cached_property
     def operator(self) -> TiledMatrix:  # type: ignore[override]
         return self._tiled
 
-    def inherit(self, succession: Succession) -> None:
-        super().inherit(succession)
-        if self._inherited is not None and self._inherited.tiles is not None:
-            self._tiled.inherit(self._inherited.tiles)
-
-    def _bequest(self, model: Model, products: Matrix) -> Bequest:
-        return super()._bequest(model, products).with_tiles(self._tiled.bequest())
-
     @cached_property
     def _low_rank(self) -> LowRank:
-        plan, earlier = self.plan, self._inherited and self._inherited.factor
+        plan = self.plan
         low_rank = LowRank(
-            self.runtime,
-            self._tiled,
-            self._place,
-            self._seed,
-            (plan.rank, plan.max_rank),
-            plan.next_width,
-            earlier if isinstance(earlier, PanelsBequest) and earlier.rank == plan.rank else None,
-            self._has_heir,
+            self.runtime, self._tiled, self._place, self._seed, (plan.rank, plan.max_rank), plan.next_width
         )
         return self.enter_context(closing(low_rank))
-
-    def _factor_bequest(self) -> tuple[FactorBequest | None, Built | None]:
-        if "_low_rank" not in vars(self) or (factor := self._low_rank.bequest()) is None:
-            return None, None
-        return factor, Built(self.plan.tile_size, factor.rank, None)
-
-    def _drop_factor(self) -> None:
-        if (low_rank := vars(self).pop("_low_rank", None)) is not None:
-            low_rank.close()
-
-    def _exact_rows(self, C: Matrix, rows: Indices) -> Matrix:
-        return self._tiled.exact_rows(C, rows)
 
     def precise_factor(self, weights: Vector, alpha: float) -> TallMatrix:
         return self._low_rank.factor(weights, alpha, is_precise=True)

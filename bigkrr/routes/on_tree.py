@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.radial import Radial
 from bigkrr.routes.on_tiles import TiledRoute
-from bigkrr.routes.succession import Succession
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
 from bigkrr.solvers.system import System
@@ -32,9 +31,6 @@ class TreeRoute(TiledRoute):
     @cached_property
     def _radial(self) -> Radial:
         return Radial.of(self.kernel, self.rows.shape[1]).about(self.rows.read())
-
-    def inherit(self, succession: Succession) -> None:
-        """Nothing passes on: the new rows' exact products alone would outlast a fit."""
 
     def _points(self) -> Matrix:
         return self._radial.points(self.rows.read())

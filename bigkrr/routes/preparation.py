@@ -142,10 +142,6 @@ class Prepared:
             rows_in_memory=X.in_memory,
             radial=self._radial(kernel),
             disk_taken=taken * (self._runtime.budget.disk_limit is not None),
-            built=demand.built,
-            lasting_bytes=demand.lasting_bytes,
-            found=demand.found,
-            tile_room=demand.tile_room,
         )
 
     def stored_problem(self, kernel: Kernel, demand: Demand) -> Problem:

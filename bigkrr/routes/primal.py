@@ -14,10 +14,8 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, spans
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.features import FeatureMap, feature_map
 from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.function import Model, Owner, PrimalRecord, Summary
-from bigkrr.routes.earlier_sums import Sums
+from bigkrr.model.function import Model, PrimalRecord, Summary
 from bigkrr.routes.route import Route, history_of
-from bigkrr.routes.succession import Succession
 from bigkrr.rows.guarding import Runs, TrainingData, checksum
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import Window, column_batches
@@ -106,8 +104,6 @@ class PrimalSolution(Solution):
 
 
 class PrimalRoute(Route):
-    _left_out: Sums | None = None  # Of the latest model.
-
     def system(self, Y: Rows, alphas: Vector) -> PrimalSystem:
         features = feature_map(self.kernel, self.data.X.shape[1])
         assert features is not None
@@ -125,10 +121,6 @@ class PrimalRoute(Route):
         report = replace(worst.report, seconds=self._seconds())
         record = PrimalRecord(TrainingData(self.data.X, self.data.weight_rows, Y), None, None)
         return replace(worst, **joined, report=report, record=record)
-
-    def bequeath(self, succession: Succession, model: Model) -> None:
-        if self._left_out is not None and (owner := getattr(model.record, "owner", None)):
-            succession.keep(owner, self._left_out)
 
     def solve(self, system: PrimalSystem) -> PrimalSolution:
         """By the normal equations, or by QR where those would lose digits."""
@@ -149,12 +141,10 @@ class PrimalRoute(Route):
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
         report, runs = self._report(solution, summary.name), solution.system.runs
         training = TrainingData(self.data.X, self.data.weight_rows, solution.system.Y, runs)
+        kept = None
         if len(coef) + len(intercept) <= SUMMARY_SIDE:
             kept = Summary(as_square(summary), isinstance(summary, Triangle), shift, runs)
-            record = PrimalRecord(training, None, kept)
-        else:
-            record = PrimalRecord(training, None, None, Owner())
-            self._left_out = Sums(self.kernel, coef, summary, shift, runs)
+        record = PrimalRecord(training, None, kept)
         basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
         return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
 
@@ -204,7 +194,8 @@ class PrimalRoute(Route):
 
     def _continued(self, system: PrimalSystem, start: Model | None) -> PrimalSystem:
         """With an earlier model's summary, if checksums show that its rows, weights and targets still come first."""
-        if start is None or (kept := Sums.of(start)) is None or not kept.runs or start.kernel != self.kernel:
+        kept = start.record.summary if start and isinstance(start.record, PrimalRecord) else None
+        if start is None or kept is None or not kept.runs or start.kernel != self.kernel:
             return system
         design, first = replace(system.design, shift=kept.shift), 0
         is_alike = (design.size, len(start.alphas)) == (system.design.size, len(system.alphas))
@@ -221,10 +212,13 @@ class PrimalRoute(Route):
                 stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
             ):
                 return system
-        system = replace(system, design=design, summary=kept.summary, runs=kept.runs)
+        kind = Triangle if kept.is_triangle else Products
+        system = replace(
+            system, design=design, summary=kind.of_square(kept.matrix, design.size), runs=kept.runs
+        )
         if first == len(system.Y):
             return system
-        new: Any = self._summarised(system, "summing the new rows", type(kept.summary), first)
+        new: Any = self._summarised(system, "summing the new rows", kind, first)
         return replace(system, summary=new.summary + system.summary, runs=kept.runs + new.runs)
 
 

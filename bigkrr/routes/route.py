@@ -11,7 +11,6 @@ from bigkrr.model.report import Report
 from bigkrr.planning.problem import Plan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
-from bigkrr.routes.succession import Succession
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.solution import Solution, verdict
 
@@ -30,12 +29,6 @@ class Route(ExitStack, ABC):
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
         """A route may take them `width` at a time, and may begin with what an earlier model knows."""
         return self.fit(self.system(Y, alphas), Y.is_vector)
-
-    def inherit(self, succession: Succession) -> None:
-        """Called before `fit_targets` wherever it may `bequeath` something."""
-
-    def bequeath(self, succession: Succession, model: Model) -> None:
-        """Leave what may save a later fit time."""
 
     def fit(self, system: Any, is_vector: bool) -> Model:
         """Raises or warns if the solution misses `tol`."""

@@ -16,7 +16,6 @@ from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.machine import machine_memory, resident_bytes
 from bigkrr.runtime.scratch import scratch_parent
-from bigkrr.runtime.shelf import SHELVES
 from bigkrr.storage.folder import Folder
 
 Size = int | float | str | None
@@ -82,8 +81,6 @@ class Budget:
     def free_memory(self) -> int:
         """What this process may still allocate. The limit covers the interpreter and all that it holds."""
         if self.memory_limit is not None:
-            for shelf in SHELVES:
-                shelf.clear()
             release_freed_memory()
         used = resident_bytes()
         machine = int(MACHINE_SHARE * machine_memory())

@@ -1,9 +1,6 @@
 """Warm starts, and many targets."""
 
-import copy
-import gc
 import warnings
-import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +13,6 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold
 
 from bigkrr import InputError, KernelRidge, KernelRidgeClassifier, KernelRidgeCV, load
-from bigkrr.routes.bequests import left_by
 from tests import oracle
 
 X, y, Z = oracle.sample(400)
@@ -95,7 +91,7 @@ def test_the_primal_route_sums_only_the_new_rows(alpha, make, where, tmp_path):
     [(1030, 1, 1.0), (3, 1100, 1.0), (3, 1100, 0.0)],
     ids=["wide", "targets", "qr"],
 )
-def test_sums_too_large_for_the_model_last_as_long_as_it(p, n_targets, alpha):
+def test_sums_too_large_for_the_model_are_summed_again(p, n_targets, alpha):
     random, phases = np.random.default_rng(0), []
     rows, Y = random.normal(size=(1300, p)), random.normal(size=(1300, n_targets))
     rows += 9 * rows[:, :1] * (not alpha)
@@ -111,16 +107,8 @@ def test_sums_too_large_for_the_model_last_as_long_as_it(p, n_targets, alpha):
     first = fit(1100, None)
     assert first.report_.solver == ("cholesky" if alpha else "qr")
     assert first.model_.record.summary is None
-    for start in (first, fit(1200, first), copy.deepcopy(first)):
-        fit(1300, start)
-        assert "summing the rows" not in phases
-    rows[7, 0] += 1
     fit(1300, first)
     assert "summing the rows" in phases
-    sums = weakref.ref(left_by(first.model_))
-    del first
-    gc.collect()
-    assert sums() is None
 
 
 @given(st.integers(0, 299), st.integers(0, 4), st.sampled_from([-1, 0, 1.001]))

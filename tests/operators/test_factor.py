@@ -84,31 +84,6 @@ def test_products_with_any_number_of_vectors(n_vectors):
         assert_allclose(factor.expand(factor.project(V)), F @ (F.T @ V), rtol=1e-10)
 
 
-@pytest.mark.parametrize("alpha", [1e-6, 0.1])  # In float64, and in float32.
-@pytest.mark.parametrize("shift", [0, 9])
-def test_an_earlier_factor_comes_to_cover_appended_rows(shift, alpha):
-    rows, weights = np.vstack([X[:560], shift + X[560:]]), 0.5 + X[:, 0]
-    bequest = None
-    for n in (560, 580, 600):
-        blocks = RowBlocks(MemoryRows(rows[:n]), Partition.even(n, 128))
-        with (
-            open_runtime(None, Budget(), Progress()) as runtime,
-            closing(TiledMatrix(runtime, blocks, Engine(Gaussian(1)))) as matrix,
-        ):
-            runtime.allow(10**8, 0)
-            low_rank = LowRank(
-                runtime, matrix, None, 0, (64, 200), lambda traces, _: 64 * (len(traces) < 2), bequest, True
-            )
-            factor = low_rank.factor(weights[:n], alpha, False)
-            F, products = factor.take(np.arange(n)), factor.weighted_products(weights[:n])
-            bequest = low_rank.bequest()
-        assert_allclose(products, F.T @ (weights[:n, None] * F), atol=1e-3)
-        left = oracle.gram(rows[:n], rows[:n], "rbf", gamma=1) - F @ F.T
-        assert np.linalg.eigvalsh(left)[0] > -1e-3
-        assert left.diagonal()[-20:].mean() < 0.05
-    assert bequest.rank > 64 or not shift
-
-
 def test_ritz_pairs_help_an_indefinite_kernel():
     counts = [
         KernelRidge(kernel="sigmoid", gamma=1, coef0=-2, rank=rank).fit(X, y).n_iter_ for rank in (0, 100)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bigkrr import BudgetError
 from bigkrr.planning.planner import plan_measured
-from bigkrr.planning.problem import Built, Found, Problem, Rates, Spectrum
+from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
 
@@ -40,32 +40,6 @@ def test_solvers():
     assert plan(30_000).solver == "cg"
     assert plan(30_000, positive_definite=False).solver == "minres"
     assert plan(9_000, alpha=0).solver == "direct"
-
-
-@pytest.mark.parametrize("kind", ["low_rank", "combined"])
-def test_a_preconditioner_that_serves_later_fits_is_larger_and_then_free(kind):
-    options = {"n": 40_000, "has_geometry": True, "settings": {"preconditioner": kind}}
-    once, lasting = plan(**options), plan(**options, lasting_bytes=4 * GB)
-    assert lasting.rank > once.rank
-    assert lasting.seconds > once.seconds
-    assert plan(**options, lasting_bytes=1000).rank == once.rank
-    built = Built(lasting.tile_size, lasting.rank, lasting.families)
-    later = plan(**options | {"n": 41_500}, built=built)
-    assert later.rank == lasting.rank
-    assert later.seconds < once.seconds
-    assert later.tile_size == lasting.tile_size or later.families
-
-
-def test_tiles_that_serve_later_fits_are_held_and_then_take_no_more_memory():
-    once, lasting = plan(40_000), plan(40_000, tile_room=4 * GB)
-    assert (once.held_tiles, lasting.held_tiles, lasting.disk) == (0, lasting.tiles, 0)
-    assert not plan(40_000, tile_room=GB // 10).held_tiles
-    assert not plan(40_000, tile_room=4 * GB, memory=4 * GB).held_tiles
-    found = Found(lasting.tile_size, lasting.tile_dtype, lasting.tiles - 20)
-    later = plan(41_500, found=found, memory=4 * GB)
-    assert (later.tile_size, later.held_tiles) == (lasting.tile_size, later.tiles)
-    assert later.seconds < once.seconds
-    assert later.memory < lasting.memory / 2
 
 
 @given(st.integers(2001, 6000), st.sampled_from([8, 4000]), st.floats(0.6, 4), st.floats(-3, 4))

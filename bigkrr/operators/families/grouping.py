@@ -44,16 +44,6 @@ class Families:
         spreads = np.array([points[own].var(axis=0).sum() for own in rows])
         return cls(points, rows, centres, np.argsort(np.argsort(-spreads, kind="stable")))
 
-    def followed_by(self, points: Matrix, size: int) -> "Families":
-        """With families of further points, whose turns come last."""
-        later, first = Families.of(points, size), len(self.points)
-        return Families(
-            np.concatenate([self.points, points]),
-            [*self.rows, *(first + own for own in later.rows)],
-            np.concatenate([self.centres, later.centres]),
-            np.concatenate([self.turns, len(self.rows) + later.turns]),
-        )
-
     def members(self, family: int, most: int) -> Indices:
         """Its neighbours among the earlier rows, and then its own rows.
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,8 @@ from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.operators.families import clans as tasks
 from bigkrr.operators.families.clans import Anchors, Clan
-from bigkrr.operators.families.factors import FamiliesBequest, FamilyFactor, Shape
+from bigkrr.operators.families.factors import FamilyFactor, Shape
 from bigkrr.operators.families.grouping import Families
-from bigkrr.operators.handover import put_in, take_out
 from bigkrr.rows.partition import Partition
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
@@ -27,8 +26,6 @@ CLANS_A_ROUND = 8  # For each thread, while building.
 ANCHOR_JITTER = 1e-8
 LEAST_PENALTY = 1e-30  # Of the largest weight. It keeps the factor inside float32's range.
 ATTEMPTS = 6
-# Appended rows lie scattered, and each needs neighbours of its own. So they take this share of a family's members.
-APPENDED_SHARE = 48
 
 
 @dataclass(frozen=True)
@@ -62,18 +59,9 @@ class FamilyInverter:
 
     is_rough = True
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        rows: Rows,
-        engine: Engine,
-        shape: Shape,
-        seed: int,
-        earlier: FamiliesBequest | None = None,
-    ) -> None:
-        """`earlier` must have this shape."""
+    def __init__(self, runtime: Runtime, rows: Rows, engine: Engine, shape: Shape, seed: int) -> None:
         runtime.progress.report("preconditioning")
-        self._shape, self._earlier = shape, earlier
+        self._shape = shape
         self._runtime, self._rows, self._engine, self.width = runtime, rows, engine, sum(shape)
         drawn = np.random.default_rng(seed).choice(
             len(rows), min(len(rows), max(SAMPLE_ROWS, shape.anchors)), False
@@ -82,12 +70,8 @@ class FamilyInverter:
         self._peak = float(np.abs(engine.kernel.diagonal(sample)).max()) or 1.0
         geometry = Geometry(engine.kernel, sample[:SAMPLE_ROWS])
         points = np.concatenate([geometry.place(rows.read(span)) for span in spans(len(rows), SAMPLE_ROWS)])
-        if earlier is None:
-            self._anchors = self._anchored(sample[: shape.anchors].copy()) if shape.anchors else None
-            self._clans = self._gathered(Families.of(points, shape.own))
-        else:
-            self._anchors = earlier.anchors
-            self._clans = earlier.clans + self._appended(points, earlier.n_rows)
+        self._anchors = self._anchored(sample[: shape.anchors].copy()) if shape.anchors else None
+        self._clans = self._gathered(Families.of(points, shape.own))
         self._built: dict[str, FamilyFactor] = {}
 
     def only(self, wanted: list[tuple[Vector, float]]) -> list[FamilyFactor]:
@@ -128,14 +112,6 @@ class FamilyInverter:
             solutions[-1] /= factor.alpha
         return solutions
 
-    def bequest(self) -> FamiliesBequest | None:
-        factors = []
-        for factor in self._built.values():
-            if (notes := take_out(self._runtime, factor.name)) is None:
-                return None
-            factors.append((replace(factor, roots=factor.roots.copy()), notes))
-        return FamiliesBequest(self._shape, self._anchors, self._clans, factors) if factors else None
-
     def close(self) -> None:
         self._free(set(self._built))
 
@@ -153,20 +129,11 @@ class FamilyInverter:
         except linalg.LinAlgError:
             return None
 
-    def _appended(self, points: Matrix, first: int) -> list[Clan]:
-        """The clans of the rows from `first` on. The others are grouped again only to be searched."""
-        if first == len(points):
-            return []
-        families = Families.of(points[:first], self._shape.own)
-        size = self._shape.width // APPENDED_SHARE
-        return self._gathered(families.followed_by(points[first:], size), len(families.rows))
-
-    def _gathered(self, families: Families, first: int = 0) -> list[Clan]:
-        """The clans of the families from `first` on."""
+    def _gathered(self, families: Families) -> list[Clan]:
         supply, threads, width = unique_name("points"), self._runtime.resources().threads, self._shape.width
-        own = range(first, len(families.rows))
+        own = range(len(families.rows))
         count = min(-(-len(own) * self._shape.own // (CLAN_ROWS * threads)) * threads, len(own))
-        runs = [own[run.start : run.stop] for run in Partition.even(len(own), 1).deal(count)]
+        runs = Partition.even(len(own), 1).deal(count)
 
         def make_calls(slots: list[Slot]) -> list[Call]:
             return [
@@ -206,16 +173,12 @@ class FamilyInverter:
         """Whatever the workers lack of it. `stage` is the fraction of the work before it, and its own."""
         self._built[factor.name] = factor
         supply, waiting, products = unique_name("clans"), set(range(len(self._clans))), np.zeros(())
-        arguments, dealt, first = (self._engine, self._anchors, factor.name, supply), set[int](), 0
-        if stage is not None and self._earlier is not None and (earlier := self._earlier.of(factor)):
-            put_in(self._runtime, factor.name, earlier[1])
-            first, products = len(self._earlier.clans), earlier[0].products()
-            waiting -= set(range(first))
+        arguments, dealt = (self._engine, self._anchors, factor.name, supply), set[int]()
 
         def make_calls(slots: list[Slot]) -> list[Call]:
             hands = [
-                (slot, [first + index for index in hand if first + index in waiting][:CLANS_A_ROUND])
-                for slot, hand in _deal(slots, len(self._clans) - first)
+                (slot, [index for index in hand if index in waiting][:CLANS_A_ROUND])
+                for slot, hand in _deal(slots, len(self._clans))
             ]
             dealt.clear()
             dealt.update(*(hand for _, hand in hands))

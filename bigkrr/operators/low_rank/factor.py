@@ -24,10 +24,8 @@ class _Steps(list[Step]):
 
 
 class Factor:
-    def __init__(self, runtime: Runtime, panels: Panels, remembers: bool = False) -> None:
-        """If it `remembers`, its latest FᵀWF serves again for weights that begin alike."""
-        self._runtime, self.panels, self._remembers = runtime, panels, remembers
-        self.latest: tuple[Vector, Matrix] | None = None  # Those weights and products.
+    def __init__(self, runtime: Runtime, panels: Panels) -> None:
+        self._runtime, self.panels = runtime, panels
         self._steps = _Steps()
         self._slots: list[Slot] = []
         self._hands: dict[Slot, list[int]] = {}
@@ -50,13 +48,7 @@ class Factor:
         self._steps.append(step)
         kind = PanelKind(name, len(step.inverse), step.inverse.dtype.name)
         self.panels = replace(self.panels, kinds=(*self.kinds, kind))
-        squares = self._by_block("factor", tasks.newest_squares)
-        if self.latest is not None:
-            weights, known = self.latest
-            padded = np.pad(weights, (0, len(squares) - len(weights)))
-            border = self._summed("factor-products", tasks.newest_products, padded)
-            self.latest = weights, np.vstack([np.hstack([known, border[:, : len(known)].T]), border])
-        return squares
+        return self._by_block("factor", tasks.newest_squares)
 
     def take(self, indices: Indices) -> Matrix:
         """F[indices], for rising indices."""
@@ -76,14 +68,7 @@ class Factor:
 
     def weighted_products(self, weights: Vector) -> Matrix:
         """FᵀWF"""
-        lacking, products = weights, np.zeros(())
-        if self.latest is not None and np.array_equal(known := self.latest[0], weights[: len(known)]):
-            lacking, products = np.concatenate([np.zeros(len(known)), weights[len(known) :]]), self.latest[1]
-        found = self._summed("factor-products", tasks.weighted_products, lacking)
-        found += products
-        if self._remembers:
-            self.latest = weights.copy(), found.copy()
-        return found
+        return self._summed("factor-products", tasks.weighted_products, weights)
 
     def close(self) -> None:
         self._runtime.forget(self.panels.name, self.panels.notes)

@@ -181,16 +181,6 @@ def weighted_products(site: Site, panels: Panels, blocks: list[int], weights: Ve
     return total
 
 
-def newest_products(site: Site, panels: Panels, blocks: list[int], weights: Vector) -> Matrix:
-    """These blocks' part of the newest panel's rows of FᵀWF, given their weights."""
-    total = np.zeros((panels.kinds[-1].width, panels.rank))
-    for block, span in zip(blocks, panels.partition.only(blocks), strict=True):
-        parts = panels.of(site, block)
-        weighted = parts[-1] * weights[span, None]
-        total += np.hstack([weighted.T.astype(panel.dtype, copy=False) @ panel for panel in parts])
-    return total
-
-
 def _thin_times(V: Matrix, panel: Matrix) -> Matrix:
     """Vᵀ @ panel"""
     (slabs, rest), (weights, others) = _slabs(panel, V.shape[1]), _slabs(V, V.shape[1])

@@ -25,7 +25,6 @@ NOISE = 100  # A pivot must be this many rounding errors large.
 REDUNDANT = 1e-5  # A pivot that its own block explains this well adds nothing.
 
 Traces = list[tuple[int, float]]  # (rank, the weighted trace of K − F Fᵀ)
-Steps = list[tuple[Indices, Matrix, Matrix]]  # As in `Step`, but with the pivots' numbers.
 
 
 class PivotedCholesky:
@@ -40,7 +39,6 @@ class PivotedCholesky:
         self._remaining = matrix.diagonal.copy()
         self._noise = np.broadcast_to(NOISE * EPSILON * np.abs(compact(matrix.diagonal)), len(weights))
         self.traces: Traces = [(0, self._trace())]
-        self.steps: Steps = []
 
     @staticmethod
     def driver_bytes(rank: int, width: int, row_bytes: int) -> int:
@@ -67,18 +65,18 @@ class PivotedCholesky:
             return False
         if record["inverse"].dtype == np.float32 and self._next_dtype(alpha) == np.float64:
             return False
-        self.append(record["indices"], record["coupling"], record["inverse"])
+        self._append(record["indices"], record["coupling"], record["inverse"])
         return True
 
-    def grow(self, width: int, alpha: float, first: int = 0) -> bool:
-        """Add up to `width` columns, with pivots from the row `first` on; false if nothing is left to explain there.
+    def grow(self, width: int, alpha: float) -> bool:
+        """Add up to `width` columns; false if nothing is left to explain.
 
         An alpha of 0 keeps them in float64.
         """
         dtype = self._next_dtype(alpha)
         noise = self._noise_with(dtype)
         is_open = (self._remaining > noise) & (self._weights * self._remaining > 0)
-        indices = self._draw(first + np.flatnonzero(is_open[first:]), width)
+        indices = self._draw(np.flatnonzero(is_open), width)
         if not len(indices):
             return False
         pivots, known = self._rows.take(indices), self.factor.take(indices).astype(np.float64)
@@ -94,25 +92,15 @@ class PivotedCholesky:
         if self._journal is not None:
             arrays = dict(zip(("indices", "coupling", "inverse"), step, strict=True))
             write_record(self._journal, self._record_name, after=self._newest, **arrays)
-        self.append(*step)
+        self._append(*step)
         return True
 
-    def traces_around(self, first: int) -> tuple[float, float]:
-        """Of the rows before this one, and of the others."""
-        parts = self._weights * np.maximum(self._remaining, 0)
-        return float(parts[:first].sum()), float(parts[first:].sum())
-
-    def overshoot(self) -> float:
-        """The weighted trace of what F Fᵀ has beyond K. Rounding does that to rows far from all the pivots."""
-        return float(self._weights @ np.maximum(-self._remaining, 0))
-
-    def append(self, indices: Indices, coupling: Matrix, inverse: Matrix) -> None:
+    def _append(self, indices: Indices, coupling: Matrix, inverse: Matrix) -> None:
         self._noise = self._noise_with(inverse.dtype)
         name = fingerprint(self._newest, indices, coupling, inverse)
         self._remaining -= self.factor.append(Step(self._rows.take(indices), coupling, inverse), name)
         self._remaining[indices] = 0
         self.traces.append((self.factor.rank, self._trace()))
-        self.steps.append((indices, coupling, inverse))
 
     @property
     def _newest(self) -> str:

@@ -132,18 +132,6 @@ def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[li
     return found, reader.tally()
 
 
-def held_tiles(site: Site, name: str) -> dict[int, Matrix]:
-    """By number."""
-    return dict(site.notes(name).get("held", {}))
-
-
-def adopt(site: Site, name: str, tiles: dict[int, Matrix]) -> None:
-    """They were in memory before the run was planned, so they take none of its allowance."""
-    notes = site.notes(name)
-    notes.update(dict.fromkeys(tiles, False))
-    notes["held"] = dict(tiles)
-
-
 class _Reader:
     """One task's way to tiles. The store is a cache: whatever is wrong with a tile, it is computed again."""
 

@@ -10,10 +10,8 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_peaks
 from bigkrr.kernels.engine import Engine, finite
-from bigkrr.operators.handover import at_site
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles import sweeping as tasks
-from bigkrr.operators.tiles.lasting import TilesBequest
 from bigkrr.operators.tiles.shares import Shares
 from bigkrr.operators.tiles.sweeping import PartialProduct, Tally, Tiles
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
@@ -55,17 +53,6 @@ class TiledMatrix(KernelMatrix):
 
     def close(self) -> None:
         self._runtime.forget(self.tiles.rows, self.tiles.place.name)
-
-    def inherit(self, earlier: TilesBequest) -> None:
-        """Its tiles, if they are cut and rounded as these are, and all are to be held. Only on threads."""
-        tiles = self.tiles
-        is_alike = earlier.tile_size == tiles.tiling.partition.size and earlier.dtype == tiles.engine.dtype
-        if is_alike and tiles.n_held == tiles.tiling.n_tiles:
-            at_site(self._runtime, tasks.adopt, tiles.place.name, earlier.tiles)
-
-    def bequest(self) -> TilesBequest:
-        held = at_site(self._runtime, tasks.held_tiles, self.tiles.place.name)
-        return TilesBequest(self.tiles.tiling, np.dtype(self.tiles.engine.dtype).name, held)
 
     def distrust(self) -> bool:
         if self.tiles.is_suspect or not self._tally.written | self._tally.found:
