@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from bigkrr.estimators.ridge_cv import KernelRidgeCV
     from bigkrr.jobs.auto_job import AutoJob
     from bigkrr.jobs.job import Job
+    from bigkrr.jobs.runs import Submission
     from bigkrr.jobs.tuning_job import TuningJob
-    from bigkrr.jobs.watching import Submission
     from bigkrr.model.report import Report
     from bigkrr.planning.problem import Plan
     from bigkrr.predictor import Predictor
@@ -50,7 +50,7 @@ _LAZY = {
     "Plan": "bigkrr.planning.problem",
     "Predictor": "bigkrr.predictor",
     "Report": "bigkrr.model.report",
-    "Submission": "bigkrr.jobs.watching",
+    "Submission": "bigkrr.jobs.runs",
     "TuningJob": "bigkrr.jobs.tuning_job",
     "load": "bigkrr.estimators.loading",
 }

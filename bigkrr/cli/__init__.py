@@ -3,18 +3,11 @@
 import click
 
 from bigkrr import __version__
-from bigkrr.cli.auto import auto
-from bigkrr.cli.command import Command
-from bigkrr.cli.fit import fit
-from bigkrr.cli.gram import gram
-from bigkrr.cli.inspect import inspect
-from bigkrr.cli.plan import plan
-from bigkrr.cli.predict import predict
+from bigkrr.cli.fitting import auto, fit, gram, plan, tune
+from bigkrr.cli.flags import Command
+from bigkrr.cli.job_control import cancel, drive, status, submit
 from bigkrr.cli.running import Commands
-from bigkrr.cli.score import score
-from bigkrr.cli.status import cancel, status
-from bigkrr.cli.submit import drive, submit
-from bigkrr.cli.tune import tune
+from bigkrr.cli.saved_models import inspect, predict, score
 
 COMMANDS = auto, fit, tune, predict, score, inspect, plan, gram, submit, status, cancel, drive
 

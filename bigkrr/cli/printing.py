@@ -117,7 +117,7 @@ def describe_learning(model: Any, most_columns: int = MOST_ENTRIES) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Only what strict JSON has: no NumPy types, NaN or infinity."""
+    """The value in strict JSON's types: no NumPy types, NaN or infinity."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {key: _plain(entry) for key, entry in value.items()}

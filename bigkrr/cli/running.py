@@ -32,6 +32,8 @@ stops = _Stops()
 
 
 class Commands(click.Group):
+    """The `bigkrr` group. It turns errors, warnings and signals into messages and an exit status."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
@@ -88,9 +90,8 @@ def _stopping_on_signals() -> Iterator[None]:
 
     stops.pending, stops.must_wait = None, bool
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if (
-        hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN
-    ):  # nohup ignores it.
+    # Under nohup, SIGHUP stays ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     is_main = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, stop) for number in numbers if is_main}

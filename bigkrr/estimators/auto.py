@@ -25,11 +25,11 @@ from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.mapped import Clipped, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
+from bigkrr.model.calibration import Calibration
 from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.subsets import RemainingRows
-from bigkrr.tuning.calibration import Calibration
 from bigkrr.tuning.learning.exams import OutOfTime, session_until
 from bigkrr.tuning.learning.forms import DISTANCES
 from bigkrr.tuning.learning.holdouts import SPLITS

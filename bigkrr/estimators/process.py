@@ -15,6 +15,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.kernels.metrics import FEW_ROWS
+from bigkrr.model.calibration import Calibration, HeldOut
 from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord
 from bigkrr.planning.settings import require_count
 from bigkrr.progress import Progress
@@ -28,7 +29,6 @@ from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.threads import Threads
-from bigkrr.tuning.calibration import Calibration, HeldOut
 
 STD_METHODS = "auto", "exact", "nearest"
 POSTERIORS: dict[type, type[Posterior]] = {

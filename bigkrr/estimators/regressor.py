@@ -18,12 +18,12 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
+from bigkrr.model.calibration import MOST_ROWS, Calibration, HeldOut, drift_together
 from bigkrr.model.function import DualRecord, Model
 from bigkrr.routes.prediction import predict, predict_in_parts
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.tuning.calibration import MOST_ROWS, Calibration, HeldOut, drift_together
 from bigkrr.tuning.squares import Squares
 
 MOST_BYTES = 32_000_000

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, is_sparse, spans
+from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
@@ -17,8 +17,7 @@ from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.estimators.loading import load
-from bigkrr.jobs.context import open_context
-from bigkrr.jobs.inputs import Inputs, as_matrix
+from bigkrr.jobs.inputs import Inputs, as_matrix, open_context
 from bigkrr.jobs.options import Settings
 from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
@@ -189,3 +188,8 @@ def _target_of(model: Any) -> Target:
     if hasattr(model, "classes_"):
         return Target.unnamed(1, tuple(map(str, model.classes_.tolist())))
     return Target.unnamed(np.size(model.intercept_))
+
+
+def row_positions(batch: Batch | None, n_rows: int) -> Indices:
+    """Where each of a batch's rows stands, if the rows of bare separators before it count too."""
+    return np.arange(n_rows) + (0 if batch is None or batch.gaps is None else batch.gaps.cumsum())

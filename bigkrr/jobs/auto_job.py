@@ -9,11 +9,16 @@ from bigkrr.data.tables.containers import is_frame
 from bigkrr.data.tables.frames import as_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
-from bigkrr.jobs.choosing import KERNELS_ON_SPHERE, kernel_parameter, make_estimator, shared_parameters
-from bigkrr.jobs.context import Deadline
+from bigkrr.jobs.choosing import (
+    KERNELS_ON_SPHERE,
+    is_model,
+    kernel_parameter,
+    make_estimator,
+    shared_parameters,
+)
+from bigkrr.jobs.inputs import Deadline
 from bigkrr.jobs.job import Announcer, Job
 from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
-from bigkrr.jobs.precedents import is_model
 from bigkrr.model.link import Link
 from bigkrr.progress import Listener, logger
 

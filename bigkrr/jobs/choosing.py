@@ -1,16 +1,29 @@
-"""The estimator that a job's options and target call for."""
+"""The estimator that a job's options and target call for, and what it takes over from a base model.
 
+A base model is an earlier one that `kernel` or `warm_start` names.
+"""
+
+import os
 import re
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
+from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.loading import load
 from bigkrr.estimators.loss_regressors import KernelHuberRegressor
 from bigkrr.estimators.ridge import KernelRidge
-from bigkrr.jobs.options import LOSS_OPTIONS, Settings, in_groups
+from bigkrr.jobs.options import LOSS_OPTIONS, OPTIONS, Settings, in_groups, names_a_model
+from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.registry import is_on_sphere
+from bigkrr.kernels.mapped import Clipped, On, Warped, within
+from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.kernels.sphere import Sphere, has_sphere
 
 ESTIMATOR_OPTIONS = (
@@ -21,6 +34,7 @@ ESTIMATOR_OPTIONS = (
     ),
     *("memory_limit", "disk_limit", "storage_options", "random_state"),
 )
+KERNEL_OPTIONS = {"kernel", "gamma", "degree", "coef0", "kernel_params"}
 KERNELS_ON_SPHERE = ("abel", "matern", "rbf")
 MOST_NUMBERS_AS_CLASSES = 20
 # Whether the target holds classes, by loss; `None` says so of text.
@@ -75,3 +89,82 @@ def make_estimator(settings: Settings, target: Target | None = None) -> Any:
             )
     kind = KernelLogisticRegression if loss == "logistic" else KernelRidgeClassifier
     return kind(class_weight=settings["class_weight"], **parameters)
+
+
+def precedent_of(settings: Settings) -> Any:
+    """The model that `kernel` or `warm_start` names, or `None`."""
+    kernel, start = settings["kernel"], settings["warm_start"]
+    if is_model(kernel) and start is not None and start != kernel:
+        raise InputError("--warm-start keeps its own model's kernel, so --kernel cannot name another model.")
+    if (given := kernel if is_model(kernel) else start) is None:
+        return None
+    model = given if isinstance(given, KernelEstimator) else load(given, settings["storage_options"])
+    if not model.__sklearn_is_fitted__():
+        raise InputError(
+            f"This {type(model).__name__} has not been fitted, so there is nothing to take from it."
+        )
+    return model
+
+
+def is_model(kernel: Any) -> bool:
+    return isinstance(kernel, KernelEstimator | os.PathLike) or (
+        isinstance(kernel, str) and names_a_model(kernel)
+    )
+
+
+def inherited(settings: Settings, given: Collection[str], model: Any) -> Settings:
+    """The settings, with the model's in place of the defaults."""
+    kernel, alphas = model.kernel_, model.model_.alphas.tolist()
+    own: Settings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
+    if getattr(model.encoding_, "lat_lon", False):
+        own["lat_lon"] = list(model.encoding_.names)
+    if "alpha" not in given:
+        own["alpha"] = alphas if len(set(alphas)) > 1 else alphas[0]
+    if is_model(settings["kernel"]) and (idle := sorted(KERNEL_OPTIONS.intersection(given) - {"kernel"})):
+        raise InputError(f"--{idle[0].replace('_', '-')} has no effect on a model's kernel. Leave it out.")
+    name = settings["kernel"]
+    if is_model(name) or KERNEL_OPTIONS.isdisjoint(given):
+        own["kernel"] = kernel
+    elif settings["gamma"] == "median" and isinstance(name, str):  # Other rows would have another median.
+        is_alike = class_of(name) is type(kernel.kernel if isinstance(kernel, Sphere) else kernel)
+        own["gamma"] = model.gamma_ if is_alike and model.gamma_ is not None else "median"
+    return settings | own
+
+
+def suits(model: Any, data: TrainingSet) -> bool:
+    """Whether the rows have the features that the model's kernel and coefficients are for."""
+    if model.encoding_:
+        return data.is_encoded_as_before
+    return bool(model.n_features_in_ == data.train.X.shape[1]) or isinstance(model.kernel_, Precomputed)
+
+
+def renewed(
+    settings: Settings, given: Collection[str], model: Any, data: TrainingSet, **resources: Any
+) -> Settings:
+    """As `inherited`, for rows that do not suit the model: what it took from its own rows is taken from these."""
+    own = inherited(settings, given, model)
+    if own["kernel"] is not model.kernel_:
+        return own | {"gamma": settings["gamma"]}
+    is_chosen = hasattr(model, "best_params_") or hasattr(model, "scales_")
+    stated = (
+        {"kernel": model.kernel_} if is_chosen else {name: getattr(model, name) for name in KERNEL_OPTIONS}
+    )
+    if not _goes_by_position(stated["kernel"]) and not np.ndim(stated.get("gamma", 0)):
+        return own | stated
+    train, target = data.train, data.encoding.target
+    if not target.names:
+        return own | {"kernel": OPTIONS["kernel"].default}
+    shared = {name: settings[name] for name in ("split", "memory_limit", "disk_limit", "random_state")}
+    learner = (AutoKernelRidgeClassifier if target.labels else AutoKernelRidge)(**shared, **resources)
+    learner.fit(train.X, train.y, train.weights, None if train.groups is None else train.groups.read()[:, 0])
+    return own | {name: inherited(settings, given, learner)[name] for name in ("kernel", "alpha")}
+
+
+def _goes_by_position(kernel: Any) -> bool:
+    """Whether a kernel treats each feature in a way of its own, and knows it only by its place."""
+    return isinstance(kernel, Kernel) and any(
+        isinstance(part, Warped | Clipped)
+        or (isinstance(part, On) and not all(isinstance(column, str) for column in part.columns))
+        or np.ndim(getattr(part, "gamma", 0))
+        for part in within(kernel)
+    )

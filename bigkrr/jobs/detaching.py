@@ -16,8 +16,7 @@ import cloudpickle
 from bigkrr.data.files.finding import find_files
 from bigkrr.errors import BigKRRError, ClusterError, InputError, StorageError
 from bigkrr.jobs.inputs import locations_of
-from bigkrr.jobs.runs import Run, new_run_name, read_run
-from bigkrr.jobs.watching import Submission
+from bigkrr.jobs.runs import Run, Submission, new_run_name, read_run
 from bigkrr.progress import format_seconds, logger
 from bigkrr.runtime.connect import open_client
 from bigkrr.runtime.reach import how_to_wait_longer, patience

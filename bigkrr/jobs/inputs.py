@@ -1,9 +1,11 @@
 """Open what a job's `data` names, as a table or as arrays, and turn it into a training set."""
 
+import math
 import os
+import time
 import warnings
-from collections.abc import Collection, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -36,13 +38,14 @@ from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.layout import BY_NUMBER
 from bigkrr.data.tables.na_values import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
-from bigkrr.errors import InputError, suggest
+from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
 from bigkrr.kernels.units import columns_of
-from bigkrr.progress import Progress
+from bigkrr.progress import Listener, Progress, Update, display, format_seconds
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.budget import Budget, one_disk_account
+from bigkrr.runtime.connect import open_client
 
 COLUMN_OPTIONS = ("features", "drop", "categorical")
 
@@ -279,3 +282,37 @@ def _require_places(X: Rows, names: Sequence[str], lat_lon: Sequence[str]) -> No
                 f"{X.name}, row {span.start + row}: {places[row, column]:g}, {describe_limit(column)}. "
                 "Correct it. The latitude comes first."
             )
+
+
+class Deadline:
+    """A listener that stops the work once `seconds` have passed, unless it `is_lifted`."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds, self._began, self.is_lifted = seconds or math.inf, time.monotonic(), False
+
+    def __call__(self, update: Update) -> None:
+        if self.seconds_left < 0 and not self.is_lifted:
+            raise FitInterrupted(f"Stopped at --max-time {format_seconds(self._seconds)} ({update}).")
+
+    @property
+    def seconds_left(self) -> float:
+        return self._seconds - (time.monotonic() - self._began)
+
+
+@contextmanager
+def open_context(
+    settings: Settings, listener: Listener | None = None, deadline: Deadline | None = None
+) -> Iterator[tuple[Inputs, Listener]]:
+    """The job's inputs, which hold its client, and one listener that speaks to all of its listeners."""
+    listeners: list[Listener] = [*filter(None, [listener]), deadline or Deadline(settings["max_time"])]
+
+    def tell(update: Update) -> None:
+        for each in listeners:
+            each(update)
+
+    with one_disk_account(), ExitStack() as stack:
+        cluster = {name: settings[name] for name in ("workers", "scheduler_file", "memory_limit")}
+        client = stack.enter_context(open_client(settings["scheduler"], **cluster))
+        if settings["progress"]:
+            listeners.insert(0, stack.enter_context(display()))
+        yield Inputs(settings, client, Progress(tell)), tell

@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.tails import describe_link, linked
@@ -14,23 +16,25 @@ from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import BigKRRError, InputError, warn_caller
 from bigkrr.estimators.ridge import KernelRidge
-from bigkrr.jobs.choosing import TAKES_LABELS, make_estimator
-from bigkrr.jobs.context import Deadline, open_context
+from bigkrr.jobs.choosing import TAKES_LABELS, inherited, make_estimator, precedent_of, renewed, suits
 from bigkrr.jobs.detaching import detach
+from bigkrr.jobs.inputs import Deadline, open_context
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
 from bigkrr.jobs.links import attach, link_for_fit
-from bigkrr.jobs.options import read_settings
+from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
-from bigkrr.jobs.precedents import inherited, precedent_of, renewed, suits
-from bigkrr.jobs.runs import Run, taking_turns_to_save
+from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
-from bigkrr.jobs.watching import Submission
+from bigkrr.model.calibration import MOST_ROWS, MOST_TARGETS
 from bigkrr.model.link import Link
+from bigkrr.planning.measure import SAMPLE_BYTES, SAMPLE_ROWS, TRIAL_ROWS
 from bigkrr.planning.problem import Plan
+from bigkrr.planning.projection import Projection
 from bigkrr.progress import Listener, Update, logger
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
-from bigkrr.tuning.calibration import MOST_ROWS, MOST_TARGETS
+
+MAX_COLUMNS = 1_000_000  # In a projection.
 
 Announcer = Callable[[str], None]
 
@@ -245,3 +249,32 @@ class Job:
 def _as_scoring(tell: Listener) -> Listener:
     """The held-out rows are predicted in blocks, whose own progress would mislead."""
     return lambda update: tell(Update("scoring"))
+
+
+def plan_job(
+    data: Sequence[str],
+    options: dict[str, Any],
+    columns: int | None,
+    projection: dict[str, Any],
+    announce: Announcer,
+) -> Plan:
+    """Plan a fit of the data, or of so many random `columns`.
+
+    `projection` holds `rows`, `cores` and `bandwidth`. If any is set, `workers` is projected too, and none is started.
+    """
+    if bool(data) == bool(columns) or (columns and not projection["rows"]):
+        raise InputError("Give either DATA, or --rows and --columns.")
+    if not any(projection.values()):
+        return Job(data, **options).plan(announce=announce)
+    projection = {**projection, "workers": OPTIONS["workers"].read(options["workers"])}
+    Projection(**projection)  # It refuses absurd sizes before any data is read.
+    options = {**options, "workers": None}
+    if columns is None:
+        return Job(data, **options).plan(announce=announce, **projection)
+    if columns > MAX_COLUMNS:
+        raise InputError(f"--columns is {columns:,}, and the limit is {MAX_COLUMNS:,}.")
+    if options.get("lat_lon"):
+        raise InputError("--lat-lon names columns of DATA. Give a sample of the places, with --rows.")
+    shape = max(min(SAMPLE_ROWS, SAMPLE_BYTES // (8 * columns)), TRIAL_ROWS), columns
+    X = np.random.default_rng(0).standard_normal(shape)
+    return Job(X, **{**options, "y": X[:, 0], "target": None}).plan(**projection)

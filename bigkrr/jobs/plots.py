@@ -1,4 +1,4 @@
-"""Pictures of a search, of a model's predictions, and of its solve. They need matplotlib."""
+"""Pictures of a search, of a solve, and of a model's predictions and columns. They need matplotlib."""
 
 import re
 from collections import defaultdict
@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix
+from bigkrr.arrays import Matrix, Vector, dense
+from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.files.writing import require_new, suffix_of
 from bigkrr.errors import InputError
+from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.outputs import whole_file
 
@@ -20,6 +22,10 @@ SUFFIXES = (".png", ".svg", ".pdf")
 MOST_POINTS = 5000
 MOST_PANELS = 4
 MOST_NAMED_CLASSES = 25
+MOST_BARS, MOST_EFFECTS, MOST_LEVELS, MOST_CURVES = 20, 5, 15, 4
+EFFECT_ROWS = 100
+LEAST_IMPORTANCE = 0.005
+EFFECT_QUANTILES = np.linspace(0.01, 0.99, 30)
 
 
 def require_plottable(path: str) -> None:
@@ -41,7 +47,7 @@ def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
     alphas = results["param_alpha"].data
     means = results["mean_test_score"]
     spreads = results["std_test_score"]
-    with figure(path, len(panels), sharey=True) as row_of_axes:
+    with _figure(path, len(panels), sharey=True) as row_of_axes:
         for axes, (kernel, curves) in zip(row_of_axes, panels.items(), strict=True):
             for gamma in sorted(curves, key=lambda gamma: gamma if isinstance(gamma, float) else 0):
                 rows = sorted(curves[gamma], key=alphas.__getitem__)
@@ -63,7 +69,7 @@ def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
 def plot_history(path: str, history: Sequence[tuple[int, float]], solver: str, tol: float) -> None:
     iterations, residuals = np.array(history, float).reshape(-1, 2).T
     is_newton = solver == "newton"
-    with figure(path, 1) as (axes,):
+    with _figure(path, 1) as (axes,):
         axes.semilogy(iterations, np.maximum(residuals, 1e-17), marker=".", label=solver)
         axes.axhline(tol, color="grey", linestyle="--", label="tol")
         axes.set(xlabel="iteration", ylabel="relative gradient norm" if is_newton else "relative residual")
@@ -94,7 +100,7 @@ class Comparison:
         self._points = points[np.argsort(points[:, 0])[:MOST_POINTS]]
 
     def plot(self, path: str) -> None:
-        with figure(path, self._width) as row_of_axes:
+        with _figure(path, self._width) as row_of_axes:
             for index, (axes, name) in enumerate(zip(row_of_axes, self._target.names, strict=False)):
                 if self._target.labels is None:
                     actual, predicted = self._points[:, [1 + index, 1 + self._width + index]].T
@@ -109,7 +115,7 @@ class Comparison:
         counts = self._counts if self._counts[-1].any() else self._counts[:-1]
         axes.figure.colorbar(axes.imshow(counts, cmap="Blues", vmin=0), label="rows")
         if len(labels) <= MOST_NAMED_CLASSES:
-            names = [visible(label[:30]) for label in (*labels, "(unseen)")]
+            names = [_visible(label[:30]) for label in (*labels, "(unseen)")]
             axes.set_xticks(range(len(labels)), names[:-1], rotation=45, ha="right", parse_math=False)
             axes.set_yticks(range(len(counts)), names[: len(counts)], parse_math=False)
             for (row, column), count in np.ndenumerate(counts):
@@ -117,13 +123,13 @@ class Comparison:
                 axes.text(column, row, count, ha="center", va="center", color=colour, fontsize="small")
 
 
-def visible(text: str) -> str:
+def _visible(text: str) -> str:
     """With escapes for the characters that XML forbids, or that no font has."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager
-def figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 100) -> Iterator[Any]:
+def _figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 100) -> Iterator[Any]:
     """Yields the axes. The file appears whole, or not at all."""
     from matplotlib.figure import Figure
 
@@ -134,6 +140,76 @@ def figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 10
         axes.remove()
     yield panels[:n_panels]
     for axes in picture.axes:
-        axes.title.set(text=visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
+        axes.title.set(text=_visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
     with whole_file(out := Folder(path)) as draft:
         picture.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)
+
+
+def plot_columns(path: str, model: Any) -> None:
+    """An effect is the mean prediction for some training rows, when all are given one value in the column."""
+    order = np.argsort(-model.feature_importances_, kind="stable")[:MOST_BARS]
+    names, importances = model.columns_[order], model.feature_importances_[order]
+    rows = model.model_.record.rows  # A saved primal model has none.
+    leading = [] if rows is None else order[importances >= LEAST_IMPORTANCE][:MOST_EFFECTS]
+    with _figure(path, 1 + len(leading), most_across=3) as (bars, *panels):
+        bars.barh(np.arange(len(names)), importances)
+        bars.set_yticks(np.arange(len(names)), _labels(names), parse_math=False)
+        bars.invert_yaxis()
+        bars.set(title="importance", xlabel="share of the predictions' variation")
+        for axes, column in zip(panels, leading, strict=True):
+            size = min(len(rows), max(10 * EFFECT_ROWS * 1000 // max(rows.shape[1], 1000), 20))
+            X = dense(rows.take(np.random.default_rng(0).choice(len(rows), size, replace=False)))
+            _draw_effect(axes, model, X, column)
+
+
+def _draw_effect(axes: Any, model: Any, X: Matrix, column: int) -> None:
+    encoding, name = model.encoding_, model.columns_[column]
+    if isinstance(encoding, TableEncoding):
+        features = encoding.feature_names.by_column[name]
+        places, values = _in_table(encoding, encoding.names.index(name), X[:, features[0]], features)
+    else:
+        features, values = [column], np.quantile(X[:, [column]], EFFECT_QUANTILES, axis=0)
+        offset, scale = (getattr(encoding, part, None) for part in ("offset", "scale"))
+        places = values[:, 0] * (1 if scale is None else scale[column]) + (
+            0 if offset is None else offset[column]
+        )
+    X, means = X[:EFFECT_ROWS].copy(), []
+    for value in values:
+        X[:, features] = value
+        means.append(np.atleast_1d(KernelEstimator.predict_encoded(model, X).mean(axis=0))[:MOST_CURVES])
+    is_text = places.dtype.kind == "U"
+    lines = axes.plot(np.arange(len(places)) if is_text else places, means, "o" if is_text else "-")
+    if is_text:
+        axes.set_xticks(np.arange(len(places)), _labels(places), parse_math=False)
+    if is_text or places.dtype.kind == "M":
+        axes.tick_params(axis="x", labelrotation=60)
+    classes = getattr(model, "classes_", None)
+    titles = _labels(classes[len(classes) == 2 :] if classes is not None else model.target_names_)
+    if len(lines) > 1:
+        for text in axes.legend(lines, titles[: len(lines)]).get_texts():
+            text.set_parse_math(False)
+    kind = "mean prediction" if classes is None else "mean score"
+    axes.set_title(name)
+    axes.set_ylabel(kind + f" for {titles[0]}" * (len(lines) == 1), parse_math=False)
+
+
+def _in_table(
+    encoding: TableEncoding, index: int, first: Vector, features: list[int]
+) -> tuple[Vector, Matrix]:
+    """Typical values of a column as the user wrote them, and their features. `first` samples its first feature."""
+    column = encoding.columns[index]
+
+    def features_of(cells: Vector) -> Matrix:
+        values = np.full((len(cells), len(encoding.columns)), np.nan)
+        values[:, index] = cells
+        return encoding.features(values)[:, features]
+
+    if column.kind == "text":
+        codes = np.sort(np.argsort(column.shares, kind="stable")[-MOST_LEVELS:])
+        return np.array(column.levels)[codes], features_of(codes)
+    cells = np.quantile(first, EFFECT_QUANTILES) * column.scale + column.offset
+    return cells.astype("datetime64[s]") if column.kind == "date" else cells, features_of(cells)
+
+
+def _labels(names: Any) -> list[str]:
+    return [_visible(str(name)[:30]) for name in names]

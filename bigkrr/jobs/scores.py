@@ -1,20 +1,32 @@
-"""Scores of predictions that are seen a block at a time."""
+"""Score a model on a file or on a job's held-out rows, a block at a time."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.from_arrays import label_codes
+from bigkrr.data.encoding.missing_codes import CodeFinder
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.training import TrainingSet, count_codes
+from bigkrr.data.files.array_files import ArraySource
+from bigkrr.data.tables.cells import ColumnReader
+from bigkrr.data.tables.levels import Levels
+from bigkrr.data.tables.na_values import codes_in, emptied
+from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
+from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
+from bigkrr.jobs.options import Settings
+from bigkrr.jobs.plots import Comparison
 from bigkrr.rows.sources import Rows
+from bigkrr.storage.folder import Location
 from bigkrr.tuning.squares import Squares
 
+USUAL_LEVEL = 0.95
 Scores = dict[str, Any]
 FIRST_SCORED_ROWS = 2000  # Of a hold-out, however little time is left.
 
@@ -125,3 +137,82 @@ def _best_constant(y: Rows, target: Target) -> Vector:
     for span in y.spans():
         moments.add(y.read(span))
     return moments.mean
+
+
+def score_model(
+    model: Location,
+    data: Any,
+    settings: Settings,
+    plot: str | None = None,
+    level: float | None = None,
+    has_intervals: bool = True,
+) -> Scores:
+    """The model's scores on those rows of `data` that have a target."""
+    with open_model(model, settings) as applied:
+        if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
+            applied.add_intervals(level or USUAL_LEVEL)
+        wanted = settings["target"] or applied.target.names
+        source = applied.open(data, wanted)
+        if isinstance(source, Table) and settings["y"] is None:
+            pairs = _pairs_in_table(applied, source, source.columns.find_all(wanted))
+        else:
+            pairs = _pairs_with_array(applied, source)
+        scorer, comparison = Scorer(applied.target), Comparison(applied.target) if plot else None
+        coverage = Coverage(level or USUAL_LEVEL)
+        finder = CodeFinder(len(applied.target.names), applied.options.real_values)
+        for actual, predicted in pairs:
+            actual = actual if applied.target.labels else emptied(actual, codes_in(applied.options.na_values))
+            if (has_target := ~np.isnan(actual).any(axis=1)).any():
+                if applied.extra_names:
+                    predicted, ends = np.split(predicted, [len(applied.target.names)], axis=1)
+                    coverage.add(actual[has_target], ends[has_target])
+                scorer.add(actual[has_target], predicted[has_target])
+                finder.add(actual[has_target])
+                if comparison:
+                    comparison.add(actual[has_target], predicted[has_target])
+        if not scorer.n_samples:
+            raise InputError(f"{source.name}: no row has a value for the target.")
+        if not applied.target.labels and (code := finder.found()):
+            raise code.error(f'{source.name}: the target "{applied.target.names[code.column]}"')
+        if comparison and plot:
+            comparison.plot(plot)
+        return {
+            **scorer.scores(),
+            **coverage.scores(),
+            "n_without_target": applied.n_rows - scorer.n_samples,
+            **applied.watch.counts(),
+        }
+
+
+def _pairs_in_table(applied: AppliedModel, table: Table, names: list[str]) -> Iterator[tuple[Matrix, Matrix]]:
+    """Blocks of actual values, with NaN where there is none, each beside its predictions."""
+    target = applied.target
+    spellings, levels = (
+        dict(enumerate(target.spellings)),
+        Levels(target.labels or (), applied.options.na_values),
+    )
+    readers = [
+        ColumnReader(table, name, "text" if target.labels else "number", levels, spellings.get(i))
+        for i, name in enumerate(names)
+    ]
+    for predicted, batch in applied.predict(table, names):
+        assert batch is not None
+        yield np.column_stack([reader.read(batch) for reader in readers]), predicted
+
+
+def _pairs_with_array(applied: AppliedModel, source: Table | ArraySource) -> Iterator[tuple[Matrix, Matrix]]:
+    y = applied.inputs.targets_beside(
+        source if isinstance(source, ArraySource) else ArraySource(source.name, {})
+    )
+    if y is None:
+        raise InputError(f"{source.name} holds no y. Give a file of targets with --y.")
+    labels = applied.target.labels
+    levels = Levels(labels or (), applied.options.na_values)
+    for predicted, batch in applied.predict(source):
+        if applied.n_rows > len(y):
+            raise InputError(f"{source.name} has more rows than the {len(y):,} of {y.name}.")
+        places = row_positions(batch, len(predicted))
+        actual = y.read(slice(applied.n_rows - places[-1] - 1, applied.n_rows))[places]
+        yield actual if labels is None else label_codes(actual[:, 0], levels)[:, None], predicted
+    if applied.n_rows < len(y):
+        raise InputError(f"{source.name} has {applied.n_rows:,} rows, but {y.name} has {len(y):,}.")

@@ -19,10 +19,10 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.errors import ConvergenceError, InputError, PrecisionWarning
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import takes_gamma
+from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Model
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
-from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.gamma import median_gamma
 from bigkrr.tuning.trials import Trials
 

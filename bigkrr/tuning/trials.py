@@ -7,12 +7,12 @@ import numpy as np
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Model
 from bigkrr.planning.problem import Demand
 from bigkrr.routes.choice import fit_prepared, open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
-from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.centres_folds import CentresValidation
 from bigkrr.tuning.direct_folds import DirectValidation
 from bigkrr.tuning.dual_folds import DualValidation

@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
 from bigkrr.data.dataset import Dataset
-from bigkrr.tuning.calibration import MOST_ROWS, MOST_TARGETS, HeldOut
+from bigkrr.model.calibration import MOST_ROWS, MOST_TARGETS, HeldOut
 from bigkrr.tuning.folds import Fold
 
 LEAST_FOLDS = 5

@@ -14,6 +14,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import calibrated, linked
 from bigkrr.errors import FitInterrupted
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.calibration import MOST_TARGETS, HeldOut
 from bigkrr.model.classes import codes_of
 from bigkrr.model.function import Model
 from bigkrr.model.link import Link
@@ -26,7 +27,6 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.subsets import RemainingRows, remaining
 from bigkrr.runtime.connect import open_runtime
-from bigkrr.tuning.calibration import MOST_TARGETS, HeldOut
 from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.holdouts import Holdout
 from bigkrr.tuning.learning.likelihood import Learnt

@@ -16,6 +16,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import linked, suggest_link
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Model
 from bigkrr.model.link import Link
 from bigkrr.planning.problem import Demand
@@ -23,7 +24,6 @@ from bigkrr.routes.choice import fit_ridge, foresee
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
-from bigkrr.tuning.calibration import HeldOut
 from bigkrr.tuning.learning.adjusting import adjusted
 from bigkrr.tuning.learning.exams import RACE_ROWS, Examiner, OutOfTime, Setting, session_until
 from bigkrr.tuning.learning.forms import forms_for, is_map, limits_of

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, column_norms, ratio
 from bigkrr.errors import warn_caller
@@ -50,6 +49,8 @@ class Calibration:
 
     def at_least(self, amplitudes: Vector) -> "Calibration":
         """With no quantile below that of normal scores with these deviations."""
+        from scipy import special
+
         levels = np.arange(1, len(self.scores) + 1) / (len(self.scores) + 1)
         return replace(
             self, scores=np.maximum(self.scores, np.outer(special.ndtri((1 + levels) / 2), amplitudes))
@@ -63,6 +64,8 @@ class Calibration:
         warn_caller(
             f"{count:,} held-out row(s) cannot vouch for a level of {level:g}, so its intervals assume normal errors."
         )
+        from scipy import special
+
         normal = (
             special.stdtrit(count, (1 + level) / 2) * np.hypot.reduce(self.scores, axis=0) / math.sqrt(count)
         )

@@ -1,19 +1,96 @@
-"""The columns that `predict --keep` copies beside the predictions: as text, or with the types that they had."""
+"""Write a saved model's predictions to a file, beside the columns that `--keep` copies."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
+from bigkrr.arrays import Matrix
 from bigkrr.data.data_file import DataFile
+from bigkrr.data.files.array_files import ArraySource
+from bigkrr.data.files.finding import find_files
+from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
 from bigkrr.data.tables.cells import as_text
 from bigkrr.data.tables.parquet_types import as_periods, period_frequency, range_index
-from bigkrr.data.tables.table import Batch, as_array
+from bigkrr.data.tables.table import Batch, Table, as_array
 from bigkrr.errors import InputError
+from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
+from bigkrr.jobs.inputs import locations_of
+from bigkrr.jobs.options import Settings
+from bigkrr.storage.folder import Folder, Location
+
+
+def predict_to_file(
+    model: Location,
+    data: Any,
+    keep: Sequence[str],
+    settings: Settings,
+    extra: str | None = None,
+    keep_types: bool = False,
+    level: float | None = None,
+) -> dict[str, Any]:
+    """Write one prediction for each row to the settings' `out`, and return the counts of rows and odd cells.
+
+    `extra` adds columns: "std", "scaled_std" or "proba". A `level` adds those of an interval.
+    """
+    out = Folder(settings["out"], settings["storage_options"])
+    if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
+        raise InputError(f"{out} is the input. Choose another path for the predictions.")
+    require_writable(out, settings["overwrite"])
+    with open_model(model, settings) as applied:
+        if extra is not None:
+            applied.add_columns(extra)
+        if level is not None:
+            applied.add_intervals(level)
+        has_text = keep or applied.target.decode(np.zeros(1)).dtype.kind == "U"
+        if has_text and suffix_of(out) in ARRAY_SUFFIXES:
+            raise InputError(
+                f"{out} can hold numbers, but not labels or --keep columns. Write .csv or .parquet."
+            )
+        source = applied.open(data, keep)
+        if keep and not isinstance(source, Table):
+            raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
+        names = source.columns.find_all(keep, splits=False) if isinstance(source, Table) else []
+        locations = locations_of(data) if keep_types else None
+        typed = find_files(locations, settings["storage_options"]) if locations else []
+        kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
+        with closing(_prediction_tables(applied, source, kept)) as tables:
+            write_predictions(tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"])
+        return {"n_samples": applied.n_rows, **applied.watch.counts()}
+
+
+def _prediction_tables(
+    applied: AppliedModel, source: Table | ArraySource, kept: "KeptColumns"
+) -> Generator[pa.Table, None, None]:
+    names = [f"{name}_pred" for name in applied.target.names] + applied.extra_names
+    n_targets = len(applied.target.names)
+    if doubled := set(names) & set(kept.names):
+        raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
+
+    def table_of(batch: Batch | None, values: Matrix) -> pa.Table:
+        columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
+        return pa.table(
+            [*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names], metadata=kept.metadata
+        )
+
+    for predicted, batch in applied.predict(source, kept.names):
+        table, places = (
+            table_of(batch, predicted.reshape(len(predicted), -1).T),
+            row_positions(batch, len(predicted)),
+        )
+        if places[-1] >= len(table):
+            rows = np.full(places[-1] + 1, -1)
+            rows[places] = np.arange(len(table))
+            table = table.take(pa.array(rows, mask=rows < 0))
+        yield table
+    if not applied.n_rows:
+        yield table_of(None, np.empty((len(names), 0)))
 
 
 class KeptColumns:
