@@ -30,7 +30,7 @@ def as_view(columns: Indices, n_columns: int) -> Indices | slice:
 
 
 def is_sparse(block: Any) -> bool:
-    """Without importing SciPy, which takes longer than loading a model does."""
+    """Whether a block is a SciPy sparse matrix. It does not import SciPy, which is slower than loading a model."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(block)
 
 
@@ -63,7 +63,7 @@ def column_dots(A: Matrix, B: Matrix) -> Vector:
 
 
 def column_norms(A: Matrix) -> Vector:
-    """Right even where the squares would leave float64's range."""
+    """The Euclidean norm of each column, even where the squares would leave float64's range."""
     norms = np.sqrt(column_dots(A, A))
     if (is_extreme := ~((norms > 1e-140) & (norms < 1e140))).any() and len(A):
         scale = np.abs(A[:, is_extreme]).max(axis=0)
@@ -73,7 +73,7 @@ def column_norms(A: Matrix) -> Vector:
 
 
 def column_peaks(A: Matrix) -> Vector:
-    """The largest absolute values, without a copy."""
+    """The largest absolute value in each column, without a copy."""
     return np.maximum(A.max(axis=0), -A.min(axis=0))
 
 
@@ -88,6 +88,6 @@ def ratio(numerator: Vector, denominator: Vector) -> Vector:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks for reuse, and they count as resident."""
+    """Give freed memory back to the system. glibc keeps it for reuse, and it counts as resident."""
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)

@@ -1,4 +1,4 @@
-"""What is imported: large libraries, more quickly, and which build of bigkrr."""
+"""Faster imports of large libraries, and the identity of the imported build of bigkrr."""
 
 import gc
 import sys
@@ -12,7 +12,7 @@ _LOADED = time.time()
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Importing makes many objects and no garbage. Searching them again and again takes a fifth of its time."""
+    """Pause the garbage collector during an import, which makes no garbage. That saves a fifth of its time."""
     was_enabled, n_modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
@@ -43,7 +43,7 @@ def build() -> str:
 
 
 def _sources(folder: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Only what can be imported: editors leave copies under other names."""
+    """Yield the importable source files below a folder. Editors leave copies under other names."""
     for entry in folder.iterdir():
         if entry.name.endswith(".py") and entry.name[:-3].isidentifier():
             yield prefix + entry.name, entry

@@ -55,14 +55,14 @@ Listener = Callable[[Update], None]
 
 
 class _Pace:
-    """When a rising fraction will reach 1."""
+    """Estimates when a rising fraction will reach 1."""
 
     def __init__(self) -> None:
         self._times: list[float] = []
         self._fractions: list[float] = []
 
     def end(self, fraction: float | None) -> float | None:
-        """By the pace of the later half of the time, if that is slower: a solve gains its first digits quickly."""
+        """The expected time of the end, by the slower of the whole run's pace and its later half's."""
         if fraction is None:
             return None
         now, times, fractions = time.monotonic(), self._times, self._fractions
@@ -102,7 +102,7 @@ class Progress:
         residual: float | None = None,
         seconds_left: float | None = None,
     ) -> None:
-        """`seconds_left` replaces the estimate from the fraction's pace."""
+        """Announce a phase, and how far it is. `seconds_left` replaces the estimate from the fraction's pace."""
         if self._step is None:
             self._step_pace = _Pace()
         if phase != self._latest.phase:
@@ -114,7 +114,7 @@ class Progress:
 
     @contextmanager
     def expecting(self, seconds: float, last_phase: str | None = None) -> Iterator[None]:
-        """A fit that is planned to take so long. Its phases tell its time left, and not only their own."""
+        """Enclose a fit that is planned to take `seconds`. Its phases then report the whole fit's time left."""
         self._plan_end, self._last_phase = time.monotonic() + seconds, last_phase
         try:
             yield
@@ -180,7 +180,7 @@ class Progress:
                 self._listener(self._timed(self._latest))
 
     def _timed(self, update: Update) -> Update:
-        """With the time left as of now. An end that has passed is unknown, and no work ends before a part of it."""
+        """The update with its time left as of now. A past end is unknown, and no whole ends before a part."""
         now = time.monotonic()
         phase, plan, steps = (
             None if end is None or end < now else end - now
@@ -201,7 +201,7 @@ class Progress:
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a daemon thread: a pool's would keep the process alive for a call that nobody waits for any more."""
+    """Run `work` on a daemon thread. A pool's thread would keep the process alive for an abandoned call."""
     outcome: Future[T] = Future()
 
     def run() -> None:

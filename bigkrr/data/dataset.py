@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, dense
 from bigkrr.errors import InputError
-from bigkrr.kernels.names import Names
+from bigkrr.kernels.columns import Names
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_array, as_rows, is_dask, is_lazy
 from bigkrr.rows.sources import EVERYTHING, Rows

@@ -5,14 +5,14 @@ from typing import Any
 import dask
 import dask.array as da
 
-from bigkrr.rows.anchoring import WitnessedRows, anchored
 from bigkrr.rows.conversion import as_rows
+from bigkrr.rows.zarr_rows import StampedRows, with_absolute_path
 
 
 def zarr_as_dask(array: Any) -> Any:
     """In blocks of whole rows. Each block has the array's values, or raises."""
-    array = anchored(array)
-    rows = WitnessedRows(as_rows(array), "The zarr array X", array)
+    array = with_absolute_path(array)
+    rows = StampedRows(as_rows(array), "The zarr array X", array)
     node = dask.delayed(rows, pure=False, traverse=False)
     shapes = ((span, (span.stop - span.start, rows.shape[1])) for span in rows.spans())
     blocks = [da.from_delayed(node.read(span), shape, rows.dtype) for span, shape in shapes]

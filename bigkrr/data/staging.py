@@ -9,7 +9,8 @@ from scipy import sparse
 
 from bigkrr.arrays import Block
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import MemoryRows, Rows, StackedRows
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import StackedRows
 from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch

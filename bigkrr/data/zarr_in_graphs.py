@@ -12,9 +12,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
 from bigkrr.errors import InputError, StorageError, redact
-from bigkrr.rows.anchoring import anchored, has_metadata
-from bigkrr.rows.packing import packing_of
-from bigkrr.rows.zarr_rows import require_chunks
+from bigkrr.rows.cf_conventions import packing_of
+from bigkrr.rows.zarr_rows import has_metadata, require_chunks, with_absolute_path
 
 
 class WitnessedArray(zarr.Array):
@@ -96,7 +95,7 @@ class _Walk:
     def _twin(self, array: Any, is_decoded: bool) -> Any:
         if id(array) not in self._twins:
             require_chunks(array, f"The zarr array {redact(str(array.store_path))}")
-            twin = self._twins[id(array)] = copy(anchored(array))
+            twin = self._twins[id(array)] = copy(with_absolute_path(array))
             is_plain = is_decoded or not array.attrs
             object.__setattr__(twin, "__class__", WitnessedArray if is_plain else UndecodedArray)
         return self._twins[id(array)]

@@ -21,15 +21,13 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_codes
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import Clipped, Warped
+from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
 from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
-from bigkrr.rows.subsets import RemainingRows
+from bigkrr.rows.views import RemainingRows
 from bigkrr.tuning.learning.exams import OutOfTime, session_until
 from bigkrr.tuning.learning.forms import DISTANCES
 from bigkrr.tuning.learning.holdouts import SPLITS

@@ -19,12 +19,10 @@ from bigkrr.data.tables.containers import has_names, is_frame, is_labelled_array
 from bigkrr.errors import BigKRRError, InputError, redact
 from bigkrr.estimators import state
 from bigkrr.kernels.builtin import Linear
-from bigkrr.kernels.converting import converted
-from bigkrr.kernels.foreign import Pairwise
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import Mapped
+from bigkrr.kernels.columns import Names, bind, needs_names
+from bigkrr.kernels.foreign import Pairwise, converted
+from bigkrr.kernels.kernel import Kernel, Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
-from bigkrr.kernels.names import Names, bind, needs_names
 from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model

@@ -21,7 +21,7 @@ from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
-from bigkrr.kernels.units import columns_of
+from bigkrr.kernels.columns import columns_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.tuning.learning.forms import OWN_COLUMNS

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.kernels.converting import converted
-from bigkrr.kernels.foreign import is_process_kernel
+from bigkrr.kernels.foreign import converted, is_process_kernel
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
 from bigkrr.model.function import Model

@@ -9,8 +9,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.kernels.registry import is_on_sphere
 from bigkrr.model.function import Model
 from bigkrr.routes.session import Session

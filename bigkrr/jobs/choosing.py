@@ -20,9 +20,7 @@ from bigkrr.estimators.loading import load
 from bigkrr.estimators.loss_regressors import KernelHuberRegressor
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.options import LOSS_OPTIONS, OPTIONS, Settings, in_groups, names_a_model
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import Clipped, On, Warped, within
+from bigkrr.kernels.kernel import Clipped, Kernel, On, Precomputed, Warped, within
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.kernels.sphere import Sphere, has_sphere
 

@@ -40,7 +40,7 @@ from bigkrr.data.tables.na_values import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups
-from bigkrr.kernels.units import columns_of
+from bigkrr.kernels.columns import columns_of
 from bigkrr.progress import Listener, Progress, Update, display, format_seconds
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import MemoryRows, Rows

@@ -17,7 +17,7 @@ from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
 from bigkrr.jobs.options import in_groups
 from bigkrr.progress import Update
 from bigkrr.runtime.reach import patience
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.lease import beating, heartbeat, is_alive, lease, read_beat
 from bigkrr.storage.marks import read_mark, require_readable

@@ -15,8 +15,7 @@ from bigkrr.kernels.builtin import (
     Sigmoid,
     Tanimoto,
 )
-from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Clipped, On, Warped
+from bigkrr.kernels.kernel import Kernel, On, Product, Scaled, Sum, Warped
 from bigkrr.kernels.sphere import Sphere
 
 __all__ = [

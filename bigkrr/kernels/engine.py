@@ -10,10 +10,8 @@ from bigkrr.arrays import Block, Matrix, dense, is_sparse
 from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Builtin, linear_weights
-from bigkrr.kernels.formula import Formula, Metric
-from bigkrr.kernels.kernel import Combination, Kernel, Scaled, Sum
-from bigkrr.kernels.mapped import Mapped
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Formula, Metric, Operands
+from bigkrr.kernels.kernel import Combination, Kernel, Mapped, Scaled, Sum
 from bigkrr.kernels.registry import is_builtin
 
 COMPILED_COLUMNS = 1024  # Past this, BLAS is faster and the profile's cost is lost in the product's.
@@ -21,7 +19,7 @@ DENSIFIED_COLUMNS = 256
 CACHED_NUMBERS = 100_000  # So many stay in the L2 cache.
 FUSED_TARGETS = 6
 WORTH_COMPILING = 2e7  # Entries. Fewer take NumPy less time than loading the compiler does.
-WIDEST_ROUGH = 1e4  # In the kernel's lengths. Over more, float32 cannot tell neighbours apart.
+WIDEST_FLOAT32 = 1e4  # In the kernel's lengths. Over more, float32 cannot tell neighbours apart.
 NOT_FINITE = (
     "The kernel gave NaN or infinity. Scale the columns down or lower gamma; "
     "a fractional degree needs gamma·x·z + coef0 to be non-negative."
@@ -47,12 +45,12 @@ class Engine:
 
     @staticmethod
     def tile_bytes(size: int) -> int:
-        """Counted even where the tile is fused away, since not every kernel's is."""
+        """The working memory of one tile. It is counted even for fused loops, since not every kernel has them."""
         return 20 * size**2
 
     @staticmethod
     def block_bytes(size: int, row_bytes: int | None) -> int:
-        """Two blocks of rows and their packed copies; `None` for rows that are read a few columns at a time."""
+        """The memory of two row blocks and their packed copies. Rows read in column ranges have no `row_bytes`."""
         return 6 * size * (8 * metrics.COLUMNS_AT_ONCE if row_bytes is None else row_bytes)
 
     def tile(self, X: Block, Z: Block) -> Matrix:
@@ -66,7 +64,8 @@ class Engine:
             from bigkrr.kernels.compiled import loops
 
             is_lost = (
-                np.dtype(self.dtype) == np.float32 and metrics.spread(prepared[0], prepared[2]) > WIDEST_ROUGH
+                np.dtype(self.dtype) == np.float32
+                and metrics.spread(prepared[0], prepared[2]) > WIDEST_FLOAT32
             )
             return loops.tile(*prepared, np.float64 if is_lost else self.dtype).astype(self.dtype, copy=False)
         with np.errstate(over="ignore", invalid="ignore"):  # Callers refuse values that are not finite.
@@ -128,7 +127,7 @@ class Engine:
             operands.apply(self.tile(X, Z))
 
     def is_fused(self, Z: Block, n_targets: int) -> bool:
-        """Whether many rows meet all of Z faster in the compiled loops than as tiles."""
+        """Whether products with k(X, Z), for a long X, are faster in the fused loops than through tiles."""
         is_small = Z.shape[0] * Z.shape[1] <= CACHED_NUMBERS and n_targets <= FUSED_TARGETS
         return is_small and self._for_loops(Z[:1], Z[:1]) is not None
 
@@ -169,7 +168,7 @@ class Engine:
 
 
 def _mapped(kernel: Mapped, X: Block, Z: Block) -> tuple[Block, Block]:
-    """One block on both sides stays one, so that its tile is known to be symmetric."""
+    """Map both blocks. One block on both sides stays one object, so that its tile is known to be symmetric."""
     kernel = kernel.about(Z)
     rows = kernel.map(X)
     return rows, rows if Z is X else kernel.map(Z)

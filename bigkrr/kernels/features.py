@@ -18,7 +18,7 @@ LEAST_ROWS = 512
 
 @dataclass(frozen=True)
 class FeatureMap:
-    """The identity, for the linear kernel."""
+    """The features of a kernel. This base class is the identity, which serves the linear kernel."""
 
     n_columns: int
 
@@ -28,14 +28,14 @@ class FeatureMap:
 
     @property
     def rows_at_once(self) -> int:
-        """Few enough for their features to stay in cache, and enough for BLAS to be quick."""
+        """The rows to map at a time: few enough to stay in cache, and enough for BLAS to be quick."""
         return max(CACHED_ENTRIES // self.width, LEAST_ROWS)
 
     def __call__(self, X: Block) -> Block:
         return X
 
     def gradient(self, X: Matrix, coefficients: Matrix) -> Matrix:
-        """Of φ(x) · coefficients: (targets, rows, columns)."""
+        """The gradient of φ(x) · coefficients, as (targets, rows, columns)."""
         return np.repeat(coefficients.T[:, None], len(X), axis=1)
 
 

@@ -1,6 +1,9 @@
-"""Every built-in kernel is profile(scale · metric(x, z) + offset), with a metric that sums over columns."""
+"""What the tile loops take: a kernel's `Formula`, and the `Operands` that a tile multiplies.
 
-from dataclasses import dataclass
+Every built-in kernel is profile(scale · metric(x, z) + offset), with a metric that sums over columns.
+"""
+
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -28,6 +31,8 @@ class Profile(IntEnum):
 
 @dataclass(frozen=True)
 class Formula:
+    """A built-in kernel as a metric and a profile."""
+
     metric: Metric
     profile: Profile
     scale: float = 1.0
@@ -49,7 +54,7 @@ class Formula:
         return self.column_scale if self.has_differences else None
 
     def apply_profile(self, values: Matrix) -> Matrix:
-        """From the metric to the kernel, in place where it can: the planner budgets few tiles a task."""
+        """Turn values of the metric into kernel values, in place if possible: the planner budgets few tiles."""
         if self.scale != 1:
             values *= self.scale
         if self.offset:
@@ -70,7 +75,7 @@ class Formula:
         return polynomial
 
     def slope(self, values: Matrix) -> Matrix:
-        """Of the kernel in the metric; zero where it is infinite."""
+        """The kernel's derivative with respect to the metric; zero where it is infinite."""
         s = self.scale * values + self.offset
         if self.profile == Profile.POWER:
             slope = self.degree * s ** (self.degree - 1) if self.degree else np.zeros_like(s)
@@ -94,3 +99,27 @@ def _power(values: Matrix, degree: float) -> Matrix:
     for _ in range(int(degree) - 2):
         result *= values
     return result
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a tile T multiplies: `row_sums += T @ right`, and `column_sums += T.T @ left` if they are given.
+
+    All are C-ordered float64, with one column for each target.
+    """
+
+    right: Matrix
+    row_sums: Matrix
+    left: Matrix | None = None
+    column_sums: Matrix | None = None
+
+    def scaled(self, factor: float) -> "Operands":
+        """The operands that give the products of `factor` times the tile."""
+        return replace(
+            self, right=factor * self.right, left=None if self.left is None else factor * self.left
+        )
+
+    def apply(self, tile: Matrix) -> None:
+        self.row_sums[...] += tile @ self.right.astype(tile.dtype, copy=False)
+        if self.left is not None and self.column_sums is not None:
+            self.column_sums[...] += (self.left.T.astype(tile.dtype, copy=False) @ tile).T

@@ -1,24 +1,32 @@
-"""Coordinates in which rows are near each other about where a kernel finds them alike."""
+"""Rows as points, for the methods that need to know which rows are near each other.
+
+`Geometry` gives approximate coordinates under any kernel, for block Vecchia's neighbour search. `Radial` gives exact
+ones, for the kernels that a tree can serve.
+"""
 
 import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, dense, is_sparse
-from bigkrr.kernels.builtin import Builtin
-from bigkrr.kernels.formula import Metric
-from bigkrr.kernels.kernel import Combination, Kernel, Scaled
-from bigkrr.kernels.mapped import Mapped
-from bigkrr.kernels.metrics import transformed
+from bigkrr.errors import InputError
+from bigkrr.kernels.builtin import Abel, Builtin, Gaussian, Matern
+from bigkrr.kernels.formula import Formula, Metric, Profile
+from bigkrr.kernels.kernel import Combination, Kernel, Mapped, Scaled, Sum, Warped
+from bigkrr.kernels.metrics import require_columns, transformed
+from bigkrr.kernels.sphere import Sphere
 
 MOST_AXES = 48
 FARTHEST = 1e14  # In typical distances from the centre.
 WIDEST = 2048  # Wider rows are first summed into so many columns, with random signs.
 
+MAX_DIMENSIONS = 3
+
 
 class Geometry:
-    """It learns its few axes from a sample of the rows."""
+    """Coordinates in which rows are near where the kernel finds them alike, on axes learnt from a sample."""
 
     def __init__(self, kernel: Kernel, sample: Block) -> None:
         self._kernel, points = kernel, coordinates(kernel, sample)
@@ -44,7 +52,7 @@ class Geometry:
 
 
 def coordinates(kernel: Kernel, X: Block) -> Matrix:
-    """In the kernel's lengths. Those of a combination's parts stand side by side."""
+    """The rows in units of the kernel's length scales. Those of a combination's parts stand side by side."""
     if isinstance(kernel, Mapped):
         return coordinates(kernel.kernel, kernel.map(X))
     if isinstance(kernel, Scaled):
@@ -65,3 +73,71 @@ def coordinates(kernel: Kernel, X: Block) -> Matrix:
 
     columns, signs = np.arange(X.shape[1]), np.random.default_rng(0).choice([-1, 1], X.shape[1])
     return dense(X @ csr_array((signs * scales, (columns, columns % WIDEST))))
+
+
+@dataclass(frozen=True)
+class Term:
+    """factor · profile(scale · ‖stretch ∘ (x − z)‖²). The largest stretch is 1."""
+
+    factor: float
+    profile: Profile
+    scale: float
+    stretch: tuple[float, ...]
+
+    def of_squares(self, squares: Matrix) -> Matrix:
+        """The term's values at these squared distances, which are stretched already."""
+        return self.factor * Formula(Metric.SQUARED, self.profile).apply_profile(self.scale * squares)
+
+
+@dataclass(frozen=True)
+class Radial:
+    """A sum of terms that fall smoothly with Euclidean distance in up to three dimensions."""
+
+    terms: tuple[Term, ...]
+    mapped: Mapped | None = None  # What makes points of the rows.
+
+    @classmethod
+    def of(cls, kernel: Kernel, n_columns: int) -> "Radial":
+        """The kernel as a sum of radial terms. Raises `InputError`, with the reason, if a tree cannot serve it."""
+        if isinstance(kernel, Mapped) and type(kernel) in (Sphere, Warped):
+            inner = cls.of(
+                kernel.kernel, kernel.map(np.zeros((1, 2 if type(kernel) is Sphere else n_columns))).shape[1]
+            )
+            if inner.mapped is None:
+                return replace(inner, mapped=replace(kernel, kernel=Abel()))
+        if type(kernel) is Scaled and kernel.factor >= 0:
+            inner = cls.of(kernel.kernel, n_columns)
+            return replace(
+                inner, terms=tuple(replace(one, factor=one.factor * kernel.factor) for one in inner.terms)
+            )
+        if type(kernel) is Sum:
+            left, right = (cls.of(part, n_columns) for part in kernel.parts)
+            if left.mapped == right.mapped:
+                return replace(left, terms=left.terms + right.terms)
+        if not isinstance(kernel, Gaussian | Abel | Matern) or type(kernel) not in (Gaussian, Abel, Matern):
+            raise InputError(
+                f'gram="tree" serves the Gaussian, abel and Matérn kernels and their sums, not {kernel!r}. '
+                'Leave gram at "auto".'
+            )
+        if n_columns > MAX_DIMENSIONS:
+            raise InputError(
+                f'gram="tree" serves one to three columns, and X has {n_columns:,}. Leave gram at "auto".'
+            )
+        formula = kernel.formula
+        require_columns(formula, n_columns)
+        scales = np.ones(n_columns) if formula.column_scale is None else formula.column_scale
+        largest = float(scales.max())
+        stretch = tuple((scales / largest).tolist()) if largest else (1.0,) * n_columns
+        return cls((Term(1.0, formula.profile, formula.scale * largest**2, stretch),))
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.terms[0].stretch)
+
+    def about(self, X: Block) -> "Radial":
+        """The same kernel, with coordinates that keep the most digits near these rows."""
+        return replace(self, mapped=self.mapped and self.mapped.about(X))
+
+    def points(self, X: Block) -> Matrix:
+        """The rows as the terms take them, in float64."""
+        return self.mapped.map(X) if self.mapped else np.asarray(dense(X), np.float64)

@@ -7,17 +7,15 @@ from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.formula import Formula, Metric
-from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Mapped
+from bigkrr.kernels.kernel import Kernel, Mapped, Precomputed, Product, Scaled, Sum
 from bigkrr.kernels.registry import is_builtin
 
 WIDEST_CENTRED = 1e4  # In the kernel's lengths. Rows that span more share no centre that keeps their digits.
 
 
 def gradient(kernel: Kernel, Z: Matrix, X: Matrix, W: Matrix) -> Matrix:
-    """W is (targets, len(Z) or 1, len(X)), and the result (targets, len(Z), columns)."""
+    """The gradient (targets, len(Z), columns) of the weighted sums. W is (targets, len(Z) or 1, len(X))."""
     if not is_builtin(kernel) or isinstance(kernel, Precomputed):
         raise InputError("A gradient needs a kernel that is made of those in bigkrr.kernels.")
     if isinstance(kernel, Sum):

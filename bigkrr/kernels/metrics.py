@@ -182,7 +182,7 @@ def _squared(A: Block, B: Block, scale: Vector | None, dtype: Any) -> Matrix:
 
 
 def _centre(B: Block, scale: Vector | None) -> Vector | None:
-    """`None` where a copy would gain no digit."""
+    """The point to subtract before taking dot products; `None` if subtracting would gain no digit."""
     if is_sparse(B):
         return None
     centre = B.mean(axis=0)

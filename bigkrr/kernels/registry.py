@@ -8,9 +8,8 @@ from typing import Any
 
 from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
-from bigkrr.kernels.foreign import Pairwise, Precomputed, is_process_kernel
-from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Clipped, On, Warped
+from bigkrr.kernels.foreign import Pairwise, is_process_kernel
+from bigkrr.kernels.kernel import Clipped, Kernel, On, Precomputed, Product, Scaled, Sum, Warped
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -99,12 +98,12 @@ def is_on_sphere(kernel: Any) -> bool:
 
 
 def class_of(name: str) -> Any:
-    """On the sphere, that of the kernel inside. `None` for an unknown name."""
+    """The class of a named kernel, or on the sphere of the kernel inside; `None` for an unknown name."""
     return NAMED.get(ON_SPHERE.get(name, name))
 
 
 def is_builtin(kernel: Kernel) -> bool:
-    """True for our own classes and combinations of them. A subclass may compute anything, so it is not."""
+    """Whether the kernel is made of bigkrr's own classes. A subclass may compute anything, so it is not."""
     parts = (part for part in vars(kernel).values() if isinstance(part, Kernel))
     return type(kernel) in _STORED_NAMES and all(map(is_builtin, parts))
 

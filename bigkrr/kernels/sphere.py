@@ -9,10 +9,8 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, dense
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Builtin
-from bigkrr.kernels.foreign import Precomputed
 from bigkrr.kernels.formula import Metric
-from bigkrr.kernels.kernel import Combination, Kernel
-from bigkrr.kernels.mapped import Mapped, within
+from bigkrr.kernels.kernel import Combination, Kernel, Mapped, Precomputed, within
 
 EARTH_RADIUS = 6371.0  # km
 
@@ -44,7 +42,7 @@ class Sphere(Mapped):
         if not (is_round and len(places := _places(X))):
             return self
         latitude, longitude = places[len(places) // 2]
-        return _SeenFrom(self.kernel, float(latitude), float(_wrapped(longitude)))
+        return _LocalFrame(self.kernel, float(latitude), float(_wrapped(longitude)))
 
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
         (x, y, z), (latitude, longitude) = in_space(X).T, np.radians(X).T
@@ -53,7 +51,7 @@ class Sphere(Mapped):
 
 
 @dataclass(frozen=True)
-class _SeenFrom(Mapped):
+class _LocalFrame(Mapped):
     """Places as km east of, north of and above one place. From the Earth's centre, close ones would lose digits."""
 
     latitude: float
@@ -93,7 +91,7 @@ def _require_usable(kernel: Kernel) -> None:
 
 
 def _wrapped(longitudes: Any) -> Any:
-    """From −180 up to 180, without rounding."""
+    """The longitudes from −180 up to 180, without rounding."""
     return longitudes - 360 * np.floor(longitudes / 360 + 0.5)
 
 
@@ -110,7 +108,7 @@ def _places(places: Block) -> Matrix:
 
 
 def in_space(places: Block) -> Matrix:
-    """(x, y, z) in km."""
+    """Latitudes and longitudes as points (x, y, z), in km from the Earth's centre."""
     places = _places(places)
     # One place must be one point however it is written: the abel kernel would show the rounding.
     latitude, longitude = np.radians(places[:, 0]), np.radians(places[:, 1] % 360)

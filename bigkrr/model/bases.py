@@ -11,13 +11,12 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, dense, is_sparse, spans
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.kernels.features import FeatureMap
-from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.gradients import gradient
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.kernels.metrics import FEW_ROWS
-from bigkrr.kernels.operands import Operands
 from bigkrr.model.report import Report
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition
 from bigkrr.rows.sources import MemoryRows, Rows
 
 BLOCK_BYTES = 16_000_000

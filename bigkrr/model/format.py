@@ -15,7 +15,7 @@ import numpy as np
 from bigkrr.arrays import Matrix, spans
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.features import feature_map
-from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
 from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
@@ -168,7 +168,7 @@ def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | Non
     """An array, or `Rows` for the training rows. Every chunk is checked now, not at the first prediction."""
     import zarr
 
-    from bigkrr.storage.zarr_stores import open_store
+    from bigkrr.storage.zarr_arrays import open_store
 
     try:
         array = zarr.open_array(open_store(folder / path, read_only=True), mode="r")

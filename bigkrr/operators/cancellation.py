@@ -12,8 +12,7 @@ from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.formula import Metric
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import within
+from bigkrr.kernels.kernel import Kernel, within
 from bigkrr.kernels.metrics import DIFFERENCE_COLUMNS
 from bigkrr.operators.spot_checks import estimated_errors
 from bigkrr.rows.sources import Rows

@@ -18,7 +18,7 @@ from bigkrr.planning.settings import Settings
 from bigkrr.progress import format_seconds
 from bigkrr.rows.sources import BLOCK_BYTES
 from bigkrr.runtime.calls import Resources
-from bigkrr.solvers.curvature import MOST_FACTORS, count_grams
+from bigkrr.solvers.descent import MOST_FACTORS, count_grams
 
 MAX_CENTRES = 30_000
 FIRST_CENTRES = 128

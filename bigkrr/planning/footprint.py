@@ -10,11 +10,10 @@ from bigkrr.operators.tiles import sweeping
 from bigkrr.planning.costs import panel_width
 from bigkrr.planning.problem import Problem
 from bigkrr.planning.room import USABLE
+from bigkrr.preconditioners.ritz import Ritz
+from bigkrr.preconditioners.woodbury import Woodbury
 from bigkrr.runtime.calls import Resources
-from bigkrr.solvers.cg import ConjugateGradient
-from bigkrr.solvers.minres import Minres
-from bigkrr.solvers.ritz import Ritz
-from bigkrr.solvers.woodbury import Woodbury
+from bigkrr.solvers.krylov import ConjugateGradient, Minres
 
 KEPT_VECTORS = 3  # For each column, solved or waiting.
 

@@ -14,10 +14,9 @@ from scipy.linalg import lapack
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.kernels.builtin import Laplacian
 from bigkrr.kernels.engine import Engine, finite
+from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Geometry
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import within
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.kernel import Kernel, within
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.planning.costs import USUAL_REACH
 from bigkrr.planning.problem import Rates, Spectrum

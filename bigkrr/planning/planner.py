@@ -11,9 +11,9 @@ from bigkrr.planning.primal_plan import plan_primal
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.settings import Settings
 from bigkrr.planning.tiled_plan import plan_iterative
+from bigkrr.preconditioners import woodbury
 from bigkrr.progress import format_seconds
 from bigkrr.runtime.calls import Resources
-from bigkrr.solvers import woodbury
 
 TREE_SECONDS = 1.0  # What a tree has to save: its loops take that long to load.
 LONG_SECONDS = 3600

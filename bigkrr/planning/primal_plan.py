@@ -8,7 +8,7 @@ from bigkrr.planning.problem import Plan, Problem, Rates
 from bigkrr.planning.room import USABLE, refusal
 from bigkrr.planning.settings import Settings
 from bigkrr.runtime.calls import Resources
-from bigkrr.solvers.curvature import count_grams
+from bigkrr.solvers.descent import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 
 MAX_WIDTH = 20_000  # Features.

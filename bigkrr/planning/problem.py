@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Vector
 from bigkrr.kernels.engine import WORTH_COMPILING
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.progress import format_bytes, format_seconds
 
 ANY_RANK = 1 << 30

@@ -11,9 +11,9 @@ from bigkrr.planning.footprint import Footprint
 from bigkrr.planning.problem import Plan, Problem, Rates, Spectrum
 from bigkrr.planning.room import USABLE, largest, refusal, tiles_that_fit
 from bigkrr.planning.settings import Settings
+from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.runtime.calls import Resources
-from bigkrr.solvers.ritz import Ritz
 
 MAX_RANK = 8192
 RITZ_RANK = 128

@@ -9,9 +9,9 @@ import numpy as np
 
 from bigkrr.errors import BigKRRError
 from bigkrr.progress import Progress
+from bigkrr.storage.chunks import read_record, write_record
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import lease
-from bigkrr.storage.npz_records import read_record, write_record
 
 NAME = "checkpoint"
 TIME_SHARE = 0.05  # Of a solve, at most, goes into checkpoints.

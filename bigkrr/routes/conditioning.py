@@ -11,7 +11,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.problem import Problem
 from bigkrr.routes.primal import Design
 from bigkrr.rows.conversion import as_rows
-from bigkrr.solvers.least_squares import Products
+from bigkrr.solvers.least_squares import NormalEquations
 
 ROWS_A_FEATURE = 1.25  # With fewer, the sample is ill-conditioned where all the rows are not.
 
@@ -22,6 +22,6 @@ def may_need_qr(problem: Problem, kernel: Kernel, sample: Block, fit_intercept: 
         return False
     Y = np.zeros((count, 1))
     design = Design.of(as_rows(sample), as_rows(Y), features, fit_intercept)
-    parts = (Products.of(A, design.size) for A in design.matrices(sample, Y, None, Products))
+    parts = (NormalEquations.of(A, design.size) for A in design.matrices(sample, Y, None, NormalEquations))
     alpha = problem.alpha * count / (problem.n_samples * problem.mean_weight)
     return reduce(operator.add, parts).solve(np.array([alpha]), fit_intercept) is None

@@ -25,7 +25,7 @@ from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.session import Session
 from bigkrr.routes.warm_starts import starting_coefficients
 from bigkrr.rows.sources import Rows
-from bigkrr.rows.subsets import column_batches
+from bigkrr.rows.views import column_batches
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.places import Place
 from bigkrr.solvers import iterative
@@ -34,7 +34,7 @@ from bigkrr.solvers.iterative import Goal
 from bigkrr.solvers.refinement import CLEAR, ROUGH_GAIN, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem, System
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder
 
 MOST_SLOPED_TARGETS = 10_000  # With more, the slopes of a linear model would double its size.

@@ -6,13 +6,11 @@ import numpy as np
 
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING, Engine
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import format_bytes
 from bigkrr.routes.session import Session
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import format_limit
 from bigkrr.storage.chunks import CHECKSUM_BYTES, ChunkStore

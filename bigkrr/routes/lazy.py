@@ -14,9 +14,9 @@ from bigkrr.data.lazy_zarr import zarr_as_dask
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import Function
 from bigkrr.routes.prediction import predict_here
-from bigkrr.rows.anchoring import WitnessedRows
 from bigkrr.rows.conversion import as_rows, is_zarr
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.zarr_rows import StampedRows
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def predict_lazily(model: Function, Z: Any) -> Any:
     if isinstance(basis, RowBasis) and not (rows := basis.rows).in_memory:
         # Rows in lasting storage travel by name.
         is_stored = not rows.staged_bytes and rows.stamp() is not None
-        rows = WitnessedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
+        rows = StampedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
         basis = replace(basis, rows=rows)
     function = Function(basis, model.coefficients, model.intercept, link=model.link)
     return map_rows(partial(predict_here, function), model, Z, (len(model.intercept),))

@@ -10,8 +10,7 @@ import numpy as np
 from bigkrr.arrays import Matrix, Vector, column_norms
 from bigkrr.errors import BudgetError, ConvergenceError
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import CentresRecord, Model
 from bigkrr.planning.centres_plan import CentreCosts, plan_centres

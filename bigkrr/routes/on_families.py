@@ -4,12 +4,12 @@ from contextlib import closing
 from functools import cached_property, partial
 
 from bigkrr.operators.families.inverting import FamilyInverter
+from bigkrr.preconditioners.vecchia import from_inverses
+from bigkrr.preconditioners.woodbury import with_capped_weights
 from bigkrr.routes.on_tiles import TiledRoute
-from bigkrr.solvers.capping import with_capped_weights
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
 from bigkrr.solvers.system import System
-from bigkrr.solvers.weighted_inverses import from_inverses
 
 
 class FamiliesRoute(TiledRoute):

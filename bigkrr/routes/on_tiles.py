@@ -13,20 +13,18 @@ from bigkrr.operators.dense import DenseFactor, DenseMatrix
 from bigkrr.operators.low_rank.growing import LowRank
 from bigkrr.operators.tiles.sampled import SampledTiles
 from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.preconditioners.ritz import Ritz
+from bigkrr.preconditioners.woodbury import Woodbury, with_capped_weights
 from bigkrr.routes.dual import DualRoute
 from bigkrr.routes.layouts import keep_layout
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import blas_for, single_threaded_blas
-from bigkrr.solvers.capping import with_capped_weights
-from bigkrr.solvers.direct import EIGEN_ALPHAS, Inverses, solve_directly
+from bigkrr.solvers.direct import EIGEN_ALPHAS, Factorisations, solve_directly
 from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
 from bigkrr.solvers.iterative import Goal
-from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import DualSolution, Fallback
 from bigkrr.solvers.system import RidgeSystem, System
-from bigkrr.solvers.woodbury import Woodbury
 
 THREADED_ROWS = 3000
 DENSE_CORE_SIZE = 1024  # Products with a matrix in memory are too cheap to be worth a larger preconditioner.
@@ -86,8 +84,8 @@ class DirectRoute(_OnTiles):
         return nullcontext() if len(self.rows) + 4 * n_targets > THREADED_ROWS else single_threaded_blas()
 
     @cached_property
-    def _inverses(self) -> Inverses:
-        return Inverses(
+    def _inverses(self) -> Factorisations:
+        return Factorisations(
             self.operator.values,
             self.operator.sizes,
             self.kernel.positive_definite,

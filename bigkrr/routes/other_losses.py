@@ -19,12 +19,11 @@ from bigkrr.routes.primal_losses import PrimalLossRoute
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.streaming import LossSystem
-from bigkrr.solvers.hessians import Hessian, SoftmaxHessian
+from bigkrr.solvers.hessians import Hessian, SoftmaxHessian, SoftmaxSystem, most_rank
 from bigkrr.solvers.iterative import Goal, is_sharpened
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Newton, Objective, Point
-from bigkrr.solvers.softmax import SoftmaxSystem, most_rank
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Solution, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 

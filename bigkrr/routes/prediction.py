@@ -11,8 +11,7 @@ from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import Budget

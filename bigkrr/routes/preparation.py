@@ -12,11 +12,9 @@ from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.features import feature_map
-from bigkrr.kernels.foreign import Precomputed
-from bigkrr.kernels.kernel import Kernel
-from bigkrr.kernels.mapped import Mapped, within
+from bigkrr.kernels.geometry import Radial
+from bigkrr.kernels.kernel import Kernel, Mapped, Precomputed, within
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
-from bigkrr.kernels.radial import Radial
 from bigkrr.kernels.registry import is_builtin, kernel_key
 from bigkrr.planning.measure import measure, sample_of
 from bigkrr.planning.problem import Demand, Problem, Rates, Spectrum
@@ -24,12 +22,12 @@ from bigkrr.planning.room import LOADED_SHARE
 from bigkrr.progress import logger
 from bigkrr.routes.layouts import read_layout
 from bigkrr.routes.session import Session
-from bigkrr.rows.blocks import NumberedRows, RowBlocks
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.guarding import GuardedRows
-from bigkrr.rows.partition import Partition
-from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows, ScaledRows
+from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
+from bigkrr.rows.views import NumberedRows, ScaledRows
 from bigkrr.runtime.calls import Resources
-from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
+from bigkrr.storage.chunks import fingerprint, fingerprint_rows
 
 RESTAGED_BYTES = 40_000_000  # In one block.
 ASYMMETRY = 1e-5

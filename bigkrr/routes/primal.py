@@ -18,11 +18,11 @@ from bigkrr.model.function import Model, PrimalRecord, Summary
 from bigkrr.routes.route import Route, history_of
 from bigkrr.rows.guarding import Runs, TrainingData, checksum
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.rows.subsets import Window, column_batches
+from bigkrr.rows.views import Submatrix, column_batches
 from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.passes import stream
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.least_squares import QR_ROWS, Products, Triangle, as_square
+from bigkrr.solvers.least_squares import QR_ROWS, NormalEquations, RFactor, as_square
 from bigkrr.solvers.solution import Solution, judged
 
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
@@ -31,7 +31,7 @@ TARGET_BYTES = 8_000_000  # In one block.
 SHARED_PRODUCTS = 2e8  # Fewer take less time than starting the threads.
 SPARSE_SHARE = 0.05  # Sparser rows than this are multiplied as they are.
 
-Summaries = type[Products] | type[Triangle]
+Summaries = type[NormalEquations] | type[RFactor]
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Design:
         """A, a few rows at a time, as suits this kind of summary."""
         first, width = int(self.shift is not None), self.features.width
         is_thin = sparse.issparse(X) and X.nnz < SPARSE_SHARE * X.shape[0] * X.shape[1]
-        keep_sparse = kind is Products and is_thin and type(self.features) is FeatureMap
-        step = max(self.features.rows_at_once, width, QR_ROWS if kind is Triangle else 1)
+        keep_sparse = kind is NormalEquations and is_thin and type(self.features) is FeatureMap
+        step = max(self.features.rows_at_once, width, QR_ROWS if kind is RFactor else 1)
         for span in spans(X.shape[0], X.shape[0] if keep_sparse else step):
             targets = dense(Y[span]) - (0.0 if self.shift is None else self.shift[width:])
             roots = None if weights is None else np.sqrt(weights[span], dtype=np.float64)
@@ -94,7 +94,7 @@ class PrimalSystem:
     Y: Rows
     alphas: Vector
     design: Design
-    summary: Products | Triangle | None = None  # If a pass has been made already.
+    summary: NormalEquations | RFactor | None = None  # If a pass has been made already.
     runs: Runs = ()
 
 
@@ -124,14 +124,14 @@ class PrimalRoute(Route):
 
     def solve(self, system: PrimalSystem) -> PrimalSolution:
         """By the normal equations, or by QR where those would lose digits."""
-        system = system if system.summary else self._summarised(system, "summing the rows", Products)
+        system = system if system.summary else self._summarised(system, "summing the rows", NormalEquations)
         while True:
             assert system.summary is not None
             with blas_for(system.design.features.width):
                 if found := system.summary.solve(system.alphas, self.data.fit_intercept):
                     stop = judged(found.stop, found.residual, found.floor, self.tol)
                     return PrimalSolution(**vars(replace(found, stop=stop)), system=system)
-            system = self._summarised(system, "factorising the rows, to keep their digits", Triangle)
+            system = self._summarised(system, "factorising the rows, to keep their digits", RFactor)
 
     def model(self, solution: PrimalSolution) -> Model:
         coef, intercept, summary = solution.coefficients, solution.intercept, solution.system.summary
@@ -143,7 +143,7 @@ class PrimalRoute(Route):
         training = TrainingData(self.data.X, self.data.weight_rows, solution.system.Y, runs)
         kept = None
         if len(coef) + len(intercept) <= SUMMARY_SIDE:
-            kept = Summary(as_square(summary), isinstance(summary, Triangle), shift, runs)
+            kept = Summary(as_square(summary), isinstance(summary, RFactor), shift, runs)
         record = PrimalRecord(training, None, kept)
         basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
         return Model(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
@@ -165,7 +165,7 @@ class PrimalRoute(Route):
     def _block_rows(self, Y: Rows, design: Design, kind: Summaries) -> int:
         X = self.data.X
         rows = min(X.block_rows(), max(TARGET_BYTES // Y.row_bytes, 1))
-        if not X.in_memory or (kind is Products and len(X) * design.size**2 < SHARED_PRODUCTS):
+        if not X.in_memory or (kind is NormalEquations and len(X) * design.size**2 < SHARED_PRODUCTS):
             return rows
         # BLAS's threads gain little in QR and nothing in making features, so each of ours gets as many blocks.
         n_blocks = math.ceil(len(X) / rows / self.plan.threads) * self.plan.threads
@@ -176,11 +176,11 @@ class PrimalRoute(Route):
         X, weights, Y = self.data.X, self.data.weight_rows, system.Y
         block_rows = self._block_rows(Y, system.design, kind)
         sources: Sequence[Rows | None] = [
-            rows and Window(rows, slice(first, None)) for rows in (X, weights, Y)
+            rows and Submatrix(rows, slice(first, None)) for rows in (X, weights, Y)
         ]
         if not first:  # A NaN shows in the sums, which saves a pass over each block.
             sources = (
-                Window(X, checked=False) if kind is Products and type(X) is MemoryRows else X,
+                Submatrix(X, checked=False) if kind is NormalEquations and type(X) is MemoryRows else X,
                 weights,
                 Y,
             )
@@ -205,14 +205,14 @@ class PrimalRoute(Route):
         for count, block_rows, total in kept.runs:
             span, first = slice(first, first + count), first + count
             sources = [
-                rows and Window(rows, span, checked=False)
+                rows and Submatrix(rows, span, checked=False)
                 for rows in (self.data.X, self.data.weight_rows, system.Y)
             ]
             if total != sum(
                 stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
             ):
                 return system
-        kind = Triangle if kept.is_triangle else Products
+        kind = RFactor if kept.is_triangle else NormalEquations
         system = replace(
             system, design=design, summary=kind.of_square(kept.matrix, design.size), runs=kept.runs
         )
@@ -228,8 +228,8 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Su
     for X, weights, Y in blocks:
         total += checksum([X, weights, Y])
         with np.errstate(over="ignore", invalid="ignore"):  # The summary is checked.
-            if kind is Products and weights is None and design.changes_nothing(X, Y):
-                part = Products.of_parts(X, Y)
+            if kind is NormalEquations and weights is None and design.changes_nothing(X, Y):
+                part = NormalEquations.of_parts(X, Y)
                 summary = part if summary is None else summary + part
                 continue
             for A in design.matrices(X, Y, weights, kind):

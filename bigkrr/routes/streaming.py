@@ -14,7 +14,7 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.losses import Loss, Squared
 from bigkrr.solvers.solution import Solution
-from bigkrr.storage.fingerprints import fingerprint, fingerprint_rows
+from bigkrr.storage.chunks import fingerprint, fingerprint_rows
 from bigkrr.storage.folder import Folder
 
 

@@ -30,7 +30,7 @@ class Copies(NamedTuple):
 
 
 def find_copies(X: Rows, Y: Rows) -> Copies | None:
-    """`None` if there are none. Rows that agree by chance, as those of a few categories do, are no copies."""
+    """The rows that copy others, or `None`. Rows that agree by chance, as with few categories, are no copies."""
     if len(X) > SAMPLE_ROWS and not _has_ties(_sampled_hashes(X)):
         return None
     if not _has_ties(of_features := row_hashes(X)):
@@ -66,7 +66,7 @@ def row_hashes(*members: Rows) -> Vector:
 
 
 def _sampled_hashes(X: Rows) -> Vector:
-    """A sample by hash has all of a row's copies, or none."""
+    """The hashes of a sample of rows. It is drawn by hash, so it has all of a row's copies or none."""
     blocks = (_hashes_of(X.read(span)) for span in X.spans())
     return np.concatenate([hashes[hashes % (len(X) // SAMPLE_ROWS + 1) == 0] for hashes in blocks])
 
@@ -79,7 +79,7 @@ def _hashes_of(block: Block) -> Vector:
 
 
 def _mixed(values: Vector, columns: Indices) -> Vector:
-    """Zero stays zero."""
+    """Hash each value with its column. Zero stays zero, so that dense and sparse rows agree."""
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # -0.0 becomes 0.0.
     for factor in ((2 * columns.astype(np.uint64) + 1) * ODD, ODD):
         bits ^= bits >> 32

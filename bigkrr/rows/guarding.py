@@ -18,7 +18,7 @@ Runs = tuple[tuple[int, int, int], ...]
 
 
 class GuardedRows(Rows):
-    """The rows as they are now, which takes a pass. Reading any that have changed since raises `InputError`."""
+    """Rows with checksums, which take one pass. Reading any that have changed since raises `InputError`."""
 
     def __init__(self, rows: Rows, pulse: Callable[[], None] = lambda: None) -> None:
         super().__init__(rows.shape[: 2 - rows.is_vector], rows.dtype, rows.name)
@@ -93,12 +93,12 @@ class TrainingData:
 
 
 def _guarded(rows: Rows) -> Rows:
-    """Staged rows are bigkrr's own, which saves the pass."""
+    """The rows under checksums. Staged rows are bigkrr's own, and need none."""
     return rows if rows.staged_bytes else GuardedRows(rows)
 
 
 def checksum(blocks: Iterable[Block | None]) -> int:
-    """Of one block of each source. XXH3 keeps up with the memory, and unlike zarr's CRC it lets other threads run."""
+    """The XXH3 hash of one block of each source. Unlike zarr's CRC, it lets other threads run."""
     digest = xxhash.xxh3_64()
     for block in (block for block in blocks if block is not None):
         for part in (block.data, block.indices, block.indptr) if is_sparse(block) else (block,):

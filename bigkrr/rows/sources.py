@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, is_sparse, spans
+from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
 from bigkrr.errors import InputError
 
 EVERYTHING = slice(None)
@@ -144,65 +144,6 @@ class MappedRows(Rows):
             block[part] = source[part]
             if hasattr(mapping, "madvise") and hasattr(mmap, "MADV_DONTNEED") and self._array.mode != "c":
                 mapping.madvise(mmap.MADV_DONTNEED)
-        return block
-
-
-class StackedRows(Rows):
-    """Several matrices, one below another."""
-
-    def __init__(self, pieces: Sequence[Rows], name: str = "X") -> None:
-        first = pieces[0]
-        self._pieces = list(pieces)
-        self._starts = np.cumsum([0, *map(len, pieces)])
-        shape = (self._starts[-1],) if first.is_vector else (self._starts[-1], first.shape[1])
-        super().__init__(shape, np.result_type(*{piece.dtype for piece in pieces}), name)
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        first = min(np.searchsorted(self._starts, rows.start, "right") - 1, len(self._pieces) - 1)
-        last = max(np.searchsorted(self._starts, rows.stop, "left"), first + 1)
-        blocks = [
-            piece._read(slice(max(rows.start - start, 0), min(rows.stop - start, len(piece))), columns)
-            for piece, start in zip(self._pieces[first:last], self._starts[first:last], strict=True)
-        ]
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-
-    def stamp(self) -> Hashable | None:
-        stamps = tuple(piece.stamp() for piece in self._pieces)
-        return None if None in stamps else stamps
-
-
-class ScaledRows(Rows):
-    """(rows − offset) / scale, column by column. Sparse rows are only scaled, so their offset is `None`."""
-
-    def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
-        super().__init__(rows.shape, np.float64, rows.name)
-        self._rows, self._offset, self._scale = rows, offset, scale
-        self.in_memory = rows.in_memory
-        self.is_sparse = rows.is_sparse
-        self.chunk_rows = rows.chunk_rows
-        self.staged_bytes = rows.staged_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        return self._rows.row_bytes if self.is_sparse else super().row_bytes
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        return self._scaled(self._rows.read(rows, columns), columns)
-
-    def take(self, indices: Indices) -> Block:
-        return self._scaled(self._rows.take(indices), EVERYTHING)
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
-
-    def _scaled(self, block: Block, columns: slice) -> Block:
-        block = block.astype(np.float64)
-        if self.is_sparse:
-            block.data /= self._scale[columns][block.indices]
-            return block
-        if self._offset is not None:
-            block -= self._offset[columns]
-        block /= self._scale[columns]
         return block
 
 

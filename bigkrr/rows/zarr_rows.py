@@ -1,19 +1,20 @@
-"""Rows in a zarr array."""
+"""Rows in a zarr array, with checks for lost chunks: zarr reads a chunk that it cannot find as fill values."""
 
 import math
 import os
 import re
 import warnings
 from collections.abc import Hashable, Iterator
+from copy import deepcopy
 from itertools import accumulate, islice, pairwise, product, starmap
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, release_freed_memory
-from bigkrr.errors import BigKRRError, InputError, redact
-from bigkrr.rows.anchoring import anchored, has_metadata
-from bigkrr.rows.packing import is_mark, packing_of
+from bigkrr.errors import BigKRRError, InputError, StorageError, redact
+from bigkrr.rows.cf_conventions import is_mark, packing_of
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 
 ABSENCE_IS_FILL = "absent_chunks_hold_fill_value"
@@ -27,7 +28,7 @@ class ZarrRows(Rows):
 
     def __init__(self, array: Any, name: str = "X") -> None:
         super().__init__(array.shape, array.dtype, name)
-        self._array = anchored(array)
+        self._array = with_absolute_path(array)
         self._chunks = _largest_chunk(array)
         self.chunk_rows = self._chunks[0]
         self.dimensions = dimensions_of(array)
@@ -179,3 +180,48 @@ def _on_grid(start: int, stop: int, step: int) -> Iterator[slice]:
     """range(start, stop), cut at the multiples of `step`."""
     for edge in range(start - start % step, stop, step):
         yield slice(max(edge, start), min(edge + step, stop))
+
+
+def with_absolute_path(array: Any) -> Any:
+    """The zarr array under an absolute path, which means the same in any working directory."""
+    root = getattr(array.store, "root", None)
+    if isinstance(root, Path) and not root.is_absolute():
+        array = deepcopy(array)
+        array.store.root = root.absolute()
+    return array
+
+
+class StampedRows(Rows):
+    """Stored rows that are read only where, and while, their storage looks as it does here and now."""
+
+    def __init__(self, rows: Rows, name: str, zarr_array: Any = None) -> None:
+        super().__init__(rows.shape[: 2 - rows.is_vector], rows.dtype, name)
+        self._rows, self._zarr_array = rows, zarr_array
+        self.chunk_rows, self.is_checked = rows.chunk_rows, True
+        self._expected = self._storage_state()
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        if self._expected is None or self._storage_state() != self._expected:
+            raise StorageError(
+                f"{self.name} cannot be seen from the process that has to read it, or has changed since the "
+                "prediction was set up. Keep it where every worker sees it at one path, or load it into memory."
+            )
+        return self._rows.read(rows, columns)
+
+    def _storage_state(self) -> Hashable | None:
+        try:
+            return self._rows.stamp(), self._zarr_array is None or has_metadata(self._zarr_array)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+
+
+def has_metadata(array: Any) -> bool:
+    """Whether a zarr array's metadata file can be seen. Not every store has a stamp, but each has this file."""
+    from zarr.core.sync import sync
+
+    return bool(
+        sync((array.store_path / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")).exists())
+    )

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from bigkrr.arrays import spans
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.site import Site

@@ -11,9 +11,9 @@ from scipy.linalg import lapack
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, ratio, spans
 from bigkrr.solvers.interfaces import KernelOperator
+from bigkrr.solvers.nogil_lapack import eigh_in_place
 from bigkrr.solvers.solution import DualSolution, Stop
 from bigkrr.solvers.system import RidgeSystem
-from bigkrr.solvers.unlocked import eigh_in_place
 
 Inverse = Callable[[Matrix], Matrix]
 
@@ -23,11 +23,11 @@ EVEN = 100.0
 
 
 def working_bytes(n_rows: int, n_columns: int, by_eigenvalues: bool) -> int:
-    """K and a factor, or K and what an eigendecomposition takes."""
+    """The memory of a direct solve: K and a factor, or K and what an eigendecomposition takes."""
     return 8 * n_rows * ((4 if by_eigenvalues else 2) * n_rows + 8 * n_columns)
 
 
-class Inverses:
+class Factorisations:
     """Factorises the systems of one K, and keeps the last for the next solve. `wait` runs the slowest fallback."""
 
     def __init__(
@@ -49,16 +49,19 @@ class Inverses:
 
 
 def solve_directly(
-    system: RidgeSystem, operator: KernelOperator, inverses: Inverses, tol: float
+    system: RidgeSystem, operator: KernelOperator, factorisations: Factorisations, tol: float
 ) -> DualSolution:
+    """Factorise the system once for each set of weights and each penalty, and refine the solution."""
     U, products = np.zeros_like(system.Y), np.zeros_like(system.Y)
     stop: Stop = "tolerance"
     for group in np.unique(system.groups):
-        matrix = inverses.of(system.roots[:, group], system.fit_intercept)
+        matrix = factorisations.of(system.roots[:, group], system.fit_intercept)
         alphas = np.unique(system.alphas[system.groups == group])
         for alpha in alphas:
             columns = np.flatnonzero((system.groups == group) & (system.alphas == alpha))
-            matrix.factorise(alpha, by_eigenvalues=inverses.prefers_eigenvalues or len(alphas) > EIGEN_ALPHAS)
+            matrix.factorise(
+                alpha, by_eigenvalues=factorisations.prefers_eigenvalues or len(alphas) > EIGEN_ALPHAS
+            )
             stop = "singular" if matrix.is_singular else stop
             remainder = wanted = system.right_side[:, columns]
             for _ in range(1 + REFINEMENTS):
@@ -73,7 +76,7 @@ def solve_directly(
 class _SystemMatrix:
     """P S K S P + αI on the rows that have weight."""
 
-    def __init__(self, source: Inverses, roots: Vector, fit_intercept: bool) -> None:
+    def __init__(self, source: Factorisations, roots: Vector, fit_intercept: bool) -> None:
         self.used = np.flatnonzero(roots)
         self.is_singular = False
         self.solve: Inverse = np.copy
@@ -159,11 +162,11 @@ def system_matrix(
 
 
 def _scaled(inverse: Inverse, scale: Matrix, q: Vector, B: Matrix) -> Matrix:
-    """q is the direction that an intercept takes out, or zero."""
+    """Apply the inverse of the scaled matrix. q is the direction that an intercept takes out, or zero."""
     B = scale * B
     return scale * inverse(B - np.outer(q, ratio(q @ B, q @ q)))
 
 
 def _is_lost(estimate: tuple[float, int], norm: float) -> bool:
-    """Given a norm of 1, LAPACK's condition estimate is about the least singular value."""
+    """Whether a factor is singular to rounding. Given a norm of 1, LAPACK estimates the least singular value."""
     return not estimate[0] > EPSILON * norm

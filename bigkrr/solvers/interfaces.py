@@ -9,7 +9,7 @@ Accuracy = Literal["rough", "full", "verified"]
 
 
 class KernelOperator(Protocol):
-    """K. It knows no targets, penalties or settings."""
+    """Products with the kernel matrix K. An operator knows no targets, penalties or settings."""
 
     @property
     def sizes(self) -> Vector:
@@ -31,6 +31,8 @@ class KernelOperator(Protocol):
 
 
 class Preconditioner(Protocol):
+    """An approximate inverse of one system."""
+
     rank: int
     is_rough: bool  # Whether its own rounding could stall a solve.
 
@@ -39,7 +41,7 @@ class Preconditioner(Protocol):
 
 
 class TallMatrix(Protocol):
-    """F, with K ≈ F Fᵀ."""
+    """A low-rank factor F, with K ≈ F Fᵀ."""
 
     @property
     def rank(self) -> int: ...

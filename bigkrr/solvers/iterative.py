@@ -8,10 +8,8 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix
 from bigkrr.progress import logger
-from bigkrr.solvers.cg import ConjugateGradient
 from bigkrr.solvers.interfaces import KernelOperator, Preconditioner
-from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.minres import Minres
+from bigkrr.solvers.krylov import ConjugateGradient, Minres, NegativeCurvature
 from bigkrr.solvers.refinement import MAX_ITER, Iterate, refine
 from bigkrr.solvers.solution import DualSolution, Fallback
 from bigkrr.solvers.system import System

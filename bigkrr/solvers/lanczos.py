@@ -24,7 +24,7 @@ def log_determinant(
     seed: int,
     observe: Callable[[float], None],
 ) -> tuple[float, float]:
-    """Of A = P S K S P + αI, and its standard error. With M = G Gᵀ + αI, it is log |M| + tr log M⁻¹A."""
+    """log |A| and its standard error, for A = P S K S P + αI. With M = G Gᵀ + αI, it is log |M| + tr log M⁻¹A."""
     n, alpha, random = len(system.Y), float(system.alphas[0]), np.random.default_rng([seed, 10])
     values, vectors = (
         linalg.eigh(next(system.factor_products(factor))) if factor.rank else (np.zeros(0), np.eye(0))

@@ -22,8 +22,8 @@ from bigkrr.arrays import (
     is_sparse,
     ratio,
 )
+from bigkrr.solvers.nogil_lapack import reflect_in_place
 from bigkrr.solvers.solution import FLOOR_FACTOR, Solution, Stop
-from bigkrr.solvers.unlocked import reflect_in_place
 
 # The normal equations lose as many digits as their condition number has. Without a penalty, users expect all.
 CONDITION_LIMIT = 1e6
@@ -34,49 +34,49 @@ QR_ROWS = 1024  # Added at a time, at least, since each step factorises the tria
 
 
 def working_bytes(size: int, n_targets: int, n_rows: int) -> int:
-    """For one thread that adds so many rows at a time to a summary of so many unknowns. QR needs the most."""
+    """The memory of one thread that adds `n_rows` at a time to a summary of `size` unknowns, by QR."""
     return 8 * (size + n_targets) * (3 * (size + min(n_targets, max(size, FEW_TARGETS))) + 2 * n_rows)
 
 
 @dataclass(frozen=True)
-class Products:
-    """AᵀA: fast, but it squares the condition number."""
+class NormalEquations:
+    """The normal equations AᵀA: fast, but they square the condition number."""
 
     matrix: Matrix  # A row for each unknown.
     rest: Vector  # The targets' part of the diagonal.
     name = "cholesky"
 
     @classmethod
-    def of(cls, A: Block, size: int) -> "Products":
-        """The first `size` columns are those of the unknowns."""
+    def of(cls, A: Block, size: int) -> "NormalEquations":
+        """The normal equations of A, whose first `size` columns are those of the unknowns."""
         if A.shape[1] - size <= max(size, FEW_TARGETS):
             return cls.of_square(dense(A.T @ A), size)
         return cls.of_parts(A[:, :size], A[:, size:])
 
     @classmethod
-    def of_parts(cls, X: Block, Y: Block) -> "Products":
+    def of_parts(cls, X: Block, Y: Block) -> "NormalEquations":
         rest = Y.multiply(Y).sum(axis=0) if is_sparse(Y) else column_dots(Y, Y)
         return cls(np.hstack([dense(X.T @ X), dense(X.T @ Y)]), rest)
 
     @classmethod
-    def of_square(cls, matrix: Matrix, size: int) -> "Products":
+    def of_square(cls, matrix: Matrix, size: int) -> "NormalEquations":
         return cls(matrix[:size], matrix.diagonal()[size:].copy())
 
-    def __add__(self, other: "Products") -> "Products":
-        return Products(self.matrix + other.matrix, self.rest + other.rest)
+    def __add__(self, other: "NormalEquations") -> "NormalEquations":
+        return NormalEquations(self.matrix + other.matrix, self.rest + other.rest)
 
-    def including(self, A: Block) -> "Products":
-        """With more rows. It reuses this summary's memory."""
-        other = Products.of(A, len(self.matrix))
+    def including(self, A: Block) -> "NormalEquations":
+        """Add the rows A, in this summary's own memory."""
+        other = NormalEquations.of(A, len(self.matrix))
         self.matrix[...] += other.matrix
         self.rest[...] += other.rest
         return self
 
-    def without_first(self) -> "Products":
-        return Products(self.matrix[1:, 1:], self.rest)
+    def without_first(self) -> "NormalEquations":
+        return NormalEquations(self.matrix[1:, 1:], self.rest)
 
     def solve(self, alphas: Vector, fit_intercept: bool) -> Solution | None:
-        """One target for each penalty; `None` if digits would be lost."""
+        """Solve for each target with its own penalty; `None` if digits would be lost."""
         size = len(self.matrix)
         coefficients = np.empty((size, len(alphas)))
         for alpha in np.unique(alphas):
@@ -116,16 +116,16 @@ class Products:
 
 
 @dataclass(frozen=True)
-class Triangle:
-    """R of A = QR: several times slower, and it keeps the digits."""
+class RFactor:
+    """R of A = QR: several times slower than the normal equations, but it keeps the digits."""
 
     matrix: Matrix  # A row for each unknown.
     rest: Vector  # The length of what those rows leave of each target.
     name = "qr"
 
     @classmethod
-    def of(cls, A: Matrix, size: int) -> "Triangle":
-        """The first `size` columns are those of the unknowns. It may reorder A's rows."""
+    def of(cls, A: Matrix, size: int) -> "RFactor":
+        """The R factor of A, whose first `size` columns are those of the unknowns. It may reorder A's rows."""
         if A.shape[1] - size <= max(size, FEW_TARGETS):
             return cls.of_square(root_of(A), size)
         A = _largest_first(A)
@@ -134,24 +134,24 @@ class Triangle:
         return cls.of_square(np.hstack([np.pad(R, ((0, len(A) - len(R)), (0, 0))), turned]), size)
 
     @classmethod
-    def of_square(cls, R: Matrix, size: int) -> "Triangle":
+    def of_square(cls, R: Matrix, size: int) -> "RFactor":
         R = np.pad(R, ((0, max(size + 1 - len(R), 0)), (0, 0)))
         return cls(R[:size].copy(), column_norms(R[size:, size:]))
 
-    def __add__(self, other: "Triangle") -> "Triangle":
+    def __add__(self, other: "RFactor") -> "RFactor":
         return replace(self, rest=np.hypot(self.rest, other.rest)).including(other.matrix)
 
-    def including(self, A: Matrix) -> "Triangle":
-        return self._after(Triangle.of(np.vstack([self.matrix, A]), len(self.matrix)))
+    def including(self, A: Matrix) -> "RFactor":
+        return self._after(RFactor.of(np.vstack([self.matrix, A]), len(self.matrix)))
 
-    def without_first(self) -> "Triangle":
-        return self._after(Triangle.of(self.matrix[:, 1:].copy(), len(self.matrix) - 1))
+    def without_first(self) -> "RFactor":
+        return self._after(RFactor.of(self.matrix[:, 1:].copy(), len(self.matrix) - 1))
 
-    def _after(self, later: "Triangle") -> "Triangle":
+    def _after(self, later: "RFactor") -> "RFactor":
         return replace(later, rest=np.hypot(self.rest, later.rest))
 
     def solve(self, alphas: Vector, fit_intercept: bool) -> Solution:
-        """One target for each penalty. A singular system gets the least coefficients that fit."""
+        """Solve for each target with its own penalty. A singular system gets the least coefficients that fit."""
         size = len(self.matrix)
         coefficients = np.empty((size, len(alphas)))
         is_singular = False
@@ -159,25 +159,25 @@ class Triangle:
             chosen = np.flatnonzero(alphas == alpha)
             penalty = np.zeros((size, size + len(chosen)))
             np.fill_diagonal(penalty, np.sqrt(_penalties(size, alpha, fit_intercept)))
-            R = Triangle.of(np.vstack([self.matrix[:, np.r_[:size, size + chosen]], penalty]), size).matrix
+            R = RFactor.of(np.vstack([self.matrix[:, np.r_[:size, size + chosen]], penalty]), size).matrix
             first = int(fit_intercept)
             slopes, lacks_rank = _solve_triangle(R[first:size, first:size], R[first:size, size:])
             coefficients[first:, chosen] = slopes
             if fit_intercept:
                 coefficients[0, chosen] = (R[0, size:] - R[0, 1:size] @ slopes) / R[0, 0]
             is_singular |= lacks_rank
-        products = Products.of(self.matrix, size)
+        products = NormalEquations.of(self.matrix, size)
         return replace(products, rest=products.rest + self.rest**2).judge(
             coefficients, alphas, fit_intercept, is_singular
         )
 
 
-def as_square(summary: Products | Triangle) -> Matrix:
-    """With zeros between the targets."""
+def as_square(summary: NormalEquations | RFactor) -> Matrix:
+    """The summary as a square matrix, with zeros between the targets."""
     size, side = summary.matrix.shape
     square = np.diag(np.append(np.zeros(size), summary.rest))
     square[:size] = summary.matrix
-    if isinstance(summary, Products):
+    if isinstance(summary, NormalEquations):
         square[size:side, :size] = summary.matrix[:, size:].T
     return square
 
@@ -188,7 +188,7 @@ def root_of(A: Matrix) -> Matrix:
 
 
 def _largest_first(A: Matrix) -> Matrix:
-    """In place. Reflections keep a small row's digits only below the large."""
+    """Sort the rows by size, in place. Householder reflections keep a small row's digits only below the large."""
     sizes = column_peaks(A.T)
     if sizes.max() > UNEVEN * np.median(sizes):
         A[:] = A[np.argsort(-sizes)]
@@ -196,7 +196,7 @@ def _largest_first(A: Matrix) -> Matrix:
 
 
 def _solve_triangle(R: Matrix, B: Matrix) -> tuple[Matrix, bool]:
-    """The rank is judged on columns of unit length, so that a column's unit cannot make it vanish."""
+    """R⁻¹B, and whether R lacks rank. That is judged on columns of unit length, so that units do not matter."""
     lengths = column_norms(R)
     unit, negligible = ratio(R, lengths), 8 * EPSILON * max(len(R), 16)
     if lapack.dtrcon(unit)[0] <= negligible:

@@ -120,7 +120,7 @@ def require_in_range(y: Matrix) -> None:
 
 
 def require_consistent(loss: Loss, y: Matrix, f: Matrix) -> None:
-    """The solver trusts `gradient`, so a slip in it would silently minimise another loss.
+    """Refuse a loss whose `gradient` disagrees with its `value`: the solver would minimise another loss.
 
     A convex function's slope lies between its differences to the left and to the right.
     """

@@ -14,10 +14,10 @@ from scipy import optimize
 
 from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio
 from bigkrr.errors import InputError
-from bigkrr.solvers.bulk import Bulk
 from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
 from bigkrr.solvers.losses import Loss, Softmax, checked_curvature
 from bigkrr.solvers.solution import FLOOR_FACTOR, Stop
+from bigkrr.solvers.system import Bulk
 
 FORCING = 0.1  # The most of the gradient that an inexact step may leave.
 PATIENCE = 5  # Steps in a row that gain nothing, before the solve is given up.
@@ -25,7 +25,7 @@ BISECTIONS = 60
 
 
 class Steps(Protocol):
-    """The work that involves K."""
+    """The parts of a Newton step that involve K."""
 
     def multiply(self, V: Matrix) -> Matrix: ...
 
@@ -106,7 +106,7 @@ class Objective:
 
 
 class Newton:
-    """The attributes are the solve's state, which stays valid if it is interrupted."""
+    """One solve by Newton's method. The attributes are its state, which stays valid if it is interrupted."""
 
     def __init__(self, objective: Objective, steps: Steps) -> None:
         self._objective, self._steps = objective, steps
@@ -125,7 +125,7 @@ class Newton:
         return self._relative(self._objective.gradient(self.point))
 
     def minimise(self, tol: float, last_iteration: int, observe: Callable[[], None]) -> Stop:
-        """On return, `point` has a freshly computed K c."""
+        """Take steps until the residual is within `tol`. On return, `point` has a freshly computed K c."""
         objective = self._objective
         least, lowest, idle = self.residual, objective.value(self.point), 0
         while True:
@@ -192,7 +192,7 @@ class Newton:
         return low
 
     def _recompute(self) -> None:
-        """K c was summed from the steps. How far it has drifted shows what float64 can resolve."""
+        """Compute K c afresh. How far the sum of the steps had drifted from it shows what float64 can resolve."""
         old = self.point
         if old.coefficients.any():
             self.point = Point(old.coefficients, self._steps.multiply(old.coefficients), old.intercept)
@@ -200,7 +200,7 @@ class Newton:
         self.floor = self.effect_of(noise) + FLOOR_FACTOR
 
     def effect_of(self, errors: Matrix) -> float:
-        """On the residual, of these errors in K c."""
+        """How much these errors in K c change the residual."""
         objective = self._objective
         return self._relative(
             objective.weights * objective.loss.curvature(objective.Y, self.point.values) * errors

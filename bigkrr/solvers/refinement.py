@@ -1,7 +1,7 @@
 """Drive a Krylov method until the true residual is small.
 
-A recurrence drifts from the truth, and quickly in float32. So the method runs in legs, and each leg ends with a
-residual that is recomputed in float64. A leg that gains nothing ends float32, or else the solve.
+A recurrence drifts from the truth, and quickly in float32. So the method runs in cycles, and each cycle ends with a
+residual that is recomputed in float64. A cycle that gains nothing ends float32, or else the solve.
 """
 
 from collections.abc import Callable
@@ -11,23 +11,23 @@ from typing import NamedTuple
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms
-from bigkrr.solvers.krylov import Method, NegativeCurvature, Operator
+from bigkrr.solvers.krylov import KrylovMethod, NegativeCurvature, SystemOperator
 from bigkrr.solvers.solution import Stop
 from bigkrr.solvers.system import System
 
 MAX_ITER = 20_000
 MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
-ROUGH_GAIN = 5e-4  # What one float32 leg is asked for.
-WORTHWHILE = 0.5  # A leg must leave at most this share of the residual.
-ROUGH_WORTHWHILE = 0.05
-# Steps without halving the residual, at the least, before a leg is given up. CG has long plateaus.
+ROUGH_GAIN = 5e-4  # What one float32 cycle is asked for.
+MOST_LEFT = 0.5  # A cycle must leave at most this share of the residual.
+FLOAT32_MOST_LEFT = 0.05
+# Steps without halving the residual, at the least, before a cycle is given up. CG has long plateaus.
 PATIENCE = 2000
-ROUGH_PATIENCE = 150
+FLOAT32_PATIENCE = 150
 CLEAR = 10  # Times tol and its own noise, a hint shows that there is work to do.
 
 
 class Hint(NamedTuple):
-    """The first residuals, found more cheaply than by a verified product. They steer one leg, and prove nothing."""
+    """The first residuals, found more cheaply than by a verified product. They steer one cycle, and prove nothing."""
 
     R: Matrix
     noise: float = 0.0  # About their relative error.
@@ -44,8 +44,8 @@ class Iterate:
 
 
 def refine(
-    operator: Operator,
-    method: Method,
+    operator: SystemOperator,
+    method: KrylovMethod,
     system: System,
     iterate: Iterate,
     tol: float,
@@ -70,7 +70,7 @@ def refine(
         iterate.residual = float(residual.max())
         return R
 
-    def run_leg(columns: Indices, goal: Vector) -> Vector:
+    def run_cycle(columns: Indices, goal: Vector) -> Vector:
         estimate = residual.copy()
         best, last_gain, began = residual.copy(), iterate.n_iter, iterate.n_iter
         while len(columns) and iterate.n_iter < last_iteration:
@@ -85,7 +85,7 @@ def refine(
             if (has_gained := estimate < best / 2).any():
                 best[has_gained], last_gain = estimate[has_gained], iterate.n_iter
             if iterate.n_iter - last_gain > max(
-                ROUGH_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
+                FLOAT32_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
             ):
                 break
             columns = columns[estimate[columns] > goal[columns]]
@@ -113,27 +113,27 @@ def refine(
         if iterate.n_iter >= last_iteration:
             return "max_iter"
         before, goals = residual.copy(), _goals(residual, tol, operator.is_rough)
-        if noise is not None:  # A hint may be wrong, so its leg's result is no sign of stagnation.
+        if noise is not None:  # A hint may be wrong, so its cycle's result is no sign of stagnation.
             before[:], goals, noise = np.inf, np.maximum(goals, noise), None
         R /= scale[active]
         method.restart(R, active, keep_directions)
         del R
         try:
-            estimate = run_leg(active, goals)
+            estimate = run_cycle(active, goals)
         except NegativeCurvature:
             if not operator.is_rough:
                 raise
             estimate, operator.is_rough = np.zeros_like(before), False
-            before[:] = np.inf  # float32 is to blame, so this leg's result is no sign of stagnation.
+            before[:] = np.inf  # float32 is to blame, so this cycle's result is no sign of stagnation.
         R = verify(active)
         keep_directions = bool((residual[active] < 2 * estimate[active]).all())
         if iterate.n_iter >= last_iteration:
             continue
-        # A leg that began close to tol had little to gain; it has failed only if its recurrence misled it.
-        has_failed = residual > np.maximum(2 * np.minimum(estimate, tol), WORTHWHILE * before)
+        # A cycle that began close to tol had little to gain; it has failed only if its recurrence misled it.
+        has_failed = residual > np.maximum(2 * np.minimum(estimate, tol), MOST_LEFT * before)
         has_failed |= residual >= before
         if operator.is_rough:
-            is_slow = residual > np.maximum(2 * tol, ROUGH_WORTHWHILE * before)
+            is_slow = residual > np.maximum(2 * tol, FLOAT32_MOST_LEFT * before)
             operator.is_rough = not (is_slow | has_failed)[active].any()
         else:
             active, R = active[~has_failed[active]], R[:, ~has_failed[active]]

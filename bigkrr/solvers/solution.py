@@ -26,7 +26,7 @@ class Fallback(Flag):
 
 @dataclass(frozen=True)
 class Solution:
-    """The vectors have one value, and the matrices one column, for each right side."""
+    """The result of a solve. Vectors have one value, and matrices one column, for each right side."""
 
     coefficients: Matrix
     intercept: Vector
@@ -45,7 +45,7 @@ class DualSolution(Solution):
     products: Matrix  # K c in float64, on every row, held out or not.
 
     def beside(self, *others: "DualSolution") -> "DualSolution":
-        """With the solutions of further columns. The worst stop counts."""
+        """Join the solutions of further columns to this one. The worst stop counts."""
         if not others:
             return self
         parts = self, *others
@@ -83,7 +83,7 @@ def verdict(
     is_vector: bool = False,
     system: str = "The system",
 ) -> None:
-    """Only float64's own limits excuse a missed `tol`, and then with a warning."""
+    """Raise or warn if a solve missed `tol`. Only float64's own limits excuse that, and then with a warning."""
     worst = float(solution.residual.max())
     reached = f"{quantity} is {worst:.1e}, and tol is {tol:g}"
     message = {

@@ -1,20 +1,65 @@
-"""The dual ridge system, with weights and an intercept.
+"""The dual ridge system, with weights and an intercept, and how its residual is judged.
 
 With S = √W, and P the projection away from √w if there is an intercept, it is (P S K S P + αI) u = P S y, and
 the coefficients are c = S P u.
+
+A residual that is small beside ‖y‖ may still be large beside most rows, if an outlier, a heavy weight or an offset
+makes up that norm. So a residual is also taken as a change of the targets, and set against their spread.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
-from bigkrr.solvers.bulk import VOUCHED, Bulk
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
 from bigkrr.solvers.interfaces import TallMatrix
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, judged
+
+SAMPLE_ROWS = 1001
+SLACK = 6.0  # Times the median deviation: ordinary targets, heavy-tailed ones too, are judged by ‖y‖ alone.
+APART = 100.0  # A tenth of the targets that lie so much closer than the median says are of another scale.
+LEAST_CROWD = 8
+REACH = 1e-8  # Of ‖y‖: with the usual tol, about what float64 resolves.
+VOUCHED = 1e-5  # A solve that cannot bring the bulk's residual under `tol` may still pass with this.
+
+
+class Bulk(NamedTuple):
+    """The spread of the ordinary targets, as norms for each column; infinite where the targets do not vary."""
+
+    half: Vector  # If every row varied as the median one does, or a tight minority. A solve aims at this.
+    most: Vector  # As the row does that a tenth exceed. Missing this calls for a word.
+
+    @classmethod
+    def of(cls, Y: Matrix, is_used: Vector) -> "Bulk":
+        used = np.flatnonzero(is_used)
+        few = used
+        if len(used) > SAMPLE_ROWS:
+            few = np.random.default_rng(0).choice(used, SAMPLE_ROWS, replace=False)
+        sample = np.sort(Y[few], axis=0)
+        middle = sample[len(few) // 2]
+        deviations = np.sort(np.abs(sample - middle), axis=0)
+        # Targets that equal the median say nothing of the scale.
+        n_equal = (deviations <= 100 * EPSILON * np.abs(middle)).sum(axis=0)
+        n_others, columns = np.maximum(len(few) - n_equal - 1, 0), np.arange(len(middle))
+        deviations = np.vstack([deviations, np.full(len(middle), np.inf)]) * (SLACK * np.sqrt(len(used)))
+        half, most = (deviations[n_equal + (share * n_others).astype(int), columns] for share in (0.5, 0.9))
+        crowd = SLACK * np.sqrt(len(used)) * _tightest(sample)
+        half = np.where(APART * crowd < half, crowd, half)
+        return cls(np.maximum(half, REACH * column_norms(Y[used])), most)
+
+
+def _tightest(ordered: Matrix) -> Vector:
+    """The least range that holds a tenth of a column's distinct values. The ordinary rows may be the fewer."""
+    is_repeat = np.diff(ordered, axis=0, prepend=-np.inf) <= 100 * EPSILON * np.abs(ordered)
+    distinct = np.sort(np.where(is_repeat, np.nan, ordered), axis=0)
+    ends = np.arange(len(ordered))[:, None] + np.maximum((~is_repeat).sum(axis=0) // 10, LEAST_CROWD)
+    ranges = np.take_along_axis(distinct, np.minimum(ends, len(ordered) - 1), axis=0) - distinct
+    return np.where((ends < len(ordered)) & (ranges > 0), ranges, np.inf).min(axis=0)
+
 
 Columns = Indices | slice
 
@@ -50,15 +95,15 @@ class System(ABC):
         """Judge unknowns U, given the float64 products K S P U and the operator's `sizes`."""
 
     def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
-        """What a solve has to bring under `tol`, for these residuals."""
+        """The relative size of each column of residuals, which a solve has to bring under `tol`."""
         return ratio(column_norms(R), self._scale[columns])
 
     def effect_of(self, errors: Matrix) -> Vector:
-        """On the relative residuals, of these errors in K c."""
+        """How much these errors in K c change each relative residual."""
         return ratio(column_norms(self.lower(errors)), self._scale)
 
     def residuals(self, U: Matrix, products: Matrix) -> Matrix:
-        """Given the products K S P U."""
+        """The residuals of the unknowns U, given their products K S P U."""
         R = self.lower(products)
         R += self.alphas * U
         return np.subtract(self.right_side, R, out=R)
@@ -88,7 +133,7 @@ class RidgeSystem(System):
         fit_intercept: bool = False,
         has_targets: bool = False,
     ) -> "RidgeSystem":
-        """Columns that all use the same weights."""
+        """A system whose columns all use the same weights."""
         column = np.broadcast_to(1.0, (len(Y), 1)) if weights is None else weights[:, None]
         return cls(Y, alphas, column, np.zeros(Y.shape[1], np.intp), fit_intercept, has_targets)
 
@@ -134,7 +179,7 @@ class RidgeSystem(System):
         return (weights * V).sum(axis=0) / weights.sum(axis=0)
 
     def factor_products(self, factor: TallMatrix) -> Iterator[Matrix]:
-        """A fold's is the whole less its held-out rows, which are fewer."""
+        """GᵀG for each group. A fold's is that of all the rows less that of its held-out rows, which are fewer."""
         widest = self.weights.max(axis=1)
         whole = None
         for weights in self.weights.T:
@@ -196,7 +241,7 @@ class RidgeSystem(System):
         return self.roots if self.roots.shape[1] == 1 else self.roots[:, self.groups[columns]]
 
     def _project(self, V: Matrix, roots: Matrix) -> Matrix:
-        """In place."""
+        """Apply P to V, in place."""
         if self.fit_intercept:
             along = column_dots(np.broadcast_to(roots, V.shape), V) / column_dots(roots, roots)
             V -= compact(roots) * along

@@ -1,19 +1,45 @@
-"""A two-dimensional zarr array used as a cache, one whole chunk at a time."""
+"""Checksummed files in a work directory: chunks of a zarr array, small records, and names that follow from content."""
 
-from collections.abc import Callable
+import hashlib
+import io
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
-from bigkrr.arrays import Matrix
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.arrays import Matrix, is_sparse
+from bigkrr.progress import logger
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import METADATA
 from bigkrr.storage.zarr_arrays import array_layout
 
 CHECKSUM_BYTES = 4
+
+
+def fingerprint(*parts: Any) -> str:
+    """A name for these arrays, texts and numbers, in this order."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(f"{part.dtype.str}{part.shape}".encode())
+            digest.update(np.ascontiguousarray(part).data)
+        else:
+            digest.update(f"{part!r};".encode())
+    return digest.hexdigest()[:32]
+
+
+def fingerprint_rows(blocks: Iterable[Any], shape: tuple[int, int]) -> str:
+    """A name for a matrix, however it is cut into blocks of rows."""
+    values, columns, counts = (hashlib.sha256() for _ in range(3))
+    for block in blocks:
+        if is_sparse(block):
+            columns.update(block.indices.astype(np.int64).data)
+            counts.update(np.diff(block.indptr).astype(np.int64).data)
+            block = block.data
+        values.update(np.ascontiguousarray(block, np.float64).data)
+    return fingerprint(shape, *(digest.hexdigest() for digest in (values, columns, counts)))
 
 
 def checksum(payload: Any) -> bytes:
@@ -23,10 +49,11 @@ def checksum(payload: Any) -> bytes:
 
 @dataclass(frozen=True)
 class ChunkStore:
-    """zarr writes the metadata and can read the array. Chunks bypass it, so that a local one can be mapped.
+    """A two-dimensional zarr array used as a cache, one whole chunk at a time.
 
-    zarr's checksum would pass a sound chunk in the wrong place. So each has a seal beside it, which binds that
-    checksum to its place and to the store's `key`.
+    zarr writes the metadata and can read the array. Chunks bypass it, so that a local one can be mapped. zarr's
+    checksum would pass a sound chunk in the wrong place. So each has a *seal* beside it: a hash that binds that
+    checksum to the chunk's place and to the store's `key`.
     """
 
     folder: Folder
@@ -95,3 +122,23 @@ class ChunkStore:
     @property
     def _stored_dtype(self) -> np.dtype[Any]:
         return np.dtype(self.dtype).newbyteorder("<")
+
+
+def write_record(folder: Folder, name: str, **arrays: Any) -> None:
+    """Write named arrays as an .npz file followed by its crc32c, and sync it to the disk."""
+    buffer = io.BytesIO()
+    np.savez(buffer, allow_pickle=False, **arrays)
+    payload = buffer.getvalue()
+    folder.write(name, payload, checksum(payload), durable=True)
+
+
+def read_record(folder: Folder, name: str) -> dict[str, Any] | None:
+    """The arrays of a record; `None` if it is missing or damaged."""
+    content = folder.read(name)
+    if content is None:
+        return None
+    payload = content[:-CHECKSUM_BYTES]
+    if not payload or checksum(payload) != content[-CHECKSUM_BYTES:]:
+        logger.warning("%s is damaged, and will be replaced", folder / name)
+        return None
+    return dict(np.load(io.BytesIO(payload), allow_pickle=False))

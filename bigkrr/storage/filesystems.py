@@ -66,7 +66,7 @@ def in_parallel(request: Callable[[str], None], names: Iterable[str]) -> None:
 
 
 def move_file(filesystem: Any, source: str, target: str) -> None:
-    """By the filesystem's own rename, if it has one. An object store's copy appears in one step, too."""
+    """Move a file by the filesystem's own rename, or else copy it. An object store's copy appears in one step too."""
     from fsspec import AbstractFileSystem
     from fsspec.implementations.dirfs import DirFileSystem
 

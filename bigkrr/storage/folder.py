@@ -76,7 +76,7 @@ class Folder:
 
     @property
     def parent(self) -> "Folder":
-        """The root is its own parent."""
+        """The folder above this one. The root is its own parent."""
         if self.is_local:
             return self._at(self.path.parent.as_posix())
         protocol, _, rest = self.location.partition("://")

@@ -42,7 +42,7 @@ def heartbeat() -> dict[str, Any]:
 
 
 def is_alive(beat: dict[str, Any], lapse: float = LAPSE_SECONDS, may_pause: bool = False) -> bool:
-    """On its own machine a process can be looked up, even a paused one. Elsewhere only its last beat's age tells."""
+    """Whether a heartbeat's process lives. On this machine it is looked up; elsewhere the beat's age tells."""
     import psutil
 
     if beat["machine"] == _machine():
@@ -111,8 +111,8 @@ class Claim:
 @contextmanager
 def claim(folder: Folder) -> Iterator[Claim]:
     """A place for a draft, which is removed at the end. So is all that dead processes have left in the folder."""
-    with _signed(folder, DRAFT) as ours:
-        _rivals(ours, may_pause=True)
+    with _claimed(folder, DRAFT) as ours:
+        _other_holders(ours, may_pause=True)
         try:
             yield ours
         finally:
@@ -131,9 +131,9 @@ def lease(
     """
     pause = LOOK_SECONDS / 16
     while True:
-        with _signed(folder, f"lease{zlib.crc32(subject.encode(errors='replace')):08x}") as ours:
+        with _claimed(folder, f"lease{zlib.crc32(subject.encode(errors='replace')):08x}") as ours:
             began = time.monotonic()
-            if not _rivals(ours, may_pause):
+            if not _other_holders(ours, may_pause):
                 yield ours
                 return
         if progress is not None:
@@ -144,7 +144,7 @@ def lease(
 
 
 @contextmanager
-def _signed(folder: Folder, kind: str) -> Iterator[Claim]:
+def _claimed(folder: Folder, kind: str) -> Iterator[Claim]:
     ours = Claim(folder, f"bigkrr-{kind}-{uuid.uuid4().hex[:12]}")
 
     def sign() -> None:
@@ -163,12 +163,12 @@ def _signed(folder: Folder, kind: str) -> Iterator[Claim]:
             (folder / ours.beat).remove()
 
 
-def _rivals(ours: Claim, may_pause: bool) -> list[str]:
+def _other_holders(ours: Claim, may_pause: bool) -> list[str]:
     """The living claims of the same kind. Dead ones of any kind are removed, with their drafts."""
     found: dict[tuple[str, str], list[str]] = {}
     for match in filter(None, map(CLAIMED.fullmatch, ours.folder.names())):
         found.setdefault((match[1], match[2]), []).append(match[0])
-    rivals = []
+    holders = []
     for (name, kind), files in found.items():
         theirs, is_same_kind = Claim(ours.folder, name), kind in ours.name
         with suppress(StorageError):  # They may be another user's.
@@ -181,8 +181,8 @@ def _rivals(ours: Claim, may_pause: bool) -> list[str]:
                 theirs.draft.abort_uploads()
                 ours.folder.remove_all(files)
             elif is_same_kind:
-                rivals.append(name)
-    return rivals
+                holders.append(name)
+    return holders
 
 
 def _is_held(theirs: Claim, lapse: float, may_pause: bool) -> bool:
@@ -196,7 +196,7 @@ def _is_held(theirs: Claim, lapse: float, may_pause: bool) -> bool:
 
 
 def _machine() -> str:
-    """Containers may share a host name but not their process numbers."""
+    """A name for the scope of process numbers. Containers may share a host name but not those."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()

@@ -48,7 +48,7 @@ def require_replaceable(folder: Folder, format_name: str) -> None:
 
 
 def is_unused(folder: Folder) -> bool:
-    """Whether there is nothing, or only what a writer leaves before its mark."""
+    """Whether a folder holds nothing, or only what a writer leaves before its mark."""
     names = folder.names()
     rest = [name for name in names if not name.endswith(PARTIAL_SUFFIX)]
     is_file = folder.path.exists() and not folder.is_dir() if folder.is_local else folder.is_file()

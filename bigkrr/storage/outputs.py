@@ -108,7 +108,10 @@ def _takes_place(draft: Folder, target: Folder) -> bool:
 
 
 def _move_in(draft: Folder, target: Folder, turn: Claim) -> None:
-    """A model's arrays have a name of their own. An array's chunks take the key separator that the old ones lack."""
+    """Move a draft's data in beside the old, and then its metadata.
+
+    A model's arrays have a name of their own. An array's chunks take the key separator that the old ones lack.
+    """
     metadata = json.loads(draft.read(METADATA) or b"")
     if metadata["node_type"] == "array" and (target / "c").exists():
         metadata["chunk_key_encoding"]["configuration"]["separator"] = "."

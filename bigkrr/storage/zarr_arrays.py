@@ -1,10 +1,12 @@
-"""zarr arrays as bigkrr writes them: uncompressed, checksummed, and with missing chunks showing."""
+"""Folders as zarr stores, and arrays as bigkrr writes them: uncompressed, checksummed, with missing chunks showing."""
 
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
+from bigkrr.storage.filesystems import NO_LISTINGS
 from bigkrr.storage.folder import Folder
 
 CHUNK_BYTES = 4_000_000
@@ -19,8 +21,6 @@ def create_array(
 ) -> Any:
     """A new array in an empty folder. A missing chunk reads as NaN, or as -1 among integers."""
     import zarr
-
-    from bigkrr.storage.zarr_stores import open_store
 
     return zarr.create_array(
         open_store(folder), **array_layout(shape, dtype, chunks, mark), config={"write_empty_chunks": True}
@@ -55,3 +55,41 @@ def _row_chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 def _even_part(length: int, most: int) -> int:
     parts = max(-(-length // max(most, 1)), 1)
     return max(-(-length // parts), 1)
+
+
+def open_store(folder: Folder, read_only: bool = False) -> Any:
+    """The zarr store in a folder."""
+    from zarr.storage import FsspecStore, LocalStore, MemoryStore
+
+    if folder.is_local:
+        return LocalStore(folder.location, read_only=read_only)
+    if not folder.is_object_store:
+        return MemoryStore(_FolderFiles(folder), read_only=read_only)
+    with folder.explaining("open"):
+        return FsspecStore.from_url(folder.location, {**NO_LISTINGS, **folder.options}, read_only=read_only)
+
+
+class _FolderFiles(MutableMapping[str, Any]):
+    """A folder's files by name. zarr's own fsspec store makes no directories, and shares one connection."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def __getitem__(self, key: str) -> Any:
+        from zarr.core.buffer import default_buffer_prototype
+
+        if (content := self._folder.read(key)) is None:
+            raise KeyError(key)
+        return default_buffer_prototype().buffer.from_bytes(content)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._folder.write(key, value.to_bytes())
+
+    def __delitem__(self, key: str) -> None:
+        (self._folder / key).remove()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._folder.files())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

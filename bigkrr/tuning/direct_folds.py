@@ -7,9 +7,9 @@ import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, dense
 from bigkrr.routes.on_tiles import DirectRoute
-from bigkrr.rows.subsets import column_batches
+from bigkrr.rows.views import column_batches
 from bigkrr.solvers.direct import EIGEN_ALPHAS, EVEN, system_matrix
-from bigkrr.solvers.unlocked import eigh_in_place
+from bigkrr.solvers.nogil_lapack import eigh_in_place
 from bigkrr.tuning.dual_folds import DualValidation
 from bigkrr.tuning.validation import Scores
 from bigkrr.tuning.witnesses import among

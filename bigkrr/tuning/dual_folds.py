@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_norms, dense, spans
+from bigkrr.preconditioners import woodbury
 from bigkrr.routes.dual import DualRoute
-from bigkrr.solvers import woodbury
 from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 from bigkrr.tuning.squares import Squares

@@ -9,7 +9,7 @@ from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.kernels.sphere import in_space
 from bigkrr.rows.copies import weightless_rows
 from bigkrr.rows.sources import Rows
-from bigkrr.rows.subsets import RemainingRows
+from bigkrr.rows.views import RemainingRows
 
 SAMPLE_ROWS = 1000
 SAMPLE_BYTES = 32_000_000

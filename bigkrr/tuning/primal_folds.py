@@ -19,7 +19,7 @@ from bigkrr.routes.primal import Design, PrimalRoute, PrimalSystem
 from bigkrr.rows.conversion import as_rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.least_squares import Products, Triangle
+from bigkrr.solvers.least_squares import NormalEquations, RFactor
 from bigkrr.solvers.solution import verdict
 from bigkrr.tuning.folds import Fold
 from bigkrr.tuning.squares import Squares
@@ -36,7 +36,7 @@ class _LostDigits(Exception):
 class PrimalValidation(Validation):
     route: PrimalRoute
     has_free_alphas = True
-    _total: Products | Triangle | None = None
+    _total: NormalEquations | RFactor | None = None
 
     @cached_property
     def _system(self) -> PrimalSystem:
@@ -52,9 +52,9 @@ class PrimalValidation(Validation):
 
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         try:
-            values = list(self._each_fold(self.folds, alphas, Products))
+            values = list(self._each_fold(self.folds, alphas, NormalEquations))
         except _LostDigits:
-            values = list(self._each_fold(self.folds, alphas, Triangle))
+            values = list(self._each_fold(self.folds, alphas, RFactor))
         return Scores(np.stack(values, axis=1), np.zeros(len(alphas), bool))
 
     def refit(self, alphas: Vector) -> Model:
@@ -188,15 +188,15 @@ def _merged(one: dict[int, Any], other: dict[int, Any]) -> dict[int, Any]:
     return one | other | {part: one[part] + other[part] for part in one.keys() & other.keys()}
 
 
-def _squares(summary: Products | Triangle, coefficients: Matrix) -> Squares:
+def _squares(summary: NormalEquations | RFactor, coefficients: Matrix) -> Squares:
     """A held-out error is A v, where v has the coefficients above −1 for the target. So is a deviation."""
     (size, n_alphas, n_targets), rest = coefficients.shape, summary.rest
     M, B = summary.matrix[:, :size], summary.matrix[:, None, size:]
-    sums = summary.matrix[0] if isinstance(summary, Products) else M[:, 0] @ summary.matrix
+    sums = summary.matrix[0] if isinstance(summary, NormalEquations) else M[:, 0] @ summary.matrix
     V = np.zeros((size, n_alphas + 1, n_targets))
     V[:, :-1], V[0, -1] = coefficients, sums[size:] / sums[0]
     products = np.tensordot(M, V, 1)
-    if isinstance(summary, Products):
+    if isinstance(summary, NormalEquations):
         squares = (V * (products - 2 * B)).sum(axis=0) + rest
         if (
             squares <= CANCELLATION * (np.tensordot(np.sqrt(M.diagonal()), np.abs(V), 1) + np.sqrt(rest)) ** 2

@@ -10,7 +10,7 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.model.function import Model
 from bigkrr.rows.sources import Rows
-from bigkrr.rows.subsets import column_batches
+from bigkrr.rows.views import column_batches
 from bigkrr.tuning.folds import Fold, Scoring
 from bigkrr.tuning.witnesses import Testimony, Witnesses
 

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from bigkrr import InputError, Job, StorageError, Submission, load
 from bigkrr.cli import main
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.zarr_stores import open_store
+from bigkrr.storage.zarr_arrays import open_store
 from tests import oracle
 from tests.cluster.fits import GAMMA, JOB, X, Y, assert_right, fit
 from tests.cluster.processes import BIGKRR

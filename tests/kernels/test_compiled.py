@@ -15,7 +15,7 @@ from scipy.spatial.distance import cdist
 
 from bigkrr.kernels import Gaussian, Matern, RationalQuadratic
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.registry import make_kernel
 from tests import oracle
 

@@ -8,13 +8,13 @@ from scipy import sparse
 from bigkrr.kernels import Abel, Gaussian, Linear, Polynomial
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.registry import kernel_key, make_kernel
-from bigkrr.rows.blocks import Window
+from bigkrr.rows.blocks import WideBlock
 from bigkrr.rows.sources import MemoryRows
 from tests import oracle
 
 
 @pytest.mark.parametrize("name", oracle.KERNELS)
-@pytest.mark.parametrize("form", [sparse.csr_array, lambda X: Window(MemoryRows(X), slice(0, len(X)))])
+@pytest.mark.parametrize("form", [sparse.csr_array, lambda X: WideBlock(MemoryRows(X), slice(0, len(X)))])
 def test_wide_rows(name, form):
     X = sparse.random_array((12, 4500), density=0.002, rng=0).toarray()
     X[3], X[4] = X[2], 0

@@ -13,16 +13,15 @@ from bigkrr.kernels import Gaussian
 from bigkrr.kernels.engine import Engine
 from bigkrr.operators.low_rank.growing import LowRank
 from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.preconditioners.woodbury import Woodbury
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.refinement import Iterate
 from bigkrr.solvers.system import RidgeSystem
-from bigkrr.solvers.woodbury import Woodbury
 from tests import oracle
 
 X, y, _ = oracle.sample(600)

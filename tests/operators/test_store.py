@@ -14,8 +14,7 @@ from bigkrr.kernels import Gaussian
 from bigkrr.kernels.engine import Engine
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigkrr.operators.tiles.tiling import Tiling
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition
 
 tilings = st.builds(Tiling.even, st.integers(1, 300), st.integers(7, 80)) | st.builds(
     lambda cuts: Tiling(Partition(100, (0, *sorted(cuts)))), st.sets(st.integers(1, 99), max_size=12)

@@ -10,21 +10,20 @@ from scipy.spatial.distance import cdist
 
 from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.dense import DenseFactor
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.operators.tree.multipole import Crew, Product, sources_of
 from bigkrr.operators.tree.tree_matrix import TreeMatrix
+from bigkrr.preconditioners.woodbury import Woodbury
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.refinement import Iterate
 from bigkrr.solvers.system import RidgeSystem
-from bigkrr.solvers.woodbury import Woodbury
 from tests import oracle
 
 SHAPES = {

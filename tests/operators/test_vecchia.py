@@ -12,14 +12,13 @@ from scipy.special import softmax
 
 from bigkrr.errors import BudgetError
 from bigkrr.kernels import Abel, Gaussian, Matern
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.vecchia.conditioning import Vecchia
 from bigkrr.operators.vecchia.sizing import expected_iterations
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
-from bigkrr.solvers.hessians import SoftmaxHessian
-from bigkrr.solvers.softmax import SoftmaxSystem
+from bigkrr.solvers.hessians import SoftmaxHessian, SoftmaxSystem
 from bigkrr.solvers.system import RidgeSystem
 
 N = 1500

@@ -14,7 +14,7 @@ from scipy import linalg, sparse
 from sklearn.linear_model import Ridge
 
 from bigkrr import KernelRidge
-from bigkrr.solvers.unlocked import reflect_in_place
+from bigkrr.solvers.nogil_lapack import reflect_in_place
 
 NIST = Path("/usr/share/gretl/data/nist")
 

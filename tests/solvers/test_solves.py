@@ -8,15 +8,15 @@ from numpy.testing import assert_allclose
 
 from bigkrr import ConvergenceError, PrecisionWarning
 from bigkrr.operators.dense import DenseFactor
-from bigkrr.solvers.direct import Inverses, solve_directly
+from bigkrr.preconditioners.ritz import Ritz
+from bigkrr.preconditioners.woodbury import Woodbury
+from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.krylov import NegativeCurvature
+from bigkrr.solvers.nogil_lapack import eigh_in_place
 from bigkrr.solvers.refinement import Hint, Iterate
-from bigkrr.solvers.ritz import Ritz
 from bigkrr.solvers.solution import Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem
-from bigkrr.solvers.unlocked import eigh_in_place
-from bigkrr.solvers.woodbury import Woodbury
 from tests import oracle
 
 X, Y, _ = oracle.sample(80, targets=2)
@@ -53,7 +53,7 @@ def iterate(system=SYSTEM, operator=None, rank=20, goal=None, taken=Fallback.FLO
 
 
 METHODS = {
-    "direct": lambda system: solve_directly(system, Dense(K), Inverses(K, np.ones(len(K)), True), 1e-9),
+    "direct": lambda system: solve_directly(system, Dense(K), Factorisations(K, np.ones(len(K)), True), 1e-9),
     "cg": iterate,
     "plain cg": lambda system: iterate(system, rank=0),
     "mixed": lambda system: iterate(system, taken=Fallback.NONE),
@@ -120,7 +120,7 @@ def test_a_solve_that_is_cut_short_raises_and_can_go_on():
 def test_a_singular_matrix_gives_the_least_norm_and_a_warning():
     singular = X @ X.T
     system = RidgeSystem.of(Y, np.zeros(2), None)
-    solution = solve_directly(system, Dense(singular), Inverses(singular, np.ones(80), True), 1e-9)
+    solution = solve_directly(system, Dense(singular), Factorisations(singular, np.ones(80), True), 1e-9)
     assert_allclose(solution.coefficients, np.linalg.pinv(singular, 1e-12) @ Y, atol=1e-10)
     with pytest.warns(PrecisionWarning, match="singular"):
         verdict(solution, 1e-9)

@@ -25,7 +25,7 @@ from bigkrr.data.tables.containers import (
 )
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.errors import InputError
-from bigkrr.kernels.names import Names
+from bigkrr.kernels.columns import Names
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
 

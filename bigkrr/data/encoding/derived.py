@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.kernels.mapped import Warp
+from bigkrr.kernels.kernel import Warp
 
 DAY = 86_400
 CYCLES = {"hour": DAY, "weekday": 7 * DAY, "season": 365.2425 * DAY}

@@ -29,7 +29,7 @@ from bigkrr.data.tables.levels import Levels, NewLevels
 from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
 from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.errors import InputError
-from bigkrr.kernels.names import Names
+from bigkrr.kernels.columns import Names
 from bigkrr.progress import Progress
 from bigkrr.rows.copies import weightless_rows
 from bigkrr.rows.sources import Rows

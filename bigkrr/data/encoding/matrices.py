@@ -14,7 +14,8 @@ from bigkrr.data.encoding.watch import Expected, Said, Watch
 from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
-from bigkrr.rows.sources import BLOCK_BYTES, Rows, ScaledRows
+from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.rows.views import ScaledRows
 
 
 @dataclass(frozen=True, eq=False)

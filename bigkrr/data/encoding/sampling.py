@@ -11,7 +11,8 @@ from bigkrr.data.encoding.patches import patches_of
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
-from bigkrr.rows.sources import MemoryRows, Rows, StackedRows
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import StackedRows
 from bigkrr.runtime.budget import Budget
 
 # Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, ratio
-from bigkrr.kernels.mapped import Warp
+from bigkrr.kernels.kernel import Warp
 from bigkrr.model.link import Link
 from bigkrr.rows.sources import Rows
 

@@ -11,7 +11,8 @@ import numpy as np
 from bigkrr.data.data_file import DataFile
 from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
 from bigkrr.progress import format_bytes
-from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows, StackedRows
+from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows
+from bigkrr.rows.views import StackedRows
 from bigkrr.rows.zarr_rows import ZarrRows, dimensions_of, require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
@@ -144,7 +145,7 @@ def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
 def _open_zarr(file: DataFile) -> ArraySource:
     import zarr
 
-    from bigkrr.storage.zarr_stores import open_store
+    from bigkrr.storage.zarr_arrays import open_store
 
     try:
         with file.place.explaining("read"), zarr.config.set({"array.rectilinear_chunks": True}):

@@ -19,7 +19,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 HERE = Path(__file__).parent
-SEAL_BYTES = hashlib.sha256().digest_size
+DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def compiled(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -31,15 +31,15 @@ def compiled(function: Callable[..., Any] | None = None, **options: Any) -> Any:
         return partial(compiled, **options)
     dispatcher = numba.njit(**{"nogil": True, "error_model": "numpy", **options})(function)
     with suppress(RuntimeError, OSError):  # No cache folder is writable.
-        dispatcher._cache = _SealedCache(function)
+        dispatcher._cache = _CheckedCache(function)
     return dispatcher
 
 
-class _SealedCache(FunctionCache):
+class _CheckedCache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         origin = _sources(Path(inspect.getfile(function)).parent), self._impl.locator.get_source_stamp()
-        self._cache_file = _SealedFiles(Path(self.cache_path, self._impl.filename_base), origin)
+        self._cache_file = _CheckedFiles(Path(self.cache_path, self._impl.filename_base), origin)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """numba's own would first import its whole compiler, which finished code does not need."""
@@ -51,7 +51,7 @@ class _SealedCache(FunctionCache):
             super().save_overload(sig, data)
 
 
-class _SealedFiles:
+class _CheckedFiles:
     """One file for each signature, after a hash of its content and of all that it was compiled from."""
 
     def __init__(self, stem: Path, origin: Any) -> None:
@@ -60,14 +60,14 @@ class _SealedFiles:
     def load(self, key: Any) -> Any:
         with suppress(OSError):
             content = self._path(key).read_bytes()
-            if content[:SEAL_BYTES] == self._seal(key, payload := content[SEAL_BYTES:]):
+            if content[:DIGEST_BYTES] == self._digest(key, payload := content[DIGEST_BYTES:]):
                 return pickle.loads(payload)
         return None
 
     def save(self, key: Any, data: Any) -> None:
         payload, draft = dumps(data), Path(f"{self._stem}.{uuid.uuid4().hex}")
         try:
-            draft.write_bytes(self._seal(key, payload) + payload)
+            draft.write_bytes(self._digest(key, payload) + payload)
             draft.replace(self._path(key))
         finally:
             draft.unlink(missing_ok=True)
@@ -75,7 +75,7 @@ class _SealedFiles:
     def _path(self, key: Any) -> Path:
         return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
 
-    def _seal(self, key: Any, payload: bytes) -> bytes:
+    def _digest(self, key: Any, payload: bytes) -> bytes:
         return hashlib.sha256(repr((numba.__version__, self._origin, key)).encode() + payload).digest()
 
 

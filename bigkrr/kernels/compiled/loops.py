@@ -32,8 +32,7 @@ from bigkrr.kernels.compiled.strips import (
     multiply_strip,
     profile_strip,
 )
-from bigkrr.kernels.formula import Formula, Metric
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Formula, Metric, Operands
 
 DRAIN_STRIPS = 32  # A longer float32 sum would round more than its entries do.
 BLAS_SIDE = 128  # From so many rows and columns on, BLAS multiplies faster than the strips do.

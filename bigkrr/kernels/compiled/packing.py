@@ -15,8 +15,7 @@ from bigkrr.arrays import LINE_BYTES, Matrix, Vector, aligned, read_only_view
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import REGISTER_BYTES
 from bigkrr.kernels.compiled.strips import EXPANDED, GROUP_REGISTERS, LOG2_E, SCALED, STRIP_ROWS
-from bigkrr.kernels.formula import Formula, Metric, Profile
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Formula, Metric, Operands, Profile
 
 GRAIN = 64  # Columns are padded to a multiple of this, which every vector width divides.
 PANEL_ROW_BYTES = 2048  # The width of a strip.

@@ -14,7 +14,7 @@ from bigkrr.kernels.engine import Engine, finite
 from bigkrr.operators.families.grouping import Families
 from bigkrr.operators.holding import frozen, held, hold
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.unlocked import (
+from bigkrr.solvers.nogil_lapack import (
     cholesky_in_place,
     multiply_lower_in_place,
     solve_lower_in_place,

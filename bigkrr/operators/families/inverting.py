@@ -16,7 +16,7 @@ from bigkrr.operators.families import clans as tasks
 from bigkrr.operators.families.clans import Anchors, Clan
 from bigkrr.operators.families.factors import FamilyFactor, Shape
 from bigkrr.operators.families.grouping import Families
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 

@@ -10,7 +10,7 @@ from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import logger
 from bigkrr.runtime.calls import Runtime, unique_name
 from bigkrr.runtime.places import Place
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.storage.chunks import fingerprint
 
 
 class LowRank:

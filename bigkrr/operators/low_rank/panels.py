@@ -13,10 +13,10 @@ from dask.sizeof import sizeof
 from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.engine import Engine
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition
 from bigkrr.runtime.places import Place
 from bigkrr.runtime.site import Site
-from bigkrr.solvers.unlocked import multiply_lower_in_place, subtract_product
+from bigkrr.solvers.nogil_lapack import multiply_lower_in_place, subtract_product
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "factor panel", "version": 1}

@@ -13,9 +13,8 @@ from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, compact
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.low_rank.factor import Factor
 from bigkrr.operators.low_rank.panels import Step
-from bigkrr.storage.fingerprints import fingerprint
+from bigkrr.storage.chunks import fingerprint, read_record, write_record
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.npz_records import read_record, write_record
 
 ROUGH_EPSILON = float(np.finfo(np.float32).eps)
 # A panel may be float32 once its rounding, ε × the remaining trace, is this share of alpha.

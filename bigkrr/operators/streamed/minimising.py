@@ -14,8 +14,14 @@ from bigkrr.operators.streamed.census import Census
 from bigkrr.operators.streamed.draws import Sample
 from bigkrr.operators.streamed.risk import Aim, Risk
 from bigkrr.runtime.blas import blas_for
-from bigkrr.solvers.curvature import Curvature, count_grams
-from bigkrr.solvers.descent import Descent, Inverse, minimise_convex, minimise_quadratic
+from bigkrr.solvers.descent import (
+    Curvature,
+    Descent,
+    Inverse,
+    count_grams,
+    minimise_convex,
+    minimise_quadratic,
+)
 from bigkrr.solvers.losses import Logistic, Loss, Softmax, Squared, require_consistent, require_in_range
 from bigkrr.solvers.newton import Objective
 from bigkrr.solvers.solution import Solution, judged

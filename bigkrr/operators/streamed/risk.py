@@ -11,7 +11,7 @@ from bigkrr.kernels.engine import finite
 from bigkrr.operators.streamed.draws import Sample, luck
 from bigkrr.operators.streamed.scan import Batch, Scan, total_of
 from bigkrr.operators.streamed.spaces import PANEL, Functions, Space
-from bigkrr.solvers.curvature import Curvature, is_coupled
+from bigkrr.solvers.descent import Curvature, is_coupled
 from bigkrr.solvers.losses import Loss, Softmax, Squared, checked_curvature
 
 GRAM_ROWS = 1024

@@ -11,8 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from bigkrr.arrays import Block, Indices, Matrix, dense, is_sparse, spans
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.site import Site

@@ -9,7 +9,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse, spans
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.features import FeatureMap
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Operands
 from bigkrr.rows.sources import MemoryRows
 
 TILE_ENTRIES = 1 << 19

@@ -9,7 +9,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, aligned, ratio
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
 from bigkrr.runtime.places import Place
 from bigkrr.runtime.site import Site

@@ -6,7 +6,7 @@ A run of that curve touches few row blocks, so a worker needs only a small part 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bigkrr.rows.partition import Partition
+from bigkrr.rows.blocks import Partition
 
 Stretch = tuple[float, float]  # A run of the curve, as shares of all the work.
 _Square = tuple[int, int, int]  # First row block, first column block, and side in blocks.

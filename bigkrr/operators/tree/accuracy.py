@@ -6,7 +6,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.operands import Operands
+from bigkrr.kernels.formula import Operands
 from bigkrr.operators.tree.multipole import Crew
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows

@@ -18,7 +18,7 @@ from scipy.spatial.distance import cdist
 
 from bigkrr.arrays import EPSILON, Matrix, Vector, spans
 from bigkrr.kernels.formula import Profile
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 
 PROBES = {1: 32, 2: 56, 3: 24}  # In the nearest shell around a box, by dimension. Times degree^(d − 1).
 USUAL_DEGREE = 6

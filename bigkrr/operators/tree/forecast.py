@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, column_norms, ratio
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.spot_checks import extreme_rows
 from bigkrr.operators.tree.accuracy import FINEST, exact_sums, rounded_down

@@ -14,7 +14,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, column_peaks, spans
 from bigkrr.kernels.compiled.compiling import compiled
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
 from bigkrr.operators.tree.boxes import Tree
 from bigkrr.operators.tree.expansions import Expansion, Field

@@ -18,7 +18,7 @@ from bigkrr.kernels.compiled.strips import (
     profile_strip,
 )
 from bigkrr.kernels.formula import Profile
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 from bigkrr.operators.tree.interactions import SIDE
 
 ROWS = 1024  # Of a group, at a time.

@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_norms, ratio
 from bigkrr.kernels.engine import finite
-from bigkrr.kernels.radial import Radial
+from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
 from bigkrr.operators.tree.accuracy import FINEST, exact_sums, rounded_down

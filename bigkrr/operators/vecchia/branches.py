@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bigkrr.arrays import Matrix, spans
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 from bigkrr.operators.holding import frozen, held, hold
 from bigkrr.operators.vecchia import merging, neighbours, regressions
 from bigkrr.runtime.site import Site

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bigkrr.arrays import Indices, Matrix
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 from bigkrr.operators.vecchia.factors import Factors
 from bigkrr.operators.vecchia.sizing import (
     apply_seconds,
@@ -13,10 +13,10 @@ from bigkrr.operators.vecchia.sizing import (
     kept_bytes,
     task_bytes,
 )
+from bigkrr.preconditioners.vecchia import from_inverses
 from bigkrr.runtime.calls import Runtime
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.system import System
-from bigkrr.solvers.weighted_inverses import from_inverses
 
 __all__ = [
     "Vecchia",

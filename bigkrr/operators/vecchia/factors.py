@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.errors import StorageError
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 from bigkrr.operators.holding import frozen
 from bigkrr.operators.vecchia import branches, merging
 from bigkrr.operators.vecchia.branches import Recipe

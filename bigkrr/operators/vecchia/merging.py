@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 
 Nodes = NDArray[np.int32]
 

@@ -10,7 +10,7 @@ from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import Array, Code, Lanes, Variable, emitted, lane_sums
 from bigkrr.kernels.compiled.strips import LOG2_E, STRIP_ROWS, profile_strip
 from bigkrr.kernels.formula import Profile
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 from bigkrr.operators.vecchia.merging import Nodes
 
 WIDTHS = (16, 32, 48, 64)  # The members that a family may have.

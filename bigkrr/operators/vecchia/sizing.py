@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.formula import Profile
-from bigkrr.kernels.radial import Term
+from bigkrr.kernels.geometry import Term
 
 # By dimension: a family's members, and how many of them may be its own.
 SHAPES = {1: (16, 10), 2: (64, 24), 3: (64, 24)}

@@ -8,7 +8,7 @@ from scipy.linalg.blas import dtrsv
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.routes.posteriors.posterior import ACCURACY, RESOLUTION
-from bigkrr.solvers.unlocked import cholesky_in_place, solve_lower_in_place
+from bigkrr.solvers.nogil_lapack import cholesky_in_place, solve_lower_in_place
 
 BLOCK_ROWS = 1024
 

@@ -12,7 +12,7 @@ from bigkrr.arrays import Block, Indices, Matrix, Vector, column_dots, spans
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.routes.posteriors.conditioned import BLOCK_ROWS
 from bigkrr.rows.sources import Rows
-from bigkrr.solvers.unlocked import cholesky_in_place, solve_lower_in_place
+from bigkrr.solvers.nogil_lapack import cholesky_in_place, solve_lower_in_place
 
 CANDIDATES, OUTER_CANDIDATES = 2000, 700
 MOST_ROWS, OUTER_ROWS = 50_000, 5000  # Leaving out others can only raise a variance.

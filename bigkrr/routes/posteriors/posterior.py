@@ -13,12 +13,12 @@ from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
-from bigkrr.kernels.foreign import Precomputed
+from bigkrr.kernels.kernel import Precomputed
 from bigkrr.model.function import Model
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import row_hashes
 from bigkrr.rows.sources import Rows
-from bigkrr.rows.subsets import Window
+from bigkrr.rows.views import Submatrix
 
 NOT_DEFINITE = "A standard deviation needs a positive definite kernel, and this one is not."
 ACCURACY = 2e-3  # Of the variance, and so 0.1% of the standard deviation.
@@ -57,7 +57,7 @@ def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
         count, distinct = 0, np.zeros(0, np.uint64)
         for span in spans(len(dataset.X), max(2 * enough, 10_000)):
             hashes, weights = (
-                row_hashes(*(Window(rows, span) for rows in members)),
+                row_hashes(*(Submatrix(rows, span) for rows in members)),
                 dataset.read_weights(span),
             )
             hashes = hashes if weights is None else hashes[weights > 0]

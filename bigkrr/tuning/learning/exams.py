@@ -25,7 +25,7 @@ from bigkrr.routes.prediction import predict
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.rows.subsets import RemainingRows, remaining
+from bigkrr.rows.views import RemainingRows, remaining
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.tuning.learning.forms import Form
 from bigkrr.tuning.learning.holdouts import Holdout

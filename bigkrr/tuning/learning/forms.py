@@ -12,9 +12,8 @@ from bigkrr.data.encoding.tails import is_straighter, limits_for, warp_for
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
 from bigkrr.kernels.formula import Formula, Metric, Profile
-from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Clipped, Mapped, Warp, Warped
-from bigkrr.kernels.radial import MAX_DIMENSIONS
+from bigkrr.kernels.geometry import MAX_DIMENSIONS
+from bigkrr.kernels.kernel import Clipped, Kernel, Mapped, Product, Scaled, Sum, Warp, Warped
 from bigkrr.kernels.sphere import Sphere
 from bigkrr.tuning.learning.parts import OF_SQUARES, Distance, Fixed, Pair, Part, Through, Varied, Weighted
 

@@ -15,7 +15,7 @@ from scipy import optimize
 from bigkrr.arrays import Block, Matrix, Vector, column_dots
 from bigkrr.kernels.engine import finite
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
-from bigkrr.solvers.unlocked import cholesky_in_place, invert_in_place
+from bigkrr.solvers.nogil_lapack import cholesky_in_place, invert_in_place
 from bigkrr.tuning.learning.parts import Part, Pullback
 
 REACH = 9.0  # Of any parameter from zero.

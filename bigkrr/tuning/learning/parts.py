@@ -12,8 +12,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense, is_sparse
 from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern, RationalQuadratic
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.kernel import Kernel, Product, Scaled, Sum
-from bigkrr.kernels.mapped import Mapped
+from bigkrr.kernels.kernel import Kernel, Mapped, Product, Scaled, Sum
 
 Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
 

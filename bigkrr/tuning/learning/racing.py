@@ -5,7 +5,7 @@ from typing import Any
 
 from bigkrr.data.encoding.tails import bounds_of
 from bigkrr.kernels.builtin import Abel, Laplacian
-from bigkrr.kernels.mapped import within
+from bigkrr.kernels.kernel import within
 from bigkrr.model.link import Link
 from bigkrr.tuning.learning.exams import Outcome
 from bigkrr.tuning.learning.forms import Form

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.solvers.hessians import SoftmaxSystem
 from bigkrr.solvers.interfaces import Preconditioner
-from bigkrr.solvers.softmax import SoftmaxSystem
 from bigkrr.solvers.system import RidgeSystem, System
 
 

@@ -12,7 +12,7 @@ from bigkrr.solvers.system import System
 
 
 class Ritz:
-    """U is n × rank on the driver, so the planner keeps the rank within the driver's memory."""
+    """The `Preconditioner` from Ritz pairs. U is n × rank on the driver, whose memory therefore limits the rank."""
 
     VECTORS = 6  # For each pair, while they are being found.
     is_rough = False

@@ -1,21 +1,29 @@
-"""(G Gᵀ + αI)⁻¹ with G = P S F, by Woodbury's identity. One factor serves every alpha and all weights."""
+"""The low-rank preconditioner (G Gᵀ + αI)⁻¹ with G = P S F, by Woodbury's identity.
+
+One factor F serves every alpha and all weights.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from scipy import linalg
 from scipy.linalg.blas import dtrsv
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
-from bigkrr.solvers.interfaces import TallMatrix
-from bigkrr.solvers.system import System
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, ratio
+from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
+from bigkrr.solvers.system import RidgeSystem, System
 
 EIGEN_ALPHAS = 6  # Past this, one eigendecomposition is worth its time, and saves memory.
 LEAST_SHIFT = 100 * EPSILON  # Of GᵀG's trace. Below it, the identity's subtraction leaves only noise.
 LEAST_ALPHA = 5e-12  # Of the trace of K. Below it, too few digits are left for CG to converge.
 
+HEAVY = 1e8  # Times the median weight, and times the weight at which the penalty equals the kernel.
+
 
 class Woodbury:
+    """The `Preconditioner` of one system, from a low-rank factor of K."""
+
     def __init__(self, factor: TallMatrix, system: System) -> None:
         self._factor, self._system = factor, system
         self.rank, self.is_rough = factor.rank, factor.is_rough
@@ -77,3 +85,30 @@ def _by_cholesky(products: Matrix, shift: float) -> Callable[[Matrix, Vector], M
 def _by_eigenvalues(products: Matrix) -> Callable[[Matrix, Vector], Matrix]:
     values, vectors = linalg.eigh(products, check_finite=False, driver="evd")
     return lambda C, shifts: vectors @ (vectors.T @ C / (np.maximum(values, 0)[:, None] + shifts))
+
+
+def with_capped_weights(
+    make: Callable[[System], Preconditioner], system: System, peak: float
+) -> Preconditioner:
+    """Make a preconditioner that bears weights which dwarf the others. `peak` is the usual k(x, x).
+
+    The system is S (K + α/W) S. Past some weight, α/W no longer matters, but Woodbury's identity would lose all its
+    digits to S. So the preconditioner is made for capped weights, and its rows are scaled back.
+    """
+    if isinstance(system, RidgeSystem) and system.weights.max() * peak > HEAVY * system.alphas.max():
+        cap = HEAVY * max(np.median(system.weights[system.weights > 0]), system.alphas.max() / peak)
+        if system.weights.max() > cap:
+            capped = replace(system, weights=np.minimum(system.weights, cap))
+            return _Rescaled(make(capped), capped, system)
+    return make(system)
+
+
+class _Rescaled:
+    def __init__(self, inner: Preconditioner, capped: RidgeSystem, system: RidgeSystem) -> None:
+        self._inner, self._capped, self._system = inner, capped, system
+        self.rank, self.is_rough = inner.rank, inner.is_rough
+
+    def apply(self, R: Matrix, columns: Indices) -> Matrix:
+        roots = self._system.roots[:, self._system.groups[columns]]
+        Z = self._inner.apply(self._capped.lower(ratio(R, roots), columns), columns)
+        return ratio(self._capped.lift(Z, columns), roots)

@@ -1,4 +1,4 @@
-"""LAPACK and BLAS, in place and without the interpreter's lock. They read the lower half, in column order.
+"""LAPACK and BLAS calls that work in place and release the GIL. They read the lower half, in column order.
 
 SciPy's wrappers hold the lock, so that threads take turns, and nothing can report progress or stop a long call.
 NumPy's take more copies and have no single precision, and its QR holds the lock too, up to 500 columns.
@@ -18,7 +18,7 @@ REFLECTIONS_AT_ONCE = 32
 
 
 def eigh_in_place(A: Matrix) -> tuple[Vector, Matrix]:
-    """A becomes its eigenvectors."""
+    """The eigenvalues and eigenvectors of A, which is overwritten by the vectors."""
     n, failed = len(A), np.zeros(1, np.intc)
     values, work, integers = np.empty(n), np.empty(1 + 6 * n + 2 * n**2), np.empty(3 + 5 * n, np.intc)
     _call("syevd", A.dtype, b"V", b"L", n, A, n, values, work, len(work), integers, len(integers), failed)
@@ -28,7 +28,7 @@ def eigh_in_place(A: Matrix) -> tuple[Vector, Matrix]:
 
 
 def cholesky_in_place(A: Matrix) -> bool:
-    """Whether A was positive definite."""
+    """Overwrite A with its Cholesky factor, and say whether it was positive definite."""
     failed = np.zeros(1, np.intc)
     _call("potrf", A.dtype, b"L", len(A), A, len(A), failed)
     return not failed[0]
@@ -74,7 +74,7 @@ def subtract_product(C: Matrix, A: Matrix, B: Matrix) -> None:
 
 
 def _call(name: str, dtype: Any, *arguments: Any) -> None:
-    """Fortran takes every argument by its address."""
+    """Call a LAPACK or BLAS routine, which takes every argument by its address."""
     kinds = {int: np.intc, float: dtype}
     held = [np.array([one], kinds[type(one)]) if type(one) in kinds else one for one in arguments]
     for array in (one for one in held if isinstance(one, np.ndarray)):

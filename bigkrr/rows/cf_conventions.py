@@ -61,7 +61,7 @@ def is_mark(array: Any, number: Any) -> bool:
 
 
 def packing_of(array: Any, name: str) -> Packing | None:
-    """`None` if the numbers of the zarr array are its values."""
+    """How a zarr array's values are packed; `None` if its numbers are its values."""
     attributes = dict(array.attrs)
     units = str(attributes.get("units"))
     if re.match(r"\s*\w+ since \s*-?\d", units) or str(attributes.get("dtype")).startswith("timedelta"):

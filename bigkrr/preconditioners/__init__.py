@@ -1,0 +1,1 @@
+"""Approximate inverses of the dual system: low rank, block Vecchia, tree Vecchia, and Ritz pairs."""

@@ -1,0 +1,151 @@
+"""Rows that are made from other rows as they are read: subsets, stacks and scaled columns."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from bigkrr.arrays import Block, Indices, Vector, dense, spans
+from bigkrr.rows.sources import EVERYTHING, Rows
+
+
+def remaining(places: Indices, excluded: Indices) -> Indices:
+    """The numbers of the rows that stand at these places once the rising `excluded` ones are gone."""
+    return places + np.searchsorted(excluded - np.arange(len(excluded)), places, "right")
+
+
+class RemainingRows(Rows):
+    """A matrix without the rows of these rising numbers."""
+
+    def __init__(self, rows: Rows, excluded: Indices) -> None:
+        super().__init__(
+            (len(rows) - len(excluded), *rows.shape[1 : 2 - rows.is_vector]), rows.dtype, rows.name
+        )
+        self._rows, self._excluded = rows, excluded
+        self.is_sparse, self.in_memory, self.staged_bytes = rows.is_sparse, rows.in_memory, rows.staged_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self._rows.row_bytes
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        if rows.start >= rows.stop:
+            return self._rows.read(slice(0, 0), columns)
+        own = remaining(np.arange(rows.start, rows.stop), self._excluded)
+        return self._rows.read(slice(own[0], own[-1] + 1), columns)[own - own[0]]
+
+    def take(self, indices: Indices) -> Block:
+        return self._rows.take(remaining(indices, self._excluded))
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+
+class Submatrix(Rows):
+    """A range of rows and a range of columns of a matrix. One that is not `checked` may yield NaN."""
+
+    is_checked = True  # The whole does that, and knows the places to name.
+
+    def __init__(
+        self, whole: Rows, rows: slice = EVERYTHING, columns: slice = EVERYTHING, checked: bool = True
+    ) -> None:
+        self._rows, self._columns = range(len(whole))[rows], range(whole.shape[1])[columns]
+        super().__init__(
+            (len(self._rows), len(self._columns))[: 2 - whole.is_vector], whole.dtype, whole.name
+        )
+        self._whole, self._has_check = whole, checked
+        self.is_sparse, self.in_memory = whole.is_sparse, whole.in_memory
+
+    @property
+    def row_bytes(self) -> int:
+        return max(self._whole.row_bytes * self.shape[1] // self._whole.shape[1], 1)
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        down, across = self._rows[rows], self._columns[columns]
+        columns = EVERYTHING if len(across) == self._whole.shape[1] else slice(across.start, across.stop)
+        read = self._whole.read if self._has_check else self._whole._read
+        return read(slice(down.start, down.stop), columns)
+
+    def stamp(self) -> Hashable | None:
+        return self._whole.stamp()
+
+
+def column_batches(Y: Rows, width: int) -> Iterator[tuple[slice, Rows]]:
+    for span in spans(Y.shape[1], width):
+        yield span, Y if width >= Y.shape[1] else Submatrix(Y, columns=span)
+
+
+class StackedRows(Rows):
+    """Several matrices, one below another."""
+
+    def __init__(self, pieces: Sequence[Rows], name: str = "X") -> None:
+        first = pieces[0]
+        self._pieces = list(pieces)
+        self._starts = np.cumsum([0, *map(len, pieces)])
+        shape = (self._starts[-1],) if first.is_vector else (self._starts[-1], first.shape[1])
+        super().__init__(shape, np.result_type(*{piece.dtype for piece in pieces}), name)
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        first = min(np.searchsorted(self._starts, rows.start, "right") - 1, len(self._pieces) - 1)
+        last = max(np.searchsorted(self._starts, rows.stop, "left"), first + 1)
+        blocks = [
+            piece._read(slice(max(rows.start - start, 0), min(rows.stop - start, len(piece))), columns)
+            for piece, start in zip(self._pieces[first:last], self._starts[first:last], strict=True)
+        ]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def stamp(self) -> Hashable | None:
+        stamps = tuple(piece.stamp() for piece in self._pieces)
+        return None if None in stamps else stamps
+
+
+class ScaledRows(Rows):
+    """(rows − offset) / scale, column by column. Sparse rows are only scaled, so their offset is `None`."""
+
+    def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
+        super().__init__(rows.shape, np.float64, rows.name)
+        self._rows, self._offset, self._scale = rows, offset, scale
+        self.in_memory = rows.in_memory
+        self.is_sparse = rows.is_sparse
+        self.chunk_rows = rows.chunk_rows
+        self.staged_bytes = rows.staged_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self._rows.row_bytes if self.is_sparse else super().row_bytes
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self._scaled(self._rows.read(rows, columns), columns)
+
+    def take(self, indices: Indices) -> Block:
+        return self._scaled(self._rows.take(indices), EVERYTHING)
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+    def _scaled(self, block: Block, columns: slice) -> Block:
+        block = block.astype(np.float64)
+        if self.is_sparse:
+            block.data /= self._scale[columns][block.indices]
+            return block
+        if self._offset is not None:
+            block -= self._offset[columns]
+        block /= self._scale[columns]
+        return block
+
+
+class NumberedRows(Rows):
+    """A precomputed Gram matrix, with each row's number in one more column: the form its kernel takes."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__((len(rows), rows.shape[1] + 1), np.float64, rows.name)
+        self._rows = rows
+        self.chunk_rows, self.in_memory = rows.chunk_rows, rows.in_memory
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return np.column_stack([dense(self._rows.read(rows)), np.arange(rows.start, rows.stop)])[:, columns]
+
+    def take(self, indices: Indices) -> Block:
+        return np.column_stack([dense(self._rows.take(indices)), indices]).astype(np.float64, copy=False)
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
