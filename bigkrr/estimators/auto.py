@@ -28,10 +28,9 @@ from bigkrr.routes.posteriors.posterior import Posterior, Weighing
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.views import RemainingRows
-from bigkrr.tuning.learning.exams import OutOfTime, session_until
-from bigkrr.tuning.learning.forms import DISTANCES
-from bigkrr.tuning.learning.holdouts import SPLITS
-from bigkrr.tuning.learning.selection import Brief, Selected, Selection
+from bigkrr.selection.candidates import DISTANCES
+from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
+from bigkrr.selection.learning import KernelLearning, SearchSettings, Selected
 
 CALIBRATING_SHARE = 0.07  # Of `max_time`. If that is too little, the intervals get one width.
 
@@ -142,7 +141,7 @@ class _Learning(KernelEstimator):
         dataset = training.dataset
         kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
         are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
-        brief = Brief(
+        brief = SearchSettings(
             kernels or None,
             are_plain and self.gamma is None,
             class_weights,
@@ -152,7 +151,7 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        return Selection(session, dataset, brief).run()
+        return KernelLearning(session, dataset, brief).run()
 
     def _keep(self, selected: Selected, training: _Training, n_rows: int) -> None:
         """`n_rows` counts the copies and the rows of no weight too, which a whole fit has accounted for."""

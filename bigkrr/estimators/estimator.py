@@ -35,8 +35,8 @@ from bigkrr.routes.session import Session, open_session
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy, is_zarr
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Size
+from bigkrr.selection.gamma import median_gamma
 from bigkrr.storage.folder import Folder, Location
-from bigkrr.tuning.gamma import median_gamma
 
 # Live connections and secrets: `clone` shares them, and nothing else shows or stores them.
 PRIVATE_PARAMETERS = ("client", "storage_options")

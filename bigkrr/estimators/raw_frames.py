@@ -24,7 +24,7 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.columns import columns_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
-from bigkrr.tuning.learning.forms import OWN_COLUMNS
+from bigkrr.selection.candidates import OWN_COLUMNS
 
 BESIDE = "given beside the frame:"
 

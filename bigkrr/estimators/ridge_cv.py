@@ -25,8 +25,8 @@ from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
-from bigkrr.tuning.search import LEAST_ALPHA, Candidate, Grid, Search
-from bigkrr.tuning.trials import Trials
+from bigkrr.selection.evaluator import CrossValidator
+from bigkrr.selection.grid_search import LEAST_ALPHA, Candidate, Grid, GridSearch
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
 FINDINGS = ("best_params_", "best_score_", "best_index_", "n_splits_")
@@ -112,7 +112,7 @@ class KernelRidgeCV(RidgeRegressor):
         _ = self._fitted
         return vars(self)["best_params_"]["alpha"]
 
-    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> Search:
+    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> GridSearch:
         folds = folds_of(self.cv, X, dataset, groups, session.seed)
         scoring = scoring_of(self.scoring, self.alpha_per_target)
         require_scorable(scoring, folds)
@@ -125,13 +125,17 @@ class KernelRidgeCV(RidgeRegressor):
         )
         is_costly = len(dataset.X) > PRUNED_ROWS or grid.alphas is None
         prune = is_costly if isinstance(self.prune, str) else bool(self.prune)
-        search = Search(
-            session, dataset, grid, Trials(session, dataset, folds, scoring, self.fit_intercept), prune
+        search = GridSearch(
+            session,
+            dataset,
+            grid,
+            CrossValidator(session, dataset, folds, scoring, self.fit_intercept),
+            prune,
         )
         search.run()
         return search
 
-    def _findings(self, search: Search) -> dict[str, Any]:
+    def _findings(self, search: GridSearch) -> dict[str, Any]:
         """The rows are in `GridSearchCV`'s order: by alpha, then gamma, then kernel."""
         best, alphas = search.best, self._alphas()
         candidates = sorted(search.candidates, key=lambda one: (one.gamma_index, one.kernel_index))

@@ -16,7 +16,7 @@ SAMPLE_BYTES = 32_000_000
 
 
 def median_gamma(X: Rows, kernel: str, seed: int, weights: Rows | None = None) -> float:
-    """The distance is the one that this kernel's gamma multiplies; squared, for a kernel of dot products."""
+    """One over the median of the distance that this kernel's gamma multiplies: squared, for dot products."""
     if weights is not None:
         weightless = weightless_rows(weights)
         X, weights = RemainingRows(X, weightless), RemainingRows(weights, weightless)

@@ -10,7 +10,7 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, is_sparse,
 from bigkrr.kernels.geometry import coordinates
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows
-from bigkrr.tuning.learning.forms import OWN_COLUMNS
+from bigkrr.selection.candidates import OWN_COLUMNS
 
 MOST_COLUMNS = 200  # Of more, only the likeliest are tried.
 ROWS = 40, 1000
@@ -69,7 +69,7 @@ def importances_of(
 
 
 def _shuffled(X: Block, features: Sequence[int]) -> Block:
-    """With these features taken from the row before."""
+    """X with these features taken from the row before."""
     is_own, others = np.isin(np.arange(X.shape[1]), features), X[np.roll(np.arange(X.shape[0]), 1)]
     if is_sparse(X):
         return (X.multiply(~is_own) + others.multiply(is_own)).tocsr()

@@ -1,4 +1,4 @@
-"""The search over kernels, gammas and penalties, and the refit of the winner.
+"""The grid search over kernels, gammas and penalties, and the refit of the winner.
 
 A grid that is given is tried in full. One that is not is walked: from a guess, towards better scores, for as long
 as they improve. Neighbouring gammas like similar penalties, so each tries only a few, near the last best.
@@ -23,8 +23,8 @@ from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Model
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
-from bigkrr.tuning.gamma import median_gamma
-from bigkrr.tuning.trials import Trials
+from bigkrr.selection.evaluator import CrossValidator
+from bigkrr.selection.gamma import median_gamma
 
 FIRST_ALPHA = 0.3
 SAFE_ALPHA = 1e-6  # A walk goes lower only while that helps, and while float64 can solve the folds.
@@ -33,7 +33,7 @@ ALPHA_REACH = 1  # Steps to either side in a first try; a further try adds one m
 GAMMA_STRIDE = 2  # Gammas are powers of two: every second one, and then the winner's neighbours.
 GAMMA_REACH = 12
 WALK_LENGTH = 4
-HOPE = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
+CATCH_UP_STEPS = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
 LEAST_GAIN = 1e-10  # In R². Less is lost in the tolerance of the solves.
 WORTHWHILE = 1e-3  # The share of the remaining error that a step has to gain for the walk to go on.
 
@@ -54,7 +54,7 @@ class Candidate:
 
     @property
     def best_alphas(self) -> Vector:
-        """One, or one for each target. The first of equals wins."""
+        """The best penalty, or one for each target. The first of equals wins."""
         alphas = self._contenders
         return np.array(alphas)[np.argmax([self.mean(alpha) for alpha in alphas], axis=0)]
 
@@ -73,6 +73,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Grid:
+    """What to try. Gammas or alphas that are `None` are walked."""
+
     kernels: Sequence[Any]  # As the `kernel` parameter has them.
     gammas: Sequence[Any] | None
     alphas: Vector | None
@@ -81,14 +83,18 @@ class Grid:
 
     @cached_property
     def steps(self) -> Vector:
-        """Of the walk for alpha."""
+        """The penalties that a walk may visit: half decades from `min_alpha` to 1e6."""
         return 10 ** (np.arange(math.ceil(2 * math.log10(self.min_alpha) - 1e-9), 13) / 2)
 
 
-class Search:
-    def __init__(self, session: Session, dataset: Dataset, grid: Grid, trials: Trials, prune: bool) -> None:
+class GridSearch:
+    """`run` scores the candidates, and `refit` fits the best to all the rows."""
+
+    def __init__(
+        self, session: Session, dataset: Dataset, grid: Grid, validator: CrossValidator, prune: bool
+    ) -> None:
         self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
-        self._grid, self._trials, self._prune = grid, trials, prune
+        self._grid, self._validator, self._prune = grid, validator, prune
         self.candidates: list[Candidate] = []
         self.edges: dict[str, list[float]] = {}  # By parameter: best values that have nothing beyond them.
 
@@ -122,12 +128,12 @@ class Search:
             self.edges["gamma"] = [best.gamma]
 
     def refit(self) -> tuple[Model, list[HeldOut]]:
-        """With some of the winner's held-out errors."""
+        """The best candidate's model of all the rows, and some of its out-of-fold errors."""
         kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._dataset.Y.shape[1])
-        return self._trials.refit(kernel, alphas), self._trials.held_out(kernel, alphas)
+        return self._validator.refit(kernel, alphas), self._validator.held_out(kernel, alphas)
 
     def _walk_gamma(self, index: int) -> range:
-        """Returns the powers of two that were within reach."""
+        """Try powers of two from the median gamma on, while they gain. Returns the exponents within reach."""
         dataset, kernel = self._dataset, self._grid.kernels[index]
         first = round(math.log2(median_gamma(dataset.X, kernel, self._seed, dataset.weights)))
         reach = range(first - GAMMA_REACH, first + GAMMA_REACH + 1)
@@ -154,14 +160,14 @@ class Search:
             else:
                 self._walk_alpha(candidate, near)
         self.candidates.append(candidate)
-        self._trials.keep(self.best.kernel)
+        self._validator.keep(self.best.kernel)
         logger.info(
             "%s: alpha %s scores %.6g", candidate.kernel, np.unique(candidate.best_alphas), candidate.score
         )
         return candidate
 
     def _fraction(self) -> float:
-        """Of the kernels that will be tried. A walk's length is a guess."""
+        """The share of the candidates that have been tried. A walk's length is a guess."""
         grid, done = self._grid, len(self.candidates)
         each = WALK_LENGTH if grid.gammas is None else len(grid.gammas)
         planned = sum(each if takes_gamma(kernel) else 1 for kernel in grid.kernels)
@@ -169,26 +175,25 @@ class Search:
         return done / max(planned, done + 1)
 
     def _walk_alpha(self, candidate: Candidate, near: Candidate | None) -> None:
-        ladder = self._grid.steps
-        centre = int(np.median(np.searchsorted(ladder, FIRST_ALPHA if near is None else near.best_alphas)))
+        """Score a few penalties around the best of `near`, and go on beyond an edge that gains."""
+        grid = self._grid.steps
+        centre = int(np.median(np.searchsorted(grid, FIRST_ALPHA if near is None else near.best_alphas)))
         if near is not None and self._grid.gammas is None:
             # A smoother kernel wants a smaller penalty. Too large a guess is the cheaper mistake.
             rise = candidate.gamma_index - near.gamma_index
-            centre = int(np.clip(centre + max(rise, -1), 0, len(ladder) - 1))
+            centre = int(np.clip(centre + max(rise, -1), 0, len(grid) - 1))
         steps = range(centre - ALPHA_REACH, centre + ALPHA_REACH + 1)
-        wanted = [ladder[step] for step in steps if 0 <= step < len(ladder)]
+        wanted = [grid[step] for step in steps if 0 <= step < len(grid)]
         while wanted:
-            if not self._can_score(candidate, np.array(wanted)):
-                ladder = ladder[ladder > min(wanted)]
-                wanted = (
-                    [a for a in wanted if a in ladder] if candidate.scores else list(ladder[: len(steps)])
-                )
+            if not self._score_if_solvable(candidate, np.array(wanted)):
+                grid = grid[grid > min(wanted)]
+                wanted = [a for a in wanted if a in grid] if candidate.scores else list(grid[: len(steps)])
                 continue
             tried, wanted = sorted(candidate.scores), []
-            low, high = np.searchsorted(ladder, [tried[0], tried[-1]])
+            low, high = np.searchsorted(grid, [tried[0], tried[-1]])
             for edge, inner, beyond in (
-                (tried[0], tried[1], ladder[:low][-ALPHA_REACH - 1 :]),
-                (tried[-1], tried[-2], ladder[high + 1 :][: ALPHA_REACH + 1]),
+                (tried[0], tried[1], grid[:low][-ALPHA_REACH - 1 :]),
+                (tried[-1], tried[-2], grid[high + 1 :][: ALPHA_REACH + 1]),
             ):
                 if self._is_hopeless(candidate, np.abs(candidate.mean(edge) - candidate.mean(inner)).mean()):
                     continue
@@ -196,10 +201,11 @@ class Search:
                 if any(alpha == edge and _is_gain(score, other) for alpha, score, other in pairs):
                     wanted.extend(beyond)
 
-    def _can_score(self, candidate: Candidate, alphas: Vector) -> bool:
+    def _score_if_solvable(self, candidate: Candidate, alphas: Vector) -> bool:
+        """Score these penalties, and say whether float64 could solve them."""
         with ExitStack() as stack:
             if alphas.min() < SAFE_ALPHA:
-                if alphas.min() < self._trials.replanned(candidate.kernel, alphas).least_alpha:
+                if alphas.min() < self._validator.replanned(candidate.kernel, alphas).least_alpha:
                     return False
                 stack.enter_context(suppress(ConvergenceError, PrecisionWarning))
                 stack.enter_context(warnings.catch_warnings(action="error", category=PrecisionWarning))
@@ -208,10 +214,10 @@ class Search:
         return False
 
     def _is_hopeless(self, candidate: Candidate, gain: float) -> bool:
-        return any(candidate.score + HOPE * gain < other.score for other in self.candidates)
+        return any(candidate.score + CATCH_UP_STEPS * gain < other.score for other in self.candidates)
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
-        validation, is_walk = self._trials.of(candidate.kernel, alphas), self._grid.alphas is None
+        validation, is_walk = self._validator.validation(candidate.kernel, alphas), self._grid.alphas is None
         if is_walk and validation.has_free_alphas and not candidate.scores:
             alphas = self._grid.steps[self._grid.steps >= min(alphas.min(), SAFE_ALPHA)]
         # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
@@ -227,7 +233,7 @@ class Search:
 
 
 def _is_gain(score: float, earlier: float) -> bool:
-    """A perfect score is 1, as for R², or 0, as for a negated error."""
+    """Whether a score gains enough of the way to a perfect one: 1 as for R², or 0 as for a negated error."""
     return score - earlier > (
         max(WORTHWHILE * abs(1 - earlier), LEAST_GAIN) if earlier > 0 else -WORTHWHILE * earlier
     )

@@ -1,0 +1,1 @@
+"""Choosing a kernel and a penalty: by a grid search (`grid_search`), or by learning the kernel (`learning`)."""

@@ -1,0 +1,356 @@
+"""The folds that the learning holds out, and the evaluation of learnt hyperparameters on them."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense, ratio
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.sampling import number_groups, whole_units
+from bigkrr.data.encoding.tails import calibrated, linked
+from bigkrr.errors import FitInterrupted, InputError
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.calibration import MOST_TARGETS, HeldOut
+from bigkrr.model.classes import codes_of
+from bigkrr.model.function import Model
+from bigkrr.model.link import Link
+from bigkrr.planning.problem import Demand
+from bigkrr.progress import Progress, Update, logger
+from bigkrr.routes.choice import open_route
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import RemainingRows, remaining
+from bigkrr.runtime.connect import open_runtime
+from bigkrr.selection.candidates import KernelFamily
+from bigkrr.selection.evaluator import OpenRoutes
+from bigkrr.selection.likelihood import Estimate
+
+SPLITS = "shuffled", "ordered", "time", "blocks"
+SHARE = 0.2
+MOST_ROWS = 10_000
+SMALL_TABLE = 2000  # Rows. A fifth of so few tells too little, so each fifth is held out in turn.
+SMALL_BYTES = 16_000_000  # Wider rows make five folds too slow.
+COMPARISON_ROWS = 6000  # On so many the kernels are compared.
+CALIBRATION_ROWS = 2000  # Of each hold-out.
+MOST_ITERATIONS = 200  # Hyperparameters that need more would make the final fit too slow.
+TOL_SHARE = 0.02  # Of the error that is being measured.
+WORTHWHILE = 2e-3  # Of the squared error.
+# The errors of a forecast drift together, so a series counts as a few blocks, and even those are related.
+BLOCKS, BLOCK_MARGIN = 6, 4
+PLAN_REACH = 30  # A route's plan serves penalties down to so many times less than its own.
+KEPT_WHILE_PREDICTING = 0.5  # Of the free memory and disk, at most, stays with open routes.
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """One fold: the rows that its fit leaves out, and those of them that are scored. Both are rising."""
+
+    excluded: Indices
+    scored: Indices
+    is_series: bool = False  # Whether they follow each other in a series, so that their errors may too.
+
+
+def make_holdouts(
+    dataset: Dataset, groups: Vector | None, split: str, seed: int, most_rows: int = 2 * MOST_ROWS
+) -> list[Holdout]:
+    """One hold-out of a fifth of the rows, or for a small table each fifth in turn. At most `most_rows` are scored."""
+    n, random = len(dataset.X), np.random.default_rng([seed, 6])
+    is_small = n <= min(SMALL_TABLE, most_rows) and dataset.X.nbytes <= SMALL_BYTES
+    groups, order = whole_units(dataset.X, groups, split, seed)
+    if groups is None and not is_small:
+        size = min(round(SHARE * n), MOST_ROWS, most_rows)
+        rows = (
+            np.sort(random.choice(n, size, replace=False)) if order == "shuffled" else np.arange(n - size, n)
+        )
+        return [Holdout(rows, rows, order != "shuffled")]
+    codes = np.arange(n) if groups is None else number_groups(groups, order)
+    if not codes.any():
+        raise InputError("All the rows are in one group, so none can be held out. Choose other groups.")
+    if order == "shuffled":
+        codes = random.permutation(codes.max() + 1)[codes]
+    sizes = np.bincount(codes)
+    fifths = np.maximum(((np.cumsum(sizes) - sizes / 2) / n / SHARE).astype(np.intp), 1)
+    fifths[np.cumsum(sizes) <= max(SHARE * n, sizes[0])] = 0
+    folds = np.unique(fifths)[::-1]
+    holdouts = []
+    for fold in folds[: 1 if not is_small else min(3, len(folds) - 1) if order == "time" else None]:
+        scored = np.flatnonzero(fifths[codes] == fold)
+        excluded = np.flatnonzero(fifths[codes] >= fold) if order == "time" else scored
+        scored = np.sort(random.permutation(scored)[: min(most_rows, 2 * MOST_ROWS)])
+        holdouts.append(Holdout(excluded, scored, order != "shuffled"))
+    return holdouts
+
+
+def other_fifths(holdout: Holdout, n_rows: int) -> list[Holdout]:
+    """Four random hold-outs that cover the rest of the rows."""
+    rest = np.random.default_rng(0).permutation(np.delete(np.arange(n_rows), holdout.excluded))
+    return [Holdout(np.sort(rows), np.sort(rows)) for rows in np.array_split(rest, 4)]
+
+
+class OutOfTime(FitInterrupted):
+    """The deadline has passed, or the next step would pass it."""
+
+
+@contextmanager
+def session_until(session: Session, deadline: float) -> Iterator[Session]:
+    """A session whose work raises `OutOfTime` at the deadline. That closes a runtime, so it has its own."""
+
+    def listen(update: Update) -> None:
+        session.progress.report(
+            update.phase, update.fraction, update.iteration, update.residual, update.seconds_left
+        )
+        if time.monotonic() > deadline:
+            raise OutOfTime("The time is up.")
+
+    with open_runtime(session.client, session.runtime.budget, Progress(listen, is_logged=False)) as runtime:
+        yield replace(session, runtime=runtime)
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """A kernel family with its parameters, the penalty and the link: all that a fit needs beside the rows."""
+
+    family: KernelFamily
+    link: Link
+    estimates: tuple[Estimate, ...]  # One for each fold, learnt without its held-out rows.
+    scale_factor: float = 1.0  # Multiplies the learnt scales.
+    alpha_factor: Any = 1.0  # Multiplies the learnt noise: one number, or one for each target.
+
+    def kernel(self, fold: int = 0) -> Kernel:
+        return self.family.parametrised.kernel(self.estimates[fold].theta, self.scale_factor)
+
+    def alphas(self, mean_weight: float, n_targets: int, fold: int = 0) -> Vector:
+        return np.resize(mean_weight * self.estimates[fold].noise * self.alpha_factor, n_targets)
+
+    def shares_plan_with(self, later: "Hyperparameters") -> bool:
+        """Whether a route that was planned for these suits the later ones, which may differ a little in the penalty."""
+        own, other = np.unique(self.alpha_factor), np.unique(later.alpha_factor)
+        return (
+            later.family is self.family
+            and later.estimates is self.estimates
+            and later.scale_factor == self.scale_factor
+            and len(other) <= len(own)  # Each distinct penalty may need a preconditioner.
+            and bool(PLAN_REACH * other[0] >= own[0])
+        )
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How some hyperparameters predicted the held-out rows."""
+
+    hyperparameters: Hyperparameters
+    model: Model  # Of the first fold.
+    score: float  # R², or the accuracy.
+    values: Matrix  # Of the function, at all the scored rows.
+    errors: Matrix  # Squared and weighted. A constant's have mean 1.
+    seconds: float
+    is_series: bool  # Whether the scored rows follow each other in a series.
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+    def gains_on(self, other: "Trial", standard_errors: float) -> Vector:
+        """Whether this trial is better by more than chance: for all the targets together, and then for each."""
+        gains, earlier = (
+            np.column_stack([part.mean(axis=1), part]) for part in (other.errors - self.errors, other.errors)
+        )
+        chance = gains.std(axis=0) / math.sqrt(len(gains))
+        if self.is_series and len(gains) >= BLOCKS:
+            means = [block.mean(axis=0) for block in np.array_split(gains, BLOCKS)]
+            chance = np.maximum(chance, BLOCK_MARGIN * np.std(means, axis=0, ddof=1) / math.sqrt(BLOCKS))
+        return gains.mean(axis=0) > np.maximum(standard_errors * chance, WORTHWHILE * earlier.mean(axis=0))
+
+
+class HoldoutValidator(ExitStack):
+    """Fits hyperparameters without each hold-out, and scores their predictions.
+
+    It opens its runtimes when it needs them, and `close` frees them, so it may be used again after an interruption.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        dataset: Dataset,
+        holdouts: Sequence[Holdout],
+        fit_intercept: bool,
+        class_weights: Vector | None,
+        mean_weight: float,
+    ) -> None:
+        super().__init__()
+        self._session, self._dataset, self._fit_intercept = session, dataset, fit_intercept
+        self._mean_weight, self._class_weights = mean_weight, class_weights
+        self.has_classes = class_weights is not None
+        self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
+        self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
+        self._Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
+        self._weights = (
+            np.ones(len(rows)) if dataset.weights is None else dataset.weights.take(rows)[:, 0] / mean_weight
+        )
+        self._roots = np.sqrt(self._weights / self._weights.mean())[:, None]
+        centred = self._roots * (self._Y - np.average(self._Y, axis=0, weights=self._weights))
+        self._spread = column_norms(centred) / math.sqrt(len(rows))
+        self._samples: dict[int, tuple[Any, ...]] = {}  # By fold, as are the routes.
+        self._routes, self._keeps_routes = OpenRoutes(), False
+        self._planned: tuple[Hyperparameters, float] | None = (
+            None  # What the routes were opened for, and their tol.
+        )
+        self._timed: dict[float, tuple[Session, Session]] = {}  # For the latest deadline.
+
+    @property
+    def n_training(self) -> int:
+        return len(self._dataset.X) - len(self.holdouts[0].excluded)
+
+    @contextmanager
+    def keeping_routes(self) -> Iterator[None]:
+        """Keep each fold's route open for the next penalty. All the trials within must have the same rows."""
+        self._keeps_routes = True
+        try:
+            yield
+        finally:
+            self._keeps_routes = False
+            self._routes.close()
+
+    def evaluate(
+        self, hyperparameters: Hyperparameters, most_rows: int, deadline: float, **settings: Any
+    ) -> Trial | None:
+        """Fit at most so many rows for each fold, with these changes to the settings. `None` if a solve falls short."""
+        arguments = hyperparameters, most_rows, deadline, settings
+        try:
+            if self._routes and self._planned and self._planned[0].shares_plan_with(hyperparameters):
+                is_direct = all(route.plan.solver == "direct" for route in self._routes.values())
+                if (trial := self._trial(*arguments, self._planned[1])) or is_direct:
+                    return trial
+            # Where an iterative solve fell short on an earlier penalty's plan, it gets a plan of its own.
+            return self._trial(*arguments, None)
+        except BaseException:
+            self.close()
+            raise
+
+    def held_out(self, trial: Trial, is_refitted: bool) -> list[HeldOut]:
+        """A sample of a trial's errors. Unless it `is_refitted`, its model is kept, which is the first fold's."""
+        errors, parts, first = trial.hyperparameters.link.to_function(self._Y) - trial.values, [], 0
+        random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
+        for holdout, X in pairs if is_refitted else pairs[:1]:
+            own = np.sort(random.permutation(len(X))[:CALIBRATION_ROWS])
+            counts = np.ones(len(self._dataset.X), np.uint8)
+            counts[holdout.excluded] = 0
+            parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))
+            first += len(X)
+        return parts if self._Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
+
+    def _trial(
+        self,
+        hyperparameters: Hyperparameters,
+        most_rows: int,
+        deadline: float,
+        changes: dict[str, Any],
+        tol: float | None,
+    ) -> Trial | None:
+        """Solve only as closely as the error that is found demands. A `tol` is that of the open routes."""
+        began, settings = time.monotonic(), self._session.settings
+        solving, predicting = self._sessions(deadline)
+        if tol is None:
+            tol = max(TOL_SHARE * min(hyperparameters.estimates[0].error, 0.4), settings.tol)
+            self._replan(hyperparameters, tol)
+        while True:
+            limits: dict[str, Any] = {
+                "tol": tol,
+                "max_iter": settings.max_iter or MOST_ITERATIONS,
+                "workdir": None,
+            }
+            session, models, parts = replace(solving, settings=replace(settings, **limits, **changes)), [], []
+            for fold, X in enumerate(self.X):
+                if (model := self._fit(session, hyperparameters, fold, most_rows)) is None:
+                    return None
+                models.append(model)
+                parts.append(predict(model, X, predicting.runtime))
+            values = np.vstack(parts)
+            link = calibrated(hyperparameters.link, self._Y, values, self._weights)
+            predictions = link.to_target(values)
+            errors = np.square(ratio(self._roots * (self._Y - predictions), self._spread))
+            needed = max(TOL_SHARE * math.sqrt(errors.mean()), settings.tol)
+            if tol <= 5 * needed or max(model.report.residual for model in models) <= 5 * needed:
+                break
+            tol = needed / 2
+            self._replan(hyperparameters, tol)
+        model, seconds = replace(models[0], link=link), time.monotonic() - began
+        logger.info(
+            "%s, scales × %g, alpha %.3g, %d rows: squared error %.5g of a constant's, in %.1f s",
+            *(hyperparameters.family, hyperparameters.scale_factor, model.alphas.min()),
+            *(model.report.n_samples, errors.mean(), seconds),
+        )
+        if not np.isfinite(errors).all():
+            return None
+        score = self._accuracy(predictions) if self.has_classes else 1 - float(errors.mean())
+        is_series = self.holdouts[0].is_series
+        return Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, is_series)
+
+    def _accuracy(self, predictions: Matrix) -> float:
+        assert self._class_weights is not None
+        classes = codes_of(self._Y)
+        weights = self._weights * self._class_weights[classes]
+        return float(np.average(codes_of(predictions) == classes, weights=weights))
+
+    def _sessions(self, deadline: float) -> tuple[Session, Session]:
+        """A session to solve in and one to predict in, since predicting would reset an open route's allowances."""
+        if deadline not in self._timed:
+            self.close()
+            solving, predicting = (
+                self.enter_context(session_until(self._session, deadline)) for _ in range(2)
+            )
+            self._timed[deadline] = solving, predicting
+            self.callback(self._timed.clear)
+            self.callback(self._routes.close)
+        return self._timed[deadline]
+
+    def _replan(self, hyperparameters: Hyperparameters, tol: float) -> None:
+        self._routes.close()
+        self._planned = hyperparameters, tol
+
+    def _fit(
+        self, session: Session, hyperparameters: Hyperparameters, fold: int, most_rows: int
+    ) -> Model | None:
+        (X, Y, weights), routes = self._training(fold, most_rows), self._routes
+        alphas = hyperparameters.alphas(self._mean_weight, Y.shape[1], fold)
+        if fold not in routes:
+            demand = Demand(alphas, beside=routes.make_room(session.resources()) if routes else None)
+            data = Prepared(session, X, weights, self._fit_intercept)
+            routes[fold] = open_route(session, data, hyperparameters.kernel(fold), demand)
+        route = routes[fold]
+        solution = route.solve(route.system(linked(Y, hyperparameters.link), alphas))
+        # The final fit has to reach the caller's tol, which float64 must allow.
+        least = solution.residual if route.plan.solver == "direct" else solution.floor / 10
+        is_sound = solution.stop == "tolerance" and least.max() <= max(self._session.settings.tol, 1e-9)
+        model = route.model(solution) if is_sound else None
+        if self._keeps_routes and route.plan.route != "centres":  # Centres are chosen for one penalty.
+            routes.make_room(session.resources(), KEPT_WHILE_PREDICTING)
+        else:
+            routes.close()
+        return model
+
+    def _training(self, fold: int, most_rows: int) -> tuple[Any, ...]:
+        """A fold's X, Y and weights. A small sample is kept, so that the models fitted to it share their rows."""
+        dataset, excluded = self._dataset, self.holdouts[fold].excluded
+        sources, count = (dataset.X, dataset.Y, dataset.weights), len(dataset.X) - len(excluded)
+        size = min(count, most_rows)
+        if size == count and most_rows > COMPARISON_ROWS:
+            return tuple(rows and RemainingRows(rows, excluded) for rows in sources)
+        if fold not in self._samples or len(self._samples[fold][0]) != size:
+            places = np.random.default_rng([self._session.seed, 7]).choice(count, size, replace=False)
+            indices = remaining(np.sort(places), excluded)
+            self._samples[fold] = tuple(rows and _taken(rows, indices) for rows in sources)
+        return self._samples[fold]
+
+
+def _taken(rows: Rows, indices: Indices) -> Rows:
+    taken = MemoryRows(rows.take(indices)[:, 0] if rows.is_vector else rows.take(indices), rows.name)
+    taken.is_checked = True
+    return taken

@@ -1,0 +1,306 @@
+"""The steps of the learning that validate: `choose` a kernel family, `adjust` it, or for lack of time `fall_back`."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Vector
+from bigkrr.data.encoding.tails import bounds_of
+from bigkrr.errors import ConvergenceError
+from bigkrr.kernels.builtin import Abel, Laplacian
+from bigkrr.kernels.kernel import within
+from bigkrr.model.link import Link
+from bigkrr.progress import Progress
+from bigkrr.selection.candidates import KernelFamily
+from bigkrr.selection.estimation import Learner, initial_estimate
+from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutValidator, Hyperparameters, OutOfTime, Trial
+from bigkrr.selection.likelihood import Estimate
+
+ALPHAS = 1e-12, 1e5  # For a row of mean weight.
+LEARNING_SHARE = 0.3  # Of the time allowed.
+EVIDENT = 1.2  # Standard errors by which a change must gain. One wild row alone makes about 1.
+
+UNLIKELY = 0.1  # Nats a row behind the likeliest kernel.
+TAIL_PRICE = 0.01  # Nats a row that winsorising may cost.
+CLOSE = 1.04  # A runner-up's squared error is at most so many times the winner's.
+
+ALPHA_STEP, SCALE_STEP = 3.0, 1.6
+MOST_SCALE_STEPS = 5
+
+FIRST_CENTRES = 128
+PROBE_SHARE = 0.08  # Of the time left, for the last fit by which each approximation is judged.
+LAST_SHARE = 0.6
+
+
+class Trials:
+    """Learns and validates within the deadline, reports progress, and records each trial and the best so far."""
+
+    best: Trial
+
+    def __init__(
+        self,
+        progress: Progress,
+        learner: Learner,
+        validator: HoldoutValidator,
+        deadline: float,
+        n_steps: int,
+        scoring: str,
+    ) -> None:
+        self.validator, self.deadline = validator, deadline  # The deadline may be brought forward.
+        self.records: list[dict[str, Any]] = []  # The estimator's `trials_`.
+        self._score_name = "R²" if scoring == "r2" else scoring.replace("_", " ")
+        self._progress, self._learner, self._began = progress, learner, time.monotonic()
+        self._seconds, self._steps, self._planned_steps = max(deadline - self._began, 1e-9), 0, n_steps
+        self._learning_seconds = LEARNING_SHARE * self._seconds
+
+    def learn(
+        self, family: KernelFamily, link: Link, fold: int | None, start: Estimate | None = None
+    ) -> Estimate:
+        """Maximise a family's likelihood for one fold, in at most half of the time that is left for learning."""
+        self.require_time(0)
+        began = time.monotonic()
+
+        def goes_on() -> bool:
+            self._progress.pulse()
+            return time.monotonic() - began < self._learning_seconds / 2
+
+        with self.step(f"learning {family.name}", is_counted=not fold):
+            estimate = self._learner.learn(family, link, fold, goes_on, start)
+        self._learning_seconds -= time.monotonic() - began
+        return estimate
+
+    def learn_all_folds(
+        self, family: KernelFamily, link: Link, first: Estimate | None = None
+    ) -> Hyperparameters:
+        """Learn a family for each fold. The `first` fold's estimate may be known."""
+        first = first or self.learn(family, link, 0)
+        later = [self.learn(family, link, fold) for fold in range(1, len(self.validator.holdouts))]
+        return Hyperparameters(family, link, (first, *later))
+
+    def validate(
+        self, hyperparameters: Hyperparameters, rows: int, deadline: float | None = None, **settings: Any
+    ) -> Trial | None:
+        """Run and record a trial on at most so many rows. It becomes the best if its error is the least."""
+        with self.step(f"validating {hyperparameters.family.name}"):
+            trial = self.validator.evaluate(hyperparameters, rows, deadline or self.deadline, **settings)
+        if trial is not None:
+            if not self.records or trial.error < self.best.error:
+                self.best = trial
+            self.records.append(
+                {
+                    "kernel": str(hyperparameters.family),
+                    "logarithm": bool(hyperparameters.link.is_log.any()),
+                    "stretch": hyperparameters.scale_factor,
+                    "alpha": float(np.median(trial.model.alphas)),
+                    "rows": trial.model.report.n_samples,
+                    "centres": trial.model.report.n_centres,
+                    "score": trial.score,
+                }
+            )
+        return trial
+
+    def validate_solvable(
+        self, hyperparameters: Hyperparameters, rows: int, deadline: float | None = None
+    ) -> Trial:
+        """`validate`, with the penalty raised until the folds can be solved well."""
+        while (trial := self.validate(hyperparameters, rows, deadline)) is None:
+            if np.min(hyperparameters.alpha_factor) * hyperparameters.estimates[0].noise > ALPHAS[1]:
+                raise ConvergenceError(
+                    f"The kernel {hyperparameters.family} cannot be solved with any alpha. Choose another."
+                )
+            hyperparameters = replace(hyperparameters, alpha_factor=30 * hyperparameters.alpha_factor)
+        return trial
+
+    def require_time(self, seconds: float) -> None:
+        if time.monotonic() + seconds > self.deadline:
+            raise OutOfTime("The time is up.")
+
+    @contextmanager
+    def step(self, phase: str, is_counted: bool = True) -> Iterator[None]:
+        """Show a phase as one step of the whole, with the best score so far."""
+        note = f"best {self._score_name} {self.best.score:.4g}" if self.records else None
+        used = 0 if math.isinf(self._seconds) else min((time.monotonic() - self._began) / self._seconds, 0.99)
+        fraction = max(self._steps / max(self._planned_steps, self._steps + 2), used)
+        # With more rows than the kernels are compared on, the last steps take nearly all the time.
+        with self._progress.within(
+            phase, fraction, note, is_even=self.validator.n_training <= COMPARISON_ROWS
+        ):
+            yield
+        self._steps += is_counted
+
+
+def _winner(trials: list[Trial], standard_errors: float = EVIDENT / 2) -> Trial:
+    """The first trial that is not evidently worse than the one with the least error."""
+    best = min(trials, key=lambda one: one.error)
+    return next(one for one in trials if not best.gains_on(one, standard_errors)[0])
+
+
+def choose(
+    trials: Trials,
+    pilot: KernelFamily,
+    families: list[KernelFamily],
+    link: Link,
+    limits: list[Any],
+    rows: int,
+    trusts_likelihood: bool,
+) -> list[Trial]:
+    """Learn each family, and compare them on so many rows. Returns the winner, and any close runner-up.
+
+    The pilot family decides whether to take the logarithm of the target, and to winsorise the columns at `limits`.
+    If one `trusts_likelihood`, it decides where validation cannot, and an unlikely kernel is not validated.
+    It also decides for a forecast, where a kernel with a rough term goes first: a smooth one continues every slope.
+    """
+    links = [link, bounds_of(link)] if link.is_log.any() else [link]
+    by_link = [trials.validate_solvable(trials.learn_all_folds(pilot, one), rows) for one in links]
+    first = _winner(by_link, 1.5 * EVIDENT)
+    link, validated = first.hyperparameters.link, []
+    if link.is_log.any() and limits and (clipped := _winsorised(trials, first, limits, rows)):
+        families = [
+            clipped.hyperparameters.family if one is pilot else one.clipped(limits) for one in families
+        ]
+        first, pilot = clipped, clipped.hyperparameters.family
+    pairs = [
+        (family, first.hyperparameters.estimates[0] if family is pilot else trials.learn(family, link, 0))
+        for family in families
+    ]
+    least_cost = min(estimate.cost for _, estimate in pairs)
+    if trusts_likelihood or first.is_series:
+        pairs.sort(key=lambda pair: pair[1].cost - UNLIKELY * (first.is_series and _has_rough_term(pair[0])))
+    for family, estimate in pairs:
+        if family is pilot:
+            validated.append(first)
+        elif not (trusts_likelihood and estimate.cost > least_cost + UNLIKELY):
+            validated.append(trials.validate_solvable(trials.learn_all_folds(family, link, estimate), rows))
+    best = _winner(validated)
+    others = sorted((one for one in validated if one is not best), key=lambda one: one.error)
+    return [best, *(one for one in others[:1] if one.error < CLOSE * best.error)]
+
+
+def _winsorised(trials: Trials, plain: Trial, limits: list[Any], rows: int) -> Trial | None:
+    """The same trial on winsorised columns, unless the target evidently follows their tails.
+
+    Through a logarithm, a row that is extreme in several columns has their effects multiplied. Validation seldom
+    meets such a row, so this trial does not have to win.
+    """
+    given, family = plain.hyperparameters, plain.hyperparameters.family.clipped(limits)
+    estimate = trials.learn(family, given.link, 0, given.estimates[0])
+    if estimate.cost > given.estimates[0].cost + TAIL_PRICE:
+        return None
+    estimates = estimate, *given.estimates[1:]
+    clipped = trials.validate_solvable(replace(given, family=family, estimates=estimates), rows)
+    return clipped if _winner([clipped, plain], 2 * EVIDENT) is clipped else None
+
+
+def _has_rough_term(family: KernelFamily) -> bool:
+    kernel = family.parametrised.kernel(initial_estimate(family).theta)
+    return any(isinstance(term, Laplacian | Abel) for term in within(kernel))
+
+
+def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
+    """Tune the penalty of the best finalist on all the training rows, since a sample's is often wrong for those.
+
+    With `is_thorough`, also compare the runner-up on those rows, and tune the common scale.
+    """
+    leader = trials.best = finalists[0]
+    rows = trials.validator.n_training
+    with suppress(OutOfTime), trials.validator.keeping_routes():
+        if (compared := leader.model.report.n_samples) < rows:
+            trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
+            leader = trials.best = trials.validate_solvable(leader.hyperparameters, rows)
+            for runner_up in finalists[1:] * is_thorough:
+                trials.best = _winner([leader, _on_all_rows(trials, runner_up.hyperparameters) or leader])
+        _walk_alpha(trials)
+        if is_thorough and _walk_scale(trials):
+            _walk_alpha(trials)
+    return trials.best
+
+
+def _walk_alpha(trials: Trials) -> None:
+    """Raise, or else lower, each target's penalty while that gains. Classes are compared, so they walk together."""
+
+    def moved(leader: Trial, factor: float, is_moved: Vector) -> Trial | None:
+        factors = leader.hyperparameters.alpha_factor * np.where(is_moved, factor, 1)
+        return _on_all_rows(trials, replace(leader.hyperparameters, alpha_factor=factors))
+
+    is_unmoved = np.ones(trials.best.errors.shape[1], bool)
+    for factor in (ALPHA_STEP, 1 / ALPHA_STEP):
+        is_walking = is_unmoved.copy()
+        while True:
+            leader = trials.best
+            alphas = factor * leader.hyperparameters.alpha_factor * leader.hyperparameters.estimates[0].noise
+            is_walking &= (alphas >= ALPHAS[0]) & (alphas <= ALPHAS[1])
+            if not is_walking.any() or not (trial := moved(leader, factor, is_walking)):
+                break
+            gains = trial.gains_on(leader, EVIDENT)
+            gains = is_walking & (gains[0] if trials.validator.has_classes else gains[1:])
+            if gains.any() and (gains != is_walking).any():
+                trial = moved(leader, factor, gains)
+            if not (trial and gains.any()):
+                break
+            trials.best, is_walking, is_unmoved = trial, gains, is_unmoved & ~gains
+
+
+def _walk_scale(trials: Trials) -> bool:
+    """Lower, or else raise, the common scale while that gains. Returns whether it moved."""
+    first = trials.best
+    if first.hyperparameters.kernel() == replace(first.hyperparameters, scale_factor=SCALE_STEP).kernel():
+        return False
+    for factor in (1 / SCALE_STEP, SCALE_STEP):
+        for _ in range(MOST_SCALE_STEPS):
+            leader, given = trials.best, trials.best.hyperparameters
+            trial = _on_all_rows(trials, replace(given, scale_factor=given.scale_factor * factor))
+            if not (trial and trial.gains_on(leader, EVIDENT)[0]):
+                break
+            trials.best = trial
+        if trials.best is not first:
+            return True
+    return False
+
+
+def _on_all_rows(trials: Trials, hyperparameters: Hyperparameters) -> Trial | None:
+    """A trial on all the training rows. A lower error alone does not make it the best."""
+    leader = trials.best
+    trials.require_time(leader.seconds)
+    trial, trials.best = trials.validate(hyperparameters, trials.validator.n_training), leader
+    return trial
+
+
+def fall_back(trials: Trials, leader: Trial) -> None:
+    """Approximate a fit that would take too long: by some centres for all the rows, or exactly on some rows.
+
+    Both grow while the time allows; theirs rises at most with the square of their size. `trials` keeps the best.
+    """
+    n_rows, deadline, given = trials.validator.n_training, trials.deadline, leader.hyperparameters
+
+    def on_centres(size: int) -> Trial | None:
+        return trials.validate(given, n_rows, route="centres", n_centres=size, solver="auto", gram="auto")
+
+    def on_rows(size: int) -> Trial | None:
+        return trials.validate(given, size)
+
+    def grown(way: Callable[[int], Trial | None], trial: Trial, share: float) -> Trial:
+        while True:
+            size = trial.model.report.n_centres or trial.model.report.n_samples
+            growth = math.sqrt(max(share * (deadline - time.monotonic()), 0) / trial.seconds)
+            if growth < 1.2 or size >= n_rows:
+                return trial
+            larger = way(min(int(size * min(growth, 4)), n_rows))
+            if (
+                not larger
+                or larger.error > trial.error
+                or (larger.model.report.n_centres or math.inf) <= size
+            ):
+                return trial
+            trial = larger
+
+    ways = [(on_rows, grown(on_rows, leader, PROBE_SHARE))]
+    if first := on_centres(FIRST_CENTRES):
+        ways.append((on_centres, grown(on_centres, first, PROBE_SHARE)))
+    # The better way goes on first, and the other gets what time is then left.
+    for way, trial in sorted(ways, key=lambda pair: pair[1].error):
+        grown(way, trial, LAST_SHARE)
