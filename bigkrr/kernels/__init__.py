@@ -15,7 +15,7 @@ from bigkrr.kernels.builtin import (
     Sigmoid,
     Tanimoto,
 )
-from bigkrr.kernels.kernel import Kernel, On, Product, Scaled, Sum, Warped
+from bigkrr.kernels.kernel import Clipped, Kernel, On, Product, Scaled, Sum, Warped
 from bigkrr.kernels.sphere import Sphere
 
 __all__ = [
