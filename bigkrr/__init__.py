@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from bigkrr.jobs.runs import Submission
     from bigkrr.jobs.tuning_job import TuningJob
     from bigkrr.model.report import Report
-    from bigkrr.planning.problem import Plan
+    from bigkrr.planning.plan import Plan
     from bigkrr.predictor import Predictor
     from bigkrr.solvers.losses import Loss
 

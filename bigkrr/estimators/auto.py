@@ -24,7 +24,7 @@ from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_cod
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
-from bigkrr.routes.posteriors.posterior import Posterior, Weighing
+from bigkrr.routes.posterior import Posterior, WeightSummary
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.views import RemainingRows
@@ -251,7 +251,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         count, mean, log_sum = self._weighing
         share = selected.model.report.n_samples / len(dataset.X)
         self._weighing, self._calibration = (
-            Weighing(round(share * count), mean, share * (log_sum or 0)),
+            WeightSummary(round(share * count), mean, share * (log_sum or 0)),
             calibration,
         )
         self._adopt_encoding(training.encoding)._keep(selected, training, len(given.X))

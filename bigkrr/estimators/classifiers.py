@@ -19,10 +19,11 @@ from bigkrr.estimators.ridge import one_penalty
 from bigkrr.estimators.warm import WarmStarting
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
-from bigkrr.model.function import Model
-from bigkrr.planning.problem import Demand, Plan
-from bigkrr.routes.choice import fit_ridge, foresee
-from bigkrr.routes.other_losses import demand_of_steps, fit_newton
+from bigkrr.model.function import Fit
+from bigkrr.planning.plan import Plan
+from bigkrr.planning.problem import Request
+from bigkrr.routes.fitting import fit_newton, fit_ridge, newton_request
+from bigkrr.routes.planner import foresee
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.solvers.losses import Logistic, Softmax
@@ -107,7 +108,7 @@ class Classifying(ClassifierMixin, KernelEstimator):
             weights = weigh_classes(self.class_weight, classes, dataset.Y, values, dataset.weights)
             yield session, replace(dataset, Y=signs_of(dataset.Y, values), weights=weights), classes
 
-    def _adopt_classes(self, model: Model, X: Any, classes: Vector, encoding: Any = None) -> Self:
+    def _adopt_classes(self, model: Fit, X: Any, classes: Vector, encoding: Any = None) -> Self:
         """The classes are those of y, whatever labels the encoding was made with."""
         self._classes = classes
         encoding = encoding and replace(encoding, target=replace(encoding.target, labels=None))
@@ -146,8 +147,8 @@ class Classifier(Classifying):
     def _penalty(self) -> float:
         raise NotImplementedError
 
-    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
-        return Demand(np.full(dataset.Y.shape[1], self._penalty()))
+    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
+        return Request(np.full(dataset.Y.shape[1], self._penalty()))
 
 
 @dataclass(eq=False, repr=False)
@@ -216,8 +217,8 @@ class KernelLogisticRegression(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha)
 
-    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Demand:
-        return demand_of_steps(session, dataset, kernel, self._penalty())
+    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
+        return newton_request(session, dataset, kernel, self._penalty())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """y holds one label for each row: text, whole numbers or booleans."""

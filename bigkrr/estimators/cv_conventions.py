@@ -16,11 +16,18 @@ from sklearn.model_selection import PredefinedSplit, ShuffleSplit, check_cv
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BigKRRError, InputError, suggest
+from bigkrr.routes.folds import (
+    SQUARED_SCORES,
+    Fold,
+    Scoring,
+    correlations,
+    make_folds,
+    require_weight,
+    runs_of_rows,
+)
 from bigkrr.rows.conversion import is_lazy
 from bigkrr.rows.copies import find_copies
 from bigkrr.selection.grid_search import Candidate
-from bigkrr.tuning.folds import Fold, Scoring, correlations, make_folds, require_weight, runs_of_rows
-from bigkrr.tuning.squares import SQUARED_SCORES
 
 DEFAULT_FOLDS = 5
 CORRELATION = "correlation"

@@ -26,12 +26,11 @@ from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.kernels.registry import is_on_sphere, make_kernel, takes_gamma
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.format import save_model
-from bigkrr.model.function import CentresRecord, Model, PrimalRecord
+from bigkrr.model.function import CentresRecord, Fit, PrimalRecord
 from bigkrr.model.report import Report
-from bigkrr.planning.projection import Projection
-from bigkrr.planning.settings import Settings
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session, open_session
+from bigkrr.routes.settings import Projection, Settings
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy, is_zarr
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Size
@@ -75,7 +74,7 @@ class _Parameters(BaseEstimator):
 
 class KernelEstimator(_Parameters):
     encoding_: Any = None  # Turns a table's raw columns into X, if the model was fitted from one.
-    model_: Model
+    model_: Fit
     _target_is_vector: bool
     _lost: frozenset[str] = frozenset()  # The private parameters that a pickle has dropped.
 
@@ -216,7 +215,7 @@ class KernelEstimator(_Parameters):
             return ours
         return bind(made, dataset.names) if needs_names(made) else made
 
-    def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
+    def _adopt(self, model: Fit, X: Any, target_is_vector: bool) -> Self:
         """Become fitted. Called last, so that a failed fit leaves an earlier one whole."""
         for name in ("feature_names_in_", "encoding_"):
             self.__dict__.pop(name, None)
@@ -272,7 +271,7 @@ class KernelEstimator(_Parameters):
         """The inverse of `_saved_state`."""
 
     @property
-    def _fitted(self) -> Model:
+    def _fitted(self) -> Fit:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)  # Its error is an AttributeError too, so `hasattr` works.
         return self.model_

@@ -12,9 +12,9 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import flattened, projection_of
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.estimators.ridge import one_penalty
-from bigkrr.planning.problem import Plan
-from bigkrr.routes.choice import foresee
-from bigkrr.routes.other_losses import STREAMING_ROUTES, demand_of_steps, fit_newton
+from bigkrr.planning.plan import Plan
+from bigkrr.routes.fitting import STREAMING_ROUTES, fit_newton, newton_request
+from bigkrr.routes.planner import foresee
 from bigkrr.solvers.losses import Huber, Loss, Squared
 
 DELTA_ROWS = 1_000_000  # On the routes that keep nothing for each row, so many set the default delta.
@@ -40,7 +40,7 @@ class NewtonRegressor(Regressor):
         """That of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
-            demand = demand_of_steps(session, dataset, kernel, one_penalty(self.alpha))
+            demand = newton_request(session, dataset, kernel, one_penalty(self.alpha))
             return foresee(session, dataset, kernel, demand, projection_of(projection))
 
     @property

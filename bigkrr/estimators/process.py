@@ -16,15 +16,15 @@ from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.model.calibration import Calibration, HeldOut
-from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord
-from bigkrr.planning.settings import require_count
+from bigkrr.model.function import CentresRecord, DualRecord, Fit, PrimalRecord
 from bigkrr.progress import Progress
-from bigkrr.routes.posteriors.of_centres import CentresPosterior
-from bigkrr.routes.posteriors.of_dual import DualPosterior
-from bigkrr.routes.posteriors.of_primal import PrimalPosterior
-from bigkrr.routes.posteriors.posterior import Posterior, Weighing, multiplicity_of
+from bigkrr.routes.centres.posterior import CentresPosterior
+from bigkrr.routes.dual.posterior import DualPosterior
+from bigkrr.routes.posterior import Posterior, WeightSummary, multiplicity_of
 from bigkrr.routes.prediction import predict
+from bigkrr.routes.primal.posterior import PrimalPosterior
 from bigkrr.routes.session import Session, open_session
+from bigkrr.routes.settings import require_count
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
@@ -46,7 +46,7 @@ class _Method(Regressor):
 class RidgeRegressor(MultiOutputMixin, _Method):
     _kept_posterior: Posterior | None = None
     _has_intercept: bool  # As `fit_intercept` was at the fit.
-    _weighing: Weighing
+    _weighing: WeightSummary
     _multiplicity = 1.0  # Training rows for each distinct one.
 
     def check_parameters(self) -> None:
@@ -213,24 +213,24 @@ class RidgeRegressor(MultiOutputMixin, _Method):
         posterior.multiplicity = self._multiplicity
         return posterior
 
-    def _adopt_ridge(self, model: Model, X: Any, dataset: Dataset) -> Self:
+    def _adopt_ridge(self, model: Fit, X: Any, dataset: Dataset) -> Self:
         self.__dict__.update(self._process_state(model, dataset))
         self._adopt(model, X, dataset.Y.is_vector)
         if (training := getattr(model.record, "training", None)) and training.is_small and model.alphas.all():
             self._primal_dual_coef()  # Now, so that a saved model has it.
         return self
 
-    def _process_state(self, model: Model, dataset: Dataset) -> dict[str, Any]:
+    def _process_state(self, model: Fit, dataset: Dataset) -> dict[str, Any]:
         """The attributes that the process needs besides the model."""
         return {
             "_kept_posterior": None,
             "_has_intercept": bool(self.fit_intercept),
-            "_weighing": Weighing.of(len(dataset.X), dataset.weights),
+            "_weighing": WeightSummary.of(len(dataset.X), dataset.weights),
             "_multiplicity": multiplicity_of(dataset, len(model.coefficients)),
         }
 
     def _calibration_of(
-        self, session: Session, model: Model, dataset: Dataset, parts: list[HeldOut]
+        self, session: Session, model: Fit, dataset: Dataset, parts: list[HeldOut]
     ) -> Calibration | None:
         """Before the model is adopted, so that an interruption leaves an earlier fit whole."""
         twin: Any = object.__new__(type(self))
@@ -251,7 +251,7 @@ class RidgeRegressor(MultiOutputMixin, _Method):
     def _restore_state(self, saved: dict[str, Any]) -> None:
         super()._restore_state(saved)
         self._has_intercept, self._multiplicity = saved["has_intercept"], saved.get("multiplicity", 1.0)
-        self._weighing = Weighing(saved["n_weighted"], *saved.get("weights", ()))
+        self._weighing = WeightSummary(saved["n_weighted"], *saved.get("weights", ()))
 
     def _primal_dual_coef(self) -> Matrix:
         """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""

@@ -19,12 +19,12 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.calibration import MOST_ROWS, Calibration, HeldOut, drift_together
-from bigkrr.model.function import DualRecord, Model
+from bigkrr.model.function import DualRecord, Fit
+from bigkrr.routes.folds import Squares
 from bigkrr.routes.prediction import predict, predict_in_parts
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.tuning.squares import Squares
 
 MOST_BYTES = 32_000_000
 WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000
@@ -184,7 +184,7 @@ class Regressor(RegressorMixin, KernelEstimator):
         function = partial(_in_turn, SerializableLock(), getattr(twin, name), arguments)
         return map_rows(function, self.model_, X, (len(self.model_.alphas), 2))
 
-    def _adopt(self, model: Model, X: Any, target_is_vector: bool) -> Self:
+    def _adopt(self, model: Fit, X: Any, target_is_vector: bool) -> Self:
         self.__dict__.pop("_calibration", None)
         return super()._adopt(model, X, target_is_vector)
 

@@ -10,9 +10,11 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import projection_of
 from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.warm import WarmStarting
-from bigkrr.planning.problem import Demand, Plan
-from bigkrr.routes.choice import fit_ridge, foresee
+from bigkrr.planning.plan import Plan
+from bigkrr.planning.problem import Request
+from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.gram_file import write_gram
+from bigkrr.routes.planner import foresee
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
 
@@ -94,7 +96,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            return foresee(session, dataset, kernel, Demand(alphas), projection, self.fit_intercept)
+            return foresee(session, dataset, kernel, Request(alphas), projection, self.fit_intercept)
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

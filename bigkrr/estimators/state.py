@@ -8,7 +8,7 @@ import numpy as np
 from bigkrr.kernels.foreign import converted, is_process_kernel
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import is_builtin, kernel_from_json, kernel_to_json
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 
 # These say where and how a fit ran, not what it found.
 UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
@@ -31,7 +31,7 @@ def describe(estimator: Any) -> dict[str, Any]:
     }
 
 
-def restore(kind: Any, description: Mapping[str, Any], model: Model) -> Any:
+def restore(kind: Any, description: Mapping[str, Any], model: Fit) -> Any:
     estimator = kind(**{name: from_json(value) for name, value in description["parameters"].items()})
     estimator._adopt(model, None, description["target_is_vector"])
     if description["feature_names"] is not None:

@@ -11,7 +11,7 @@ from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.kernels.registry import is_on_sphere
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 from bigkrr.routes.session import Session
 
 
@@ -26,11 +26,11 @@ class WarmStarting(KernelEstimator):
                 f"warm_start must be True or False, not {self.warm_start!r}. Give a model to fit, as start."
             )
 
-    def _earlier(self, start: Any, X: Any) -> tuple[Model | None, Any, Any]:
+    def _earlier(self, start: Any, X: Any) -> tuple[Fit | None, Any, Any]:
         """The model to start from, X in its encoding, and that encoding. Rows that it cannot serve get no model."""
         if start is None and self.warm_start and self.__sklearn_is_fitted__():
             start = self
-        if start is None or isinstance(start, Model):
+        if start is None or isinstance(start, Fit):
             return _if_as_wide(start, X), X, None
         if not (isinstance(start, KernelEstimator) and start.__sklearn_is_fitted__()):
             raise InputError(
@@ -49,7 +49,7 @@ class WarmStarting(KernelEstimator):
             return start.model_ if data.is_encoded_as_before else None, data.train.X, data.encoding
         return start.model_, encoding.apply(X), encoding
 
-    def _kernel_after(self, earlier: Model | None, session: Session, dataset: Dataset) -> Kernel:
+    def _kernel_after(self, earlier: Fit | None, session: Session, dataset: Dataset) -> Kernel:
         """A gamma that is taken from the rows stays as it came out before."""
         gamma = self.gamma
         is_from_rows = (isinstance(gamma, str) and gamma == "median") or (
@@ -68,7 +68,7 @@ class WarmStarting(KernelEstimator):
         return self._kernel_for(session, dataset, gamma)
 
 
-def _if_as_wide(earlier: Model | None, X: Any) -> Model | None:
+def _if_as_wide(earlier: Fit | None, X: Any) -> Fit | None:
     if earlier is None or isinstance(earlier.kernel, Precomputed):
         return earlier
     return earlier if getattr(X, "shape", ())[1:] in ((), (earlier.basis.n_features,)) else None

@@ -28,9 +28,9 @@ from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.model.calibration import MOST_ROWS, MOST_TARGETS
 from bigkrr.model.link import Link
 from bigkrr.planning.measure import SAMPLE_BYTES, SAMPLE_ROWS, TRIAL_ROWS
-from bigkrr.planning.problem import Plan
-from bigkrr.planning.projection import Projection
+from bigkrr.planning.plan import Plan
 from bigkrr.progress import Listener, Update, logger
+from bigkrr.routes.settings import Projection
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.marks import require_replaceable
 

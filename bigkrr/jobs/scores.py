@@ -22,9 +22,9 @@ from bigkrr.errors import InputError, warn_caller
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.options import Settings
 from bigkrr.jobs.plots import Comparison
+from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Location
-from bigkrr.tuning.squares import Squares
 
 USUAL_LEVEL = 0.95
 Scores = dict[str, Any]

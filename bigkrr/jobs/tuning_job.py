@@ -25,7 +25,7 @@ from bigkrr.jobs.choosing import (
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS, Settings
 from bigkrr.model.classes import codes_of
-from bigkrr.tuning.dual_folds import LOOSE_TOL
+from bigkrr.routes.dual.folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
 

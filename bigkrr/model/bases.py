@@ -13,7 +13,7 @@ from bigkrr.kernels.engine import WORTH_COMPILING, Engine
 from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.gradients import gradient
-from bigkrr.kernels.kernel import Kernel, Precomputed
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.model.report import Report
 from bigkrr.rows.blocks import Partition
@@ -63,9 +63,10 @@ class RowBasis(Basis):
 
     @classmethod
     def of(cls, kernel: Kernel, X: Any, n_features: int, report: Report) -> "RowBasis":
+        """The basis of a fit with this report. X is `None` for all the rows of a precomputed kernel."""
         if report.gram == "tree":
             return TreeBasis(kernel, X, n_features, min(2 * report.residual, LOOSEST_TREE))
-        if isinstance(kernel, Precomputed) and report.route != "centres":  # It needs only the rows' numbers.
+        if X is None:
             X = MemoryRows(np.arange(n_features)[:, None])
         return cls(kernel, X, n_features)
 

@@ -18,7 +18,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.kernel import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
-from bigkrr.model.function import CentresRecord, DualRecord, Model, PrimalRecord, Summary
+from bigkrr.model.function import CentresRecord, DualRecord, Fit, PrimalRecord
 from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -34,9 +34,18 @@ ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
 
 _SPARSE_PARTS = ("data", "indices", "indptr")
+# All other arrays are the route's own.
+_COMMON_ARRAYS = {
+    "intercept",
+    "alphas",
+    "coef",
+    "dual_coef",
+    "rows",
+    *(f"rows-{part}" for part in _SPARSE_PARTS),
+}
 
 
-def save_model(model: Model, estimator: dict[str, Any], target: Folder, overwrite: bool = True) -> None:
+def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True) -> None:
     """`estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
@@ -47,8 +56,8 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder, overwrit
         "estimator": estimator,
         **({"link": model.link.to_json()} if model.link else {}),
     }
-    if (summary := getattr(model.record, "summary", None)) and summary.runs:
-        description["runs"] = summary.runs
+    if model.record.runs:
+        description["runs"] = model.record.runs
     with whole_node(target, FORMAT, overwrite) as draft:
         name = ARRAYS_PREFIX + uuid.uuid4().hex[:12]
         description |= {"arrays": name, **_write_arrays(model, draft / name)}
@@ -57,7 +66,7 @@ def save_model(model: Model, estimator: dict[str, Any], target: Folder, overwrit
         write_marked_group(draft, mark)
 
 
-def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
+def load_model(folder: Folder) -> tuple[Fit, dict[str, Any]]:
     """The model and its estimator's JSON. If another process replaces it meanwhile, the new one is read."""
     mark = read_mark(folder)
     while True:
@@ -69,7 +78,7 @@ def load_model(folder: Folder) -> tuple[Model, dict[str, Any]]:
                 raise
 
 
-def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Model, dict[str, Any]]:
+def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, dict[str, Any]]:
     if mark is None or mark.get("format") != FORMAT:
         if not folder.exists():
             raise InputError(f"There is no model at {folder}: it does not exist.")
@@ -87,9 +96,9 @@ def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Model, di
     return _model_of(description, arrays), description["estimator"]
 
 
-def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
+def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
-    report, dual_coef = Report(**description["report"]), arrays.get("dual_coef")
+    report = Report(**description["report"])
     if "rows-data" in arrays:
         from scipy.sparse import csr_array
 
@@ -97,24 +106,10 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
         arrays["rows"] = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
     rows = arrays.get("rows")
     features = feature_map(kernel, n_features) if "coef" in arrays else None
-    record: DualRecord | PrimalRecord | CentresRecord
-    if report.route == "centres":
-        record = CentresRecord(arrays["rows"], arrays["dual_coef"], arrays.get("root"), arrays["misfits"])
-    elif report.route == "dual":
-        record = DualRecord(rows, arrays["dual_coef"], arrays.get("weights"))
-    else:  # Version 1 tells a triangle by the solver that made it.
-        summary = (
-            Summary(
-                arrays["summary"],
-                report.solver == "qr",
-                arrays.get("shift"),
-                tuple(map(tuple, description.get("runs", ()))),
-            )
-            if "summary" in arrays
-            else None
-        )
-        record = PrimalRecord(None, dual_coef, summary)
-    return Model(
+    own = {name: values for name, values in arrays.items() if name not in _COMMON_ARRAYS}
+    kind = {"dual": DualRecord, "primal": PrimalRecord}.get(report.route, CentresRecord)
+    record = kind(arrays.get("dual_coef"), rows, own, tuple(map(tuple, description.get("runs", ()))))
+    return Fit(
         FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features, report),
         arrays["coef" if features else "dual_coef"],
         arrays["intercept"],
@@ -128,30 +123,27 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Model:
     )
 
 
-def _arrays_of(model: Model) -> dict[str, Any]:
+def _arrays_of(model: Fit) -> dict[str, Any]:
     basis, record = model.basis, model.record
     arrays: dict[str, Any] = {
         "intercept": model.intercept,
         "alphas": model.alphas,
         "dual_coef": record.dual_coef,
+        **record.arrays,
     }
-    if isinstance(record, DualRecord):
-        arrays["weights"] = record.weights
-    elif isinstance(record, CentresRecord):
-        arrays |= {"root": record.root, "misfits": record.misfits}
-    elif record.summary is not None:
-        arrays |= {"summary": record.summary.matrix, "shift": record.summary.shift}
     if not isinstance(basis, RowBasis):
         arrays["coef"] = model.coefficients
     elif basis.rows.is_sparse:
         matrix = basis.rows.read()
         arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
-    elif isinstance(record, CentresRecord) or not isinstance(model.kernel, Precomputed):
+    elif basis.rows is record.kept_rows or not isinstance(
+        model.kernel, Precomputed
+    ):  # Else it is all rows' numbers.
         arrays["rows"] = basis.rows
     return {name: values for name, values in arrays.items() if values is not None}
 
 
-def _write_arrays(model: Model, folder: Folder) -> dict[str, Any]:
+def _write_arrays(model: Fit, folder: Folder) -> dict[str, Any]:
     """Their shapes and checksums. Those of the chunks would pass one that has taken another's place."""
     arrays, checksums = _arrays_of(model), {}
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())

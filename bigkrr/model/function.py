@@ -1,5 +1,6 @@
 """A fitted function, and what it remembers of its fit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,64 +48,54 @@ class Function:
 
 
 @dataclass(frozen=True)
-class DualRecord:
-    rows: Rows | None  # A saved model keeps the training rows only if its basis needs them.
-    dual_coef: Matrix
-    weights: Vector | None
+class Record:
+    """What a fit remembers besides its function. Only its route knows what `arrays` mean; they are saved by name."""
 
-
-@dataclass(frozen=True)
-class Summary:
-    """AᵀA, or R of A = QR, for A = √W [1, φ(X) − shift, Y − shift]. Without an intercept: no shift, and no 1.
-
-    What it holds between one target and another has no meaning.
-    """
-
-    matrix: Matrix
-    is_triangle: bool
-    shift: Vector | None
-    runs: Runs = ()
-
-
-@dataclass(frozen=True)
-class PrimalRecord:
-    training: TrainingData | None  # No saved or pickled model has it.
-    dual_coef: Matrix | None  # It takes a pass, so it may wait to be asked for.
-    summary: Summary | None  # A large one is not kept.
+    dual_coef: Matrix | None  # On the primal route it takes a pass, so it may wait to be asked for.
+    kept_rows: Rows | None = None  # Those of `dual_coef`. A saved fit has them only if its basis needs them.
+    arrays: Mapping[str, Matrix] = field(default_factory=dict)
+    runs: Runs = ()  # Checksums of the training data that `arrays` summarise, for a warm start.
+    training: TrainingData | None = None  # The caller's own data. No saved or pickled fit has it.
 
     @property
     def rows(self) -> Rows | None:
-        """Large ones take a pass, which shows that they are still those of the fit."""
-        return None if self.training is None else self.training.members[0]
+        """The training rows or centres. The caller's large ones take a pass, which shows that they are unchanged."""
+        return self.kept_rows if self.training is None else self.training.members[0]
+
+
+# These three only serve callers that have yet to read `report.route` and `arrays`.
+class DualRecord(Record):
+    @property
+    def weights(self) -> Vector | None:
+        return self.arrays.get("weights")
+
+
+class PrimalRecord(Record):
+    @property
+    def summary(self) -> Any:
+        return self if "summary" in self.arrays else None
+
+
+class CentresRecord(Record):
+    pass
 
 
 @dataclass(frozen=True)
-class CentresRecord:
-    rows: Rows
-    dual_coef: Matrix
-    # For standard deviations: the upper triangle, row by row, of R with RᵀR = [1, φ]ᵀW[1, φ] + the least penalty.
-    root: Vector | None
-    misfits: Vector  # √(objective / alpha) for each target.
-
-
-@dataclass(frozen=True)
-class Model(Function):
+class Fit(Function):
     kernel: Kernel
     rkhs_norm: Vector
     alphas: Vector
     report: Report
     history: list[tuple[int, float]]  # (iteration, residual)
-    record: DualRecord | PrimalRecord | CentresRecord
+    record: Record
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle stands alone: it names no scratch directory or store, and holds no rows that it has no use for."""
-        if isinstance(self.record, PrimalRecord):
-            return self.__dict__ | {"record": replace(self.record, training=None)}
-        basis, rows = self.basis, self.record.rows
-        has_deviations = self.report.solver != "newton"
+        basis, record = self.basis, replace(self.record, training=None)
+        rows, has_deviations = record.kept_rows, self.report.solver != "newton"
         if rows is None or (isinstance(rows, MemoryRows) and (has_deviations or isinstance(basis, RowBasis))):
-            return self.__dict__
+            return self.__dict__ | {"record": record}
         if not (isinstance(basis, RowBasis) and basis.rows is rows):
-            return self.__dict__ | {"record": replace(self.record, rows=None)}  # type: ignore[arg-type]
+            return self.__dict__ | {"record": replace(record, kept_rows=None)}
         rows = rows.load()
-        return self.__dict__ | {"basis": replace(basis, rows=rows), "record": replace(self.record, rows=rows)}
+        return self.__dict__ | {"basis": replace(basis, rows=rows), "record": replace(record, kept_rows=rows)}

@@ -18,7 +18,6 @@ from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.kernels.kernel import Kernel, within
 from bigkrr.kernels.registry import is_builtin
-from bigkrr.planning.costs import USUAL_REACH
 from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
@@ -33,6 +32,7 @@ NEIGHBOURS = 64
 SAMPLE_SECONDS = 0.2  # A kernel written in Python gets a smaller sample.
 TAIL_POWER = 0.6  # Of the mean over rows; it matched the true traces best on several real tables.
 CLUSTER_ROUND_SECONDS = 0.04
+USUAL_REACH = 100.0  # The `Engine.reach` at which float32 products are timed.
 
 _machine_rates: Rates | None = None
 

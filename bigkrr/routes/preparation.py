@@ -17,12 +17,9 @@ from bigkrr.kernels.kernel import Kernel, Mapped, Precomputed, within
 from bigkrr.kernels.metrics import COLUMNS_AT_ONCE
 from bigkrr.kernels.registry import is_builtin, kernel_key
 from bigkrr.planning.measure import measure, sample_of
-from bigkrr.planning.problem import Demand, Problem, Rates, Spectrum
-from bigkrr.planning.room import LOADED_SHARE
-from bigkrr.progress import logger
-from bigkrr.routes.layouts import read_layout
+from bigkrr.planning.plan import LOADED_SHARE
+from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
 from bigkrr.routes.session import Session
-from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.guarding import GuardedRows
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.rows.views import NumberedRows, ScaledRows
@@ -69,7 +66,7 @@ class Prepared:
         may_restage = may_write and not (X.in_memory or X.staged_bytes) and 2 * X.nbytes < resources.disk
         if X.nbytes <= LOADED_SHARE * resources.driver_memory and not (X.in_memory and is_precomputed):
             X = X if X.is_checked and isinstance(X, MemoryRows) else X.load()
-        elif may_restage and self._is_wide(kernel):
+        elif may_restage and self.is_wide(kernel):
             stage = Stage(self._runtime.budget, X.name)
             for order, span in enumerate(spans(len(X), max(RESTAGED_BYTES // X.row_bytes, 1))):
                 stage.put(order, X.read(span))
@@ -115,22 +112,22 @@ class Prepared:
         rates, spectrum = measure(self._runtime, Engine(kernel, compiled=compiled), sample)
         return rates, replace(spectrum, sample=sample)
 
-    def problem(self, kernel: Kernel, demand: Demand) -> Problem:
-        X, features, other = self.X, feature_map(kernel, self.X.shape[1]), demand.beside
+    def problem(self, kernel: Kernel, request: Request) -> Problem:
+        X, features, other = self.X, feature_map(kernel, self.X.shape[1]), request.beside
         taken = other.disk // other.workers if other else 0
         return Problem(
             n_samples=len(X),
             n_features=X.shape[1],
             row_bytes=NumberedRows(X).row_bytes if isinstance(kernel, Precomputed) else X.row_bytes,
-            n_columns=len(demand.alphas),
-            n_systems=len(np.unique(demand.alphas)) * demand.n_groups,
-            alpha=float(demand.alphas.min()),
-            tol=demand.tol,
-            most_rank=demand.most_rank,
-            n_classes=demand.n_classes,
-            further_vectors=demand.further_vectors,
+            n_columns=len(request.alphas),
+            n_systems=len(np.unique(request.alphas)) * request.n_groups,
+            alpha=float(request.alphas.min()),
+            tol=request.tol,
+            most_rank=request.most_rank,
+            n_classes=request.n_classes,
+            further_vectors=request.further_vectors,
             mean_weight=self._mean_weight,
-            width=features.width if features and not demand.is_dual else None,
+            width=features.width if features else None,
             is_linear=type(kernel) is Linear,
             is_builtin=is_builtin(kernel),
             has_geometry=is_builtin(kernel)
@@ -141,23 +138,6 @@ class Prepared:
             radial=self._radial(kernel),
             disk_taken=taken * (self._runtime.budget.disk_limit is not None),
         )
-
-    def stored_problem(self, kernel: Kernel, demand: Demand) -> Problem:
-        """The problem as the settled rows and the work directory stand."""
-        whole = RowBlocks(self.X, Partition.even(len(self.X), len(self.X)))
-        by_columns = self._is_wide(kernel) and self._runtime.reaches(whole)
-        problem, workdir = (
-            replace(self.problem(kernel, demand), may_read_by_columns=by_columns),
-            self._workdir,
-        )
-        if workdir is None:
-            return problem
-        if (key := self.key(kernel)) is None:
-            logger.warning("the kernel states no key, so nothing is kept in the work directory")
-            return problem
-        others = 0 if self._runtime.budget.disk_limit is None else workdir.size() - (workdir / key).size()
-        layout = read_layout(workdir / key)
-        return replace(problem, is_kept=True, kept_layout=layout, disk_taken=problem.disk_taken + others)
 
     @cached_property
     def _mean_weight(self) -> float:
@@ -176,7 +156,7 @@ class Prepared:
                 raise
             return None
 
-    def _is_wide(self, kernel: Kernel) -> bool:
+    def is_wide(self, kernel: Kernel) -> bool:
         """Whether the kernel should, and can, take these rows a few thousand columns at a time."""
         is_additive = is_builtin(kernel) and not any(
             isinstance(part, Precomputed | Mapped) for part in within(kernel)

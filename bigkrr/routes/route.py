@@ -1,24 +1,42 @@
-"""A route takes targets and penalties to a model, for one kernel on prepared rows."""
+"""An open route, which takes targets and penalties to a fit for one kernel; and the checkpoints of its solves."""
 
+import time
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import numpy as np
+
 from bigkrr.arrays import Vector
+from bigkrr.errors import BigKRRError
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 from bigkrr.model.report import Report
-from bigkrr.planning.problem import Plan
+from bigkrr.planning.plan import Plan
+from bigkrr.progress import Progress
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.solution import Solution, verdict
+from bigkrr.storage.chunks import read_record, write_record
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.lease import lease
+
+CHECKPOINT = "checkpoint"
+CHECKPOINT_SHARE = 0.05  # Of a solve's time, at most, goes into checkpoints.
+
+State = dict[str, Any]  # A checkpoint: arrays and numbers, with "n_iter" among them.
 
 
 class Route(ExitStack, ABC):
     """Until it is closed, it keeps what one solve has prepared for the next."""
 
     remedy = "Raise rank, alpha or tol"  # For a solve that does not converge.
+    serves_any_penalty = (
+        True  # Whether its fits do not depend on the penalties that it has solved for before.
+    )
+    has_timed_plan = False  # Whether the plan's time rests on measurements, so that progress may show it.
 
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan) -> None:
         super().__init__()
@@ -26,14 +44,20 @@ class Route(ExitStack, ABC):
         self.runtime, self.progress, self.tol = session.runtime, session.progress, session.settings.tol
         self._seconds = session.seconds
 
-    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Model | None = None) -> Model:
+    def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
         """A route may take them `width` at a time, and may begin with what an earlier model knows."""
         return self.fit(self.system(Y, alphas), Y.is_vector)
 
-    def fit(self, system: Any, is_vector: bool) -> Model:
+    def fit(self, system: Any, is_vector: bool) -> Fit:
         """Raises or warns if the solution misses `tol`."""
         solution = self.solve(system)
         verdict(solution, self.tol, remedy=self.remedy, is_vector=is_vector)
+        return self.model(solution)
+
+    def checked_newton_fit(self, solution: Solution, is_vector: bool) -> Fit:
+        """The fit that Newton's method found. Raises or warns if its gradient misses `tol`."""
+        remedy = "Check that the loss is smooth and convex, raise alpha or tol"
+        verdict(solution, self.tol, "The gradient's norm", remedy, "Newton steps", is_vector)
         return self.model(solution)
 
     @abstractmethod
@@ -44,7 +68,7 @@ class Route(ExitStack, ABC):
     def solve(self, system: Any) -> Solution: ...
 
     @abstractmethod
-    def model(self, solution: Any) -> Model: ...
+    def model(self, solution: Any) -> Fit: ...
 
     def _report(self, solution: Solution, solver: str, **details: Any) -> Report:
         plan, worst = self.plan, float(solution.residual.max())
@@ -67,3 +91,33 @@ class Route(ExitStack, ABC):
 
 def history_of(solution: Solution) -> list[tuple[int, float]]:
     return [*solution.history, (solution.n_iter, float(solution.residual.max()))]
+
+
+@contextmanager
+def checkpoints(
+    folder: Folder | None, progress: Progress, state: Callable[[], State], restore: Callable[[State], None]
+) -> Iterator[Callable[[], None]]:
+    """Restore what an earlier run left, and yield what to call after each step. However it ends, it is saved."""
+    if folder is None:
+        yield lambda: None
+        return
+    saved, due = 0, 0.0
+
+    def save() -> None:
+        nonlocal saved, due
+        began, now = time.monotonic(), state()
+        if now["n_iter"] != saved and all(np.isfinite(value).all() for value in now.values()):
+            write_record(folder, CHECKPOINT, **now)
+            saved, due = now["n_iter"], began + (time.monotonic() - began) / CHECKPOINT_SHARE
+
+    with lease(folder, progress):
+        if record := read_record(folder, CHECKPOINT):
+            restore(record)
+        saved = state()["n_iter"]
+        try:
+            yield lambda: save() if time.monotonic() >= due else None
+        except BaseException:
+            with suppress(BigKRRError):  # The first failure is the one to report.
+                save()
+            raise
+        save()

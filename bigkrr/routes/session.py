@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from bigkrr.data.dataset import Dataset, make_dataset
-from bigkrr.planning.settings import Settings
 from bigkrr.progress import Progress, track
+from bigkrr.routes.settings import Settings
 from bigkrr.runtime.calls import Resources, Runtime
 from bigkrr.runtime.connect import new_runtime, open_client, open_runtime
 from bigkrr.storage.folder import Folder

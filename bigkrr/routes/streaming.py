@@ -1,13 +1,15 @@
 """What the routes share that minimise any loss by repeated passes over the rows."""
 
+from abc import abstractmethod
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from bigkrr.arrays import Vector
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.function import Fit
 from bigkrr.operators.streamed.scan import Scan
-from bigkrr.planning.problem import Plan
+from bigkrr.planning.plan import Plan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
@@ -44,6 +46,14 @@ class StreamingRoute(Route):
 
     def system(self, Y: Rows, alphas: Vector) -> LossSystem:
         return LossSystem(Y, alphas)
+
+    def fit_loss(self, Y: Rows, alphas: Vector, loss: Loss) -> tuple[Fit, float]:
+        """The fit of any convex loss, and the value of its objective."""
+        solution = self.solve(LossSystem(Y, alphas, loss))
+        return self.checked_newton_fit(solution, Y.is_vector), solution.objective
+
+    @abstractmethod
+    def solve(self, system: LossSystem) -> LossSolution: ...
 
     def _folder(self, system: LossSystem, *content: Any) -> Folder | None:
         """In the work directory, if anything is kept there."""

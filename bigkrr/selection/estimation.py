@@ -12,7 +12,7 @@ from bigkrr.kernels.geometry import Geometry
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.link import Link
 from bigkrr.operators.families.grouping import bisect
-from bigkrr.planning.room import USABLE, refusal
+from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.routes.session import Session
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.likelihood import Estimate, Subset, maximise

@@ -13,20 +13,20 @@ from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut
-from bigkrr.model.function import Model
-from bigkrr.planning.problem import Demand, Plan
-from bigkrr.routes.choice import fit_prepared, open_route, targets_at_once
+from bigkrr.model.function import Fit
+from bigkrr.planning.plan import Plan
+from bigkrr.planning.problem import Request
+from bigkrr.routes.centres.folds import CentresValidation
+from bigkrr.routes.dual.folds import DirectValidation, DualValidation
+from bigkrr.routes.fitting import fit_prepared
+from bigkrr.routes.folds import Fold, Scoring
+from bigkrr.routes.planner import open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.primal.folds import PrimalValidation
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
+from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Validation
 from bigkrr.runtime.calls import Resources
-from bigkrr.tuning.centres_folds import CentresValidation
-from bigkrr.tuning.direct_folds import DirectValidation
-from bigkrr.tuning.dual_folds import DualValidation
-from bigkrr.tuning.folds import Fold, Scoring
-from bigkrr.tuning.primal_folds import PrimalValidation
-from bigkrr.tuning.validation import Batches, Validation
-from bigkrr.tuning.witnesses import Testimony, Witnesses
 
 VALIDATIONS: dict[
     tuple[str, bool], type[Validation]
@@ -63,11 +63,11 @@ class CrossValidator:
     ) -> None:
         self._session, self._Y, self._folds, self._scoring = session, dataset.Y, folds, scoring
         self._data = Prepared.of(session, dataset, fit_intercept)
-        self._witnesses = Witnesses(dataset, folds, session.seed)
+        self._witnesses = CalibrationSet(dataset, folds, session.seed)
         # These are by the kernel's id.
         self._routes = OpenRoutes()
         self._validations: dict[int, Validation] = {}
-        self._out_of_fold: dict[int, Testimony] = defaultdict(dict)
+        self._out_of_fold: dict[int, FoldPredictions] = defaultdict(dict)
 
     def validation(self, kernel: Kernel, alphas: Vector) -> Validation:
         """The validation on this kernel's route. The first alphas that a kernel is tried with decide its plan."""
@@ -82,7 +82,7 @@ class CrossValidator:
             del self._validations[id(kernel)], old
         return self.validation(kernel, alphas)
 
-    def refit(self, kernel: Kernel, alphas: Vector) -> Model:
+    def refit(self, kernel: Kernel, alphas: Vector) -> Fit:
         """Fit all the rows, with one penalty for each target."""
         if id(kernel) in self._routes:
             return self._validations[id(kernel)].refit(alphas)
@@ -106,7 +106,7 @@ class CrossValidator:
         columns = np.resize(
             np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * batches.targets
         )
-        route = open_route(session, self._data, kernel, Demand(columns, batches.folds, beside=leader))
+        route = open_route(session, self._data, kernel, Request(columns, batches.folds, beside=leader))
         self._routes[id(kernel)] = route
         self._validations[id(kernel)] = VALIDATIONS[route.plan.route, route.plan.solver == "direct"](
             route,

@@ -20,7 +20,7 @@ from bigkrr.errors import ConvergenceError, InputError, PrecisionWarning
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.model.calibration import HeldOut
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
 from bigkrr.selection.evaluator import CrossValidator
@@ -127,7 +127,7 @@ class GridSearch:
         if isinstance(best.gamma, float | int) and _is_at_edge(best.gamma, gammas):
             self.edges["gamma"] = [best.gamma]
 
-    def refit(self) -> tuple[Model, list[HeldOut]]:
+    def refit(self) -> tuple[Fit, list[HeldOut]]:
         """The best candidate's model of all the rows, and some of its out-of-fold errors."""
         kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._dataset.Y.shape[1])
         return self._validator.refit(kernel, alphas), self._validator.held_out(kernel, alphas)

@@ -17,11 +17,11 @@ from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import MOST_TARGETS, HeldOut
 from bigkrr.model.classes import codes_of
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
-from bigkrr.planning.problem import Demand
+from bigkrr.planning.problem import Request
 from bigkrr.progress import Progress, Update, logger
-from bigkrr.routes.choice import open_route
+from bigkrr.routes.planner import open_route
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
@@ -146,7 +146,7 @@ class Trial:
     """How some hyperparameters predicted the held-out rows."""
 
     hyperparameters: Hyperparameters
-    model: Model  # Of the first fold.
+    model: Fit  # Of the first fold.
     score: float  # R², or the accuracy.
     values: Matrix  # Of the function, at all the scored rows.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
@@ -317,11 +317,11 @@ class HoldoutValidator(ExitStack):
 
     def _fit(
         self, session: Session, hyperparameters: Hyperparameters, fold: int, most_rows: int
-    ) -> Model | None:
+    ) -> Fit | None:
         (X, Y, weights), routes = self._training(fold, most_rows), self._routes
         alphas = hyperparameters.alphas(self._mean_weight, Y.shape[1], fold)
         if fold not in routes:
-            demand = Demand(alphas, beside=routes.make_room(session.resources()) if routes else None)
+            demand = Request(alphas, beside=routes.make_room(session.resources()) if routes else None)
             data = Prepared(session, X, weights, self._fit_intercept)
             routes[fold] = open_route(session, data, hyperparameters.kernel(fold), demand)
         route = routes[fold]

@@ -22,10 +22,11 @@ from bigkrr.data.encoding.tails import linked, suggest_link
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut
-from bigkrr.model.function import Model
+from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
-from bigkrr.planning.problem import Demand
-from bigkrr.routes.choice import fit_ridge, foresee
+from bigkrr.planning.problem import Request
+from bigkrr.routes.fitting import fit_ridge
+from bigkrr.routes.planner import foresee
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
@@ -70,7 +71,7 @@ class SearchSettings:
 class Selected:
     """The learnt model, and what was found on the way."""
 
-    model: Model
+    model: Fit
     form: str  # The kernel family, in words.
     score: float | None  # R², or the accuracy, on the validation rows.
     trials: list[dict[str, Any]]
@@ -160,7 +161,7 @@ class KernelLearning:
         """Bring the trials' deadline forward for the exact fit of all the rows. False if that fit has no room."""
         if math.isinf(deadline := self._settings.deadline):
             return True
-        kernel, demand = hyperparameters.kernel(), Demand(self._alphas(hyperparameters))
+        kernel, demand = hyperparameters.kernel(), Request(self._alphas(hyperparameters))
         try:
             with trials.step("planning", is_counted=False), session_until(self._session, deadline) as session:
                 seconds = foresee(session, self._dataset, kernel, demand, None).seconds
@@ -170,14 +171,14 @@ class KernelLearning:
             trials.deadline = deadline - 2 * MARGIN * seconds
         return has_time
 
-    def _fit(self, hyperparameters: Hyperparameters, deadline: float) -> Model:
+    def _fit(self, hyperparameters: Hyperparameters, deadline: float) -> Fit:
         link, kernel, alphas = hyperparameters.link, hyperparameters.kernel(), self._alphas(hyperparameters)
         dataset = replace(self._dataset, Y=linked(self._dataset.Y, link))
         with session_until(self._session, deadline) as session:
             model = fit_ridge(session, dataset, kernel, alphas, self._settings.fit_intercept)
         return replace(model, link=None if link.is_identity else link)
 
-    def _unfinished(self, model: Model) -> Model:
+    def _unfinished(self, model: Fit) -> Fit:
         """A trial's model as the result, with a report that says whether it reached `tol`."""
         is_converged = model.report.residual <= self._session.settings.tol
         report = replace(model.report, converged=is_converged, seconds=self._session.seconds())
@@ -208,10 +209,10 @@ class KernelLearning:
     def _alphas(self, hyperparameters: Hyperparameters) -> Vector:
         return hyperparameters.alphas(self._mean_weight, self._dataset.Y.shape[1])
 
-    def _scales(self, model: Model) -> Vector:
+    def _scales(self, model: Fit) -> Vector:
         return scales_of(model.kernel, self._sample.X, self._columns)
 
-    def _importances(self, model: Model, validator: HoldoutValidator | None = None) -> Vector:
+    def _importances(self, model: Fit, validator: HoldoutValidator | None = None) -> Vector:
         """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
 
         def predicted(X: Block) -> Matrix:

@@ -13,6 +13,8 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold
 
 from bigkrr import InputError, KernelRidge, KernelRidgeClassifier, KernelRidgeCV, load
+from bigkrr.routes.dual import Dual
+from bigkrr.routes.primal import Primal
 from tests import oracle
 
 X, y, Z = oracle.sample(400)
@@ -106,7 +108,7 @@ def test_sums_too_large_for_the_model_are_summed_again(p, n_targets, alpha):
 
     first = fit(1100, None)
     assert first.report_.solver == ("cholesky" if alpha else "qr")
-    assert first.model_.record.summary is None
+    assert "summary" not in first.model_.record.arrays
     fit(1300, first)
     assert "summing the rows" in phases
 
@@ -147,9 +149,8 @@ def test_the_limit_on_targets():
 @pytest.mark.parametrize("options", [{"route": "dual"}, {"route": "primal"}, {"solver": "cg"}], ids=str)
 @pytest.mark.parametrize("fit_intercept", [False, True])
 def test_a_grouped_search_for_each_of_many_targets(scoring, options, fit_intercept, monkeypatch):
-    monkeypatch.setattr(
-        "bigkrr.routes.choice.batch_width", lambda *sizes: 128
-    )  # As a larger problem's would be.
+    for kind in (Dual, Primal):  # As a larger problem's batches would be.
+        monkeypatch.setattr(kind, "targets_at_once", lambda *sizes: 128)
     random, alphas = np.random.default_rng(0), [0.1, 3, 100]
     rows, groups, weights = random.normal(2, 1, (60, 8)), np.arange(60) // 5, random.uniform(0.5, 2, 60)
     weights = None if scoring == "correlation" else weights

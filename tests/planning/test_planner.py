@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bigkrr import BudgetError
-from bigkrr.planning.planner import plan_measured
 from bigkrr.planning.problem import Problem, Rates, Spectrum
-from bigkrr.planning.settings import Settings
+from bigkrr.routes.planner import plan_measured
+from bigkrr.routes.settings import Settings
 from bigkrr.runtime.calls import Resources
 
 GB = 10**9

@@ -1,0 +1,80 @@
+"""The route on centres: a Nyström approximation on a few training rows, at a measured distance from the exact fit.
+
+Its record has the centres as its rows, and two arrays. "misfits" is √(objective / alpha) for each target. "root" is
+the upper triangle, row by row, of R with RᵀR = [1, φ]ᵀW[1, φ] + the least penalty; it gives standard deviations.
+"""
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError
+from bigkrr.kernels.kernel import Kernel, Precomputed
+from bigkrr.model.function import Fit
+from bigkrr.planning.plan import Plan
+from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.routes.centres.fit import CentresRoute
+from bigkrr.routes.centres.folds import CentresValidation
+from bigkrr.routes.centres.plan import CentresPlan, offer_centres, plan_centres
+from bigkrr.routes.centres.posterior import CentresPosterior
+from bigkrr.routes.definition import RouteDefinition
+from bigkrr.routes.planner import open_route
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.route import Route
+from bigkrr.routes.session import Session
+from bigkrr.routes.settings import Settings
+from bigkrr.routes.validation import Validation
+from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.losses import Loss
+
+
+class OnCentres(RouteDefinition):
+    posterior = CentresPosterior
+
+    def check_settings(self, settings: Settings) -> None:
+        if settings.solver not in ("auto", "cg") or settings.gram in ("zarr", "tree"):
+            raise InputError(
+                'route="centres" has no Gram matrix, and its own solver. Leave solver and gram at "auto".'
+            )
+
+    def problem(
+        self, session: Session, data: Prepared, kernel: Kernel, request: Request, may_write: bool
+    ) -> Problem:
+        if isinstance(kernel, Precomputed):
+            data.settle(kernel, session.resources(), may_write=False)
+        return data.problem(kernel, request)
+
+    def plan(
+        self,
+        problem: Problem,
+        resources: Resources,
+        settings: Settings,
+        rates: Rates,
+        spectrum: Spectrum | None,
+    ) -> Plan:
+        return plan_centres(problem, resources, settings, rates, spectrum)
+
+    def offer(
+        self, problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+    ) -> str:
+        return offer_centres(problem, resources, settings, rates, spectrum)
+
+    def open(
+        self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: CentresPlan
+    ) -> Route:
+        return CentresRoute(session, data, kernel, plan)
+
+    def fit_loss(
+        self,
+        session: Session,
+        dataset: Dataset,
+        kernel: Kernel,
+        loss: Loss,
+        request: Request,
+        fit_intercept: bool,
+    ) -> tuple[Fit, float]:
+        with open_route(session, Prepared.of(session, dataset, fit_intercept), kernel, request) as route:
+            return route.fit_loss(dataset.Y, request.alphas, loss)
+
+    def validation(self, plan: Plan) -> type[Validation]:
+        return CentresValidation
+
+
+DEFINITION = OnCentres()

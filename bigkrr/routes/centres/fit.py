@@ -1,0 +1,168 @@
+"""The route on centres: a model in the span of a few rows' kernel functions, at a measured distance from exact."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector, column_norms
+from bigkrr.errors import BudgetError, ConvergenceError
+from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.kernel import Kernel, Precomputed
+from bigkrr.model.bases import RowBasis
+from bigkrr.model.function import CentresRecord, Fit
+from bigkrr.planning.problem import Rates
+from bigkrr.progress import format_seconds
+from bigkrr.routes.centres.plan import CentresPlan
+from bigkrr.routes.centres.search import CentreSearch, Shortfall
+from bigkrr.routes.planner import plan_measured
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.route import checkpoints, history_of
+from bigkrr.routes.session import Session
+from bigkrr.routes.streaming import LossSolution, LossSystem, StreamingRoute
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.solvers.descent import Descent
+from bigkrr.solvers.solution import Solution
+
+STD_CENTRES = 5000  # With more, what standard deviations need would dwarf the rest of the model.
+SOLVES_OF_A_LOSS = {"dual": 3, "primal": 20}  # Its fit takes about as long as so many ridge fits.
+
+
+@dataclass(frozen=True, kw_only=True)
+class CentresSolution(LossSolution):
+    """Its coefficients weigh the kernel at the centres."""
+
+    misfits: Vector
+    distance: float
+    root: Matrix | None
+
+
+class CentresRoute(StreamingRoute):
+    serves_any_penalty = False
+    search: CentreSearch  # Its centres serve the next solve of the same targets.
+
+    def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: CentresPlan) -> None:
+        self._settings, self._resources, self._costs = session.settings, session.resources(), plan.costs
+        rows = data.rows_for(kernel) if isinstance(kernel, Precomputed) else data.X
+        super().__init__(session, data, kernel, plan, rows, plan.costs.problem.n_columns)
+
+    def solve(self, system: LossSystem) -> CentresSolution:
+        search, settings = self._begin(system), self._settings
+        content = (
+            self._session.seed,
+            settings.n_centres or settings.max_distance,
+            search.stand.centres.indices,
+        )
+        with checkpoints(self._folder(system, *content), self.progress, search.state, search.restore) as save:
+            resumed_from = search.stand.n_iter
+            if shortfall := self._choose(save):
+                raise ConvergenceError(f"{shortfall} {self._ways_out(shortfall)}", None, shortfall.distance)
+            solution, state = search.finish(save)
+        distance = search.stand.tries[-1][1] if search.stand.tries else search.measure(state)[0]
+        aim, curvature = search.outset.aim, search.minimiser.curvature
+        assert state.value is not None and curvature is not None  # noqa: PT018
+        has_root = aim.is_quadratic and len(search.stand.centres) <= STD_CENTRES
+        with np.errstate(over="ignore"):
+            objective = float(state.value @ np.square(aim.unit))
+        return CentresSolution(
+            **vars(replace(self._on_centres(solution), resumed_from=resumed_from)),
+            norms=aim.unit * column_norms(solution.coefficients),
+            misfits=aim.unit * np.sqrt(np.maximum(2 * state.value / system.alphas, 0)),
+            objective=objective,
+            distance=distance,
+            root=curvature.root(system.alphas.min()) if has_root else None,
+        )
+
+    def model(self, solution: CentresSolution) -> Fit:
+        centres, C, root = self.search.stand.centres, solution.coefficients, solution.root
+        indices, X = centres.indices, centres.functions.centres
+        if not len(centres):  # The kernel is zero at every row, and any one of them says so.
+            first = self.search.census.sample.rows[:1]
+            indices, X, C, root = first.indices, first.X, np.zeros((1, C.shape[1])), None
+        rows = MemoryRows(indices[:, None] if isinstance(self.kernel, Precomputed) else X)
+        report = self._report(solution, "cg", distance=solution.distance, n_centres=len(rows))
+        record = CentresRecord(
+            C, rows, {"misfits": solution.misfits} | ({} if root is None else {"root": _packed(root)})
+        )
+        outcome = solution.norms, solution.alphas, report, history_of(solution), record
+        return Fit(
+            RowBasis(self.kernel, rows, self.data.X.shape[1]), C, solution.intercept, self.kernel, *outcome
+        )
+
+    def prepare(self, Y: Rows, alpha: float) -> Shortfall | None:
+        """Choose centres for this penalty, to serve `solve_weighted`."""
+        self._begin(LossSystem(Y, np.full(Y.shape[1], alpha)))
+        return self._choose(lambda: None)
+
+    def solve_weighted(self, Y: Rows, weights: Rows, alphas: Vector) -> Solution:
+        """On the same centres, with other weights. Its columns run over the penalties, and then the targets."""
+        self.scan.use(Y, weights)
+        stand, outset = self.search.stand, self.search.outset.repeated(len(alphas))
+        pool = replace(
+            stand.pool, rows=replace(stand.pool.rows, weights=weights.take(stand.pool.rows.indices))
+        )
+        minimiser = self.search.minimiser_of(outset, np.repeat(alphas, Y.shape[1]), pool)
+        state = Descent(np.tile(stand.point, len(alphas)), outset.scale)
+        return self._on_centres(minimiser.run(state, self.tol, self._settings.max_iter))
+
+    def _begin(self, system: LossSystem) -> CentreSearch:
+        # Another route may have been open since.
+        self.runtime.allow(self.plan.memory_allowance, self.plan.disk_allowance)
+        self.scan.use(system.Y, self.data.weight_rows)
+        if not hasattr(self, "search"):
+            engine, seed = Engine(self.kernel, compiled=self.plan.compiled), self._session.seed
+            self.search = CentreSearch(
+                self.scan, engine, self._costs, self._settings, seed, system.loss, self.data.fit_intercept
+            )
+        self.search.begin(system.alphas)
+        return self.search
+
+    def _choose(self, save: Callable[[], None]) -> Shortfall | None:
+        if not self._settings.n_centres:
+            return self.search.grow(self.plan.max_rank, self._timing, save)
+        self.search.fill(self.plan.max_rank, save)
+        return None
+
+    def _on_centres(self, solution: Solution) -> Solution:
+        """From features to centres, and to the targets' own units."""
+        aim, n_columns = self.search.outset.aim, len(solution.intercept)
+        offset, unit = np.resize(aim.offset, n_columns), np.resize(aim.unit, n_columns)
+        coefficients = unit * (self.search.stand.centres.whitener @ solution.coefficients)
+        return replace(solution, coefficients=coefficients, intercept=offset + unit * solution.intercept)
+
+    def _timing(self, count: int) -> tuple[float, float]:
+        rates, _, exact = self._exact
+        return self._costs.round_seconds(count, self.tol, rates, self._resources), exact
+
+    @cached_property
+    def _exact(self) -> tuple[Rates, str, float]:
+        """Measured rates, and the route and seconds of the quickest exact fit."""
+        rates, spectrum = self.data.measure(self.kernel, self.plan.compiled)
+        settings, problem = (
+            replace(self._settings, route="auto", solver="auto", gram="auto"),
+            self._costs.problem,
+        )
+        is_ridge = self.search.outset.aim.is_quadratic
+        try:
+            plan = plan_measured(problem, self._resources, settings, rates, spectrum)
+        except BudgetError:
+            return rates, "auto", math.inf
+        # With another loss, "auto" is the dual route even where the kernel has few features.
+        route = "auto" if is_ridge else plan.route
+        return rates, route, plan.seconds * (1 if is_ridge else SOLVES_OF_A_LOSS[route])
+
+    def _ways_out(self, shortfall: Shortfall) -> str:
+        _, route, seconds = self._exact
+        accepting = f"Set n_centres={shortfall.n_centres} to accept about that distance, or raise alpha."
+        if seconds == math.inf:
+            return f"{accepting} The exact fit needs more memory."
+        return f'{accepting} The exact fit, route="{route}", would take about {format_seconds(seconds)}.'
+
+
+def _packed(root: Matrix) -> Vector:
+    """Single precision costs a standard deviation about 1e-6 of the prior's."""
+    values = np.concatenate([row[index:] for index, row in enumerate(root)])
+    is_in_range = np.abs(values).max() < 1e30 and root.diagonal().min() > 1e-20
+    return values.astype(np.float32) if is_in_range else values

@@ -1,0 +1,236 @@
+"""Centres for one set of targets: fit on a few, measure the distance, and add more until they will do."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.kernels.engine import Engine
+from bigkrr.operators.centres.chosen import Centres
+from bigkrr.operators.centres.distance import distances, survey
+from bigkrr.operators.streamed.census import Census
+from bigkrr.operators.streamed.draws import Draw, Sample
+from bigkrr.operators.streamed.minimising import Minimiser, Outset
+from bigkrr.operators.streamed.risk import Risk
+from bigkrr.operators.streamed.scan import Scan
+from bigkrr.progress import logger
+from bigkrr.routes.centres.plan import FIRST_CENTRES, MOST_GROWTH, CentreCosts
+from bigkrr.routes.route import State
+from bigkrr.routes.settings import Settings
+from bigkrr.runtime.blas import blas_for
+from bigkrr.solvers.descent import Descent
+from bigkrr.solvers.losses import Loss
+from bigkrr.solvers.solution import Solution
+
+LEAST_RESIDUAL = 1e-9  # Below it, the rounding of the coefficients on the centres counts for more.
+LOOSE_SHARE = 0.02  # Of max_distance: the residual at which a fit that may yet grow is measured.
+LEAST_GROWTH = 1.25
+AIM = 0.75  # Of max_distance, so that the next try is likely to be the last.
+HOPE = 1.5  # The distance may yet fall so much faster than it has.
+JUDGED_FROM = 1000  # Centres. Before that, the distance may not have begun to fall.
+PATIENT_SECONDS = 60.0
+
+Tries = Sequence[tuple[int, float]]  # (centres, distance)
+Timing = Callable[
+    [int], tuple[float, float]
+]  # The seconds of a fit on so many centres, and of the exact one.
+
+
+class Shortfall(NamedTuple):
+    n_centres: int
+    distance: float
+    goal: float
+    cause: str
+
+    def __str__(self) -> str:
+        return (
+            f"On {self.n_centres:,} centres the distance from the exact model is {self.distance:.3g}, and "
+            f"max_distance is {self.goal:g}: {self.cause}."
+        )
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """How far a search has come. Each step follows from this and the seed, so a resumed one ends the same."""
+
+    centres: Centres
+    pool: Sample  # The rows that the latest centres were chosen among.
+    point: Matrix
+    tries: tuple[tuple[int, float], ...] = ()  # (centres, distance)
+    n_draws: int = 0
+    n_iter: int = 0
+    is_final: bool = False  # Whether the centres are.
+
+
+class CentreSearch:
+    def __init__(
+        self,
+        scan: Scan,
+        engine: Engine,
+        costs: CentreCosts,
+        settings: Settings,
+        seed: int,
+        loss: Loss,
+        fit_intercept: bool,
+    ) -> None:
+        self._scan, self._engine, self._costs, self._settings = scan, engine, costs, settings
+        self._seed, self._fit_intercept = seed, fit_intercept
+        self.census = Census.take(scan, seed)
+        self.outset = Outset.of(self.census, loss, fit_intercept)
+        rows = self.census.sample.rows[:0]
+        none = Centres.of(engine, rows.indices, rows.X, costs.entry_flops)
+        self.stand = SearchState(none, self.census.sample, self.outset.start(0))
+        self._latest: Minimiser | None = None
+
+    def begin(self, alphas: Vector) -> None:
+        """Centres that were chosen for other penalties stay."""
+        self._alphas, self._latest = alphas, None
+        self.stand = replace(self.stand, tries=(), n_iter=0, is_final=False)
+
+    def fill(self, count: int, save: Callable[[], None]) -> None:
+        """To so many centres, in stages: the rows that those so far cover worst are the next candidates."""
+        if not self.stand.n_draws:
+            self._extend(self.stand, self.stand.pool, min(max(count // 6, FIRST_CENTRES), count, 1000))
+        while not self.stand.is_final:
+            if (earlier := len(self.stand.centres)) < count:
+                wanted = min(int(MOST_GROWTH * max(earlier, FIRST_CENTRES)) + 16, count)
+                self._extend(self.stand, self._survey(self.stand.point, wanted).sample(), wanted)
+            self.stand = replace(self.stand, is_final=len(self.stand.centres) in (earlier, count))
+            save()
+
+    def grow(self, most: int, timing: Timing, save: Callable[[], None]) -> Shortfall | None:
+        """Until the distance is within `max_distance`."""
+        goal, settings = self._settings.max_distance, self._settings
+        if not self.stand.n_draws:
+            self._extend(self.stand, self.stand.pool, min(FIRST_CENTRES, most))
+        while not (stand := self.stand).is_final:
+            state = Descent(stand.point, self.outset.scale, stand.n_iter)
+            self.minimiser.run(state, max(settings.tol, LOOSE_SHARE * min(goal, 0.1)), settings.max_iter)
+            count = len(stand.centres)
+            distance, draw = self.measure(state, min(int(MOST_GROWTH * count) + 16, most))
+            logger.info("%d centres: distance %.3g", count, distance)
+            tries = (*stand.tries, (count, distance))
+            stand = replace(stand, point=state.point, tries=tries, n_iter=state.n_iter)
+            if distance <= goal:
+                self.stand = replace(stand, is_final=True)
+            elif cause := obstacle(tries, goal, most, self._scan.n_rows, timing):
+                return Shortfall(count, distance, goal, cause)
+            else:
+                count = next_count(tries, goal, most)
+                self._extend(stand, draw.sample(self._costs.pool_rows(count)), count)
+            save()
+        return None
+
+    def finish(self, save: Callable[[], None]) -> tuple[Solution, Descent]:
+        """The solve to `tol` on the final centres."""
+        state = Descent(self.stand.point, self.outset.scale, self.stand.n_iter)
+
+        def observe() -> None:
+            self.stand = replace(self.stand, point=state.point, n_iter=state.n_iter)
+            save()
+
+        return self.minimiser.run(state, self._settings.tol, self._settings.max_iter, observe), state
+
+    def measure(self, state: Descent, next_centres: int = 0) -> tuple[float, Draw]:
+        """The distance, and rows among which to choose so many centres next."""
+        centres, draw = self.stand.centres, self._survey(state.point, next_centres)
+        checked = draw.sample(self._costs.checked_rows(len(centres)))
+        found = distances(self.minimiser.risk, centres, state, self.census, checked)
+        return float(found.max()) + 2 * max(state.worst, LEAST_RESIDUAL), draw
+
+    @property
+    def minimiser(self) -> Minimiser:
+        if self._latest is None:
+            self._latest = self.minimiser_of(self.outset, self._alphas, self.stand.pool)
+        return self._latest
+
+    def minimiser_of(self, outset: Outset, alphas: Vector, pool: Sample) -> Minimiser:
+        centres = self.stand.centres
+        risk = Risk(self._scan, centres.space, outset.aim, alphas, self._fit_intercept)
+        n_rows = self._costs.hessian_rows(len(centres))
+        is_sampled = n_rows < self._scan.n_rows and pool.rows.weights.any()
+        return Minimiser(
+            risk, outset, pool if is_sampled else None, n_rows, (self._seed, 1, self.stand.n_draws)
+        )
+
+    def state(self) -> State:
+        stand = self.stand
+        return {
+            "n_iter": stand.n_iter + stand.n_draws + stand.is_final,
+            "counts": np.array([stand.n_iter, stand.n_draws, stand.is_final]),
+            "centres": stand.centres.indices,
+            "pool": stand.pool.rows.indices,
+            "chances": stand.pool.chances,
+            "point": stand.point,
+            "tries": np.reshape(stand.tries, (-1, 2)),
+        }
+
+    def restore(self, saved: State) -> None:
+        rows, count = (
+            self._scan.take(np.concatenate([saved["centres"], saved["pool"]])),
+            len(saved["centres"]),
+        )
+        centres = Centres.of(self._engine, saved["centres"], rows.X[:count].copy(), self._costs.entry_flops)
+        tries = tuple((int(count), distance) for count, distance in saved["tries"].tolist())
+        n_iter, n_draws, is_final = saved["counts"].tolist()
+        pool = Sample(rows[count:], saved["chances"])
+        self.stand = SearchState(centres, pool, saved["point"], tries, n_draws, n_iter, bool(is_final))
+
+    def _survey(self, point: Matrix, next_centres: int) -> Draw:
+        centres, costs = self.stand.centres, self._costs
+        size = max(costs.pool_rows(next_centres), costs.checked_rows(len(centres)))
+        return survey(
+            self.minimiser.risk, centres, point, self.census, size, [self._seed, 2, self.stand.n_draws]
+        )
+
+    def _extend(self, stand: SearchState, pool: Sample, count: int) -> None:
+        self._latest = None  # Its memory is needed.
+        with blas_for(count):
+            centres = stand.centres.extended(
+                pool, count, [self._seed, 3, stand.n_draws], self._scan.runtime.progress
+            )
+        point = self.outset.start(len(centres), stand.point)
+        self.stand = replace(stand, centres=centres, pool=pool, point=point, n_draws=stand.n_draws + 1)
+
+
+def next_count(tries: Tries, goal: float, most: int) -> int:
+    count = tries[-1][0]
+    # A smooth kernel's distance falls ever faster.
+    is_steepening = len(tries) > 2 and _slope(tries[-2], tries[-1]) > HOPE * _slope(tries[-3], tries[-2])
+    wanted = min(
+        max(_needed(tries, AIM * goal, HOPE if is_steepening else 1), LEAST_GROWTH * count),
+        MOST_GROWTH * count,
+    )
+    return min(math.ceil(max(wanted, count + 16)), most)
+
+
+def obstacle(tries: Tries, goal: float, most: int, n_rows: int, seconds: Timing) -> str | None:
+    count = tries[-1][0]
+    if count >= n_rows or (len(tries) > 2 and count == tries[-3][0]):
+        return "float64 can tell no further row from them"
+    if count >= most:
+        return "no more fit in memory"
+    if count < JUDGED_FROM or len(tries) < 3:
+        return None
+    needed = math.ceil(min(max(_needed(tries, goal, HOPE), LEAST_GROWTH * count), n_rows))
+    if needed > most * LEAST_GROWTH:
+        return f"at this pace it would take more than the {most:,} that fit in memory"
+    on_centres, exact = seconds(needed)
+    if on_centres > max(exact, PATIENT_SECONDS):
+        return f"at this pace it would take {needed:,} or more, and longer than the exact fit"
+    return None
+
+
+def _needed(tries: Tries, goal: float, hope: float) -> float:
+    """Where the steepest recent slope on a log-log plot leads."""
+    count, distance = tries[-1]
+    slopes = [_slope(earlier, tries[-1]) for earlier in tries[-3:-1]]
+    slope = hope * max(*slopes, 0.1) if slopes else 2.0
+    return count * math.exp(min(math.log(distance / goal) / slope, 30))
+
+
+def _slope(earlier: tuple[int, float], later: tuple[int, float]) -> float:
+    return math.log(earlier[1] / later[1]) / math.log(later[0] / earlier[0]) if earlier[0] < later[0] else 0.0

@@ -1,0 +1,148 @@
+"""The plan for products through a tree, with the Vecchia preconditioner or the low-rank one."""
+
+import math
+from dataclasses import replace
+
+from bigkrr.errors import BudgetError
+from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON
+from bigkrr.operators.spot_checks import SAMPLED_ROWS
+from bigkrr.operators.tree import multipole
+from bigkrr.operators.vecchia import conditioning as vecchia
+from bigkrr.planning.plan import USABLE, refusal
+from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.progress import format_bytes
+from bigkrr.routes.dual.costs import ROUGH_LIMIT, SLACK, Costs, Footprint
+from bigkrr.routes.dual.plan import DualPlan, plan_iterative
+from bigkrr.routes.settings import Settings
+from bigkrr.runtime.calls import Resources
+
+# By dimension. The work for each row is in float64 kernel entries, which scales it to the machine and the kernel.
+ROUGH_ENTRIES = {1: 150, 2: 350, 3: 2000}
+FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
+SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
+SORTING_SECONDS = 2e-7  # For each row.
+LEAST_TILE = 1024  # Room is kept for such tiles, to go back to.
+FURTHER_COLUMN = 0.45  # Of the first column's time.
+ROUGH_GAIN, PRECISE_GAIN = 30.0, 1e4  # The most that the coefficients are first taken to exceed the targets.
+
+
+class TreeCosts(Costs):
+    def computed_sweep(self, dtype: str) -> float:
+        entries = (ROUGH_ENTRIES if dtype == "float32" else FINE_ENTRIES)[self._dimensions]
+        return entries * self._entry_of_each_row * (1 + FURTHER_COLUMN * (self._columns - 1))
+
+    @property
+    def checks(self) -> float:
+        legs = math.ceil(math.log(self.tol) / math.log(5e-4)) if self.dtype == "float32" else 1
+        return legs * self.computed_sweep("float64") + SAMPLED_ROWS * self._entry_of_each_row
+
+    @property
+    def build(self) -> float:
+        threads = min(self.resources.threads_per_worker, 4)
+        return SETUP_SECONDS[self._dimensions] / threads + SORTING_SECONDS * self.problem.n_samples
+
+    @property
+    def _dimensions(self) -> int:
+        assert self.problem.radial is not None
+        return self.problem.radial.dimensions
+
+    @property
+    def _entry_of_each_row(self) -> float:
+        assert self.problem.radial is not None
+        # A sum is measured through whole tiles, which are far slower than the tree's loops.
+        seconds = min(self.rates.entry_seconds["float64"], 1.5e-9 * len(self.problem.radial.terms))
+        return self.problem.n_samples * seconds / self.resources.threads
+
+
+def plan_tree(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+) -> DualPlan:
+    """The tiled planner shares out the memory that the trees leave, and sizes a low-rank factor."""
+    radial, n = problem.radial, problem.n_samples
+    assert radial is not None
+    sizes, n_trees = (n, radial.dimensions, problem.n_columns), len({term.stretch for term in radial.terms})
+    driver = n_trees * multipole.driver_bytes(n, radial.dimensions) + vecchia.driver_bytes(n)
+    tasks = resources.threads_per_worker * max(
+        multipole.task_bytes(*sizes), vecchia.task_bytes(n, radial.dimensions, 1)
+    )
+    solver = Footprint(problem, resources, "cg", LEAST_TILE)
+    taken = tasks - solver.tasks(0) + driver * (not resources.is_cluster)  # Its tasks replace the tiles'.
+    memory, driver_memory = (
+        resources.memory - int(taken / USABLE),
+        resources.driver_memory - int(driver / USABLE),
+    )
+    if min(USABLE * memory - solver.working(0), USABLE * driver_memory - solver.driver(0)) < 0:
+        needed = max(taken + solver.working(0), driver + solver.driver(0))
+        raise refusal(
+            f"A tree of {n:,} rows",
+            needed,
+            min(resources.memory, resources.driver_memory),
+            "",
+            resources.is_cluster,
+        )
+    left = replace(resources, memory=memory, driver_memory=driver_memory)
+    # Only the near sums are rounded to float32, and those are short.
+    stiffness = problem.mean_weight * spectrum.variances[0] / problem.alpha
+    is_rough = ROUGH_EPSILON * math.sqrt(ROUGH_ENTRIES[radial.dimensions]) * stiffness < ROUGH_LIMIT
+    precision = settings.precision if settings.precision != "auto" else "mixed" if is_rough else "float64"
+    inner = replace(settings, gram="recompute", precision=precision, preconditioner="auto")
+    plans = []
+    if settings.rank is None and settings.preconditioner != "low_rank":
+        no_factor = replace(inner, rank=0, tile_size=settings.tile_size or LEAST_TILE)
+        bare = plan_iterative(problem, left, no_factor, rates, spectrum, TreeCosts)
+        costs = TreeCosts(problem, resources, rates, spectrum, problem.tol or settings.tol, bare.tile_dtype)
+        plans += _with_vecchia(bare, costs)
+    try:
+        low_rank = plan_iterative(problem, left, inner, rates, spectrum, TreeCosts)
+        plans.append(replace(low_rank, operator="tree"))
+    except BudgetError:
+        if not plans:
+            raise
+    plan = (
+        plans[0]
+        if settings.preconditioner in ("vecchia", "combined")
+        else min(plans, key=lambda one: one.seconds)
+    )
+    helper = "each row's nearest neighbours" if plan.preconditioner == "vecchia" else "a low-rank factor"
+    reason = (
+        f"The Gram matrix would take {format_bytes(8 * n**2)}. A tree multiplies by it in near-linear time, "
+        f"preconditioned by {helper}; {min(n, SAMPLED_ROWS):,} exact rows check it."
+    )
+    gain = min(max(stiffness, 1), ROUGH_GAIN if precision == "mixed" else PRECISE_GAIN) / (
+        spectrum.variances[0] or 1
+    )
+    return replace(plan, gram="tree", reason=reason, memory=plan.memory + taken, tiles=0, gain=gain)
+
+
+def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
+    """Nothing, if its factor fits neither in memory nor on disk."""
+    problem, resources, n = costs.problem, costs.resources, costs.problem.n_samples
+    assert problem.radial is not None
+    at_once = min(problem.n_systems, bare.columns_at_once)
+    kept = vecchia.kept_bytes(n, problem.radial.dimensions, at_once) // resources.workers
+    spilled = max(kept - bare.memory_allowance, 0)
+    if spilled > bare.disk_allowance:
+        return []
+    alpha = problem.alpha / problem.mean_weight
+    iterations = vecchia.expected_iterations(
+        problem.radial.points(costs.spectrum.sample), n, problem.radial.terms, alpha, costs.tol
+    )
+    building = vecchia.build_seconds(n, problem.n_systems) / resources.threads
+    applying = iterations * vecchia.apply_seconds(n, problem.n_columns) / resources.threads
+    shares = {
+        "arithmetic": costs.build + costs.checks + iterations * costs.sweep,
+        "the preconditioner": building + applying,
+        "traffic through the driver": iterations * costs.traffic,
+    }
+    plan = replace(
+        bare,
+        operator="tree",
+        preconditioner_kind="tree_vecchia",
+        preconditioner="vecchia",
+        iterations=round(iterations),
+        seconds=SLACK * sum(shares.values()),
+    )
+    limit = max(shares, key=shares.__getitem__)
+    return [
+        replace(plan, memory=bare.memory + kept - spilled, disk=spilled * resources.workers, limited_by=limit)
+    ]

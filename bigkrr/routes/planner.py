@@ -1,0 +1,117 @@
+"""Choosing a route, planning it and opening it. It measures only where that can change the plan."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import BudgetError, warn_caller
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.planning.plan import BATCH_TARGETS, FEW_TARGETS, MANY_ROWS, Plan
+from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.progress import format_seconds, logger
+from bigkrr.routes import ROUTES, route_named
+from bigkrr.routes.definition import RouteDefinition
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.session import Session
+from bigkrr.routes.settings import Projection, Settings
+from bigkrr.runtime.calls import Resources
+
+LONG_SECONDS = 3600  # A longer exact fit says what an approximation would take.
+
+
+def choose_route(
+    problem: Problem, resources: Resources, settings: Settings, name: str | None = None
+) -> RouteDefinition:
+    """The route of this name, or else the settings', or else the first that suits the problem."""
+    if (name := name or settings.route) != "auto":
+        return route_named(name)
+    return next(route for route in map(route_named, ROUTES) if route.suits(problem, resources, settings))
+
+
+def open_route(
+    session: Session, data: Prepared, kernel: Kernel, request: Request, is_quiet: bool = False
+) -> Any:
+    """Plan a `Route` and open it. Unless it `is_quiet`, it warns if a fit could be made much quicker."""
+    settings, resources = session.settings, session.resources()
+    route = choose_route(data.problem(kernel, request), resources, settings, request.route)
+    problem = route.problem(session, data, kernel, request, may_write=True)
+    if (plan := route.plan_unmeasured(problem, resources, settings)) is None:
+        rates, spectrum = data.measure(kernel, problem.is_worth_compiling)
+        # The resources are asked for again, now that the rows and the compiler are in memory.
+        plan = plan_measured(problem, session.resources(), settings, rates, spectrum, route)
+        logger.info("plan:\n%s", plan.describe())
+    if plan.alternative and not is_quiet:
+        warn_caller(f"This exact fit will take about {format_seconds(plan.seconds)}. {plan.alternative}")
+    return route.open(session, data, kernel, request, plan)
+
+
+def foresee(
+    session: Session,
+    dataset: Dataset,
+    kernel: Kernel,
+    request: Request,
+    projection: Projection | None,
+    fit_intercept: bool = False,
+) -> Plan:
+    """The plan of a fit, without the fit. Its time rests on measured rates even where a fit would not measure."""
+    settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
+    n_targets = len(request.alphas)
+    if not request.further_vectors:
+        request = request.at_once(targets_at_once(session, data, kernel, n_targets))
+    problem = data.problem(kernel, request)
+    if projection is not None:
+        problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
+    route = choose_route(problem, resources, settings, request.route)
+    if projection is None:
+        problem = route.problem(session, data, kernel, request, may_write=False)
+    unmeasured = route.plan_unmeasured(problem, resources, settings)
+    rates, spectrum = data.measure(kernel, unmeasured.compiled if unmeasured else problem.is_worth_compiling)
+    problem = route.refined(problem, kernel, spectrum.sample, fit_intercept)
+    if projection is None:
+        resources = session.resources()
+    else:
+        rates = projection.rates(rates, resources)
+    plan = plan_measured(problem, resources, settings, rates, spectrum, route)
+    seconds = plan.seconds * n_targets / len(request.alphas)
+    memory = plan.memory + 8 * (n_targets - len(request.alphas)) * route.n_coefficients(problem)
+    return replace(plan, seconds=seconds, memory=memory, is_projection=projection is not None)
+
+
+def plan_measured(
+    problem: Problem,
+    resources: Resources,
+    settings: Settings,
+    rates: Rates,
+    spectrum: Spectrum,
+    route: RouteDefinition | None = None,
+) -> Plan:
+    """The quickest plan that fits. If it is measured to be long, or has too many rows, other routes make offers."""
+    route = route or choose_route(problem, resources, settings)
+    arguments = problem, resources, settings, rates, spectrum
+
+    def offers() -> list[str]:
+        return [offer for name in ROUTES if (offer := route_named(name).offer(*arguments))]
+
+    if not route.takes_offers:
+        return route.plan(*arguments)
+    try:
+        plan = route.plan(*arguments)
+    except BudgetError as error:
+        if problem.n_samples > MANY_ROWS and (found := offers()):
+            raise BudgetError(" ".join([str(error), *found])) from None
+        raise
+    if plan.seconds <= LONG_SECONDS:
+        return plan
+    return replace(plan, alternative=" ".join([plan.alternative, *offers()]).strip())
+
+
+def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets: int) -> int:
+    """How many of the targets are solved together."""
+    if n_targets <= FEW_TARGETS:
+        return n_targets
+    resources = session.resources()
+    problem = data.problem(kernel, Request(np.ones(min(n_targets, BATCH_TARGETS))))
+    route = choose_route(problem, resources, session.settings)
+    return route.targets_at_once(problem, n_targets, resources.driver_memory)

@@ -1,1 +1,0 @@
-"""The Gaussian process whose mean is a ridge model, for each route."""

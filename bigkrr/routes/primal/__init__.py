@@ -1,0 +1,74 @@
+"""The primal route: one coefficient for each explicit feature of a linear or polynomial kernel. It is exact.
+
+Its record has the arrays "summary" and "shift" of a `Summary`, unless they would be large.
+"""
+
+from dataclasses import replace
+
+from bigkrr.arrays import Block
+from bigkrr.data.dataset import Dataset
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.function import Fit
+from bigkrr.planning.plan import BATCH_TARGETS, Plan, memory_beside_coefficients
+from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.routes.definition import RouteDefinition
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.primal.fit import PrimalRoute, may_need_qr
+from bigkrr.routes.primal.folds import PrimalValidation
+from bigkrr.routes.primal.losses import PrimalLossRoute
+from bigkrr.routes.primal.plan import plan_primal, primal_pays
+from bigkrr.routes.primal.posterior import PrimalPosterior
+from bigkrr.routes.route import Route
+from bigkrr.routes.session import Session
+from bigkrr.routes.settings import Settings
+from bigkrr.routes.validation import Validation
+from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.losses import Loss
+
+
+class Primal(RouteDefinition):
+    posterior = PrimalPosterior
+
+    def suits(self, problem: Problem, resources: Resources, settings: Settings) -> bool:
+        return primal_pays(problem, resources, settings)
+
+    def refined(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
+        return replace(problem, needs_qr=may_need_qr(problem, kernel, sample, fit_intercept))
+
+    def plan(
+        self,
+        problem: Problem,
+        resources: Resources,
+        settings: Settings,
+        rates: Rates,
+        spectrum: Spectrum | None,
+    ) -> Plan:
+        return plan_primal(problem, resources, settings, rates)
+
+    def targets_at_once(self, problem: Problem, n_targets: int, memory: int) -> int:
+        memory_beside_coefficients(2 * self.n_coefficients(problem), n_targets, memory)
+        return min(n_targets, BATCH_TARGETS)
+
+    def n_coefficients(self, problem: Problem) -> int:
+        return problem.width or 0
+
+    def open(self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: Plan) -> Route:
+        return PrimalRoute(session, data, kernel, plan)
+
+    def fit_loss(
+        self,
+        session: Session,
+        dataset: Dataset,
+        kernel: Kernel,
+        loss: Loss,
+        request: Request,
+        fit_intercept: bool,
+    ) -> tuple[Fit, float]:
+        with PrimalLossRoute(session, Prepared.of(session, dataset, fit_intercept), kernel, request) as route:
+            return route.fit_loss(dataset.Y, request.alphas, loss)
+
+    def validation(self, plan: Plan) -> type[Validation]:
+        return PrimalValidation
+
+
+DEFINITION = Primal()

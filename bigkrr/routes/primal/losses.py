@@ -1,0 +1,75 @@
+"""Any convex loss on explicit features, by Newton's method in passes over the rows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bigkrr.arrays import column_norms, is_sparse
+from bigkrr.kernels.features import feature_map
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.bases import FeatureBasis
+from bigkrr.model.function import Fit, PrimalRecord
+from bigkrr.operators.streamed.census import Census
+from bigkrr.operators.streamed.minimising import Minimiser, Outset
+from bigkrr.operators.streamed.risk import Risk
+from bigkrr.operators.streamed.spaces import FeatureFunctions, Space
+from bigkrr.planning.problem import Rates, Request
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.primal.fit import middle
+from bigkrr.routes.primal.plan import plan_primal
+from bigkrr.routes.route import State, checkpoints, history_of
+from bigkrr.routes.session import Session
+from bigkrr.routes.streaming import LossSolution, LossSystem, StreamingRoute
+from bigkrr.rows.guarding import TrainingData
+from bigkrr.solvers.descent import Descent
+
+
+class PrimalLossRoute(StreamingRoute):
+    def __init__(self, session: Session, data: Prepared, kernel: Kernel, request: Request) -> None:
+        resources, features = session.resources(), feature_map(kernel, data.X.shape[1])
+        plan = plan_primal(data.problem(kernel, request), resources, session.settings, Rates())
+        assert features is not None
+        room = max(resources.memory // 2 - plan.memory, resources.memory // 8)
+        plan = replace(plan, memory_allowance=room, disk_allowance=resources.disk)
+        super().__init__(session, data, kernel, plan, data.X, len(request.alphas))
+        self._features = features
+
+    def solve(self, system: LossSystem) -> LossSolution:
+        features, fit_intercept, self._targets = self._features, self.data.fit_intercept, system.Y
+        self.scan.use(system.Y, self.data.weight_rows)
+        census = Census.take(self.scan, 0)  # No seed: it sets only the origin and the start.
+        outset, X = Outset.of(census, system.loss, fit_intercept), census.sample.rows.X
+        usual = features(X[:: 1 + X.shape[0] // 64])
+        shift = middle(usual) if fit_intercept and not is_sparse(usual) else np.zeros(features.width)
+        risk = Risk(
+            self.scan, Space(FeatureFunctions(features, shift)), outset.aim, system.alphas, fit_intercept
+        )
+        state = Descent(outset.start(features.width), outset.scale)
+
+        def restore(saved: State) -> None:
+            state.point, state.n_iter = saved["point"], int(saved["n_iter"])
+
+        with checkpoints(
+            self._folder(system),
+            self.progress,
+            lambda: {"point": state.point, "n_iter": state.n_iter},
+            restore,
+        ) as save:
+            resumed_from = state.n_iter
+            found = Minimiser(risk, outset).run(state, self.tol, self._session.settings.max_iter, save)
+        assert state.value is not None
+        coef, unit = outset.aim.unit * found.coefficients, outset.aim.unit
+        intercept = outset.aim.offset + unit * found.intercept - shift @ coef
+        return LossSolution(
+            **vars(replace(found, coefficients=coef, intercept=intercept, resumed_from=resumed_from)),
+            norms=column_norms(coef),
+            objective=float(state.value @ np.square(unit)),
+        )
+
+    def model(self, solution: LossSolution) -> Fit:
+        training = TrainingData(self.data.X, self.data.weight_rows, self._targets)
+        report, record = self._report(solution, "newton"), PrimalRecord(None, training=training)
+        outcome = solution.norms, solution.alphas, report, history_of(solution), record
+        return Fit(
+            FeatureBasis(self._features), solution.coefficients, solution.intercept, self.kernel, *outcome
+        )

@@ -1,0 +1,113 @@
+"""Whether the primal route applies and pays, and what it takes."""
+
+from dataclasses import replace
+
+from bigkrr.errors import InputError
+from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, refusal
+from bigkrr.planning.problem import Problem, Rates
+from bigkrr.routes.settings import Settings
+from bigkrr.runtime.calls import Resources
+from bigkrr.solvers.descent import count_grams
+from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
+
+MAX_WIDTH = 20_000  # Features.
+QR_EFFICIENCY = 0.55
+QR_COLUMNS = 200  # Its slow panels cost as much as so many more operations for each entry.
+
+
+def plan_primal(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> Plan:
+    """The plan of a fit on explicit features. Rates affect only the expected time."""
+    if settings.route == "primal":
+        _require_primal(problem, settings)
+        return _plan(problem, resources, rates, "The primal route was asked for.")
+    reason = f"{problem.width:,} features give the same model as {problem.n_samples:,} dual coefficients, in one pass."
+    return _plan(problem, resources, rates, reason)
+
+
+def primal_pays(problem: Problem, resources: Resources, settings: Settings) -> bool:
+    """Whether the kernel has few enough features for the primal route to be quicker than the dual, and to fit."""
+    n, width = problem.n_samples, problem.width
+    if _asks_for_dual(settings) or width is None or width > MAX_WIDTH:
+        return False
+    # Polynomial features cost their square for each row, and a few dozen sweeps cost about 500 n for each.
+    is_fewer = (
+        width < n if problem.is_linear else 2 * width < n and (width**2 < 500 * n or problem.alpha == 0)
+    )
+    memory = min(resources.memory, resources.driver_memory)
+    return is_fewer and _primal_memory(problem, resources) <= USABLE * memory
+
+
+def _asks_for_dual(settings: Settings) -> bool:
+    return settings.solver in ("cg", "minres") or settings.gram == "zarr"
+
+
+def _require_primal(problem: Problem, settings: Settings) -> None:
+    if problem.width is None:
+        raise InputError(
+            'route="primal" needs the linear kernel, or a polynomial of whole degree with coef0 ≥ 0: '
+            'no other has a finite set of features. Use route="dual".'
+        )
+    if problem.width > MAX_WIDTH:
+        raise InputError(
+            f"The primal route would have {problem.width:,} features; the limit is {MAX_WIDTH:,}. "
+            'Use route="dual".'
+        )
+    if _asks_for_dual(settings):
+        raise InputError(
+            'route="primal" has no Gram matrix and no iteration. Leave solver and gram at "auto".'
+        )
+
+
+def _primal_memory(problem: Problem, resources: Resources) -> int:
+    """Each thread has a block, its features and a summary, or several for a softmax."""
+    size = (problem.width or 0) + 1
+    side, rows = size + problem.n_columns, min(problem.n_samples, max(size, QR_ROWS))
+    block = min(problem.n_samples * problem.row_bytes, 8_000_000)
+    further = 8 * size * side * (count_grams(problem.n_classes, problem.width or 0) - 1)
+    return (
+        resources.threads_per_worker * (working_bytes(size, problem.n_columns, rows) + 3 * block + further)
+        + 8 * size * side
+        + 2 * further
+    )
+
+
+def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> Plan:
+    memory = _primal_memory(problem, resources)
+    if memory > USABLE * resources.memory:
+        raise refusal(
+            f"The primal route with {problem.width:,} features",
+            memory,
+            resources.memory,
+            ', or use route="dual"',
+            resources.is_cluster,
+        )
+    n, size = problem.n_samples, problem.width or 0
+    side = size + 2 * problem.n_columns
+    flops = BLAS_EFFICIENCY * rates.flops["float64"]
+    moved = 24 if problem.is_linear else 72  # Bytes for each entry. A monomial is made a factor at a time.
+    arithmetic = (
+        n * side * (size / flops + moved / rates.read_bytes) + size**2 * side / 3 / flops
+    ) / resources.threads
+    speed = (
+        resources.bandwidth
+        if resources.is_cluster and problem.rows_in_memory
+        else DISK_BYTES * resources.workers
+    )
+    reading = n * problem.row_bytes / speed * (resources.is_cluster or not problem.rows_in_memory)
+    if problem.needs_qr:  # A second pass.
+        reflecting = n * side * (2 * size + QR_COLUMNS) / (QR_EFFICIENCY * rates.flops["float64"])
+        arithmetic, reading = 2 * arithmetic + reflecting / resources.threads, 2 * reading
+        reason += " They are nearly dependent, so a second pass will keep their digits."
+    seconds = FIXED_SECONDS + 4 * rates.round_seconds + arithmetic + reading
+    plan = Plan(
+        "primal",
+        "cholesky",
+        reason,
+        n,
+        problem.n_features,
+        resources.workers,
+        resources.threads,
+        seconds,
+        memory,
+    )
+    return replace(plan, limited_by="reading the rows" if reading > arithmetic else "arithmetic")
