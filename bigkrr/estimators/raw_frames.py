@@ -24,7 +24,7 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.columns import columns_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
-from bigkrr.selection.candidates import OWN_COLUMNS
+from bigkrr.selection.candidates import MOST_COLUMN_SCALES
 
 BESIDE = "given beside the frame:"
 
@@ -53,7 +53,7 @@ def encode_frame(
     beside = {f"{BESIDE} y{index}": column for index, column in enumerate(dataset.read_targets().T)}
     wanted, (numbers, constants) = columns_of(kernels), _numbers_in(table)
     # A learnt scale undoes any unit. So the kernel sees numbers as it sees an array's, unless they share one scale.
-    unscaled = table.columns.names if wanted.all_unscaled else numbers * (len(numbers) <= OWN_COLUMNS)
+    unscaled = table.columns.names if wanted.all_unscaled else numbers * (len(numbers) <= MOST_COLUMN_SCALES)
     roles = Roles(
         list(beside),
         labels=has_labels,

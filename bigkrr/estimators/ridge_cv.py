@@ -25,7 +25,7 @@ from bigkrr.estimators.process import RidgeRegressor
 from bigkrr.estimators.ridge import penalties
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
-from bigkrr.selection.evaluator import CrossValidator
+from bigkrr.selection.evaluator import FoldEvaluator
 from bigkrr.selection.grid_search import LEAST_ALPHA, Candidate, Grid, GridSearch
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
@@ -129,7 +129,7 @@ class KernelRidgeCV(RidgeRegressor):
             session,
             dataset,
             grid,
-            CrossValidator(session, dataset, folds, scoring, self.fit_intercept),
+            FoldEvaluator(session, dataset, folds, scoring, self.fit_intercept),
             prune,
         )
         search.run()

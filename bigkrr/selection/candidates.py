@@ -28,7 +28,7 @@ from bigkrr.selection.parametrised import (
 
 DISTANCES = Abel, Gaussian, Laplacian, Matern, RationalQuadratic
 PERIOD_UNIT = 0.005  # A period is learnt within about 5% of the one that is given.
-OWN_COLUMNS = 2000  # More share one scale.
+MOST_COLUMN_SCALES = 2000  # More share one scale.
 ABSOLUTE_COLUMNS = 128  # With more, the Laplacian kernel is far slower than the others.
 MAP_ROWS = 20_000  # With so many in up to three columns, only a kernel that a tree can serve is quick.
 SAMPLE_ROWS = 2000
@@ -95,7 +95,7 @@ def is_map(X: Block, n_rows: int) -> bool:
 
 def warps_for(X: Block, Y: Matrix) -> list[Warp]:
     """Logarithmic warps for the long-tailed columns."""
-    if is_sparse(X) or X.shape[1] > OWN_COLUMNS:
+    if is_sparse(X) or X.shape[1] > MOST_COLUMN_SCALES:
         return []
     warps = (warp_for(index, column) for index, column in enumerate(X.T))
     return [warp for warp in warps if warp and not is_straighter(warp, X[:, warp.column], Y)]
@@ -103,7 +103,7 @@ def warps_for(X: Block, Y: Matrix) -> list[Warp]:
 
 def winsorising_limits(X: Block) -> list[Any]:
     """Limits for the columns that have a few outlying values."""
-    if is_sparse(X) or X.shape[1] > OWN_COLUMNS:
+    if is_sparse(X) or X.shape[1] > MOST_COLUMN_SCALES:
         return []
     return list(filter(None, (limits_for(index, column) for index, column in enumerate(X[:TAIL_ROWS].T))))
 
@@ -139,7 +139,7 @@ def _parametrised(kernel: Any, X: Block, per_column: bool | None) -> Parametrise
 
 def _distance(kernel: Any, X: Block, per_column: bool | None) -> Distance:
     """Parametrise a kernel of distances. It starts from its gamma, or if that is 1 from the median distance."""
-    is_plain = per_column is None or is_sparse(X) or X.shape[1] > OWN_COLUMNS
+    is_plain = per_column is None or is_sparse(X) or X.shape[1] > MOST_COLUMN_SCALES
     if kernel.gamma != 1.0:
         start = np.sqrt(kernel.gamma) if type(kernel) in OF_SQUARES else np.asarray(kernel.gamma)
         start = start if is_plain else np.broadcast_to(start, X.shape[1:])

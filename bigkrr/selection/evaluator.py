@@ -1,7 +1,7 @@
 """Evaluate a kernel and its penalties on folds, with routes that stay open from one penalty to the next.
 
 An open route keeps its tiles and its preconditioner, so a further penalty costs little more than the iterations.
-`OpenRoutes` holds them for both searches. The grid search has one kernel for all the folds, so its `CrossValidator`
+`OpenRoutes` holds them for both searches. The grid search has one kernel for all the folds, so its `FoldEvaluator`
 solves them as columns of one route. The learning has a kernel for each fold, and so a route (`holdouts`).
 """
 
@@ -55,7 +55,7 @@ class OpenRoutes(dict[int, Route]):
             self.pop(key).close()
 
 
-class CrossValidator:
+class FoldEvaluator:
     """Scores kernels on the same folds. The current kernel's route is open, and so is the leader's, for the refit."""
 
     def __init__(

@@ -23,7 +23,7 @@ from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
-from bigkrr.selection.evaluator import CrossValidator
+from bigkrr.selection.evaluator import FoldEvaluator
 from bigkrr.selection.gamma import median_gamma
 
 FIRST_ALPHA = 0.3
@@ -91,10 +91,10 @@ class GridSearch:
     """`run` scores the candidates, and `refit` fits the best to all the rows."""
 
     def __init__(
-        self, session: Session, dataset: Dataset, grid: Grid, validator: CrossValidator, prune: bool
+        self, session: Session, dataset: Dataset, grid: Grid, evaluator: FoldEvaluator, prune: bool
     ) -> None:
         self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
-        self._grid, self._validator, self._prune = grid, validator, prune
+        self._grid, self._evaluator, self._prune = grid, evaluator, prune
         self.candidates: list[Candidate] = []
         self.edges: dict[str, list[float]] = {}  # By parameter: best values that have nothing beyond them.
 
@@ -130,7 +130,7 @@ class GridSearch:
     def refit(self) -> tuple[Fit, list[HeldOut]]:
         """The best candidate's model of all the rows, and some of its out-of-fold errors."""
         kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._dataset.Y.shape[1])
-        return self._validator.refit(kernel, alphas), self._validator.held_out(kernel, alphas)
+        return self._evaluator.refit(kernel, alphas), self._evaluator.held_out(kernel, alphas)
 
     def _walk_gamma(self, index: int) -> range:
         """Try powers of two from the median gamma on, while they gain. Returns the exponents within reach."""
@@ -160,7 +160,7 @@ class GridSearch:
             else:
                 self._walk_alpha(candidate, near)
         self.candidates.append(candidate)
-        self._validator.keep(self.best.kernel)
+        self._evaluator.keep(self.best.kernel)
         logger.info(
             "%s: alpha %s scores %.6g", candidate.kernel, np.unique(candidate.best_alphas), candidate.score
         )
@@ -205,7 +205,7 @@ class GridSearch:
         """Score these penalties, and say whether float64 could solve them."""
         with ExitStack() as stack:
             if alphas.min() < SAFE_ALPHA:
-                if alphas.min() < self._validator.replanned(candidate.kernel, alphas).least_alpha:
+                if alphas.min() < self._evaluator.replanned(candidate.kernel, alphas).least_alpha:
                     return False
                 stack.enter_context(suppress(ConvergenceError, PrecisionWarning))
                 stack.enter_context(warnings.catch_warnings(action="error", category=PrecisionWarning))
@@ -217,7 +217,7 @@ class GridSearch:
         return any(candidate.score + CATCH_UP_STEPS * gain < other.score for other in self.candidates)
 
     def _score(self, candidate: Candidate, alphas: Vector) -> None:
-        validation, is_walk = self._validator.validation(candidate.kernel, alphas), self._grid.alphas is None
+        validation, is_walk = self._evaluator.validation(candidate.kernel, alphas), self._grid.alphas is None
         if is_walk and validation.has_free_alphas and not candidate.scores:
             alphas = self._grid.steps[self._grid.steps >= min(alphas.min(), SAFE_ALPHA)]
         # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.

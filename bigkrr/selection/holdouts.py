@@ -169,7 +169,7 @@ class Trial:
         return gains.mean(axis=0) > np.maximum(standard_errors * chance, WORTHWHILE * earlier.mean(axis=0))
 
 
-class HoldoutValidator(ExitStack):
+class HoldoutEvaluator(ExitStack):
     """Fits hyperparameters without each hold-out, and scores their predictions.
 
     It opens its runtimes when it needs them, and `close` frees them, so it may be used again after an interruption.
@@ -222,6 +222,11 @@ class HoldoutValidator(ExitStack):
         self, hyperparameters: Hyperparameters, most_rows: int, deadline: float, **settings: Any
     ) -> Trial | None:
         """Fit at most so many rows for each fold, with these changes to the settings. `None` if a solve falls short."""
+        given = self._session.settings
+        if given.route == "centres" and not given.n_centres and most_rows < self.n_training:
+            settings.setdefault(
+                "route", "auto"
+            )  # Whether centres come near enough shows only on all the rows.
         arguments = hyperparameters, most_rows, deadline, settings
         try:
             if self._routes and self._planned and self._planned[0].shares_plan_with(hyperparameters):

@@ -10,7 +10,7 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, is_sparse,
 from bigkrr.kernels.geometry import coordinates
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows
-from bigkrr.selection.candidates import OWN_COLUMNS
+from bigkrr.selection.candidates import MOST_COLUMN_SCALES
 
 MOST_COLUMNS = 200  # Of more, only the likeliest are tried.
 ROWS = 40, 1000
@@ -22,7 +22,7 @@ VARIED_CELLS, LEAST_VARIED = 50_000, 20  # Of the rows that show one column's sc
 def scales_of(kernel: Kernel, X: Block, columns: Sequence[Sequence[int]]) -> Vector:
     """One standard deviation of each column, in the kernel's lengths. `columns` holds each one's features."""
     X = X[: ROWS[1] // 4]
-    if is_sparse(X) or X.shape[1] > OWN_COLUMNS:  # They share one scale.
+    if is_sparse(X) or X.shape[1] > MOST_COLUMN_SCALES:  # They share one scale.
         own = _deviations(X)
         common = ratio(*(np.hypot.reduce(part) for part in (_deviations(coordinates(kernel, X)), own)))
         return common * np.array([np.hypot.reduce(own[features]) for features in columns])

@@ -36,7 +36,7 @@ from bigkrr.selection.holdouts import (
     COMPARISON_ROWS,
     SMALL_BYTES,
     Holdout,
-    HoldoutValidator,
+    HoldoutEvaluator,
     Hyperparameters,
     OutOfTime,
     Trial,
@@ -107,19 +107,19 @@ class KernelLearning:
         if len(self._sample.rows) < LEAST_ROWS:
             return self._without_validation()
         trials, fitted, importances = self._new_trials(), None, None
-        with trials.validator as validator, suppress(OutOfTime):
+        with trials.evaluator as evaluator, suppress(OutOfTime):
             finalists = self._learn_and_choose(trials)
             with trials.step("weighing the columns"):
-                importances = self._importances(finalists[0].model, validator)
+                importances = self._importances(finalists[0].model, evaluator)
             if self._reserve_time_to_fit(trials, finalists[0].hyperparameters):
-                leader = adjust(trials, finalists, self._has_tree or validator.n_training <= MANY_ROWS)
-                validator.close()
+                leader = adjust(trials, finalists, self._has_tree or evaluator.n_training <= MANY_ROWS)
+                evaluator.close()
                 fitted = self._fit(_relearnt(trials, leader.hyperparameters), self._settings.deadline)
             else:
                 fall_back(trials, finalists[0])
         best, is_whole = trials.best, fitted is not None
         model = fitted or self._unfinished(best.model)
-        importances = self._importances(model, validator) if importances is None else importances
+        importances = self._importances(model, evaluator) if importances is None else importances
         family, scales = str(best.hyperparameters.family), self._scales(model)
         held_out = self._held_out_errors(trials, is_whole)
         return Selected(model, family, best.score, trials.records, scales, importances, is_whole, held_out)
@@ -137,12 +137,12 @@ class KernelLearning:
             self._dataset, settings.groups, settings.split, session.seed, self._most_rows
         )
         learner = Learner(self._sample, [holdout.excluded for holdout in holdouts], self._pilot)
-        validator, n_steps = self._validator(holdouts), 2 * len(self._families) + 8
-        return Trials(session.progress, learner, validator, settings.deadline, n_steps, settings.scoring)
+        evaluator, n_steps = self._evaluator(holdouts), 2 * len(self._families) + 8
+        return Trials(session.progress, learner, evaluator, settings.deadline, n_steps, settings.scoring)
 
-    def _validator(self, holdouts: list[Holdout]) -> HoldoutValidator:
+    def _evaluator(self, holdouts: list[Holdout]) -> HoldoutEvaluator:
         intercept, class_weights = self._settings.fit_intercept, self._settings.class_weights
-        return HoldoutValidator(
+        return HoldoutEvaluator(
             self._session, self._dataset, holdouts, intercept, class_weights, self._mean_weight
         )
 
@@ -150,7 +150,7 @@ class KernelLearning:
         """The finalists. With a deadline, a small model of unlearnt scales comes first, so that there is one."""
         pilot, link = self._pilot, self._link
         if math.isfinite(self._settings.deadline):
-            estimates = (initial_estimate(pilot),) * len(trials.validator.holdouts)
+            estimates = (initial_estimate(pilot),) * len(trials.evaluator.holdouts)
             trials.validate_solvable(Hyperparameters(pilot, link, estimates), FIRST_ROWS, math.inf)
         may_clip = self._settings.may_warp and not self._has_tree and link.is_log.any()
         limits = winsorising_limits(self._sample.X) if may_clip else []
@@ -191,8 +191,8 @@ class KernelLearning:
 
         A fifth of a few thousand rows gives a level only to a percent or so, so the other fifths are validated too.
         """
-        X, holdouts, best = self._dataset.X, trials.validator.holdouts, trials.best.hyperparameters
-        errors = trials.validator.held_out(trials.best, is_refitted)
+        X, holdouts, best = self._dataset.X, trials.evaluator.holdouts, trials.best.hyperparameters
+        errors = trials.evaluator.held_out(trials.best, is_refitted)
         is_small = len(X) <= min(COMPARISON_ROWS, self._most_rows) and X.nbytes <= SMALL_BYTES
         if is_refitted and self._trusts_likelihood and len(errors) == len(holdouts) == 1 and is_small:
             others = other_fifths(holdouts[0], len(X))
@@ -200,10 +200,10 @@ class KernelLearning:
             with (
                 suppress(OutOfTime),
                 trials.step("validating on the other rows"),
-                self._validator(others) as validator,
+                self._evaluator(others) as evaluator,
             ):
-                if trial := validator.evaluate(best, COMPARISON_ROWS, self._settings.deadline):
-                    errors += validator.held_out(trial, True)
+                if trial := evaluator.evaluate(best, COMPARISON_ROWS, self._settings.deadline):
+                    errors += evaluator.held_out(trial, True)
         return errors
 
     def _alphas(self, hyperparameters: Hyperparameters) -> Vector:
@@ -212,15 +212,15 @@ class KernelLearning:
     def _scales(self, model: Fit) -> Vector:
         return scales_of(model.kernel, self._sample.X, self._columns)
 
-    def _importances(self, model: Fit, validator: HoldoutValidator | None = None) -> Vector:
+    def _importances(self, model: Model, evaluator: HoldoutEvaluator | None = None) -> Vector:
         """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
 
         def predicted(X: Block) -> Matrix:
             return predict(replace(model, link=None), MemoryRows(X), self._session.runtime)
 
         X, deadline = self._sample.X, math.inf
-        if validator is not None:
-            held_out, now = validator.X[0], time.monotonic()
+        if evaluator is not None:
+            held_out, now = evaluator.X[0], time.monotonic()
             if len(held_out) >= 100:
                 rows = np.random.default_rng(0).permutation(len(held_out))[:1000]
                 X = held_out.take(rows).astype(np.float64)

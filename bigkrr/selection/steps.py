@@ -18,7 +18,7 @@ from bigkrr.model.link import Link
 from bigkrr.progress import Progress
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.estimation import Learner, initial_estimate
-from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutValidator, Hyperparameters, OutOfTime, Trial
+from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutEvaluator, Hyperparameters, OutOfTime, Trial
 from bigkrr.selection.likelihood import Estimate
 
 ALPHAS = 1e-12, 1e5  # For a row of mean weight.
@@ -46,12 +46,12 @@ class Trials:
         self,
         progress: Progress,
         learner: Learner,
-        validator: HoldoutValidator,
+        evaluator: HoldoutEvaluator,
         deadline: float,
         n_steps: int,
         scoring: str,
     ) -> None:
-        self.validator, self.deadline = validator, deadline  # The deadline may be brought forward.
+        self.evaluator, self.deadline = evaluator, deadline  # The deadline may be brought forward.
         self.records: list[dict[str, Any]] = []  # The estimator's `trials_`.
         self._score_name = "R²" if scoring == "r2" else scoring.replace("_", " ")
         self._progress, self._learner, self._began = progress, learner, time.monotonic()
@@ -79,7 +79,7 @@ class Trials:
     ) -> Hyperparameters:
         """Learn a family for each fold. The `first` fold's estimate may be known."""
         first = first or self.learn(family, link, 0)
-        later = [self.learn(family, link, fold) for fold in range(1, len(self.validator.holdouts))]
+        later = [self.learn(family, link, fold) for fold in range(1, len(self.evaluator.holdouts))]
         return Hyperparameters(family, link, (first, *later))
 
     def validate(
@@ -87,7 +87,7 @@ class Trials:
     ) -> Trial | None:
         """Run and record a trial on at most so many rows. It becomes the best if its error is the least."""
         with self.step(f"validating {hyperparameters.family.name}"):
-            trial = self.validator.evaluate(hyperparameters, rows, deadline or self.deadline, **settings)
+            trial = self.evaluator.evaluate(hyperparameters, rows, deadline or self.deadline, **settings)
         if trial is not None:
             if not self.records or trial.error < self.best.error:
                 self.best = trial
@@ -128,7 +128,7 @@ class Trials:
         fraction = max(self._steps / max(self._planned_steps, self._steps + 2), used)
         # With more rows than the kernels are compared on, the last steps take nearly all the time.
         with self._progress.within(
-            phase, fraction, note, is_even=self.validator.n_training <= COMPARISON_ROWS
+            phase, fraction, note, is_even=self.evaluator.n_training <= COMPARISON_ROWS
         ):
             yield
         self._steps += is_counted
@@ -207,8 +207,8 @@ def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
     With `is_thorough`, also compare the runner-up on those rows, and tune the common scale.
     """
     leader = trials.best = finalists[0]
-    rows = trials.validator.n_training
-    with suppress(OutOfTime), trials.validator.keeping_routes():
+    rows = trials.evaluator.n_training
+    with suppress(OutOfTime), trials.evaluator.keeping_routes():
         if (compared := leader.model.report.n_samples) < rows:
             trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
             leader = trials.best = trials.validate_solvable(leader.hyperparameters, rows)
@@ -237,7 +237,7 @@ def _walk_alpha(trials: Trials) -> None:
             if not is_walking.any() or not (trial := moved(leader, factor, is_walking)):
                 break
             gains = trial.gains_on(leader, EVIDENT)
-            gains = is_walking & (gains[0] if trials.validator.has_classes else gains[1:])
+            gains = is_walking & (gains[0] if trials.evaluator.has_classes else gains[1:])
             if gains.any() and (gains != is_walking).any():
                 trial = moved(leader, factor, gains)
             if not (trial and gains.any()):
@@ -266,7 +266,7 @@ def _on_all_rows(trials: Trials, hyperparameters: Hyperparameters) -> Trial | No
     """A trial on all the training rows. A lower error alone does not make it the best."""
     leader = trials.best
     trials.require_time(leader.seconds)
-    trial, trials.best = trials.validate(hyperparameters, trials.validator.n_training), leader
+    trial, trials.best = trials.validate(hyperparameters, trials.evaluator.n_training), leader
     return trial
 
 
@@ -275,7 +275,7 @@ def fall_back(trials: Trials, leader: Trial) -> None:
 
     Both grow while the time allows; theirs rises at most with the square of their size. `trials` keeps the best.
     """
-    n_rows, deadline, given = trials.validator.n_training, trials.deadline, leader.hyperparameters
+    n_rows, deadline, given = trials.evaluator.n_training, trials.deadline, leader.hyperparameters
 
     def on_centres(size: int) -> Trial | None:
         return trials.validate(given, n_rows, route="centres", n_centres=size, solver="auto", gram="auto")

@@ -1,9 +1,11 @@
-"""The learning keeps to its memory on wide rows."""
+"""The learning keeps to its memory on wide rows, and judges centres where they are used."""
 
 import subprocess
 import sys
 
 import numpy as np
+
+from bigkrr import AutoKernelRidge
 
 SCRIPT = """
 import sys, bigkrr
@@ -20,3 +22,11 @@ def test_wide_rows_stay_inside_the_memory_limit(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert 1024 * int(run.stdout) < 600e6
+
+
+def test_centres_are_judged_on_all_the_rows_and_not_on_a_sample():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(7600, 4))
+    model = AutoKernelRidge(kernel="rbf", route="centres").fit(X, np.sin(X[:, 0]) + random.normal(size=7600))
+    assert [trial["centres"] is None for trial in model.trials_] == [t["rows"] == 6000 for t in model.trials_]
+    assert model.report_.route == "centres"
