@@ -11,8 +11,8 @@ from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
 from bigkrr.model.bases import TreeBasis
-from bigkrr.model.classes import classes_from_json, codes_of, log_probabilities
-from bigkrr.model.format import load_model
+from bigkrr.model.function import Fit as Fit
+from bigkrr.model.model import Model
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Folder, Location
@@ -25,54 +25,23 @@ class Predictor:
     """
 
     def __init__(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._model, saved = load_model(Folder(path, storage_options))
-        self._kind, self._is_vector, self._names = (
-            saved["class"],
-            saved["target_is_vector"],
-            saved["feature_names"],
-        )
-        self._encoding = saved["encoding"] and encoding_from_json(saved["encoding"])
-        self.classes_ = classes_from_json(saved["state"]) if "classes" in saved["state"] else None
-        if self.classes_ is not None and self._encoding:
-            self.classes_ = self._encoding.target.decode(self.classes_)
+        self._model, saved = Model.load(Folder(path, storage_options), encoding_from_json)
+        self._kind, self._names = saved["class"], saved["feature_names"]
+        self.classes_ = self._model.labels
 
     def predict(self, rows: Any) -> Matrix:
         """A value or a label for each row; (rows, targets) if there are several targets."""
-        values = self.decision_function(rows)
-        return values if self.classes_ is None else self.classes_[codes_of(values)]
+        return self._model.predict(self._features(rows), _evaluate)
 
     def predict_proba(self, rows: Any) -> Matrix:
-        """(rows, classes), in the order of `classes_`."""
+        """The probabilities: (rows, classes), in the order of `classes_`."""
         if self._kind != "KernelLogisticRegression":
             raise InputError(f"Only a logistic model has probabilities, and this is a {self._kind}.")
-        return np.exp(log_probabilities(self.decision_function(rows)))
+        return np.exp(self._model.log_probabilities(self._features(rows), _evaluate))
 
     def decision_function(self, rows: Any) -> Matrix:
-        """The fitted function."""
-        Z, model = self._features(rows), self._model
-        if (
-            type(Z) is np.ndarray
-            and Z.dtype == np.float64
-            and Z.ndim == 2
-            and len(Z) == 1
-            and np.isfinite(Z).all()
-        ):
-            values = model.predict(Z)
-        else:
-            Z = as_rows(Z)
-            model.require_features(None if Z.is_vector else Z.shape[1])
-            values = self._many(Z)
-        return values[:, 0] if self._is_vector else values
-
-    def _many(self, Z: Rows) -> Matrix:
-        model = self._model
-        if isinstance(model.basis, TreeBasis) and model.basis.pays_for(len(Z)):
-            from bigkrr.routes.prediction import predict_here  # Its imports take less than it saves.
-
-            return predict_here(model, Z)
-        return np.concatenate(
-            [np.empty((0, len(model.intercept))), *(model.predict(Z.read(span)) for span in Z.spans())]
-        )
+        """A classifier's scores, or a regressor's predictions."""
+        return self._model.decision_function(self._features(rows), _evaluate)
 
     def _features(self, rows: Any) -> Matrix | Rows:
         if type(rows) not in (dict, np.ndarray):
@@ -84,8 +53,8 @@ class Predictor:
             and np.ndim(rows[0]) == 0
         ):
             rows = rows[None] if isinstance(rows, np.ndarray) else [rows]
-        if self._encoding:
-            return self._encoding.apply(rows)
+        if (encoding := self._model.encoding) is not None:
+            return encoding.apply(rows)
         if self._names:
             return rows if type(rows) is np.ndarray and not rows.dtype.names else by_name(rows, self._names)
         if is_records(rows) and has_names(rows):
@@ -93,6 +62,21 @@ class Predictor:
                 "This model was fitted on an array, so its columns have no names. Give an array."
             )
         return rows
+
+
+def _evaluate(fit: Fit, Z: Any) -> Matrix:
+    """The fit's values at these features, in the calling thread."""
+    is_one_row = type(Z) is np.ndarray and Z.dtype == np.float64 and Z.ndim == 2 and len(Z) == 1
+    if is_one_row and np.isfinite(Z).all():
+        return fit.predict(Z)
+    rows = as_rows(Z)
+    fit.require_features(None if rows.is_vector else rows.shape[1])
+    if isinstance(fit.basis, TreeBasis) and fit.basis.pays_for(len(rows)):
+        from bigkrr.routes.prediction import predict_here  # Its imports take less than it saves.
+
+        return predict_here(fit, rows)
+    parts = (fit.predict(rows.read(span)) for span in rows.spans())
+    return np.concatenate([np.empty((0, len(fit.intercept))), *parts])
 
 
 def _loaded(rows: Any) -> Any:

@@ -16,15 +16,17 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
-from bigkrr.estimators.classifiers import Classifying
+from bigkrr.estimators.classifiers import Classifier
 from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes
+from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
-from bigkrr.estimators.process import RidgeRegressor
-from bigkrr.estimators.raw_frames import encode_frame, frame_and_rows, group_codes
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.uncertainty import calibration_of, observations_of
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
-from bigkrr.routes.posterior import Posterior, WeightSummary
+from bigkrr.model.function import Fit as Fit
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.views import RemainingRows
@@ -46,6 +48,8 @@ class _Training(NamedTuple):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _Learning(KernelEstimator):
+    """What the learning regressor and the learning classifier share."""
+
     kernel: Any = "auto"
     max_time: float | None = None
     split: str = "shuffled"
@@ -65,8 +69,8 @@ class _Learning(KernelEstimator):
 
     @property
     def alpha_(self) -> Any:
-        """A float, or one for each target if they differ."""
-        alphas = self._fitted.alphas
+        """The learnt penalty: a float, or one for each target if they differ."""
+        alphas = self._fitted.fit.alphas
         return alphas if np.ptp(alphas) else float(alphas[0])
 
     @property
@@ -91,8 +95,8 @@ class _Learning(KernelEstimator):
 
     @property
     def scoring_(self) -> str:
-        """One of "r2", "accuracy", and with class weights "balanced_accuracy" or "weighted_accuracy"."""
-        return accuracy_name(self.class_weight) if isinstance(self, Classifying) else "r2"
+        """The score's name: "r2", "accuracy", or with class weights "balanced_accuracy" or "weighted_accuracy"."""
+        return accuracy_name(self.class_weight) if isinstance(self, Classifier) else "r2"
 
     @property
     def trials_(self) -> list[dict[str, Any]]:
@@ -107,7 +111,7 @@ class _Learning(KernelEstimator):
 
     @property
     def target_names_(self) -> tuple[str, ...]:
-        return (self.encoding_.target if self.encoding_ else Target.unnamed(len(self._fitted.alphas))).names
+        return (self.encoding_.target if self.encoding_ else Target.unnamed(self._fitted.n_targets)).names
 
     def _finding(self, name: str) -> Any:
         _ = self._fitted
@@ -120,10 +124,10 @@ class _Learning(KernelEstimator):
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
     def _informative(self, frame: Any, session: Session, dataset: Dataset, groups: Any) -> _Training:
-        """The dataset is that of `frame_and_rows`."""
+        """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
         groups, encoding = group_codes(groups, len(dataset.X)), None
         if frame is not None:
-            has_labels = isinstance(self, Classifying)
+            has_labels = isinstance(self, Classifier)
             X, encoding = encode_frame(
                 frame, session, dataset, groups, self._kernels(), self.split, has_labels
             )
@@ -141,7 +145,7 @@ class _Learning(KernelEstimator):
         dataset = training.dataset
         kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
         are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
-        brief = SearchSettings(
+        search = Brief(
             kernels or None,
             are_plain and self.gamma is None,
             class_weights,
@@ -151,16 +155,14 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        return KernelLearning(session, dataset, brief).run()
+        return Selection(session, dataset, search).run()
 
-    def _keep(self, selected: Selected, training: _Training, n_rows: int) -> None:
-        """`n_rows` counts the copies and the rows of no weight too, which a whole fit has accounted for."""
+    def _keep_findings(self, selected: Selected, training: _Training) -> None:
+        """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
         dataset, report, kernel = training.dataset, selected.model.report, selected.model.kernel
         notes = [f"Kernel: {selected.form}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
-        if selected.is_whole:
-            self.model_ = replace(self.model_, report=replace(report, n_samples=n_rows))
         if isinstance(kernel, Clipped):
             names, kernel = (
                 listed([dataset.names.features[limit[0]] for limit in kernel.limits]),
@@ -190,7 +192,7 @@ class _Learning(KernelEstimator):
             warn_caller(notes[-1])
 
     def _learnable(self, session: Session, dataset: Dataset, given: Any) -> Kernel:
-        """A gamma of 1 stands for one that suits the rows."""
+        """The kernel that learning starts from. A gamma of 1 stands for one that suits the rows."""
         gamma = 1.0 if (_is_distance(given) or given == "periodic") and self.gamma is None else self.gamma
         kernel = self._kernel_for(session, dataset, gamma, given)
         if isinstance(kernel, Precomputed) or not kernel.positive_definite:
@@ -208,10 +210,9 @@ class _Learning(KernelEstimator):
         return [(kernel, self.gamma) for kernel in self._kernels()]
 
     def _saved_state(self) -> dict[str, Any]:
-        return super()._saved_state() | {"findings": self._findings}
+        return {"findings": self._findings}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        super()._restore_state(saved)
         self._findings = saved["findings"]
 
 
@@ -236,38 +237,44 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
     and those of `KernelRidge`
     """
 
+    _learns_amplitude = True
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Rows that agree in `groups` are held out together."""
+        """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._opened(rows, y, sample_weight) as (session, given):
             training = self._informative(frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
-            calibration = Calibration.of(selected.held_out, None) if selected.held_out else None
+            fit, link, held_out = replace(selected.model, link=None), selected.model.link, selected.held_out
+            fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
+            seen = observations_of(fit, fitted, self.fit_intercept)
+            calibration = Calibration.of(held_out, None) if held_out else None
             with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
-                calibration = self._calibration_of(timed, selected.model, dataset, selected.held_out)
-        link = selected.model.link
-        fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
-        self._adopt_ridge(selected.model, X if frame is None else frame, fitted)
-        count, mean, log_sum = self._weighing
-        share = selected.model.report.n_samples / len(dataset.X)
-        self._weighing, self._calibration = (
-            WeightSummary(round(share * count), mean, share * (log_sum or 0)),
-            calibration,
+                calibration = calibration_of(timed, fit, seen, held_out)
+        share = fit.report.n_samples / len(dataset.X)  # Below 1 if the time allowed no fit of all the rows.
+        seen = seen._replace(
+            n_rows=round(share * seen.n_rows), log_weight_sum=share * (seen.log_weight_sum or 0)
         )
-        self._adopt_encoding(training.encoding)._keep(selected, training, len(given.X))
+        model = self._model_of(
+            _final_fit(selected, len(given.X)),
+            X if frame is None else Encoded(frame, training.encoding),
+            y,
+            sample_weight,
+            is_vector=dataset.Y.is_vector,
+            link=link,
+            calibration=calibration,
+            observations=seen,
+        )
+        self._adopt_ridge(model)._keep_findings(selected, training)
         return self
-
-    def _amplitudes(self, posterior: Posterior) -> Vector:
-        """They are learnt too."""
-        return np.maximum(posterior.amplitudes(self._weighing.n_rows), 1e-300)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class AutoKernelRidgeClassifier(_Learning, Classifying):
+class AutoKernelRidgeClassifier(_Learning, Classifier):
     """`KernelRidgeClassifier` that learns as `AutoKernelRidge` does, with the same parameters and class_weight."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Rows that agree in `groups` are held out together."""
+        """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._coded(rows, y, sample_weight) as (session, given, classes, values):
             training = self._informative(frame, session, given, groups)
@@ -275,9 +282,15 @@ class AutoKernelRidgeClassifier(_Learning, Classifying):
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
             selected = self._select(session, training, began, own)
-        self._adopt_classes(selected.model, X if frame is None else frame, classes, training.encoding)
-        self._keep(selected, training, len(given.X))
+        X = X if frame is None else Encoded(frame, training.encoding)
+        self._adopt_classes(_final_fit(selected, len(given.X)), X, classes)._keep_findings(selected, training)
         return self
+
+
+def _final_fit(selected: Selected, n_rows: int) -> Fit:
+    """The selected fit. A whole one reports all `n_rows`, since it accounts for copies and rows of no weight too."""
+    fit = replace(selected.model, link=None)
+    return replace(fit, report=replace(fit.report, n_samples=n_rows)) if selected.is_whole else fit
 
 
 def _without(dataset: Dataset, groups: Vector | None, rows: Indices) -> tuple[Dataset, Vector | None]:

@@ -1,4 +1,4 @@
-"""Classifiers."""
+"""Kernel ridge classification and kernel logistic regression."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,14 @@ from sklearn.base import ClassifierMixin
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
-from bigkrr.estimators.estimator import KernelEstimator, flattened, projection_of
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.inputs import flattened
 from bigkrr.estimators.labels import distinct_values, encode_labels, signs_of, weigh_classes
-from bigkrr.estimators.ridge import one_penalty
-from bigkrr.estimators.warm import WarmStarting
+from bigkrr.estimators.parameters import one_penalty, projection_of
+from bigkrr.estimators.ridge import WarmStarting
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.classes import classes_from_json, classes_to_json, codes_of, log_probabilities
-from bigkrr.model.function import Fit
+from bigkrr.model.function import Fit as Fit
+from bigkrr.model.model import codes_of
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_newton, fit_ridge, newton_request
@@ -30,8 +31,8 @@ from bigkrr.solvers.losses import Logistic, Softmax
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Classifying(ClassifierMixin, KernelEstimator):
-    """Results are NumPy arrays for data in memory, and lazy Dask arrays for Dask or zarr."""
+class Classifier(ClassifierMixin, KernelEstimator):
+    """The base of every classifier. Results are NumPy arrays, or for Dask and zarr input lazy Dask arrays."""
 
     class_weight: Any = None
 
@@ -48,29 +49,24 @@ class Classifying(ClassifierMixin, KernelEstimator):
             )
 
     @property
-    def classes_(self) -> Vector:
-        _ = self._fitted
-        return self._classes if self.encoding_ is None else self.encoding_.target.decode(self._classes)
+    def classes_(self) -> Any:
+        return self._fitted.labels
 
     def decision_function(self, X: Any) -> Any:
-        """(n_samples, n_classes); with two classes (n_samples,), and positive for `classes_[1]`."""
-        return self._evaluate(X)
+        """The scores: (n_samples, n_classes); with two classes (n_samples,), and positive for `classes_[1]`."""
+        return self._fitted.decision_function(self._features(X), self._evaluate)
 
     def predict(self, X: Any) -> Any:
-        scores, classes = self._evaluate(X), self.classes_
-        if not is_dask(scores):
-            return classes[codes_of(scores)]
-        axes = list(range(1, scores.ndim))
-        return scores.map_blocks(lambda block: classes[codes_of(block)], drop_axis=axes, meta=classes[:0])
+        return self._fitted.predict(self._features(X), self._evaluate)
 
     def predict_encoded(self, X: Any) -> Indices:
-        """Places in `classes_`, for numeric rows."""
+        """The place in `classes_` of each numeric row's class."""
         return codes_of(super().predict_encoded(X))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
-        with self._labelled(self._numeric(X), y, sample_weight) as (_, dataset, labels):
-            predicted = self.classes_[self.predict_encoded(dataset.X)]
+        with self._labelled(self._features(X), y, sample_weight) as (_, dataset, labels):
+            predicted = self._fitted.predict(dataset.X, self._compute)
             if isinstance(labels[0], str) != isinstance(predicted[0], str):
                 raise InputError(
                     f"y has labels such as {labels[0]!r}, but the classes are such as {predicted[0]!r}."
@@ -79,7 +75,7 @@ class Classifying(ClassifierMixin, KernelEstimator):
 
     @contextmanager
     def _labelled(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
-        """With the labels in memory. Lazy numbers are read with X, so that a shared graph runs once."""
+        """Open the data, with the labels in memory. Lazy numbers are read with X, so that a shared graph runs once."""
         if _are_lazy_numbers(y):
             with self._opened(X, y, sample_weight) as (session, dataset):
                 yield session, dataset, _one_column(dataset.read_targets()).astype(y.dtype)
@@ -90,7 +86,7 @@ class Classifying(ClassifierMixin, KernelEstimator):
 
     @contextmanager
     def _coded(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector, Vector]]:
-        """With the classes, and the number that the dataset has for each. Lazy numbers stay lazy."""
+        """Open the data, with the classes and the number that stands for each in y. Lazy numbers stay lazy."""
         if _are_lazy_numbers(y):
             with self._opened(X, y, sample_weight) as (session, dataset):
                 _require_one_column(dataset.Y.shape)
@@ -103,27 +99,18 @@ class Classifying(ClassifierMixin, KernelEstimator):
 
     @contextmanager
     def _prepared(self, X: Any, y: Any, sample_weight: Any) -> Iterator[tuple[Session, Dataset, Vector]]:
-        """The dataset has signs for targets, and the class weights among its weights."""
+        """Open the data, with ±1 for targets, the class weights among its weights, and the classes."""
         with self._coded(X, y, sample_weight) as (session, dataset, classes, values):
             weights = weigh_classes(self.class_weight, classes, dataset.Y, values, dataset.weights)
             yield session, replace(dataset, Y=signs_of(dataset.Y, values), weights=weights), classes
 
-    def _adopt_classes(self, model: Fit, X: Any, classes: Vector, encoding: Any = None) -> Self:
-        """The classes are those of y, whatever labels the encoding was made with."""
-        self._classes = classes
-        encoding = encoding and replace(encoding, target=replace(encoding.target, labels=None))
-        return self._adopt(model, X, len(classes) == 2)._adopt_encoding(encoding)
-
-    def _saved_state(self) -> dict[str, Any]:
-        return classes_to_json(self._classes)
-
-    def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._classes = classes_from_json(saved)
+    def _adopt_classes(self, fit: Fit, X: Any, classes: Vector) -> Self:
+        return self._adopt(self._model_of(fit, X, None, None, is_vector=len(classes) == 2, classes=classes))
 
 
 @dataclass(eq=False, repr=False)
-class Classifier(Classifying):
-    """One that is told its kernel and penalty."""
+class _FixedClassifier(Classifier):
+    """The base of the classifiers that are given their kernel and penalty."""
 
     alpha: float = 1
 
@@ -132,27 +119,21 @@ class Classifier(Classifying):
         self._penalty()
 
     def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
-        """That of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
+        """The plan of one ridge solve, as in `KernelRidge.plan`. A logistic fit takes a few times as long."""
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
             kernel = self._kernel_for(session, dataset, self.gamma)
-            return foresee(
-                session,
-                dataset,
-                kernel,
-                self._demand(session, dataset, kernel),
-                projection_of(projection),
-                self.fit_intercept,
-            )
+            request = self._request(session, dataset, kernel)
+            return foresee(session, dataset, kernel, request, projection_of(projection), self.fit_intercept)
 
     def _penalty(self) -> float:
         raise NotImplementedError
 
-    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
+    def _request(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
         return Request(np.full(dataset.Y.shape[1], self._penalty()))
 
 
 @dataclass(eq=False, repr=False)
-class KernelRidgeClassifier(WarmStarting, Classifier):
+class KernelRidgeClassifier(WarmStarting, _FixedClassifier):
     """Kernel ridge regression on +1 for a row's class and −1 for the others, as in scikit-learn's `RidgeClassifier`.
 
     Parameters
@@ -167,18 +148,19 @@ class KernelRidgeClassifier(WarmStarting, Classifier):
         return one_penalty(self.alpha, may_be_zero=True)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, start: Any = None) -> Self:
-        """y holds one label for each row: text, whole numbers or booleans. `start` is as in `KernelRidge.fit`."""
-        earlier, X, encoding = self._earlier(start, X)
+        """Fit the model. y holds each row's label: text, a whole number or a boolean.
+
+        `start` is as in `KernelRidge.fit`.
+        """
+        earlier, X = self._starting_point(start, X)
         with self._prepared(X, y, sample_weight) as (session, dataset, classes):
-            kernel, alphas = (
-                self._kernel_after(earlier, session, dataset),
-                np.full(dataset.Y.shape[1], self._penalty()),
-            )
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
-        return self._adopt_classes(model, X, classes, encoding)
+            kernel = self._kernel_after(earlier, session, dataset)
+            alphas = np.full(dataset.Y.shape[1], self._penalty())
+            fit = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+        return self._adopt_classes(fit, X, classes)
 
 
-class KernelLogisticRegression(Classifier):
+class KernelLogisticRegression(_FixedClassifier):
     """Minimises −Σ w log p(y | x) + (alpha / 2) ‖f‖² by Newton's method; multinomial for more than two classes.
 
     Parameters
@@ -191,23 +173,11 @@ class KernelLogisticRegression(Classifier):
     """
 
     def predict_proba(self, X: Any) -> Any:
-        """(n_samples, n_classes), in the order of `classes_`."""
+        """The probabilities: (n_samples, n_classes), in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> Any:
-        scores, width = self._evaluate(X), len(self._classes)
-        if not is_dask(scores):
-            return log_probabilities(scores)
-        return scores.map_blocks(
-            log_probabilities,
-            new_axis=[1] if width == 2 else None,
-            chunks=(scores.chunks[0], (width,)),
-            meta=np.empty((0, width)),
-        )
-
-    def predict_proba_encoded(self, X: Any) -> Matrix:
-        """On numeric rows, with no table encoding applied."""
-        return np.exp(log_probabilities(KernelEstimator.predict_encoded(self, X)))
+        return self._fitted.log_probabilities(self._features(X), self._evaluate)
 
     @property
     def gradient_norm_(self) -> float:
@@ -217,22 +187,20 @@ class KernelLogisticRegression(Classifier):
     def _penalty(self) -> float:
         return one_penalty(self.alpha)
 
-    def _demand(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
+    def _request(self, session: Session, dataset: Dataset, kernel: Kernel) -> Request:
         return newton_request(session, dataset, kernel, self._penalty())
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """y holds one label for each row: text, whole numbers or booleans."""
+        """Fit the model. y holds one label for each row: text, whole numbers or booleans."""
         with self._prepared(X, y, sample_weight) as (session, dataset, classes):
-            kernel, loss = (
-                self._kernel_for(session, dataset, self.gamma),
-                Logistic() if dataset.Y.is_vector else Softmax(),
-            )
-            model = fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
-        return self._adopt_classes(model, X, classes)
+            kernel = self._kernel_for(session, dataset, self.gamma)
+            loss = Logistic() if dataset.Y.is_vector else Softmax()
+            fit = fit_newton(session, dataset, kernel, loss, self._penalty(), self.fit_intercept)
+        return self._adopt_classes(fit, X, classes)
 
 
 def _are_lazy_numbers(y: Any) -> bool:
-    """No y at all is refused where they are read."""
+    """Whether the labels are numbers that can stay lazy. `None` counts, so that `_opened` refuses it."""
     dtype = getattr(y, "dtype", None)
     return y is None or (is_lazy(y) and isinstance(dtype, np.dtype) and dtype.kind in "fiub")
 

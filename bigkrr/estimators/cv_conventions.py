@@ -48,7 +48,7 @@ def check_splitter(cv: Any) -> None:
 
 
 def folds_of(cv: Any, X: Any, dataset: Dataset, groups: Any, seed: int) -> list[Fold]:
-    """The distinct rows are split, and a copy goes where its original goes, unless `cv` knows row numbers."""
+    """The folds that `cv` makes. A copy of a row goes where its original goes, unless `cv` knows row numbers."""
     if groups is not None and not hasattr(cv, "split"):
         raise InputError("groups needs a splitter that uses them, such as cv=GroupKFold().")
     copies = find_copies(dataset.X, dataset.Y) if _splits_any_rows(cv) else None
@@ -79,7 +79,7 @@ def folds_of(cv: Any, X: Any, dataset: Dataset, groups: Any, seed: int) -> list[
 
 
 def _splits_any_rows(cv: Any) -> bool:
-    """Pairs of row numbers do not, and a user's own splitter may hold such numbers."""
+    """Whether `cv` can split any number of rows. Pairs of row numbers cannot, and a user's splitter may hold those."""
     is_known = type(cv).__module__.partition(".")[0] in ("sklearn", "bigkrr")
     return cv is None or isinstance(cv, Real) or (is_known and not isinstance(cv, PredefinedSplit))
 
@@ -131,7 +131,7 @@ class _Metric:
             )
         keywords = {"sample_weight": weights} if weights is not None and self._takes_weights else {}
         try:
-            return float(self._scorer(_Echo(), _PredictedRows(predictions), Y, **keywords))
+            return float(self._scorer(_PassThrough(), _PredictedRows(predictions), Y, **keywords))
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             raise InputError(
                 f"The scoring {self._name} cannot judge these folds: {str(error).rstrip('.')}. A scorer gets only "
@@ -150,8 +150,8 @@ class _PredictedRows:
         return len(self._predictions)
 
 
-class _Echo(RegressorMixin, BaseEstimator):
-    """Lets a scorer judge predictions that exist already."""
+class _PassThrough(RegressorMixin, BaseEstimator):
+    """A stand-in estimator, which lets a scorer judge predictions that exist already."""
 
     def predict(self, X: _PredictedRows) -> Matrix:
         return X._predictions

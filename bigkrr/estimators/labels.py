@@ -42,7 +42,7 @@ def signs_of(labels: Rows, values: Vector) -> Rows:
 
 
 def distinct_values(labels: Rows) -> Vector:
-    """Sorted. It stops at more than can be classes."""
+    """The sorted distinct labels. Reading stops once there are too many to be classes."""
     values = np.zeros(0, labels.dtype)
     for span in labels.spans():
         if len(values := np.union1d(values, dense(labels.read(span)))) > MAX_CLASSES:

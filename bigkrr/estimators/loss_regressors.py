@@ -9,9 +9,9 @@ import numpy as np
 
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
-from bigkrr.estimators.estimator import flattened, projection_of
+from bigkrr.estimators.inputs import flattened
+from bigkrr.estimators.parameters import one_penalty, projection_of
 from bigkrr.estimators.regressor import Regressor
-from bigkrr.estimators.ridge import one_penalty
 from bigkrr.planning.plan import Plan
 from bigkrr.routes.fitting import STREAMING_ROUTES, fit_newton, newton_request
 from bigkrr.routes.planner import foresee
@@ -21,6 +21,8 @@ DELTA_ROWS = 1_000_000  # On the routes that keep nothing for each row, so many 
 
 
 class NewtonRegressor(Regressor):
+    """The base of the regressors that Newton's method fits."""
+
     alpha: float
 
     def check_parameters(self) -> None:
@@ -28,16 +30,17 @@ class NewtonRegressor(Regressor):
         one_penalty(self.alpha)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays."""
+        """Fit the model. X, y and the weights are as in `KernelRidge.fit`."""
         with self._opened(X, flattened(y), sample_weight) as (session, dataset):
             loss = self._loss_for(_with_one_target(dataset))
             kernel = self._kernel_for(session, dataset, self.gamma)
-            model = fit_newton(session, dataset, kernel, loss, one_penalty(self.alpha), self.fit_intercept)
+            fit = fit_newton(session, dataset, kernel, loss, one_penalty(self.alpha), self.fit_intercept)
+        model = self._model_of(fit, X, y, sample_weight, is_vector=True)
         self._keep_loss(loss)
-        return self._adopt(model, X, True)
+        return self._adopt(model)
 
     def plan(self, X: Any, y: Any, sample_weight: Any = None, **projection: Any) -> Plan:
-        """That of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
+        """The plan of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
             demand = newton_request(session, dataset, kernel, one_penalty(self.alpha))
@@ -131,10 +134,9 @@ class KernelHuberRegressor(NewtonRegressor):
         self.delta_ = loss.delta
 
     def _saved_state(self) -> dict[str, Any]:
-        return super()._saved_state() | {"delta": self.delta_}
+        return {"delta": self.delta_}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        super()._restore_state(saved)
         self.delta_ = saved["delta"]
 
 

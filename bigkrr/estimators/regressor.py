@@ -1,53 +1,56 @@
-"""What the regressors share: scores, intervals and gradients."""
+"""What the regressors share: scores, intervals and gradients, and with the squared loss, standard deviations."""
 
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from dask.utils import SerializableLock
-from sklearn.base import RegressorMixin
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_random_state
 
-from bigkrr.arrays import Matrix, Vector, dense, spans
+from bigkrr.arrays import Matrix, dense, spans
+from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.kernels.registry import is_builtin
-from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.calibration import MOST_ROWS, Calibration, HeldOut, drift_together
-from bigkrr.model.function import DualRecord, Fit
+from bigkrr.estimators.uncertainty import Uncertainty, checked_method
+from bigkrr.kernels.metrics import FEW_ROWS
+from bigkrr.model.calibration import MOST_ROWS, HeldOut
+from bigkrr.model.model import Model
+from bigkrr.progress import Progress
 from bigkrr.routes.folds import Squares
 from bigkrr.routes.prediction import predict, predict_in_parts
-from bigkrr.routes.session import Session
-from bigkrr.rows.conversion import is_dask, is_zarr
+from bigkrr.routes.session import open_session
+from bigkrr.routes.settings import require_count
+from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.threads import Threads
 
-MOST_BYTES = 32_000_000
-WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000
+CALIBRATION_BYTES = 32_000_000
 GRADIENT_ROWS = 256
-ONE_DEVIATION = 0.6827  # The level of such an interval.
-NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
 
 
 class Regressor(RegressorMixin, KernelEstimator):
-    _calibration: Calibration | None = None
+    """The base of every regressor."""
+
+    _learns_amplitude: ClassVar[bool] = False
 
     def predict(self, X: Any) -> Any:
-        """A NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
-        return self._evaluate(X)
+        """The predictions: a NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
+        return self._fitted.predict(self._features(X), self._evaluate)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², averaged over the targets, and streamed. A constant target scores as in scikit-learn."""
-        with self._opened(self._numeric(X), y, sample_weight) as (session, dataset):
-            if (given := dataset.Y.shape[1]) != (fitted := len(self.model_.intercept)):
-                raise InputError(f"y has {given} targets, but the model predicts {fitted}.")
-            total = None
-            for span, predictions in predict_in_parts(self.model_, dataset.X, session.runtime):
+        model, total = self._fitted, None
+        with self._opened(self._features(X), y, sample_weight) as (session, dataset):
+            _require_targets(model, dataset)
+            for span, values in predict_in_parts(model.fit, dataset.X, session.runtime):
                 if (weights := dataset.read_weights(span)) is None or weights.any():
+                    predictions = model.link.to_target(values) if model.link else values
                     squares = Squares.of(dataset.read_targets(span), predictions[:, None], weights)
                     total = squares if total is None else total + squares
         return float("nan") if total is None or len(dataset.X) < 2 else float(total.scores("r2").mean())
@@ -57,142 +60,211 @@ class Regressor(RegressorMixin, KernelEstimator):
 
         They rest on held-out errors if the model has any, and otherwise on its Gaussian process.
         """
-        X = self._numeric(X)
+        Z, method = self._features(X), self._std_method(std_method)
+        if not (is_dask(Z) or is_zarr(Z)):
+            return self._fitted.shaped(self._interval(Z, level, method))
         self.check_interval(level)
-        is_lazy = is_dask(X) or is_zarr(X)
-        return self._shaped(
-            self._lazily(X, "_bounds", level, std_method) if is_lazy else self._bounds(X, level, std_method)
-        )
-
-    def predict_interval_encoded(self, X: Any, level: float = 0.95) -> Matrix:
-        """(rows, targets, 2), on numeric rows with no table encoding applied."""
-        return self._bounds(X, level, None)
+        return self._fitted.shaped(self._lazily(Z, "_interval", level, method))
 
     def check_interval(self, level: float) -> None:
         """Raise `InputError` if this model has no interval of this level."""
-        self._quantiles(level)
+        self._uncertainty.quantiles(level)
 
     def has_ready_intervals(self, level: float) -> bool:
-        """Whether it gives them quickly, and without a refusal or a warning."""
-        if self.n_calibration_ or self._has_quick_deviations:
-            with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
-                return bool(self._bounds(np.zeros((1, self.model_.basis.n_features)), level, None).size)
+        """Whether intervals of this level come quickly, and without a refusal or a warning."""
+        uncertainty, method = self._uncertainty, self._std_method(None)
+        if not self.n_calibration_ and not uncertainty.has_quick_deviations:
+            return False
+        if not self.n_calibration_ and method == "auto":
+            with suppress(InputError), open_session(self._settings()) as session:
+                if uncertainty.interval_needs_solves(session):
+                    return False
+        with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
+            return bool(self._interval(np.zeros((1, self._fitted.n_features)), level, method).size)
         return False
 
     def calibrate(self, X: Any, y: Any) -> Self:
-        """Make the intervals hold for rows like these, which the fit has not seen."""
-        return self.calibrate_encoded(self._numeric(X), y)
-
-    def calibrate_encoded(self, X: Any, y: Any) -> Self:
-        """On numeric rows. A sample of a few thousand is enough."""
+        """Make the intervals hold for rows like these, which the fit has not seen. It samples a few thousand."""
         model = self._fitted
-        with self._opened(X, y, None) as (session, dataset):
-            if dataset.Y.shape[1] != len(model.alphas):
-                raise InputError(
-                    f"y has {dataset.Y.shape[1]} targets, but the model predicts {len(model.alphas)}."
-                )
-            most = min(
-                MOST_ROWS, MOST_BYTES // (dataset.X.row_bytes + dataset.Y.row_bytes) + 100, len(dataset.X)
-            )
+        with self._opened(self._features(X), y, None) as (session, dataset):
+            _require_targets(model, dataset)
+            row_bytes = dataset.X.row_bytes + dataset.Y.row_bytes
+            most = min(MOST_ROWS, CALIBRATION_BYTES // row_bytes + 100, len(dataset.X))
             rows = np.sort(np.random.default_rng(session.seed).choice(len(dataset.X), most, replace=False))
             Z, Y = dataset.X.take(rows), dense(dataset.Y.take(rows))
-            values = predict(replace(model, link=None), MemoryRows(Z), session.runtime)
-            self._calibrate(session, [HeldOut(Z, (model.link.to_function(Y) if model.link else Y) - values)])
-        return self
+            errors = model.errors(MemoryRows(Z), Y, partial(predict, runtime=session.runtime))
+            calibration = self._uncertainty.calibration(session, [HeldOut(Z, errors)])
+        return self._adopt(replace(model, calibration=calibration))
 
     @property
     def n_calibration_(self) -> int:
-        """The held-out rows that the intervals rest on."""
-        _ = self._fitted
-        return 0 if self._calibration is None else len(self._calibration.scores)
+        """The number of held-out rows that the intervals rest on."""
+        calibration = self._fitted.calibration
+        return 0 if calibration is None else len(calibration.scores)
 
     def predict_gradient(self, X: Any) -> Matrix:
         """The prediction's slope in each column, in the input's units: (rows, columns), or (rows, targets, columns).
 
         A table's columns are those of `encoding_.names`. Dates count in seconds, and text has NaN.
         """
-        X, model, parts = self._numeric(X), self._fitted, []
-        with self._opened(X, None, None, needs_target=False) as (session, dataset):
-            model.require_features(dataset.X.shape[1])
-            for span in spans(len(dataset.X), min(GRADIENT_ROWS, dataset.X.block_rows())):
-                session.progress.report("gradients", span.start / len(dataset.X))
-                Z = dense(dataset.X.read(span)).astype(np.float64)
-                G = model.gradient(Z)
-                parts.append(G if self.encoding_ is None else self.encoding_.pull(Z, G))
-        return self._shaped(np.moveaxis(np.concatenate(parts, axis=1), 0, 1))
+        model, parts = self._fitted, []
+        with self._opened_rows(self._features(X)) as (session, Z):
+            model.fit.require_features(Z.shape[1])
+            for span in spans(len(Z), min(GRADIENT_ROWS, Z.block_rows())):
+                session.progress.report("gradients", span.start / len(Z))
+                parts.append(model.gradient(dense(Z.read(span)).astype(np.float64)))
+        return model.shaped(np.moveaxis(np.concatenate(parts, axis=1), 0, 1))
 
-    def _deviations(
-        self, session: Session, Z: Rows, method: str | None, counts: Vector | None = None
-    ) -> Matrix:
-        """Of a new observation about the function, but for a factor for each target."""
-        raise InputError(NO_INTERVALS)
+    def _std_method(self, given: str | None) -> str:
+        return getattr(self, "std_method", "auto") if given is None else given
 
-    def _assumed_quantiles(self, level: float) -> Vector:
-        raise InputError(NO_INTERVALS)
+    def _interval(self, Z: Any, level: float, method: str) -> Matrix:
+        """The intervals of features that are not lazy, as (rows, targets, 2)."""
+        quantiles = self._uncertainty.quantiles(level)
+        if np.shape(Z)[:1] == (0,):
+            return np.empty((0, len(quantiles), 2))
+        with self._opened_rows(Z) as (session, rows):
+            return self._uncertainty.interval(session, rows, quantiles, method)
 
-    def _quantiles(self, level: float) -> Vector:
-        if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
-            raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
-        if self.n_calibration_ and self._calibration:
-            return self._calibration.quantiles(float(level))
-        try:
-            return self._assumed_quantiles(level)
-        except InputError as error:
-            raise InputError(
-                str(error) if str(error) == NO_INTERVALS else f"{error} {NO_INTERVALS}"
-            ) from None
+    def _lazily(self, Z: Any, name: str, *arguments: Any) -> Any:
+        """Map a method that gives (rows, targets, 2) over the blocks of Z.
 
-    def _bounds(self, X: Any, level: float, method: str | None) -> Matrix:
-        model, calibration, reach = self._fitted, self._calibration, self._quantiles(level)
-        if np.shape(X)[:1] == (0,):
-            return np.empty((0, len(model.alphas), 2))
-        with self._opened(X, None, None, needs_target=False) as (session, dataset):
-            values = predict(replace(model, link=None), dataset.X, session.runtime)
-            if (
-                calibration is None or calibration.is_scaled
-            ):  # Calibrated scores hold only for their own method.
-                reach = reach * self._deviations(session, dataset.X, "quick" if calibration else method)
-        ends = model.link.interval(values, reach) if model.link else (values - reach, values + reach)
-        return np.stack(ends, axis=2)
-
-    def _calibrate(self, session: Session, parts: Sequence[HeldOut]) -> None:
-        deviations = None
-        if self._has_quick_deviations:
-            with suppress(InputError):
-                deviations = [
-                    self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
-                ]
-        self._calibration = Calibration.of(parts, deviations) if parts else None
-        if self._calibration and deviations and drift_together(parts):
-            self._calibration = self._calibration.at_least(self._assumed_quantiles(ONE_DEVIATION))
-
-    @property
-    def _has_quick_deviations(self) -> bool:
-        """Whether they take no longer than a fit or so. A saved linear model has no rows left to give any."""
-        model = self.model_
-        n_rows, width = model.report.n_samples, model.basis.n_features
-        is_slow = not is_builtin(model.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
-        return not (
-            isinstance(model.record, DualRecord) and (is_slow or isinstance(model.basis, FeatureBasis))
-        )
-
-    def _lazily(self, X: Any, name: str, *arguments: Any) -> Any:
-        """A method that gives (rows, targets, 2), on each block. Those in one process take turns, to share a factor."""
+        The blocks in one process take turns, so that they share one posterior's factor.
+        """
         from bigkrr.routes.lazy import map_rows
 
+        model = self._fitted
         twin = copy(self).set_params(client=None, storage_options=None, workdir=None, progress=False)
-        function = partial(_in_turn, SerializableLock(), getattr(twin, name), arguments)
-        return map_rows(function, self.model_, X, (len(self.model_.alphas), 2))
+        function = partial(_in_turn, SerializableLock(), getattr(twin._adopt(model), name), arguments)
+        return map_rows(function, model.fit, Z, (model.n_targets, 2))
 
-    def _adopt(self, model: Fit, X: Any, target_is_vector: bool) -> Self:
-        self.__dict__.pop("_calibration", None)
-        return super()._adopt(model, X, target_is_vector)
+    @property
+    def _uncertainty(self) -> Uncertainty:
+        _ = self._fitted
+        return self._kept_uncertainty
 
-    def _saved_state(self) -> dict[str, Any]:
-        return {"calibration": self._calibration.to_json()} if self._calibration else {}
+    def _adopt(self, model: Model) -> Self:
+        self._kept_uncertainty = Uncertainty(model, self._learns_amplitude)
+        return super()._adopt(model)
 
-    def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._calibration = Calibration.from_json(saved["calibration"]) if "calibration" in saved else None
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RidgeRegressor(MultiOutputMixin, Regressor):
+    """The base of the regressors with the squared loss, whose prediction is the mean of a Gaussian process."""
+
+    std_method: str = "auto"
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        checked_method(self.std_method)
+
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, std_method: str | None = None
+    ) -> Any:
+        """The predictions: a NumPy array for data in memory, and a lazy Dask array for Dask or zarr.
+
+        With `return_std` or `return_cov`, also what `GaussianProcessRegressor` gives for this kernel and alpha. That
+        is the function's uncertainty, without the noise: for error bars, use `predict_interval`.
+        """
+        if return_std and return_cov:
+            raise InputError("Ask for return_std or return_cov, not both.")
+        model = self._fitted
+        if return_cov:
+            mean, covariances = self._mean_and_covariances(X)
+            if link := model.link:
+                slope = link.slope(mean)
+                mean, covariances = link.to_target(mean), covariances * slope * slope[:, None]
+            return model.shaped(mean), covariances[..., 0] if model.is_vector else covariances
+        Z = self._features(X)
+        if not return_std:
+            return model.predict(Z, self._evaluate)
+        method = "nearest" if checked_method(self._std_method(std_method)) == "nearest" else "exact"
+        if is_dask(Z) or is_zarr(Z):
+            self._uncertainty.posterior()  # Any refusal comes now.
+            pairs = self._lazily(Z, "_mean_and_std", method)
+        else:
+            pairs = self._mean_and_std(Z, method)
+        return model.shaped(pairs[..., 0]), model.shaped(pairs[..., 1])
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> Matrix:
+        """Draws of the function, without noise: (rows, n_samples), or (rows, targets, n_samples)."""
+        require_count("n_samples", n_samples, 1)
+        model, (mean, covariances) = self._fitted, self._mean_and_covariances(X)
+        is_generator = isinstance(random_state, np.random.Generator)
+        random = random_state if is_generator else check_random_state(random_state)
+        parts = [
+            random.multivariate_normal(
+                mean[:, target], covariances[..., target], n_samples, check_valid="ignore"
+            )
+            for target in range(model.n_targets)
+        ]
+        draws = np.stack(parts, axis=2)
+        return model.shaped(np.moveaxis(model.link.to_value(draws) if model.link else draws, 0, 2))
+
+    def log_marginal_likelihood(self, *, return_std: bool = False) -> Any:
+        """The log marginal likelihood of the training targets, summed over them. An intercept is integrated out.
+
+        With many rows it is an estimate; `return_std` then also gives its standard error, which otherwise is 0.
+        """
+        with open_session(self._settings()) as session:
+            found = self._uncertainty.log_likelihood(session)
+        return found if return_std else found[0]
+
+    @property
+    def std_scale_(self) -> Any:
+        """The factor that puts standard deviations in the target's units: the prior's likeliest amplitude."""
+        try:
+            return self._fitted.shaped(self._uncertainty.std_scale()[None])[0]
+        except InputError:
+            raise AttributeError("This model has no standard deviation, and so no std_scale_.") from None
+
+    def _mean_and_std(self, Z: Any, method: str) -> Matrix:
+        """The predictions and deviations of features that are not lazy, as (rows, targets, 2)."""
+        uncertainty = self._uncertainty
+        if np.shape(Z)[:1] == (0,):
+            uncertainty.posterior()  # A model that has no deviations refuses even no rows.
+            return np.empty((0, self._fitted.n_targets, 2))
+        is_few = method == "exact" and type(Z) is np.ndarray and len(Z) <= FEW_ROWS
+        if is_few and (pairs := uncertainty.mean_and_std_at_hand(as_rows(Z).read())) is not None:
+            return pairs
+        with self._opened_rows(Z) as (session, rows):
+            return uncertainty.mean_and_std(session, rows, method)
+
+    def _mean_and_covariances(self, X: Any) -> tuple[Matrix, Matrix]:
+        with self._opened_rows(self._features(X)) as (session, Z):
+            return self._uncertainty.mean_and_covariances(session, Z)
+
+    def _adopt_ridge(self, model: Model) -> Self:
+        """Become fitted. A small primal fit gets its dual coefficients now, so that a saved model has them."""
+        self._adopt(model)
+        training = getattr(model.fit.record, "training", None)
+        if training and training.is_small and model.fit.alphas.all():
+            self._primal_dual_coef()
+        return self
+
+    def _primal_dual_coef(self) -> Matrix:
+        """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
+        fit = self._fitted.fit
+        if (training := getattr(fit.record, "training", None)) is None:
+            raise AttributeError(
+                'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
+            )
+        if not fit.alphas.all():
+            raise AttributeError('With alpha = 0 the primal route has no dual_coef_. Use route="dual".')
+        X, weight_rows, Y = training.members
+        dataset = Dataset(X, Y, weight_rows)
+        with closing(Threads(Budget(), Progress())) as runtime:
+            errors = dataset.read_targets() - predict(fit, dataset.X, runtime)
+        weights = dataset.read_weights()
+        coefficients = (errors if weights is None else weights[:, None] * errors) / fit.alphas
+        fit = replace(fit, record=replace(fit.record, dual_coef=coefficients))
+        self._adopt(replace(self._fitted, fit=fit))
+        return coefficients
+
+
+def _require_targets(model: Model, dataset: Dataset) -> None:
+    if dataset.Y.shape[1] != model.n_targets:
+        raise InputError(f"y has {dataset.Y.shape[1]} targets, but the model predicts {model.n_targets}.")
 
 
 def _in_turn(lock: Any, method: Any, arguments: tuple[Any, ...], Z: Rows) -> Matrix:

@@ -1,22 +1,89 @@
-"""Kernel ridge regression."""
+"""Kernel ridge regression, and starting it from an earlier model."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from bigkrr.arrays import Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.errors import InputError
-from bigkrr.estimators.estimator import projection_of
-from bigkrr.estimators.process import RidgeRegressor
-from bigkrr.estimators.warm import WarmStarting
+from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.inputs import Encoded
+from bigkrr.estimators.parameters import is_median, penalties, projection_of
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.uncertainty import observations_of
+from bigkrr.kernels.kernel import Kernel, Precomputed
+from bigkrr.kernels.registry import is_on_sphere
+from bigkrr.model.function import Fit as Fit
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.gram_file import write_gram
 from bigkrr.routes.planner import foresee
+from bigkrr.routes.session import Session
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class WarmStarting(KernelEstimator):
+    """The base of the estimators that can begin where an earlier model ended."""
+
+    warm_start: bool = False
+
+    def check_parameters(self) -> None:
+        super().check_parameters()
+        if not isinstance(self.warm_start, bool | np.bool_):
+            raise InputError(
+                f"warm_start must be True or False, not {self.warm_start!r}. Give a model to fit, as start."
+            )
+
+    def _starting_point(self, start: Any, X: Any) -> tuple[Fit | None, Any]:
+        """The fit to start from, and X in that model's encoding. There is no fit if it cannot serve these rows."""
+        if start is None and self.warm_start and self.__sklearn_is_fitted__():
+            start = self
+        if start is None:
+            return None, X
+        if not (isinstance(start, KernelEstimator) and start.__sklearn_is_fitted__()):
+            raise InputError(
+                f"start must be a fitted bigkrr estimator, not {start!r}. bigkrr.load opens a saved one."
+            )
+        fit, encoding = start._fitted.fit, start.encoding_
+        if encoding is None or isinstance(X, Encoded):
+            width = getattr(X.rows if isinstance(X, Encoded) else X, "shape", ())[1:]
+            suits = isinstance(fit.kernel, Precomputed) or width in ((), (fit.basis.n_features,))
+            return fit if suits else None, X
+        if any(one.kind == "effect" for one in getattr(encoding, "derived", ())):
+            raise InputError(
+                "This model's encoding depends on its targets. Start from it with bigkrr.Job(..., warm_start=model)."
+            )
+        if is_frame(X) and not is_dask_frame(X) and hasattr(encoding, "columns"):
+            from bigkrr.data.encoding.reusing import reuse_for_frame  # With pandas, which is slow to import.
+
+            data = reuse_for_frame(X, encoding, self._settings().budget)
+            rows, encoding, suits = data.train.X, data.encoding, data.is_encoded_as_before
+        else:
+            rows, suits = encoding.apply(X), True
+        # The classes will be those of y, whatever labels the encoding was made with.
+        encoding = replace(encoding, target=replace(encoding.target, labels=None))
+        return fit if suits else None, Encoded(rows, encoding)
+
+    def _kernel_after(self, earlier: Fit | None, session: Session, dataset: Dataset) -> Kernel:
+        """The kernel for these rows. A gamma that is taken from the rows stays as it was in the earlier fit."""
+        gamma = self.gamma
+        is_from_rows = is_median(gamma) or (gamma is None and is_on_sphere(self.kernel))
+        # A precomputed matrix gains a column with each row.
+        if earlier is not None and not isinstance(earlier.kernel, Precomputed):
+            earlier.require_features(dataset.X.shape[1])
+            found = getattr(getattr(earlier.kernel, "kernel", earlier.kernel), "gamma", None)
+            if (
+                is_from_rows
+                and found is not None
+                and self._kernel_for(session, dataset, found) == earlier.kernel
+            ):
+                return earlier.kernel
+        return self._kernel_for(session, dataset, gamma)
 
 
 @dataclass(eq=False, repr=False)
@@ -64,17 +131,20 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         penalties(self.alpha)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, start: Any = None) -> Self:
-        """X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays.
+        """Fit the model. X, y and the weights may be arrays, frames, sparse matrices, Dask collections or zarr arrays.
 
         A fitted model to `start` from saves time after rows were appended or targets changed. Its encoding is kept,
         and so is its gamma where this one's is "median". The answer is the same to `tol`.
         """
-        earlier, X, encoding = self._earlier(start, X)
+        earlier, X = self._starting_point(start, X)
         with self._opened(X, y, sample_weight) as (session, dataset):
             alphas = penalties(self.alpha, dataset.Y.shape[1])
             kernel = self._kernel_after(earlier, session, dataset)
-            model = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
-        return self._adopt_ridge(model, X, dataset)._adopt_encoding(encoding)
+            fit = fit_ridge(session, dataset, kernel, alphas, self.fit_intercept, earlier)
+        observations = observations_of(fit, dataset, self.fit_intercept)
+        return self._adopt_ridge(
+            self._model_of(fit, X, y, sample_weight, is_vector=dataset.Y.is_vector, observations=observations)
+        )
 
     def plan(
         self,
@@ -103,29 +173,3 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, None, None, needs_target=False) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             write_gram(session, dataset.X, kernel, session.settings.folder(out), overwrite)
-
-
-def one_penalty(alpha: Any, may_be_zero: bool = False) -> float:
-    alphas = penalties(alpha)
-    if len(alphas) > 1 or not (may_be_zero or alphas[0]):
-        raise InputError(f"alpha must be one {'' if may_be_zero else 'positive '}number here, not {alpha!r}.")
-    return float(alphas[0])
-
-
-def penalties(alpha: Any, n_targets: int | None = None) -> Vector:
-    """One non-negative penalty for each target."""
-    try:
-        alphas = np.array(alpha, float) if not isinstance(alpha, str) else np.array(np.nan)
-    except (TypeError, ValueError):
-        alphas = np.array(np.nan)
-    if alphas.ndim > 1 or not alphas.size or not (np.isfinite(alphas) & (alphas >= 0)).all():
-        raise InputError(
-            f"alpha must be a finite, non-negative number, or one for each target, not {alpha!r}."
-        )
-    if n_targets is None:
-        return alphas.ravel()
-    if alphas.size not in (1, n_targets):
-        raise InputError(
-            f"alpha has {alphas.size} values, but y has {n_targets} target{'s' * (n_targets > 1)}."
-        )
-    return np.resize(alphas, n_targets)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, warn_caller
-from bigkrr.estimators import state
 from bigkrr.estimators.cv_conventions import (
     check_splitter,
     folds_of,
@@ -21,8 +20,10 @@ from bigkrr.estimators.cv_conventions import (
     scoring_of,
     with_parameter_columns,
 )
-from bigkrr.estimators.process import RidgeRegressor
-from bigkrr.estimators.ridge import penalties
+from bigkrr.estimators.inputs import as_encoded
+from bigkrr.estimators.parameters import from_json, penalties, to_json
+from bigkrr.estimators.regressor import RidgeRegressor
+from bigkrr.estimators.uncertainty import calibration_of, observations_of
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
 from bigkrr.selection.evaluator import FoldEvaluator
@@ -84,14 +85,17 @@ class KernelRidgeCV(RidgeRegressor):
             raise InputError(f'prune must be True, False or "auto", not {self.prune!r}.')
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`groups` goes to the splitter. The weights count in the fits and in the scores."""
+        """Search, and refit the best. `groups` goes to the splitter. Weights count in the fits and the scores."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             search = self._search(session, dataset, X, groups)
-            model, held_out = search.refit()
-            calibration = self._calibration_of(session, model, dataset, held_out)
+            fit, held_out = search.refit()
+            observations = observations_of(fit, dataset, self.fit_intercept)
+            calibration = calibration_of(session, fit, observations, held_out)
+        model = self._model_of(
+            fit, X, y, sample_weight, is_vector=dataset.Y.is_vector, observations=observations
+        )
         self.__dict__.update(self._findings(search))
-        self._adopt_ridge(model, X, dataset)._calibration = calibration
-        return self
+        return self._adopt_ridge(replace(model, calibration=calibration))
 
     def search(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> dict[str, Any]:
         """The search alone: `cv_results_`, `best_params_` and the like by name. The estimator is unchanged."""
@@ -108,12 +112,12 @@ class KernelRidgeCV(RidgeRegressor):
 
     @property
     def alpha_(self) -> Any:
-        """A float, or with `alpha_per_target` one for each target."""
+        """The chosen penalty: a float, or with `alpha_per_target` one for each target."""
         _ = self._fitted
         return vars(self)["best_params_"]["alpha"]
 
-    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> GridSearch:
-        folds = folds_of(self.cv, X, dataset, groups, session.seed)
+    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> Search:
+        folds = folds_of(self.cv, as_encoded(X).rows, dataset, groups, session.seed)
         scoring = scoring_of(self.scoring, self.alpha_per_target)
         require_scorable(scoring, folds)
         grid = Grid(
@@ -135,8 +139,8 @@ class KernelRidgeCV(RidgeRegressor):
         search.run()
         return search
 
-    def _findings(self, search: GridSearch) -> dict[str, Any]:
-        """The rows are in `GridSearchCV`'s order: by alpha, then gamma, then kernel."""
+    def _findings(self, search: Search) -> dict[str, Any]:
+        """The search's results, by attribute name. As in `GridSearchCV`, rows go by alpha, then gamma, then kernel."""
         best, alphas = search.best, self._alphas()
         candidates = sorted(search.candidates, key=lambda one: (one.gamma_index, one.kernel_index))
         tried = sorted({alpha for one in candidates for alpha in one.scores})
@@ -168,7 +172,7 @@ class KernelRidgeCV(RidgeRegressor):
         }
 
     def _parameters(self, candidate: Candidate, alpha: Any) -> dict[str, Any]:
-        """Those that were searched."""
+        """A trial's values of the parameters that were searched."""
         parameters = {"alpha": alpha}
         if self.gamma is None and takes_gamma(self._kernels()[candidate.kernel_index]):
             parameters["gamma"] = candidate.gamma
@@ -210,16 +214,15 @@ class KernelRidgeCV(RidgeRegressor):
     def _saved_state(self) -> dict[str, Any]:
         findings = {name: getattr(self, name) for name in FINDINGS}
         results = {name: values for name, values in vars(self)["cv_results_"].items() if "param_" not in name}
-        return super()._saved_state() | {
-            "findings": state.to_json(findings),
-            "results": state.to_json(results),
+        return {
+            "findings": to_json(findings),
+            "results": to_json(results),
         }
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        super()._restore_state(saved)
         if isinstance(self.kernel, list) and None in self.kernel:  # Kernels of code, which lost.
             self.kernel = [kernel for kernel in self.kernel if kernel is not None]
-        findings, results = state.from_json(saved["findings"]), state.from_json(saved["results"])
+        findings, results = from_json(saved["findings"]), from_json(saved["results"])
         if isinstance(alphas := findings["best_params_"]["alpha"], list):
             findings["best_params_"]["alpha"] = np.array(alphas)
         results = {name: values if name == "params" else np.array(values) for name, values in results.items()}

@@ -16,9 +16,12 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.na_values import are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
+from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.loading import load
+from bigkrr.estimators.regressor import Regressor, RidgeRegressor
 from bigkrr.jobs.inputs import Inputs, as_matrix, open_context
 from bigkrr.jobs.options import Settings
+from bigkrr.model.model import Model
 from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.storage.folder import Location
@@ -26,80 +29,85 @@ from bigkrr.storage.folder import Location
 
 @contextmanager
 def open_model(path: Location, settings: Settings) -> Iterator["AppliedModel"]:
-    model = load(path, storage_options=settings["storage_options"])
+    """Load a model, and open the cluster and the progress display that the settings ask for."""
+    estimator = load(path, storage_options=settings["storage_options"])
     with open_context(settings) as (inputs, tell):
-        model.set_params(
-            client=inputs.client, **{name: settings[name] for name in ("memory_limit", "disk_limit")}
-        )
-        if settings["std_method"] != "auto" and hasattr(model, "std_method"):
-            model.set_params(std_method=settings["std_method"])
-        model.check_parameters()
-        yield AppliedModel(model, inputs, tell)
+        limits = {name: settings[name] for name in ("memory_limit", "disk_limit")}
+        estimator.set_params(client=inputs.client, **limits)
+        if settings["std_method"] != "auto" and isinstance(estimator, RidgeRegressor):
+            estimator.set_params(std_method=settings["std_method"])
+        estimator.check_parameters()
+        yield AppliedModel(estimator, inputs, tell)
 
 
 class AppliedModel:
-    """Takes a model with a table's encoding, an array's, or none, as when the library fitted it."""
+    """Reads files in batches as a model's features, and predicts them.
 
-    def __init__(self, model: Any, inputs: Inputs, tell: Listener) -> None:
-        self.inputs, self._tell = inputs, tell
-        self.n_rows = 0  # With those of bare separators.
-        self._model = model
-        self._encoding = model.encoding_
+    The model may have a table's encoding, an array's, or none, as when an estimator was fitted to numbers.
+    """
+
+    def __init__(self, estimator: Any, inputs: Inputs, tell: Listener) -> None:
+        model: Model = estimator._fitted
+        self.inputs, self._estimator, self._tell = inputs, estimator, tell
+        self._encoding, self._n_features = estimator.encoding_, model.n_features
         self.options = inputs.read_options(at_fit=self._encoding.reading if self._encoding else {})
-        shape = np.shape(model.intercept_)
         self.target = _target_of(model)
+        self.is_vector = model.is_vector or self.target.labels is not None
+        self.n_rows = 0  # Those read so far, with the rows of bare separators.
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
-        self._evaluate = model.predict_encoded
-        self.is_vector = not shape or self.target.labels is not None
+        self._evaluate = estimator.predict_encoded
         self._names = list(
-            self._encoding.names if self._encoding else getattr(model, "feature_names_in_", ())
+            self._encoding.names if self._encoding else getattr(estimator, "feature_names_in_", ())
         )
-        unknown = np.full(model.n_features_in_, np.nan)
+        unknown = np.full(model.n_features, np.nan)
         self.watch = Watch(self._encoding.expected if self._encoding else Expected(None, unknown, unknown))
 
     def add_columns(self, extra: str) -> None:
         """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
-        model, names = self._model, self.target.names
+        estimator, names = self._estimator, self.target.names
 
-        def with_probabilities(X: Any) -> Matrix:
-            probabilities = model.predict_proba_encoded(X)
+        def with_probabilities(Z: Any) -> Matrix:
+            probabilities = estimator.predict_proba(Encoded(Z))
             return np.column_stack([probabilities.argmax(axis=1), probabilities])
 
-        def with_std(X: Any) -> Matrix:
-            mean, std = model.predict_with_std_encoded(X)
-            return np.column_stack([mean, std * (model.std_scale_ if extra == "scaled_std" else 1)])
+        def with_std(Z: Any) -> Matrix:
+            mean, std = estimator.predict(Encoded(Z), return_std=True)
+            return np.column_stack([mean, std * (estimator.std_scale_ if extra == "scaled_std" else 1)])
 
-        if extra == "proba" and hasattr(model, "predict_proba"):
+        if extra == "proba" and hasattr(estimator, "predict_proba"):
             self.extra_names = [f"{names[0]}_proba_{label}" for label in self.target.labels or ()]
-        elif extra != "proba" and hasattr(model, "predict_with_std_encoded"):
+        elif extra != "proba" and isinstance(estimator, RidgeRegressor):
             self.extra_names = [f"{name}_std" for name in names]
-            model.set_params(progress=self._tell)  # These solves take long enough to speak for themselves.
+            estimator.set_params(progress=self._tell)  # These solves are long enough to show their progress.
         else:
             needed = "--loss logistic" if extra == "proba" else "a numeric target and the squared loss"
-            flag = extra.replace("_", "-")
-            raise InputError(f"--{flag} needs a model with {needed}, and this is a {type(model).__name__}.")
+            flag, kind = extra.replace("_", "-"), type(estimator).__name__
+            raise InputError(f"--{flag} needs a model with {needed}, and this is a {kind}.")
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
 
     def has_intervals(self, level: float) -> bool:
-        return hasattr(self._model, "predict_interval") and self._model.has_ready_intervals(level)
+        return isinstance(self._estimator, Regressor) and self._estimator.has_ready_intervals(level)
 
     def add_intervals(self, level: float) -> None:
         """Follow the predictions with each target's low and high end."""
-        model = self._model
-        if not hasattr(model, "predict_interval"):
-            raise InputError(f"--interval needs a model of numbers, and this is a {type(model).__name__}.")
-        model.check_interval(level)
+        estimator = self._estimator
+        if not isinstance(estimator, Regressor):
+            raise InputError(
+                f"--interval needs a model of numbers, and this is a {type(estimator).__name__}."
+            )
+        estimator.check_interval(level)
 
-        def with_intervals(X: Any) -> Matrix:
+        def with_intervals(Z: Any) -> Matrix:
+            X = Encoded(Z)
             return np.column_stack(
-                [model.predict_encoded(X), model.predict_interval_encoded(X, level).reshape(X.shape[0], -1)]
+                [estimator.predict(X), estimator.predict_interval(X, level).reshape(Z.shape[0], -1)]
             )
 
         self.extra_names = [f"{name}_{end}" for name in self.target.names for end in ("low", "high")]
         self._evaluate, self.is_vector = with_intervals, False
 
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
-        """`others` are columns that are wanted beside the features."""
+        """Open the data as this model reads it. `others` are columns that are wanted beside the features."""
         encoding = self._encoding
         of_model: dict[str, Any] = {"at_fit": self.options.at_fit}
         if isinstance(encoding, TableEncoding):
@@ -110,7 +118,7 @@ class AppliedModel:
             return source if isinstance(encoding, TableEncoding) else as_matrix(source)
         source.first_index = self.options.at_fit.get("first_index")
         if not isinstance(encoding, TableEncoding):
-            source.n_features = self._model.n_features_in_
+            source.n_features = self._n_features
         return self._as_table(source) if isinstance(encoding, TableEncoding) and not source.names else source
 
     def predict(
@@ -135,7 +143,7 @@ class AppliedModel:
         return self._encoding.as_table(source.get("X"), self.options.na_values)
 
     def _of_rows(self, X: Rows) -> Iterator[Matrix]:
-        require_width(X, self._model.n_features_in_)
+        require_width(X, self._n_features)
         for span in spans(
             len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
         ):
@@ -173,21 +181,21 @@ class AppliedModel:
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
         for names in (table.data_names, [name for name in table.data_names if name not in others]):
-            if len(names) == self._model.n_features_in_:
+            if len(names) == self._n_features:
                 return names
         raise InputError(
             f"{table.name} has {len(table.data_names)} columns, but the model was fitted on an array, "
-            f"and takes {self._model.n_features_in_} in the same order."
+            f"and takes {self._n_features} in the same order."
         )
 
 
-def _target_of(model: Any) -> Target:
-    """A model that the library fitted has no names for it, and keeps its own labels."""
-    if model.encoding_ and (model.encoding_.target.labels or not hasattr(model, "classes_")):
-        return model.encoding_.target
-    if hasattr(model, "classes_"):
-        return Target.unnamed(1, tuple(map(str, model.classes_.tolist())))
-    return Target.unnamed(np.size(model.intercept_))
+def _target_of(model: Model) -> Target:
+    """The target's names and labels. A model that no job fitted has no names for it, and keeps its own labels."""
+    if model.encoding and (model.encoding.target.labels or model.labels is None):
+        return model.encoding.target
+    if model.labels is not None:
+        return Target.unnamed(1, tuple(map(str, model.labels.tolist())))
+    return Target.unnamed(model.n_targets)
 
 
 def row_positions(batch: Batch | None, n_rows: int) -> Indices:

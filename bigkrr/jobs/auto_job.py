@@ -9,6 +9,7 @@ from bigkrr.data.tables.containers import is_frame
 from bigkrr.data.tables.frames import as_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
+from bigkrr.estimators.inputs import Encoded
 from bigkrr.jobs.choosing import (
     KERNELS_ON_SPHERE,
     is_model,
@@ -46,14 +47,13 @@ class AutoJob(Job):
         raise InputError("Learning a kernel has no single plan. Bound it with max_time.")
 
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
-        """A forecast needs the newest rows, so a hold-out in time is scored by a run of its own."""
+        """Fit as a `Job` does. A forecast needs the newest rows, so a hold-out in time is scored by its own run."""
         settings, seconds = self.settings, self.settings["max_time"]
         if not settings["holdout"] or settings["split"] != "time":
             return super()._fit(listener, announce)
         deadline, trial = Deadline(seconds), copy(self)
-        trial.data = self.data = (
-            as_frame(self.data) if is_frame(self.data) else self.data
-        )  # It may be a stream.
+        if is_frame(self.data):  # It may be a stream, which can be read only once.
+            trial.data = self.data = as_frame(self.data)
         trial.settings = settings | {"out": None, "max_time": seconds and TRIAL_SHARE * seconds}
         Job._fit(trial, listener, lambda note: None)
         (announce or logger.info)("The hold-out is scored by a run without it. The model has all the rows.")
@@ -77,19 +77,17 @@ class AutoJob(Job):
             return AutoKernelRidge(**parameters)
         return AutoKernelRidgeClassifier(class_weight=settings["class_weight"], **parameters)
 
-    def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
-        """Once the rows are read, there is always a model to return."""
+    def _pass_deadline(self, deadline: Deadline, estimator: Any) -> None:
+        """Give the estimator the time that is left. From here on, there is always a model to return."""
         deadline.is_lifted, share = True, SAVING_SHARE + SCORING_SHARE * bool(self.settings["holdout"])
         if seconds := self.settings["max_time"]:
             estimator.set_params(max_time=max(deadline.seconds_left - share * seconds, 1e-3))
 
     def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
-        """Validation chooses it."""
+        """No link is given: the estimator chooses one by validation."""
         return None
 
-    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
+    def _train(self, estimator: Any, X: Encoded, data: TrainingSet, earlier: Any = None) -> Any:
         train = data.train
         groups = None if train.groups is None else train.groups.read()[:, 0]
-        return estimator.fit(train.X, train.y, train.weights, groups).set_params(
-            max_time=self.settings["max_time"]
-        )
+        return estimator.fit(X, train.y, train.weights, groups).set_params(max_time=self.settings["max_time"])

@@ -45,7 +45,7 @@ def shared_parameters(settings: Settings) -> dict[str, Any]:
 
 
 def kernel_parameter(kernel: Any, settings: Settings) -> Any:
-    """With `lat_lon`, the same kernel on the sphere."""
+    """The estimator's `kernel`: as given, or with `lat_lon` the same kernel on the sphere."""
     is_placed = is_on_sphere(kernel) or (isinstance(kernel, Kernel) and has_sphere(kernel))
     if settings["lat_lon"] is None:
         if is_placed:
@@ -63,7 +63,7 @@ def kernel_parameter(kernel: Any, settings: Settings) -> Any:
 
 
 def make_estimator(settings: Settings, target: Target | None = None) -> Any:
-    """Before the target is known, the estimator serves to check the parameters."""
+    """The estimator for this loss and target. Without a target, it serves to check the parameters."""
     loss, parameters = settings["loss"], shared_parameters(settings)
     has_labels = loss == "logistic" if target is None else target.labels is not None
     if settings["delta"] is not None and loss != "huber":
@@ -89,8 +89,8 @@ def make_estimator(settings: Settings, target: Target | None = None) -> Any:
     return kind(class_weight=settings["class_weight"], **parameters)
 
 
-def precedent_of(settings: Settings) -> Any:
-    """The model that `kernel` or `warm_start` names, or `None`."""
+def base_model_of(settings: Settings) -> Any:
+    """The base model that `kernel` or `warm_start` names, or `None`."""
     kernel, start = settings["kernel"], settings["warm_start"]
     if is_model(kernel) and start is not None and start != kernel:
         raise InputError("--warm-start keeps its own model's kernel, so --kernel cannot name another model.")
@@ -111,8 +111,8 @@ def is_model(kernel: Any) -> bool:
 
 
 def inherited(settings: Settings, given: Collection[str], model: Any) -> Settings:
-    """The settings, with the model's in place of the defaults."""
-    kernel, alphas = model.kernel_, model.model_.alphas.tolist()
+    """The settings, with the base model's in place of the defaults."""
+    kernel, alphas = model.kernel_, model._fitted.fit.alphas.tolist()
     own: Settings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
     if getattr(model.encoding_, "lat_lon", False):
         own["lat_lon"] = list(model.encoding_.names)
@@ -139,7 +139,7 @@ def suits(model: Any, data: TrainingSet) -> bool:
 def renewed(
     settings: Settings, given: Collection[str], model: Any, data: TrainingSet, **resources: Any
 ) -> Settings:
-    """As `inherited`, for rows that do not suit the model: what it took from its own rows is taken from these."""
+    """The settings for rows that do not suit the base model: what it took from its rows is taken from these."""
     own = inherited(settings, given, model)
     if own["kernel"] is not model.kernel_:
         return own | {"gamma": settings["gamma"]}

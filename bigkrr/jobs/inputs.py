@@ -1,4 +1,4 @@
-"""Open what a job's `data` names, as a table or as arrays, and turn it into a training set."""
+"""Open a job's cluster and its `data`, as a table or as arrays, and turn that into a training set."""
 
 import math
 import os
@@ -58,7 +58,7 @@ def locations_of(data: Any) -> list[Any] | None:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Opens data under one job's settings."""
+    """The reader of data under one job's settings."""
 
     settings: Settings
     client: Any
@@ -74,7 +74,7 @@ class Inputs:
     def open(
         self, data: Any, wanted: Collection[str] = (), name: str = "X", **of_model: Any
     ) -> Table | ArraySource:
-        """`wanted` are names that a header is expected to hold. `of_model` are further `ReadOptions`."""
+        """Open data as a table or as arrays. A header should hold `wanted`; `of_model` are further `ReadOptions`."""
         options = self.read_options(**of_model)
         if is_labelled_array(data) and data.ndim == 2 and not any(map(BY_NUMBER.match, wanted)):
             data = data.to_pandas()
@@ -112,8 +112,9 @@ class Inputs:
         earlier: Any = None,
         rivals: Sequence[Any] = (),
     ) -> TrainingSet:
-        """`labels` says whether the target holds classes; `None` says so of a text column.
+        """Read and encode the data, and hold rows out.
 
+        `labels` says whether the target holds classes; `None` says so of a text column.
         The rows are encoded as those of an `earlier` model were, where that loses nothing. They must also suit the
         `rivals`, which are kernels that a search tries beside that of the settings.
         """
@@ -269,7 +270,7 @@ def _matrix_columns(frame: FrameTable, roles: Roles, earlier: Sequence[str]) -> 
 
 
 def _require_places(X: Rows, names: Sequence[str], lat_lon: Sequence[str]) -> None:
-    """A matrix is taken whole."""
+    """Refuse a matrix that holds anything but a latitude and a longitude on the Earth."""
     if X.shape[1] != 2 or list(lat_lon) not in (list(names), ["0", "1"], ["column0", "column1"]):
         raise InputError(
             f"{X.name} is a matrix with its targets beside it, so it must hold just the latitude and then the "
@@ -303,7 +304,7 @@ class Deadline:
 def open_context(
     settings: Settings, listener: Listener | None = None, deadline: Deadline | None = None
 ) -> Iterator[tuple[Inputs, Listener]]:
-    """The job's inputs, which hold its client, and one listener that speaks to all of its listeners."""
+    """Open a command's cluster and display. Yields its `Inputs`, and one listener that tells all the others."""
     listeners: list[Listener] = [*filter(None, [listener]), deadline or Deadline(settings["max_time"])]
 
     def tell(update: Update) -> None:

@@ -11,16 +11,16 @@ import numpy as np
 
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.tails import describe_link, linked
+from bigkrr.data.encoding.tails import describe_link
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import BigKRRError, InputError, warn_caller
+from bigkrr.estimators.inputs import Encoded, choose_link
 from bigkrr.estimators.ridge import KernelRidge
-from bigkrr.jobs.choosing import TAKES_LABELS, inherited, make_estimator, precedent_of, renewed, suits
+from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_estimator, renewed, suits
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.inputs import Deadline, open_context
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
-from bigkrr.jobs.links import attach, link_for_fit
 from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
 from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
@@ -51,8 +51,8 @@ class Job:
     columns were encoded; by default those go to the log.
     """
 
-    takes_logs = True  # In the rich encoding.
-    kernels: Sequence[Any] = ()  # That a search chooses among.
+    takes_logs = True  # Whether the rich encoding takes the logarithm of a long-tailed column.
+    kernels: Sequence[Any] = ()  # Those that a search chooses among.
 
     def __init__(self, data: Any = None, **options: Any) -> None:
         self.settings = read_settings(options)
@@ -83,7 +83,7 @@ class Job:
 
     def check(self) -> None:
         """Raise `InputError` for what is wrong before any data is read."""
-        self._heir()[0]._estimator().check_parameters()
+        self._with_base_model()[0]._estimator().check_parameters()
         if self.settings["out"] is not None:
             self._require_free("model")
         require_apart({"data": self.data, **self.settings})
@@ -119,25 +119,22 @@ class Job:
             warn_caller(f"The model is saved, but {lost}. {error}")
 
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
+        """Read and encode, fit, calibrate, save, and score the hold-out."""
         self.holdout_scores, self.is_saving, self._is_saved = None, False, False
         deadline = Deadline(self.settings["max_time"])
         with (
             self.after_saving("the job did not end cleanly"),
             self._prepared(listener, announce, deadline) as (estimator, data, earlier),
         ):
-            train, encoding, tell = data.train, data.encoding, estimator.progress
+            encoding, tell = data.encoding, estimator.progress
             if link := self._link(data, earlier):
                 for note in (notes := describe_link(link, encoding.target.names)):
                     (announce or logger.info)(note)
                 encoding = replace(encoding, notes=(*encoding.notes, *notes))  # type: ignore[type-var]
-                train = replace(train, y=linked(train.y, link))
-            estimator = self._train(estimator, replace(data, train=train), earlier)
+            estimator = self._train(estimator, Encoded(data.train.X, encoding, link), data, earlier)
             estimator.set_params(progress=False)  # Until it is saved, no listener may cost the finished fit.
-            if link:
-                attach(estimator, link, data.train, self.settings["random_state"])
             if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
                 self._calibrate(estimator, data.test, deadline)
-            estimator.encoding_ = encoding
             if self.settings["out"] is not None:
                 with taking_turns_to_save(self.settings) as overwrite:
                     self.is_saving = True
@@ -156,33 +153,33 @@ class Job:
         return make_estimator(self.settings, target)
 
     def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
-        """An earlier model's is chosen again, since the new targets may lie past its bounds."""
-        former = earlier and earlier.model_.link
-        if data.encoding.target.labels is not None or not (
-            former if earlier else self.settings["encode"] == "rich"
-        ):
+        """The targets' link. If a base model has one, it is chosen again: new targets may lie past its bounds."""
+        former = earlier and earlier._fitted.link
+        is_wanted = former if earlier else self.settings["encode"] == "rich"
+        if not is_wanted or data.encoding.target.labels is not None:
             return None
-        return link_for_fit(data.train, self.settings["random_state"], not earlier or former.is_log.any())
+        may_take_logs = not earlier or former.is_log.any()
+        return choose_link(data.train.X, data.train.y, self.settings["random_state"], may_take_logs)
 
-    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
+    def _train(self, estimator: Any, X: Encoded, data: TrainingSet, earlier: Any = None) -> Any:
+        """Fit the estimator to the training rows X, and return the fitted one."""
         is_warm = self.settings["warm_start"] and hasattr(estimator, "warm_start") and suits(earlier, data)
-        start = {"start": earlier.model_} if is_warm else {}
-        return estimator.fit(data.train.X, data.train.y, data.train.weights, **start)
+        return estimator.fit(X, data.train.y, data.train.weights, **({"start": earlier} if is_warm else {}))
 
     def _calibrate(self, estimator: Any, test: Examples, deadline: Deadline) -> None:
-        """Rows that nothing was chosen on calibrate best, unless they are far fewer, or the time is up."""
+        """Calibrate on the hold-out, unless the validation rows have done so and are far more, or time is up."""
         if estimator.n_calibration_ and deadline.seconds_left < 0:
             return
         if len(test.X) >= min(estimator.n_calibration_, MOST_ROWS // 2):
             with suppress(InputError):  # Scoring will name what is wrong with them, once the model is saved.
-                estimator.calibrate_encoded(test.X, test.y)
+                estimator.calibrate(Encoded(test.X), test.y)
 
-    def _hand_over(self, deadline: Deadline, estimator: Any) -> None:
-        """For an estimator that keeps the time itself."""
+    def _pass_deadline(self, deadline: Deadline, estimator: Any) -> None:
+        """Give the remaining time to an estimator that keeps the time itself."""
 
-    def _heir(self) -> tuple[Self, Any]:
-        """A copy that has what an earlier model settles, and that model."""
-        twin, earlier = copy(self), precedent_of(self.settings)
+    def _with_base_model(self) -> tuple[Self, Any]:
+        """A copy of the job with the settings that its base model supplies, and that model or `None`."""
+        twin, earlier = copy(self), base_model_of(self.settings)
         twin.settings = inherited(self.settings, self._given, earlier) if earlier else self.settings
         return twin, earlier
 
@@ -216,7 +213,8 @@ class Job:
         deadline: Deadline | None = None,
         needs_target: bool = True,
     ) -> Iterator[tuple[Any, TrainingSet, Any]]:
-        deadline, (job, earlier) = deadline or Deadline(self.settings["max_time"]), self._heir()
+        """Open the cluster, and read and encode the data. Yields the estimator, the data and any base model."""
+        deadline, (job, earlier) = deadline or Deadline(self.settings["max_time"]), self._with_base_model()
         estimator, labels = job._estimator(), TAKES_LABELS[self.settings["loss"]]
         estimator.check_parameters()
         labels = True if labels is None and hasattr(earlier, "classes_") else labels
@@ -231,7 +229,7 @@ class Job:
             estimator = job._estimator(data.encoding.target if needs_target else None)
             if hasattr(estimator, "std_method"):
                 estimator.set_params(std_method=self.settings["std_method"])
-            self._hand_over(deadline, estimator)
+            self._pass_deadline(deadline, estimator)
             for note in data.encoding.notes:
                 (announce or logger.info)(note)
             try:
@@ -247,7 +245,7 @@ class Job:
 
 
 def _as_scoring(tell: Listener) -> Listener:
-    """The held-out rows are predicted in blocks, whose own progress would mislead."""
+    """A listener that reports every update as "scoring": the progress of single blocks would mislead."""
     return lambda update: tell(Update("scoring"))
 
 

@@ -78,7 +78,7 @@ def _checked(written: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _require_options_outside_tables(keys: Mapping[str, Any]) -> None:
-    """In TOML every key below a [header] belongs to that table, which is easily overlooked."""
+    """Refuse an option below a [header]. In TOML it belongs to that table, which is easily overlooked."""
     for table, inside in keys.items():
         for name in sorted(inside.keys() & {"data", *OPTIONS}) if isinstance(inside, dict) else ():
             if table != "gamma" and not (table == "kernel_params" and name in ("gamma", "degree", "coef0")):

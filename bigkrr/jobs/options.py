@@ -89,7 +89,7 @@ def _gamma(value: Any) -> Any:
 
 
 def names_a_model(kernel: str) -> bool:
-    """No kernel's name has a dot or a slash."""
+    """Whether `--kernel` is a model's path. No kernel's name has a dot or a slash."""
     return bool(re.search(r"[./\\]", kernel))
 
 
@@ -140,7 +140,7 @@ def _folds(value: Any) -> int | float:
 
 
 def _passed_on(metavar: str) -> Kind:
-    """For a value that the estimator or Dask checks."""
+    """The kind of a value that is passed on unchecked, since the estimator or Dask checks it."""
     return Kind("", metavar, lambda value: value)
 
 

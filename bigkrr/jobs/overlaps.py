@@ -23,7 +23,7 @@ OFTEN_NAMES = ("y", "weight", "groups")  # Of a column, or of an array in a file
 
 
 def require_apart(given: Mapping[str, Any]) -> None:
-    """`given` holds a job's keys, or a command's parameters."""
+    """Refuse outputs that overlap each other or an input. `given` holds a job's keys, or a command's."""
     written, read = list(_places(given, WRITTEN)), list(_places(given, READ))
     for index, (name, folder) in enumerate(written):
         for other_name, other in [*written[index + 1 :], *read]:

@@ -14,7 +14,7 @@ from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.files.writing import require_new, suffix_of
 from bigkrr.errors import InputError
-from bigkrr.estimators.estimator import KernelEstimator
+from bigkrr.estimators.inputs import Encoded
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.outputs import whole_file
 
@@ -39,7 +39,7 @@ def require_plottable(path: str) -> None:
 
 
 def plot_search(path: str, findings: Mapping[str, Any], scoring: str) -> None:
-    """The score against alpha: a panel for each kernel, and a curve for each gamma."""
+    """Draw the score against alpha: a panel for each kernel, and a curve for each gamma."""
     results, best = findings["cv_results_"], findings["best_index_"]
     panels: dict[str, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row, parameters in enumerate(results["params"]):
@@ -124,13 +124,13 @@ class Comparison:
 
 
 def _visible(text: str) -> str:
-    """With escapes for the characters that XML forbids, or that no font has."""
+    """The text, with escapes for the characters that XML forbids, or that no font has."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: repr(found[0])[1:-1], text)
 
 
 @contextmanager
 def _figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 100) -> Iterator[Any]:
-    """Yields the axes. The file appears whole, or not at all."""
+    """Yield the axes of a new figure. Its file appears whole, or not at all."""
     from matplotlib.figure import Figure
 
     down, across = -(-n_panels // most_across), min(n_panels, most_across)
@@ -146,10 +146,13 @@ def _figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 1
 
 
 def plot_columns(path: str, model: Any) -> None:
-    """An effect is the mean prediction for some training rows, when all are given one value in the column."""
+    """Draw the columns' importance, and the effect (partial dependence) of the leading ones.
+
+    An effect is the mean prediction for some training rows, when all are given one value in the column.
+    """
     order = np.argsort(-model.feature_importances_, kind="stable")[:MOST_BARS]
     names, importances = model.columns_[order], model.feature_importances_[order]
-    rows = model.model_.record.rows  # A saved primal model has none.
+    rows = model._fitted.fit.record.rows  # A saved primal model has none.
     leading = [] if rows is None else order[importances >= LEAST_IMPORTANCE][:MOST_EFFECTS]
     with _figure(path, 1 + len(leading), most_across=3) as (bars, *panels):
         bars.barh(np.arange(len(names)), importances)
@@ -174,9 +177,10 @@ def _draw_effect(axes: Any, model: Any, X: Matrix, column: int) -> None:
             0 if offset is None else offset[column]
         )
     X, means = X[:EFFECT_ROWS].copy(), []
+    function = getattr(model, "decision_function", model.predict)
     for value in values:
         X[:, features] = value
-        means.append(np.atleast_1d(KernelEstimator.predict_encoded(model, X).mean(axis=0))[:MOST_CURVES])
+        means.append(np.atleast_1d(function(Encoded(X)).mean(axis=0))[:MOST_CURVES])
     is_text = places.dtype.kind == "U"
     lines = axes.plot(np.arange(len(places)) if is_text else places, means, "o" if is_text else "-")
     if is_text:

@@ -94,7 +94,10 @@ def _prediction_tables(
 
 
 class KeptColumns:
-    """`typed` are the files whose types are kept. A text file that is written holds only numbers and text."""
+    """The columns that `--keep` copies: as text, or with the types that they have in the `typed` files.
+
+    A text file that is written holds only numbers and text.
+    """
 
     def __init__(self, names: Sequence[str], typed: Sequence[DataFile], writes_text: bool) -> None:
         self.names = names
@@ -113,7 +116,7 @@ class KeptColumns:
                 self._stored[name], self._types[name] = pa.nulls(0, pa.int64()), pa.int64()
 
     def of(self, batch: Batch | None) -> list[pa.Array]:
-        """Without a batch, columns of no rows."""
+        """The kept columns of a batch; without one, columns of no rows."""
         if batch is None:
             stored = (self._stored.get(name, pa.array([], pa.string())) for name in self.names)
             empty = (as_array(getattr(cells, "storage", cells)[:0]) for cells in stored)
@@ -164,7 +167,7 @@ def _first_cells(files: Sequence[DataFile], names: Sequence[str]) -> tuple[dict[
 
 
 def _is_integer_partition(name: str, files: Sequence[DataFile], described: dict[str, Any]) -> bool:
-    """A folder's name has no type, so it is an integer if it is spelled as one and no schema calls it text."""
+    """Whether a partition column holds integers: its folders spell them, and no schema calls it text."""
     values = [value for file in files if (value := file.all_partitions.get(name)) is not None]
     if described.get("pandas_type") in ("unicode", "object"):
         return False

@@ -64,7 +64,7 @@ def new_run_name() -> str:
 
 @dataclass
 class Run:
-    """A listener. It only remembers updates; a thread of its own does the slow writing."""
+    """A listener that keeps a run's status file. It only remembers updates; a thread does the slow writing."""
 
     workdir: Folder
     out: str | None
@@ -82,7 +82,7 @@ class Run:
 
     @contextmanager
     def recording(self, is_handed_on: Callable[[], bool] = lambda: False) -> Iterator[None]:
-        """A run that `is_handed_on` to another process leaves the last word to that."""
+        """Write the status while the block runs, and then its outcome, unless another process has taken over."""
         open_workdir(self.workdir.location, self.workdir.options)
         _remove_old_runs(self.workdir)
         self._began = time.time()
@@ -122,7 +122,7 @@ class Run:
 
 @contextmanager
 def taking_turns_to_save(settings: Mapping[str, Any]) -> Iterator[bool]:
-    """Yields whether a model that has appeared since the job began may be replaced: its own may.
+    """Hold the lease on saving, and yield whether `out` may be replaced: the job's own model may.
 
     Two runs of one job end at the same moment, since the second waits for the first one's solve.
     """
@@ -143,7 +143,7 @@ def taking_turns_to_save(settings: Mapping[str, Any]) -> Iterator[bool]:
 
 
 def read_run(workdir: Folder, name: str) -> Status | None:
-    """`None` if the run has not begun, or its file is damaged."""
+    """A run's status, or `None` if it has not begun or its file is damaged."""
     record = read_beat(workdir / RUNS, f"{name}.json")
     if record is None:
         return None
@@ -166,7 +166,7 @@ def read_run(workdir: Folder, name: str) -> Status | None:
 
 
 def read_runs(workdir: Folder) -> list[Status]:
-    """The running ones first, and then by their last heartbeat, newest first."""
+    """The status of every run: the running ones first, and then by their last heartbeat, newest first."""
     mark = read_mark(workdir) or {}
     if mark.get("format") != FORMAT:
         cause = "is not a bigkrr work directory" if workdir.exists() else "does not exist"
@@ -189,7 +189,7 @@ def _run_names(workdir: Folder) -> list[str]:
 
 
 def _remove_old_runs(workdir: Folder) -> None:
-    """With all their files, and those that they were writing if they were killed."""
+    """Remove the files of old runs that have ended, with any that a killed run was still writing."""
     for name in _run_names(workdir)[:-KEPT_RUNS]:
         status = read_run(workdir, name)
         if status is not None and status.state != "running":

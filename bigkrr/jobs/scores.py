@@ -56,7 +56,7 @@ class Scorer:
         self._right += int(np.count_nonzero(errors == 0))
 
     def scores(self) -> Scores:
-        """Over all targets, and under "targets" for each if there are several."""
+        """The scores over all targets, and under "targets" for each if there are several."""
         if self._target.labels is not None:
             return {"n_samples": self.n_samples, "accuracy": self._right / self.n_samples}
         names = self._target.names
@@ -82,7 +82,7 @@ class Coverage:
         self._level, self._count, self._inside, self._width = level, 0, 0, 0.0
 
     def add(self, actual: Matrix, ends: Matrix) -> None:
-        """`ends` has each target's low and high side by side."""
+        """Count a block. `ends` has each target's low and high end side by side."""
         low, high = ends[:, ::2], ends[:, 1::2]
         if actual.shape == low.shape:  # The scorer refuses any other.
             self._count += actual.size

@@ -13,6 +13,7 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import held_out_whole, number_groups, whole_units
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
+from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, signs_of, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
 from bigkrr.jobs.choosing import (
@@ -24,7 +25,7 @@ from bigkrr.jobs.choosing import (
 )
 from bigkrr.jobs.job import Job
 from bigkrr.jobs.options import SEARCH_OPTIONS, Settings
-from bigkrr.model.classes import codes_of
+from bigkrr.model.model import codes_of
 from bigkrr.routes.dual.folds import LOOSE_TOL
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
@@ -82,12 +83,12 @@ class TuningJob(Job):
             **parameters,
         )
 
-    def _train(self, estimator: Any, data: TrainingSet, earlier: Any = None) -> Any:
+    def _train(self, estimator: Any, X: Encoded, data: TrainingSet, earlier: Any = None) -> Any:
         train = data.train
         groups = None if train.groups is None else train.groups.read()[:, 0]
         groups = whole_units(train.X, groups, self.settings["split"], self.settings["random_state"])[0]
         if (labels := data.encoding.target.labels) is None:
-            estimator.fit(train.X, train.y, train.weights, groups)
+            estimator.fit(X, train.y, train.weights, groups)
             self.findings = {name: getattr(estimator, name) for name in ("cv_results_", *FINDINGS)}
             return estimator
         if self.search["scoring"] or self.search["alpha_per_target"]:
@@ -104,7 +105,7 @@ class TuningJob(Job):
         classifier = make_estimator(self.settings, data.encoding.target).set_params(
             **self.findings["best_params_"], client=estimator.client, progress=estimator.progress
         )
-        return super()._train(classifier, data)
+        return super()._train(classifier, X, data)
 
 
 def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None) -> float:
@@ -112,6 +113,7 @@ def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None
 
 
 def make_splitter(cv: int | float, settings: Settings) -> Any:
+    """The scikit-learn splitter that `cv`, `split` and `groups` call for."""
     order, seed, is_grouped = settings["split"], settings["random_state"], settings["groups"] is not None
     if order == "blocks":  # The search is given them as its groups.
         order, is_grouped = "shuffled", True
@@ -125,7 +127,7 @@ def make_splitter(cv: int | float, settings: Settings) -> Any:
 
 @dataclass(frozen=True)
 class OneFold:
-    """Validates on the rows that a hold-out of this `fraction` would take."""
+    """A splitter that validates on the rows that a hold-out of this `fraction` would take."""
 
     fraction: float
     order: str
@@ -138,7 +140,7 @@ class OneFold:
 
 @dataclass(frozen=True)
 class WholeGroups:
-    """Splits the groups as `splitter` splits rows."""
+    """A splitter that splits the groups as `splitter` splits rows."""
 
     splitter: Any
     order: str

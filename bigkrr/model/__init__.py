@@ -1,1 +1,1 @@
-"""A fitted function: its stored format, and streamed prediction."""
+"""A fitted model: its function, link and calibration, and its stored format. Start at `model.py`."""

@@ -12,21 +12,19 @@ from bigkrr.errors import warn_caller
 
 MOST_ROWS = 4000
 MOST_TARGETS = 16
-LEAST_CORRELATION, FEW_ROWS = (
-    0.4,
-    200,
-)  # Errors whose neighbours correlate by r count as (1 − r) / (1 + r) each.
+# Errors whose neighbours correlate by r count as (1 − r) / (1 + r) each.
+LEAST_CORRELATION, FEW_ROWS = 0.4, 200
 
 
 class HeldOut(NamedTuple):
+    """Rows that a fit has not seen, and its errors there."""
+
     X: Block
     errors: Matrix  # Of the fitted function, before any link.
-    counts: Vector | None = (
-        None  # Of each training row in the fit that made them; by default the model's own fit.
-    )
+    counts: Vector | None = None  # How often that fit had each training row, if it is not the model's own.
 
 
-def drift_together(parts: Sequence[HeldOut]) -> bool:
+def are_autocorrelated(parts: Sequence[HeldOut]) -> bool:
     """Whether neighbouring rows err so alike, as in a forecast, that together they count as only a few."""
     errors = np.vstack([part.errors for part in parts])
     directions = ratio(errors, column_norms(errors))
@@ -36,6 +34,8 @@ def drift_together(parts: Sequence[HeldOut]) -> bool:
 
 @dataclass(frozen=True)
 class Calibration:
+    """The conformal scores of held-out rows, whose quantiles are the half-widths of intervals."""
+
     scores: Matrix  # Rising, in a column for each target.
     is_scaled: bool  # Whether each was divided by its row's deviation. Otherwise intervals have one width.
 
@@ -48,7 +48,7 @@ class Calibration:
         )
 
     def at_least(self, amplitudes: Vector) -> "Calibration":
-        """With no quantile below that of normal scores with these deviations."""
+        """This calibration, with no quantile below that of normal scores with these deviations."""
         from scipy import special
 
         levels = np.arange(1, len(self.scores) + 1) / (len(self.scores) + 1)
@@ -57,7 +57,7 @@ class Calibration:
         )
 
     def quantiles(self, level: float) -> Vector:
-        """A new row's score is no larger with at least this chance, if it is drawn as the held-out rows were."""
+        """The score that a new row stays within at this level, if it is drawn as the held-out rows were."""
         count = len(self.scores)
         if (place := math.ceil((count + 1) * level - 1e-9)) <= count:
             return self.scores[max(place, 1) - 1]

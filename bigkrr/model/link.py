@@ -12,7 +12,7 @@ MOST_EXPONENT = 700.0
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """Each vector has one value for each target.
+    """The transform between the fitted function and the targets. Each vector has one value for each target.
 
     Where `is_log`, the function f is fitted to log(y + shift), and the prediction is factor · exp(f) − shift: exp(f)
     alone would be a median, not a mean. Above `knee`, which lies beyond all the training targets, exp(f) goes on as
@@ -55,7 +55,7 @@ class Link:
         return self.to_value(F - reach), self.to_value(F + reach)
 
     def slope(self, F: Matrix) -> Matrix:
-        """Of the prediction in f, before the bounds."""
+        """The derivative of the prediction in f, before the bounds."""
         return self.factor * np.exp(np.minimum(F, self.knee), out=np.ones(np.shape(F)), where=self.is_log)
 
     def to_json(self) -> dict[str, Any]:

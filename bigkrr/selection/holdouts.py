@@ -16,9 +16,9 @@ from bigkrr.data.encoding.tails import calibrated, linked
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import MOST_TARGETS, HeldOut
-from bigkrr.model.classes import codes_of
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
+from bigkrr.model.model import codes_of
 from bigkrr.planning.problem import Request
 from bigkrr.progress import Progress, Update, logger
 from bigkrr.routes.planner import open_route

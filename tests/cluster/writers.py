@@ -14,7 +14,7 @@ from zarr.core.buffer.cpu import Buffer
 
 from bigkrr import InputError, KernelRidge, load
 from bigkrr.data.files.writing import write_predictions
-from bigkrr.estimators.state import describe
+from bigkrr.estimators.estimator import describe
 from bigkrr.model.format import save_model
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder

@@ -1,0 +1,209 @@
+"""A regression model's standard deviations, intervals and their calibration, from its Gaussian process.
+
+Nothing here knows an estimator: it takes a `Model`, and a session to compute on.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.errors import InputError, suggest, warn_caller
+from bigkrr.kernels.registry import is_builtin
+from bigkrr.model.bases import FeatureBasis
+from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated
+from bigkrr.model.function import CentresRecord, DualRecord, PrimalRecord
+from bigkrr.model.function import Fit as Fit
+from bigkrr.model.model import Model, Observations
+from bigkrr.routes.centres.posterior import CentresPosterior
+from bigkrr.routes.dual.posterior import DualPosterior
+from bigkrr.routes.posterior import Posterior, WeightSummary, multiplicity_of
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.primal.posterior import PrimalPosterior
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import MemoryRows, Rows
+
+STD_METHODS = "auto", "exact", "nearest"
+POSTERIORS: dict[type, type[Posterior]] = {
+    DualRecord: DualPosterior,
+    PrimalRecord: PrimalPosterior,
+    CentresRecord: CentresPosterior,
+}
+WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, deviations on the dual route are slow.
+ONE_DEVIATION = 0.6827  # The level of an interval of one standard deviation.
+NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
+
+
+class Uncertainty:
+    """The uncertainty of one model. Between calls it keeps the posterior, which may hold a large factor.
+
+    If the model `has_learnt_amplitude`, standard deviations are those of the prior with the likeliest amplitude.
+    """
+
+    def __init__(self, model: Model, has_learnt_amplitude: bool = False) -> None:
+        self._model, self._has_learnt_amplitude = model, has_learnt_amplitude
+
+    # Of the fitted function, without the noise.
+
+    def posterior(self) -> Posterior:
+        """A new posterior. Raises `InputError` if the model is no Gaussian process."""
+        fit, observations = self._model.fit, self._observations
+        posterior = POSTERIORS[type(fit.record)](fit, observations.has_intercept)
+        posterior.multiplicity = observations.multiplicity
+        return posterior
+
+    def mean_and_std(self, session: Session, Z: Rows, method: str) -> Matrix:
+        """Predictions and their standard deviations, as (rows, targets, 2)."""
+        with self._kept_posterior() as posterior:
+            variances = posterior.variances(session, Z, method)
+            return self._pairs(posterior, predict(self._model.fit, Z, session.runtime), variances)
+
+    def mean_and_std_at_hand(self, Z: Block) -> Matrix | None:
+        """The exact `mean_and_std` of a few rows, if the kept posterior gives them without a session."""
+        with self._kept_posterior(is_quiet=True) as posterior:
+            variances = posterior.variances_at_hand(Z)
+        if variances is None:
+            return None
+        if posterior.caveat:
+            warn_caller(posterior.caveat)
+        return self._pairs(posterior, self._model.fit.predict(Z), variances)
+
+    def mean_and_covariances(self, session: Session, Z: Rows) -> tuple[Matrix, Matrix]:
+        """The function's mean (rows, targets) and covariances (rows, rows, targets), before any link."""
+        with self._kept_posterior() as posterior:
+            covariances = posterior.covariances(session, Z) * self._amplitudes(posterior) ** 2
+        return predict(self._model.fit, Z, session.runtime), covariances
+
+    def log_likelihood(self, session: Session) -> tuple[float, float]:
+        """The log marginal likelihood of the training targets, and its standard error."""
+        seen = self._observations
+        with self._kept_posterior() as posterior:
+            weights = WeightSummary(seen.n_rows, seen.mean_weight, seen.log_weight_sum)
+            return posterior.log_likelihood(session, weights, self._amplitudes(posterior))
+
+    def std_scale(self) -> Vector:
+        """The factor that puts each target's standard deviations in its units."""
+        posterior = self.posterior()
+        return posterior.amplitudes(self._observations.n_rows) / self._amplitudes(posterior)
+
+    # Of a new observation, with the noise.
+
+    def quantiles(self, level: float) -> Vector:
+        """The half-width of each target's interval, in deviations: calibrated, or else from Student's t."""
+        if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
+            raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
+        if self._model.calibration is not None:
+            return self._model.calibration.quantiles(float(level))
+        if self._model.observations is None:
+            raise InputError(NO_INTERVALS)
+        try:
+            return self._student_quantiles(level)
+        except InputError as error:
+            raise InputError(f"{error} {NO_INTERVALS}") from None
+
+    def interval(self, session: Session, Z: Rows, quantiles: Vector, method: str = "auto") -> Matrix:
+        """The bounds of a new observation, as (rows, targets, 2), from the `quantiles` of their level."""
+        # Calibrated scores hold only for the deviations that they were divided by.
+        method = "quick" if self._model.calibration else checked_method(method)
+        evaluate = partial(predict, runtime=session.runtime)
+        return self._model.interval(Z, evaluate, quantiles, partial(self._deviations, session, method=method))
+
+    def interval_needs_solves(self, session: Session) -> bool:
+        """Whether an uncalibrated interval takes a solve for each new row, with the method "auto"."""
+        with self._kept_posterior(is_quiet=True) as posterior:
+            return posterior.needs_solves(session)
+
+    def calibration(self, session: Session, parts: Sequence[HeldOut]) -> Calibration | None:
+        """The calibration that these held-out errors give. It is scaled if the model has quick deviations."""
+        if not parts:
+            return None
+        deviations = None
+        if self.has_quick_deviations:
+            with suppress(InputError):
+                deviations = [
+                    self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
+                ]
+        calibration = Calibration.of(parts, deviations)
+        if deviations and are_autocorrelated(parts):
+            return calibration.at_least(self._student_quantiles(ONE_DEVIATION))
+        return calibration
+
+    @property
+    def has_quick_deviations(self) -> bool:
+        """Whether deviations take no longer than a fit or so. A saved linear model has no rows left to give any."""
+        fit = self._model.fit
+        n_rows, width = fit.report.n_samples, fit.basis.n_features
+        is_slow = not is_builtin(fit.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
+        return not (isinstance(fit.record, DualRecord) and (is_slow or isinstance(fit.basis, FeatureBasis)))
+
+    def _deviations(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
+        """The deviation of a new observation about the function, up to one factor for each target."""
+        fit, seen = self._model.fit, self._observations
+        with self._kept_posterior(is_quiet=True) as posterior:
+            variances = posterior.variances(session, Z, method, counts)
+        weights = getattr(fit.record, "weights", None)
+        weight = seen.mean_weight or (1.0 if weights is None else weights[weights > 0].mean())
+        return np.sqrt(variances + fit.alphas / (weight * seen.multiplicity))
+
+    def _student_quantiles(self, level: float) -> Vector:
+        seen = self._observations
+        freedom = max(seen.n_rows / seen.multiplicity - seen.has_intercept, 1)
+        return special.stdtrit(freedom, (1 + level) / 2) * self.posterior().amplitudes(seen.n_rows)
+
+    def _amplitudes(self, posterior: Posterior) -> Vector:
+        """The amplitude of the prior that standard deviations are given for."""
+        if self._has_learnt_amplitude:
+            return np.maximum(posterior.amplitudes(self._observations.n_rows), 1e-300)
+        return np.ones(self._model.n_targets)
+
+    def _pairs(self, posterior: Posterior, mean: Matrix, variances: Matrix) -> Matrix:
+        std = np.sqrt(variances) * self._amplitudes(posterior)
+        if link := self._model.link:
+            mean, std = link.to_target(mean), std * link.slope(mean)
+        return np.stack([mean, std], axis=2)
+
+    @property
+    def _observations(self) -> Observations:
+        if self._model.observations is None:
+            raise InputError("Only a model of the squared loss is a Gaussian process.")
+        return self._model.observations
+
+    @contextmanager
+    def _kept_posterior(self, is_quiet: bool = False) -> Iterator[Posterior]:
+        # Taken while in use, so that no other thread shares it, and no failure leaves it half done.
+        posterior = vars(self).pop("_kept", None) or self.posterior()
+        if posterior.caveat and not is_quiet:
+            warn_caller(posterior.caveat)
+        yield posterior
+        self._kept = posterior
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": None}
+
+
+def observations_of(fit: Fit, dataset: Dataset, has_intercept: bool) -> Observations:
+    """What the Gaussian process of this fit needs to know of its training set."""
+    n_rows, mean, log_sum = WeightSummary.of(len(dataset.X), dataset.weights)
+    return Observations(
+        bool(has_intercept), n_rows, mean, log_sum, multiplicity_of(dataset, len(fit.coefficients))
+    )
+
+
+def calibration_of(
+    session: Session, fit: Fit, observations: Observations, parts: Sequence[HeldOut]
+) -> Calibration | None:
+    """The calibration of a new fit, from the errors at the rows that it was validated on."""
+    with session.progress.within("calibrating the intervals"):
+        return Uncertainty(Model(fit, observations=observations)).calibration(session, parts)
+
+
+def checked_method(method: Any) -> str:
+    if not isinstance(method, str) or method not in STD_METHODS:
+        raise InputError(f'Unknown std_method "{method}". {suggest(method, STD_METHODS)}')
+    return method

@@ -1,0 +1,205 @@
+"""The whole model: from raw columns to predictions, labels and intervals, and to the disk and back.
+
+    raw rows ─► encoding ─► features Z ─► fit ─► function values ─► link ─► predictions, or classes ─► labels
+
+Estimators, jobs and `Predictor` all predict through `Model`. They differ only in the `Evaluate` that they hand it.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.model.calibration import Calibration
+from bigkrr.model.format import load_model, save_model
+from bigkrr.model.function import Fit as Fit
+from bigkrr.model.link import Link
+from bigkrr.storage.folder import Folder
+
+# Gives a fit's values at the features Z, as (rows, targets): in this thread, on a runtime, or as a Dask array.
+Evaluate = Callable[[Fit, Any], Any]
+
+
+class ColumnEncoding(Protocol):
+    """What a model needs of the encoding of its raw columns. `bigkrr.data.encoding` implements it."""
+
+    @property
+    def target(self) -> Any: ...
+    def apply(self, Z: Any) -> Any: ...
+    def pull(self, X: Matrix, G: Matrix) -> Matrix: ...
+    def to_json(self) -> dict[str, Any]: ...
+
+
+class Observations(NamedTuple):
+    """What a ridge fit's Gaussian process needs to know of the training rows that had any weight."""
+
+    has_intercept: bool
+    n_rows: int
+    mean_weight: float | None = None  # A model of release 0.1.0 records nothing of its weights.
+    log_weight_sum: float | None = None
+    multiplicity: float = 1.0  # Training rows for each distinct one.
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A fitted function, with all that stands between it and the user's columns and targets."""
+
+    fit: Fit
+    is_vector: bool = (
+        False  # Whether y had one dimension, or two classes. The results then lose their target axis.
+    )
+    feature_names: Vector | None = None  # Those of the frame that an estimator was given.
+    encoding: ColumnEncoding | None = None
+    link: Link | None = None
+    classes: Vector | None = (
+        None  # As y held them. After a job, these are the codes of the encoding's labels.
+    )
+    calibration: Calibration | None = None
+    observations: Observations | None = None  # Only regression with the squared loss has them.
+
+    @property
+    def n_features(self) -> int:
+        return self.fit.basis.n_features
+
+    @property
+    def n_targets(self) -> int:
+        return len(self.fit.intercept)
+
+    @cached_property
+    def labels(self) -> Vector | None:
+        """The classes, as the user wrote them."""
+        if self.classes is None or self.encoding is None:
+            return self.classes
+        return self.encoding.target.decode(self.classes)
+
+    def predict(self, Z: Any, evaluate: Evaluate) -> Any:
+        """A classifier's label for each row of features, or a regressor's predictions."""
+        if self.labels is None:
+            return self.decision_function(Z, evaluate)
+        return _by_block(partial(_labels_of, self.labels), evaluate(self.fit, Z))
+
+    def decision_function(self, Z: Any, evaluate: Evaluate) -> Any:
+        """The fitted function, through the link: a regressor's predictions, or a classifier's scores."""
+        values = evaluate(self.fit, Z)
+        return self.shaped(values if self.link is None else _by_block(self.link.to_target, values))
+
+    def log_probabilities(self, Z: Any, evaluate: Evaluate) -> Any:
+        """A logistic model's log-probabilities, as (rows, classes)."""
+        return _by_block(_log_softmax, evaluate(self.fit, Z))
+
+    def interval(
+        self, Z: Any, evaluate: Evaluate, quantiles: Vector, deviations: Callable[[Any], Matrix]
+    ) -> Matrix:
+        """The ends of f ± quantiles · deviations(Z) in the targets' units, as (rows, targets, 2).
+
+        A calibration that is not scaled gives all the rows one width, and takes no deviations.
+        """
+        values, reach = evaluate(self.fit, Z), quantiles
+        if self.calibration is None or self.calibration.is_scaled:
+            reach = quantiles * deviations(Z)
+        ends = self.link.interval(values, reach) if self.link else (values - reach, values + reach)
+        return np.stack(ends, axis=2)
+
+    def errors(self, Z: Any, Y: Matrix, evaluate: Evaluate) -> Matrix:
+        """The errors of the fitted function on its own scale, which is where intervals are calibrated."""
+        return (self.link.to_function(Y) if self.link else Y) - evaluate(self.fit, Z)
+
+    def gradient(self, Z: Matrix) -> Matrix:
+        """The predictions' slopes in the raw columns, as (targets, rows, columns). At a bound they are zero."""
+        G, link = self.fit.gradient(Z), self.link
+        if link is not None:
+            values = self.fit.predict(Z)
+            predictions = link.to_target(values)
+            G = G * (link.slope(values) * ((link.low < predictions) & (predictions < link.high))).T[..., None]
+        return G if self.encoding is None else self.encoding.pull(Z, G)
+
+    def shaped(self, columns: Any) -> Any:
+        """An array whose second axis is the targets', without that axis if y had none."""
+        return columns[:, 0] if self.is_vector else columns
+
+    def save(self, target: Folder, estimator: Mapping[str, Any], overwrite: bool = True) -> None:
+        """Write the model. `estimator` holds the "class", "parameters" and "state" that `load` hands back."""
+        state = {} if self.classes is None else _classes_to_json(self.classes)
+        if self.calibration is not None:
+            state["calibration"] = self.calibration.to_json()
+        if (seen := self.observations) is not None:
+            state |= {
+                "has_intercept": seen.has_intercept,
+                "n_weighted": seen.n_rows,
+                "weights": [seen.mean_weight, seen.log_weight_sum],
+                "multiplicity": seen.multiplicity,
+            }
+        description = {
+            **estimator,
+            "target_is_vector": self.is_vector,
+            "feature_names": None if self.feature_names is None else self.feature_names.tolist(),
+            "encoding": None if self.encoding is None else self.encoding.to_json(),
+            "state": state | estimator["state"],
+        }
+        save_model(replace(self.fit, link=self.link), description, target, overwrite)
+
+    @classmethod
+    def load(
+        cls, folder: Folder, read_encoding: Callable[[dict[str, Any]], ColumnEncoding]
+    ) -> tuple["Model", dict[str, Any]]:
+        """The model in this folder, and the description of the estimator that saved it."""
+        fit, saved = load_model(folder)
+        state, names, observations = saved["state"], saved["feature_names"], None
+        if "n_weighted" in state:
+            mean, log_sum = state.get("weights", (None, None))
+            observations = Observations(
+                state["has_intercept"], state["n_weighted"], mean, log_sum, state.get("multiplicity", 1.0)
+            )
+        model = cls(
+            replace(fit, link=None),
+            saved["target_is_vector"],
+            None if names is None else np.array(names, object),
+            None if saved["encoding"] is None else read_encoding(saved["encoding"]),
+            fit.link,
+            _classes_from_json(state) if "classes" in state else None,
+            Calibration.from_json(state["calibration"]) if "calibration" in state else None,
+            observations,
+        )
+        return model, saved
+
+
+def codes_of(scores: Matrix) -> Indices:
+    """The class that each row of signs or decision values stands for."""
+    if scores.ndim == 1 or scores.shape[1] == 1:
+        return (scores.reshape(-1) > 0).astype(np.intp)
+    return scores.argmax(axis=1)
+
+
+def _labels_of(labels: Vector, scores: Matrix) -> Vector:
+    return labels[codes_of(scores)]
+
+
+def _log_softmax(scores: Matrix) -> Matrix:
+    """Log-probabilities from decision values. Two classes have one column, which is positive for the second."""
+    if scores.shape[1] == 1:
+        return -np.logaddexp(0, np.hstack([scores, -scores]))
+    return scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+
+
+def _by_block(function: Callable[[Matrix], Matrix], values: Any) -> Any:
+    """Apply a function of (rows, targets) values: at once to a NumPy array, and lazily to a Dask array."""
+    if isinstance(values, np.ndarray):
+        return function(values)
+    meta = function(np.empty((0, values.shape[1])))
+    chunks = (values.chunks[0], *((size,) for size in meta.shape[1:]))
+    return values.map_blocks(function, chunks=chunks, drop_axis=[1] * (meta.ndim == 1), meta=meta)
+
+
+def _classes_to_json(classes: Vector) -> dict[str, Any]:
+    labels = np.char.decode(classes, "latin1") if classes.dtype.kind == "S" else classes
+    if classes.dtype.kind in "Mm":
+        labels = classes.astype(np.int64)
+    return {"classes": labels.tolist(), "class_type": classes.dtype.str}
+
+
+def _classes_from_json(saved: Mapping[str, Any]) -> Vector:
+    dtype, labels = np.dtype(saved["class_type"]), saved["classes"]
+    return np.char.encode(labels, "latin1") if dtype.kind == "S" else np.array(labels, dtype)
