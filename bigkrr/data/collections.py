@@ -151,9 +151,9 @@ def as_numbers(name: str, block: Any) -> Block:
 def _gather_in_order(
     nodes: list[Any], client: Any, progress: Progress, put: Callable[[int, Pieces], None]
 ) -> None:
-    from bigkrr.runtime.cluster.link import Link
+    from bigkrr.runtime.cluster.connection import Connection
 
-    link = Link(client, progress)
+    link = Connection(client, progress)
     link.some_workers(set())
     futures = client.compute(nodes, optimize_graph=False)
     for order in range(len(futures)):

@@ -19,7 +19,7 @@ from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.runs import Run, Submission, new_run_name, read_run
 from bigkrr.progress import format_seconds, logger
 from bigkrr.runtime.connect import open_client
-from bigkrr.runtime.reach import how_to_wait_longer, patience
+from bigkrr.runtime.waiting import how_to_wait_longer, patience
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import RUNS, open_workdir
 
@@ -123,15 +123,15 @@ def _start_process(detached: DetachedJob) -> None:
 def _start_on_cluster(detached: DetachedJob, client: Any) -> None:
     from distributed import fire_and_forget
 
-    from bigkrr.runtime.cluster.errands import Errands
-    from bigkrr.runtime.cluster.worker import Parcel
+    from bigkrr.runtime.cluster.remote_calls import RemoteCalls
+    from bigkrr.runtime.cluster.worker import Payload
 
-    errands = Errands(client)
+    errands = RemoteCalls(client)
     errands.on_one(detached.prepare)
     _require_shared(detached, errands)
     with errands.link.explaining():
         key = f"bigkrr-driver-{detached.name.rpartition('-')[2]}"
-        future = client.submit(_drive_on_worker, Parcel(detached), key=key, priority=DRIVER_PRIORITY)
+        future = client.submit(_drive_on_worker, Payload(detached), key=key, priority=DRIVER_PRIORITY)
         # From here on the scheduler wants the task, and the answers below show that it has heard so.
         fire_and_forget(future)
         deadline = time.monotonic() + patience()

@@ -12,7 +12,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from bigkrr.errors import InputError, suggest
-from bigkrr.runtime.durations import parse_seconds
+from bigkrr.runtime.waiting import parse_seconds
 
 Group = Literal["columns", "reading", "rows", "model", "solving", "resources", "output"]
 

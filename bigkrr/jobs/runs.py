@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
 from bigkrr.jobs.options import in_groups
 from bigkrr.progress import Update
-from bigkrr.runtime.reach import patience
+from bigkrr.runtime.waiting import patience
 from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder, Location
 from bigkrr.storage.lease import beating, heartbeat, is_alive, lease, read_beat
@@ -249,11 +249,11 @@ class Submission:
         if self.scheduler is None and self.scheduler_file is None:
             yield lambda function: function()
             return
-        from bigkrr.runtime.cluster.errands import Errands
+        from bigkrr.runtime.cluster.remote_calls import RemoteCalls
         from bigkrr.runtime.connect import open_client
 
         with open_client(self.scheduler, scheduler_file=self.scheduler_file) as client:
-            yield Errands(client).on_one
+            yield RemoteCalls(client).on_one
 
     def _status(self, call: Caller) -> Status:
         return call(partial(_read, self._folder, self.run))

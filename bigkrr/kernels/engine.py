@@ -83,11 +83,11 @@ class Engine:
         """Z ↦ k(Z, X) in float64, for many small dense Z: whatever depends on X alone is done now."""
         kernel = self.kernel
         if isinstance(kernel, Combination):
-            parts = {id(part): Engine(part).prepare(X) for part in kernel.parts}
+            parts = {id(part): engine_for(part).prepare(X) for part in kernel.parts}
             return lambda Z: kernel.combine(lambda part: parts[id(part)](Z))
         if isinstance(kernel, Mapped):
             near = kernel.about(X)
-            inner = Engine(kernel.kernel).prepare(near.map(X))
+            inner = engine_for(kernel.kernel).prepare(near.map(X))
             return lambda Z: inner(near.map(Z))
         if not (isinstance(kernel, Builtin) and is_builtin(kernel)):
             return lambda Z: self.tile(Z, X)
@@ -165,6 +165,11 @@ class Engine:
         return metrics.scaled_if_near(
             formula, metrics.transformed(formula, X), metrics.transformed(formula, Z)
         )
+
+
+def engine_for(kernel: Kernel, n_entries: float = 0) -> Engine:
+    """The float64 engine for computing about so many entries: compiled loops if they repay loading, else NumPy."""
+    return Engine(kernel, compiled=n_entries > WORTH_COMPILING)
 
 
 def _mapped(kernel: Mapped, X: Block, Z: Block) -> tuple[Block, Block]:

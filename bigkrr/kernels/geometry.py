@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, dense, is_sparse
+from bigkrr.arrays import Block, Indices, Matrix, dense, is_sparse
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Abel, Builtin, Gaussian, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
@@ -73,6 +73,23 @@ def coordinates(kernel: Kernel, X: Block) -> Matrix:
 
     columns, signs = np.arange(X.shape[1]), np.random.default_rng(0).choice([-1, 1], X.shape[1])
     return dense(X @ csr_array((signs * scales, (columns, columns % WIDEST))))
+
+
+def bisect(points: Matrix, count: int) -> list[Indices]:
+    """So many groups of equal size, by cuts across the widest direction. Neighbours in the list are near."""
+
+    def cut(rows: Indices, count: int) -> list[Indices]:
+        if count == 1:
+            return [rows]
+        centred = points[rows] - points[rows].mean(axis=0)
+        direction = centred[np.einsum("ij,ij->i", centred, centred).argmax()]
+        for _ in range(3):
+            direction = centred.T @ (centred @ (direction / (np.abs(direction).max() or 1)))
+        first = len(rows) * (count // 2) // count
+        order = np.argpartition(centred @ (direction / (np.abs(direction).max() or 1)), first)
+        return cut(rows[order[:first]], count // 2) + cut(rows[order[first:]], count - count // 2)
+
+    return cut(np.arange(len(points)), count)
 
 
 @dataclass(frozen=True)

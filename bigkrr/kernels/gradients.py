@@ -6,7 +6,7 @@ from bigkrr.arrays import Matrix, ratio
 from bigkrr.errors import InputError
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Builtin
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.formula import Formula, Metric
 from bigkrr.kernels.kernel import Kernel, Mapped, Precomputed, Product, Scaled, Sum
 from bigkrr.kernels.registry import is_builtin
@@ -21,7 +21,7 @@ def gradient(kernel: Kernel, Z: Matrix, X: Matrix, W: Matrix) -> Matrix:
     if isinstance(kernel, Sum):
         return gradient(kernel.left, Z, X, W) + gradient(kernel.right, Z, X, W)
     if isinstance(kernel, Product):
-        left, right = (W * Engine(part).tile(Z, X) for part in kernel.parts)
+        left, right = (W * engine_for(part).tile(Z, X) for part in kernel.parts)
         return gradient(kernel.left, Z, X, right) + gradient(kernel.right, Z, X, left)
     if isinstance(kernel, Scaled):
         return kernel.factor * gradient(kernel.kernel, Z, X, W)

@@ -1,1 +1,1 @@
-"""The kernel matrix in each of its forms, and the approximations of it that precondition a solve."""
+"""The kernel matrix in each of its forms: dense, in tiles, through a tree, on centres, and in streamed passes."""

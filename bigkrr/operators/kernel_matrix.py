@@ -1,4 +1,4 @@
-"""What every form of K shares."""
+"""The base class of the forms of K."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -49,7 +49,7 @@ class KernelMatrix(ABC):
         return np.full(len(self.rows), np.sqrt(entry))
 
     def columns(self, Z: Block) -> Matrix:
-        """k(X, Z)"""
+        """k(X, Z), for the training rows X."""
         cross = np.empty((len(self.rows), Z.shape[0]))
         for span in spans(len(cross), min(TILE_ROWS, self.rows.block_rows())):
             cross[span] = self.engine.tile(self.rows.read(span), Z)

@@ -21,9 +21,9 @@ from bigkrr.kernels.registry import is_builtin
 from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.calls import Call, Runtime, Slot
+from bigkrr.runtime.rounds import Call, Runtime, Slot
 from bigkrr.runtime.scratch import scratch_parent
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.worker_cache import WorkerCache
 
 SAMPLE_ROWS = 1024
 SAMPLE_BYTES = 16_000_000
@@ -54,7 +54,7 @@ def _first(one: Any, other: Any) -> Any:
     return one
 
 
-def _measure(site: Site, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
+def _measure(site: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
     with single_threaded_blas():
         if not is_builtin(engine.kernel):
             trial = sample[:TRIAL_ROWS]
@@ -113,7 +113,7 @@ def _spectrum(K: Matrix) -> Spectrum:
     return Spectrum(tuple(ranks), tuple(variances), off_diagonal)
 
 
-def _machine(site: Site) -> Rates:
+def _machine(site: WorkerCache) -> Rates:
     global _machine_rates
     if _machine_rates is None:
         flops = {}

@@ -17,7 +17,7 @@ from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.losses import Loss
 
 

@@ -16,7 +16,7 @@ from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Projection, Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 
 LONG_SECONDS = 3600  # A longer exact fit says what an approximation would take.
 

@@ -15,10 +15,9 @@ from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.calls import Runtime, unique_name
-from bigkrr.runtime.passes import stream
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.rounds import Runtime, stream, unique_name
 from bigkrr.runtime.threads import Threads
+from bigkrr.runtime.worker_cache import WorkerCache
 
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.
 TREE_BATCH = 20_000, 5_000_000  # Rows.
@@ -89,10 +88,10 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
     if not basis.pays_for(len(Z)):
         yield from _waves_over_rows(basis, coefficients, Z, runtime)
         return
-    from bigkrr.operators.tree.forecast import TreeForecast
+    from bigkrr.operators.tree.tree_prediction import TreePredictor
 
     runtime.progress.report("predicting", 0)
-    forecast, resources = TreeForecast.of(basis, coefficients, runtime), runtime.resources()
+    forecast, resources = TreePredictor.of(basis, coefficients, runtime), runtime.resources()
     runtime.allow(resources.memory // 2, resources.disk)
     # Each batch meets all the training rows, so batches are as large as memory allows.
     most = int(np.clip(resources.driver_memory // (400 + 32 * coefficients.shape[1]), *TREE_BATCH))
@@ -104,12 +103,12 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
             yield from _waves_over_rows(basis, coefficients, MemoryRows(block), runtime)
 
 
-def _evaluate(site: Site, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix) -> Matrix:
+def _evaluate(site: WorkerCache, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix) -> Matrix:
     return np.concatenate([basis.evaluate(Z, coefficients) for (Z,) in blocks])
 
 
 def _expand(
-    site: Site,
+    site: WorkerCache,
     blocks: Iterator[list[Block]],
     engine: Engine,
     name: str,

@@ -23,7 +23,7 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.guarding import GuardedRows
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.rows.views import NumberedRows, ScaledRows
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.storage.chunks import fingerprint, fingerprint_rows
 
 RESTAGED_BYTES = 40_000_000  # In one block.

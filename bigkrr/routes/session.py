@@ -10,8 +10,8 @@ from typing import Any
 from bigkrr.data.dataset import Dataset, make_dataset
 from bigkrr.progress import Progress, track
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources, Runtime
 from bigkrr.runtime.connect import new_runtime, open_client, open_runtime
+from bigkrr.runtime.rounds import Resources, Runtime
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import open_workdir
 

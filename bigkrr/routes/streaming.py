@@ -8,7 +8,7 @@ from typing import Any
 from bigkrr.arrays import Vector
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Fit
-from bigkrr.operators.streamed.scan import Scan
+from bigkrr.operators.streamed.passes import RowPasses
 from bigkrr.planning.plan import Plan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
@@ -42,7 +42,7 @@ class StreamingRoute(Route):
         super().__init__(session, data, kernel, plan)
         self._session = session
         self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
-        self.scan = self.enter_context(closing(Scan(self.runtime, rows, n_columns, plan.threads)))
+        self.scan = self.enter_context(closing(RowPasses(self.runtime, rows, n_columns, plan.threads)))
 
     def system(self, Y: Rows, alphas: Vector) -> LossSystem:
         return LossSystem(Y, alphas)

@@ -20,7 +20,7 @@ _callers: list[int] = []  # Each library's threads before the first of them.
 
 @contextmanager
 def limited_blas(threads: int) -> Iterator[None]:
-    """The setting belongs to the whole process, so the lowest limit holds, and the last to leave restores it."""
+    """Limit BLAS's threads. That affects the whole process, so the lowest limit holds until its owner leaves."""
     with _lock:
         _callers[:] = _callers_threads()
         _limits.append(threads)
@@ -38,7 +38,7 @@ def single_threaded_blas() -> AbstractContextManager[None]:
 
 
 def blas_for(side: int) -> AbstractContextManager[None]:
-    """For factorising a matrix of this side.
+    """The limit on BLAS's threads that suits factorising a matrix of this side.
 
     NumPy and SciPy each bring a BLAS whose idle threads spin. A small factorisation on SciPy's threads, just after
     a product on NumPy's, spends far longer waiting for a core than computing.
@@ -47,14 +47,14 @@ def blas_for(side: int) -> AbstractContextManager[None]:
 
 
 def blas_within_quota() -> AbstractContextManager[None]:
-    """BLAS counts the cores that it sees, whatever share of them a cgroup allows."""
+    """Limit BLAS to the cgroup's share of the cores. By itself it counts all that it sees."""
     cores = cpu_count()
     with _lock:
         return limited_blas(cores) if max(_callers_threads(), default=0) > cores else nullcontext()
 
 
 def allowed_threads() -> int:
-    """The cores, or fewer if `threadpool_limits` or the environment holds BLAS to fewer."""
+    """The number of cores, or fewer if `threadpool_limits` or the environment holds BLAS to fewer."""
     with _lock:
         return min([cpu_count(), *(count for count in _callers_threads() if count < MOST_BLAS_THREADS)])
 

@@ -15,8 +15,8 @@ from bigkrr.errors import BudgetError, ClusterError, InputError
 from bigkrr.progress import Progress
 from bigkrr.runtime.blas import blas_within_quota
 from bigkrr.runtime.budget import Budget, Size, parse_size
-from bigkrr.runtime.calls import Runtime
 from bigkrr.runtime.machine import cpu_count, machine_memory
+from bigkrr.runtime.rounds import Runtime
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.threads import Threads
 
@@ -67,7 +67,7 @@ def open_client(
         elif not hasattr(client, "scatter") or client.asynchronous:
             raise InputError("client must be a synchronous distributed.Client, or a scheduler's address.")
         if client is not None:
-            from bigkrr.runtime.cluster.pythons import require_same_python
+            from bigkrr.runtime.cluster.versions import require_same_python
 
             require_same_python(client)
         yield client
@@ -106,7 +106,7 @@ def _address_in(scheduler_file: str | os.PathLike[str]) -> str:
 
 
 def _connect(address: str, stack: ExitStack) -> Any:
-    from bigkrr.runtime.cluster.own_client import OwnClient
+    from bigkrr.runtime.cluster.connection import OwnClient
 
     if not address.strip():
         raise InputError("The scheduler's address is empty.")

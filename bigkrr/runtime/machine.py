@@ -43,7 +43,7 @@ def cpu_count(process: Path = PROCESS) -> int:
 
 
 def _period() -> int:
-    """Limits seldom change, and reading them takes longer than a small fit."""
+    """A cache key that changes every few seconds. Reading the limits takes longer than a small fit."""
     return int(time.monotonic() / LIMIT_SECONDS)
 
 

@@ -40,7 +40,7 @@ def _remove(path: Path, lock: Any) -> None:
 
 
 def _remove_orphans(base: Path) -> None:
-    """The system releases a killed owner's lock, which is how its directory is recognised."""
+    """Remove the directories of killed owners, whose locks the system has released."""
     for path in base.glob(f"{PREFIX}*"):
         with suppress(locket.LockError, OSError):
             if (path / LOCKED_MARK).exists():

@@ -11,9 +11,9 @@ import dask.threaded
 from bigkrr.progress import Progress
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.machine import machine_memory
-from bigkrr.runtime.site import Site, Supply
+from bigkrr.runtime.rounds import Call, Resources, Round, Runtime, Slot
+from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
 
 
 class Threads(Runtime):
@@ -21,7 +21,7 @@ class Threads(Runtime):
         super().__init__(budget, progress)
         count = count or dask.config.get("num_workers", None) or allowed_threads()
         self._slots = [Slot("local", thread) for thread in range(count)]
-        self._site = Site(pulse=progress.pulse)
+        self._cache = WorkerCache(pulse=progress.pulse)
         self._pool = ThreadPoolExecutor(count, thread_name_prefix="bigkrr")
 
     def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -45,21 +45,21 @@ class Threads(Runtime):
         )
 
     def allow(self, memory: int, disk: int) -> None:
-        self._site.memory, self._site.disk = memory, disk
+        self._cache.memory, self._cache.disk = memory, disk
 
-    def provide(self, name: str, supply: Supply) -> None:
-        self._site.supplies[name] = supply
+    def provide(self, name: str, source: BlockSource) -> None:
+        self._cache.sources[name] = source
 
-    def reaches(self, supply: Supply) -> bool:
+    def reaches(self, source: BlockSource) -> bool:
         return True
 
     def forget(self, *names: str) -> None:
-        self._site.forget(*names)
+        self._cache.forget(*names)
 
     def close(self) -> None:
-        self._site.close()
+        self._cache.close()
         self._pool.shutdown()
 
     def _execute(self, call: Call) -> Any:
-        with self._site.running_task():
-            return call.function(self._site, *call.arguments)
+        with self._cache.running_task():
+            return call.function(self._cache, *call.arguments)

@@ -8,10 +8,9 @@ import numpy as np
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import standardised
-from bigkrr.kernels.geometry import Geometry
+from bigkrr.kernels.geometry import Geometry, bisect
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.link import Link
-from bigkrr.operators.families.grouping import bisect
 from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.routes.session import Session
 from bigkrr.selection.candidates import KernelFamily

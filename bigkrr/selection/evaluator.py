@@ -26,7 +26,7 @@ from bigkrr.routes.primal.folds import PrimalValidation
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Validation
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 
 VALIDATIONS: dict[
     tuple[str, bool], type[Validation]

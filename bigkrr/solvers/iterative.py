@@ -56,7 +56,7 @@ def solve(
             taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
             continue
         if not matrix.is_rough and Fallback.FLOAT64 not in taken:
-            logger.info("rough products stalled, so float64 took over")
+            logger.info("float32 products stalled, so float64 took over")
             taken |= Fallback.FLOAT64
         solution = system.solution(iterate.X, matrix.products, operator.sizes, stop, goal.tol)
         if solution.stop == "stagnation" and matrix.preconditioner.is_rough:

@@ -18,7 +18,7 @@ class Fallback(Flag):
     """The slower and safer ways. A solve begins with those that were planned, and takes others as it must."""
 
     NONE = 0
-    FLOAT64 = auto()  # No rough products.
+    FLOAT64 = auto()  # No float32 products.
     MINRES = auto()
     INDEFINITE = auto()  # A preconditioner that does not take K to be positive definite.
     PRECISE_FACTOR = auto()

@@ -6,7 +6,7 @@ import pytest
 
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import DISK_SHARE, Budget
-from bigkrr.runtime.cluster.capacity import Capacity, Disk, least_share
+from bigkrr.runtime.cluster.worker import Capacity, Disk, least_share
 from bigkrr.runtime.connect import open_runtime
 
 GB = 10**9

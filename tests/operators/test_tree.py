@@ -11,11 +11,10 @@ from scipy.spatial.distance import cdist
 from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Radial
-from bigkrr.operators.dense import DenseFactor
 from bigkrr.operators.tiles.tiled import TiledMatrix
-from bigkrr.operators.tree.multipole import Crew, Product, sources_of
+from bigkrr.operators.tree.multipole import ThreadPool, TreeProduct, sources_of
 from bigkrr.operators.tree.tree_matrix import TreeMatrix
-from bigkrr.preconditioners.woodbury import Woodbury
+from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
@@ -52,11 +51,11 @@ def gram(Z, X, kind, scales):
 
 def through_tree(kernel, X, Z, V, error, client=None, is_rough=False, memory=10**9):
     out = np.zeros((len(X if Z is None else Z), V.shape[1]))
-    with open_runtime(client, Budget(), Progress()) as runtime, closing(Crew.of(runtime)) as crew:
+    with open_runtime(client, Budget(), Progress()) as runtime, closing(ThreadPool.of(runtime)) as crew:
         runtime.allow(memory, 10**9)
         for sources in sources_of(Radial.of(kernel, X.shape[1]), X):
             with closing(
-                Product(runtime, crew, sources, sources.tree if Z is None else sources.tree_of(Z))
+                TreeProduct(runtime, crew, sources, sources.tree if Z is None else sources.tree_of(Z))
             ) as product:
                 product.add_to(out, V, error, is_rough)
     return out

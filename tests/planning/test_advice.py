@@ -11,7 +11,7 @@ import zarr
 from dask.utils import parse_bytes
 
 from bigkrr import BudgetError, InputError, KernelRidge
-from bigkrr.runtime.reach import how_to_wait_longer, patience
+from bigkrr.runtime.waiting import how_to_wait_longer, patience
 from tests import oracle
 
 X, y, _ = oracle.sample(300, p=5)

@@ -8,7 +8,7 @@ from bigkrr import BudgetError
 from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.routes.planner import plan_measured
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 
 GB = 10**9
 SPECTRUM = Spectrum((0, 64, 256, 512), (1.0, 0.4, 0.2, 0.12), 0.1)

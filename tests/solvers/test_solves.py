@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from bigkrr import ConvergenceError, PrecisionWarning
-from bigkrr.operators.dense import DenseFactor
+from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury
 from bigkrr.preconditioners.ritz import Ritz
-from bigkrr.preconditioners.woodbury import Woodbury
 from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.iterative import Goal, solve
 from bigkrr.solvers.krylov import NegativeCurvature

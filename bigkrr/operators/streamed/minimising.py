@@ -10,9 +10,8 @@ import numpy as np
 from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
-from bigkrr.operators.streamed.census import Census
-from bigkrr.operators.streamed.draws import Sample
-from bigkrr.operators.streamed.risk import Aim, Risk
+from bigkrr.operators.streamed.risk import Risk, ScaledLoss
+from bigkrr.operators.streamed.sampling import Sample, TargetStatistics
 from bigkrr.runtime.blas import blas_for
 from bigkrr.solvers.descent import (
     Curvature,
@@ -31,22 +30,22 @@ BULK = 6  # Median slopes. Heavy rows may not hide the others behind more.
 
 
 @dataclass(frozen=True)
-class Outset:
+class InitialPoint:
     """Where the solves of one set of targets begin, and what their residuals are relative to."""
 
-    aim: Aim
+    aim: ScaledLoss
     intercept: Vector
     scale: Vector
     damping: float = 0.0
     bulk: float = 1.0  # The ordinary rows' share of the scale.
 
     @classmethod
-    def of(cls, census: Census, loss: Loss, fit_intercept: bool) -> "Outset":
+    def of(cls, census: TargetStatistics, loss: Loss, fit_intercept: bool) -> "InitialPoint":
         spread = census.weighted
         zeros = np.zeros(len(spread.mean))
         if type(loss) is Squared:
             offset = spread.mean * fit_intercept
-            return cls(Aim(loss, offset, spread.unit), zeros, zeros + math.sqrt(spread.weight))
+            return cls(ScaledLoss(loss, offset, spread.unit), zeros, zeros + math.sqrt(spread.weight))
         require_in_range(np.abs(spread.mean) + spread.unit * spread.norm.any())
         Y, masses, intercept = census.sample.rows.Y, census.sample.masses, zeros
         if not isinstance(loss, Logistic | Softmax):  # A rare class may be missing from the sample.
@@ -59,32 +58,36 @@ class Outset:
         bulk = float(np.clip(BULK * np.median(slopes) * math.sqrt(len(Y)) / size, 1e-6, 1))
         damping = float(not loss.curvature(Y, values).all())  # Where the loss is straight, Newton overshoots.
         return cls(
-            Aim(loss, zeros, zeros + 1), intercept, np.array([size / math.sqrt(typical)]), damping, bulk
+            ScaledLoss(loss, zeros, zeros + 1),
+            intercept,
+            np.array([size / math.sqrt(typical)]),
+            damping,
+            bulk,
         )
 
-    def repeated(self, times: int) -> "Outset":
-        """For the same targets under several penalties."""
+    def repeated(self, times: int) -> "InitialPoint":
+        """The initial point for the same targets under several penalties."""
         intercept, scale = np.tile(self.intercept, times), np.tile(self.scale, times)
         return replace(self, aim=replace(self.aim, repeats=times), intercept=intercept, scale=scale)
 
     def start(self, width: int, earlier: Matrix | None = None) -> Matrix:
-        """A space that has grown keeps its earlier features."""
+        """The first point in a space of this width. A space that has grown keeps the `earlier` coefficients."""
         known = self.intercept[None] if earlier is None else earlier
         return np.vstack([known, np.zeros((1 + width - len(known), known.shape[1]))])
 
 
 class Minimiser:
-    """With a `pilot`, a Hessian is summed over about `n_rows` rows only. That changes the steps, not the answer."""
+    """Minimises a `Risk`. With a `pilot`, a Hessian sums about `n_rows` rows, which changes only the steps."""
 
     def __init__(
         self,
         risk: Risk,
-        outset: Outset,
+        outset: InitialPoint,
         pilot: Sample | None = None,
         n_rows: int = 0,
         seed: tuple[int, ...] = (),
     ) -> None:
-        self.risk, self._outset, self._pilot, self._n_rows, self._seed = risk, outset, pilot, n_rows, seed
+        self.risk, self._initial, self._pilot, self._n_rows, self._seed = risk, outset, pilot, n_rows, seed
         self.curvature: Curvature | None = None  # The latest.
         width, n_summed = risk.space.functions.width, risk.scan.n_rows if pilot is None else n_rows
         n_grams = count_grams(len(risk.alphas) if isinstance(risk.aim.loss, Softmax) else 1, width)
@@ -102,8 +105,8 @@ class Minimiser:
     def run(
         self, state: Descent, tol: float, max_iter: int | None, observe: Callable[[], None] = lambda: None
     ) -> Solution:
-        """Its coefficients are those of the features, and it is in the units of the aim."""
-        risk, outset, first, history = self.risk, self._outset, state.n_iter, {}
+        """Solve from `state`. The coefficients are those of the features, for the scaled targets."""
+        risk, outset, first, history = self.risk, self._initial, state.n_iter, {}
         last, progress = first + (max_iter or MAX_STEPS), risk.scan.runtime.progress
 
         def watch() -> None:
@@ -142,7 +145,7 @@ class Minimiser:
         )
 
     def _floor(self, state: Descent) -> Vector:
-        """The sums' rounding, as the whitener magnifies it; and that of targets far from zero."""
+        """The least residual: from the sums' rounding, as the whitener magnifies it, and targets far from zero."""
         risk, whitener = self.risk, self.risk.space.whitener
         gain = (
             1.0 if whitener is None or not whitener.size else np.linalg.norm(whitener) / whitener[0, 0] ** 2

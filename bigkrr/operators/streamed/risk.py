@@ -8,8 +8,8 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_dots, spans
 from bigkrr.kernels.engine import finite
-from bigkrr.operators.streamed.draws import Sample, luck
-from bigkrr.operators.streamed.scan import Batch, Scan, total_of
+from bigkrr.operators.streamed.passes import RowBatch, RowPasses, total_of
+from bigkrr.operators.streamed.sampling import Sample, row_uniforms
 from bigkrr.operators.streamed.spaces import PANEL, Functions, Space
 from bigkrr.solvers.descent import Curvature, is_coupled
 from bigkrr.solvers.losses import Loss, Softmax, Squared, checked_curvature
@@ -20,7 +20,7 @@ MOST_LEVERAGE = 0.9
 
 
 @dataclass(frozen=True)
-class Aim:
+class ScaledLoss:
     """A loss, and the targets as it sees them: (y − offset) / unit, repeated once for each penalty."""
 
     loss: Loss
@@ -32,11 +32,11 @@ class Aim:
     def is_quadratic(self) -> bool:
         return type(self.loss) is Squared
 
-    def targets(self, batch: Batch) -> Matrix:
+    def targets(self, batch: RowBatch) -> Matrix:
         return np.tile((batch.Y - self.offset) / self.unit, self.repeats)
 
     def descend(
-        self, batch: Batch, functions: Functions, B: Matrix, intercept: Vector
+        self, batch: RowBatch, functions: Functions, B: Matrix, intercept: Vector
     ) -> tuple[Matrix, Matrix]:
         """The fitted values, and the sums of −w ℓ′ times each function."""
         Y, weights = self.targets(batch), batch.weights
@@ -48,7 +48,7 @@ class Aim:
             )
         return values + intercept, sums
 
-    def curvatures(self, batch: Batch, values: Matrix, damping: float, width: int) -> Matrix:
+    def curvatures(self, batch: RowBatch, values: Matrix, damping: float, width: int) -> Matrix:
         """Each row's share in each of the matrices of a `Curvature`."""
         if self.is_quadratic:
             return np.ones((len(batch), 1))
@@ -64,7 +64,7 @@ class Aim:
 
 @dataclass(frozen=True)
 class Thinning:
-    """A row is kept with the chance of rate × its curvature × (its leverage + floor)."""
+    """Subsamples a Hessian's rows. One is kept with the chance of rate × its curvature × (its leverage + floor)."""
 
     probes: Matrix  # A row's leverage is about the sum of the squares of these functions there.
     floor: float
@@ -74,9 +74,11 @@ class Thinning:
 
 @dataclass(frozen=True)
 class Risk:
-    scan: Scan
+    """The regularised empirical risk over streamed rows."""
+
+    scan: RowPasses
     space: Space
-    aim: Aim
+    aim: ScaledLoss
     alphas: Vector  # One for each column of a point.
     fit_intercept: bool
 
@@ -91,7 +93,7 @@ class Risk:
     def curvature(
         self, point: Matrix, damping: float, thinning: Thinning | None = None
     ) -> tuple[Curvature, Matrix]:
-        """And for the squared loss, the right side that goes with it: Σ w [1, φ] y over the same rows."""
+        """The Hessian; and for the squared loss the right side that goes with it, Σ w [1, φ] y over its rows."""
         space, B = self.space, self._on_functions(point)
         if thinning is not None:
             B = np.hstack([B, self._on_functions(thinning.probes, True)])
@@ -106,7 +108,7 @@ class Risk:
     def thinning(
         self, point: Matrix, damping: float, pilot: Sample, n_rows: int, seed: tuple[int, ...]
     ) -> Thinning:
-        """One that keeps about so many rows, by their leverage against the pilot sample."""
+        """A thinning that keeps about `n_rows` rows, by their leverage against the pilot sample."""
         design, width = self.space.design(pilot.rows.X), self.space.functions.width
         shares = self.aim.curvatures(pilot.rows, design @ point, damping, width).sum(axis=1)
         masses = pilot.masses[:, 0] * shares
@@ -131,16 +133,16 @@ class Risk:
         return functions.width * (functions.entry_flops + 4 * len(self.alphas))
 
     def _on_functions(self, point: Matrix, is_needed: bool = False) -> Matrix:
-        """With the intercept on top. The squared loss has the same curvature at every point."""
+        """A point's coefficients on the functions, below its intercept. The squared loss's curvature needs none."""
         if self.aim.is_quadratic and not is_needed:
             return point[:, :0]
         return np.vstack([point[:1], self.space.on_functions(point)])
 
 
 def _evaluate(
-    batches: Iterator[Batch], functions: Functions, aim: Aim, B: Matrix, intercept: Vector
+    batches: Iterator[RowBatch], functions: Functions, aim: ScaledLoss, B: Matrix, intercept: Vector
 ) -> tuple[Vector, Vector, Matrix] | None:
-    def each(batch: Batch) -> tuple[Vector, Vector, Matrix]:
+    def each(batch: RowBatch) -> tuple[Vector, Vector, Matrix]:
         (values, sums), Y = aim.descend(batch, functions, B, intercept), aim.targets(batch)
         weights = batch.weights[:, 0]
         return weights @ aim.loss.value(Y, values), weights @ aim.loss.gradient(Y, values), sums
@@ -150,17 +152,17 @@ def _evaluate(
 
 
 def _curve(
-    batches: Iterator[Batch],
+    batches: Iterator[RowBatch],
     functions: Functions,
     whitener: Matrix | None,
-    aim: Aim,
+    aim: ScaledLoss,
     B: Matrix,
     damping: float,
     thinning: Thinning | None,
 ) -> tuple[Matrix, Matrix] | None:
     """Lower triangles of Σ share [1, φ][1, φ]ᵀ; and Σ share [1, φ] y."""
 
-    def kept() -> Iterator[tuple[Batch, Matrix]]:
+    def kept() -> Iterator[tuple[RowBatch, Matrix]]:
         for batch in batches:
             values = functions.times(batch.X, B[1:]) + B[0] if B.size else np.zeros((len(batch), 0))
             fitted = values if thinning is None else values[:, :-PROBES]
@@ -170,7 +172,7 @@ def _curve(
                 continue
             leverages = np.square(values[:, -PROBES:]).sum(axis=1) + thinning.floor
             chances = np.minimum(thinning.rate * shares.sum(axis=1) * leverages, 1)
-            rows = np.flatnonzero(luck(batch.indices, thinning.seed) < chances)
+            rows = np.flatnonzero(row_uniforms(batch.indices, thinning.seed) < chances)
             yield batch[rows], shares[rows] / chances[rows, None]
 
     space, grams = Space(functions, whitener), None
@@ -186,13 +188,13 @@ def _curve(
     return None if grams is None else (grams, right)
 
 
-def _regrouped(parts: Iterator[tuple[Batch, Matrix]]) -> Iterator[tuple[Batch, Matrix]]:
-    """In runs that are long enough for BLAS, and short enough for memory."""
-    waiting: list[tuple[Batch, Matrix]] = []
+def _regrouped(parts: Iterator[tuple[RowBatch, Matrix]]) -> Iterator[tuple[RowBatch, Matrix]]:
+    """The batches in runs that are long enough for BLAS, and short enough for memory."""
+    waiting: list[tuple[RowBatch, Matrix]] = []
 
-    def flush() -> Iterator[tuple[Batch, Matrix]]:
+    def flush() -> Iterator[tuple[RowBatch, Matrix]]:
         batches, shares = zip(*waiting, strict=True)
-        rows, joined = Batch.joined(batches), np.concatenate(shares)
+        rows, joined = RowBatch.joined(batches), np.concatenate(shares)
         waiting.clear()
         if len(joined):
             size = -(-len(joined) // -(-len(joined) // GRAM_ROWS))

@@ -18,12 +18,14 @@ PANEL = 256  # Columns of a triangle that are multiplied together.
 
 
 class Functions(ABC):
+    """A few functions of a row."""
+
     width: int
     entry_flops: float  # What one value costs, in operations of a large matrix product.
 
     @abstractmethod
     def tile(self, X: Block) -> Block:
-        """Their values, one row for each of X."""
+        """The functions' values, one row for each of X."""
 
     def tiles(self, X: Block) -> Iterator[tuple[slice, Block]]:
         # Wide centres are packed for each tile, which takes many rows to repay.

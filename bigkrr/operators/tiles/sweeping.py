@@ -1,8 +1,8 @@
-"""What a worker does with its tiles."""
+"""The tasks that compute, store and multiply a worker's tiles."""
 
 import time
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,7 @@ from bigkrr.arrays import Block, Matrix, Vector, aligned, ratio
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.formula import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
-from bigkrr.runtime.places import Place
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "Gram store", "version": 1}
@@ -22,10 +21,10 @@ FORMAT = {"format": "Gram store", "version": 1}
 class Tiles:
     """How to get any tile, on any worker."""
 
-    rows: str  # The supply of row blocks.
+    rows: str  # The source of row blocks.
     tiling: Tiling
     engine: Engine
-    place: Place
+    directory: ChunkDirectory
     n_stored: int = 0
     n_held: int = 0  # Of those, so many stay in memory.
     verify: bool = False  # Check every stored tile's checksum, not only those that are new to the worker.
@@ -64,17 +63,17 @@ class PartialProduct:
 
 
 def task_bytes(size: int, n_columns: int, touched_rows: int) -> int:
-    """A tile, and for each column the operand, its sums and their copy on the way back."""
+    """One task's memory: a tile, and for each column the operand, its sums and their copy on the way back."""
     return Engine.tile_bytes(size) + 24 * n_columns * touched_rows
 
 
-def diagonal(site: Site, tiles: Tiles, blocks: range) -> Vector:
+def diagonal(cache: WorkerCache, tiles: Tiles, blocks: range) -> Vector:
     """k(x, x) for each row."""
-    return np.concatenate([tiles.engine.kernel.diagonal(site.fetch(tiles.rows, block)) for block in blocks])
+    return np.concatenate([tiles.engine.kernel.diagonal(cache.fetch(tiles.rows, block)) for block in blocks])
 
 
 def multiply(
-    site: Site,
+    cache: WorkerCache,
     tiles: Tiles,
     stretch: Stretch,
     worker: str,
@@ -86,7 +85,7 @@ def multiply(
     began = time.perf_counter()
     segments = {segment: ratio(part, scale) for segment, part in segments.items()}
     sums = {segment: np.zeros(part.shape) for segment, part in segments.items()}
-    reader = _Reader(site, tiles)
+    reader = _Reader(cache, tiles)
 
     def parts(block: int) -> tuple[Matrix, Matrix]:
         segment = block // segment_blocks
@@ -94,7 +93,7 @@ def multiply(
         return segments[segment][span], sums[segment][span]
 
     for row, column in tiles.tiling.tiles(stretch):
-        site.check()
+        cache.check()
         (left, row_sums), (right, column_sums) = parts(row), parts(column)
         operands = (
             Operands(right, row_sums) if row == column else Operands(right, row_sums, left, column_sums)
@@ -108,21 +107,21 @@ def multiply(
     return PartialProduct(sums, reader.tally(), {worker: time.perf_counter() - began})
 
 
-def exact_rows(site: Site, tiles: Tiles, Z: Block, blocks: range, V: Matrix) -> Matrix:
+def exact_rows(cache: WorkerCache, tiles: Tiles, Z: Block, blocks: range, V: Matrix) -> Matrix:
     """These row blocks' part of k(Z, X) @ V, for which V has only their rows."""
     sums = np.zeros((Z.shape[0], V.shape[1]))
     for block in blocks:
-        site.check()
+        cache.check()
         span = tiles.tiling.partition.span_from(blocks.start, block)
-        tiles.engine.multiply(Z, site.fetch(tiles.rows, block), Operands(V[span], sums))
+        tiles.engine.multiply(Z, cache.fetch(tiles.rows, block), Operands(V[span], sums))
     return sums
 
 
-def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[list[Matrix], Tally]:
-    """The tiles themselves."""
-    reader, found = _Reader(site, tiles), []
+def collect(cache: WorkerCache, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[list[Matrix], Tally]:
+    """The wanted tiles, for the driver."""
+    reader, found = _Reader(cache, tiles), []
     for row, column in wanted:
-        site.check()
+        cache.check()
         stored = reader.stored(row, column)
         if stored is None:
             found.append(tiles.engine.tile(*reader.row_blocks(row, column)))
@@ -133,18 +132,20 @@ def collect(site: Site, tiles: Tiles, wanted: list[tuple[int, int]]) -> tuple[li
 
 
 class _Reader:
-    """One task's way to tiles. The store is a cache: whatever is wrong with a tile, it is computed again."""
+    """Fetches one task's tiles. The store is a cache: whatever is wrong with a tile, it is computed again."""
 
-    def __init__(self, site: Site, tiles: Tiles) -> None:
-        self._site, self._tiles = site, tiles
-        self._notes = site.notes(tiles.place.name)  # The store, the held tiles, and whether we made each.
+    def __init__(self, cache: WorkerCache, tiles: Tiles) -> None:
+        self._cache, self._tiles = cache, tiles
+        self._notes = cache.notes(
+            tiles.directory.name
+        )  # The store, the held tiles, and whether we made each.
         self._met: set[int] = set()
         self._recent: dict[int, Block] = {}
 
     def row_blocks(self, row: int, column: int) -> tuple[Block, Block]:
         self._recent = {block: rows for block, rows in self._recent.items() if block in (row, column)}
         for block in {row, column} - self._recent.keys():
-            self._recent[block] = self._site.fetch(self._tiles.rows, block)
+            self._recent[block] = self._cache.fetch(self._tiles.rows, block)
         return self._recent[row], self._recent[column]
 
     def stored(self, row: int, column: int) -> Matrix | None:
@@ -158,9 +159,9 @@ class _Reader:
             return self._held(number, row, column)
         store = self._store()
         is_new = number not in self._notes
-        if is_new and not self._site.reserve_disk(tiles.place.name, store.chunk_bytes):
+        if is_new and not self._cache.reserve_disk(tiles.directory.name, store.chunk_bytes):
             return None
-        compute = cache(lambda: tiles.engine.tile(*self.row_blocks(row, column)))
+        compute = lru_cache(1)(lambda: tiles.engine.tile(*self.row_blocks(row, column)))
         tile = None
         if not tiles.is_suspect or self._notes.get(("fresh", number)):
             tile = store.read(row, column, is_new or tiles.verify or not store.folder.is_local, compute)
@@ -180,7 +181,7 @@ class _Reader:
         tiles, held = self._tiles, self._notes.setdefault("held", {})
         is_new, size = number not in self._notes, tiles.tiling.partition.size
         tile_bytes = size**2 * np.dtype(tiles.engine.dtype).itemsize
-        if is_new and not self._site.keep(tiles.place.name, number, True, tile_bytes):
+        if is_new and not self._cache.keep(tiles.directory.name, number, True, tile_bytes):
             return None
         if number not in held:
             tile = tiles.engine.tile(*self.row_blocks(row, column))
@@ -197,7 +198,12 @@ class _Reader:
             tiles = self._tiles
             n, size = tiles.tiling.partition.n_rows, tiles.tiling.partition.size
             store = ChunkStore(
-                tiles.place.at(self._site), (n, n), (size, size), tiles.engine.dtype, FORMAT, tiles.place.name
+                tiles.directory.at(self._cache),
+                (n, n),
+                (size, size),
+                tiles.engine.dtype,
+                FORMAT,
+                tiles.directory.name,
             )
             store.create()
             self._notes["store"] = store

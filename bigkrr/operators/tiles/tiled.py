@@ -1,30 +1,33 @@
-"""K in tiles on the workers, as the driver sees it."""
+"""K as the driver sees it: in tiles on the workers, or gathered from those into one dense array."""
 
 import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_peaks
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.operators.kernel_matrix import KernelMatrix
+from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors
 from bigkrr.operators.tiles import sweeping as tasks
-from bigkrr.operators.tiles.shares import Shares
 from bigkrr.operators.tiles.sweeping import PartialProduct, Tally, Tiles
-from bigkrr.operators.tiles.tiling import Stretch, Tiling
+from bigkrr.operators.tiles.tiling import LoadBalancer, Stretch, Tiling
 from bigkrr.progress import logger
-from bigkrr.rows.blocks import RowBlocks
-from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
-from bigkrr.runtime.places import Place
+from bigkrr.rows.blocks import Partition, RowBlocks
+from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
+from bigkrr.runtime.worker_cache import ChunkDirectory
 from bigkrr.solvers.interfaces import Accuracy
 
 WAVE_BYTES = 48_000_000
 
 
 class TiledMatrix(KernelMatrix):
+    """K in tiles that the workers compute in each sweep, or keep in memory or on disk."""
+
     checks_every_row = True
 
     def __init__(
@@ -32,27 +35,36 @@ class TiledMatrix(KernelMatrix):
         runtime: Runtime,
         blocks: RowBlocks,
         engine: Engine,
-        place: Place | None = None,
+        directory: ChunkDirectory | None = None,
         n_stored: int = 0,
         typical: tuple[float, float] = (0.0, 0.0),
         n_held: int = 0,
     ) -> None:
-        """`engine` has the precision of stored tiles, and of rough products. Only those may use its `reach`."""
+        """`engine` has the precision of stored tiles, and of low-accuracy products. Only those may use its `reach`."""
         super().__init__(blocks.rows, replace(engine, dtype=np.float64, reach=0.0))
         self._runtime, self._typical = runtime, typical
-        place = place or Place(unique_name("gram"))
+        directory = directory or ChunkDirectory(unique_name("gram"))
         self.tiles = tiles = Tiles(
-            unique_name("rows"), Tiling(blocks.partition), engine, place, n_stored, n_held
+            unique_name("rows"), Tiling(blocks.partition), engine, directory, n_stored, n_held
         )
         self._exact_tiles = replace(
             tiles, engine=self.engine, n_stored=n_stored * (engine.dtype == np.float64)
         )
-        self._shares, self._tally = Shares(), Tally()
+        self._balancer, self._tally = LoadBalancer(), Tally()
         self._is_tallied = False
         runtime.provide(tiles.rows, blocks)
 
+    @property
+    def partition(self) -> Partition:
+        return self.tiles.tiling.partition
+
+    @property
+    def row_source(self) -> str:
+        """The name under which tasks fetch the row blocks."""
+        return self.tiles.rows
+
     def close(self) -> None:
-        self._runtime.forget(self.tiles.rows, self.tiles.place.name)
+        self._runtime.forget(self.tiles.rows, self.tiles.directory.name)
 
     def distrust(self) -> bool:
         if self.tiles.is_suspect or not self._tally.written | self._tally.found:
@@ -71,11 +83,11 @@ class TiledMatrix(KernelMatrix):
         tiles = self._exact_tiles
 
         def make_calls(slots: list[Slot]) -> list[Call]:
-            hands = zip(slots, tiles.tiling.partition.deal(len(slots)), strict=True)
+            assignments = zip(slots, tiles.tiling.partition.deal(len(slots)), strict=True)
             return [
-                Call(s, tasks.diagonal, (tiles, hand), [(tiles.rows, b) for b in hand])
-                for s, hand in hands
-                if hand
+                Call(s, tasks.diagonal, (tiles, assigned), [(tiles.rows, b) for b in assigned])
+                for s, assigned in assignments
+                if assigned
             ]
 
         values = finite(np.concatenate(self._runtime.run("diagonal", make_calls), dtype=np.float64))
@@ -90,7 +102,7 @@ class TiledMatrix(KernelMatrix):
         return len(self._tally.found - self._tally.written)
 
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
-        """In one sweep."""
+        """K @ V, in one sweep over the tiles."""
         tiles = replace(
             self.tiles if self._is_rough(accuracy) else self._exact_tiles, verify=accuracy == "verified"
         )
@@ -110,11 +122,11 @@ class TiledMatrix(KernelMatrix):
                 Call(
                     slot,
                     tasks.exact_rows,
-                    (tiles, Z, hand, C[partition.span(hand.start, len(hand))]),
-                    [(tiles.rows, block) for block in hand],
+                    (tiles, Z, assigned, C[partition.span(assigned.start, len(assigned))]),
+                    [(tiles.rows, block) for block in assigned],
                 )
-                for slot, hand in zip(slots, partition.deal(len(slots)), strict=True)
-                if hand
+                for slot, assigned in zip(slots, partition.deal(len(slots)), strict=True)
+                if assigned
             ]
 
         return self._runtime.run("exact", make_calls, operator.add)
@@ -143,10 +155,15 @@ class TiledMatrix(KernelMatrix):
         tiles = replace(self._exact_tiles, verify=True)
         dealt[:] = waiting[: max(WAVE_BYTES // (8 * tiles.tiling.partition.size**2), min(len(slots), 2))]
         each = -(-len(dealt) // len(slots))
-        hands = (dealt[start : start + each] for start in range(0, len(dealt), each))
+        assignments = (dealt[start : start + each] for start in range(0, len(dealt), each))
         return [
-            Call(slot, tasks.collect, (tiles, hand), [(tiles.rows, block) for block in set().union(*hand)])
-            for slot, hand in zip(slots, hands, strict=False)
+            Call(
+                slot,
+                tasks.collect,
+                (tiles, assigned),
+                [(tiles.rows, block) for block in set().union(*assigned)],
+            )
+            for slot, assigned in zip(slots, assignments, strict=False)
         ]
 
     def _sweep(self, tiles: Tiles, V: Matrix, scale: Vector) -> Matrix:
@@ -163,7 +180,7 @@ class TiledMatrix(KernelMatrix):
                 for first in range(0, tiling.n_blocks, segment_blocks)
             ]
             calls = []
-            for slot, stretch in zip(slots, self._shares.stretches(slots), strict=True):
+            for slot, stretch in zip(slots, self._balancer.stretches(slots), strict=True):
                 if blocks := _blocks(tiling, stretch):
                     used = {
                         segment: segments[segment]
@@ -177,7 +194,7 @@ class TiledMatrix(KernelMatrix):
 
         result: PartialProduct = self._runtime.run("sweep", make_calls, operator.add)
         if result.tally.written <= self._tally.written:  # Writing tiles says nothing about a worker's speed.
-            self._shares.observe(result.seconds)
+            self._balancer.observe(result.seconds)
         if result.tally != Tally():
             self._tally += result.tally
         self._is_tallied |= bool(tiles.n_stored)
@@ -187,3 +204,54 @@ class TiledMatrix(KernelMatrix):
 @lru_cache(maxsize=4096)
 def _blocks(tiling: Tiling, stretch: Stretch) -> list[int]:
     return tiling.blocks(stretch)
+
+
+class SampledTiles(TiledMatrix):
+    """Tiles whose float32 rounding is so far below `tol` that a float64 sweep would only confirm it.
+
+    The last product is checked on rows that are computed in float64. If they disagree, float64 takes over.
+    """
+
+    doubt_share = 0.5
+
+    def __init__(self, seed: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._seed, self.checks_every_row = seed, False
+
+    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+        if self.checks_every_row:
+            return None
+        self._runtime.progress.report("checking exact rows")
+        n = len(self.rows)
+        sampled = np.random.default_rng([self._seed, 9]).choice(n, min(SAMPLED_ROWS, n), replace=False)
+        return estimated_errors(C, products, sampled, np.zeros(0, np.intp), partial(self.exact_rows, C))
+
+    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+        was_sampled, self.checks_every_row = not self.checks_every_row, True
+        return was_sampled
+
+    def _is_rough(self, accuracy: Accuracy) -> bool:
+        return accuracy == "rough" or not self.checks_every_row
+
+
+class DenseMatrix(KernelMatrix):
+    """K in the driver's memory."""
+
+    def __init__(self, tiled: TiledMatrix) -> None:
+        super().__init__(tiled.rows, tiled.engine)
+        self.values = np.empty((len(self.rows),) * 2)
+        for rows, columns, tile in tiled.each_tile():
+            if tile.shape == self.values.shape:
+                self.values = tile
+            else:
+                self.values[rows, columns], self.values[columns, rows] = tile, tile.T
+
+    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
+        return self.values @ V
+
+    @cached_property
+    def diagonal(self) -> Vector:
+        return self.values.diagonal()
+
+    def typical(self) -> tuple[float, float]:
+        return float(np.linalg.norm(self.values)) / len(self.values), float(self.diagonal.mean())

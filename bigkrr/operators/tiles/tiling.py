@@ -1,12 +1,21 @@
-"""The upper triangle of the Gram matrix as square tiles, ordered along a Z curve.
+"""The upper triangle of the Gram matrix as square tiles along a Z curve, and each thread's stretch of that curve.
 
-A run of that curve touches few row blocks, so a worker needs only a small part of each vector.
+A stretch touches few row blocks, so a worker needs only a small part of each vector.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from statistics import fmean, median
 
 from bigkrr.rows.blocks import Partition
+from bigkrr.runtime.rounds import Slot
+
+TOLERATED_SPREAD = 1.25  # Moving a cut moves rows and tiles, so small differences are left.
+LEAST_SECONDS = 0.1  # Shorter tasks say more about noise than about speed.
+EVIDENCE = 2  # Uneven sweeps in a row.
+SLOWEST = 0.05
+
 
 Stretch = tuple[float, float]  # A run of the curve, as shares of all the work.
 _Square = tuple[int, int, int]  # First row block, first column block, and side in blocks.
@@ -35,7 +44,7 @@ class Tiling:
         return column * (column + 1) // 2 + row
 
     def is_among(self, count: int, row: int, column: int) -> bool:
-        """Picks `count` tiles, spread so evenly that every worker has its share of them."""
+        """Whether a tile is one of `count` that are spread so evenly that every worker has its share of them."""
         return self.number(row, column) * count % self.n_tiles < count
 
     def tiles(self, stretch: Stretch = WHOLE) -> Iterator[tuple[int, int]]:
@@ -44,7 +53,7 @@ class Tiling:
             yield row, column
 
     def blocks(self, stretch: Stretch) -> list[int]:
-        """The row blocks that those tiles touch, without visiting each tile."""
+        """The row blocks that a stretch's tiles touch, found without visiting each tile."""
         firsts = {(first, side) for *corner, side in self._walk(stretch, to_tiles=False) for first in corner}
         return sorted(
             {block for first, side in firsts for block in range(first, min(first + side, self.n_blocks))}
@@ -77,3 +86,35 @@ class Tiling:
         row, column, side = square
         area = self.partition.count(row, side) * self.partition.count(column, side)
         return 0 if row > column else area if row == column else 2 * area
+
+
+class LoadBalancer:
+    """Gives each slot its stretch of the tiles: stable from sweep to sweep, and shorter on a slow worker."""
+
+    def __init__(self) -> None:
+        self._speeds: dict[str, float] = {}
+        self._uneven: list[dict[str, float]] = []
+
+    def stretches(self, slots: list[Slot]) -> list[Stretch]:
+        usual = fmean(self._speeds.values()) if self._speeds else 1.0
+        self._speeds = {slot.worker: self._speeds.get(slot.worker, usual) for slot in slots}
+        ends = list(accumulate((self._speeds[slot.worker] for slot in slots), initial=0.0))
+        return list(pairwise(end / ends[-1] for end in ends))
+
+    def observe(self, seconds: dict[str, float]) -> None:
+        """Take in how long each worker's slowest task ran in one sweep."""
+        slowest = max(seconds.values())
+        is_even = slowest < max(TOLERATED_SPREAD * min(seconds.values()), LEAST_SECONDS)
+        if is_even or set(seconds) != set(self._speeds):
+            self._uneven = []
+            return
+        self._uneven = [sweep for sweep in self._uneven if set(sweep) == set(seconds)] + [seconds]
+        if len(self._uneven) == EVIDENCE:
+            # A sweep that finds a worker quick shows what it can do; one that finds it slow may be a hiccup.
+            best = {
+                name: min(sweep[name] / median(sweep.values()) for sweep in self._uneven) for name in seconds
+            }
+            speeds = {name: speed / best[name] for name, speed in self._speeds.items()}
+            fastest = max(speeds.values())
+            self._speeds = {name: max(speed / fastest, SLOWEST) for name, speed in speeds.items()}
+            self._uneven = []

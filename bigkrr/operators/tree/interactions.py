@@ -1,4 +1,4 @@
-"""Which boxes act on which, for one piece of the work.
+"""The interaction lists: which boxes act on which, for one piece of the work.
 
 A *group* is a leaf's points, or a box's nodes. Within a tree or a piece, the groups of points are numbered first.
 """
@@ -18,7 +18,7 @@ CODES = SIDE**3
 FEW_POINTS = {1: 12, 2: 24, 3: 120}  # A leaf with no more is cheaper than its nodes would be.
 
 
-class Family(NamedTuple):
+class BoxLevel(NamedTuple):
     """Boxes of one level, and the groups that each stands for."""
 
     level: int
@@ -26,8 +26,8 @@ class Family(NamedTuple):
     ends: Indices
     members: Indices
 
-    def renumbered(self, numbers: Indices) -> "Family":
-        return Family(self.level, numbers[self.parents], self.ends, numbers[self.members])
+    def renumbered(self, numbers: Indices) -> "BoxLevel":
+        return BoxLevel(self.level, numbers[self.parents], self.ends, numbers[self.members])
 
 
 class Piece(NamedTuple):
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     levels: Indices
     near: Matrix  # (target group, source group, whether the two act on each other), by target.
     far: list[tuple[int, Matrix]]  # By level: the same with a code for their offset, by that code.
-    families: list[Family]  # From the top down.
+    box_levels: list[BoxLevel]  # From the top down.
     own: slice  # The points whose sums are wanted.
 
     def __sizeof__(self) -> int:
@@ -47,8 +47,8 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """Sources and targets as one table of boxes, the sources first. They may be the same tree."""
+class InteractionLists:
+    """Sources and targets as one table of boxes, from which each piece's near and far pairs are found."""
 
     sources: Tree
     targets: Tree
@@ -56,7 +56,7 @@ class Meeting:
     top: int  # The highest level that has nodes.
 
     @classmethod
-    def of(cls, sources: Tree, targets: Tree, top: int) -> "Meeting":
+    def of(cls, sources: Tree, targets: Tree, top: int) -> "InteractionLists":
         own, other = sources.boxes, targets.boxes
         if targets is sources:
             return cls(sources, targets, own, top)
@@ -69,9 +69,9 @@ class Meeting:
     def n_leaves(self) -> int:
         return int(self.boxes.leaves[self._root, 1])
 
-    def families(self, first: int, last: int) -> list[Family]:
-        """Of the boxes above these leaves."""
-        boxes, families = self.boxes, []
+    def box_levels(self, first: int, last: int) -> list[BoxLevel]:
+        """The boxes above these leaves, level by level."""
+        boxes, box_levels = self.boxes, []
         is_used = (boxes.leaves[:, 0] < last) & (boxes.leaves[:, 1] > first)
         used = np.flatnonzero(is_used & (boxes.levels <= self.top))
         for parents in np.split(used, np.flatnonzero(np.diff(boxes.levels[used])) + 1) if len(used) else ():
@@ -82,22 +82,22 @@ class Meeting:
             is_kept = is_leaf[owners] | is_used[np.minimum(children, len(is_used) - 1)]
             members = np.where(is_leaf[owners], boxes.leaves[parents, 0][owners], self.n_leaves + children)
             ends = np.searchsorted(owners[is_kept], np.arange(len(parents) + 1))
-            families.append(
-                Family(int(boxes.levels[parents[0]]), self.n_leaves + parents, ends, members[is_kept])
+            box_levels.append(
+                BoxLevel(int(boxes.levels[parents[0]]), self.n_leaves + parents, ends, members[is_kept])
             )
-        return families
+        return box_levels
 
     def piece(self, first: int, last: int, reach: float) -> tuple[Piece, Indices]:
-        """For these leaves of the targets; and the sources' number of each of its groups, or −1."""
+        """The piece for these leaves of the targets; and the sources' number of each of its groups, or −1."""
         boxes, n_leaves, n_sources = self.boxes, self.n_leaves, self.sources.n_leaves
         skipped = n_leaves - self.targets.n_leaves
-        pairs, families = (
+        pairs, box_levels = (
             self._pairs(first + skipped, last + skipped, reach),
-            self.families(first + skipped, last + skipped),
+            self.box_levels(first + skipped, last + skipped),
         )
         is_used = np.zeros(n_leaves + len(boxes.levels), bool)
         is_used[first + skipped : last + skipped] = True
-        for groups in (pairs[:, 0], pairs[:, 1], *(family.parents for family in families)):
+        for groups in (pairs[:, 0], pairs[:, 1], *(box_level.parents for box_level in box_levels)):
             is_used[groups] = True
         numbers, groups = np.cumsum(is_used) - 1, np.flatnonzero(is_used)
         leaves, with_nodes = groups[groups < n_leaves], groups[groups >= n_leaves] - n_leaves
@@ -109,7 +109,7 @@ class Meeting:
         levels = boxes.levels[np.maximum(pairs[:, 0] - n_leaves, 0)]
         pairs[:, :2] = numbers[pairs[:, :2]]
         near = pairs[pairs[:, 3] == NEAR, :3]
-        far = [(one.level, pairs[(pairs[:, 3] != NEAR) & (levels == one.level)]) for one in families]
+        far = [(one.level, pairs[(pairs[:, 3] != NEAR) & (levels == one.level)]) for one in box_levels]
         piece = Piece(
             np.hstack([points for points, _ in parts]),
             leaf_ends,
@@ -121,7 +121,7 @@ class Meeting:
                 for level, each in far
                 if len(each)
             ],
-            [family.renumbered(numbers) for family in families],
+            [box_level.renumbered(numbers) for box_level in box_levels],
             slice(int(leaf_ends[numbers[first + skipped]]), int(leaf_ends[numbers[last + skipped - 1] + 1])),
         )
         is_source = np.concatenate([leaves < n_sources, with_nodes < len(self.sources.boxes.levels)])
@@ -129,7 +129,7 @@ class Meeting:
 
     @property
     def _root(self) -> int:
-        """Of the targets."""
+        """The number of the targets' root box."""
         return len(self.boxes.levels) - len(self.targets.boxes.levels)
 
     def _pairs(self, first: int, last: int, reach: float) -> Matrix:

@@ -18,11 +18,11 @@ from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
 from bigkrr.operators.tree.boxes import Tree
 from bigkrr.operators.tree.expansions import Expansion, Field
-from bigkrr.operators.tree.interactions import Meeting, Piece, gather
+from bigkrr.operators.tree.interactions import InteractionLists, Piece, gather
 from bigkrr.operators.tree.summing import Groups
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
-from bigkrr.runtime.calls import Call, Runtime, Slot, unique_name
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
+from bigkrr.runtime.worker_cache import BlockList, WorkerCache
 
 PIECE_POINTS = 400_000  # At most. A piece's points, charges and sums then take a few tens of MB.
 LEAST_POINTS = 4000
@@ -34,7 +34,7 @@ def columns_at_once(n_rows: int) -> int:
 
 
 def driver_bytes(n_rows: int, dimensions: int) -> int:
-    """One tree with its pieces. A product's charges and sums are among the solver's passing vectors."""
+    """The driver's memory for one tree with its pieces. Charges and sums count among the solver's vectors."""
     return n_rows * (12 + 20 * dimensions) + 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
 
 
@@ -46,53 +46,44 @@ def task_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:
 
 
 @dataclass(frozen=True)
-class Order:
-    """The expansions of one accuracy, from the level `top` down."""
+class Expansions:
+    """The expansions of one accuracy, for each level from `top` down."""
 
     top: int
-    expansions: tuple[Expansion, ...]
+    by_level: tuple[Expansion, ...]
 
     def __getitem__(self, level: int) -> Expansion:
-        return self.expansions[self.top - level]
+        return self.by_level[self.top - level]
 
     def groups(self, points: Matrix, leaf_ends: Indices, centres: Matrix, levels: Indices) -> Groups:
-        ranks = np.array(
-            [*(one.nodes.shape[1] for one in self.expansions), 0]
-        )  # The last is for levels above.
+        ranks = np.array([*(one.nodes.shape[1] for one in self.by_level), 0])  # The last is for levels above.
         nodes = np.zeros((len(ranks), len(points), ranks.max()))
-        for shape, one in enumerate(self.expansions):
+        for shape, one in enumerate(self.by_level):
             nodes[shape, :, : ranks[shape]] = one.nodes
-        shapes = np.where(levels <= self.top, self.top - levels, len(self.expansions))
+        shapes = np.where(levels <= self.top, self.top - levels, len(self.by_level))
         return Groups(
             points, np.append(leaf_ends, leaf_ends[-1] + ranks[shapes].cumsum()), centres, shapes, nodes
         )
 
     def __sizeof__(self) -> int:
-        return sum(one.weights.nbytes for one in self.expansions)
+        return sum(one.weights.nbytes for one in self.by_level)
 
 
-class _Supply(list[Any]):
-    is_reused = True
-
-    def stamp(self) -> None:
-        return None
-
-
-class Crew(NamedTuple):
-    """The threads of all the workers, and a pool for the driver's own share of the work."""
+class ThreadPool(NamedTuple):
+    """A pool for the driver's own share of the work, and the number of threads on all the workers."""
 
     threads: int
     own_threads: int
-    pool: ThreadPoolExecutor
+    executor: ThreadPoolExecutor
 
     @classmethod
-    def of(cls, runtime: Runtime) -> "Crew":
+    def of(cls, runtime: Runtime) -> "ThreadPool":
         resources = runtime.resources()
         own = allowed_threads() if resources.is_cluster else resources.threads
         return cls(resources.threads, own, ThreadPoolExecutor(own, "bigkrr-tree"))
 
     def close(self) -> None:
-        self.pool.shutdown(cancel_futures=True)
+        self.executor.shutdown(cancel_futures=True)
 
 
 def sources_of(radial: Radial, points: Matrix) -> list["Sources"]:
@@ -120,17 +111,17 @@ class Sources:
         self._crowds = np.maximum.reduceat(
             tree.boxes.counts, np.flatnonzero(np.diff(levels, prepend=levels[0] + 1))
         )
-        self._families = Meeting.of(tree, tree, self.top).families(0, tree.n_leaves)
+        self._box_levels = InteractionLists.of(tree, tree, self.top).box_levels(0, tree.n_leaves)
         self._expansions: dict[tuple[float, int], Expansion] = {}
         self._lock = threading.Lock()
 
     def tree_of(self, points: Matrix) -> Tree:
-        """On the same grid, and with a root that is no smaller."""
+        """A tree of other points, on the same grid and with a root that is no smaller."""
         moved = np.subtract(points, self._origin, order="C")
         moved *= self.field.terms[0].stretch
         return Tree.of(moved, self.field.resolution, self._root)
 
-    def order(self, error: float, lowest: int, pool: ThreadPoolExecutor) -> Order:
+    def expansions(self, error: float, lowest: int, executor: ThreadPoolExecutor) -> Expansions:
         def expansion(level: int) -> Expansion:
             depth = min(self._root - level, len(self._crowds) - 1)
             return self.field.expansion(level, self._crowds[depth::-1], error)
@@ -139,50 +130,54 @@ class Sources:
         with self._lock:
             new = [level for level in levels if (error, level) not in self._expansions]
             self._expansions.update(
-                zip([(error, level) for level in new], pool.map(expansion, new), strict=True)
+                zip([(error, level) for level in new], executor.map(expansion, new), strict=True)
             )
-        return Order(self.top, tuple(self._expansions[error, level] for level in levels))
+        return Expansions(self.top, tuple(self._expansions[error, level] for level in levels))
 
-    def charges(self, V: Matrix, order: Order, crew: Crew) -> tuple[Matrix, Indices]:
-        """At every point and node, and where each group's end."""
+    def charges(self, V: Matrix, expansions: Expansions, pool: ThreadPool) -> tuple[Matrix, Indices]:
+        """The charges at every point and node, and where each group's charges end."""
         tree = self.tree
-        groups = order.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
+        groups = expansions.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
         charges = np.zeros((V.shape[1], groups.ends[-1]))
         _scatter(_plain(V), tree.slots, charges)
-        for level, parents, ends, members in reversed(self._families):
-            degree, nodes, weights = order[level]
+        for level, parents, ends, members in reversed(self._box_levels):
+            degree, nodes, weights = expansions[level]
             parts = spans(
-                len(parents) * bool(nodes.size), max(-(-len(parents) // crew.own_threads), SHARED_PARENTS)
+                len(parents) * bool(nodes.size), max(-(-len(parents) // pool.own_threads), SHARED_PARENTS)
             )
-            hands = [(parents[part], ends[part.start : part.stop + 1]) for part in parts]
+            assignments = [(parents[part], ends[part.start : part.stop + 1]) for part in parts]
             rest = members, 2.0**level, degree, weights, charges
-            others = [crew.pool.submit(summing.ascend, groups, *hand, *rest) for hand in hands[1:]]
-            for hand in hands[:1]:
-                summing.ascend(groups, *hand, *rest)
+            others = [
+                pool.executor.submit(summing.ascend, groups, *assigned, *rest) for assigned in assignments[1:]
+            ]
+            for assigned in assignments[:1]:
+                summing.ascend(groups, *assigned, *rest)
             for other in others:
                 other.result()
         return charges, groups.ends
 
 
-class Product:
+class TreeProduct:
     """Σ k(z, x) v(x) at some targets, which may be the sources themselves."""
 
-    def __init__(self, runtime: Runtime, crew: Crew, sources: Sources, targets: Tree) -> None:
-        self._runtime, self._crew, self._sources, self._targets = runtime, crew, sources, targets
-        n, meeting = targets.points.shape[1], Meeting.of(sources.tree, targets, sources.top)
+    def __init__(self, runtime: Runtime, pool: ThreadPool, sources: Sources, targets: Tree) -> None:
+        self._runtime, self._pool, self._sources, self._targets = runtime, pool, sources, targets
+        n, interactions = targets.points.shape[1], InteractionLists.of(sources.tree, targets, sources.top)
         each = max(
-            -(-n // (PIECE_POINTS * crew.threads)), 2 if crew.threads > 1 else 1
+            -(-n // (PIECE_POINTS * pool.threads)), 2 if pool.threads > 1 else 1
         )  # Two even out their costs.
-        cuts = targets.cut(min(each * crew.threads, 1 + n // LEAST_POINTS))
-        made = list(crew.pool.map(lambda cut: meeting.piece(cut[0], cut[1], sources.field.reach), cuts))
-        self._pieces, self._numbers = _Supply(piece for piece, _ in made), [numbers for _, numbers in made]
-        self._orders, self._errors = _Supply(), list[float]()
-        self._names = unique_name("pieces"), unique_name("orders")
+        cuts = targets.cut(min(each * pool.threads, 1 + n // LEAST_POINTS))
+        made = list(
+            pool.executor.map(lambda cut: interactions.piece(cut[0], cut[1], sources.field.reach), cuts)
+        )
+        self._pieces, self._numbers = BlockList(piece for piece, _ in made), [numbers for _, numbers in made]
+        self._expansion_sets, self._errors = BlockList(), list[float]()
+        self._names = unique_name("pieces"), unique_name("expansions")
         runtime.provide(self._names[0], self._pieces)
-        runtime.provide(self._names[1], self._orders)
+        runtime.provide(self._names[1], self._expansion_sets)
 
     def add_to(self, out: Matrix, V: Matrix, error: float, is_rough: bool = False) -> None:
-        """`error` is about that of a sum over random unit charges. Rough near sums are in float32."""
+        """Add the sums to `out`. `error` is about that of a sum over random unit charges."""
         for columns in spans(V.shape[1], columns_at_once(max(len(V), len(out)))):
             _collect(
                 self._sums(V[:, columns], error, np.float32 if is_rough else np.float64),
@@ -194,16 +189,16 @@ class Product:
     def _sums(self, V: Matrix, error: float, dtype: Any) -> Matrix:
         with single_threaded_blas():
             if error not in self._errors:
-                self._orders.append(
-                    self._sources.order(error, int(self._targets.boxes.levels[-1]), self._crew.pool)
+                self._expansion_sets.append(
+                    self._sources.expansions(error, int(self._targets.boxes.levels[-1]), self._pool.executor)
                 )
                 self._errors.append(error)
             number = self._errors.index(error)
-            order = self._orders[number]
-            charges, ends = self._sources.charges(V, order, self._crew)
+            expansions = self._expansion_sets[number]
+            charges, ends = self._sources.charges(V, expansions, self._pool)
         shares = []
         for piece, numbers in zip(self._pieces, self._numbers, strict=True):
-            own_ends = order.groups(*piece[:4]).ends
+            own_ends = expansions.groups(*piece[:4]).ends
             shares.append(np.zeros((len(charges), own_ends[-1])))
             gather(charges, ends, numbers, own_ends, shares[-1])
         del charges
@@ -225,32 +220,34 @@ class Product:
 
 
 def _finish(
-    site: Site,
+    cache: WorkerCache,
     field: Field,
     piece_at: tuple[str, int],
-    order_at: tuple[str, int],
+    expansions_at: tuple[str, int],
     charges: Matrix,
     dtype: Any,
 ) -> Matrix:
     """One piece's sums: far pairs, near pairs, and then down the tree."""
-    piece: Piece = site.fetch(*piece_at)
-    order: Order = site.fetch(*order_at)
-    groups, charges = Groups(*map(_plain, order.groups(*piece[:4]))), _plain(charges)
+    piece: Piece = cache.fetch(*piece_at)
+    expansions: Expansions = cache.fetch(*expansions_at)
+    groups, charges = Groups(*map(_plain, expansions.groups(*piece[:4]))), _plain(charges)
     sums = np.zeros(charges.shape)
     for term in field.terms:
         for level, pairs in piece.far:
-            site.check()
-            summing.add_far(term, order[level].nodes, 2.0**level, groups.ends, _plain(pairs), charges, sums)
+            cache.check()
+            summing.add_far(
+                term, expansions[level].nodes, 2.0**level, groups.ends, _plain(pairs), charges, sums
+            )
         summing.add_near(term, groups, _plain(piece.near), charges, sums, dtype)
-    for level, *family in piece.families:
-        degree, nodes, weights = order[level]
+    for level, *box_level in piece.box_levels:
+        degree, nodes, weights = expansions[level]
         if nodes.size:
-            summing.descend(groups, *map(_plain, family), 2.0**level, degree, _plain(weights), sums)
+            summing.descend(groups, *map(_plain, box_level), 2.0**level, degree, _plain(weights), sums)
     return sums[:, piece.own].copy()
 
 
 def _plain(array: Any) -> Any:
-    """What has come over a network may be read-only, for which numba would compile again."""
+    """The array, contiguous and writable. One from the network may be read-only, and numba would compile again."""
     return np.require(array, requirements=["C", "W"])
 
 

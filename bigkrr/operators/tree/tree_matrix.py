@@ -1,31 +1,40 @@
-"""K through trees, with rows computed exactly to check them."""
+"""K through multipole trees, and the exactly computed rows that check them."""
 
+import math
 from contextlib import ExitStack, closing
 from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, column_norms, ratio
-from bigkrr.kernels.engine import finite
+from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.kernels.engine import Engine, finite
+from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
-from bigkrr.operators.tree.accuracy import FINEST, exact_sums, rounded_down
-from bigkrr.operators.tree.multipole import Crew, Product, sources_of
-from bigkrr.progress import logger
-from bigkrr.runtime.calls import Runtime
+from bigkrr.operators.tree.multipole import ThreadPool, TreeProduct, sources_of
+from bigkrr.progress import Progress, logger
+from bigkrr.rows.sources import Rows
+from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.rounds import Runtime
 from bigkrr.solvers.interfaces import Accuracy
 
-GAUGED_ROWS = 32
+CALIBRATION_ROWS = 32
 ERROR_SHARE = (
     0.03  # Of tol: what the verifying product aims at. Its levels' errors add up to a few times that.
 )
 COARSER = 20.0  # The solve's product is so much coarser than the verifying one, at least.
-ROUGH_ERROR = 3e-4  # Of the product: enough for one leg of the solve.
+LOW_ACCURACY_ERROR = 3e-4  # Of the product: enough for one refinement cycle of the solve.
+
+FINEST = 1e-15  # Of the kernel's peak. Below it, an expansion resolves only rounding.
+TILE_ENTRIES = 2_000_000
 
 
 class TreeMatrix(KernelMatrix, ExitStack):
-    """Errors are in proportion to the vector, and matter in proportion to the product. *Gain* is their ratio."""
+    """K by the fast multipole method, at an accuracy that follows from `tol`.
+
+    Errors are in proportion to the vector, and matter in proportion to the product. *Gain* is their ratio.
+    """
 
     doubt_share = 0.2
 
@@ -44,16 +53,16 @@ class TreeMatrix(KernelMatrix, ExitStack):
         ExitStack.__init__(self)
         self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
         self._peak = sum(term.factor for term in radial.terms)
-        self._crew = crew = self.enter_context(closing(Crew.of(runtime)))
+        self._pool = pool = self.enter_context(closing(ThreadPool.of(runtime)))
         self._progress.report("building the tree")
         self._sources = sources_of(radial, points)
         self._products = [
-            self.enter_context(closing(Product(runtime, crew, one, one.tree))) for one in self._sources
+            self.enter_context(closing(TreeProduct(runtime, pool, one, one.tree))) for one in self._sources
         ]
         self._extremes = np.concatenate(
             [extreme_rows(points), *(one.tree.extreme_rows() for one in self._sources)]
         )
-        self._rough_error, self._first_error = ROUGH_ERROR / gain, ERROR_SHARE * tol / gain
+        self._low_accuracy_error, self._first_error = LOW_ACCURACY_ERROR / gain, ERROR_SHARE * tol / gain
         self._error: float | None = None  # Of the verifying product. It only ever falls.
         self.is_given_up = False
 
@@ -78,11 +87,11 @@ class TreeMatrix(KernelMatrix, ExitStack):
         scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
         V, product = ratio(V, scale), np.zeros(V.shape)
         if accuracy == "verified":
-            self._gauge(V)
+            self._calibrate(V)
         error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
         is_rough = accuracy == "rough"
         for each in self._products:
-            each.add_to(product, V, max(error, self._rough_error) if is_rough else error, is_rough)
+            each.add_to(product, V, max(error, self._low_accuracy_error) if is_rough else error, is_rough)
         if is_rough and not np.isfinite(product).all():
             return self.matmul(V * scale, "full")
         return np.multiply(finite(product), scale, out=product)
@@ -111,9 +120,9 @@ class TreeMatrix(KernelMatrix, ExitStack):
     def _finest(self) -> float:
         return FINEST * self._peak
 
-    def _gauge(self, V: Matrix) -> None:
+    def _calibrate(self, V: Matrix) -> None:
         """Make the verifying product fine enough for this vector."""
-        rows = self._sample(GAUGED_ROWS)
+        rows = self._sample(CALIBRATION_ROWS)
         sizes = column_norms(self._exactly(rows, V)) * np.sqrt(len(V) / len(rows))
         gain = float(ratio(column_norms(V), sizes).max())
         wanted = max(ERROR_SHARE * self._tol / gain, self._finest) if gain else self._first_error
@@ -125,4 +134,24 @@ class TreeMatrix(KernelMatrix, ExitStack):
         return np.sort(np.random.default_rng([self._seed, count]).choice(n, min(count, n), replace=False))
 
     def _exactly(self, rows: Indices, V: Matrix) -> Matrix:
-        return exact_sums(self.engine, self.rows.take(rows), self.rows, V, self._crew, self._progress)
+        return exact_sums(self.engine, self.rows.take(rows), self.rows, V, self._pool, self._progress)
+
+
+def rounded_down(error: float) -> float:
+    """The error rounded down to a power of two, so that near accuracies share their expansions."""
+    return 2.0 ** math.floor(math.log2(max(error, 1e-300)))
+
+
+def exact_sums(engine: Engine, Z: Block, X: Rows, V: Matrix, pool: ThreadPool, progress: Progress) -> Matrix:
+    """k(Z, X) @ V, entry by entry, on this machine's threads."""
+
+    def part(rows: slice) -> Matrix:
+        sums, block, vectors = np.zeros((Z.shape[0], V.shape[1])), X.read(rows), np.ascontiguousarray(V[rows])
+        for span in spans(len(vectors), TILE_ENTRIES // Z.shape[0]):
+            engine.multiply(Z, block[span], Operands(vectors[span], sums))
+        progress.pulse()
+        return sums
+
+    with single_threaded_blas():
+        size = min(-(-len(X) // pool.own_threads), 100_000)
+        return sum(pool.executor.map(part, spans(len(X), size)), np.zeros(1))

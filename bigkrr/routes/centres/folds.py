@@ -8,7 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, spans
 from bigkrr.errors import warn_caller
-from bigkrr.operators.streamed.scan import Batch, total_of
+from bigkrr.operators.streamed.passes import RowBatch, total_of
 from bigkrr.operators.streamed.spaces import Functions
 from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.folds import Fold, Squares
@@ -68,15 +68,15 @@ class CentresValidation(Validation):
         return self.scoring(Y[places], predictions[places], None if weights is None else weights[rows])
 
 
-def _predictions(batch: Batch, functions: Functions, B: Matrix, intercept: Vector) -> Matrix:
+def _predictions(batch: RowBatch, functions: Functions, B: Matrix, intercept: Vector) -> Matrix:
     return (functions.times(batch.X, B) + intercept).reshape(len(batch), -1, batch.Y.shape[1])
 
 
-def _squares(batches: Iterator[Batch], *model: Any) -> Squares | None:
+def _squares(batches: Iterator[RowBatch], *model: Any) -> Squares | None:
     return total_of(
         Squares.of(batch.Y, _predictions(batch, *model), batch.weights[:, 0]) for batch in batches
     )
 
 
-def _gather(batches: Iterator[Batch], *model: Any) -> list[tuple[Matrix, ...]]:
+def _gather(batches: Iterator[RowBatch], *model: Any) -> list[tuple[Matrix, ...]]:
     return [(batch.indices, batch.Y, _predictions(batch, *model)) for batch in batches]

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
-from bigkrr.operators.centres.chosen import NOT_DEFINITE
+from bigkrr.operators.centres import NOT_DEFINITE
 from bigkrr.operators.streamed.risk import GRAM_ROWS
 from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, largest, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.progress import format_seconds
 from bigkrr.routes.settings import Settings
 from bigkrr.rows.sources import BLOCK_BYTES
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.descent import MOST_FACTORS, count_grams
 
 MAX_CENTRES = 30_000

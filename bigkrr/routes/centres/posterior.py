@@ -9,7 +9,7 @@ from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine
 from bigkrr.model.function import Fit
-from bigkrr.operators.centres.chosen import Centres
+from bigkrr.operators.centres import Centres
 from bigkrr.operators.streamed.spaces import Space
 from bigkrr.routes.centres.fit import STD_CENTRES
 from bigkrr.routes.posterior import Posterior, WeightSummary

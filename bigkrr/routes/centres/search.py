@@ -9,13 +9,11 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.kernels.engine import Engine
-from bigkrr.operators.centres.chosen import Centres
-from bigkrr.operators.centres.distance import distances, survey
-from bigkrr.operators.streamed.census import Census
-from bigkrr.operators.streamed.draws import Draw, Sample
-from bigkrr.operators.streamed.minimising import Minimiser, Outset
+from bigkrr.operators.centres import Centres, distances, survey
+from bigkrr.operators.streamed.minimising import InitialPoint, Minimiser
+from bigkrr.operators.streamed.passes import RowPasses
 from bigkrr.operators.streamed.risk import Risk
-from bigkrr.operators.streamed.scan import Scan
+from bigkrr.operators.streamed.sampling import Reservoir, Sample, TargetStatistics
 from bigkrr.progress import logger
 from bigkrr.routes.centres.plan import FIRST_CENTRES, MOST_GROWTH, CentreCosts
 from bigkrr.routes.route import State
@@ -68,7 +66,7 @@ class SearchState:
 class CentreSearch:
     def __init__(
         self,
-        scan: Scan,
+        scan: RowPasses,
         engine: Engine,
         costs: CentreCosts,
         settings: Settings,
@@ -78,8 +76,8 @@ class CentreSearch:
     ) -> None:
         self._scan, self._engine, self._costs, self._settings = scan, engine, costs, settings
         self._seed, self._fit_intercept = seed, fit_intercept
-        self.census = Census.take(scan, seed)
-        self.outset = Outset.of(self.census, loss, fit_intercept)
+        self.census = TargetStatistics.take(scan, seed)
+        self.outset = InitialPoint.of(self.census, loss, fit_intercept)
         rows = self.census.sample.rows[:0]
         none = Centres.of(engine, rows.indices, rows.X, costs.entry_flops)
         self.stand = SearchState(none, self.census.sample, self.outset.start(0))
@@ -134,7 +132,7 @@ class CentreSearch:
 
         return self.minimiser.run(state, self._settings.tol, self._settings.max_iter, observe), state
 
-    def measure(self, state: Descent, next_centres: int = 0) -> tuple[float, Draw]:
+    def measure(self, state: Descent, next_centres: int = 0) -> tuple[float, Reservoir]:
         """The distance, and rows among which to choose so many centres next."""
         centres, draw = self.stand.centres, self._survey(state.point, next_centres)
         checked = draw.sample(self._costs.checked_rows(len(centres)))
@@ -147,7 +145,7 @@ class CentreSearch:
             self._latest = self.minimiser_of(self.outset, self._alphas, self.stand.pool)
         return self._latest
 
-    def minimiser_of(self, outset: Outset, alphas: Vector, pool: Sample) -> Minimiser:
+    def minimiser_of(self, outset: InitialPoint, alphas: Vector, pool: Sample) -> Minimiser:
         centres = self.stand.centres
         risk = Risk(self._scan, centres.space, outset.aim, alphas, self._fit_intercept)
         n_rows = self._costs.hessian_rows(len(centres))
@@ -179,7 +177,7 @@ class CentreSearch:
         pool = Sample(rows[count:], saved["chances"])
         self.stand = SearchState(centres, pool, saved["point"], tries, n_draws, n_iter, bool(is_final))
 
-    def _survey(self, point: Matrix, next_centres: int) -> Draw:
+    def _survey(self, point: Matrix, next_centres: int) -> Reservoir:
         centres, costs = self.stand.centres, self._costs
         size = max(costs.pool_rows(next_centres), costs.checked_rows(len(centres)))
         return survey(

@@ -25,7 +25,7 @@ from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
 from bigkrr.rows.blocks import Partition, RowBlocks
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.losses import Loss
 
 BATCH_BYTES = 600_000_000  # At most, for one batch of many targets.

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from bigkrr.kernels.engine import Engine
-from bigkrr.operators.low_rank import panels
-from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON, ROUGH_SHARE, PivotedCholesky
 from bigkrr.operators.tiles import sweeping
 from bigkrr.planning.measure import USUAL_REACH
 from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, USABLE
 from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.preconditioners.low_rank import panels
+from bigkrr.preconditioners.low_rank.pivoted_cholesky import ROUGH_EPSILON, ROUGH_SHARE, PivotedCholesky
+from bigkrr.preconditioners.low_rank.woodbury import Woodbury
 from bigkrr.preconditioners.ritz import Ritz
-from bigkrr.preconditioners.woodbury import Woodbury
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.krylov import ConjugateGradient, Minres
 from bigkrr.solvers.refinement import ROUGH_GAIN
 

@@ -27,8 +27,8 @@ from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
 from bigkrr.model.function import DualRecord, Fit
-from bigkrr.operators.cancellation import with_cancellation
 from bigkrr.operators.kernel_matrix import KernelMatrix
+from bigkrr.operators.spot_checks import with_cancellation
 from bigkrr.routes.dual.operators import OPERATORS, DenseOperator, Workspace
 from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.dual.preconditioners import PRECONDITIONERS, Need

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, dense, spans
-from bigkrr.preconditioners import woodbury
+from bigkrr.preconditioners.low_rank import woodbury
 from bigkrr.routes.dual.fit import DualRoute
 from bigkrr.routes.dual.operators import DenseOperator
 from bigkrr.routes.folds import Squares

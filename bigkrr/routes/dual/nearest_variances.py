@@ -12,8 +12,7 @@ from scipy.spatial import KDTree
 from bigkrr.arrays import Block, Indices, Matrix, Vector, ratio, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine
-from bigkrr.kernels.geometry import Geometry
-from bigkrr.operators.families.grouping import bisect
+from bigkrr.kernels.geometry import Geometry, bisect
 from bigkrr.progress import Progress
 from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, DenseProcess, Fitc
 from bigkrr.routes.posterior import NOT_DEFINITE, RESOLUTION

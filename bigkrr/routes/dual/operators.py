@@ -13,17 +13,15 @@ from bigkrr.arrays import Matrix
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Radial
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.operators.dense import DenseMatrix
 from bigkrr.operators.kernel_matrix import KernelMatrix
-from bigkrr.operators.tiles.sampled import SampledTiles
-from bigkrr.operators.tiles.tiled import TiledMatrix
+from bigkrr.operators.tiles.tiled import DenseMatrix, SampledTiles, TiledMatrix
 from bigkrr.planning.problem import KeptLayout
 from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.blas import blas_for
-from bigkrr.runtime.places import Place
+from bigkrr.runtime.worker_cache import ChunkDirectory
 from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.solution import DualSolution
 from bigkrr.solvers.system import RidgeSystem
@@ -44,7 +42,7 @@ class Workspace(ExitStack):
         super().__init__()
         self.runtime, self.seed, self.tol = session.runtime, session.seed, session.settings.tol
         self.kernel, self.plan, self.rows, key = kernel, plan, data.rows_for(kernel), data.key(kernel)
-        self.place = None if key is None else Place(key, session.workdir)
+        self.place = None if key is None else ChunkDirectory(key, session.workdir)
 
     @cached_property
     def tiles(self) -> TiledMatrix:
@@ -158,7 +156,7 @@ def _tile_report(tiles: TiledMatrix) -> dict[str, Any]:
     return {"tiles_computed": tiles.tiles_computed, "tiles_reused": tiles.tiles_reused, "verified": verified}
 
 
-def _keep_layout(place: Place, plan: DualPlan) -> None:
+def _keep_layout(place: ChunkDirectory, plan: DualPlan) -> None:
     """Record how the tiles in a work directory are cut and rounded. Later runs follow that, whatever they measure."""
     folder = place.folder
     assert folder is not None

@@ -12,7 +12,7 @@ from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.routes.dual.costs import ROUGH_LIMIT, WIDEST_PANEL, Costs, Footprint, RankGrowth, rough_error
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.storage.chunks import CHECKSUM_BYTES
 
 MAX_RANK = 8192

@@ -8,12 +8,12 @@ from bigkrr.kernels.engine import Engine
 from bigkrr.operators.tiles.tiling import Tiling
 from bigkrr.planning.plan import BLAS_EFFICIENCY, FIXED_SECONDS, MANY_ROWS, USABLE, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
-from bigkrr.preconditioners import woodbury
+from bigkrr.preconditioners.low_rank import woodbury
 from bigkrr.progress import format_seconds
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative, tiles_that_fit
 from bigkrr.routes.dual.vecchia_plan import require_room_for_vecchia, with_block_vecchia
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers import direct
 
 TREE_SECONDS = 1.0  # What a tree has to save: its loops take that long to load.

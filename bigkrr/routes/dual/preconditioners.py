@@ -7,19 +7,18 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from bigkrr.arrays import Vector
-from bigkrr.operators.dense import DenseFactor
-from bigkrr.operators.families.inverting import FamilyInverter
-from bigkrr.operators.low_rank.growing import LowRank
+from bigkrr.preconditioners.block_vecchia.block_factors import BlockVecchia
+from bigkrr.preconditioners.low_rank.pivoted_cholesky import LowRank
+from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury, with_capped_weights
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.preconditioners.vecchia import from_inverses
-from bigkrr.preconditioners.woodbury import Woodbury, with_capped_weights
 from bigkrr.routes.dual.operators import DenseOperator, TreeOperator, Workspace
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
 from bigkrr.solvers.system import System
 
 if TYPE_CHECKING:  # It loads the compiler, which small fits never do.
-    from bigkrr.operators.vecchia.conditioning import Vecchia
+    from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 
 DENSE_CORE_SIZE = 1024  # Products with a matrix in memory are too cheap to be worth a larger preconditioner.
 
@@ -83,9 +82,9 @@ class BlockVecchiaSource:
         self.workspace, self._reserve = workspace, LowRankSource(workspace, operator)
 
     @cached_property
-    def _factors(self) -> FamilyInverter:
+    def _factors(self) -> BlockVecchia:
         space = self.workspace
-        factors = FamilyInverter(
+        factors = BlockVecchia(
             space.runtime, space.rows, space.tiles.engine, space.plan.vecchia_shape, space.seed
         )
         return space.enter_context(closing(factors))
@@ -106,11 +105,11 @@ class TreeVecchiaSource:
     operator: TreeOperator
 
     @cached_property
-    def _factors(self) -> "Vecchia":
-        from bigkrr.operators.vecchia.conditioning import Vecchia
+    def _factors(self) -> "TreeVecchia":
+        from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 
         space, tree = self.workspace, self.operator
-        factors = Vecchia(space.runtime, tree.points(), tree.radial.terms, tree.matrix.order, space.seed)
+        factors = TreeVecchia(space.runtime, tree.points(), tree.radial.terms, tree.matrix.order, space.seed)
         return space.enter_context(closing(factors))
 
     def for_system(self, system: System, need: Need) -> Preconditioner:

@@ -4,17 +4,17 @@ import math
 from dataclasses import replace
 
 from bigkrr.errors import BudgetError
-from bigkrr.operators.low_rank.pivoting import ROUGH_EPSILON
 from bigkrr.operators.spot_checks import SAMPLED_ROWS
 from bigkrr.operators.tree import multipole
-from bigkrr.operators.vecchia import conditioning as vecchia
 from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.preconditioners.low_rank.pivoted_cholesky import ROUGH_EPSILON
+from bigkrr.preconditioners.tree_vecchia import sizing as vecchia
 from bigkrr.progress import format_bytes
 from bigkrr.routes.dual.costs import ROUGH_LIMIT, SLACK, Costs, Footprint
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 
 # By dimension. The work for each row is in float64 kernel entries, which scales it to the machine and the kernel.
 ROUGH_ENTRIES = {1: 150, 2: 350, 3: 2000}

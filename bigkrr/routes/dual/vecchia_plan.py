@@ -7,27 +7,26 @@ from functools import partial
 import numpy as np
 
 from bigkrr.errors import BudgetError, InputError
-from bigkrr.operators.families.clans import ROUGH_STIFFNESS
-from bigkrr.operators.families.factors import OWN_SHARE, Shape
-from bigkrr.operators.families.inverting import CLAN_ROWS
 from bigkrr.planning.plan import BLAS_EFFICIENCY, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
+from bigkrr.preconditioners.block_vecchia.block_factors import BATCH_ROWS, OWN_SHARE, BlockShape
+from bigkrr.preconditioners.block_vecchia.supernodes import ROUGH_STIFFNESS
 from bigkrr.progress import format_seconds
 from bigkrr.routes.dual.costs import Costs, Footprint, Trace
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 
 SHAPES = {
-    "vecchia": [Shape(256, 0), Shape(512, 0), Shape(1024, 0)],
+    "vecchia": [BlockShape(256, 0), BlockShape(512, 0), BlockShape(1024, 0)],
     "combined": [
-        Shape(256, 256),
-        Shape(512, 256),
-        Shape(512, 512),
-        Shape(768, 384),
-        Shape(768, 768),
-        Shape(1024, 512),
-        Shape(1024, 1024),
+        BlockShape(256, 256),
+        BlockShape(512, 256),
+        BlockShape(512, 512),
+        BlockShape(768, 384),
+        BlockShape(768, 768),
+        BlockShape(1024, 512),
+        BlockShape(1024, 1024),
     ],
 }
 HALO = 4  # A clan names about so many times its own rows.
@@ -38,7 +37,7 @@ MARGIN = 0.85  # Its count of iterations is the rougher guess.
 class BlockVecchiaCosts(Costs):
     """They do not depend on the rank of the low-rank factor, which is kept in reserve."""
 
-    shape: Shape = Shape(256, 0)  # noqa: RUF009  (It is frozen.)
+    shape: BlockShape = BlockShape(256, 0)  # noqa: RUF009  (It is frozen.)
 
     def iterations(self, rank: int, trace: Trace | None = None) -> float:
         """They grow with what the anchors leave of a row's variance, over what all its neighbours would leave.
@@ -163,12 +162,12 @@ def _refusal(
     return refusal(f'preconditioner="{kind}"', needed, resources.memory, is_cluster=resources.is_cluster)
 
 
-def _bytes(problem: Problem, resources: Resources, shape: Shape, columns: int) -> tuple[int, int]:
+def _bytes(problem: Problem, resources: Resources, shape: BlockShape, columns: int) -> tuple[int, int]:
     """What a worker keeps, and what its tasks and the driver need besides."""
     n, systems = problem.n_samples, min(problem.n_systems, columns)
     kept = 4 * n * (sum(shape) + OWN_SHARE + 1) * systems // resources.workers
-    clan = min(2 * HALO * CLAN_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
-    task = clan + 12 * CLAN_ROWS * sum(shape) + 48 * shape.width**2
+    clan = min(2 * HALO * BATCH_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
+    task = clan + 12 * BATCH_ROWS * sum(shape) + 48 * shape.width**2
     points = 12 * n * min(problem.n_features, 48)
     return math.ceil(1.1 * kept), resources.threads_per_worker * task + points + 8 * HALO * n * (
         2 + 2 * columns

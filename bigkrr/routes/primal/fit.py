@@ -23,8 +23,8 @@ from bigkrr.rows.guarding import Runs, TrainingData, checksum
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import Submatrix, column_batches
 from bigkrr.runtime.blas import blas_for
-from bigkrr.runtime.passes import stream
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.rounds import stream
+from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.solvers.least_squares import QR_ROWS, NormalEquations, RFactor, as_square
 from bigkrr.solvers.solution import Solution, judged
 
@@ -247,7 +247,9 @@ class PrimalRoute(Route):
         return replace(system, summary=new.summary + system.summary, runs=kept.runs + new.runs)
 
 
-def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Summaries) -> tuple[Any, int]:
+def _summarise(
+    site: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Summaries
+) -> tuple[Any, int]:
     summary: Any = None
     total = 0
     for X, weights, Y in blocks:
@@ -262,7 +264,7 @@ def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Su
     return summary, total
 
 
-def _sum_up(site: Site, blocks: Iterator[list[Any]]) -> int:
+def _sum_up(site: WorkerCache, blocks: Iterator[list[Any]]) -> int:
     return sum(map(checksum, blocks))
 
 

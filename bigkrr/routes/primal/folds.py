@@ -20,7 +20,7 @@ from bigkrr.routes.primal.fit import Design, PrimalRoute, PrimalSystem
 from bigkrr.routes.validation import Scores, Validation
 from bigkrr.rows.conversion import as_rows
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.site import Site
+from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.solvers.least_squares import NormalEquations, RFactor
 from bigkrr.solvers.solution import verdict
 
@@ -171,7 +171,7 @@ def _parts(folds: Sequence[Fold], most: int | None) -> tuple[Vector, Indices] | 
     return np.repeat(labels.astype(np.float32), np.diff(starts, append=n_rows)), members
 
 
-def _summarise(site: Site, blocks: Iterator[list[Any]], design: Design, kind: Any) -> dict[int, Any]:
+def _summarise(site: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Any) -> dict[int, Any]:
     summaries: dict[int, Any] = {}
     for X, weights, Y, labels in blocks:
         parts = np.unique(labels).astype(int).tolist()

@@ -9,9 +9,9 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Fit, PrimalRecord
-from bigkrr.operators.streamed.census import Census
-from bigkrr.operators.streamed.minimising import Minimiser, Outset
+from bigkrr.operators.streamed.minimising import InitialPoint, Minimiser
 from bigkrr.operators.streamed.risk import Risk
+from bigkrr.operators.streamed.sampling import TargetStatistics
 from bigkrr.operators.streamed.spaces import FeatureFunctions, Space
 from bigkrr.planning.problem import Rates, Request
 from bigkrr.routes.preparation import Prepared
@@ -37,8 +37,8 @@ class PrimalLossRoute(StreamingRoute):
     def solve(self, system: LossSystem) -> LossSolution:
         features, fit_intercept, self._targets = self._features, self.data.fit_intercept, system.Y
         self.scan.use(system.Y, self.data.weight_rows)
-        census = Census.take(self.scan, 0)  # No seed: it sets only the origin and the start.
-        outset, X = Outset.of(census, system.loss, fit_intercept), census.sample.rows.X
+        census = TargetStatistics.take(self.scan, 0)  # No seed: it sets only the origin and the start.
+        outset, X = InitialPoint.of(census, system.loss, fit_intercept), census.sample.rows.X
         usual = features(X[:: 1 + X.shape[0] // 64])
         shift = middle(usual) if fit_intercept and not is_sparse(usual) else np.zeros(features.width)
         risk = Risk(

@@ -6,7 +6,7 @@ from bigkrr.errors import InputError
 from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, refusal
 from bigkrr.planning.problem import Problem, Rates
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.calls import Resources
+from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.descent import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 

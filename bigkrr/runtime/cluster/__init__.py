@@ -1,1 +1,1 @@
-"""Rounds on a `distributed` cluster."""
+"""RoundGraphs on a `distributed` cluster."""

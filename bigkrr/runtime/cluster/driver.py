@@ -14,24 +14,24 @@ from distributed import Client, Future, KilledWorker
 from bigkrr.errors import ClusterError
 from bigkrr.progress import Progress, logger
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.calls import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.cluster import worker
-from bigkrr.runtime.cluster.capacity import least_share, measure
-from bigkrr.runtime.cluster.link import LOOK_SECONDS, Link, WorkerLost
-from bigkrr.runtime.cluster.rounds import Combine, Rounds
-from bigkrr.runtime.cluster.versions import objections, require_versions
-from bigkrr.runtime.site import Supply
+from bigkrr.runtime.cluster.connection import LOOK_SECONDS, Connection, WorkerLost
+from bigkrr.runtime.cluster.graphs import Combine, RoundGraphs
+from bigkrr.runtime.cluster.versions import incompatible_workers, require_versions
+from bigkrr.runtime.cluster.worker import least_share, measure
+from bigkrr.runtime.rounds import Call, Resources, Round, Runtime, Slot
+from bigkrr.runtime.worker_cache import BlockSource
 
 ATTEMPTS = 6
 SHIPMENT_BYTES = 32_000_000
-TIDY_SECONDS = 10
+CLEAN_UP_SECONDS = 10
 
-_LOSSES = (WorkerLost, worker.Forgotten, KilledWorker, concurrent.futures.CancelledError, OSError)
+_LOSSES = (WorkerLost, worker.CacheLost, KilledWorker, concurrent.futures.CancelledError, OSError)
 
 
 @dataclass
 class _Member:
-    """A worker that takes part, and what it has of our supplies."""
+    """A worker that takes part, and what it has of our sources."""
 
     threads: int
     anchor: Future
@@ -44,26 +44,26 @@ class Cluster(Runtime):
     def __init__(self, client: Client, budget: Budget, progress: Progress) -> None:
         super().__init__(budget, progress)
         self._client = client
-        self._link = Link(client, progress)
-        self._rounds = Rounds(client, self._link)
+        self._connection = Connection(client, progress)
+        self._graphs = RoundGraphs(client, self._connection)
         self._members: dict[str, _Member] = {}
         self._looked = -math.inf  # When the members were last compared with the scheduler's workers.
         self._refused: set[str] = set()
-        self._supplies: dict[str, Supply] = {}
+        self._sources: dict[str, BlockSource] = {}
         self._allowance = (0, 0)
         self._has_begun = False
 
     def run(self, label: str, make_calls: Round, combine: Combine | None = None) -> Any:
         for attempt in range(ATTEMPTS):
             try:
-                with self._link.explaining():
+                with self._connection.explaining():
                     calls = make_calls(self._slots())
-                    self._supply(calls)
+                    self._send_blocks(calls)
                     return self._round(label, calls, combine)
             except _LOSSES as error:
                 loss = f"{type(error).__name__}: {error}"
                 logger.warning("repeating a round of %s (%s)", label, loss)
-                if isinstance(error, worker.Forgotten):
+                if isinstance(error, worker.CacheLost):
                     self._members.pop(str(error), None)
                 self._looked = -math.inf
                 time.sleep(0.2 * 2**attempt)  # Lets the scheduler learn of the loss.
@@ -85,29 +85,32 @@ class Cluster(Runtime):
     def allow(self, memory: int, disk: int) -> None:
         self._allowance = memory, disk
 
-    def provide(self, name: str, supply: Supply) -> None:
-        self._supplies[name] = supply
+    def provide(self, name: str, source: BlockSource) -> None:
+        self._sources[name] = source
 
-    def reaches(self, supply: Supply) -> bool:
-        if (stamp := supply.stamp()) is None:
+    def reaches(self, source: BlockSource) -> bool:
+        if (stamp := source.stamp()) is None:
             return False
-        arguments = None, cloudpickle.dumps(supply), stamp
+        arguments = None, cloudpickle.dumps(source), stamp
         return all(
-            self.run("probe", lambda slots: [Call(s, worker.adopt, arguments) for s in slots if not s.thread])
+            self.run(
+                "probe",
+                lambda slots: [Call(s, worker.adopt_source, arguments) for s in slots if not s.thread],
+            )
         )
 
     def forget(self, *names: str) -> None:
-        self._supplies = {name: supply for name, supply in self._supplies.items() if name not in names}
-        self._tidy(names)
+        self._sources = {name: source for name, source in self._sources.items() if name not in names}
+        self._clean_up(names)
 
     def close(self) -> None:
-        self._tidy(None)
+        self._clean_up(None)
         for member in self._members.values():
             member.hold.release()  # A traceback could keep it, and so its worker, for long.
         self._members.clear()
-        self._rounds.close()
+        self._graphs.close()
 
-    def _tidy(self, names: tuple[str, ...] | None) -> None:
+    def _clean_up(self, names: tuple[str, ...] | None) -> None:
         if self._members:
             keys = [member.anchor.key for member in self._members.values()]
             options: dict[str, Any] = {
@@ -115,16 +118,16 @@ class Cluster(Runtime):
                 "on_error": "ignore",
                 "asynchronous": True,
             }
-            self._link.attempt(
-                lambda: self._client.run(worker.tidy, keys, names, **options),
+            self._connection.attempt(
+                lambda: self._client.run(worker.clean_up, keys, names, **options),
                 list(self._members),
-                TIDY_SECONDS,
+                CLEAN_UP_SECONDS,
             )
 
     def _slots(self) -> list[Slot]:
         # Asking costs a round trip, and a round notices by itself if one of its workers has left.
         while not self._members or time.monotonic() - self._looked > LOOK_SECONDS:
-            present = self._link.some_workers(self._refused)
+            present = self._connection.some_workers(self._refused)
             self._members = {name: member for name, member in self._members.items() if name in present}
             if joining := {name: present[name] for name in sorted(present) if name not in self._members}:
                 self._admit(joining)
@@ -133,50 +136,50 @@ class Cluster(Runtime):
 
     def _admit(self, joining: dict[str, int]) -> None:
         if self._has_begun:
-            refused = objections(self._client, self._link, list(joining))
+            refused = incompatible_workers(self._client, self._connection, list(joining))
             if refused:
                 logger.warning("going on without some new workers: %s", "; ".join(refused.values()))
             self._refused.update(refused)
         else:
-            require_versions(self._client, self._link, list(joining))
+            require_versions(self._client, self._connection, list(joining))
             self._has_begun = True
         for name, threads in joining.items():
             if name not in self._refused:
-                anchor, hold = self._rounds.open_site(name)
+                anchor, hold = self._graphs.open_cache(name)
                 self._members[name] = _Member(threads, anchor, hold)
 
-    def _supply(self, calls: list[Call]) -> None:
+    def _send_blocks(self, calls: list[Call]) -> None:
         """Send each worker the blocks that it needs and can neither read itself nor has already."""
         wanted = {(call.slot.worker, *need) for call in calls for need in call.needs}
         for name in {name for _, name, _ in wanted}:
-            self._offer(name, {address for address, other, _ in wanted if other == name})
+            self._probe(name, {address for address, other, _ in wanted if other == name})
         takers = defaultdict(list)
         for address, name, index in sorted(wanted):
             member = self._members[address]
             if not member.reads_itself[name] and (name, index) not in member.held:
                 takers[name, index].append(address)
         stale = {
-            address: {name for name, _ in takers if not self._supplies[name].is_reused}
+            address: {name for name, _ in takers if not self._sources[name].is_reused}
             for address in self._members
         }
         shipment: dict[str, dict[Any, Any]] = defaultdict(dict)
         size = 0
         for count, ((name, index), addresses) in enumerate(takers.items(), 1):
-            block = self._supplies[name][index]
+            block = self._sources[name][index]
             size += sizeof(block)
             for address in addresses:
-                shipment[address][name, index, sizeof(block), self._supplies[name].is_reused] = block
+                shipment[address][name, index, sizeof(block), self._sources[name].is_reused] = block
             if size >= SHIPMENT_BYTES or count == len(takers):
                 self._ship(shipment, stale)
                 shipment, size = defaultdict(dict), 0
 
-    def _offer(self, name: str, addresses: set[str]) -> None:
+    def _probe(self, name: str, addresses: set[str]) -> None:
         new = [address for address in addresses if name not in self._members[address].reads_itself]
         answers = [False] * len(new)
-        if new and (stamp := self._supplies[name].stamp()) is not None:
-            arguments = name, cloudpickle.dumps(self._supplies[name]), stamp
+        if new and (stamp := self._sources[name].stamp()) is not None:
+            arguments = name, cloudpickle.dumps(self._sources[name]), stamp
             answers = self._round(
-                "probe", [Call(Slot(address, 0), worker.adopt, arguments) for address in new]
+                "probe", [Call(Slot(address, 0), worker.adopt_source, arguments) for address in new]
             )
         for address, answer in zip(new, answers, strict=True):
             self._members[address].reads_itself[name] = answer
@@ -193,5 +196,5 @@ class Cluster(Runtime):
             )
 
     def _round(self, label: str, calls: list[Call], combine: Combine | None = None) -> Any:
-        sites = {address: member.anchor for address, member in self._members.items()}
-        return self._rounds.run(label, calls, sites, self._allowance, combine)
+        caches = {address: member.anchor for address, member in self._members.items()}
+        return self._graphs.run(label, calls, caches, self._allowance, combine)

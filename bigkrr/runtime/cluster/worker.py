@@ -1,42 +1,54 @@
-"""The worker's side of a run."""
+"""The worker's side of a run: its cache, the tasks that it runs, and the memory and disk that it may use."""
 
 import asyncio
+import math
+import os
+import shutil
+import socket
 import threading
 import time
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 from distributed import get_worker, secede
+from distributed.comm import get_address_host
 from distributed.protocol import pickle
 
 from bigkrr.errors import ClusterError, FitInterrupted
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.reach import is_in_reach
-from bigkrr.runtime.site import Site, SiteLost
+from bigkrr.runtime.budget import LEAST_ROOM, MACHINE_SHARE, Budget
+from bigkrr.runtime.machine import machine_memory, resident_bytes
+from bigkrr.runtime.waiting import is_in_reach
+from bigkrr.runtime.worker_cache import BlockLost, WorkerCache
 
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
 JANITOR_SECONDS = 1.0
 HOLD_SECONDS = 0.2
 
-_sites: dict[Hashable, Site] = {}
+PRIVATE_FILESYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
-class Forgotten(Exception):
+_caches: dict[Hashable, WorkerCache] = {}
+
+
+class CacheLost(Exception):
     """The worker at this address has restarted or is closing, and no longer holds what it was sent."""
 
 
 @dataclass(frozen=True)
-class Sent:
+class Placeholder:
     """Stands for the task's large argument with this number."""
 
     number: int
 
 
-class Parcel:
+class Payload:
     """A pickled value. Dask would search a plain one, load it on the scheduler, and log it if its task failed."""
 
     def __init__(self, value: Any) -> None:
@@ -51,12 +63,12 @@ class Parcel:
             ) from None
 
 
-def open_site() -> Hashable:
-    """The task that anchors a site: when its result is released, even by a killed client, the site is freed."""
+def open_cache() -> Hashable:
+    """The task that opens a worker's cache. When its result is released, even by a killed client, that is freed."""
     worker = get_worker()
     key = worker.get_current_task()
-    site = Site(home=worker.local_directory)
-    if _sites.setdefault(key, site) is site:
+    cache = WorkerCache(home=worker.local_directory)
+    if _caches.setdefault(key, cache) is cache:
         threading.Thread(target=_close_when_released, args=(worker, key), daemon=True).start()
     return key
 
@@ -70,57 +82,57 @@ def hold() -> None:
         time.sleep(HOLD_SECONDS)
 
 
-def execute(key: Hashable, allowance: tuple[int, int], call: Parcel, *sent: Any) -> Any:
-    large = [value.open() if isinstance(value, Parcel) else value for value in sent]
+def execute(key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any) -> Any:
+    large = [value.open() if isinstance(value, Payload) else value for value in sent]
 
     def arrived(value: Any) -> Any:
         if isinstance(value, dict):
             return {name: arrived(item) for name, item in value.items()}
-        return large[value.number] if isinstance(value, Sent) else value
+        return large[value.number] if isinstance(value, Placeholder) else value
 
     function, arguments = call.open()
-    if (site := _sites.get(key)) is not None:
-        site.memory, site.disk = allowance
-        # A closed site interrupts its tasks, but that is no request to stop the fit.
-        with suppress(SiteLost, FitInterrupted), site.running_task(), single_threaded_blas():
-            return function(site, *map(arrived, arguments))
-    raise Forgotten(get_worker().address)
+    if (cache := _caches.get(key)) is not None:
+        cache.memory, cache.disk = allowance
+        # A closed cache interrupts its tasks, but that is no request to stop the fit.
+        with suppress(BlockLost, FitInterrupted), cache.running_task(), single_threaded_blas():
+            return function(cache, *map(arrived, arguments))
+    raise CacheLost(get_worker().address)
 
 
-def merge(combine: Parcel, *results: Any) -> Any:
+def merge(combine: Payload, *results: Any) -> Any:
     return reduce(combine.open(), results)
 
 
-def adopt(site: Site, name: str | None, pickled: bytes, stamp: Hashable) -> bool:
-    """Whether the supply's storage is in reach. If so, read it here from now on, under `name`."""
-    supplies = []
+def adopt_source(cache: WorkerCache, name: str | None, pickled: bytes, stamp: Hashable) -> bool:
+    """Whether the source's storage is in reach. If so, read it here from now on, under `name`."""
+    loaded = []
 
     def look() -> bool:
-        supplies.append(cloudpickle.loads(pickled))  # Even this may connect to the store.
-        return bool(supplies[0].stamp() == stamp)
+        loaded.append(cloudpickle.loads(pickled))  # Even this may connect to the store.
+        return bool(loaded[0].stamp() == stamp)
 
-    failed = site.notes("stamps out of reach")  # Each try may take long.
+    failed = cache.notes("stamps out of reach")  # Each try may take long.
     if stamp in failed or not is_in_reach(look, "the rows"):
         failed[stamp] = True
         return False
     if name is not None:
-        site.supplies[name] = supplies[0]
+        cache.sources[name] = loaded[0]
     return True
 
 
-def receive(site: Site, blocks: dict[tuple[str, int, int, bool], Any], stale: list[str]) -> None:
-    site.forget(*stale)
+def receive(cache: WorkerCache, blocks: dict[tuple[str, int, int, bool], Any], stale: list[str]) -> None:
+    cache.forget(*stale)
     for (name, index, size, is_reused), block in blocks.items():
-        site.receive(name, index, block, size, is_reused)
+        cache.receive(name, index, block, size, is_reused)
 
 
-async def tidy(keys: list[Hashable], names: tuple[str, ...] | None) -> None:
-    """Forget these names in these sites, or with `None` close them."""
+async def clean_up(keys: list[Hashable], names: tuple[str, ...] | None) -> None:
+    """Forget these names in these caches, or with `None` close them."""
     for key in keys:
         if names is None:
             await asyncio.to_thread(_close, key)
-        elif site := _sites.get(key):
-            await asyncio.to_thread(site.forget, *names)
+        elif cache := _caches.get(key):
+            await asyncio.to_thread(cache.forget, *names)
 
 
 def is_closing(worker: Any) -> bool:
@@ -136,11 +148,77 @@ def _is_wanted(worker: Any, key: Hashable) -> bool:
 
 
 def _close_when_released(worker: Any, key: Hashable) -> None:
-    while key in _sites and _is_wanted(worker, key):
+    while key in _caches and _is_wanted(worker, key):
         time.sleep(JANITOR_SECONDS)
     _close(key)
 
 
 def _close(key: Hashable) -> None:
-    if site := _sites.pop(key, None):
-        site.close()
+    if cache := _caches.pop(key, None):
+        cache.close()
+
+
+@dataclass(frozen=True)
+class Disk:
+    machine: str
+    is_private: bool  # Not mounted over a network, though its machine may serve it to others.
+    total: int
+    free: int
+
+    def may_be(self, other: "Disk") -> bool:
+        """Whether two workers may share this disk. Its mounts differ in name on each host, but not in size."""
+        is_apart = self.is_private and other.is_private and self.machine != other.machine
+        return not is_apart and math.isclose(self.total, other.total, rel_tol=1e-3)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The memory and disk that one worker would have if it were alone."""
+
+    host: str
+    own_memory: int  # Under its own limits.
+    host_memory: int  # Under its cgroups' limits.
+    machine_memory: int  # Containers with addresses of their own still share this.
+    disk: Disk
+
+
+def measure(cache: WorkerCache, budget: Budget, directory: str | None) -> Capacity:
+    worker, memory = get_worker(), budget.free_memory()
+    if limit := worker.memory_manager.memory_limit:
+        memory = min(memory, max(int(WORKER_SHARE * limit) - resident_bytes(), LEAST_ROOM))
+    # The directory may be the client's alone.
+    disk = _disk_at(directory if directory and os.path.isdir(directory) else worker.local_directory)
+    return Capacity(
+        get_address_host(worker.address), memory, machine_memory(), psutil.virtual_memory().available, disk
+    )
+
+
+def least_share(capacities: list[Capacity], budget: Budget) -> tuple[int, int, int]:
+    """The memory, disk and page cache that every worker has at once."""
+
+    def share(one: Capacity) -> tuple[int, int, int]:
+        free = min(
+            one.host_memory // sum(other.host == one.host for other in capacities),
+            one.machine_memory // sum(other.disk.machine == one.disk.machine for other in capacities),
+        )
+        disk = one.disk.free // sum(one.disk.may_be(other.disk) for other in capacities)
+        memory = min(one.own_memory, max(int(MACHINE_SHARE * free), LEAST_ROOM))
+        return memory, disk if budget.disk_left is None else min(disk, budget.disk_left), free
+
+    memory, disk, page_cache = map(min, zip(*map(share, capacities), strict=True))
+    return memory, disk, page_cache
+
+
+def _disk_at(directory: str) -> Disk:
+    path = Path(directory).resolve()
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[above] for above in (path, *path.parents) if above in kinds), None)
+    total = shutil.disk_usage(path).total
+    return Disk(_machine(), kind in PRIVATE_FILESYSTEMS, total, Budget().free_disk(directory))
+
+
+def _machine() -> str:
+    """A name that is the same in all the containers of one machine."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()

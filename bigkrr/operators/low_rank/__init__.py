@@ -1,1 +1,0 @@
-"""Low-rank approximations of the Gram matrix, kept beside the rows."""

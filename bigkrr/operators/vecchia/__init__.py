@@ -1,1 +1,0 @@
-"""Vecchia's sparse inverse Cholesky factor, as a preconditioner in one to three dimensions."""

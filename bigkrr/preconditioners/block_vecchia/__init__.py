@@ -1,0 +1,1 @@
+"""Vecchia's preconditioner in any number of columns: supernodes of nearby rows, each given the rows around it."""

@@ -1,0 +1,175 @@
+"""Rounds of tasks: the `Runtime` that runs them, and a pass over rows as a series of them.
+
+Any round can be repeated, so a lost worker costs only time.
+"""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from bigkrr.arrays import spans
+from bigkrr.progress import Progress
+from bigkrr.rows.blocks import Partition, RowBlocks
+from bigkrr.rows.sources import Rows
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
+
+READ_BYTES = 256_000_000  # In one task that reads its rows itself.
+SENT_BYTES = 24_000_000  # In one task whose rows are sent, and wait in the worker's memory.
+
+
+class Slot(NamedTuple):
+    """One thread of one worker."""
+
+    worker: str
+    thread: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """`function(cache, *arguments)` on a slot's worker, once it has the blocks that are named in `needs`.
+
+    A large argument, or a large value in a dictionary argument, leaves the driver once a round, however many
+    calls name that same object.
+    """
+
+    slot: Slot
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...] = field(default=(), repr=False)
+    needs: Sequence[tuple[str, int]] = ()
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a fit may use. Sizes are bytes for each worker process; with threads, the driver is that process."""
+
+    workers: int
+    threads: int  # In all.
+    memory: int
+    disk: int
+    page_cache: int  # What the system can hold of files, beyond `memory`.
+    driver_memory: int
+    is_cluster: bool = False
+    bandwidth: float = 1.25e9  # Bytes a second on one link.
+
+    @property
+    def threads_per_worker(self) -> int:
+        return -(-self.threads // self.workers)
+
+
+Round = Callable[[list[Slot]], list[Call]]
+
+
+class Runtime(ABC):
+    """Runs rounds of tasks, on threads or on a cluster."""
+
+    def __init__(self, budget: Budget, progress: Progress) -> None:
+        self.budget, self.progress = budget, progress
+
+    @abstractmethod
+    def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
+        """The results of the calls in order, or their combination, which the workers form.
+
+        `make_calls` gets the slots, a worker's together, and is called again if the workers change. `combine`
+        must not alter its arguments.
+        """
+
+    @abstractmethod
+    def resources(self, directory: str | None = None) -> Resources:
+        """Measure what is free now, with disk counted at `directory`."""
+
+    @abstractmethod
+    def allow(self, memory: int, disk: int) -> None:
+        """Set how much each cache may keep."""
+
+    @abstractmethod
+    def provide(self, name: str, source: BlockSource) -> None:
+        """Let tasks `cache.fetch(name, index)`."""
+
+    @abstractmethod
+    def reaches(self, source: BlockSource) -> bool:
+        """Whether every worker can read the source without the driver."""
+
+    @abstractmethod
+    def forget(self, *names: str) -> None:
+        """Free the sources, notes and scratch files of these names."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def unique_name(label: str) -> str:
+    return f"{label}-{uuid.uuid4().hex}"
+
+
+def stream(
+    runtime: Runtime,
+    phase: str,
+    sources: Sequence[Rows | None],
+    block_rows: int,
+    task: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    combine: Callable[[Any, Any], Any] | None = None,
+    needs: Sequence[tuple[str, int]] = (),
+    most_blocks: int = 1000,
+) -> Iterator[Any]:
+    """Run `task(cache, blocks, *arguments)`, where `blocks` yields one block of each source at a time.
+
+    Yields each wave's results in the order of the rows, or their combination.
+    """
+    partition = Partition.even(next(len(rows) for rows in sources if rows is not None), block_rows)
+    named = {
+        unique_name("rows"): None if rows is None else RowBlocks(rows, partition, is_reused=False)
+        for rows in sources
+    }
+    present = {name: source for name, source in named.items() if source is not None}
+    names = tuple(name if name in present else None for name in named)
+    n_blocks, done, dealt = len(partition), 0, 0
+    each = most_blocks
+    for name, source in present.items():
+        runtime.provide(name, source)
+        if n_blocks > 1:
+            room = READ_BYTES if runtime.reaches(source) else SENT_BYTES
+            each = min(each, max(room // (block_rows * source.rows.row_bytes), 1))
+
+    def make_calls(slots: list[Slot]) -> list[Call]:
+        nonlocal dealt
+        dealt = min(n_blocks - done, each * len(slots))
+        assignments = (
+            range(done + span.start, done + span.stop) for span in spans(dealt, -(-dealt // len(slots)))
+        )
+        return [
+            Call(
+                slot,
+                partial(_with_blocks, task, names, assigned),
+                arguments,
+                [*needs, *((name, i) for name in present for i in assigned)],
+            )
+            for slot, assigned in zip(slots, assignments, strict=False)
+        ]
+
+    try:
+        while done < n_blocks:
+            runtime.progress.report(phase, done / n_blocks)
+            yield runtime.run(phase.split()[0], make_calls, combine)
+            done += dealt
+    finally:
+        runtime.forget(*present)
+
+
+def _with_blocks(
+    task: Callable[..., Any],
+    names: tuple[str | None, ...],
+    assigned: range,
+    cache: WorkerCache,
+    *arguments: Any,
+) -> Any:
+    def blocks() -> Iterator[list[Any]]:
+        for index in assigned:
+            cache.check()
+            yield [name and cache.fetch(name, index) for name in names]
+
+    return task(cache, blocks(), *arguments)

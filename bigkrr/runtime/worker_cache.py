@@ -1,0 +1,195 @@
+"""What one process keeps between the tasks of a run: blocks in memory, and chunks on its disk or a shared one."""
+
+import pickle
+import shutil
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from bigkrr.errors import BudgetError, FitInterrupted, StorageError
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.runtime.waiting import is_in_reach
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import read_mark
+
+
+class BlockSource(Protocol):
+    """Numbered blocks that the driver can always produce again."""
+
+    @property
+    def is_reused(self) -> bool:
+        """False if each block is fetched once, so that a worker need not keep it."""
+
+    def __getitem__(self, index: int) -> Any: ...
+
+    def stamp(self) -> Hashable | None:
+        """A value that is equal wherever the blocks can be read without the driver; `None` if that is nowhere."""
+
+
+class BlockList(list[Any]):
+    """A `BlockSource` whose blocks the driver holds."""
+
+    def __init__(self, blocks: Iterable[Any] = (), is_reused: bool = True) -> None:
+        super().__init__(blocks)
+        self.is_reused = is_reused
+
+    def stamp(self) -> None:
+        return None
+
+
+class BlockLost(Exception):
+    """A worker no longer holds what the driver sent it."""
+
+
+class WorkerCache:
+    """One process's blocks and notes, within its allowance of memory and disk. Nothing here is the only copy.
+
+    Each task gets the cache as its first argument. *Notes* are whatever tasks leave for later ones, under a name.
+    """
+
+    def __init__(
+        self, memory: int = 0, disk: int = 0, home: str | None = None, pulse: Callable[[], None] | None = None
+    ) -> None:
+        self.memory, self.disk = memory, disk
+        self.home = home  # A worker's own directory, which outlasts the run.
+        self.sources: dict[str, BlockSource] = {}
+        self._pulse = pulse
+        self._notes: dict[str, dict[Hashable, Any]] = defaultdict(dict)
+        self._memory_used: dict[str, int] = defaultdict(int)
+        self._disk_used: dict[str, int] = defaultdict(int)
+        self._scratch: Scratch | None = None
+        self._running = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def notes(self, name: str) -> dict[Hashable, Any]:
+        with self._changed:
+            return self._notes[name]
+
+    def keep(self, name: str, key: Hashable, value: Any, size: int) -> bool:
+        """Put a value in the notes of this name, if the memory allowance has room for it."""
+        with self._changed:
+            if sum(self._memory_used.values()) + size > self.memory:
+                return False
+            self._memory_used[name] += size
+            self._notes[name][key] = value
+            return True
+
+    def forget(self, *names: str) -> None:
+        for name in names:
+            with self._changed:
+                for table in (self._notes, self._memory_used, self._disk_used, self.sources):
+                    table.pop(name, None)
+            if self._scratch is not None:
+                shutil.rmtree(self._scratch.path / name, ignore_errors=True)
+
+    def reserve_disk(self, name: str, size: int) -> bool:
+        with self._changed:
+            fits = sum(self._disk_used.values()) + size <= self.disk
+            self._disk_used[name] += size * fits
+            return fits
+
+    @property
+    def scratch(self) -> Path:
+        with self._changed:
+            self._scratch = self._scratch or Scratch(self.home)
+            return self._scratch.path
+
+    def fetch(self, name: str, index: int) -> Any:
+        """A block, read from its source where that is in reach, or else as the driver sent it."""
+        if name in self.sources:
+            return self.sources[name][index]
+        block = self.notes(name).get(index)
+        if block is None:
+            raise BlockLost(f"block {index} of {name}")
+        return pickle.loads(block.read_bytes()) if isinstance(block, Path) else block
+
+    def receive(self, name: str, index: int, block: Any, size: int, is_reused: bool) -> None:
+        if not is_reused:
+            self.notes(name)[index] = block
+        elif index not in self.notes(name) and not self.keep(name, index, block, size):
+            self.notes(name)[index] = self._spill(name, index, block, size)
+
+    def check(self) -> None:
+        """Raise if the run has been stopped. Tasks call this between tiles."""
+        if self._closed:
+            raise FitInterrupted("The run is over.")
+        if self._pulse is not None:
+            self._pulse()
+
+    @contextmanager
+    def running_task(self) -> Iterator[None]:
+        with self._changed:
+            self._running += 1
+        try:
+            self.check()
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        """Stop the tasks, and then free everything."""
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: self._running == 0)
+            self._notes.clear()
+            self.sources.clear()
+        if self._scratch is not None:
+            self._scratch.close()
+
+    def _spill(self, name: str, index: int, block: Any, size: int) -> Path:
+        if not self.reserve_disk(name, size):
+            raise BudgetError(
+                "A worker's share of the rows fits neither in its memory nor on its disk. "
+                "Raise memory_limit or disk_limit, or add workers."
+            )
+        path = self.scratch / name / str(index)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(pickle.dumps(block, protocol=5))
+        except OSError as error:
+            raise StorageError(f"Cannot write {path.parent}: {error.strerror}.") from None
+        return path
+
+
+@dataclass(frozen=True)
+class ChunkDirectory:
+    """Where workers keep one set of chunks: under `name` in a work directory, or else in their scratch space."""
+
+    name: str
+    workdir: Folder | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return self.workdir is not None
+
+    @property
+    def folder(self) -> Folder | None:
+        """The directory as the driver sees it; `None` if it is in the workers' scratch space."""
+        return None if self.workdir is None else self.workdir / self.name
+
+    def __truediv__(self, name: str) -> "ChunkDirectory":
+        return ChunkDirectory(f"{self.name}/{name}", self.workdir)
+
+    def at(self, cache: WorkerCache) -> Folder:
+        """The directory as this worker sees it. One that cannot see the work directory uses its own disk."""
+        if self.workdir is None:
+            return Folder(cache.scratch) / self.name
+        if cache.home is None or _sees(cache, self.workdir):
+            return self.workdir / self.name
+        return Folder(cache.home) / "bigkrr-work" / self.name
+
+
+def _sees(cache: WorkerCache, workdir: Folder) -> bool:
+    """Whether this worker sees the work directory. It asks once, since an unreachable store takes long to fail."""
+    known = cache.notes("work directories")
+    if workdir.location not in known:
+        answer = is_in_reach(lambda: read_mark(workdir) is not None, str(workdir))
+        known.setdefault(workdir.location, answer)  # All the worker's threads go by the first answer.
+    return known[workdir.location]
