@@ -16,26 +16,15 @@ from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
-from bigkrr.routes.centres.folds import CentresValidation
-from bigkrr.routes.dual.folds import DirectValidation, DualValidation
-from bigkrr.routes.fitting import fit_prepared
+from bigkrr.routes.fitting import fit_prepared, validation_of
 from bigkrr.routes.folds import Fold, Scoring
 from bigkrr.routes.planner import open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.primal.folds import PrimalValidation
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Validation
 from bigkrr.runtime.rounds import Resources
 
-VALIDATIONS: dict[
-    tuple[str, bool], type[Validation]
-] = {  # By the route, and whether its solver is the direct one.
-    ("dual", True): DirectValidation,
-    ("dual", False): DualValidation,
-    ("primal", False): PrimalValidation,
-    ("centres", False): CentresValidation,
-}
 KEPT_SHARE = 0.25  # Of the free memory and disk, at most, stays with open routes while another is opened.
 
 
@@ -63,7 +52,7 @@ class FoldEvaluator:
     ) -> None:
         self._session, self._Y, self._folds, self._scoring = session, dataset.Y, folds, scoring
         self._data = Prepared.of(session, dataset, fit_intercept)
-        self._witnesses = CalibrationSet(dataset, folds, session.seed)
+        self._calibration_set = CalibrationSet(dataset, folds, session.seed)
         # These are by the kernel's id.
         self._routes = OpenRoutes()
         self._validations: dict[int, Validation] = {}
@@ -90,7 +79,7 @@ class FoldEvaluator:
 
     def held_out(self, kernel: Kernel, alphas: Vector) -> list[HeldOut]:
         """Out-of-fold errors of some rows, to calibrate intervals."""
-        return self._witnesses.held_out(self._out_of_fold[id(kernel)], alphas)
+        return self._calibration_set.held_out(self._out_of_fold[id(kernel)], alphas)
 
     def keep(self, kernel: Kernel) -> None:
         """Close all the other kernels' routes."""
@@ -108,13 +97,13 @@ class FoldEvaluator:
         )
         route = open_route(session, self._data, kernel, Request(columns, batches.folds, beside=leader))
         self._routes[id(kernel)] = route
-        self._validations[id(kernel)] = VALIDATIONS[route.plan.route, route.plan.solver == "direct"](
+        self._validations[id(kernel)] = validation_of(
             route,
             self._Y,
             self._folds,
             self._scoring,
             batches,
-            self._witnesses,
+            self._calibration_set,
             self._out_of_fold[id(kernel)],
         )
 

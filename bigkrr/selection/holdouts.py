@@ -326,16 +326,16 @@ class HoldoutEvaluator(ExitStack):
         (X, Y, weights), routes = self._training(fold, most_rows), self._routes
         alphas = hyperparameters.alphas(self._mean_weight, Y.shape[1], fold)
         if fold not in routes:
-            demand = Request(alphas, beside=routes.make_room(session.resources()) if routes else None)
+            request = Request(alphas, beside=routes.make_room(session.resources()) if routes else None)
             data = Prepared(session, X, weights, self._fit_intercept)
-            routes[fold] = open_route(session, data, hyperparameters.kernel(fold), demand)
+            routes[fold] = open_route(session, data, hyperparameters.kernel(fold), request)
         route = routes[fold]
         solution = route.solve(route.system(linked(Y, hyperparameters.link), alphas))
         # The final fit has to reach the caller's tol, which float64 must allow.
         least = solution.residual if route.plan.solver == "direct" else solution.floor / 10
         is_sound = solution.stop == "tolerance" and least.max() <= max(self._session.settings.tol, 1e-9)
         model = route.model(solution) if is_sound else None
-        if self._keeps_routes and route.plan.route != "centres":  # Centres are chosen for one penalty.
+        if self._keeps_routes and route.serves_any_penalty:
             routes.make_room(session.resources(), KEPT_WHILE_PREDICTING)
         else:
             routes.close()

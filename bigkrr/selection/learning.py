@@ -161,10 +161,10 @@ class KernelLearning:
         """Bring the trials' deadline forward for the exact fit of all the rows. False if that fit has no room."""
         if math.isinf(deadline := self._settings.deadline):
             return True
-        kernel, demand = hyperparameters.kernel(), Request(self._alphas(hyperparameters))
+        kernel, request = hyperparameters.kernel(), Request(self._alphas(hyperparameters))
         try:
             with trials.step("planning", is_counted=False), session_until(self._session, deadline) as session:
-                seconds = foresee(session, self._dataset, kernel, demand, None).seconds
+                seconds = foresee(session, self._dataset, kernel, request, None).seconds
         except BudgetError:
             return False
         if has_time := time.monotonic() + MARGIN * seconds < deadline:
@@ -212,7 +212,7 @@ class KernelLearning:
     def _scales(self, model: Fit) -> Vector:
         return scales_of(model.kernel, self._sample.X, self._columns)
 
-    def _importances(self, model: Model, evaluator: HoldoutEvaluator | None = None) -> Vector:
+    def _importances(self, model: Fit, evaluator: HoldoutEvaluator | None = None) -> Vector:
         """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
 
         def predicted(X: Block) -> Matrix:
