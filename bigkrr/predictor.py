@@ -11,7 +11,7 @@ from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
 from bigkrr.model.bases import TreeBasis
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import Fit
 from bigkrr.model.model import Model
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import Rows

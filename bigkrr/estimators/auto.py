@@ -26,7 +26,7 @@ from bigkrr.estimators.uncertainty import calibration_of, observations_of
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import Fit
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.views import RemainingRows
@@ -145,7 +145,7 @@ class _Learning(KernelEstimator):
         dataset = training.dataset
         kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
         are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
-        search = Brief(
+        search = SearchSettings(
             kernels or None,
             are_plain and self.gamma is None,
             class_weights,
@@ -155,7 +155,7 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        return Selection(session, dataset, search).run()
+        return KernelLearning(session, dataset, search).run()
 
     def _keep_findings(self, selected: Selected, training: _Training) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""

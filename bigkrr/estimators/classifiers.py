@@ -19,7 +19,7 @@ from bigkrr.estimators.labels import distinct_values, encode_labels, signs_of, w
 from bigkrr.estimators.parameters import one_penalty, projection_of
 from bigkrr.estimators.ridge import WarmStarting
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import Fit
 from bigkrr.model.model import codes_of
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request

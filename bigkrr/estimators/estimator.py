@@ -22,8 +22,7 @@ from bigkrr.kernels.columns import Names
 from bigkrr.kernels.kernel import Kernel, Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.model.bases import RowBasis
-from bigkrr.model.function import CentresRecord, PrimalRecord
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import CentresRecord, Fit, PrimalRecord
 from bigkrr.model.model import Model
 from bigkrr.model.report import Report
 from bigkrr.routes.prediction import predict

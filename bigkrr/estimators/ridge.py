@@ -15,7 +15,7 @@ from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.estimators.uncertainty import observations_of
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.kernels.registry import is_on_sphere
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import Fit
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge

@@ -116,7 +116,7 @@ class KernelRidgeCV(RidgeRegressor):
         _ = self._fitted
         return vars(self)["best_params_"]["alpha"]
 
-    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> Search:
+    def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> GridSearch:
         folds = folds_of(self.cv, as_encoded(X).rows, dataset, groups, session.seed)
         scoring = scoring_of(self.scoring, self.alpha_per_target)
         require_scorable(scoring, folds)
@@ -139,7 +139,7 @@ class KernelRidgeCV(RidgeRegressor):
         search.run()
         return search
 
-    def _findings(self, search: Search) -> dict[str, Any]:
+    def _findings(self, search: GridSearch) -> dict[str, Any]:
         """The search's results, by attribute name. As in `GridSearchCV`, rows go by alpha, then gamma, then kernel."""
         best, alphas = search.best, self._alphas()
         candidates = sorted(search.candidates, key=lambda one: (one.gamma_index, one.kernel_index))

@@ -18,8 +18,7 @@ from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated
-from bigkrr.model.function import CentresRecord, DualRecord, PrimalRecord
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import CentresRecord, DualRecord, Fit, PrimalRecord
 from bigkrr.model.model import Model, Observations
 from bigkrr.routes.centres.posterior import CentresPosterior
 from bigkrr.routes.dual.posterior import DualPosterior

@@ -15,7 +15,7 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.model.calibration import Calibration
 from bigkrr.model.format import load_model, save_model
-from bigkrr.model.function import Fit as Fit
+from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.storage.folder import Folder
 
