@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, dense, is_sparse, spans
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine
+from bigkrr.kernels.engine import Engine, engine_for
 from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.gradients import gradient
@@ -26,6 +26,8 @@ LOOSEST_TREE = 5e-7
 
 
 class Basis(ABC):
+    """The functions that a fit's coefficients weigh."""
+
     n_features: int
 
     @abstractmethod
@@ -33,11 +35,13 @@ class Basis(ABC):
 
     @abstractmethod
     def gradient(self, Z: Matrix, coefficients: Matrix) -> Matrix:
-        """(targets, rows, columns)"""
+        """The gradient of the weighted sum at each row of Z, as (targets, rows, columns)."""
 
 
 @dataclass(frozen=True)
 class FeatureBasis(Basis):
+    """Explicit features: the columns themselves, or their monomials."""
+
     features: FeatureMap
 
     @property
@@ -57,6 +61,8 @@ class FeatureBasis(Basis):
 
 @dataclass(frozen=True)
 class RowBasis(Basis):
+    """The kernel's functions at the training rows, or at the centres."""
+
     kernel: Kernel
     rows: Rows
     n_features: int
@@ -77,7 +83,7 @@ class RowBasis(Basis):
     def evaluate(self, Z: Block, coefficients: Matrix) -> Matrix:
         if Z.shape[0] <= FEW_ROWS and not is_sparse(Z) and self._prepared is not None:
             return self._prepared(Z) @ coefficients
-        engine = Engine(self.kernel, compiled=Z.shape[0] * len(self.rows) > WORTH_COMPILING)
+        engine = engine_for(self.kernel, Z.shape[0] * len(self.rows))
         parts = (Z[span] for span in spans(Z.shape[0], TILE_ROWS // 2))
         read, partition = self.rows.read, self.partition
         return np.concatenate(
@@ -98,7 +104,7 @@ class RowBasis(Basis):
     def _prepared(self) -> Callable[[Matrix], Matrix] | None:
         rows = self.rows
         is_small = rows.nbytes <= 2 * BLOCK_BYTES and not rows.is_sparse
-        return Engine(self.kernel).prepare(rows.read()) if is_small else None
+        return engine_for(self.kernel).prepare(rows.read()) if is_small else None
 
     def __reduce__(self) -> Any:
         return type(self), tuple(
@@ -108,7 +114,7 @@ class RowBasis(Basis):
 
 @dataclass(frozen=True)
 class TreeBasis(RowBasis):
-    """That of a model fitted through a tree. Many new rows at once go through one too, as closely as the fit did."""
+    """The basis of a fit through a tree. Many new rows at once go through a tree too, as accurately as the fit did."""
 
     tolerance: float  # Of the fitted values' spread.
 
@@ -117,7 +123,7 @@ class TreeBasis(RowBasis):
 
     @cached_property
     def kept(self) -> dict[Any, Any]:
-        """Room for the tree, which is made elsewhere."""
+        """A cache for the tree, which `routes.prediction` builds."""
         return {}
 
 

@@ -46,7 +46,7 @@ _COMMON_ARRAYS = {
 
 
 def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True) -> None:
-    """`estimator` is any JSON that the caller wants back."""
+    """Write a fit to `target` atomically. `estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
@@ -67,7 +67,7 @@ def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite:
 
 
 def load_model(folder: Folder) -> tuple[Fit, dict[str, Any]]:
-    """The model and its estimator's JSON. If another process replaces it meanwhile, the new one is read."""
+    """Read a fit and its estimator's JSON. If another process replaces the model meanwhile, the new one is read."""
     mark = read_mark(folder)
     while True:
         try:
@@ -144,7 +144,7 @@ def _arrays_of(model: Fit) -> dict[str, Any]:
 
 
 def _write_arrays(model: Fit, folder: Folder) -> dict[str, Any]:
-    """Their shapes and checksums. Those of the chunks would pass one that has taken another's place."""
+    """Write the arrays, and return their shapes and checksums. A chunk's own checksum does not show its place."""
     arrays, checksums = _arrays_of(model), {}
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
     for name, values in arrays.items():

@@ -17,7 +17,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 
 @dataclass(frozen=True)
 class Function:
-    """Every array has one column, or one value, for each target."""
+    """A weighted sum of basis functions, plus an intercept. Each array has a column, or a value, for each target."""
 
     basis: Basis
     coefficients: Matrix
@@ -29,7 +29,7 @@ class Function:
         return self.from_sums(self.basis.evaluate(Z, self.coefficients))
 
     def gradient(self, Z: Matrix) -> Matrix:
-        """(targets, rows, columns). It is zero where a bound holds the prediction."""
+        """The gradient, as (targets, rows, columns). It is zero where a bound holds the prediction."""
         G, link = finite(self.basis.gradient(Z, self.coefficients)), self.link
         if link is None:
             return G
@@ -82,6 +82,8 @@ class CentresRecord(Record):
 
 @dataclass(frozen=True)
 class Fit(Function):
+    """A fitted function, with what its route reported and what it remembers of the training data."""
+
     kernel: Kernel
     rkhs_norm: Vector
     alphas: Vector

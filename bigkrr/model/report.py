@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Report:
-    route: str  # "primal", "dual" or "centres"
+    route: str  # One of `routes.ROUTES`
     solver: str  # Dual: "direct", "cg" or "minres". Primal: "cholesky" or "qr". Other losses: "newton".
     gram: str  # "zarr", "recompute" or "tree"; "none" on the other routes
     n_samples: int
@@ -23,8 +23,7 @@ class Report:
     precision: str = "float64"  # "mixed" if float32 sweeps did the work to the end
     gradient_norm: float | None = None  # For Newton's method, where it is the residual
     objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²
-    verified: str = (
-        "all rows"  # Or "sampled rows": the residual is a tree's or float32's, checked by exact rows
-    )
+    # "sampled rows" if the residual is a tree's or float32's, and was checked against some exact rows
+    verified: str = "all rows"
     distance: float | None = None  # On centres: an upper estimate of the distance from the exact model
     n_centres: int | None = None

@@ -1,1 +1,1 @@
-"""The planner. But for `measure`, it is pure: sizes, resources and rates in, a `Plan` out."""
+"""What every route's plan is made from: the problem's sizes, measured rates, and the public summary."""

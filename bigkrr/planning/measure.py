@@ -38,11 +38,14 @@ _machine_rates: Rates | None = None
 
 
 def sample_of(rows: Rows, seed: int) -> Block:
+    """The random rows on which rates and the spectrum are measured."""
     size = min(len(rows), SAMPLE_ROWS, max(SAMPLE_BYTES // rows.row_bytes, TRIAL_ROWS))
     return rows.take(np.random.default_rng(seed).choice(len(rows), size, replace=False))
 
 
 def measure(runtime: Runtime, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
+    """The kernel's rates and spectrum, as one worker finds them on this sample."""
+
     def make_calls(slots: list[Slot]) -> list[Call]:
         """One answer is enough, but the others load the compiled loops in the same time."""
         return [Call(slot, _measure, (engine, sample)) for slot in slots if slot.thread == 0]

@@ -1,11 +1,14 @@
 """The summary of a plan, and what every route uses to make one: assumed rates, and limits on memory."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from bigkrr.errors import BudgetError
+from bigkrr.kernels.engine import Engine, engine_for
+from bigkrr.kernels.kernel import Kernel
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.runtime.budget import MACHINE_SHARE, format_limit, memory_limit_for
 from bigkrr.runtime.machine import machine_memory
@@ -56,6 +59,10 @@ class Plan:
     memory_allowance: int = field(default=0, repr=False)  # Bytes that each worker may keep between tasks.
     disk_allowance: int = field(default=0, repr=False)
 
+    def engine(self, kernel: Kernel) -> Engine:
+        """The float64 engine that this plan computes the kernel with."""
+        return engine_for(kernel, math.inf if self.compiled else 0)
+
     def to_json(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(Plan) if item.repr}
 
@@ -85,7 +92,7 @@ class Plan:
 
 
 def refusal(what: str, needed: int, free: int, advice: str = "", is_cluster: bool = False) -> BudgetError:
-    """The limit that it names has room for the rows too, since a larger one may let the fit load them."""
+    """The error for work that does not fit in memory. The limit that it advises leaves room to load the rows too."""
     room = max(needed / USABLE, free) / (1 - LOADED_SHARE)
     limit, where = memory_limit_for(room), ""
     if is_cluster:

@@ -22,7 +22,7 @@ class KeptLayout(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What is going to be solved."""
+    """What a caller is going to solve on a route."""
 
     alphas: Vector  # One for each right side.
     n_groups: int = 1  # The sets of weights among them.
@@ -34,7 +34,7 @@ class Request(NamedTuple):
     further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
 
     def at_once(self, width: int) -> "Request":
-        """That of a batch of the right sides, with the least penalties."""
+        """The request for one batch of `width` right sides, with the least penalties."""
         return (
             self
             if width >= len(self.alphas)
@@ -59,7 +59,7 @@ class Problem:
     mean_weight: float = 1.0
     width: int | None = None  # Explicit features, if the kernel has them.
     is_linear: bool = False
-    needs_qr: bool = False  # On the primal route, where only a forecast asks.
+    needs_qr: bool = False  # On the primal route, where only a plan without a fit asks.
     is_builtin: bool = True
     has_geometry: bool = False  # Whether the kernel is definite, and tells which rows are near.
     positive_definite: bool = True
@@ -72,7 +72,7 @@ class Problem:
 
     @property
     def is_worth_compiling(self) -> bool:
-        """For an iterative solve, whose sweeps meet each entry some ten times."""
+        """Whether the compiled loops pay for an iterative solve, which meets each entry some ten times."""
         return 10 * self.n_samples**2 > WORTH_COMPILING
 
 
@@ -106,7 +106,7 @@ class Spectrum:
         return float(np.hypot(self.variances[0] / n_rows**0.5, self.off_diagonal)), self.variances[0]
 
     def variance(self, rank: float) -> float:
-        """Past the sample, the last slope on a log-log plot goes on."""
+        """The mean diagonal of K − F Fᵀ at this rank. Past the sample, the last slope on a log-log plot goes on."""
         x, y = np.log1p(self.ranks), np.log(np.maximum(self.variances, 1e-300))
         if rank <= self.ranks[-1] or len(x) < 2:
             return float(np.exp(np.interp(np.log1p(rank), x, y)))

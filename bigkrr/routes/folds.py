@@ -15,7 +15,7 @@ SQUARED_SCORES = ("r2", "neg_mean_squared_error", "neg_root_mean_squared_error")
 
 @dataclass(frozen=True)
 class Squares:
-    """The roots of weighted sums over some rows: squares could leave float64's range. They can be added."""
+    """Roots of weighted sums of squares over some rows. They can be added. The squares could leave float64's range."""
 
     errors: Matrix  # (n_alphas, n_targets)
     spread: Vector  # Of each target about its mean.
@@ -24,7 +24,7 @@ class Squares:
 
     @classmethod
     def of(cls, Y: Matrix, predictions: Matrix, weights: Vector | None = None) -> "Squares":
-        """`predictions` is (rows, n_alphas, n_targets), and some row has weight."""
+        """The sums for predictions of shape (rows, n_alphas, n_targets). Some row must have weight."""
         weights = np.ones(len(Y)) if weights is None else weights
         roots, origin = np.sqrt(weights)[:, None], Y[weights.argmax()]  # A constant has exactly no spread.
         mean = origin + weights @ (Y - origin) / weights.sum()
@@ -68,7 +68,7 @@ class Fold:
 
 
 def make_folds(splits: Iterable[tuple[Any, Any]], n_rows: int) -> list[Fold]:
-    """`splits` holds pairs of row numbers or masks, as a scikit-learn splitter yields them."""
+    """Folds from pairs of row numbers or masks, as a scikit-learn splitter yields them."""
     folds: list[Fold] = []
     for train, test in splits:
         if len(folds) == MAX_FOLDS:
@@ -95,6 +95,7 @@ def runs_of_rows(n_folds: int, n_rows: int) -> list[Fold]:
 
 
 def require_weight(folds: Sequence[Fold], weights: Vector | None) -> None:
+    """Raise if a fold's training rows or its held-out rows all have zero weight."""
     for index, fold in enumerate(folds):
         for name, counts in (("training", fold.train), ("held-out", fold.test)):
             if not (counts if weights is None else counts[weights > 0]).any():
@@ -113,7 +114,7 @@ def _counts(rows: Any, n_rows: int, fold: int) -> Vector:
 
 
 def correlations(Y: Matrix, predictions: Matrix, weights: Vector | None) -> Matrix:
-    """Pearson's, for each penalty and target; 0 where either side is constant."""
+    """Pearson's correlation for each penalty and target; 0 where either side is constant."""
     weights = np.ones(len(Y)) if weights is None else weights
 
     def directions(V: Matrix) -> Matrix:
@@ -139,7 +140,7 @@ class Scoring:
         return self.per_target or isinstance(self.metric, str) or self.metric is correlations
 
     def __call__(self, Y: Matrix, predictions: Matrix, weights: Vector | None) -> Matrix:
-        """(n_alphas, n_targets) if each target is judged alone, and otherwise (n_alphas, 1)."""
+        """The scores: (n_alphas, n_targets) if each target is judged alone, and otherwise (n_alphas, 1)."""
         if isinstance(self.metric, str):
             return self.of_squares(Squares.of(Y, predictions, weights))
         if self.metric is correlations:

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 
 from bigkrr.errors import BudgetError, InputError
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.operators.tiles.tiled import TiledMatrix
 from bigkrr.progress import format_bytes
@@ -23,6 +23,7 @@ TILE_ROWS = 1024
 
 
 def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwrite: bool) -> None:
+    """Write k(X, X) to `target`, tile by tile. Raises first if the disk has no room."""
     if isinstance(kernel, Precomputed):
         raise InputError("A precomputed kernel is its own Gram matrix. Name the kernel to compute.")
     require_replaceable(target, FORMAT)
@@ -42,7 +43,7 @@ def write_gram(session: Session, X: Rows, kernel: Kernel, target: Folder, overwr
             f"Use fewer rows, or {' and '.join(ways)}. A fit does not need it stored."
         )
     runtime.allow(resources.memory // 4, resources.disk)
-    engine, size = Engine(kernel, compiled=n**2 > 4 * WORTH_COMPILING), partition.size
+    engine, size = engine_for(kernel, n**2 / 4), partition.size
     with whole_node(target, FORMAT, overwrite) as draft:
         store = ChunkStore(draft, (n, n), (size, size), np.float64, {"format": FORMAT, "version": 1})
         for rows, columns, tile in TiledMatrix(runtime, RowBlocks(X, partition), engine).each_tile():

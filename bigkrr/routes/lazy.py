@@ -21,13 +21,13 @@ from bigkrr.rows.zarr_rows import StampedRows
 
 @dataclass(frozen=True)
 class _Opaque:
-    """Dask would take a bare function for a task."""
+    """A function in a wrapper, since Dask would take a bare one for a task."""
 
     function: Callable[[Rows], Matrix]
 
 
 def predict_lazily(model: Function, Z: Any) -> Any:
-    """(n_rows, n_targets), in the blocks of Z."""
+    """The predictions as a Dask array of (n_rows, n_targets), in the blocks of Z."""
     basis = model.basis
     if isinstance(basis, RowBasis) and not (rows := basis.rows).in_memory:
         # Rows in lasting storage travel by name.
@@ -39,7 +39,7 @@ def predict_lazily(model: Function, Z: Any) -> Any:
 
 
 def map_rows(function: Callable[[Rows], Matrix], model: Function, Z: Any, shape: tuple[int, ...]) -> Any:
-    """A function of the model's input that gives this shape for each row."""
+    """Apply a function of the model's input to each block of Z, lazily. It gives `shape` for each row."""
     Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
     if Z.ndim == 1 or not np.isnan(Z.shape[1]):
         model.require_features(Z.shape[1] if Z.ndim == 2 else None)

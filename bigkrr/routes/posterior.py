@@ -1,4 +1,4 @@
-"""What every route's process offers.
+"""The Gaussian process behind a ridge fit, as every route offers it.
 
 Its prior is the kernel, its noise has variance alpha / weight, and an intercept has a flat prior.
 """
@@ -29,7 +29,7 @@ DISTINCT_PER_COEFFICIENT = 20
 
 
 class WeightSummary(NamedTuple):
-    """Of the training rows that have any weight. A model of 0.1.0 knows only their number."""
+    """The count, mean and sum of logarithms of the positive weights. A model of 0.1.0 knows only the count."""
 
     n_rows: int
     mean: float | None = None
@@ -47,7 +47,7 @@ class WeightSummary(NamedTuple):
 
 
 def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
-    """Rows of any weight, for each that is no copy of another. Copies are one observation with their summed weight.
+    """The number of weighted rows for each distinct one. Copies are one observation with their summed weight.
 
     Among far more distinct rows than coefficients they hardly change an interval, so the count stops there.
     """
@@ -71,7 +71,7 @@ def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
 
 
 class Posterior(ABC):
-    """Making one refuses a model that is no Gaussian process."""
+    """The Gaussian process of a ridge fit. Making one raises if the fit has none."""
 
     caveat = ""  # For the user.
     multiplicity = 1.0  # Training rows for each distinct one.
@@ -89,7 +89,7 @@ class Posterior(ABC):
         self._alphas, self._kinds = np.unique(model.alphas, return_inverse=True)
 
     def variances(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
-        """(len(Z), n_targets), without the noise.
+        """The variances of the function's values, without the noise, as (len(Z), n_targets).
 
         `method` is "exact" or "nearest"; "quick" for whichever of those is; or "auto", which takes the nearest rows
         only where they leave an interval near the exact one. `counts` multiply the training weights, as in a fold.
@@ -103,11 +103,11 @@ class Posterior(ABC):
         return False
 
     def variances_at_hand(self, Z: Block) -> Matrix | None:
-        """The exact ones for a few rows, if what is kept gives them without a session."""
+        """The exact variances of a few rows, if what is kept gives them without a session; else `None`."""
         return None
 
     def covariances(self, session: Session, Z: Rows) -> Matrix:
-        """(len(Z), len(Z), n_targets)"""
+        """The covariances of the function's values, as (len(Z), len(Z), n_targets)."""
         self._model.require_features(Z.shape[1])
         if len(Z) > MOST_JOINT_ROWS or len(Z) ** 2 * len(self._kinds) > 4 * MOST_JOINT_ROWS**2:
             raise InputError(
@@ -125,7 +125,7 @@ class Posterior(ABC):
     def log_likelihood(
         self, session: Session, weights: WeightSummary, amplitudes: Vector
     ) -> tuple[float, float]:
-        """Summed over the targets, and its standard error."""
+        """The log marginal likelihood, summed over the targets, and its standard error."""
         found = np.array([self._log_determinant(session, alpha, weights) for alpha in self._alphas])
         determinants, errors = found[self._kinds].T
         free = weights.n_rows - self._fit_intercept
@@ -145,7 +145,7 @@ class Posterior(ABC):
 
     @abstractmethod
     def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
-        """A column for each distinct alpha."""
+        """The variances, with a column for each distinct alpha."""
 
     @abstractmethod
     def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix: ...

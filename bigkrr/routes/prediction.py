@@ -7,7 +7,7 @@ from functools import singledispatch
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, spans
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine
+from bigkrr.kernels.engine import Engine, engine_for
 from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
 from bigkrr.progress import Progress
@@ -26,7 +26,7 @@ Waves = Generator[list[Matrix], None, None]
 
 
 def predict(model: Function, Z: Rows, runtime: Runtime) -> Matrix:
-    """(len(Z), n_targets)"""
+    """The predictions for Z, as (len(Z), n_targets)."""
     predictions = np.empty((len(Z), len(model.intercept)))
     for span, part in predict_in_parts(model, Z, runtime):
         predictions[span] = part
@@ -34,7 +34,7 @@ def predict(model: Function, Z: Rows, runtime: Runtime) -> Matrix:
 
 
 def predict_here(model: Function, Z: Rows) -> Matrix:
-    """In the calling thread."""
+    """The predictions for Z, computed in the calling thread."""
     with single_threaded_blas(), closing(Threads(Budget(), Progress(), count=1)) as runtime:
         return predict(model, Z, runtime)
 
@@ -51,7 +51,7 @@ def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tup
 
 @singledispatch
 def _waves(basis: Basis, coefficients: Matrix, Z: Rows, runtime: Runtime) -> Waves:
-    """For a basis that is small enough to travel with each task."""
+    """The sums for Z, a round of tasks at a time. By default the basis is small, and travels with each task."""
     most = max(BLOCK_BYTES // (8 * Z.block_rows() * coefficients.shape[1]), 1)
     yield from stream(
         runtime, "predicting", [Z], Z.block_rows(), _evaluate, (basis, coefficients), most_blocks=most
@@ -66,7 +66,7 @@ def _waves_over_rows(basis: RowBasis, coefficients: Matrix, Z: Rows, runtime: Ru
     even_share = max(-(-len(Z) // resources.threads), 1 + 200_000 // n)
     height = min(TILE_ROWS // 2, max(BLOCK_BYTES // Z.row_bytes, 1), even_share)
     arguments = (
-        Engine(basis.kernel, compiled=len(Z) * n > WORTH_COMPILING),
+        engine_for(basis.kernel, len(Z) * n),
         name,
         basis.partition,
         coefficients,

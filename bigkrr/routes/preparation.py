@@ -1,5 +1,6 @@
 """Training rows, checked, copied, hashed and sampled once, however many kernels are tried on them."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.builtin import Linear
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.geometry import Radial
 from bigkrr.kernels.kernel import Kernel, Mapped, Precomputed, within
@@ -31,6 +32,8 @@ ASYMMETRY = 1e-5
 
 
 class Prepared:
+    """The training rows and weights of a fit or a search, with what has been worked out about them."""
+
     def __init__(self, session: Session, X: Rows, weight_rows: Rows | None, fit_intercept: bool) -> None:
         self.X, self.weight_rows, self.fit_intercept = X, weight_rows, fit_intercept
         self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
@@ -84,7 +87,7 @@ class Prepared:
         return self._guarded or self.X
 
     def origin(self, kernel: Kernel) -> Vector | None:
-        """With an intercept a linear model is the same about any origin, and one near the rows keeps K's digits."""
+        """An origin near the rows, which keeps K's digits. A linear fit with an intercept is the same about any."""
         X = self.X
         if not self.fit_intercept or type(kernel) is not Linear or X.is_sparse:
             return None
@@ -109,7 +112,7 @@ class Prepared:
         if type(X := self.rows_for(kernel)) not in self._samples:
             self._samples[type(X)] = sample_of(X, self._seed)
         sample = self._samples[type(X)]
-        rates, spectrum = measure(self._runtime, Engine(kernel, compiled=compiled), sample)
+        rates, spectrum = measure(self._runtime, engine_for(kernel, math.inf if compiled else 0), sample)
         return rates, replace(spectrum, sample=sample)
 
     def problem(self, kernel: Kernel, request: Request) -> Problem:
@@ -169,7 +172,7 @@ class _Shifted(ScaledRows):
 
 
 def _require_symmetric(K: Rows) -> None:
-    """Only the upper triangle is used, so any other matrix would silently become another one."""
+    """Raise unless K is symmetric. Only its upper triangle is used, so another matrix would silently change."""
     if K.shape[0] != K.shape[1]:
         raise InputError(f"A precomputed kernel must be a square matrix, but X has shape {K.shape}.")
     probe = np.random.default_rng(0).standard_normal(len(K))

@@ -1,9 +1,10 @@
-"""An open route, which takes targets and penalties to a fit for one kernel; and the checkpoints of its solves."""
+"""The base classes of an open route, and the checkpoints of its solves."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,15 @@ from bigkrr.errors import BigKRRError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Fit
 from bigkrr.model.report import Report
+from bigkrr.operators.streamed.passes import RowPasses
 from bigkrr.planning.plan import Plan
 from bigkrr.progress import Progress
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
+from bigkrr.solvers.losses import Loss, Squared
 from bigkrr.solvers.solution import Solution, verdict
-from bigkrr.storage.chunks import read_record, write_record
+from bigkrr.storage.chunks import fingerprint, fingerprint_rows, read_record, write_record
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import lease
 
@@ -30,7 +33,7 @@ State = dict[str, Any]  # A checkpoint: arrays and numbers, with "n_iter" among 
 
 
 class Route(ExitStack, ABC):
-    """Until it is closed, it keeps what one solve has prepared for the next."""
+    """One kernel's way from targets to a fit. Until it is closed, it keeps what one solve has prepared for the next."""
 
     remedy = "Raise rank, alpha or tol"  # For a solve that does not converge.
     serves_any_penalty = (
@@ -45,11 +48,11 @@ class Route(ExitStack, ABC):
         self._seconds = session.seconds
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
-        """A route may take them `width` at a time, and may begin with what an earlier model knows."""
+        """Fit these targets, with a penalty each. A route may take `width` at a time, and may use a `start`."""
         return self.fit(self.system(Y, alphas), Y.is_vector)
 
     def fit(self, system: Any, is_vector: bool) -> Fit:
-        """Raises or warns if the solution misses `tol`."""
+        """Solve a system, and return its fit. Raises or warns if the solution misses `tol`."""
         solution = self.solve(system)
         verdict(solution, self.tol, remedy=self.remedy, is_vector=is_vector)
         return self.model(solution)
@@ -90,6 +93,7 @@ class Route(ExitStack, ABC):
 
 
 def history_of(solution: Solution) -> list[tuple[int, float]]:
+    """The (iteration, residual) pairs of a solve, ending with its verified residual."""
     return [*solution.history, (solution.n_iter, float(solution.residual.max()))]
 
 
@@ -121,3 +125,56 @@ def checkpoints(
                 save()
             raise
         save()
+
+
+@dataclass(frozen=True)
+class LossSystem:
+    """Targets, penalties and a loss, for a route that streams the rows."""
+
+    Y: Rows
+    alphas: Vector
+    loss: Loss = field(default_factory=Squared)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossSolution(Solution):
+    norms: Vector
+    objective: float
+
+
+class StreamingRoute(Route):
+    """A route that minimises any loss by repeated passes over the rows."""
+
+    remedy = "Raise alpha or tol"
+
+    def __init__(
+        self, session: Session, data: Prepared, kernel: Kernel, plan: Plan, rows: Rows, n_columns: int
+    ) -> None:
+        super().__init__(session, data, kernel, plan)
+        self._session = session
+        self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
+        self.passes = self.enter_context(closing(RowPasses(self.runtime, rows, n_columns, plan.threads)))
+
+    def system(self, Y: Rows, alphas: Vector) -> LossSystem:
+        return LossSystem(Y, alphas)
+
+    def fit_loss(self, Y: Rows, alphas: Vector, loss: Loss) -> tuple[Fit, float]:
+        """The fit of any convex loss, and the value of its objective."""
+        solution = self.solve(LossSystem(Y, alphas, loss))
+        return self.checked_newton_fit(solution, Y.is_vector), solution.objective
+
+    @abstractmethod
+    def solve(self, system: LossSystem) -> LossSolution: ...
+
+    def _folder(self, system: LossSystem, *content: Any) -> Folder | None:
+        """The folder of this solve in the work directory; `None` if nothing is kept there."""
+        if system.loss.key is None or (key := self.data.key(self.kernel)) is None:
+            return None
+        digests = [
+            rows and fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
+            for rows in (system.Y, self.data.weight_rows)
+        ]
+        name = fingerprint(*digests, system.alphas, system.loss.key, self.data.fit_intercept, *content)
+        workdir = self._session.workdir
+        assert workdir is not None
+        return workdir / key / f"solve-{self.plan.route}-{name}"

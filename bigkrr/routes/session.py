@@ -18,6 +18,8 @@ from bigkrr.storage.workdir import open_workdir
 
 @dataclass
 class Session:
+    """The settings, runtime and seed of one fit or prediction."""
+
     settings: Settings
     client: Any = field(repr=False)
     runtime: Runtime
@@ -33,18 +35,18 @@ class Session:
 
     @cached_property
     def workdir(self) -> Folder | None:
-        """Created on first use."""
+        """The work directory, if there is one. It is created on first use."""
         location = self.settings.workdir
         return None if location is None else open_workdir(location, self.settings.storage_options)
 
     def lasting(self) -> "Session":
-        """A twin that need not be closed: what its runtime keeps goes when nothing refers to it any more."""
+        """A copy of the session that need not be closed: what its runtime keeps goes with the last reference."""
         progress = Progress()
         progress.follow(self.progress)
         return replace(self, runtime=new_runtime(self.client, self.runtime.budget, progress))
 
     def take_over(self, later: "Session") -> bool:
-        """Report as a later session does, if that has the same cluster and settings."""
+        """Send progress to a later session. Returns whether that has the same cluster and settings."""
         self.progress.follow(later.progress)
         return (
             later.client is self.client
@@ -63,6 +65,7 @@ class Session:
 
 @contextmanager
 def open_session(settings: Settings) -> Iterator[Session]:
+    """Open the cluster or threads and the progress display that the settings name."""
     began = time.perf_counter()
     with (
         track(settings.progress) as progress,

@@ -29,6 +29,8 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked choices and limits that every estimator passes down to a fit."""
+
     route: str = "auto"
     solver: str = "auto"
     gram: str = "auto"
@@ -97,6 +99,7 @@ class Settings:
 
 
 def require_count(name: str, value: Any, least: int) -> None:
+    """Raise unless the value is `None` or a whole number of at least `least`."""
     if value is not None and (
         isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least
     ):
@@ -111,7 +114,7 @@ TASK_SECONDS = 3e-4  # What the scheduler spends on each task of a round.
 
 @dataclass(frozen=True)
 class Projection:
-    """What is to be different. `None` keeps the data's rows, or this machine's cores."""
+    """Other sizes to plan for. `None` keeps the data's rows, or this machine's cores."""
 
     rows: int | None = None
     workers: int | None = None
@@ -128,7 +131,7 @@ class Projection:
 
     @property
     def _bytes_a_second(self) -> float | None:
-        """Networks are sold in bits."""
+        """The bandwidth in bytes. Text may give it in bits, as networks are sold."""
         if not isinstance(self.bandwidth, str):
             return parse_size(self.bandwidth, "bandwidth")
         size, in_bits = re.subn(r"(?i:bits?|bps)$", "B", self.bandwidth.strip().removesuffix("/s"))
@@ -138,7 +141,7 @@ class Projection:
         return replace(measured, n_samples=self.rows or measured.n_samples, kept_layout=None, disk_taken=0)
 
     def resources(self, measured: Resources, budget: Budget) -> Resources:
-        """The driver is taken to have as much memory as a worker."""
+        """The resources of the described cluster. Its driver has as much memory as a worker."""
         if self.workers is None and self.cores is None and self.bandwidth is None:
             return measured
         workers, cores = self.workers or 1, self.cores or measured.threads_per_worker
@@ -149,7 +152,7 @@ class Projection:
         return Resources(workers, workers * cores, memory, disk, memory // 2, memory, workers > 1, bandwidth)
 
     def rates(self, measured: Rates, resources: Resources) -> Rates:
-        """Each core is taken to be as fast as one of this machine's."""
+        """The rates on the described cluster. Each core is as fast as one of this machine's."""
         if not resources.is_cluster:
             return measured
         return replace(measured, round_seconds=CLUSTER_ROUND_SECONDS + TASK_SECONDS * resources.threads)

@@ -19,13 +19,15 @@ from bigkrr.rows.views import column_batches
 FOLDS_AT_ONCE = 10
 COLUMN_BYTES = 400  # For each row: several times what a column takes, which leaves room for the factor.
 LEAST_FOLDS = 5
-MOST_BUNCHES = 10
+MOST_GROUPS = 10
 MOST_BYTES = 32_000_000
 
 FoldPredictions = dict[tuple[int, float], Matrix]  # By fold and alpha: (rows, targets).
 
 
 class CalibrationSet:
+    """Some held-out rows of each fold, whose predictions are kept to calibrate the winner's intervals."""
+
     def __init__(self, dataset: Dataset, folds: Sequence[Fold], seed: int) -> None:
         self._dataset, self._folds, random = dataset, folds, np.random.default_rng([seed, 11])
         wanted = min(MOST_ROWS // 2, len(dataset.X), MOST_BYTES // dataset.X.row_bytes + 1)
@@ -42,7 +44,7 @@ class CalibrationSet:
         return self._X[self._spans[fold]]
 
     def held_out(self, fold_predictions: FoldPredictions, alphas: Vector) -> list[HeldOut]:
-        """For one penalty for each target. Many folds go in bunches, each as if all its rows were left out at once."""
+        """The errors under one penalty for each target. Many folds go in groups, each as if left out at once."""
         if not self.rows:
             return []
         dataset, rows, parts = self._dataset, np.concatenate(list(self.rows.values())), []
@@ -54,12 +56,12 @@ class CalibrationSet:
         is_used = (
             np.ones(len(rows), bool) if dataset.weights is None else dataset.weights.take(rows)[:, 0] > 0
         )
-        for bunch in np.array_split(list(self.rows), min(len(self.rows), MOST_BUNCHES)):
-            own = np.arange(self._spans[bunch[0]].start, self._spans[bunch[-1]].stop)
+        for group in np.array_split(list(self.rows), min(len(self.rows), MOST_GROUPS)):
+            own = np.arange(self._spans[group[0]].start, self._spans[group[-1]].stop)
             if len(own := own[is_used[own]]):
                 parts.append(
                     HeldOut(
-                        self._X[own], errors[own], np.minimum.reduce([self._folds[i].train for i in bunch])
+                        self._X[own], errors[own], np.minimum.reduce([self._folds[i].train for i in group])
                     )
                 )
         return parts
@@ -97,7 +99,7 @@ class Batches:
 
     @classmethod
     def within(cls, memory: int, shape: tuple[int, int], n_folds: int, n_alphas: int) -> "Batches":
-        """`shape` is that of a batch of the targets."""
+        """The largest batches that fit in `memory`. `shape` is that of a batch of the targets."""
         room = max(memory // (COLUMN_BYTES * shape[0] * shape[1]), 1)
         alphas = min(n_alphas, room)
         return cls(min(n_folds, FOLDS_AT_ONCE, room // alphas), alphas, shape[1])
@@ -105,7 +107,7 @@ class Batches:
 
 @dataclass
 class Validation(ABC):
-    """Of one kernel, whose open route serves every try and the refit."""
+    """Cross-validation of one kernel, whose open route serves every penalty and the refit."""
 
     route: Any
     Y: Rows
@@ -124,21 +126,21 @@ class Validation(ABC):
 
     @abstractmethod
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
-        """With a `bar`, the best score of any other kernel so far, clear losers may be pruned."""
+        """Score these penalties. With a `bar`, the best score of any other kernel, clear losers may be pruned."""
 
     def scores_of_all(self, alphas: Vector, bar: float | None) -> Scores:
-        """`scores`, a batch of the targets at a time."""
+        """Score these penalties for all the targets, a batch of them at a time."""
         if (width := self._targets_at_once) >= self.Y.shape[1]:
             return self.scores(alphas, bar)
         parts = [replace(self, Y=own).scores(alphas, None).values for _, own in column_batches(self.Y, width)]
         return Scores(self._joined(parts), np.zeros(len(alphas), bool))
 
     def refit(self, alphas: Vector) -> Fit:
-        """On all the rows, with one penalty for each target."""
+        """Fit on all the rows, with one penalty for each target."""
         return self.route.fit_targets(self.Y, alphas, self.batches.targets)
 
     def _keep_predictions(self, fold: int, alphas: Vector, predict: Callable[[Indices], Matrix]) -> None:
-        """`predict` gives (rows, alphas, targets) for the fold's witnesses."""
+        """Keep the fold's predictions of its calibration rows. `predict` gives (rows, alphas, targets)."""
         if fold in self.calibration_set.rows:
             predictions = predict(self.calibration_set.rows[fold])
             self.fold_predictions.update(

@@ -3,6 +3,7 @@
 import errno
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from scipy import sparse
 
 from bigkrr import InputError, KernelRidge, StorageError, load
 from bigkrr.kernels import Gaussian, Linear, Matern
+from bigkrr.model.format import load_model, save_model
+from bigkrr.storage.folder import Folder
 from tests import oracle
 
 X, Y, Z = oracle.sample(25, targets=2)
@@ -135,3 +138,13 @@ def test_many_rows_stay_in_the_store(saved):
     assert_array_equal(pickle.loads(copy).predict(wide[:2]), before)
     with pytest.raises(InputError, match="replaced or damaged"):
         model.predict(wide[:2])
+
+
+def test_the_arrays_of_a_route_that_the_format_does_not_know_come_back(saved, tmp_path):
+    fit, estimator = load_model(Folder(saved))
+    record = replace(fit.record, arrays={"borders": X[:3]})
+    other = replace(fit, report=replace(fit.report, route="other"), record=record)
+    save_model(other, estimator, Folder(tmp_path / "other"))
+    found, _ = load_model(Folder(tmp_path / "other"))
+    assert_array_equal(found.record.arrays["borders"], X[:3])
+    assert_array_equal(found.predict(Z), fit.predict(Z))

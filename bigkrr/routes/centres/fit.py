@@ -9,7 +9,6 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, column_norms
 from bigkrr.errors import BudgetError, ConvergenceError
-from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import CentresRecord, Fit
@@ -19,9 +18,8 @@ from bigkrr.routes.centres.plan import CentresPlan
 from bigkrr.routes.centres.search import CentreSearch, Shortfall
 from bigkrr.routes.planner import plan_measured
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import checkpoints, history_of
+from bigkrr.routes.route import LossSolution, LossSystem, StreamingRoute, checkpoints, history_of
 from bigkrr.routes.session import Session
-from bigkrr.routes.streaming import LossSolution, LossSystem, StreamingRoute
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.solvers.descent import Descent
 from bigkrr.solvers.solution import Solution
@@ -32,7 +30,7 @@ SOLVES_OF_A_LOSS = {"dual": 3, "primal": 20}  # Its fit takes about as long as s
 
 @dataclass(frozen=True, kw_only=True)
 class CentresSolution(LossSolution):
-    """Its coefficients weigh the kernel at the centres."""
+    """A solution whose coefficients weigh the kernel at the centres."""
 
     misfits: Vector
     distance: float
@@ -40,6 +38,8 @@ class CentresSolution(LossSolution):
 
 
 class CentresRoute(StreamingRoute):
+    """Chooses centres, and minimises a loss in their span by passes over the rows."""
+
     serves_any_penalty = False
     search: CentreSearch  # Its centres serve the next solve of the same targets.
 
@@ -53,17 +53,17 @@ class CentresRoute(StreamingRoute):
         content = (
             self._session.seed,
             settings.n_centres or settings.max_distance,
-            search.stand.centres.indices,
+            search.current.centres.indices,
         )
         with checkpoints(self._folder(system, *content), self.progress, search.state, search.restore) as save:
-            resumed_from = search.stand.n_iter
+            resumed_from = search.current.n_iter
             if shortfall := self._choose(save):
                 raise ConvergenceError(f"{shortfall} {self._ways_out(shortfall)}", None, shortfall.distance)
             solution, state = search.finish(save)
-        distance = search.stand.tries[-1][1] if search.stand.tries else search.measure(state)[0]
-        aim, curvature = search.outset.aim, search.minimiser.curvature
+        distance = search.current.tries[-1][1] if search.current.tries else search.measure(state)[0]
+        aim, curvature = search.initial.aim, search.minimiser.curvature
         assert state.value is not None and curvature is not None  # noqa: PT018
-        has_root = aim.is_quadratic and len(search.stand.centres) <= STD_CENTRES
+        has_root = aim.is_quadratic and len(search.current.centres) <= STD_CENTRES
         with np.errstate(over="ignore"):
             objective = float(state.value @ np.square(aim.unit))
         return CentresSolution(
@@ -76,10 +76,10 @@ class CentresRoute(StreamingRoute):
         )
 
     def model(self, solution: CentresSolution) -> Fit:
-        centres, C, root = self.search.stand.centres, solution.coefficients, solution.root
+        centres, C, root = self.search.current.centres, solution.coefficients, solution.root
         indices, X = centres.indices, centres.functions.centres
         if not len(centres):  # The kernel is zero at every row, and any one of them says so.
-            first = self.search.census.sample.rows[:1]
+            first = self.search.statistics.sample.rows[:1]
             indices, X, C, root = first.indices, first.X, np.zeros((1, C.shape[1])), None
         rows = MemoryRows(indices[:, None] if isinstance(self.kernel, Precomputed) else X)
         report = self._report(solution, "cg", distance=solution.distance, n_centres=len(rows))
@@ -97,24 +97,24 @@ class CentresRoute(StreamingRoute):
         return self._choose(lambda: None)
 
     def solve_weighted(self, Y: Rows, weights: Rows, alphas: Vector) -> Solution:
-        """On the same centres, with other weights. Its columns run over the penalties, and then the targets."""
-        self.scan.use(Y, weights)
-        stand, outset = self.search.stand, self.search.outset.repeated(len(alphas))
+        """Solve on the same centres with other weights. The columns run over the penalties, then the targets."""
+        self.passes.use(Y, weights)
+        current, initial = self.search.current, self.search.initial.repeated(len(alphas))
         pool = replace(
-            stand.pool, rows=replace(stand.pool.rows, weights=weights.take(stand.pool.rows.indices))
+            current.pool, rows=replace(current.pool.rows, weights=weights.take(current.pool.rows.indices))
         )
-        minimiser = self.search.minimiser_of(outset, np.repeat(alphas, Y.shape[1]), pool)
-        state = Descent(np.tile(stand.point, len(alphas)), outset.scale)
+        minimiser = self.search.minimiser_of(initial, np.repeat(alphas, Y.shape[1]), pool)
+        state = Descent(np.tile(current.point, len(alphas)), initial.scale)
         return self._on_centres(minimiser.run(state, self.tol, self._settings.max_iter))
 
     def _begin(self, system: LossSystem) -> CentreSearch:
         # Another route may have been open since.
         self.runtime.allow(self.plan.memory_allowance, self.plan.disk_allowance)
-        self.scan.use(system.Y, self.data.weight_rows)
+        self.passes.use(system.Y, self.data.weight_rows)
         if not hasattr(self, "search"):
-            engine, seed = Engine(self.kernel, compiled=self.plan.compiled), self._session.seed
+            engine, seed = self.plan.engine(self.kernel), self._session.seed
             self.search = CentreSearch(
-                self.scan, engine, self._costs, self._settings, seed, system.loss, self.data.fit_intercept
+                self.passes, engine, self._costs, self._settings, seed, system.loss, self.data.fit_intercept
             )
         self.search.begin(system.alphas)
         return self.search
@@ -126,10 +126,10 @@ class CentresRoute(StreamingRoute):
         return None
 
     def _on_centres(self, solution: Solution) -> Solution:
-        """From features to centres, and to the targets' own units."""
-        aim, n_columns = self.search.outset.aim, len(solution.intercept)
+        """Convert a solution from whitened features to the centres, and to the targets' own units."""
+        aim, n_columns = self.search.initial.aim, len(solution.intercept)
         offset, unit = np.resize(aim.offset, n_columns), np.resize(aim.unit, n_columns)
-        coefficients = unit * (self.search.stand.centres.whitener @ solution.coefficients)
+        coefficients = unit * (self.search.current.centres.whitener @ solution.coefficients)
         return replace(solution, coefficients=coefficients, intercept=offset + unit * solution.intercept)
 
     def _timing(self, count: int) -> tuple[float, float]:
@@ -144,7 +144,7 @@ class CentresRoute(StreamingRoute):
             replace(self._settings, route="auto", solver="auto", gram="auto"),
             self._costs.problem,
         )
-        is_ridge = self.search.outset.aim.is_quadratic
+        is_ridge = self.search.initial.aim.is_quadratic
         try:
             plan = plan_measured(problem, self._resources, settings, rates, spectrum)
         except BudgetError:
@@ -162,7 +162,7 @@ class CentresRoute(StreamingRoute):
 
 
 def _packed(root: Matrix) -> Vector:
-    """Single precision costs a standard deviation about 1e-6 of the prior's."""
+    """The upper triangle, row by row, in float32 if it fits. That costs a deviation about 1e-6 of the prior's."""
     values = np.concatenate([row[index:] for index, row in enumerate(root)])
     is_in_range = np.abs(values).max() < 1e30 and root.diagonal().min() > 1e-20
     return values.astype(np.float32) if is_in_range else values

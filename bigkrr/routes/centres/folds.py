@@ -18,6 +18,8 @@ from bigkrr.solvers.solution import Solution, verdict
 
 
 class CentresValidation(Validation):
+    """Scores each fold by a weighted solve on the shared centres."""
+
     route: CentresRoute
     _least_alpha = np.inf  # That the centres have been chosen for.
 
@@ -44,7 +46,7 @@ class CentresValidation(Validation):
     def _predict_calibration_rows(self, fold: int, solution: Solution, rows: Indices) -> Matrix:
         X = self.calibration_set.features(fold)
         values = (
-            self.route.search.stand.centres.functions.times(X, solution.coefficients) + solution.intercept
+            self.route.search.current.centres.functions.times(X, solution.coefficients) + solution.intercept
         )
         return values.reshape(len(rows), -1, self.Y.shape[1])
 
@@ -53,15 +55,15 @@ class CentresValidation(Validation):
         return MemoryRows(counts if weights is None else counts * weights, "sample_weight")
 
     def _score(self, fold: Fold, solution: Solution) -> Matrix:
-        scan, functions = self.route.scan, self.route.search.stand.centres.functions
+        passes, functions = self.route.passes, self.route.search.current.centres.functions
         arguments = functions, solution.coefficients, solution.intercept
         flops = functions.width * functions.entry_flops
         if isinstance(self.scoring.metric, str):
-            scan.use(self.Y, self._weighted(fold.test))
-            return self.scoring.of_squares(scan.sum("scoring", flops, _squares, *arguments))
-        scan.use(self.Y, MemoryRows(fold.test, "sample_weight"))
+            passes.use(self.Y, self._weighted(fold.test))
+            return self.scoring.of_squares(passes.sum("scoring", flops, _squares, *arguments))
+        passes.use(self.Y, MemoryRows(fold.test, "sample_weight"))
         indices, Y, predictions = map(
-            np.concatenate, zip(*scan.sum("scoring", flops, _gather, *arguments), strict=True)
+            np.concatenate, zip(*passes.sum("scoring", flops, _gather, *arguments), strict=True)
         )
         rows, weights, order = fold.held_out, self.route.data.weights, np.argsort(indices)
         places = order[np.searchsorted(indices[order], rows)]

@@ -29,12 +29,14 @@ NOISE = 1.0  # Of the target's deviation, as planned for.
 
 @dataclass(frozen=True)
 class CentreCosts:
+    """The sample sizes, time and memory of a fit, as functions of the number of centres."""
+
     problem: Problem
     tol: float
 
     @property
     def entry_flops(self) -> float:
-        """One kernel entry, in operations of a large matrix product."""
+        """The cost of one kernel entry, in operations of a large matrix product."""
         problem = self.problem
         is_sparse = problem.row_bytes < 4 * problem.n_features
         return (36 + 3 * min(problem.n_features, problem.row_bytes // 4)) * (
@@ -42,14 +44,14 @@ class CentreCosts:
         )
 
     def pool_rows(self, count: int) -> int:
-        """Of each of the three kinds that a survey draws. They overlap, and are two to three times this in all."""
+        """The rows that a survey draws of each of its three kinds. With overlaps, they are 2 to 3 times this."""
         return 1024 + count
 
     def checked_rows(self, count: int) -> int:
         return max(CHECKED_ROWS, count // 3)
 
     def hessian_rows(self, count: int) -> int:
-        """More rows cost 2 r² each, and save passes."""
+        """The number of sampled rows in the Hessian. More rows cost 2 r² each, and save passes."""
         n = self.problem.n_samples
         if 2 * n * count**2 <= CHEAP_FLOPS:
             return n
@@ -57,11 +59,11 @@ class CentreCosts:
         return min(choices, key=lambda rows: self._solve_flops(count, rows, self.tol))
 
     def passes(self, count: int, rows: int, tol: float) -> float:
-        """Of a solve. A sample of m rows leaves CG the rate √(r / m)."""
+        """The passes that a solve takes. A sample of m rows leaves CG the rate √(r / m)."""
         return 3 if rows == self.problem.n_samples else 2.5 + 2 * math.log(tol) / math.log(count / rows / 2)
 
     def round_seconds(self, count: int, tol: float, rates: Rates, resources: Resources) -> float:
-        """Choosing so many centres, solving on them, and measuring the distance."""
+        """The time to choose so many centres, solve on them, and measure the distance."""
         n, rows = self.problem.n_samples, self.hessian_rows(count)
         passes = self.passes(count, rows, tol) + 2
         flops = BLAS_EFFICIENCY * rates.flops["float64"]
@@ -74,7 +76,7 @@ class CentreCosts:
         return shared + alone + reading * (not self.problem.rows_in_memory) + passes * rates.round_seconds
 
     def memory(self, count: int, resources: Resources) -> tuple[int, int]:
-        """In the driver, and in a worker. With threads, both are their sum."""
+        """The bytes needed in the driver, and in a worker. With threads, both are their sum."""
         problem, square = self.problem, 8 * (count + 1) ** 2
         pool = min(3 * self.pool_rows(count), problem.n_samples)
         row = problem.row_bytes + 8 * problem.n_columns + 64
@@ -109,7 +111,7 @@ class CentresPlan(Plan):
 def plan_centres(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None
 ) -> CentresPlan:
-    """Rates and a spectrum affect only what is expected. `max_rank` is the most centres that fit."""
+    """The plan of a fit on centres. Rates and a spectrum affect only the expected time and number."""
     if not problem.positive_definite:
         raise InputError(NOT_DEFINITE)
     if not problem.alpha:
@@ -170,7 +172,7 @@ def plan_centres(
 def offer_centres(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> str:
-    """What they would cost in place of an exact fit, if they can serve."""
+    """A sentence on what centres would cost in place of an exact fit; empty if they cannot serve."""
     try:
         plan = plan_centres(problem, resources, settings, rates, spectrum)
     except InputError:
@@ -185,7 +187,10 @@ def offer_centres(
 
 
 def _expected_count(problem: Problem, settings: Settings, spectrum: Spectrum, least: int, most: int) -> int:
-    """Noise in the targets meets about r eigenvalues of the size that the centres leave; each above α costs 1/n."""
+    """The number of centres that `max_distance` is likely to need.
+
+    Noise in the targets meets about r eigenvalues of the size that the centres leave; each above α costs 1/n.
+    """
 
     def is_too_few(count: int) -> bool:
         eigenvalue = problem.n_samples * problem.mean_weight * spectrum.variance(count) / count

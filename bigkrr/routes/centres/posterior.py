@@ -7,7 +7,7 @@ from scipy import linalg
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, spans
 from bigkrr.errors import InputError
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.model.function import Fit
 from bigkrr.operators.centres import Centres
 from bigkrr.operators.streamed.spaces import Space
@@ -21,6 +21,8 @@ BLOCK_ROWS = 1024
 
 
 class CentresPosterior(Posterior):
+    """The posterior of the subset-of-regressors model, plus the prior variance that the centres leave."""
+
     def __init__(self, model: Fit, fit_intercept: bool) -> None:
         super().__init__(model, fit_intercept)
         assert model.record.rows is not None
@@ -49,7 +51,11 @@ class CentresPosterior(Posterior):
 
     def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
         features, whitened = self._whitened(self._root(alpha), Z)
-        return Engine(self._model.kernel).tile(Z, Z) - features.T @ features + alpha * (whitened.T @ whitened)
+        return (
+            engine_for(self._model.kernel).tile(Z, Z)
+            - features.T @ features
+            + alpha * (whitened.T @ whitened)
+        )
 
     def _log_determinant(self, session: Session, alpha: float, weights: WeightSummary) -> tuple[float, float]:
         return self._from_root(
@@ -65,7 +71,7 @@ class CentresPosterior(Posterior):
     @cached_property
     def _space(self) -> Space:
         rows = self._centres
-        return Centres.of(Engine(self._model.kernel), np.arange(len(rows)), rows.read()).space
+        return Centres.of(engine_for(self._model.kernel), np.arange(len(rows)), rows.read()).space
 
     def _misfits(self) -> Vector:
         return self._arrays["misfits"]

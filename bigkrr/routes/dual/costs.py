@@ -31,7 +31,7 @@ KEPT_VECTORS = 3  # For each column, solved or waiting.
 
 
 def panel_width(rank: int) -> int:
-    """Wide panels cost hardly more iterations than single pivots do, and each is only two rounds."""
+    """The width of the factor's next panel. Wide ones cost hardly more iterations than single pivots do."""
     return min(max(FIRST_PANEL, rank // 2 // 64 * 64), WIDEST_PANEL)
 
 
@@ -43,7 +43,7 @@ def rough_error(problem: Problem, spectrum: Spectrum) -> float:
 
 @dataclass(frozen=True)
 class Costs:
-    """Seconds, for one choice of precision and of the share of tiles that is stored."""
+    """The seconds of each part of a solve, for one precision and one share of stored tiles."""
 
     problem: Problem
     resources: Resources
@@ -55,7 +55,7 @@ class Costs:
     factor_memory: int = 0  # What each worker can hold of the factor; the rest is read from disk.
 
     def total(self, rank: int, trace: Trace | None = None) -> float:
-        """The whole solve, with a factor of this rank."""
+        """The seconds of the whole solve, with a factor of this rank."""
         solving = self.iterations(rank, trace) * self.step(rank) + self.checks
         return SLACK * (self.build + self.factor(rank) + solving)
 
@@ -69,7 +69,7 @@ class Costs:
         return min(ranks, key=lambda rank: self.total(rank, trace))
 
     def iterations(self, rank: int, trace: Trace | None = None) -> float:
-        """CG's bound. The largest eigenvalue that is left is about twice what one more pivot would remove."""
+        """CG's bound on the iterations. The largest eigenvalue left is about twice what one more pivot removes."""
         if not self.problem.positive_definite:
             return INDEFINITE_ITERATIONS
         trace, further = trace or self.expected_trace, 1 + rank / 8
@@ -134,7 +134,7 @@ class Costs:
 
     @property
     def reach(self) -> float:
-        """As far as a float32 leg, or a sampled check, has digits to spare."""
+        """The largest `Engine.reach` for which a float32 cycle, or a sampled check, has digits to spare."""
         if self.dtype == "float64":
             return 0.0
         allowed = min(ROUGH_GAIN, self.tol / 4) if self.is_sampled else ROUGH_GAIN
@@ -143,7 +143,7 @@ class Costs:
 
     @property
     def checks(self) -> float:
-        """The float64 sweeps that recompute the residual."""
+        """The seconds of the float64 sweeps that recompute the residual."""
         if self.dtype == "float64" or self.is_sampled:
             return self.sweep * (1 + self.stored_share)
         gain = min(max(ROUGH_GAIN, rough_error(self.problem, self.spectrum)), 0.5)
@@ -170,7 +170,7 @@ class Costs:
         return 2 * (self.problem.n_samples * rank * entry / self.resources.threads + past_cache) + on_driver
 
     def factor_dtype(self, rank: int) -> str:
-        """The type of most of its panels."""
+        """The type of most of the factor's panels."""
         is_rough = ROUGH_EPSILON * self.expected_trace(rank // 4) < ROUGH_SHARE * self.problem.alpha
         return "float32" if is_rough and self.problem.is_builtin else "float64"
 
@@ -180,14 +180,14 @@ class Costs:
 
     @property
     def traffic(self) -> float:
-        """One step's three rounds, with four vectors that pass the driver and two that pass between workers."""
+        """The seconds of one step's three rounds: four vectors pass the driver, and two pass between workers."""
         vector = 8 * self.problem.n_samples * self._columns
         passes = 6 / self.resources.bandwidth if self.resources.is_cluster else 0
         return 3 * self.rates.round_seconds + vector * (passes + 60 / self.rates.read_bytes)
 
     @property
     def _columns(self) -> float:
-        """Columns with larger penalties drop out early."""
+        """The mean number of columns in a sweep. Those with larger penalties drop out early."""
         return max(self.problem.n_columns / (3 if self.problem.n_systems > 3 else 1), 1)
 
     @property
@@ -195,13 +195,13 @@ class Costs:
         return self.problem.n_samples**2 / 2
 
     def _fill(self, dtype: str) -> float:
-        """One entry of a tile that is written out. A sparse or linear product is far quicker than its tile."""
+        """The seconds for one entry of a tile that is written out. A sparse or linear product is far quicker."""
         rates = self.rates
         return max(rates.fill_seconds / (3 if dtype == "float32" else 1.5), rates.entry_seconds[dtype])
 
     @property
     def _filling(self) -> float:
-        """All the tiles."""
+        """The seconds to compute and store all the tiles."""
         passes = 1 / self.rates.write_bytes + 3 / self.rates.read_bytes
         return self._each_entry(self._fill(self.dtype) + self.itemsize * passes) + self._rereading
 
@@ -210,7 +210,7 @@ class Costs:
 
     @property
     def _reading(self) -> float:
-        """One pass over rows that are not in memory."""
+        """The seconds of one pass over rows that are not in memory."""
         problem = self.problem
         return (
             0
@@ -253,7 +253,7 @@ def _should_grow(costs: Costs, traces: list[tuple[int, float]], most: int) -> bo
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes, as a function of the preconditioner's rank."""
+    """The bytes that a solve needs, as a function of the rank. With threads, the driver shares the workers' budget."""
 
     problem: Problem
     resources: Resources
@@ -272,7 +272,7 @@ class Footprint:
         return vectors + Woodbury.driver_bytes(rank, problem.n_systems) + pivots
 
     def tasks(self, rank: int) -> int:
-        """One worker's tasks."""
+        """The bytes of one worker's running tasks."""
         problem, size = self.problem, self.tile_size
         columns = self.columns if problem.positive_definite else max(self.columns, rank)
         sweep = sweeping.task_bytes(size, columns, self._touched(self.resources.threads))

@@ -33,7 +33,7 @@ class DenseProcess:
 
     @classmethod
     def of(cls, engine: Engine, X: Block, noise: Vector, fit_intercept: bool) -> "DenseProcess | None":
-        """`None` if rounding leaves Σ without a factor."""
+        """Factorise Σ. Returns `None` if rounding leaves it without a factor."""
         L = np.empty((len(noise),) * 2).T
         for span in spans(len(noise), BLOCK_ROWS):
             L[span.start :, span] = finite(engine.tile(X[span], X[span.start :])).T
@@ -49,7 +49,7 @@ class DenseProcess:
         return self.engine.kernel.diagonal(Z) - column_dots(V, V) + drift**2
 
     def is_precise(self, Z: Block, variances: Vector) -> bool:
-        """An error E in Σ moves a variance by cᵀEc, for the row's coefficients c."""
+        """Whether rounding leaves these variances accurate. An error E in Σ moves one by cᵀEc, for coefficients c."""
         if self.is_robust:
             return True
         allowed = np.maximum(ACCURACY * variances, RESOLUTION * self.engine.kernel.diagonal(Z))
@@ -60,7 +60,7 @@ class DenseProcess:
         return self.engine.tile(Z, Z) - V.T @ V + np.outer(drift, drift)
 
     def coefficients(self, Z: Block) -> Matrix:
-        """Each column weighs the targets into one new row's prediction."""
+        """The weights of the targets in each new row's prediction, as a column for each row."""
         V, drift = self._whitened(Z)
         if self.constant is not None:
             V += np.outer(self.constant / np.linalg.norm(self.constant), drift)
@@ -100,7 +100,10 @@ class Fitc:
     def of(
         cls, engine: Engine, X: Rows, noise: Vector, order: Indices, outer: Indices, fit_intercept: bool
     ) -> "Fitc | None":
-        """`order` lists the rows at random, and `outer` from the outside in. `None` if the kernel is too rough."""
+        """Choose landmarks and factorise. Returns `None` if the kernel is too rough.
+
+        `order` lists the rows at random, and `outer` from the outside in.
+        """
         rows = X.take(np.union1d(order[-CANDIDATES:], outer[:OUTER_CANDIDATES])).astype(np.float64)
         gram = finite(engine.tile(rows, rows))
         used = np.append(order[:MOST_ROWS], np.intersect1d(order[MOST_ROWS:], outer[:OUTER_ROWS]))
@@ -135,7 +138,7 @@ class Fitc:
         return variances
 
     def _features(self, Z: Block) -> tuple[Matrix, Vector]:
-        """A column for each row, and the variance that it leaves unexplained."""
+        """The features of Z, as a column for each row, and the variance that they leave unexplained."""
         features = solve_lower_in_place(self.whitener, self.engine.tile(Z, self.landmarks).T)
         rest = np.maximum(self.engine.kernel.diagonal(Z) - column_dots(features, features), 0)
         return np.vstack([np.full(len(rest), float(self.fit_intercept)), features]), rest

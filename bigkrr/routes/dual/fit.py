@@ -189,12 +189,12 @@ class DualRoute(Route):
             self._pivot_weights = weights
 
     def blas_for_many_solves(self, n_targets: int = 1) -> AbstractContextManager[None]:
-        """NumPy and SciPy each have a BLAS whose idle threads spin, so only large factorisations gain from them."""
+        """Limit BLAS to one thread, unless the factorisations are large. NumPy's and SciPy's idle threads spin."""
         is_large = not self.is_iterative and len(self.rows) + 4 * n_targets > THREADED_ROWS
         return nullcontext() if is_large else single_threaded_blas()
 
     def folder(self, label: str, *content: Any) -> Folder | None:
-        """In the work directory, if anything is kept there."""
+        """The folder for this content in the work directory; `None` if nothing is kept there."""
         place = self._workspace.place
         return None if place is None else (place / f"{label}-{fingerprint(*content)}").folder
 
@@ -202,7 +202,7 @@ class DualRoute(Route):
         return self._model(solution, self._norms(solution))
 
     def _hint(self, system: System, U: Matrix, new_share: float) -> Hint | None:
-        """From a rough product, if the new rows alone leave more than one leg's work."""
+        """The start's residual from a float32 product, if the new rows alone leave more than one cycle's work."""
         if Fallback.FLOAT64 in self._fallbacks or self.plan.is_sampled or not new_share:
             return None
         # αU are the earlier rows' misfits, and the new rows' are no smaller.
@@ -258,7 +258,7 @@ def _planned_fallbacks(plan: DualPlan, kernel: Kernel) -> Fallback:
 
 
 def _starting_coefficients(start: Fit, X: Rows, n_targets: int) -> Matrix | None:
-    """Each row gets that of its twin among the earlier rows, or else of an unmatched row in its place."""
+    """Coefficients to start from: each row gets those of an equal earlier row, or else of the one in its place."""
     if start.report.route != "dual" or len(start.alphas) != n_targets:
         return None
     earlier, rows = start.record.dual_coef, start.record.rows
@@ -275,7 +275,7 @@ def _starting_coefficients(start: Fit, X: Rows, n_targets: int) -> Matrix | None
 
 
 def _keys(X: Rows) -> Indices:
-    """Equal for equal rows, and then told apart by their order. A false match only costs iterations."""
+    """A number for each row, equal for equal rows, whose copies are counted off. A false match only costs time."""
     direction = np.random.default_rng(0).standard_normal(X.shape[1])
     blocks = map(X.read, X.spans())
     # BLAS would round a row by its place in the block.

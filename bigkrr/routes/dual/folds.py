@@ -18,13 +18,15 @@ from bigkrr.solvers.nogil_lapack import eigh_in_place
 from bigkrr.solvers.solution import DualSolution, verdict
 from bigkrr.solvers.system import RidgeSystem
 
-LOOSE_TOL = 1e-3  # One float32 leg.
+LOOSE_TOL = 1e-3  # One float32 refinement cycle.
 LEAST_DIRECT_ALPHA = 3e-15  # Of the trace of K. Below it, the system is singular in float64.
 LOOSE_SLACK = 2.0  # Held-out predictions are taken to be off by at most so many times the residual.
 KEPT_SHARE = 0.15  # Of the memory, for the folds' decompositions between tries.
 
 
 class DualValidation(Validation):
+    """Solves folds and penalties as columns of one system. It may prune clear losers after a loose solve."""
+
     route: DualRoute
 
     @property
@@ -79,7 +81,7 @@ class DualValidation(Validation):
     def _solutions(
         self, alphas: Vector, tol: float, start: Matrix | None
     ) -> Iterator[tuple[slice, range, RidgeSystem, DualSolution]]:
-        """Columns run over folds, then penalties, then targets."""
+        """Solve the folds in batches. The columns run over folds, then penalties, then targets."""
         n_targets = self._Y.shape[1]
         for span in spans(len(self.folds), self.batches.folds):
             folds = range(span.start, span.stop)
@@ -119,7 +121,10 @@ class DualValidation(Validation):
 
 @dataclass(frozen=True)
 class _Eigenbasis:
-    """A held-out prediction is mean(y) + outward · (inward · (y − mean(y))) / (values + alpha)."""
+    """One fold's eigendecomposition.
+
+    A held-out prediction is mean(y) + outward · (inward · (y − mean(y))) / (values + alpha).
+    """
 
     train: Indices
     shares: Vector  # Of each training row in the mean; zeros without an intercept.

@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, ratio, spans
 from bigkrr.errors import InputError, PrecisionWarning, warn_caller
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.plan import refusal
 from bigkrr.planning.problem import Request
@@ -36,7 +36,7 @@ OUTGROWN = 16  # A route that was planned for so many times fewer columns is pla
 
 
 class IterativeProcess:
-    """It keeps its route, and so the preconditioner, from one call to the next."""
+    """The Gaussian process given all the rows. It keeps its route, and so the preconditioner, between calls."""
 
     def __init__(self, kernel: Kernel, X: Rows, weights: Vector, fit_intercept: bool) -> None:
         self._kernel, self._X, self._weights, self._fit_intercept = kernel, X, weights, fit_intercept
@@ -61,7 +61,7 @@ class IterativeProcess:
         return variances
 
     def covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
-        """BᵀU + UᵀR stands for BᵀA⁻¹B, to the square of the residuals R."""
+        """The covariance of Z. BᵀU + UᵀR stands for BᵀA⁻¹B, to the square of the residuals R."""
         n, m = len(self._X), Z.shape[0]
         if 32 * n * m > (memory := session.resources().driver_memory):
             raise refusal(f"The covariance of {m:,} rows", 32 * n * m, memory, ", or ask for fewer rows")
@@ -73,7 +73,7 @@ class IterativeProcess:
                 solution, U[:, span], R[:, span] = _solved(route, system, route.tol)
                 verdict(solution, route.tol, "For the covariances, the residual", "Raise rank or alpha")
                 cross[:, span] = system.right_side
-        prior = Engine(self._kernel).tile(Z, Z) - np.add.outer(offsets, offsets) + self._of_mean(alpha)
+        prior = engine_for(self._kernel).tile(Z, Z) - np.add.outer(offsets, offsets) + self._of_mean(alpha)
         return prior - cross.T @ U - U.T @ R
 
     def log_determinant(self, session: Session, alpha: float) -> tuple[float, float]:
@@ -141,7 +141,7 @@ def _definite() -> Iterator[None]:
 def _solved(
     route: DualRoute, system: RidgeSystem, tol: float, start: Matrix | None = None
 ) -> tuple[DualSolution, Matrix, Matrix]:
-    """With its unknowns and their residuals."""
+    """Solve a system, and return the solution with its unknowns and their residuals."""
     with _definite():
         solution = route.solve(system, start, replace(route.goal, tol=tol, is_definite=True), is_kept=False)
     U = system.unknowns(solution.coefficients)
@@ -149,7 +149,7 @@ def _solved(
 
 
 def _remaining(route: DualRoute, whole: RidgeSystem, prior: Vector, scale: Vector) -> Vector:
-    """prior − bᵀA⁻¹b. An iterate u with residual r overstates it by rᵀA⁻¹r, which is at most ‖r‖² / α."""
+    """The variances prior − bᵀA⁻¹b. An iterate with residual r overstates one by rᵀA⁻¹r, at most ‖r‖² / α."""
     variances, columns = np.empty(len(prior)), np.arange(len(prior))
     start, tol = None, FIRST_TOL
     while True:

@@ -37,6 +37,7 @@ def request_of_steps(session: Session, shape: tuple[int, ...], alpha: float) -> 
 def fit_dual_loss(
     session: Session, dataset: Dataset, kernel: Kernel, loss: Loss, request: Request, fit_intercept: bool
 ) -> tuple[Fit, float]:
+    """The fit of any convex loss, and the value of its objective."""
     data, alpha = Prepared.of(session, dataset, False), float(request.alphas[0])
     weights = np.ones(len(dataset.X)) if data.weights is None else data.weights
     objective = Objective(loss, dataset.read_targets(), weights[:, None], alpha, fit_intercept)
@@ -114,6 +115,8 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
 
 
 class _Steps:
+    """Solves Newton's steps on a dual route."""
+
     def __init__(self, route: DualRoute, objective: Objective) -> None:
         self._route, self._alpha, self._fit_intercept = route, objective.alpha, objective.fit_intercept
 

@@ -33,6 +33,8 @@ NEAREST_ROW_BYTES = 70  # For each training row, besides its coordinates.
 
 
 class NearestRows:
+    """The training rows in cells, with the search trees that find each cell's neighbours."""
+
     def __init__(self, engine: Engine, X: Rows, weights: Vector, fit_intercept: bool) -> None:
         self._engine, self._X, self._weights, self._fit_intercept = engine, X, weights, fit_intercept
         order = np.random.default_rng(0).permutation(np.flatnonzero(weights))

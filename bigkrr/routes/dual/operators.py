@@ -3,14 +3,13 @@
 import json
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Radial
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.operators.kernel_matrix import KernelMatrix
@@ -51,7 +50,7 @@ class Workspace(ExitStack):
             _keep_layout(self.place, plan)
             place = self.place / f"gram-{plan.tile_size}-{plan.tile_dtype}"
         blocks = RowBlocks(self.rows, Partition.even(plan.n_samples, plan.tile_size), plan.by_columns)
-        engine = Engine(self.kernel, np.dtype(plan.tile_dtype), plan.compiled, plan.reach)
+        engine = replace(plan.engine(self.kernel), dtype=np.dtype(plan.tile_dtype), reach=plan.reach)
         make = partial(SampledTiles, self.seed) if plan.is_sampled else TiledMatrix
         matrix = make(
             self.runtime, blocks, engine, place, plan.stored_tiles, plan.typical_entries, plan.held_tiles

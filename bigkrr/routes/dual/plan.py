@@ -86,7 +86,10 @@ def plan_iterative(
     kind: Callable[..., Costs] = Costs,
     reserved: int = 0,
 ) -> DualPlan:
-    """The `reserved` bytes of a worker's allowance are another preconditioner's."""
+    """The plan for CG or MINRES on tiles with the low-rank preconditioner.
+
+    `reserved` bytes of a worker's allowance are left for another preconditioner.
+    """
     footprint, most_rank = _share_memory(problem, resources, settings)
     choices = []
     for dtype in _dtypes(problem, settings, spectrum):
@@ -142,6 +145,7 @@ def plan_iterative(
 
 
 def tiles_that_fit(tiling: Tiling, itemsize: int, disk: float, settings: Settings) -> int:
+    """How many tiles the disk holds. Raises if gram="zarr" was asked for and none fits."""
     size = itemsize * tiling.partition.count(0) ** 2 + CHECKSUM_BYTES
     if disk < size and settings.gram == "zarr":
         raise BudgetError(
@@ -180,7 +184,7 @@ def _share_memory(problem: Problem, resources: Resources, settings: Settings) ->
 
 
 def _tile_size(footprint: Footprint) -> int:
-    """As large as memory allows, with enough tiles to share out evenly, and blocks of about equal size."""
+    """The largest tile size that memory allows, with enough tiles to share out evenly, in about equal blocks."""
     problem, resources = footprint.problem, footprint.resources
     if problem.kept_layout is not None:
         return problem.kept_layout.tile_size
@@ -201,7 +205,7 @@ def _tile_size(footprint: Footprint) -> int:
 
 
 def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
-    """The factor has the first claim on the disk, up to half of it if tiles are stored too."""
+    """The best rank and the tiles to store. The factor claims the disk first, up to half if tiles are stored."""
     problem, resources = costs.problem, costs.resources
     tiling, disk = (
         Tiling.even(problem.n_samples, footprint.tile_size),
@@ -240,7 +244,7 @@ def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: i
 
 
 def _with_held_tiles(choice: _Choice, footprint: Footprint, settings: Settings, reserved: int) -> _Choice:
-    """Tiles that no later run will read stay in memory, if most of them fit."""
+    """The choice with its tiles held in memory, if no later run will read them and most of them fit."""
     size = choice.stored * footprint.tile_size**2 * choice.costs.itemsize
     if footprint.problem.is_kept or settings.gram != "auto" or size < HELD_FROM:
         return choice
@@ -249,7 +253,7 @@ def _with_held_tiles(choice: _Choice, footprint: Footprint, settings: Settings, 
 
 
 def _tiles_in_memory(choice: _Choice, footprint: Footprint, reserved: int) -> int:
-    """As many as fit in what the factor leaves."""
+    """How many tiles fit in the memory that the factor leaves."""
     costs, resources = choice.costs, footprint.resources
     taken = PADDING * costs.factor_bytes(choice.max_rank) / resources.workers + footprint.sent_rows + reserved
     room = min(footprint.spare(choice.max_rank) - taken, HELD_SHARE * resources.memory)

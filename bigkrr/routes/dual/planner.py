@@ -24,6 +24,7 @@ DIRECT_ROWS = 12_000  # The most rows for which a direct solve is chosen unasked
 def plan_dual(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> DualPlan:
+    """The quickest plan that fits: a direct solve, tiles with either preconditioner, or a tree."""
     if plan := plan_if_direct(problem, resources, settings, rates):
         return plan
     if settings.gram == "tree":
@@ -52,9 +53,10 @@ def plan_dual(
 
 
 def _is_direct_anyway(problem: Problem, iterative: DualPlan, spectrum: Spectrum) -> bool:
-    """Where the times mislead. A factor of about full rank is a slower factorisation, and one decomposition serves
-    many right sides for less than the two sweeps that each would need at the least. And with a tiny alpha, a
-    low-rank factor's inverse is too inexact to converge.
+    """Whether to solve directly even if an iterative solve seems quicker.
+
+    A factor of about full rank is a slower factorisation. One decomposition serves many right sides for less than the
+    two sweeps that each would need. And with a tiny alpha, a low-rank factor's inverse is too inexact to converge.
     """
     rank = iterative.rank if iterative.preconditioner == "low_rank" else 0
     trace = problem.n_samples * problem.mean_weight * spectrum.variances[0]
@@ -93,6 +95,7 @@ def plan_if_direct(
 
 
 def may_be_direct(problem: Problem, resources: Resources, settings: Settings) -> bool:
+    """Whether a direct solve fits in memory and the settings allow one."""
     fits = _direct_memory(problem, resources, settings) <= USABLE * resources.driver_memory
     is_iterative = settings.solver != "auto" or settings.rank is not None or settings.precision == "mixed"
     is_iterative |= settings.preconditioner != "auto"
@@ -125,6 +128,7 @@ def _direct_memory(problem: Problem, resources: Resources, settings: Settings) -
 def plan_direct(
     problem: Problem, resources: Resources, rates: Rates, settings: Settings, reason: str
 ) -> DualPlan:
+    """The plan of a direct solve. Raises if K does not fit in memory."""
     n, memory = problem.n_samples, _direct_memory(problem, resources, settings)
     if memory > USABLE * resources.driver_memory:
         advice = ', or use solver="cg" with a positive alpha'

@@ -1,12 +1,13 @@
 """The Gaussian process of a dual fit. It chooses among a dense factor, iterative solves and the nearest rows."""
 
+import math
 from functools import cached_property, partial
 
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, ratio, spans
 from bigkrr.errors import InputError, PrecisionWarning, warn_caller
-from bigkrr.kernels.engine import WORTH_COMPILING, Engine, finite
+from bigkrr.kernels.engine import engine_for, finite
 from bigkrr.model.function import Fit
 from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, FITC_BYTES, DenseProcess, Fitc
@@ -25,7 +26,7 @@ MOST_SOLVED = 2e12  # Training rows squared, times new rows: about half an hour 
 
 
 class DualPosterior(Posterior):
-    """It keeps its factors and its search trees from one call to the next."""
+    """The exact posterior. It keeps its factors and its search trees from one call to the next."""
 
     def __init__(self, model: Fit, fit_intercept: bool, counts: Vector | None = None) -> None:
         super().__init__(model, fit_intercept)
@@ -106,7 +107,7 @@ class DualPosterior(Posterior):
     def _dense(
         self, session: Session, alpha: float, n_new: int, is_forced: bool = False
     ) -> DenseProcess | None:
-        """`None` where a solve is the better way, or the only one."""
+        """The dense factor for this alpha; `None` where an iterative solve is the better way, or the only one."""
         if alpha in self._factors:
             return self._factors[alpha]
         used, solver, X = np.flatnonzero(self._weights), session.settings.solver, self._rows
@@ -117,7 +118,7 @@ class DualPosterior(Posterior):
             return None
         if len(self._alphas) * needed > memory / 2:
             self._factors.clear()
-        engine = Engine(self._model.kernel, compiled=n * (n + n_new) > WORTH_COMPILING)
+        engine = engine_for(self._model.kernel, n * (n + n_new))
         make = partial(DenseProcess.of, engine, X.take(used).astype(np.float64), alpha / self._weights[used])
         with blas_for(n):
             if process := session.progress.wait("factorising", partial(make, self._fit_intercept)):
@@ -143,7 +144,7 @@ class DualPosterior(Posterior):
             )
 
     def _from_nearest(self, session: Session, Z: Rows, method: str) -> Matrix:
-        """For "auto", a smooth kernel's low-rank approximation lowers them where far rows matter."""
+        """Variances from the nearest rows. For "auto", FITC lowers them if the kernel is smooth enough."""
         near, variances = self._near(session), np.empty((len(Z), len(self._alphas)))
         for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
             session.progress.report("standard deviations", span.start / len(Z))
@@ -163,7 +164,7 @@ class DualPosterior(Posterior):
         return self._fitcs[alpha]
 
     def _excess(self, session: Session, has_noise: bool) -> float:
-        """That of the nearest rows' deviations, at the least alpha."""
+        """The share by which the nearest rows' deviations are too high, at the least alpha."""
         if has_noise not in self._excesses:
             alpha, near = self._alphas[0], self._near(session)
             noise = has_noise * alpha / self._weights[self._weights > 0].mean()
@@ -179,7 +180,7 @@ class DualPosterior(Posterior):
             if needed > USABLE * memory:
                 raise refusal(f"Finding the nearest of {len(X):,} rows", needed, memory)
             session.progress.report("finding the nearest rows")
-            engine = Engine(self._model.kernel, compiled=len(X) > QUICK_ROWS)
+            engine = engine_for(self._model.kernel, math.inf if len(X) > QUICK_ROWS else 0)
             self._nearest = NearestRows(
                 engine, X if X.in_memory else X.load(), self._weights, self._fit_intercept
             )

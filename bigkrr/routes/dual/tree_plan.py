@@ -27,14 +27,16 @@ ROUGH_GAIN, PRECISE_GAIN = 30.0, 1e4  # The most that the coefficients are first
 
 
 class TreeCosts(Costs):
+    """The seconds of a solve whose products go through a tree."""
+
     def computed_sweep(self, dtype: str) -> float:
         entries = (ROUGH_ENTRIES if dtype == "float32" else FINE_ENTRIES)[self._dimensions]
         return entries * self._entry_of_each_row * (1 + FURTHER_COLUMN * (self._columns - 1))
 
     @property
     def checks(self) -> float:
-        legs = math.ceil(math.log(self.tol) / math.log(5e-4)) if self.dtype == "float32" else 1
-        return legs * self.computed_sweep("float64") + SAMPLED_ROWS * self._entry_of_each_row
+        cycles = math.ceil(math.log(self.tol) / math.log(5e-4)) if self.dtype == "float32" else 1
+        return cycles * self.computed_sweep("float64") + SAMPLED_ROWS * self._entry_of_each_row
 
     @property
     def build(self) -> float:
@@ -57,7 +59,7 @@ class TreeCosts(Costs):
 def plan_tree(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> DualPlan:
-    """The tiled planner shares out the memory that the trees leave, and sizes a low-rank factor."""
+    """The plan for a tree. `plan_iterative` shares out the memory that the trees leave, and sizes a low-rank factor."""
     radial, n = problem.radial, problem.n_samples
     assert radial is not None
     sizes, n_trees = (n, radial.dimensions, problem.n_columns), len({term.stretch for term in radial.terms})
@@ -115,7 +117,7 @@ def plan_tree(
 
 
 def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
-    """Nothing, if its factor fits neither in memory nor on disk."""
+    """The plan with the tree Vecchia preconditioner; none if that fits neither in memory nor on disk."""
     problem, resources, n = costs.problem, costs.resources, costs.problem.n_samples
     assert problem.radial is not None
     at_once = min(problem.n_systems, bare.columns_at_once)

@@ -29,29 +29,29 @@ SHAPES = {
         BlockShape(1024, 1024),
     ],
 }
-HALO = 4  # A clan names about so many times its own rows.
+HALO = 4  # A batch of supernodes names about so many times its own rows.
 MARGIN = 0.85  # Its count of iterations is the rougher guess.
 
 
 @dataclass(frozen=True)
 class BlockVecchiaCosts(Costs):
-    """They do not depend on the rank of the low-rank factor, which is kept in reserve."""
+    """The seconds of a solve with block Vecchia. The rank is ignored: the low-rank factor is only a reserve."""
 
     shape: BlockShape = BlockShape(256, 0)  # noqa: RUF009  (It is frozen.)
 
     def iterations(self, rank: int, trace: Trace | None = None) -> float:
-        """They grow with what the anchors leave of a row's variance, over what all its neighbours would leave.
+        """The iterations grow with what the landmarks leave of a row's variance, over what its neighbours would.
 
         They grow faster the smoother the kernel. The constants are fitted to measured solves: two in three within a
         factor of 1.5, and all within 2.5.
         """
-        (width, anchors), variance = self.shape, self.spectrum.variance
+        (width, landmarks), variance = self.shape, self.spectrum.variance
         n, noise = self.problem.n_samples, self.problem.alpha / self.problem.mean_weight
-        drop = max(math.log((variance(anchors) + noise) / (variance(n / 4) + noise)), 0)
+        drop = max(math.log((variance(landmarks) + noise) / (variance(n / 4) + noise)), 0)
         smoothness = min(math.log(variance(256) / variance(512)), 2)
-        sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.6 * (1 + anchors / 256) ** 0.3
+        sizes = (n / 1e4) ** 0.25 * (512 / width) ** 0.6 * (1 + landmarks / 256) ** 0.3
         # In many dimensions, no few rows are much nearer than the rest.
-        breadth = min(max(self.problem.n_features / 12, 1), 100) ** (0.15 if anchors else 0.3)
+        breadth = min(max(self.problem.n_features / 12, 1), 100) ** (0.15 if landmarks else 0.3)
         count = 7.7 * sizes * breadth * math.exp(0.3 * drop + 0.37 * smoothness * min(drop, 4))
         if self.spectrum.screening is not None:
             # Under the L1 distance, a far row that shares a coordinate tells as much as a near one. So what the
@@ -62,15 +62,15 @@ class BlockVecchiaCosts(Costs):
         return 1 + count * math.log(self.tol) / math.log(1e-6)
 
     def factor(self, rank: int) -> float:
-        (width, anchors), problem = self.shape, self.problem
+        (width, landmarks), problem = self.shape, self.problem
         is_rough = problem.mean_weight * self.spectrum.variances[0] < ROUGH_STIFFNESS * problem.alpha
         dtype = "float32" if is_rough else "float64"
-        flops = width * (OWN_SHARE * (width / 3 + anchors) + width + 2 * anchors)
+        flops = width * (OWN_SHARE * (width / 3 + landmarks) + width + 2 * landmarks)
         seconds = (
             OWN_SHARE * width * (self._fill(dtype) + 16 / self.rates.read_bytes)
             + flops / (BLAS_EFFICIENCY**2 * self.rates.flops[dtype])
-            + HALO * anchors * self._fill("float64")
-            + (HALO + 1) * anchors**2 / self.rates.flops["float64"]
+            + HALO * landmarks * self._fill("float64")
+            + (HALO + 1) * landmarks**2 / self.rates.flops["float64"]
         )
         searching = 2.5e-9 * (6 * width + problem.n_samples * OWN_SHARE / width / 2)
         each = (searching + problem.n_systems * seconds) / self.resources.threads + 4e-6
@@ -96,7 +96,7 @@ def with_block_vecchia(
     rates: Rates,
     spectrum: Spectrum,
 ) -> DualPlan:
-    """The quicker of this plan and those with families, or the one that was asked for."""
+    """The quickest of the low-rank plan and those with block Vecchia, or the one that was asked for."""
     wanted = settings.preconditioner
     if wanted == "low_rank" or (wanted == "auto" and (settings.rank is not None or problem.further_vectors)):
         return low_rank
@@ -113,7 +113,7 @@ def with_block_vecchia(
     bare = make_plan(reserved=resources.memory)
     for shape in shapes:
         kept, working = _bytes(problem, resources, shape, bare.columns_at_once)
-        # The low-rank factor is only ever built once the families are freed.
+        # The low-rank factor is only ever built once the Vecchia factors are freed.
         allowance = min(low_rank.memory_allowance, bare.memory_allowance - working)
         if kept <= allowance or (
             wanted != "auto" and kept <= allowance + low_rank.disk_allowance and allowance > 0
@@ -147,7 +147,7 @@ def with_block_vecchia(
 
 
 def require_room_for_vecchia(problem: Problem, resources: Resources, settings: Settings) -> None:
-    """Where they are asked for and not even the solver fits, the limit worth naming is theirs."""
+    """If block Vecchia is asked for and not even the solver fits, refuse with the memory that both need."""
     solver = Footprint(problem, resources, "cg", settings.tile_size or 16)
     if settings.preconditioner in SHAPES and solver.spare(0) < 0:
         raise _refusal(
@@ -163,11 +163,11 @@ def _refusal(
 
 
 def _bytes(problem: Problem, resources: Resources, shape: BlockShape, columns: int) -> tuple[int, int]:
-    """What a worker keeps, and what its tasks and the driver need besides."""
+    """The bytes that a worker keeps, and those that its tasks and the driver need besides."""
     n, systems = problem.n_samples, min(problem.n_systems, columns)
     kept = 4 * n * (sum(shape) + OWN_SHARE + 1) * systems // resources.workers
-    clan = min(2 * HALO * BATCH_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
-    task = clan + 12 * BATCH_ROWS * sum(shape) + 48 * shape.width**2
+    batch = min(2 * HALO * BATCH_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
+    task = batch + 12 * BATCH_ROWS * sum(shape) + 48 * shape.width**2
     points = 12 * n * min(problem.n_features, 48)
     return math.ceil(1.1 * kept), resources.threads_per_worker * task + points + 8 * HALO * n * (
         2 + 2 * columns

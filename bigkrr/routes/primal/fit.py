@@ -57,7 +57,7 @@ class Design:
 
     @property
     def size(self) -> int:
-        """The unknowns."""
+        """The number of unknowns."""
         return self.features.width + (self.shift is not None)
 
     def changes_nothing(self, X: Block, Y: Block) -> bool:
@@ -66,7 +66,7 @@ class Design:
         return is_plain and all(type(block) is np.ndarray and block.dtype == np.float64 for block in (X, Y))
 
     def matrices(self, X: Block, Y: Block, weights: Matrix | None, kind: Summaries) -> Iterator[Block]:
-        """A, a few rows at a time, as suits this kind of summary."""
+        """Yield A a few rows at a time, as suits this kind of summary."""
         first, width = int(self.shift is not None), self.features.width
         is_thin = sparse.issparse(X) and X.nnz < SPARSE_SHARE * X.shape[0] * X.shape[1]
         keep_sparse = kind is NormalEquations and is_thin and type(self.features) is FeatureMap
@@ -116,6 +116,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class PrimalSystem:
+    """Targets and penalties, with how the rows become a least-squares problem."""
+
     Y: Rows
     alphas: Vector
     design: Design
@@ -129,6 +131,8 @@ class PrimalSolution(Solution):
 
 
 class PrimalRoute(Route):
+    """Solves ridge regression on explicit features from a summary of the rows."""
+
     def system(self, Y: Rows, alphas: Vector) -> PrimalSystem:
         features = feature_map(self.kernel, self.data.X.shape[1])
         assert features is not None
@@ -148,7 +152,7 @@ class PrimalRoute(Route):
         return replace(worst, **joined, report=report, record=record)
 
     def solve(self, system: PrimalSystem) -> PrimalSolution:
-        """By the normal equations, or by QR where those would lose digits."""
+        """Solve by the normal equations, or by QR where those would lose digits."""
         system = system if system.summary else self._summarised(system, "summing the rows", NormalEquations)
         while True:
             assert system.summary is not None
@@ -197,7 +201,7 @@ class PrimalRoute(Route):
         return min(rows, max(math.ceil(len(X) / n_blocks), 4 * design.size, 2 * QR_ROWS))
 
     def _summarised(self, system: PrimalSystem, phase: str, kind: Summaries, first: int = 0) -> PrimalSystem:
-        """With the summary of the rows from `first` on."""
+        """The system with the summary of the rows from `first` on."""
         X, weights, Y = self.data.X, self.data.weight_rows, system.Y
         block_rows = self._block_rows(Y, system.design, kind)
         sources: Sequence[Rows | None] = [
@@ -218,7 +222,7 @@ class PrimalRoute(Route):
         return replace(system, summary=summary, runs=((len(system.Y) - first, block_rows, total),))
 
     def _continued(self, system: PrimalSystem, start: Fit | None) -> PrimalSystem:
-        """With an earlier model's summary, if checksums show that its rows, weights and targets still come first."""
+        """The system with an earlier fit's summary, if checksums show that its data still come first."""
         kept = None if start is None else Summary.of(start)
         if start is None or kept is None or not kept.runs or start.kernel != self.kernel:
             return system
@@ -273,6 +277,7 @@ def _added(one: tuple[Any, int], other: tuple[Any, int]) -> tuple[Any, int]:
 
 
 def middle(X: Matrix) -> Vector:
+    """The median of each column, on about 64 rows. It is a value of the data."""
     return np.quantile(X[:: 1 + len(X) // 64], 0.5, axis=0, method="lower").astype(np.float64)
 
 

@@ -33,6 +33,8 @@ class _LostDigits(Exception):
 
 
 class PrimalValidation(Validation):
+    """Scores folds from sums of the parts' summaries."""
+
     route: PrimalRoute
     has_free_alphas = True
     _total: NormalEquations | RFactor | None = None
@@ -64,7 +66,7 @@ class PrimalValidation(Validation):
     def _each_fold(
         self, folds: Sequence[Fold], alphas: Vector, kind: Any, first: int = 0
     ) -> Iterator[Matrix]:
-        """Folds that overlap in many ways, as repeated shuffles do, take several passes."""
+        """Yield each fold's scores. Folds that overlap in many ways, as repeated shuffles do, take several passes."""
         resources = self.route.runtime.resources()
         memory = min(resources.memory, resources.driver_memory)
         room = min(memory // (32 * (resources.threads_per_worker + 1) * self._side * self._size), MOST_PARTS)
@@ -94,7 +96,7 @@ class PrimalValidation(Validation):
                 yield self._score_by_predicting(fold, coefficients)
 
     def _summarise(self, labels: Vector, kind: Any) -> dict[int, Any]:
-        """Always with the column of ones, from which a fold's mean follows."""
+        """Each part's summary, always with the column of ones, from which a fold's mean follows."""
         design = self._system.design
         design = design if self.route.data.fit_intercept else replace(design, shift=np.zeros(self._side - 1))
         columns = self.Y, as_rows(labels)
@@ -105,11 +107,11 @@ class PrimalValidation(Validation):
         return summaries
 
     def _unknowns(self, summary: Any) -> Any:
-        """Without the column of ones, unless it is the intercept's."""
+        """The summary without its column of ones, unless that is the intercept's."""
         return summary if self.route.data.fit_intercept else summary.without_first()
 
     def _solve(self, summary: Any, alphas: Vector) -> Matrix:
-        """(1 + width, n_alphas, n_targets), beginning with the intercept."""
+        """The coefficients, as (1 + width, n_alphas, n_targets), beginning with the intercept."""
         n_targets = self.Y.shape[1]
         coefficients = np.zeros((self._side - n_targets, len(alphas), n_targets))
         with single_threaded_blas():
@@ -190,7 +192,7 @@ def _merged(one: dict[int, Any], other: dict[int, Any]) -> dict[int, Any]:
 
 
 def _squares(summary: NormalEquations | RFactor, coefficients: Matrix) -> Squares:
-    """A held-out error is A v, where v has the coefficients above −1 for the target. So is a deviation."""
+    """The held-out sums of squares. An error is A v, where v has the coefficients, and −1 for the target."""
     (size, n_alphas, n_targets), rest = coefficients.shape, summary.rest
     M, B = summary.matrix[:, :size], summary.matrix[:, None, size:]
     sums = summary.matrix[0] if isinstance(summary, NormalEquations) else M[:, 0] @ summary.matrix

@@ -17,14 +17,15 @@ from bigkrr.planning.problem import Rates, Request
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import middle
 from bigkrr.routes.primal.plan import plan_primal
-from bigkrr.routes.route import State, checkpoints, history_of
+from bigkrr.routes.route import LossSolution, LossSystem, State, StreamingRoute, checkpoints, history_of
 from bigkrr.routes.session import Session
-from bigkrr.routes.streaming import LossSolution, LossSystem, StreamingRoute
 from bigkrr.rows.guarding import TrainingData
 from bigkrr.solvers.descent import Descent
 
 
 class PrimalLossRoute(StreamingRoute):
+    """Minimises any convex loss on explicit features."""
+
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, request: Request) -> None:
         resources, features = session.resources(), feature_map(kernel, data.X.shape[1])
         plan = plan_primal(data.problem(kernel, request), resources, session.settings, Rates())
@@ -36,15 +37,15 @@ class PrimalLossRoute(StreamingRoute):
 
     def solve(self, system: LossSystem) -> LossSolution:
         features, fit_intercept, self._targets = self._features, self.data.fit_intercept, system.Y
-        self.scan.use(system.Y, self.data.weight_rows)
-        census = TargetStatistics.take(self.scan, 0)  # No seed: it sets only the origin and the start.
-        outset, X = InitialPoint.of(census, system.loss, fit_intercept), census.sample.rows.X
+        self.passes.use(system.Y, self.data.weight_rows)
+        statistics = TargetStatistics.take(self.passes, 0)  # No seed: it sets only the origin and the start.
+        initial, X = InitialPoint.of(statistics, system.loss, fit_intercept), statistics.sample.rows.X
         usual = features(X[:: 1 + X.shape[0] // 64])
         shift = middle(usual) if fit_intercept and not is_sparse(usual) else np.zeros(features.width)
         risk = Risk(
-            self.scan, Space(FeatureFunctions(features, shift)), outset.aim, system.alphas, fit_intercept
+            self.passes, Space(FeatureFunctions(features, shift)), initial.aim, system.alphas, fit_intercept
         )
-        state = Descent(outset.start(features.width), outset.scale)
+        state = Descent(initial.start(features.width), initial.scale)
 
         def restore(saved: State) -> None:
             state.point, state.n_iter = saved["point"], int(saved["n_iter"])
@@ -56,10 +57,10 @@ class PrimalLossRoute(StreamingRoute):
             restore,
         ) as save:
             resumed_from = state.n_iter
-            found = Minimiser(risk, outset).run(state, self.tol, self._session.settings.max_iter, save)
+            found = Minimiser(risk, initial).run(state, self.tol, self._session.settings.max_iter, save)
         assert state.value is not None
-        coef, unit = outset.aim.unit * found.coefficients, outset.aim.unit
-        intercept = outset.aim.offset + unit * found.intercept - shift @ coef
+        coef, unit = initial.aim.unit * found.coefficients, initial.aim.unit
+        intercept = initial.aim.offset + unit * found.intercept - shift @ coef
         return LossSolution(
             **vars(replace(found, coefficients=coef, intercept=intercept, resumed_from=resumed_from)),
             norms=column_norms(coef),

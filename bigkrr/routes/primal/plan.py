@@ -59,7 +59,7 @@ def _require_primal(problem: Problem, settings: Settings) -> None:
 
 
 def _primal_memory(problem: Problem, resources: Resources) -> int:
-    """Each thread has a block, its features and a summary, or several for a softmax."""
+    """The bytes in a worker. Each thread has a block, its features and a summary, or several for a softmax."""
     size = (problem.width or 0) + 1
     side, rows = size + problem.n_columns, min(problem.n_samples, max(size, QR_ROWS))
     block = min(problem.n_samples * problem.row_bytes, 8_000_000)

@@ -15,6 +15,8 @@ from bigkrr.solvers.least_squares import root_of
 
 
 class PrimalPosterior(Posterior):
+    """The exact posterior of Bayesian linear regression on the features."""
+
     def __init__(self, model: Fit, fit_intercept: bool) -> None:
         super().__init__(model, fit_intercept)
         assert isinstance(model.basis, FeatureBasis)

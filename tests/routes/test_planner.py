@@ -67,7 +67,7 @@ def test_many_tiles_stay_in_memory_unless_they_are_wanted_on_disk():
 
 
 @pytest.mark.parametrize("memory", range(2 * GB, 8 * GB, GB // 2))
-def test_the_families_fit_beside_held_tiles_and_a_factor_in_reserve(memory):
+def test_block_vecchia_fits_beside_held_tiles_and_a_factor_in_reserve(memory):
     chosen = plan(
         30_000,
         784,
