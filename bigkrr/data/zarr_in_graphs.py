@@ -12,8 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task
 
 from bigkrr.errors import InputError, StorageError, redact
-from bigkrr.rows.cf_conventions import packing_of
-from bigkrr.rows.zarr_rows import has_metadata, require_chunks, with_absolute_path
+from bigkrr.rows.zarr_rows import has_metadata, packing_of, require_chunks, with_absolute_path
 
 
 class WitnessedArray(zarr.Array):

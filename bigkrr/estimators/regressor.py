@@ -28,7 +28,7 @@ from bigkrr.routes.settings import require_count
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.threads import Threads
+from bigkrr.runtime.rounds import Threads
 
 CALIBRATION_BYTES = 32_000_000
 GRADIENT_ROWS = 256

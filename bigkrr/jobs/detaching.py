@@ -123,7 +123,7 @@ def _start_process(detached: DetachedJob) -> None:
 def _start_on_cluster(detached: DetachedJob, client: Any) -> None:
     from distributed import fire_and_forget
 
-    from bigkrr.runtime.cluster.remote_calls import RemoteCalls
+    from bigkrr.runtime.cluster.driver import RemoteCalls
     from bigkrr.runtime.cluster.worker import Payload
 
     errands = RemoteCalls(client)

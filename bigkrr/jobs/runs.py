@@ -249,7 +249,7 @@ class Submission:
         if self.scheduler is None and self.scheduler_file is None:
             yield lambda function: function()
             return
-        from bigkrr.runtime.cluster.remote_calls import RemoteCalls
+        from bigkrr.runtime.cluster.driver import RemoteCalls
         from bigkrr.runtime.connect import open_client
 
         with open_client(self.scheduler, scheduler_file=self.scheduler_file) as client:

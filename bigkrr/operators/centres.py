@@ -141,7 +141,7 @@ def survey(
     slopes = aim.loss.gradient(aim.targets(rows), functions.times(rows.X, B[:, :-1]) + point[0])
     usual = np.average(np.square(slopes), axis=0, weights=1 / census.sample.chances)
     arguments = functions, aim, B, point[0], np.where(usual > 0, usual, 1), census.mean_weight, size, seed
-    return risk.scan.sum("surveying the rows", risk.row_flops, _survey, *arguments)
+    return risk.passes.sum("surveying the rows", risk.row_flops, _survey, *arguments)
 
 
 def distances(
@@ -152,7 +152,7 @@ def distances(
     both = replace(centres.functions, centres=stacked([centres.functions.centres, rows.X]))
     B = np.vstack([space.on_functions(point), np.zeros((len(rows), point.shape[1]))])
     flops = risk.row_flops * both.width / max(len(centres), 1)
-    sums = finite(risk.scan.sum("measuring the distance", flops, _products, both, aim, B, point[0]))
+    sums = finite(risk.passes.sum("measuring the distance", flops, _products, both, aim, B, point[0]))
     design = space.design(rows.X)
     errors = (sums[len(centres) :] - design[:, 1:] @ space.on_features(sums[: len(centres)])) / risk.alphas
     squares = np.square(errors)

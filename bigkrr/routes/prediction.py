@@ -15,8 +15,7 @@ from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.rounds import Runtime, stream, unique_name
-from bigkrr.runtime.threads import Threads
+from bigkrr.runtime.rounds import Runtime, Threads, stream, unique_name
 from bigkrr.runtime.worker_cache import WorkerCache
 
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.

@@ -16,9 +16,8 @@ from bigkrr.progress import Progress
 from bigkrr.runtime.blas import blas_within_quota
 from bigkrr.runtime.budget import Budget, Size, parse_size
 from bigkrr.runtime.machine import cpu_count, machine_memory
-from bigkrr.runtime.rounds import Runtime
+from bigkrr.runtime.rounds import Runtime, Threads
 from bigkrr.runtime.scratch import Scratch
-from bigkrr.runtime.threads import Threads
 
 # Ctrl-C reaches every process of a terminal. It is for the driver, which checkpoints and then stops the workers.
 IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"

@@ -1,4 +1,4 @@
-"""Rounds of tasks: the `Runtime` that runs them, and a pass over rows as a series of them.
+"""Rounds of tasks: the `Runtime` interface, a pass over rows as a series of rounds, and the runtime on threads.
 
 Any round can be repeated, so a lost worker costs only time.
 """
@@ -6,15 +6,21 @@ Any round can be repeated, so a lost worker costs only time.
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
+
+import dask.config
+import dask.threaded
 
 from bigkrr.arrays import spans
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
+from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.machine import machine_memory
 from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
 
 READ_BYTES = 256_000_000  # In one task that reads its rows itself.
@@ -173,3 +179,54 @@ def _with_blocks(
             yield [name and cache.fetch(name, index) for name in names]
 
     return task(cache, blocks(), *arguments)
+
+
+class Threads(Runtime):
+    """Rounds on Dask's threaded scheduler, which needs no port and no `__main__` guard."""
+
+    def __init__(self, budget: Budget, progress: Progress, count: int | None = None) -> None:
+        super().__init__(budget, progress)
+        count = count or dask.config.get("num_workers", None) or allowed_threads()
+        self._slots = [Slot("local", thread) for thread in range(count)]
+        self._cache = WorkerCache(pulse=progress.pulse)
+        self._pool = ThreadPoolExecutor(count, thread_name_prefix="bigkrr")
+
+    def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
+        calls = make_calls(self._slots)
+        if len(calls) <= 1:
+            results = [self._execute(call) for call in calls]  # Alone, it may use all of BLAS's threads.
+        else:
+            graph = {(f"bigkrr-{label}", i): (partial(self._execute, call),) for i, call in enumerate(calls)}
+            with single_threaded_blas():
+                try:
+                    results = list(dask.threaded.get(graph, list(graph), pool=self._pool))
+                except BaseException:
+                    self.close()  # Dask returns at the first failure, and leaves the other tasks running.
+                    raise
+        return results if combine is None else reduce(combine, results)
+
+    def resources(self, directory: str | None = None) -> Resources:
+        memory = self.budget.free_memory()
+        return Resources(
+            1, len(self._slots), memory, self.budget.free_disk(directory), machine_memory(), memory
+        )
+
+    def allow(self, memory: int, disk: int) -> None:
+        self._cache.memory, self._cache.disk = memory, disk
+
+    def provide(self, name: str, source: BlockSource) -> None:
+        self._cache.sources[name] = source
+
+    def reaches(self, source: BlockSource) -> bool:
+        return True
+
+    def forget(self, *names: str) -> None:
+        self._cache.forget(*names)
+
+    def close(self) -> None:
+        self._cache.close()
+        self._pool.shutdown()
+
+    def _execute(self, call: Call) -> Any:
+        with self._cache.running_task():
+            return call.function(self._cache, *call.arguments)

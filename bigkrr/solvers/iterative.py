@@ -1,25 +1,58 @@
-"""An iterative solve of one system, and the one loop of its fallbacks."""
+"""The iterative solve of one system: `solve` takes the fallbacks, and `refine` drives the Krylov method.
+
+A recurrence drifts from the truth, and quickly in float32. So the method runs in cycles, and each cycle ends with a
+residual that is recomputed in float64. A cycle that gains nothing ends float32, or else the solve.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms
 from bigkrr.progress import logger
 from bigkrr.solvers.interfaces import KernelOperator, Preconditioner
-from bigkrr.solvers.krylov import ConjugateGradient, Minres, NegativeCurvature
-from bigkrr.solvers.refinement import MAX_ITER, Iterate, refine
-from bigkrr.solvers.solution import DualSolution, Fallback
+from bigkrr.solvers.krylov import ConjugateGradient, KrylovMethod, Minres, NegativeCurvature, SystemOperator
+from bigkrr.solvers.solution import DualSolution, Fallback, Stop
 from bigkrr.solvers.system import System
+
+MAX_ITER = 20_000
+MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
+ROUGH_GAIN = 5e-4  # What one float32 cycle is asked for.
+MOST_LEFT = 0.5  # A cycle must leave at most this share of the residual.
+FLOAT32_MOST_LEFT = 0.05
+# Steps without halving the residual, at the least, before a cycle is given up. CG has long plateaus.
+PATIENCE = 2000
+FLOAT32_PATIENCE = 150
+CLEAR = 10  # Times tol and its own noise, a hint shows that there is work to do.
 
 
 @dataclass(frozen=True)
 class Goal:
+    """When an iterative solve ends."""
+
     tol: float
     max_iter: int | None = None
     is_definite: bool = False  # Raise `NegativeCurvature`, where MINRES would take over.
+
+
+class Hint(NamedTuple):
+    """The first residuals, found more cheaply than by a verified product. They steer one cycle, and prove nothing."""
+
+    R: Matrix
+    noise: float = 0.0  # About their relative error.
+
+
+@dataclass
+class Iterate:
+    """The solve's state, which stays valid if it is interrupted."""
+
+    X: Matrix
+    n_iter: int = 0
+    residual: float = 1.0  # The worst column's, relative.
+    hint: Hint | None = None
 
 
 def solve(
@@ -31,9 +64,9 @@ def solve(
     taken: Fallback = Fallback.FLOAT64,
     observe: Callable[[Iterate], None] = lambda _: None,
 ) -> DualSolution:
-    """Go on from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
+    """Solve from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
     first, history = iterate.n_iter, []
-    last, aim = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.doubt_share)
+    last, own_tol = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.doubt_share)
 
     def record(iterate: Iterate) -> None:
         history.append((iterate.n_iter, iterate.residual))
@@ -45,7 +78,7 @@ def solve(
         )
         method = Minres if Fallback.MINRES in taken else ConjugateGradient
         try:
-            stop = refine(matrix, method(matrix, iterate.X.shape), system, iterate, aim, last, record)
+            stop = refine(matrix, method(matrix, iterate.X.shape), system, iterate, own_tol, last, record)
         except NegativeCurvature:
             if operator.distrust():
                 iterate.X[...] = 0
@@ -71,7 +104,7 @@ def solve(
 def _checked(
     solution: DualSolution, system: System, operator: KernelOperator, tol: float
 ) -> DualSolution | None:
-    """With the operator's own error in its residual; `None` if that is too large, and has been made smaller."""
+    """The solution with the operator's own error in its residual; `None` if that was too large, and is now less."""
     is_answer = system.has_targets and solution.stop in ("tolerance", "precision")
     if not is_answer or (errors := operator.doubt(solution.coefficients, solution.products)) is None:
         return solution
@@ -88,7 +121,7 @@ def _checked(
 
 
 def is_sharpened(operator: KernelOperator, excess: float) -> bool:
-    """Act on an error that is so many times what is allowed."""
+    """Make the operator more accurate if its error is `excess` > 1 times what is allowed; say whether it is."""
     if excess > 1:
         logger.info("exact rows show %.1f times the error allowed, so the order is raised", excess)
     return excess > 1 and operator.sharpen(min(0.2 / excess, 0.1), may_give_up=True)
@@ -109,7 +142,7 @@ class _SystemMatrix:
 
     @cached_property
     def preconditioner(self) -> Preconditioner:
-        """Made late, since a resumed solve may be done already."""
+        """The preconditioner, made at its first use, since a resumed solve may be done already."""
         return self._make()
 
     def precondition(self, R: Matrix, columns: Indices) -> Matrix:
@@ -129,3 +162,106 @@ class _SystemMatrix:
         product = self._system.lower(product, columns)
         product += self._system.alphas[columns] * V
         return product
+
+
+def refine(
+    operator: SystemOperator,
+    method: KrylovMethod,
+    system: System,
+    iterate: Iterate,
+    tol: float,
+    last_iteration: int,
+    observe: Callable[[Iterate], None],
+) -> Stop:
+    """Improve `iterate` in place. On return, the operator's last exact product of each column is of that X."""
+    X, B = iterate.X, system.right_side
+    scale = np.ldexp(
+        1.0, np.frexp(column_norms(B))[1]
+    )  # The method's dot products would leave float64's range.
+    residual = np.zeros(len(scale))
+
+    def verify(columns: Indices) -> Matrix:
+        chosen = as_view(columns, len(scale))
+        if X[:, chosen].any():
+            R = operator.apply_exactly(X[:, chosen], columns)
+            np.subtract(B[:, chosen], R, out=R)
+        else:
+            R = B[:, columns]
+        residual[columns] = system.errors(R, columns)
+        iterate.residual = float(residual.max())
+        return R
+
+    def run_cycle(columns: Indices, goal: Vector) -> Vector:
+        estimate = residual.copy()
+        best, last_gain, began = residual.copy(), iterate.n_iter, iterate.n_iter
+        while len(columns) and iterate.n_iter < last_iteration:
+            change, R = method.step(columns)
+            change *= scale[columns]
+            X[:, as_view(columns, len(scale))] += change
+            estimate[columns] = scale[columns] * system.errors(R, columns)
+            del change, R
+            iterate.n_iter += 1
+            iterate.residual = float(estimate.max())
+            observe(iterate)
+            if (has_gained := estimate < best / 2).any():
+                best[has_gained], last_gain = estimate[has_gained], iterate.n_iter
+            if iterate.n_iter - last_gain > max(
+                FLOAT32_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
+            ):
+                break
+            columns = columns[estimate[columns] > goal[columns]]
+        return estimate
+
+    active = np.arange(len(scale))
+    X[:, ~B.any(axis=0)] = 0
+    hint, iterate.hint, keep_directions = iterate.hint, None, False
+    noise = None  # That of R, until it is verified.
+    if hint is not None and (system.errors(hint.R) > CLEAR * max(tol, hint.noise)).all():
+        R, noise = hint
+        residual[:] = system.errors(R)
+        iterate.residual = float(residual.max())
+    else:
+        R = verify(active)
+    del hint
+    if not iterate.n_iter and (is_astray := X.any(axis=0) & (residual > system.errors(B))).any():
+        X[:, is_astray] = 0  # A start that is worse than none.
+        R[:, is_astray] = verify(active[is_astray])
+    while True:
+        is_open = residual[active] > tol
+        active, R = active[is_open], R if is_open.all() else R[:, is_open]
+        if not len(active):
+            return "tolerance" if iterate.residual <= tol else "stagnation"
+        if iterate.n_iter >= last_iteration:
+            return "max_iter"
+        before, goals = residual.copy(), _goals(residual, tol, operator.is_rough)
+        if noise is not None:  # A hint may be wrong, so its cycle's result is no sign of stagnation.
+            before[:], goals, noise = np.inf, np.maximum(goals, noise), None
+        R /= scale[active]
+        method.restart(R, active, keep_directions)
+        del R
+        try:
+            estimate = run_cycle(active, goals)
+        except NegativeCurvature:
+            if not operator.is_rough:
+                raise
+            estimate, operator.is_rough = np.zeros_like(before), False
+            before[:] = np.inf  # float32 is to blame, so this cycle's result is no sign of stagnation.
+        R = verify(active)
+        keep_directions = bool((residual[active] < 2 * estimate[active]).all())
+        if iterate.n_iter >= last_iteration:
+            continue
+        # A cycle that began close to tol had little to gain; it has failed only if its recurrence misled it.
+        has_failed = residual > np.maximum(2 * np.minimum(estimate, tol), MOST_LEFT * before)
+        has_failed |= residual >= before
+        if operator.is_rough:
+            is_slow = residual > np.maximum(2 * tol, FLOAT32_MOST_LEFT * before)
+            operator.is_rough = not (is_slow | has_failed)[active].any()
+        else:
+            active, R = active[~has_failed[active]], R[:, ~has_failed[active]]
+
+
+def _goals(residual: Vector, tol: float, is_rough: bool) -> Vector:
+    final = np.maximum(MARGIN * tol, 100 * EPSILON * residual)
+    if not is_rough:
+        return final
+    return np.where(ROUGH_GAIN * residual > 4 * final, ROUGH_GAIN * residual, final)

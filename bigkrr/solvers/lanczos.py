@@ -9,8 +9,8 @@ from scipy import linalg
 from bigkrr.arrays import EPSILON, Matrix, column_dots
 from bigkrr.errors import ConvergenceError
 from bigkrr.solvers.interfaces import KernelOperator, TallMatrix
+from bigkrr.solvers.iterative import MAX_ITER
 from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.refinement import MAX_ITER
 from bigkrr.solvers.system import RidgeSystem
 
 PROBES = 32

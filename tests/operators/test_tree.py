@@ -20,8 +20,7 @@ from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
-from bigkrr.solvers.iterative import Goal, solve
-from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.system import RidgeSystem
 from tests import oracle
 
@@ -49,7 +48,7 @@ def gram(Z, X, kind, scales):
     return PROFILES[kind](cdist((Z - origin) * scales, (X - origin) * scales))
 
 
-def through_tree(kernel, X, Z, V, error, client=None, is_rough=False, memory=10**9):
+def through_tree(kernel, X, Z, V, error, client=None, in_float32=False, memory=10**9):
     out = np.zeros((len(X if Z is None else Z), V.shape[1]))
     with open_runtime(client, Budget(), Progress()) as runtime, closing(ThreadPool.of(runtime)) as crew:
         runtime.allow(memory, 10**9)
@@ -57,7 +56,7 @@ def through_tree(kernel, X, Z, V, error, client=None, is_rough=False, memory=10*
             with closing(
                 TreeProduct(runtime, crew, sources, sources.tree if Z is None else sources.tree_of(Z))
             ) as product:
-                product.add_to(out, V, error, is_rough)
+                product.add_to(out, V, error, in_float32)
     return out
 
 
@@ -95,8 +94,8 @@ def test_the_error_follows_what_is_asked(d, errors):
     assert d == 1 or found[0] > 100 * found[-1]  # On a line, this kernel's far field has an exact low rank.
 
 
-@pytest.mark.parametrize("is_rough", [False, True])
-def test_sums_with_different_stretches_and_many_columns(where, is_rough):
+@pytest.mark.parametrize("in_float32", [False, True])
+def test_sums_with_different_stretches_and_many_columns(where, in_float32):
     random = np.random.default_rng(0)
     X, V = 1000 + random.random((13_000, 2)), random.normal(size=(13_000, 17))
     kernel = 2 * Abel([1, 30]) + Gaussian(9) + 0.5 * Matern(20)
@@ -105,8 +104,8 @@ def test_sums_with_different_stretches_and_many_columns(where, is_rough):
         + gram(X[:200], X, Gaussian, 3)
         + 0.5 * gram(X[:200], X, Matern, 20)
     )
-    found = through_tree(kernel, X, None, V, 1e-8, where, is_rough, memory=0)
-    assert rms(found[:200] - K @ V) < (3e-5 if is_rough else 2e-7)
+    found = through_tree(kernel, X, None, V, 1e-8, where, in_float32, memory=0)
+    assert rms(found[:200] - K @ V) < (3e-5 if in_float32 else 2e-7)
 
 
 def solved(radial_of, kind, caplog):

@@ -19,8 +19,7 @@ from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
-from bigkrr.solvers.iterative import Goal, solve
-from bigkrr.solvers.refinement import Iterate
+from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.system import RidgeSystem
 from tests import oracle
 

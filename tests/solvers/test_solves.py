@@ -10,10 +10,9 @@ from bigkrr import ConvergenceError, PrecisionWarning
 from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.solvers.direct import Factorisations, solve_directly
-from bigkrr.solvers.iterative import Goal, solve
+from bigkrr.solvers.iterative import Goal, Hint, Iterate, solve
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.nogil_lapack import eigh_in_place
-from bigkrr.solvers.refinement import Hint, Iterate
 from bigkrr.solvers.solution import Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem
 from tests import oracle

@@ -89,9 +89,9 @@ class Minimiser:
     ) -> None:
         self.risk, self._initial, self._pilot, self._n_rows, self._seed = risk, outset, pilot, n_rows, seed
         self.curvature: Curvature | None = None  # The latest.
-        width, n_summed = risk.space.functions.width, risk.scan.n_rows if pilot is None else n_rows
+        width, n_summed = risk.space.functions.width, risk.passes.n_rows if pilot is None else n_rows
         n_grams = count_grams(len(risk.alphas) if isinstance(risk.aim.loss, Softmax) else 1, width)
-        self.price = 1 + (1 + n_grams) * n_summed * width**2 / max(risk.scan.n_rows * risk.row_flops, 1)
+        self.price = 1 + (1 + n_grams) * n_summed * width**2 / max(risk.passes.n_rows * risk.row_flops, 1)
 
     def __call__(self, point: Matrix, damping: float) -> Inverse:
         risk, thinning = self.risk, None
@@ -107,7 +107,7 @@ class Minimiser:
     ) -> Solution:
         """Solve from `state`. The coefficients are those of the features, for the scaled targets."""
         risk, outset, first, history = self.risk, self._initial, state.n_iter, {}
-        last, progress = first + (max_iter or MAX_STEPS), risk.scan.runtime.progress
+        last, progress = first + (max_iter or MAX_STEPS), risk.passes.runtime.progress
 
         def watch() -> None:
             if not np.isfinite(state.worst):

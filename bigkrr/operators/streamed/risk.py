@@ -76,7 +76,7 @@ class Thinning:
 class Risk:
     """The regularised empirical risk over streamed rows."""
 
-    scan: RowPasses
+    passes: RowPasses
     space: Space
     aim: ScaledLoss
     alphas: Vector  # One for each column of a point.
@@ -86,7 +86,7 @@ class Risk:
         """The value for each column, and the gradient."""
         space = self.space
         arguments = space.functions, self.aim, space.on_functions(point), point[0]
-        losses, slopes, sums = self.scan.sum("", self.row_flops, _evaluate, *arguments)
+        losses, slopes, sums = self.passes.sum("", self.row_flops, _evaluate, *arguments)
         gradient = np.vstack([slopes * self.fit_intercept, self.alphas * point[1:] - space.on_features(sums)])
         return losses + self.alphas / 2 * column_dots(point[1:], point[1:]), gradient
 
@@ -100,7 +100,7 @@ class Risk:
         flops = self.row_flops + (2 * space.functions.width**2 if thinning is None else 0)
         light = thinning and replace(thinning, probes=thinning.probes[:0])
         arguments = space.functions, space.whitener, self.aim, B, damping, light
-        grams, right = self.scan.sum("preconditioning", flops, _curve, *arguments)
+        grams, right = self.passes.sum("preconditioning", flops, _curve, *arguments)
         right[0] *= self.fit_intercept
         is_softmax = isinstance(self.aim.loss, Softmax)
         return Curvature(finite(grams), point.shape[1], self.fit_intercept, is_softmax), right

@@ -134,8 +134,8 @@ class TargetStatistics:
     sample: Sample
 
     @classmethod
-    def take(cls, scan: RowPasses, seed: int) -> "TargetStatistics":
-        weighted, plain, draw = scan.sum("sampling the rows", 0, _count, SAMPLE_ROWS, seed)
+    def take(cls, passes: RowPasses, seed: int) -> "TargetStatistics":
+        weighted, plain, draw = passes.sum("sampling the rows", 0, _count, SAMPLE_ROWS, seed)
         return cls(weighted, plain, draw.sample())
 
     @property

@@ -168,20 +168,20 @@ def expand(cache: WorkerCache, panels: Panels, blocks: list[int], C: Matrix) -> 
 
 def weighted_products(cache: WorkerCache, panels: Panels, blocks: list[int], weights: Vector) -> Matrix:
     """These blocks' part of FᵀWF, given their weights. Rows without weight cost nothing."""
-    n_precise = sum(kind.dtype == "float64" for kind in panels.kinds)
-    split = sum(kind.width for kind in panels.kinds[:n_precise])
+    n_double = sum(kind.dtype == "float64" for kind in panels.kinds)
+    split = sum(kind.width for kind in panels.kinds[:n_double])
     total = np.zeros((panels.rank, panels.rank))
     for block, span in zip(blocks, panels.partition.only(blocks), strict=True):
         parts, roots = panels.of(cache, block), np.sqrt(weights[span])
         used = np.flatnonzero(roots)
         for few in spans(len(used), max(PRODUCT_ROWS, panels.rank)):
             rows = few if len(used) == len(roots) else used[few]
-            precise, rough = (
-                _scaled_rows(group, rows, roots) for group in (parts[:n_precise], parts[n_precise:])
+            double, single = (
+                _scaled_rows(group, rows, roots) for group in (parts[:n_double], parts[n_double:])
             )
-            total[:split, :split] += precise.T @ precise
-            total[:split, split:] += precise.T @ rough if split else 0
-            total[split:, split:] += rough.T @ rough
+            total[:split, :split] += double.T @ double
+            total[:split, split:] += double.T @ single if split else 0
+            total[split:, split:] += single.T @ single
     total[split:, :split] = total[:split, split:].T
     return total
 

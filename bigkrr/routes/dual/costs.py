@@ -14,8 +14,8 @@ from bigkrr.preconditioners.low_rank.pivoted_cholesky import ROUGH_EPSILON, ROUG
 from bigkrr.preconditioners.low_rank.woodbury import Woodbury
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.runtime.rounds import Resources
+from bigkrr.solvers.iterative import ROUGH_GAIN
 from bigkrr.solvers.krylov import ConjugateGradient, Minres
-from bigkrr.solvers.refinement import ROUGH_GAIN
 
 Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 

@@ -41,8 +41,7 @@ from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.solvers import iterative
 from bigkrr.solvers.direct import EIGEN_ALPHAS
 from bigkrr.solvers.interfaces import Preconditioner
-from bigkrr.solvers.iterative import Goal
-from bigkrr.solvers.refinement import CLEAR, ROUGH_GAIN, Hint, Iterate
+from bigkrr.solvers.iterative import CLEAR, ROUGH_GAIN, Goal, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 from bigkrr.storage.chunks import fingerprint

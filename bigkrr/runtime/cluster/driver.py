@@ -1,9 +1,11 @@
-"""The driver's side of a run: pin tasks to workers, send what they lack, and repeat a round that fails."""
+"""The driver's side of a cluster: rounds of pinned tasks, which are repeated if they fail, and single remote calls."""
 
+import asyncio
 import concurrent.futures
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +13,14 @@ import cloudpickle
 from dask.sizeof import sizeof
 from distributed import Client, Future, KilledWorker
 
-from bigkrr.errors import ClusterError
+from bigkrr.errors import BigKRRError, ClusterError
 from bigkrr.progress import Progress, logger
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.cluster import worker
 from bigkrr.runtime.cluster.connection import LOOK_SECONDS, Connection, WorkerLost
 from bigkrr.runtime.cluster.graphs import Combine, RoundGraphs
 from bigkrr.runtime.cluster.versions import incompatible_workers, require_versions
-from bigkrr.runtime.cluster.worker import least_share, measure
+from bigkrr.runtime.cluster.worker import Payload, least_share, measure
 from bigkrr.runtime.rounds import Call, Resources, Round, Runtime, Slot
 from bigkrr.runtime.worker_cache import BlockSource
 
@@ -27,6 +29,8 @@ SHIPMENT_BYTES = 32_000_000
 CLEAN_UP_SECONDS = 10
 
 _LOSSES = (WorkerLost, worker.CacheLost, KilledWorker, concurrent.futures.CancelledError, OSError)
+
+REMOTE_CALL_ATTEMPTS = 4
 
 
 @dataclass
@@ -41,6 +45,8 @@ class _Member:
 
 
 class Cluster(Runtime):
+    """Rounds on a `distributed` cluster: it pins tasks to workers, and sends them the blocks that they lack."""
+
     def __init__(self, client: Client, budget: Budget, progress: Progress) -> None:
         super().__init__(budget, progress)
         self._client = client
@@ -198,3 +204,48 @@ class Cluster(Runtime):
     def _round(self, label: str, calls: list[Call], combine: Combine | None = None) -> Any:
         caches = {address: member.anchor for address, member in self._members.items()}
         return self._graphs.run(label, calls, caches, self._allowance, combine)
+
+
+class RemoteCalls:
+    """Small calls on workers, such as reading a file that only they see.
+
+    They need no free thread. A call may be repeated if a worker leaves meanwhile.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self.link = Connection(client, Progress())
+        self._checked: set[str] = set()
+
+    def on_one(self, function: Callable[[], Any]) -> Any:
+        return self._run(function, 1).popitem()[1]
+
+    def on_all(self, function: Callable[[], Any]) -> dict[str, Any]:
+        """Call the function on every worker, and return the results by address."""
+        return self._run(function, None)
+
+    def _run(self, function: Callable[[], Any], most: int | None) -> dict[str, Any]:
+        for _ in range(REMOTE_CALL_ATTEMPTS):
+            try:
+                with self.link.explaining():
+                    workers = sorted(self.link.some_workers(set()))[:most]
+                    if not self._checked.issuperset(workers):
+                        require_versions(self._client, self.link, workers)
+                        self._checked.update(workers)
+                    request = self._client.run(_call, Payload(function), workers=workers, asynchronous=True)
+                    (results,) = self.link.wait([request], workers)
+            except (WorkerLost, OSError) as error:
+                loss = str(error)
+                continue
+            for address, result in results.items():
+                if isinstance(result, BigKRRError):
+                    raise type(result)(f"On worker {address}: {result}")
+            return dict(results)
+        raise ClusterError(f"The workers do not answer ({loss}). Look at their logs.")
+
+
+async def _call(function: Payload) -> Any:
+    try:
+        return await asyncio.to_thread(lambda: function.open()())
+    except BigKRRError as error:
+        return error  # Raised, it would be logged as a fault of the worker.
