@@ -22,7 +22,7 @@ from bigkrr.kernels.columns import Names
 from bigkrr.kernels.kernel import Kernel, Mapped
 from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.model.bases import RowBasis
-from bigkrr.model.function import CentresRecord, Fit, PrimalRecord
+from bigkrr.model.function import Fit
 from bigkrr.model.model import Model
 from bigkrr.model.report import Report
 from bigkrr.routes.prediction import predict
@@ -139,7 +139,7 @@ class KernelEstimator(Parameters):
     @property
     def centres_(self) -> Any:
         """The training rows that a fit on centres kept; with a precomputed kernel, a column of their numbers."""
-        if not isinstance(self._fitted.fit.record, CentresRecord):
+        if self.report_.route != "centres":
             raise AttributeError('centres_ exists only after a fit with route="centres".')
         return self.X_fit_
 
@@ -238,8 +238,8 @@ class KernelEstimator(Parameters):
         costly: set[str] = set()
         if self.__sklearn_is_fitted__():
             record, basis = self._model.fit.record, self._model.fit.basis
-            if isinstance(record, PrimalRecord):
-                if record.training and not record.training.is_small:
+            if record.training is not None:
+                if not record.training.is_small:
                     costly = {"X_fit_", "dual_coef_"} if record.dual_coef is None else {"X_fit_"}
             elif record.rows is not None and not isinstance(record.rows, MemoryRows):
                 costly = {"X_fit_", "coef_"} if isinstance(basis, RowBasis) else {"X_fit_"}

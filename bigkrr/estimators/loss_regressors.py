@@ -13,7 +13,7 @@ from bigkrr.estimators.inputs import flattened
 from bigkrr.estimators.parameters import one_penalty, projection_of
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.planning.plan import Plan
-from bigkrr.routes.fitting import STREAMING_ROUTES, fit_newton, newton_request
+from bigkrr.routes.fitting import fit_newton, newton_request, streams_losses
 from bigkrr.routes.planner import foresee
 from bigkrr.solvers.losses import Huber, Loss, Squared
 
@@ -43,8 +43,8 @@ class NewtonRegressor(Regressor):
         """The plan of one ridge solve, as in `KernelRidge.plan`. A fit takes a few times as long."""
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
-            demand = newton_request(session, dataset, kernel, one_penalty(self.alpha))
-            return foresee(session, dataset, kernel, demand, projection_of(projection))
+            request = newton_request(session, dataset, kernel, one_penalty(self.alpha))
+            return foresee(session, dataset, kernel, request, projection_of(projection))
 
     @property
     def gradient_norm_(self) -> float:
@@ -115,7 +115,7 @@ class KernelHuberRegressor(NewtonRegressor):
     def _loss_for(self, dataset: Dataset) -> Loss:
         if not isinstance(self.delta, str):
             return Huber(float(self.delta))
-        if self.route in STREAMING_ROUTES and len(dataset.X) > DELTA_ROWS:
+        if streams_losses(self.route) and len(dataset.X) > DELTA_ROWS:
             rows = np.random.default_rng(0).integers(len(dataset.X), size=DELTA_ROWS)
             weights = None if dataset.weights is None else dataset.weights.take(rows)[:, 0]
             y = dataset.Y.take(rows)[:, 0].astype(np.float64)

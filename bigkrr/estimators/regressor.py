@@ -237,7 +237,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
     def _adopt_ridge(self, model: Model) -> Self:
         """Become fitted. A small primal fit gets its dual coefficients now, so that a saved model has them."""
         self._adopt(model)
-        training = getattr(model.fit.record, "training", None)
+        training = model.fit.record.training
         if training and training.is_small and model.fit.alphas.all():
             self._primal_dual_coef()
         return self
@@ -245,7 +245,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
     def _primal_dual_coef(self) -> Matrix:
         """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
         fit = self._fitted.fit
-        if (training := getattr(fit.record, "training", None)) is None:
+        if (training := fit.record.training) is None:
             raise AttributeError(
                 'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
             )

@@ -18,22 +18,15 @@ from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated
-from bigkrr.model.function import CentresRecord, DualRecord, Fit, PrimalRecord
+from bigkrr.model.function import Fit
 from bigkrr.model.model import Model, Observations
-from bigkrr.routes.centres.posterior import CentresPosterior
-from bigkrr.routes.dual.posterior import DualPosterior
+from bigkrr.routes.fitting import posterior_of
 from bigkrr.routes.posterior import Posterior, WeightSummary, multiplicity_of
 from bigkrr.routes.prediction import predict
-from bigkrr.routes.primal.posterior import PrimalPosterior
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
 
 STD_METHODS = "auto", "exact", "nearest"
-POSTERIORS: dict[type, type[Posterior]] = {
-    DualRecord: DualPosterior,
-    PrimalRecord: PrimalPosterior,
-    CentresRecord: CentresPosterior,
-}
 WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, deviations on the dual route are slow.
 ONE_DEVIATION = 0.6827  # The level of an interval of one standard deviation.
 NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
@@ -53,7 +46,7 @@ class Uncertainty:
     def posterior(self) -> Posterior:
         """A new posterior. Raises `InputError` if the model is no Gaussian process."""
         fit, observations = self._model.fit, self._observations
-        posterior = POSTERIORS[type(fit.record)](fit, observations.has_intercept)
+        posterior = posterior_of(fit, observations.has_intercept)
         posterior.multiplicity = observations.multiplicity
         return posterior
 
@@ -139,14 +132,14 @@ class Uncertainty:
         fit = self._model.fit
         n_rows, width = fit.report.n_samples, fit.basis.n_features
         is_slow = not is_builtin(fit.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
-        return not (isinstance(fit.record, DualRecord) and (is_slow or isinstance(fit.basis, FeatureBasis)))
+        return not (fit.report.route == "dual" and (is_slow or isinstance(fit.basis, FeatureBasis)))
 
     def _deviations(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
         """The deviation of a new observation about the function, up to one factor for each target."""
         fit, seen = self._model.fit, self._observations
         with self._kept_posterior(is_quiet=True) as posterior:
             variances = posterior.variances(session, Z, method, counts)
-        weights = getattr(fit.record, "weights", None)
+        weights = fit.record.arrays.get("weights")
         weight = seen.mean_weight or (1.0 if weights is None else weights[weights > 0].mean())
         return np.sqrt(variances + fit.alphas / (weight * seen.multiplicity))
 

@@ -12,6 +12,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from bigkrr.errors import InputError, suggest
+from bigkrr.routes import ROUTES
 from bigkrr.runtime.waiting import parse_seconds
 
 Group = Literal["columns", "reading", "rows", "model", "solving", "resources", "output"]
@@ -225,7 +226,7 @@ OPTIONS = {option.name: option for option in (
     Option("kernel_params", "model", MAPPING, 'Further kernel parameters, such as {"nu": 2.5}.'),
     Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
 
-    Option("route", "solving", _one_of("auto", "primal", "dual", "centres"), "Solve exactly for features or for "
+    Option("route", "solving", _one_of("auto", *ROUTES), "Solve exactly for features or for "
            "rows, or approximately on a few rows, the centres. auto is always exact.", "auto"),
     Option("max_distance", "solving", NUMBER, "With --route centres: how far the fitted values may be from the "
            "exact ones, as a share of the target's standard deviation.", 0.01),

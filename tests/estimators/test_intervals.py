@@ -6,7 +6,17 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from bigkrr import AutoKernelRidge, InputError, KernelHuberRegressor, KernelRidge, KernelRidgeCV, load
+from bigkrr import (
+    AutoKernelRidge,
+    InputError,
+    Job,
+    KernelHuberRegressor,
+    KernelRidge,
+    KernelRidgeCV,
+    Predictor,
+    load,
+)
+from bigkrr.estimators.inputs import Encoded
 from tests.cli.running import bigkrr
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best alpha")
@@ -99,3 +109,15 @@ def test_the_commands(tmp_path, monkeypatch):
     assert "95% intervals cover 9" in bigkrr("score model new.csv")
     assert "coverage" not in bigkrr("score model new.csv --no-interval --json")
     assert "leave out the noise" in bigkrr("predict model new.csv --std --std-method nearest --out std.csv")
+
+
+def test_a_jobs_link_serves_lazy_rows_encoded_rows_and_the_predictor(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(200, 2))
+    model = Job(rows, y=np.exp(1.5 * rows[:, 0]), encode="rich", out=tmp_path / "model").run()
+    assert any("logarithm" in note for note in model.encoding_.notes)
+    right, features = model.predict(rows), model.encoding_.apply(rows)
+    assert_allclose(right.mean(), np.exp(1.5 * rows[:, 0]).mean())
+    assert_allclose(model.predict(da.from_array(rows, chunks=(70, 2))).compute(), right)
+    assert_allclose(model.predict_encoded(features), right)
+    assert_allclose(Predictor(tmp_path / "model").predict(rows), right)
+    assert_allclose(model.predict_interval(Encoded(features)), model.predict_interval(rows))
