@@ -12,6 +12,8 @@ from bigkrr.arrays import Matrix, Vector, ratio
 
 
 class Metric(IntEnum):
+    """How two rows are compared."""
+
     DOT = 0  # Σ x z
     SQUARED = 1  # Σ (x − z)²
     ABSOLUTE = 2  # Σ |x − z|
@@ -20,6 +22,8 @@ class Metric(IntEnum):
 
 
 class Profile(IntEnum):
+    """The function that turns the scaled metric s into the kernel's value."""
+
     POWER = 0  # s^degree
     DECAY = 1  # exp(−s)
     MATERN_1 = 2  # exp(−r), with r = √s

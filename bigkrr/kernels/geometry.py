@@ -76,7 +76,7 @@ def coordinates(kernel: Kernel, X: Block) -> Matrix:
 
 
 def bisect(points: Matrix, count: int) -> list[Indices]:
-    """So many groups of equal size, by cuts across the widest direction. Neighbours in the list are near."""
+    """Split points into `count` equal groups, by cuts across the widest direction. Neighbours in the list are near."""
 
     def cut(rows: Indices, count: int) -> list[Indices]:
         if count == 1:

@@ -126,26 +126,26 @@ def _independent(block: Matrix) -> tuple[Indices, Matrix]:
 
 
 def survey(
-    risk: Risk, centres: Centres, point: Matrix, census: TargetStatistics, size: int, seed: list[int]
+    risk: Risk, centres: Centres, point: Matrix, statistics: TargetStatistics, size: int, seed: list[int]
 ) -> Reservoir:
     """Sample plain rows, rows that are fitted badly, and rows that the centres cover badly.
 
     A row's true variance would cost r² to find. How well the centres interpolate √k(x, x) there costs r, and
     rises and falls with it.
     """
-    functions, rows, aim = centres.functions, census.sample.rows, risk.aim
+    functions, rows, aim = centres.functions, statistics.sample.rows, risk.aim
     heights = np.sqrt(functions.engine.kernel.diagonal(functions.centres.astype(np.float64)))
     B = np.column_stack(
         [centres.space.on_functions(point), centres.whitener @ (centres.whitener.T @ heights)]
     )
     slopes = aim.loss.gradient(aim.targets(rows), functions.times(rows.X, B[:, :-1]) + point[0])
-    usual = np.average(np.square(slopes), axis=0, weights=1 / census.sample.chances)
-    arguments = functions, aim, B, point[0], np.where(usual > 0, usual, 1), census.mean_weight, size, seed
+    usual = np.average(np.square(slopes), axis=0, weights=1 / statistics.sample.chances)
+    arguments = functions, aim, B, point[0], np.where(usual > 0, usual, 1), statistics.mean_weight, size, seed
     return risk.passes.sum("surveying the rows", risk.row_flops, _survey, *arguments)
 
 
 def distances(
-    risk: Risk, centres: Centres, state: Descent, census: TargetStatistics, checked: Sample
+    risk: Risk, centres: Centres, state: Descent, statistics: TargetStatistics, checked: Sample
 ) -> Vector:
     """Each column's distance from the exact fit in its target's deviations: the weighted or plain RMS, if larger."""
     aim, rows, space, point = risk.aim, checked.rows, centres.space, state.point
@@ -165,8 +165,11 @@ def distances(
         least = np.minimum(weighted, misfit)
         weighted = least / (1 + least / gap)
     found = [
-        np.sqrt(total / spread.weight) * np.tile(aim.unit / _unit(aim, census, spread.unit), aim.repeats)
-        for total, spread in ((weighted, census.weighted), (_plain(weighted, squares, checked), census.plain))
+        np.sqrt(total / spread.weight) * np.tile(aim.unit / _unit(aim, statistics, spread.unit), aim.repeats)
+        for total, spread in (
+            (weighted, statistics.weighted),
+            (_plain(weighted, squares, checked), statistics.plain),
+        )
     ]
     return np.maximum(*found)
 
@@ -184,11 +187,11 @@ def _plain(weighted: Vector, squares: Matrix, checked: Sample) -> Vector:
     return np.min(lighter + heavier, axis=0)
 
 
-def _unit(aim: ScaledLoss, census: TargetStatistics, deviation: Vector) -> Vector:
+def _unit(aim: ScaledLoss, statistics: TargetStatistics, deviation: Vector) -> Vector:
     """The deviation that distances are set against. Wild targets, which a robust loss ignores, must not inflate it."""
     if aim.is_quadratic:
         return deviation
-    Y = census.sample.rows.Y
+    Y = statistics.sample.rows.Y
     robust = ROBUST_DEVIATIONS * np.median(np.abs(Y - np.median(Y, axis=0)), axis=0)
     return np.where(robust > 0, np.minimum(robust, deviation), deviation)
 

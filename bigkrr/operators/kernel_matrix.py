@@ -14,7 +14,7 @@ TILE_ROWS = 2048
 
 
 class KernelMatrix(ABC):
-    """A `KernelOperator` for these rows. The engine is a float64 one."""
+    """The Gram matrix of `rows`: a `KernelOperator` that also has a diagonal and columns. Its engine is float64."""
 
     doubt_share = 0.0
 

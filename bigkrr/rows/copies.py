@@ -20,6 +20,8 @@ ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Copies(NamedTuple):
+    """Which rows are copies of which."""
+
     originals: Indices  # The rising numbers of the rows that are no copy of an earlier one.
     codes: Indices  # For each row, its original's place among those.
 

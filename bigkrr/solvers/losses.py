@@ -68,7 +68,7 @@ class Huber(Loss):
         return (np.abs(f - y) <= self.delta).astype(float)
 
     def cautious_curvature(self, y: Matrix, f: Matrix) -> Matrix:
-        """That of the parabola which touches the loss from above, as in reweighted least squares."""
+        """The curvature of the parabola that touches the loss from above, as in reweighted least squares."""
         return self.delta / np.maximum(np.abs(f - y), self.delta)
 
 

@@ -35,6 +35,8 @@ class Steps(Protocol):
 
 @dataclass(frozen=True)
 class Point:
+    """A function K c + b, or a direction among those."""
+
     coefficients: Matrix  # (n_samples, n_outputs)
     products: Matrix  # K c
     intercept: Vector
@@ -53,6 +55,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Objective:
+    """The penalised loss, with its gradient and Hessian."""
+
     loss: Loss
     Y: Matrix
     weights: Matrix  # (n_samples, 1)

@@ -42,6 +42,8 @@ class Solution:
 
 @dataclass(frozen=True, kw_only=True)
 class DualSolution(Solution):
+    """The solution of a dual system, with its products."""
+
     products: Matrix  # K c in float64, on every row, held out or not.
 
     def beside(self, *others: "DualSolution") -> "DualSolution":

@@ -121,7 +121,7 @@ def _drain(recent: Matrix, total: Matrix) -> None:
 def _finish(
     shaping: Shaping, factor: float, row_squares: Vector, column_squares: Vector, strip: Matrix, out: Matrix
 ) -> None:
-    """From dot products to the kernel."""
+    """Turn a tile of dot products into kernel values."""
     for first in range(0, out.shape[0], STRIP_ROWS):
         height = min(STRIP_ROWS, out.shape[0] - first)
         for start in range(0, out.shape[1], strip.shape[1]):

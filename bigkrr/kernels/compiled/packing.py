@@ -62,7 +62,7 @@ def room_for_rows(
 
 
 def room_for_vectors(operands: Operands, dtype: Any, panel: int) -> Any:
-    """A `VectorPack`: by panel across the tile, and by strip down it."""
+    """Allocate a `VectorPack`: by panel across the tile, and by strip down it."""
     right, row_sums, left, column_sums = (
         read_only(operands.right),
         operands.row_sums,
@@ -176,7 +176,7 @@ def find_centre(Z: Matrix, centre: Vector) -> None:
 
 @compiled
 def pack_operand(V: Matrix, out: Matrix) -> None:
-    """As (n_groups, targets, lanes): neighbouring rows side by side."""
+    """Lay an operand out as (n_groups, targets, lanes), with neighbouring rows side by side."""
     group = lane = 0
     for row in range(len(V)):
         for target in range(V.shape[1]):

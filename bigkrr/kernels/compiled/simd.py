@@ -61,7 +61,7 @@ class Lanes:
         return self._call("sqrt")
 
     def quick_sqrt(self) -> "Lanes":
-        """Of numbers that are finite and not negative. AVX-512 refines an estimate faster than it takes a root."""
+        """The square roots of finite, non-negative numbers. AVX-512 refines an estimate faster than it takes a root."""
         if not HAS_AVX512:
             return self.sqrt()
         inverse = self._by_register(
@@ -217,7 +217,7 @@ class Array:
         self._builder.store(lanes.value, pointer, align=self._item_bytes)
 
     def prefetch(self, *index: Any) -> None:
-        """Into the L2 cache. The place may lie outside the array."""
+        """Prefetch a place into the L2 cache. It may lie outside the array."""
         pointer = self._builder.bitcast(self._pointer(index), cgutils.voidptr_t)
         signature = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
         function = cgutils.get_or_insert_function(self._builder.module, signature, "llvm.prefetch.p0")

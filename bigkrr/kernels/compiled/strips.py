@@ -32,7 +32,7 @@ FIRST_SCALE = 3  # The place of those scales among the constants.
 
 
 def _power_of_two_coefficients(nodes: Any) -> list[float]:
-    """Of the polynomial that is 2^r at the nodes and exactly 1 at 0, highest power first."""
+    """The coefficients of the polynomial that is 2^r at the nodes and exactly 1 at 0, highest power first."""
     nodes = nodes.astype(np.longdouble)
     slopes, powers = np.expm1(nodes * np.log(np.longdouble(2))) / nodes, np.vander(nodes, len(nodes))
     coefficients = np.zeros(len(nodes), np.longdouble)
@@ -79,7 +79,7 @@ def _tanh(s: Lanes) -> Lanes:
 
 
 def _log2_of_one_plus(s: Lanes) -> Lanes:
-    """By the series of atanh, with what the sum has rounded away put back."""
+    """log₂(1 + s) by the series of atanh, with what the sum has rounded away put back."""
     whole = s.at_most(1e300 if s.is_double else 1e37) + 1
     mantissa, exponent = whole.split()
     t = (mantissa - 1) / (mantissa + 1)

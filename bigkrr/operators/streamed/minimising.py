@@ -40,14 +40,14 @@ class InitialPoint:
     bulk: float = 1.0  # The ordinary rows' share of the scale.
 
     @classmethod
-    def of(cls, census: TargetStatistics, loss: Loss, fit_intercept: bool) -> "InitialPoint":
-        spread = census.weighted
+    def of(cls, statistics: TargetStatistics, loss: Loss, fit_intercept: bool) -> "InitialPoint":
+        spread = statistics.weighted
         zeros = np.zeros(len(spread.mean))
         if type(loss) is Squared:
             offset = spread.mean * fit_intercept
             return cls(ScaledLoss(loss, offset, spread.unit), zeros, zeros + math.sqrt(spread.weight))
         require_in_range(np.abs(spread.mean) + spread.unit * spread.norm.any())
-        Y, masses, intercept = census.sample.rows.Y, census.sample.masses, zeros
+        Y, masses, intercept = statistics.sample.rows.Y, statistics.sample.masses, zeros
         if not isinstance(loss, Logistic | Softmax):  # A rare class may be missing from the sample.
             intercept = Objective(loss, Y, masses, 1.0, fit_intercept).start.intercept
         values = np.broadcast_to(intercept, Y.shape)
@@ -82,12 +82,12 @@ class Minimiser:
     def __init__(
         self,
         risk: Risk,
-        outset: InitialPoint,
+        initial: InitialPoint,
         pilot: Sample | None = None,
         n_rows: int = 0,
         seed: tuple[int, ...] = (),
     ) -> None:
-        self.risk, self._initial, self._pilot, self._n_rows, self._seed = risk, outset, pilot, n_rows, seed
+        self.risk, self._initial, self._pilot, self._n_rows, self._seed = risk, initial, pilot, n_rows, seed
         self.curvature: Curvature | None = None  # The latest.
         width, n_summed = risk.space.functions.width, risk.passes.n_rows if pilot is None else n_rows
         n_grams = count_grams(len(risk.alphas) if isinstance(risk.aim.loss, Softmax) else 1, width)
@@ -106,7 +106,7 @@ class Minimiser:
         self, state: Descent, tol: float, max_iter: int | None, observe: Callable[[], None] = lambda: None
     ) -> Solution:
         """Solve from `state`. The coefficients are those of the features, for the scaled targets."""
-        risk, outset, first, history = self.risk, self._initial, state.n_iter, {}
+        risk, initial, first, history = self.risk, self._initial, state.n_iter, {}
         last, progress = first + (max_iter or MAX_STEPS), risk.passes.runtime.progress
 
         def watch() -> None:
@@ -129,7 +129,7 @@ class Minimiser:
                 stop = minimise_quadratic(state, evaluate, inverse, tol, last, watch)
             else:
                 stop = minimise_convex(
-                    state, risk.evaluate, self, outset.damping, tol * outset.bulk, last, watch
+                    state, risk.evaluate, self, initial.damping, tol * initial.bulk, last, watch
                 )
         assert state.residual is not None
         floor = self._floor(state)

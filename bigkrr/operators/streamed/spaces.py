@@ -49,6 +49,8 @@ class Functions(ABC):
 
 @dataclass(frozen=True)
 class FeatureFunctions(Functions):
+    """A kernel's explicit features, less a shift."""
+
     features: FeatureMap
     shift: Vector  # Zero for sparse rows.
     entry_flops = 20.0
@@ -65,6 +67,8 @@ class FeatureFunctions(Functions):
 
 @dataclass(frozen=True)
 class KernelFunctions(Functions):
+    """The kernel's functions k(·, centre)."""
+
     engine: Engine
     centres: Block
     entry_flops: float
@@ -89,7 +93,7 @@ class KernelFunctions(Functions):
         return super().there_and_back(X, B, offset, scale)
 
     def __sizeof__(self) -> int:
-        """So that large centres leave the driver once a round."""
+        """The centres' bytes, by which large centres leave the driver only once a round."""
         return MemoryRows(self.centres).nbytes
 
 

@@ -45,6 +45,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class PartialProduct:
+    """Some tiles' part of K @ V, which can be added to others."""
+
     sums: dict[int, Matrix]  # By segment.
     tally: Tally
     seconds: dict[str, float] = field(default_factory=dict)  # By worker.

@@ -25,6 +25,8 @@ WHOLE: Stretch = (0.0, 1.0)
 
 @dataclass(frozen=True)
 class Tiling:
+    """The tiles of the upper triangle, for a partition of the rows."""
+
     partition: Partition
 
     @classmethod

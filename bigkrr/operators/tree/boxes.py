@@ -18,7 +18,7 @@ FARTHEST = 2.0**1000  # The root's side must be finite.
 
 
 class Boxes(NamedTuple):
-    """From the root down, a level at a time. A box's children are consecutive, and so are its leaves."""
+    """A tree's boxes, from the root down, level by level. A box's children are consecutive, and so are its leaves."""
 
     levels: Indices
     centres: Matrix  # (n_boxes, d)
@@ -29,6 +29,8 @@ class Boxes(NamedTuple):
 
 @dataclass(frozen=True)
 class Tree:
+    """Points in an adaptive tree of cubes."""
+
     boxes: Boxes
     points: Matrix  # (d, n_points), leaf by leaf. A crowd of coincident rows is one point.
     leaf_ends: Indices  # (n_leaves + 1,)
@@ -100,7 +102,7 @@ class Tree:
         return order
 
     def extreme_rows(self) -> Indices:
-        """One from each of the smallest and the largest leaves: in the tightest cluster, and the most alone."""
+        """A row from each of the smallest and the largest leaves: in the tightest cluster, and the most alone."""
         boxes = self.boxes
         leaves = boxes.leaves[boxes.children[:, 0] == boxes.children[:, 1], 0]
         firsts = self.leaf_ends[np.concatenate([leaves[:4], leaves[-4:]])]

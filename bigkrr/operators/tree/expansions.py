@@ -32,6 +32,8 @@ TRIAL_LINES = 6
 
 
 class Expansion(NamedTuple):
+    """The nodes that stand for the points of any box of one level."""
+
     degree: int  # Chebyshev polynomials along each axis.
     nodes: Matrix  # (d, rank), from the box's centre.
     weights: Matrix  # (degree^d, rank): from the points' Chebyshev moments to the nodes' charges.
@@ -114,7 +116,7 @@ class Field:
     def _degree(
         self, half: float, probes: Matrix, weights: Matrix, error: float, random: np.random.Generator
     ) -> int:
-        """From how fast the Chebyshev coefficients fall along a few lines through the box."""
+        """The degree that an accuracy needs, from how fast the Chebyshev coefficients fall along a few lines."""
         d, along = self.dimensions, chebpts1(TRIAL_DEGREE)
         lines = np.repeat(random.uniform(-1, 1, (TRIAL_LINES, 1, d)), TRIAL_DEGREE, axis=1)
         lines[:, :, 0] = along

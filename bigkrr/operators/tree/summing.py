@@ -81,7 +81,7 @@ def add_near(term: Term, groups: Groups, pairs: Matrix, charges: Matrix, sums: M
 def add_far(
     term: Term, nodes: Matrix, side: float, ends: Indices, pairs: Matrix, charges: Matrix, sums: Matrix
 ) -> None:
-    """Between the nodes of boxes of one level. All the pairs with one offset share their tile."""
+    """Add the sums between the nodes of boxes of one level. All the pairs with one offset share their tile."""
     d, rank = nodes.shape
     if rank:
         panel = _Panel.of(term, d, rank, rank, int(np.clip(FAR_BYTES // (32 * rank), 48, 128)), np.float64)

@@ -23,6 +23,8 @@ LANDMARK_JITTER = 1e-8
 
 
 class BlockShape(NamedTuple):
+    """The sizes of a block Vecchia factor, which the planner chooses."""
+
     width: int  # A supernode's members, its own rows among them.
     anchors: int  # The rank of the Nyström approximation that is taken out first.
 

@@ -39,6 +39,8 @@ class Step:
 
 @dataclass(frozen=True)
 class PanelKind:
+    """The name, width and type of one panel of F."""
+
     name: str  # Follows from its step and all the earlier ones.
     width: int
     dtype: str

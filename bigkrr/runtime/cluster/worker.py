@@ -160,6 +160,8 @@ def _close(key: Hashable) -> None:
 
 @dataclass(frozen=True)
 class Disk:
+    """The disk under a worker's directory."""
+
     machine: str
     is_private: bool  # Not mounted over a network, though its machine may serve it to others.
     total: int
