@@ -59,25 +59,23 @@ def families_for(
     warps = warps_for(X[:TAIL_ROWS], Y[:TAIL_ROWS]) if may_warp else []
     kernels = kernels or usual_kernels(X, n_rows)
 
-    def families(
-        warps: list[Warp], in_place: bool, prior_deviation: float, suffix: str = ""
-    ) -> list[KernelFamily]:
+    def families(warps: list[Warp], in_place: bool, deviation: float, suffix: str = "") -> list[KernelFamily]:
         seen = {
             name: Warped(kernel, warps, in_place) if warps else kernel for name, kernel in kernels.items()
         }
-        parts = {
-            name: _parametrised(kernel, X[:SAMPLE_ROWS], prior_deviation > 0) for name, kernel in seen.items()
-        }
-        return [KernelFamily(name + suffix, part, prior_deviation) for name, part in parts.items()]
+        return [
+            KernelFamily(name + suffix, _parametrised(kernel, X[:SAMPLE_ROWS], deviation > 0), deviation)
+            for name, kernel in seen.items()
+        ]
 
     if is_map(X, n_rows):  # A tree has no room for further columns.
         free = families([], True, FREE) + (families(warps, True, FREE, " of logarithms") if warps else [])
         return free[0], free
     free = families(warps, False, FREE)
     tied = families(warps, True, TIED) if n_rows <= FEW_ROWS else []
-    return free[0], [
-        one for one, other in zip(tied, free, strict=False) if other.parametrised.is_column_scale.any()
-    ] + free
+    # Where there are no column scales to tie, the tied family would repeat the free one.
+    tied = [one for one, other in zip(tied, free, strict=False) if other.parametrised.is_column_scale.any()]
+    return free[0], tied + free
 
 
 def usual_kernels(X: Block, n_rows: int) -> dict[str, Kernel]:

@@ -2,7 +2,8 @@
 
 An open route keeps its tiles and its preconditioner, so a further penalty costs little more than the iterations.
 `OpenRoutes` holds them for both searches. The grid search has one kernel for all the folds, so its `FoldEvaluator`
-solves them as columns of one route. The learning has a kernel for each fold, and so a route (`holdouts`).
+solves them as columns of one route. The learning has a kernel for each fold, so `holdouts.HoldoutEvaluator`
+opens a route for each.
 """
 
 from collections import defaultdict

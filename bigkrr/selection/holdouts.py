@@ -199,9 +199,7 @@ class HoldoutEvaluator(ExitStack):
         self._spread = column_norms(centred) / math.sqrt(len(rows))
         self._samples: dict[int, tuple[Any, ...]] = {}  # By fold, as are the routes.
         self._routes, self._keeps_routes = OpenRoutes(), False
-        self._planned: tuple[Hyperparameters, float] | None = (
-            None  # What the routes were opened for, and their tol.
-        )
+        self._planned: tuple[Hyperparameters, float] | None = None  # For the open routes, with their tol.
         self._timed: dict[float, tuple[Session, Session]] = {}  # For the latest deadline.
 
     @property
@@ -224,9 +222,8 @@ class HoldoutEvaluator(ExitStack):
         """Fit at most so many rows for each fold, with these changes to the settings. `None` if a solve falls short."""
         given = self._session.settings
         if given.route == "centres" and not given.n_centres and most_rows < self.n_training:
-            settings.setdefault(
-                "route", "auto"
-            )  # Whether centres come near enough shows only on all the rows.
+            # Whether centres come near enough shows only on all the rows.
+            settings.setdefault("route", "auto")
         arguments = hyperparameters, most_rows, deadline, settings
         try:
             if self._routes and self._planned and self._planned[0].shares_plan_with(hyperparameters):
@@ -261,17 +258,13 @@ class HoldoutEvaluator(ExitStack):
     ) -> Trial | None:
         """Solve only as closely as the error that is found demands. A `tol` is that of the open routes."""
         began, settings = time.monotonic(), self._session.settings
+        own = replace(settings, max_iter=settings.max_iter or MOST_ITERATIONS, workdir=None, **changes)
         solving, predicting = self._sessions(deadline)
         if tol is None:
             tol = max(TOL_SHARE * min(hyperparameters.estimates[0].error, 0.4), settings.tol)
             self._replan(hyperparameters, tol)
         while True:
-            limits: dict[str, Any] = {
-                "tol": tol,
-                "max_iter": settings.max_iter or MOST_ITERATIONS,
-                "workdir": None,
-            }
-            session, models, parts = replace(solving, settings=replace(settings, **limits, **changes)), [], []
+            session, models, parts = replace(solving, settings=replace(own, tol=tol)), [], []
             for fold, X in enumerate(self.X):
                 if (model := self._fit(session, hyperparameters, fold, most_rows)) is None:
                     return None
@@ -323,6 +316,7 @@ class HoldoutEvaluator(ExitStack):
     def _fit(
         self, session: Session, hyperparameters: Hyperparameters, fold: int, most_rows: int
     ) -> Fit | None:
+        """Solve one fold, on its open route if it has one. `None` if the solution is not sound."""
         (X, Y, weights), routes = self._training(fold, most_rows), self._routes
         alphas = hyperparameters.alphas(self._mean_weight, Y.shape[1], fold)
         if fold not in routes:
