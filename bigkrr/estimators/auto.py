@@ -18,7 +18,7 @@ from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes
+from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.regressor import RidgeRegressor
@@ -29,6 +29,7 @@ from bigkrr.model.calibration import Calibration
 from bigkrr.model.function import Fit
 from bigkrr.routes.session import Session
 from bigkrr.rows.copies import find_copies, weightless_rows
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.candidates import DISTANCES
 from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
@@ -123,11 +124,13 @@ class _Learning(KernelEstimator):
         columns = getattr(self.encoding_, "offered", None) or list(found)
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
-    def _informative(self, frame: Any, session: Session, dataset: Dataset, groups: Any) -> _Training:
+    def _informative(
+        self, given: Any, frame: Any, session: Session, dataset: Dataset, groups: Any
+    ) -> _Training:
         """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
         groups, encoding = group_codes(groups, len(dataset.X)), None
+        has_labels = isinstance(self, Classifier)
         if frame is not None:
-            has_labels = isinstance(self, Classifier)
             X, encoding = encode_frame(
                 frame, session, dataset, groups, self._kernels(), self.split, has_labels
             )
@@ -135,9 +138,15 @@ class _Learning(KernelEstimator):
             dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
         if encoding is not None:
             dataset = replace(dataset, X=X, given_names=None)
+        elif not isinstance(given, Rows):  # A job has looked at its own.
+            refuse_missing_codes(dataset, has_labels)
         if (copies := find_copies(dataset.X, dataset.Y)) is None:
             return _Training(dataset, groups, encoding, 0)
-        return _Training(*_without(dataset, groups, copies.repeats), encoding, len(copies.repeats))
+        distinct, groups = _without(dataset, groups, copies.repeats)
+        if (weights := dataset.read_weights()) is not None:
+            means = np.bincount(copies.codes, weights) / np.bincount(copies.codes)
+            distinct = replace(distinct, weights=MemoryRows(means, "sample_weight"))
+        return _Training(distinct, groups, encoding, len(copies.repeats))
 
     def _select(
         self, session: Session, training: _Training, began: float, class_weights: Vector | None = None
@@ -243,7 +252,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._opened(rows, y, sample_weight) as (session, given):
-            training = self._informative(frame, session, given, groups)
+            training = self._informative(X, frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
             fit, link, held_out = replace(selected.model, link=None), selected.model.link, selected.held_out
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
@@ -277,7 +286,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._coded(rows, y, sample_weight) as (session, given, classes, values):
-            training = self._informative(frame, session, given, groups)
+            training = self._informative(X, frame, session, given, groups)
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))

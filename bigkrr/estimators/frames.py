@@ -1,7 +1,7 @@
 """A frame that is given to a learning estimator with its targets beside it, encoded as a table is."""
 
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
+from bigkrr.data.encoding.from_arrays import refuse_codes
 from bigkrr.data.encoding.from_table import learn_table
 from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles
@@ -67,18 +68,30 @@ def encode_frame(
     if groups is not None:
         roles, beside[f"{BESIDE} group"] = replace(roles, groups=f"{BESIDE} group"), groups
     sampling = Sampling(seed=session.seed, order=split, is_grouped=groups is not None)
-    try:
+    with _naming_the_job():
         data = learn_table(
             _Widened(table, beside), roles, Scaling(), sampling, session.runtime.budget, session.progress
         )
+    assert isinstance(data.encoding, TableEncoding)
+    return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))
+
+
+def refuse_missing_codes(dataset: Dataset, has_labels: bool) -> None:
+    """Refuse a matrix or its targets if they hold a number such as -9999, as a frame would be."""
+    with _naming_the_job():
+        for rows in (dataset.X, dataset.Y)[: 2 - has_labels]:
+            refuse_codes(rows, [rows], ())
+
+
+@contextmanager
+def _naming_the_job() -> Iterator[None]:
+    """An estimator has no flags, so an error that names one says where it goes."""
+    try:
+        yield
     except InputError as error:
         if " --" not in str(error):
             raise
-        raise type(error)(
-            f"{error} bigkrr.AutoJob takes such flags as keys, and the frame with its target."
-        ) from None
-    assert isinstance(data.encoding, TableEncoding)
-    return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))
+        raise type(error)(f"{error} bigkrr.AutoJob takes the same data, and such flags as keys.") from None
 
 
 def group_codes(groups: Any, n_rows: int) -> Vector | None:

@@ -28,6 +28,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 
 STD_METHODS = "auto", "exact", "nearest"
 WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, deviations on the dual route are slow.
+NO_ERROR = 1e-3  # Of the error that the Gaussian process expects.
 ONE_DEVIATION = 0.6827  # The level of an interval of one standard deviation.
 NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
 
@@ -122,9 +123,12 @@ class Uncertainty:
                     self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
                 ]
         calibration = Calibration.of(parts, deviations)
-        if deviations and are_autocorrelated(parts):
-            return calibration.at_least(self._student_quantiles(ONE_DEVIATION))
-        return calibration
+        if not deviations:
+            return calibration
+        assumed = self._student_quantiles(ONE_DEVIATION)
+        # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
+        is_idle = np.median(calibration.scores, axis=0) < NO_ERROR * assumed
+        return calibration.at_least(assumed * (is_idle | are_autocorrelated(parts)))
 
     @property
     def has_quick_deviations(self) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from bigkrr.arrays import dense
 from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.arrow_values import ValueReader
-from bigkrr.data.encoding.column_names import is_named_as_id
+from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.coordinates import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
@@ -257,12 +257,12 @@ def _matrix_columns(frame: FrameTable, roles: Roles, earlier: Sequence[str]) -> 
     names = [
         name for name in frame.columns.find_all(roles.features) or frame.data_names if name not in dropped
     ]
-    if doubtful := [name for name in names if is_named_as_id(name) and name not in (*roles.kept, *earlier)]:
+    if doubtful := [name for name in names if may_be_id(name) and name not in (*roles.kept, *earlier)]:
         with closing(frame.batches(names)) as batches:
             for batch in islice(batches, 0 if roles.features else 1):
                 rows = np.unique([np.nan_to_num(new_reader(frame, n).read(batch)) for n in names], axis=1)
                 names = [
-                    n for n, row in zip(names, rows, strict=True) if n not in doubtful or not are_ids(row)
+                    n for n, row in zip(names, rows, strict=True) if n not in doubtful or not are_ids(n, row)
                 ]
     if not names:
         raise InputError(f"{frame.name} has no column left to be a feature. --features can name an ID.")

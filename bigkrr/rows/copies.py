@@ -3,6 +3,7 @@
 A copy is no second observation. On both sides of a split, or in one likelihood, it passes for proof of no noise.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,13 @@ from bigkrr.rows.sources import Rows
 SAMPLE_ROWS = 2_000_000  # Of more rows, about so many are searched before all are.
 LEAST_DISTINCT = 10  # Fewer rows cannot be validated on.
 CONFLICTING_SHARE = (
-    0.05  # Of the sets of equal features. If so many differ in target, others agree by chance.
+    0.2  # Of the conflicts that chance alone would give. Real observations have at least so many.
 )
-LOOKUP_ROWS, LOOKUP_REPEATS, FEW_VALUES = 100, 5, 20
+LEAST_EXPECTED = 5  # Conflicts. Their absence proves nothing where fewer are expected.
+LARGE_SET = (
+    10  # Rows of equal features. Where such sets are usual, a tenth of those conflicts is proof enough.
+)
+LOOKUP_ROWS, LOOKUP_REPEATS, FEW_VALUES = 100, 5, 12
 ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -31,25 +36,44 @@ class Copies(NamedTuple):
         return np.delete(np.arange(len(self.codes)), self.originals)
 
 
-def find_copies(X: Rows, Y: Rows) -> Copies | None:
-    """The rows that copy others, or `None`. Rows that agree by chance, as with few categories, are no copies."""
+def find_copies(X: Rows, Y: Rows, coded: Sequence[int] = ()) -> Copies | None:
+    """The copies among these rows, or `None`. The columns `coded` of X hold the codes of levels.
+
+    Rows that agree by chance, as those of a few categories do, are no copies.
+    """
     if len(X) > SAMPLE_ROWS and not _has_ties(_sampled_hashes(X)):
         return None
     if not _has_ties(of_features := row_hashes(X)):
         return None
     of_targets = row_hashes(Y)
-    _, first, inverse = np.unique(of_features + ODD * of_targets, return_index=True, return_inverse=True)
-    if not LEAST_DISTINCT <= len(first) < len(X) or _is_lookup_table(X, first):
+    _, first, inverse, counts = np.unique(
+        of_features + ODD * of_targets, return_index=True, return_inverse=True, return_counts=True
+    )
+    if not LEAST_DISTINCT <= len(first) < len(X) or _is_lookup_table(X, first, coded):
         return None
     _, sets, sizes = np.unique(of_features, return_inverse=True, return_counts=True)
     is_conflicting = np.bincount(sets[first]) > 1
-    original = first[inverse]
-    if 2 * len(np.unique(of_targets[first])) < len(first):  # Classes, grades or counts.
-        if is_conflicting.sum() >= CONFLICTING_SHARE * np.count_nonzero(sizes > 1):
-            return None
-        original = np.where(is_conflicting[sets], np.arange(len(X)), original)
-    copies = Copies(*np.unique(original, return_inverse=True))
+    # If the whole table is repeated, then of any equal rows only so many are observations.
+    observed = counts // np.gcd.reduce(counts)
+    if not _agree_by_chance(of_targets, sizes[sizes > 1], is_conflicting.sum()):
+        observed[~is_conflicting[sets[first]]] = 1
+    order, starts = np.argsort(inverse, kind="stable"), (np.cumsum(counts) - counts)[inverse]
+    copies = Copies(
+        *np.unique(order[starts + (np.argsort(order) - starts) % observed[inverse]], return_inverse=True)
+    )
     return copies if len(copies.originals) < len(X) else None
+
+
+def _agree_by_chance(targets: Vector, sizes: Indices, n_conflicting: int) -> bool:
+    """Whether sets of equal features, of these sizes, differ in their targets as often as real observations do."""
+    alike = np.square(np.unique(targets, return_counts=True)[1] / len(targets)).sum()
+    expected = (1 - alike ** (sizes - 1.0)).sum()  # If the features told nothing of the targets.
+    if alike > 0.5 and expected < LEAST_EXPECTED:
+        return True
+    return bool(
+        n_conflicting
+        >= expected * (CONFLICTING_SHARE / 10 if np.median(sizes) >= LARGE_SET else CONFLICTING_SHARE)
+    )
 
 
 def weightless_rows(weights: Rows) -> Indices:
@@ -94,10 +118,9 @@ def _has_ties(hashes: Vector) -> bool:
     return bool((ordered[1:] == ordered[:-1]).any())
 
 
-def _is_lookup_table(X: Rows, distinct: Indices) -> bool:
+def _is_lookup_table(X: Rows, distinct: Indices, coded: Sequence[int]) -> bool:
     """Whether a few combinations of categories recur so often that new rows will be among them too."""
     if len(distinct) > min(LOOKUP_ROWS, len(X) / LOOKUP_REPEATS):
         return False
-    values = np.sort(dense(X.take(distinct)), axis=0)
-    has_few = (np.diff(values, axis=0) > 0).sum(axis=0) < FEW_VALUES
-    return bool((has_few | (values == np.round(values)).all(axis=0)).all())
+    values = np.sort(np.delete(dense(X.take(distinct)), list(coded), axis=1), axis=0)
+    return bool(((np.diff(values, axis=0) > 0).sum(axis=0) < FEW_VALUES).all())

@@ -210,7 +210,7 @@ def require_chunks(array: Any, name: str) -> None:
     """Refuse an array that may have lost a chunk.
 
     zarr leaves out a chunk that holds only the fill value. That is believed of a gap if the stored rows on one side
-    of it hold hardly anything else, and of inner columns that lack all of their several chunks.
+    of it hold hardly anything else, or are one column of sorted labels; and of columns that lack all their chunks.
     """
     if array.dtype.kind not in "fiub" or array.attrs.get(ABSENCE_IS_FILL):
         return
@@ -226,20 +226,22 @@ def require_chunks(array: Any, name: str) -> None:
 
     def sides_of_gaps() -> Iterator[list[tuple[slice, ...]]]:
         for band in product(*(range(len(spans)) for spans in across)):
-            if band not in bands and len(down) > 1 and band < max(bands, default=()):
-                continue
             columns = [spans[at] for spans, at in zip(across, band, strict=True)]
+            is_one = bool(bands) and all(span.stop - span.start == 1 for span in columns)
+            if band not in bands and len(down) > 1 and (is_one or band < max(bands, default=())):
+                continue
             is_stored = [True, *((at, *band) in stored for at in range(len(down))), True]
             for first, end in np.flatnonzero(np.diff(is_stored)).reshape(-1, 2):
                 start, stop = down[first].start, down[end - 1].stop
                 sides = slice(max(start - EDGE_ROWS, 0), start), slice(stop, stop + EDGE_ROWS)
                 yield [(rows, *columns) for rows in sides]
 
-    def is_nearly_fill(values: Matrix) -> bool:
-        return bool(values.size) and np.mean(values == fill) >= LEAST_SHARE_OF_FILL
+    def may_border_fill(values: Matrix) -> bool:
+        is_run = values.size == len(values) and np.count_nonzero(np.diff(values.ravel())) <= 1
+        return bool(values.size) and (is_run or np.mean(values == fill) >= LEAST_SHARE_OF_FILL)
 
     if not all(
-        any(is_nearly_fill(array[side]) for side in sides) for sides in islice(sides_of_gaps(), MOST_GAPS)
+        any(may_border_fill(array[side]) for side in sides) for sides in islice(sides_of_gaps(), MOST_GAPS)
     ):
         raise InputError(
             f"{name} lacks {expected - len(stored):,} of its {expected:,} chunks. If its writing or copying was cut "

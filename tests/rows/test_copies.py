@@ -12,8 +12,8 @@ from bigkrr.rows.copies import find_copies, row_hashes
 from bigkrr.rows.sources import MemoryRows
 
 
-def copies_in(X, y):
-    return find_copies(MemoryRows(X), MemoryRows(y))
+def copies_in(X, y, coded=()):
+    return find_copies(MemoryRows(X), MemoryRows(y), coded)
 
 
 @given(arrays(float, (30, 3), elements=st.sampled_from([0.0, -0.0, 1.0, -1.0, 2.0, 0.5, 1e300, 5e-324])))
@@ -36,8 +36,8 @@ def test_copies_are_traced_to_their_first_rows(features, target):
     y = random.normal(size=200) if target == "number" else random.integers(2, size=200)
     source = np.append(np.arange(200), random.integers(200, size=1500))
     found = copies_in(X[source], y[source])
-    if (features, target) == ("a category", "class"):
-        assert found is None  # Their counts are all that such rows tell.
+    if features == "a category":
+        assert found is None  # Rows of equal features differ, so their noise shows.
     else:
         assert_array_equal(found.originals, np.arange(200))
         assert_array_equal(found.codes, source)
@@ -49,8 +49,35 @@ def test_replicates_and_lookup_tables_have_no_copies():
     assert copies_in(X, random.normal(size=400)) is None
     assert copies_in(X, random.poisson(2, size=400)) is None
     levels = random.integers(40, size=1000)
-    for X in (levels[:, None], np.eye(40)[levels]):
-        assert copies_in(X, random.normal(size=40)[levels]) is None
+    prices = random.normal(size=40)[levels]
+    assert copies_in(levels[:, None], prices, [0]) is None
+    assert copies_in(np.eye(40)[levels], prices) is None
+    assert (
+        len(copies_in(levels[:, None], prices).originals) == 40
+    )  # As numbers, they have others between them.
+
+
+@pytest.mark.parametrize("share", [0.15, 0.03, 0.002])
+@pytest.mark.parametrize("n_cells", [12, 400])
+def test_the_zeros_of_a_rare_amount_are_no_copies(share, n_cells):
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=n_cells)[random.integers(n_cells, size=(900, 1))], random.gamma(2, size=900)
+    y *= random.random(900) < share
+    found = copies_in(X, y)
+    assert found is None or abs(y[found.originals].mean() / y.mean() - 1) < 0.1
+
+
+def test_a_repeated_table_keeps_the_counts_of_its_own_equal_rows():
+    random = np.random.default_rng(0)
+    X, y = random.integers(11, size=(200, 2)), random.integers(2, size=200)
+    assert_array_equal(copies_in(np.tile(X, (3, 1)), np.tile(y, 3)).codes[:200], np.arange(200))
+
+
+def test_a_few_conflicts_do_not_hide_the_copies():
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(150, 2)), random.integers(5, size=150)
+    found = copies_in(np.vstack([X, X, X, X[:10]]), np.concatenate([y, y, y, y[:10] + 1]))
+    assert len(found.originals) == 140 + 4 * 10
 
 
 def test_copies_among_millions_of_rows():

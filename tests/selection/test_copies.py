@@ -79,3 +79,18 @@ def test_a_hold_out_has_all_of_a_rows_copies_or_none(split, source):
     trained = sparse.csr_array(job.run().X_fit_).toarray()[:, 0]
     assert set(np.unique(trained, return_counts=True)[1]) == {3}
     assert job.holdout_scores["n_samples"] == 600 - len(trained) == pytest.approx(120, abs=30)
+
+
+def test_a_copy_has_its_say_in_the_weight():
+    rows, weights = np.append(np.arange(200), np.arange(50)), np.repeat([1e-3, 1, 10], [50, 150, 50])
+    raised = y + 5 * (np.arange(200) < 50)
+    for order in (slice(None), slice(None, None, -1)):
+        model = AutoKernelRidge(kernel="linear").fit(X[rows][order], raised[rows][order], weights[order])
+        assert model.predict(X).mean() > raised.mean() + 1
+
+
+def test_settings_that_recur_without_noise_leave_new_ones_in_doubt():
+    settings = np.random.default_rng(0).permutation(np.repeat(np.arange(11.0), 15))[:, None]
+    model = AutoKernelRidge(kernel="rbf").fit(settings, 10 - settings[:, 0])
+    (low, high), _ = model.predict_interval([[11], [3]])
+    assert low < -1 < high

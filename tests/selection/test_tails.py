@@ -32,7 +32,8 @@ def test_decay_and_growth_go_on_past_the_sample(sign):
         (np.round(t[:, 0]) + 1, (-np.inf, np.inf)),
         (np.round(t[:, 0] + 20, 1), (-np.inf, np.inf)),
         (np.clip(t[:, 0], 1, 4), (1, 4)),
-        (RANDOM.poisson(1, 300) * 1.0, (0, np.inf)),
+        (np.floor(t[:, 0]), (-np.inf, np.inf)),
+        (RANDOM.poisson(0.4, 300) * 1.0, (0, np.inf)),
         (1.0 * (NOISE > 0), (0, 1)),
     ],
 )

@@ -8,19 +8,29 @@ THINGS = (
     "passenger|product|listing|house|parcel|loan|policy|claim|booking|session|event|object|ref|reference|unique|s|sl|sr"
 )
 NAMED_AS_ID = re.compile(
-    r"(.* )?(id|uid|uuid|guid|key|pk|identifier|no|nr|#)( \d+)?|(id|uuid) .*|[fop]id|level 0|unnamed \d+( \d+)?"
-    r"|row|record|obs|observation|seq|serial|index|idx|code|name|counter"
-    rf"|({THINGS}) ?(id|key|index|idx|number|num|no|nr|code|name)"
+    r"(.* )?(id|uid|uuid|guid|key|pk|identifier)( \d+)?|.* id .*|[fop]id|level 0|unnamed \d+( \d+)?"
+    rf"|({THINGS}) ?(id|key|index|idx|number|num|no|nr|code|name)|(id|uuid) ({THINGS}|number|num|no|nr|code)"
     r"|[a-z]{3,}(?<![abmouv])(?<!ac|gr|br)(?<!lip|rap|val|sol)id"  # But not prepaid, centroid, liquid or hybrid.
 )
+# A measurement may have such a name too, as NO and ID_mm do.
+NAMED_AS_COUNTER = re.compile(rf"(.* )?(no|nr|#)|(id|uuid) .*|{THINGS}|instant|index|idx|code|name|counter")
 NAMED_AS_AXIS = re.compile(
     r"(.* )?([txyz]|time\w*|(step|tick|frame|epoch|iteration|period|cycle|generation|round|date|year|yr|quarter|month|"
-    r"week|day|hour|minute|second|age|depth)s?)( (no|nr|#|index|idx|number|num))?"
+    r"week|day|hour|minute|second|age|depth)s?)( (no|nr|#|index|idx|number|num|since .*|from .*|elapsed))?"
 )
 
 
 def is_named_as_id(name: str) -> bool:
     return bool(NAMED_AS_ID.fullmatch(_words(name))) and not is_named_as_axis(name)
+
+
+def is_named_as_counter(name: str) -> bool:
+    """Whether a column is an ID if its values also look like one."""
+    return bool(NAMED_AS_COUNTER.fullmatch(_words(name))) and not is_named_as_axis(name)
+
+
+def may_be_id(name: str) -> bool:
+    return is_named_as_id(name) or is_named_as_counter(name)
 
 
 def is_named_as_axis(name: str) -> bool:

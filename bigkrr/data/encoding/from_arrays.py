@@ -75,9 +75,9 @@ def learn_arrays(
         offset = None if offset is None else np.where(np.isin(np.arange(len(scale)), own), 0, offset)
     real = reading.get("real_values", ())
     if not roles.labels:
-        _refuse_codes(given.y, [part.y for part in (train, test) if part], real)
+        refuse_codes(given.y, [part.y for part in (train, test) if part], real)
     if ranges is not None:
-        _refuse_codes(given.X, filled, real, ranges)
+        refuse_codes(given.X, filled, real, ranges)
     # A column of a sparse matrix may have too few values to show its range, so all share one.
     ranges = np.array([[ranges.min(), ranges.max()]]) if train.X.is_sparse and ranges is not None else ranges
     target = Target.unnamed(train.y.shape[1], labels)
@@ -172,7 +172,7 @@ def _means_without(X: Rows, codes: list[float]) -> Vector:
     return ratio(sums, counts)
 
 
-def _refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
+def refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
     if code := find_code(parts, real, ranges):
         for span in given.spans():
             rows, columns = _places(given.read(span), [code.value])

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Vector
-from bigkrr.data.encoding.column_names import is_named_as_id
+from bigkrr.arrays import Block, Vector
+from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoded_rows import EncodedRows, StagedValues
 from bigkrr.data.encoding.encoding import Column, Target
@@ -21,7 +21,7 @@ from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.respellings import Respellings
 from bigkrr.data.encoding.row_sample import RowSample
-from bigkrr.data.encoding.sampling import Examples, Sampling
+from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles, Scan
 from bigkrr.data.encoding.training import (
     Scaling,
@@ -37,6 +37,7 @@ from bigkrr.data.tables.na_values import are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
+from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
 
@@ -66,10 +67,14 @@ class StagedTable:
     def __init__(self, scan: Scan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
         self.scan, self.sampling, self._budget, self._progress = scan, sampling, budget, progress
         readers, name = scan.features, scan.table.name
-        named_as_ids = [index for index, reader in enumerate(readers) if is_named_as_id(reader.name)]
-        self.train, self._test, self._n_rows = sampling.split(
-            scan.parts(progress), budget, name, named_as_ids
-        )
+        named_as_ids = [index for index, reader in enumerate(readers) if may_be_id(reader.name)]
+
+        def copies_in(X: Rows, y: Rows) -> Copies | None:
+            """A copy may have an ID of its own."""
+            texts = [index for index, reader in enumerate(readers) if reader.kind == "text"]
+            return find_copies(_Blanked(X, named_as_ids) if named_as_ids else X, y, texts)
+
+        self.train, self._test, self._n_rows = sampling.split(scan.parts(progress), budget, name, copies_in)
         values = StagedValues(self.train.X, list(range(len(readers))), {})
         self.moments, counts = _measure(values, readers, progress)
         keys = sorted({*counts, *named_as_ids})
@@ -238,7 +243,7 @@ class StagedTable:
         if scan.targets and not scan.has_labels:
             searches.insert(0, (scan.targets, [part.y for part in parts], None, []))
         for readers, rows, ranges, others in searches:
-            if code := find_code(rows, real, ranges, others):
+            if code := find_code(rows, real, ranges, others, EMPTY if readers is scan.features else np.nan):
                 reader = readers[code.column]
                 with closing(scan.table.batches([reader.name])) as batches:
                     for batch in batches:
@@ -246,6 +251,17 @@ class StagedTable:
                             raise code.error(
                                 f'{batch.place(row)}: column "{reader.name}"', reader.kind == "date"
                             )
+
+
+class _Blanked(Rows):
+    """Dense rows with zeros in some columns."""
+
+    def __init__(self, rows: Rows, blank: Sequence[int]) -> None:
+        super().__init__(rows.shape, rows.dtype, rows.name)
+        self._rows, self._is_shown = rows, ~np.isin(np.arange(rows.shape[1]), blank)
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self._rows.read(rows, columns) * self._is_shown[columns]
 
 
 def _measure(

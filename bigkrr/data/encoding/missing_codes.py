@@ -15,19 +15,40 @@ from bigkrr.rows.sources import Rows
 
 LAST_DAY = 253_402_214_400  # 9999-12-31, in seconds.
 NINES = [10.0**digits - last for digits in range(3, 11) for last in (1, 0.1, 0.01)[: 1 + 2 * (digits < 7)]]
-SMALL_CODES = [*NINES, 7777, 8888, 9998, 88888, 99998, 32767, 2**31 - 1]
+SMALL_CODES = [*NINES, 7777, 8888, 9997, 9998, 77777, 99997, 88888, 99998, 32767, 2**31 - 1]
 FILL_VALUES = [
     *(10.0**power for power in (*range(6, 39), 99, 100)),
     2**63,
     9.96921e36,
     -EMPTY,
+    3.4e38,
     sys.float_info.max,
 ]
 CODES = [
     *(sign * code for code in (*SMALL_CODES, *FILL_VALUES) for sign in (-1, 1)),
-    *(-99, -99.9, -99.99, -888, -998, -999.25, -6999, -32768, -(2**31), 65535, 2**32 - 1, LAST_DAY),
+    *(
+        -99,
+        -99.9,
+        -99.99,
+        -666,
+        -777,
+        -888,
+        -997,
+        -998,
+        -1111,
+        -5555,
+        -6666,
+        -999.25,
+        -6999,
+        -32768,
+        -(2**31),
+        65535,
+        2**32 - 1,
+        LAST_DAY,
+    ),
 ]
 LEAST_OTHERS = 8
+FEW_VALUES, LEAST_STEP = 12, 0.3  # A ladder such as 9, 19, 49, 99, 999 has steps nearly as large as its last.
 # The least gap between a code and the other values, in units of their range.
 GAP_BELOW, GAP_ABOVE, GAP_PAST_A_TAIL, GAP_TO_A_FILL_VALUE = 2.0, 5.0, 20.0, 1e4
 TAIL_SHARE = 0.85  # Of the range. So much of it on one side of the mean is a long tail.
@@ -54,7 +75,9 @@ class Code(NamedTuple):
 class CodeFinder:
     """Takes the blocks of a few columns."""
 
-    def __init__(self, n_columns: int, real_values: Sequence[str]) -> None:
+    def __init__(self, n_columns: int, real_values: Sequence[str], empty: float = np.nan) -> None:
+        """`empty` marks a cell that has no value."""
+        self._empty, self._distinct = empty, [np.zeros(0)] * n_columns
         real = [*codes_in(real_values), *codes_in(real_values, "date")]
         self._codes = np.array(CODES)[~are_among(np.array(CODES), real)]
         self._others = Moments(n_columns)
@@ -62,7 +85,7 @@ class CodeFinder:
 
     def add(self, values: Matrix) -> None:
         values = np.array(values, np.float64)
-        values[values == EMPTY] = np.nan
+        values[values == self._empty] = np.nan
         ends = [float(extreme.reduce(values, axis=None)) for extreme in (np.fmin, np.fmax)]
         for index, code in enumerate(self._codes.tolist()):
             if ends[0] - 1e-6 * abs(code) <= code <= ends[1] + 1e-6 * abs(code):
@@ -70,6 +93,19 @@ class CodeFinder:
                 self._seen[:, index] |= is_code.any(axis=0)
                 values[is_code] = np.nan
         self._others.add(values)
+        for index, known in enumerate(self._distinct):
+            if len(known) <= FEW_VALUES:
+                self._distinct[index] = np.union1d(known, values[~np.isnan(values[:, index]), index])
+
+    def _continues_ladder(self, column: int, code: float) -> bool:
+        """Whether a code is the next of a few positive values that grow by large factors."""
+        rungs = self._distinct[column]
+        if len(rungs) > FEW_VALUES or not 0 < rungs[0] <= rungs[-1] < code or len(rungs) < 3:
+            return False
+        return bool(
+            np.diff(np.log(rungs)).max() >= LEAST_STEP * np.log(code / rungs[-1]) > 0
+            and rungs[-1] > 10 * rungs[0]
+        )
 
     def found(self) -> Code | None:
         others = self._others
@@ -79,6 +115,8 @@ class CodeFinder:
             low, high = others.ranges[column].tolist()
             for code in sorted(self._codes[self._seen[column]].tolist(), key=abs):
                 end, least = (low, GAP_BELOW) if code < low else (high, GAP_ABOVE)
+                if self._continues_ladder(column, code):
+                    break
                 if is_fill_value := abs(code) in FILL_VALUES:
                     least = GAP_TO_A_FILL_VALUE
                 elif abs(end - others.mean[column]) > TAIL_SHARE * (high - low):
@@ -96,16 +134,17 @@ def find_code(
     real_values: Sequence[str],
     ranges: Matrix | None = None,
     skipped: Iterable[int] = (),
+    empty: float = np.nan,
 ) -> Code | None:
     """The first code in the columns of these matrices. Known `ranges` of the first one spare a pass over it."""
     ends = [] if ranges is None else [ranges.T]
     for rows in parts[ranges is not None :]:
-        ends += (_ends(rows.read(span)) for span in rows.spans())
+        ends += (_ends(rows.read(span), empty) for span in rows.spans())
     is_suspect: Any = are_among(np.concatenate(ends), CODES).any(axis=0)
     is_suspect[list(skipped)] = False
     if not len(suspects := np.flatnonzero(is_suspect)):
         return None
-    finder = CodeFinder(len(suspects), real_values)
+    finder = CodeFinder(len(suspects), real_values, empty)
     for rows in parts:
         for span in rows.spans():
             finder.add(dense(rows.read(span)[:, suspects]))
@@ -113,7 +152,7 @@ def find_code(
     return code and code._replace(column=int(suspects[code.column]))
 
 
-def _ends(block: Matrix) -> Matrix:
+def _ends(block: Matrix, empty: float) -> Matrix:
     if isinstance(block, np.ndarray):
-        return np.array([block.min(axis=0, initial=np.inf, where=block != EMPTY), block.max(axis=0)])
+        return np.array([block.min(axis=0, initial=np.inf, where=block != empty), block.max(axis=0)])
     return np.array([end(axis=0).toarray().ravel() for end in (block.min, block.max)])

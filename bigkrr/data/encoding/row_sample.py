@@ -33,7 +33,7 @@ class RowSample:
     @cached_property
     def copies(self) -> Copies | None:
         """Rows that hold little but a level repeat because the level does, and are no copies."""
-        if (copies := find_copies(self._source, self.train.y)) is None or not self._keys:
+        if (copies := find_copies(self._source, self.train.y, self._keys)) is None or not self._keys:
             return copies
         values = np.nan_to_num(self._source.take(copies.originals[: self._size]), nan=EMPTY)
         n_others = len(np.unique(row_hashes(MemoryRows(np.delete(values, self._keys, axis=1)))))

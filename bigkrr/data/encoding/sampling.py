@@ -1,6 +1,6 @@
 """Stage a stream of examples, with some held out and the rest thinned to a number of rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ EMPTY = float(np.finfo(np.float32).min)
 STAGED_BLOCK_BYTES = 12_000_000
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
+CopyFinder = Callable[[Rows, Rows], Copies | None]
 Part = dict[str, Block]  # The same rows of each member of `Examples`, by its name.
 
 
@@ -48,11 +49,11 @@ class Sampling:
     is_grouped: bool = False
 
     def split(
-        self, parts: Iterable[Part], budget: Budget, name: str, ids: Sequence[int] = ()
+        self, parts: Iterable[Part], budget: Budget, name: str, find: CopyFinder = find_copies
     ) -> tuple[Examples, Examples | None, int]:
         """The training rows, the held-out rows, and how many rows there were.
 
-        Copies of a row stay together, even if they differ in the columns `ids`.
+        The copies that `find` finds of a row stay together with it.
         """
         parts, fraction = _filled(parts, name), self.holdout
         if fraction and (self.is_grouped or self.order != "shuffled"):
@@ -60,14 +61,12 @@ class Sampling:
             for part in parts:
                 stages.put(part)
             whole = stages.finish()
-            marks = self._marks(
-                whole, find_copies(_Blanked(whole.X, ids) if ids else whole.X, whole.y), fraction
-            )
+            marks = self._marks(whole, find(whole.X, whole.y), fraction)
             return self._dealt(whole.parts(), marks, budget, name)
         train, test, n_rows = self._dealt(parts, None, budget, name)
         if test is not None:
             whole = _stacked(train, test)
-            if copies := find_copies(_Blanked(whole.X, ids) if ids else whole.X, whole.y):
+            if copies := find(whole.X, whole.y):
                 marks = self._marks(whole, copies, len(test.X) / len(whole.X))
                 train, test, _ = self._dealt(whole.parts(), marks, budget, name)
         return train, test, n_rows
@@ -151,17 +150,6 @@ def held_out(start: int, stop: int, fraction: float, seed: int) -> Vector:
     is_held = np.zeros(stop - start, bool)
     is_held[chosen[(start <= chosen) & (chosen < stop)] - start] = True
     return is_held
-
-
-class _Blanked(Rows):
-    """Dense rows with zeros in some columns."""
-
-    def __init__(self, rows: Rows, blank: Sequence[int]) -> None:
-        super().__init__(rows.shape, rows.dtype, rows.name)
-        self._rows, self._is_shown = rows, ~np.isin(np.arange(rows.shape[1]), blank)
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        return self._rows.read(rows, columns) * self._is_shown[columns]
 
 
 class _Sample:

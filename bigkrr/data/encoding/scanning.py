@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.column_names import is_named_as_id
+from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.derived import places_of
 from bigkrr.data.encoding.encoding import Column
@@ -138,7 +138,7 @@ class Scan:
 
     def _read(self, batch: Batch) -> Part:
         for index, reader in enumerate([] if self.n_rows else self.features):
-            if reader.kind is None and is_named_as_id(reader.name) and have_letters(batch.cells[reader.name]):
+            if reader.kind is None and may_be_id(reader.name) and have_letters(batch.cells[reader.name]):
                 self.features[index] = new_reader(self.table, reader.name, "text")  # 536365 beside C536379.
         values = _stack([reader.read(batch) for reader in self.features])
         if self.targets:

@@ -19,7 +19,7 @@ NORMAL_DECILES = 2.563
 CLIPPED_SHARE = 0.01  # Of the rows, at either end of a winsorised column.
 OUTLYING = 0.75  # Beyond that quantile, in its distances from the median. A normal sample stays within that.
 CROWDED_SHARE = 0.01  # A bound has at least so many rows at the very end of a target's range,
-CROWDING = 3  # and so many times as many as any of the next values has.
+CROWDING = 3  # and so many times as many as any of the next values has; at zero, half as many.
 
 
 def skewness(values: Matrix) -> Vector:
@@ -95,7 +95,7 @@ def _is_bound(values: Vector, least: float) -> bool:
     if count < max(CROWDED_SHARE * len(values), 5):
         return False
     others = np.unique(values[values > least], return_counts=True)[1]
-    return bool(least == 0 or len(others) <= 1 or count >= CROWDING * others[:3].max())
+    return bool(len(others) <= 1 or count >= CROWDING / (1 + (least == 0)) * others[:3].max())
 
 
 def bounds_of(link: Link) -> Link:

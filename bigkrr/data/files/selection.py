@@ -18,8 +18,8 @@ PART = re.compile(r"(\d+\.part|part-[-\w]+|\d{6}_\d+\w*)(\.\w+)?")  # As Dask, S
 DATA_SUFFIXES = {".csv", ".tsv", ".data", ".jsonl", ".ndjson", *formats.KINDS}
 NO_DATA = re.compile(
     r"(.*/)?((__MACOSX|__pycache__|lost\+found|_delta_log|_spark_metadata|\.(ipynb_checkpoints|git|venv|hoodie))/.*"
-    r"|(\._|~\$)[^/]*|(readme|licen[cs]e)(\.txt)?|thumbs\.db"
-    r"|[^/]*(\.(md|rst|names|crc|md5|sha256|py|ipynb|r|sh|sql|toml|ya?ml|ini|docx?|pptx?|html|svg)|_\$folder\$))|.*/|",
+    r"|(\._|~\$)[^/]*|(readme|licen[cs]e|version|changelog|authors|\w+sums)(\.txt)?|[^/]*(schema|metadata|manifest)\.json|thumbs\.db"
+    r"|[^/]*(\.(md|rst|log|cff|names|crc|md5|sha256|py|ipynb|r|sh|sql|toml|ya?ml|ini|docx?|pptx?|html|svg)|_\$folder\$))|.*/|",
     re.IGNORECASE,
 )
 UNCOMMITTED = re.compile(r"(^|/)(_temporary|\.(spark|hive)-staging[^/]*)/")
@@ -31,6 +31,7 @@ JSON_ROWS = re.compile(
     r'\s*(\[|\{.*\}\s*\n\{|\{\s*"[^"]*":\s*(\{\s*"\d+":|\[\s*[-\d])|\{"(columns|schema)":.*"data":)'
 )
 MOST_NAMED = 5
+LEAST_LINES_OF_WORDS = 10  # Fewer lines of prose may have equally many commas by chance.
 
 
 def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = ()) -> list[DataFile]:
@@ -120,8 +121,11 @@ def _holds_rows(file: DataFile) -> bool:
         return bool(JSON_ROWS.match(text))
     lines = [line.strip() for line in text.splitlines() if line.strip()][-50:]
     words = re.findall(r"[^\s,;|\x01]+", "\n".join(lines))
-    if 2 * sum(bool(re.fullmatch(r'"?[-+]?[.\d][-+.:\deE]*"?', word)) for word in words) > len(words):
+    n_numbers = sum(bool(re.fullmatch(r'"?[-+]?[.\d][-+.:\deE]*"?', word)) for word in words)
+    if 2 * n_numbers > len(words) > 1:
         return True
+    if not n_numbers and len(lines) < LEAST_LINES_OF_WORDS:
+        return False
     for delimiter in ",;\t|\x01 ":
         rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
         if any(n > 1 and count > max(len(lines) * 2 / 3, 1) for n, count in Counter(map(len, rows)).items()):

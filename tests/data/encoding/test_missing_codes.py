@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from bigkrr import InputError, Job, Predictor, load
+from bigkrr import AutoKernelRidge, InputError, Job, Predictor, load
 from bigkrr.cli import main
 from tests.reading import command, predicted
 from tests.tables import learn, write
@@ -24,7 +24,7 @@ def spoilt(column, value, frame=CLEAN):
 
 
 @pytest.mark.parametrize("column", ["b", "y"])
-@pytest.mark.parametrize("code", [-9999, -999, -999.9, 9999, 99999, 1e20, 9.96921e36, -32768])
+@pytest.mark.parametrize("code", [-9999, -999, -999.9, 9999, 99999, 1e20, 9.96921e36, -32768, -777, -9997])
 def test_a_code_is_refused_and_both_ways_out_work(tmp_path, column, code):
     path, frame = (
         write(tmp_path, spoilt(column, code).to_csv(index=False)),
@@ -102,3 +102,20 @@ def test_in_an_array_the_mean_stands_in_and_a_row_without_a_target_goes(tmp_path
     assert_allclose(predicted(tmp_path / "model", tmp_path / "X.npy").y_pred, wanted)
     dropped = learn(container(X), y=y, na_values=[-9999], missing="drop").train.y.read()[:, 0]
     assert_array_equal(dropped, CLEAN.y.drop([7, 59]))
+
+
+@pytest.mark.parametrize("code", [float(np.finfo(np.float32).min), -3.4e38])
+def test_the_least_float32_in_a_target(code):
+    with pytest.raises(InputError, match=r"--na-values -3\.4"):
+        learn(spoilt("y", code), target="y")
+
+
+def test_learning_refuses_a_code_in_an_array_too():
+    with pytest.raises(InputError, match=r"(?s)row 7 .*--na-values -9999.*AutoJob"):
+        AutoKernelRidge().fit(CLEAN[["a", "b"]].to_numpy(), spoilt("y", -9999).y.to_numpy())
+
+
+def test_the_top_of_a_ladder_is_no_code_but_one_above_a_scale_of_grades_is():
+    assert len(learn(CLEAN.assign(price=[9, 19, 49, 99, 999] * 12), target="y").train.X) == 60
+    with pytest.raises(InputError, match="--na-values 999"):
+        learn(CLEAN.assign(grade=[1, 2, 3, 4, 999] * 12), target="y")

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError, Job
-from bigkrr.data.encoding.column_names import is_named_as_id
+from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.kernels import Gaussian, Periodic
 from tests.tables import inputs, learn
 
@@ -81,6 +81,7 @@ def test_the_names_of_ids():
         "movieid",
         "S.No.",
         "Row #",
+        "SK_ID_CURR",
     ]
     others = [
         "width",
@@ -93,10 +94,10 @@ def test_the_names_of_ids():
         "atomic_number",
         "heat_index",
         "monkey",
-        "loan",
+        "NO2",
         "amountpaid",
     ]
-    assert [name for name in ids + others if is_named_as_id(name)] == ids
+    assert [name for name in ids + others if may_be_id(name)] == ids
 
 
 def sorted_rows(n=40):
@@ -134,7 +135,7 @@ def test_an_id_that_recurs_is_a_feature():
     assert names_used(frame) == ("x", "store_id")
 
 
-def test_a_counter_in_the_order_of_the_target(tmp_path):
+def test_a_counter_in_the_order_of_the_target():
     frame, count = sorted_rows(), np.arange(1, 41)
     for labels, rows in ((False, frame), (None, frame.assign(y=np.where(frame.y > 0, "up", "down")))):
         with pytest.raises(InputError, match=r'(?s)"position" counts the rows.*--drop position.*--features'):
@@ -142,8 +143,22 @@ def test_a_counter_in_the_order_of_the_target(tmp_path):
     assert names_used(frame.assign(position=count), features="x,position") == ("x", "position")
     assert names_used(frame.assign(year=1980 + count)) == ("x", "year")
     assert names_used(frame.assign(size=count, y=count**2)) == ("x", "size")
-    frame.to_csv(tmp_path / "t.csv", header=False)
-    assert learn(tmp_path / "t.csv", target="column2").encoding.names == ("column1",)
+    with pytest.raises(InputError, match='"position" counts the rows'):
+        names_used(frame.assign(position=1000 + np.cumsum(count % 7 + 1)))
+
+
+@pytest.mark.parametrize("name", ["NO", "ID_mm", "Index", "score", "0"])
+def test_a_measurement_is_no_id_for_its_name_or_for_deciding_the_target(name):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({name: random.permutation(5000)[:200], "x": random.normal(size=200)})
+    assert names_used(frame.assign(y=np.where(frame[name] > 3000, "pass", "fail")), None) == (name, "x")
+
+
+def test_a_counter_beside_a_running_total_is_a_feature_unless_it_is_named_as_one():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": random.normal(size=200), "y": random.poisson(5, 200).cumsum()})
+    assert names_used(frame.assign(km=range(200))) == ("x", "km")
+    assert names_used(frame.assign(case=np.arange(200) * 17)) == ("x",)
 
 
 def test_a_kernel_keeps_its_columns_and_their_units():

@@ -96,7 +96,7 @@ def test_text_under_any_name_is_read_and_notes_are_not(tmp_path, other):
     write(tmp_path, CSV, "t/a.csv")
     write(tmp_path, OLD.to_csv(index=False, sep="\t"), f"t/{other}")
     notes = {
-        "notes.text": "Sales, by day.\nAsk Ann for more.",
+        "notes.text": "Sales, by day.\nAsk Ann, if in doubt.",
         "meta.json": '{"rows": 24}',
         "p.png": b"\x89PNG",
     }
@@ -106,6 +106,10 @@ def test_text_under_any_name_is_read_and_notes_are_not(tmp_path, other):
         "_SUCCESS",
         "__MACOSX/._a.csv",
         "load.py",
+        "export.log",
+        "SHA256SUMS",
+        "VERSION",
+        "schema.json",
         ".venv/iris.csv",
         *notes,
     ):

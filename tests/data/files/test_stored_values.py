@@ -289,3 +289,16 @@ def test_bands_of_a_wide_parquet_file_count_against_the_disk_limit(tmp_path):
     assert read(150_000) == 10_000
     with pytest.raises(BudgetError, match="disk_limit"):
         read(100_000)
+
+
+@pytest.mark.filterwarnings("ignore:.*lacks .* chunks")
+def test_whole_arrays_with_chunks_of_zeros_are_read():
+    def stored(values, chunks):
+        array = zarr.create_array({}, shape=values.shape, chunks=chunks, dtype=float)
+        array[:] = values
+        return array
+
+    rows = np.random.default_rng(0).normal(size=(400, 3)) * [1, 1, 0]
+    labels, weights = np.eye(4)[np.repeat(range(4), 100)], np.repeat([1.0, 0], [300, 100])
+    found = KernelRidge().fit(stored(rows, (100, 1)), stored(labels, (100, 1)), stored(weights, (100,)))
+    assert_allclose(found.coef_, KernelRidge().fit(rows, labels, weights).coef_)
