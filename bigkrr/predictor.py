@@ -86,6 +86,6 @@ def _loaded(rows: Any) -> Any:
         return stored.read()[:, 0] if stored.is_vector else stored.read()
     if not is_dask(rows):
         return rows
-    from bigkrr.data.collections import computed
+    from bigkrr.data.dask_input import computed
 
     return computed(rows)

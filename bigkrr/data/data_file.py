@@ -34,12 +34,12 @@ class DataFile:
 
     @property
     def plain_path(self) -> str:
-        """Without the query of a URL."""
+        """The path without the query of a URL."""
         return self.member or (self.path.partition("?")[0] if "://" in self.path else self.path)
 
     @property
     def all_partitions(self) -> Partitions:
-        """With those in the path that the user typed."""
+        """The partitions, with those in the path that the user typed."""
         return partitions_in(self.plain_path) | self.partitions
 
     @property

@@ -69,7 +69,7 @@ def stage_sources(sources: dict[str, Any], budget: Budget, client: Any, progress
     collections = {name: source for name, source in sources.items() if is_dask(source)}
     if not collections:
         return sources
-    from bigkrr.data.collections import stage_collections
+    from bigkrr.data.dask_input import stage_collections
 
     return {**sources, **stage_collections(collections, budget, client, progress)}
 

@@ -33,7 +33,7 @@ class StagedRows(StackedRows):
 
 
 class Stage:
-    """Takes the blocks of one matrix or vector, from any thread and in any order."""
+    """Collects the blocks of one matrix or vector, from any thread and in any order."""
 
     def __init__(self, budget: Budget, name: str = "X") -> None:
         self._name = name

@@ -9,11 +9,11 @@ import numpy as np
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import FilledRows, require_width
-from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.files.array_files import ArraySource
-from bigkrr.data.tables.na_values import are_among, codes_in
+from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded
@@ -60,7 +60,9 @@ class AppliedModel:
             self._encoding.names if self._encoding else getattr(estimator, "feature_names_in_", ())
         )
         unknown = np.full(model.n_features, np.nan)
-        self.watch = Watch(self._encoding.expected if self._encoding else Expected(None, unknown, unknown))
+        self.drift = DriftCheck(
+            self._encoding.expected if self._encoding else Expected(None, unknown, unknown)
+        )
 
     def add_columns(self, extra: str) -> None:
         """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
@@ -137,7 +139,7 @@ class AppliedModel:
                 0 if batch is None or batch.gaps is None else int(batch.gaps.sum())
             )
             yield predicted, batch
-        self.watch.warn()
+        self.drift.warn()
 
     def _as_table(self, source: ArraySource) -> Table:
         return self._encoding.as_table(source.get("X"), self.options.na_values)
@@ -154,7 +156,7 @@ class AppliedModel:
         encoding = self._encoding
         if not isinstance(encoding, TableEncoding):
             encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
-        reader = ValueReader(encoding, table, self.watch if encoding is self._encoding else None)
+        reader = ValueReader(encoding, table, self.drift if encoding is self._encoding else None)
         with closing(table.batches(list(dict.fromkeys([*reader.names, *others])))) as batches:
             for batch in batches:
                 values = reader.read(batch)
@@ -176,7 +178,7 @@ class AppliedModel:
                 )
         if encoding is None:
             return block
-        self.watch.add(block)
+        self.drift.add(block)
         return encoding.scaled(MemoryRows(block)).read()
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:

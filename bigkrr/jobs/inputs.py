@@ -18,7 +18,7 @@ from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.coordinates import are_off_the_earth, describe_limit
+from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
@@ -36,7 +36,7 @@ from bigkrr.data.tables.cells import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.layout import BY_NUMBER
-from bigkrr.data.tables.na_values import codes_in
+from bigkrr.data.tables.spelling import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, Settings, in_groups

@@ -62,7 +62,7 @@ def predict_to_file(
         kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
         with closing(_prediction_tables(applied, source, kept)) as tables:
             write_predictions(tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"])
-        return {"n_samples": applied.n_rows, **applied.watch.counts()}
+        return {"n_samples": applied.n_rows, **applied.drift.counts()}
 
 
 def _prediction_tables(

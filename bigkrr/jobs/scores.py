@@ -16,7 +16,7 @@ from bigkrr.data.encoding.training import TrainingSet, count_codes
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.na_values import codes_in, emptied
+from bigkrr.data.tables.spelling import codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
@@ -180,7 +180,7 @@ def score_model(
             **scorer.scores(),
             **coverage.scores(),
             "n_without_target": applied.n_rows - scorer.n_samples,
-            **applied.watch.counts(),
+            **applied.drift.counts(),
         }
 
 

@@ -9,8 +9,7 @@ import dask
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix
-from bigkrr.data.collections import as_numbers, whole_rows
-from bigkrr.data.lazy_zarr import zarr_as_dask
+from bigkrr.data.dask_input import as_numbers, whole_rows, zarr_as_dask
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import Function
 from bigkrr.routes.prediction import predict_here

@@ -238,7 +238,7 @@ def require_chunks(array: Any, name: str) -> None:
 
     def may_border_fill(values: Matrix) -> bool:
         is_run = values.size == len(values) and np.count_nonzero(np.diff(values.ravel())) <= 1
-        return bool(values.size) and (is_run or np.mean(values == fill) >= LEAST_SHARE_OF_FILL)
+        return bool(values.size and (is_run or np.mean(values == fill) >= LEAST_SHARE_OF_FILL))
 
     if not all(
         any(may_border_fill(array[side]) for side in sides) for sides in islice(sides_of_gaps(), MOST_GAPS)

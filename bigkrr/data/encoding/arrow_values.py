@@ -5,9 +5,8 @@ from typing import Protocol
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.encoding.coordinates import require_degrees
+from bigkrr.data.encoding.drift import DriftCheck, Expected, require_degrees
 from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.encoding.watch import Expected, Watch
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.levels import Levels
 from bigkrr.data.tables.table import Batch, Table
@@ -22,9 +21,9 @@ class FittedColumns(Protocol):
 
 
 class ValueReader:
-    """Reads a fitted encoding's columns from a table, by name. `watch` counts what is amiss in them."""
+    """Reads a fitted encoding's columns from a table, by name. `drift` counts what is amiss in them."""
 
-    def __init__(self, encoding: FittedColumns, table: Table, watch: Watch | None = None) -> None:
+    def __init__(self, encoding: FittedColumns, table: Table, drift: DriftCheck | None = None) -> None:
         self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
         self._readers = [
             ColumnReader(
@@ -37,18 +36,18 @@ class ValueReader:
             for c in encoding.columns
         ]
         self.names = [reader.name for reader in self._readers]
-        self.watch = watch or Watch(encoding.expected)
+        self.drift = drift or DriftCheck(encoding.expected)
 
     def read(self, batch: Batch) -> Matrix:
         values = np.empty((batch.n_rows, len(self._readers)), order="F")
         for index, (column, reader) in enumerate(zip(self._columns, self._readers, strict=True)):
             values[:, index] = reader.read(batch)
             if column.kind == "text":
-                self.watch.unseen_examples[index] = reader.levels.unseen_example
+                self.drift.unseen_examples[index] = reader.levels.unseen_example
             elif column.mean is None:
                 advice = "Fill it in: this model has no mean to put there."
                 reader.require_filled(values[:, index], batch, advice)
         if self._are_places:
             require_degrees(self._readers, batch, values)
-        self.watch.add(values)
+        self.drift.add(values)
         return values

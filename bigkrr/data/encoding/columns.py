@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.coordinates import are_off_the_earth
 from bigkrr.data.encoding.derived import Derived, LevelEffects, derived_from_json
+from bigkrr.data.encoding.drift import DriftCheck, Expected, Warned, are_off_the_earth
 from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.plain_values import PlainReader
-from bigkrr.data.encoding.watch import Expected, Said, Watch
 from bigkrr.data.tables.containers import (
     has_names,
     is_dask_frame,
@@ -51,7 +50,7 @@ class TableEncoding(Encoding):
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
-        """Takes these columns as the numbers that they are."""
+        """The encoding that takes these columns as the numbers that they are."""
         return cls(tuple(map(Column, names)), target)
 
     @cached_property
@@ -88,7 +87,7 @@ class TableEncoding(Encoding):
         kinds = [column.kind for column in self.columns]
         return Expected(ranges, mean, deviation, self.names, kinds, self.empty_shares, self.lat_lon)
 
-    def apply(self, Z: Any, said: Said | None = None) -> Any:
+    def apply(self, Z: Any, warned: Warned | None = None) -> Any:
         """Plain Python and NumPy values are read as they are; all else goes through Arrow, imported late."""
         if type(Z) not in (dict, np.ndarray) and is_labelled_array(Z):
             Z = np.asarray(Z) if self._are_numbered else Z.to_pandas()
@@ -98,17 +97,17 @@ class TableEncoding(Encoding):
             Z = self._by_position(Z)
         elif is_dask_frame(Z):
             self.apply(Z._meta)  # Names a missing column now, not when the result is computed.
-            return _map_partitions(partial(self.apply, said=set()), Z, np.empty((0, self.n_features)))
+            return _map_partitions(partial(self.apply, warned=set()), Z, np.empty((0, self.n_features)))
         elif (lazy := as_lazy_matrix(Z)) is not None:
             self._names_by_position(lazy.shape, "X")
             chunks, nothing = (lazy.chunks[0], (self.n_features,)), np.empty((0, self.n_features))
-            return lazy.map_blocks(partial(self.apply, said=set()), chunks=chunks, meta=nothing)
-        watch = Watch(self.expected)
-        values = self._plain.read(Z, watch)
+            return lazy.map_blocks(partial(self.apply, warned=set()), chunks=chunks, meta=nothing)
+        drift = DriftCheck(self.expected)
+        values = self._plain.read(Z, drift)
         if self.lat_lon and values is not None and are_off_the_earth(values).any():
             values = None  # The Arrow readers name the cell.
-        X = self._through_arrow(Z, watch) if values is None else self.features(values)
-        watch.warn(said)
+        X = self._through_arrow(Z, drift) if values is None else self.features(values)
+        drift.warn(warned)
         return X
 
     def as_table(self, rows: Rows, na_values: Sequence[str] = ()) -> "Table":
@@ -121,7 +120,7 @@ class TableEncoding(Encoding):
         return table
 
     def features(self, values: Matrix, given: Mapping[int, Matrix] | None = None) -> Matrix:
-        """From (n, columns) values, with NaN for empty cells and codes for text, to (n, n_features).
+        """The features of (n, columns) values, which have NaN for empty cells and codes for text.
 
         `given` stands in for the level effects of some columns.
         """
@@ -210,14 +209,14 @@ class TableEncoding(Encoding):
     def _are_numbered(self) -> bool:
         return all(re.fullmatch(r"column\d+", name) for name in self.offered or self.names)
 
-    def _through_arrow(self, Z: Any, watch: Watch) -> Matrix:
+    def _through_arrow(self, Z: Any, drift: DriftCheck) -> Matrix:
         from bigkrr.data.encoding.arrow_values import ValueReader
         from bigkrr.data.tables.frames import FrameTable
         from bigkrr.data.tables.table import ReadOptions
 
         options = ReadOptions(at_fit=self.reading)
         table = FrameTable(Z, self.names, options) if is_frame(Z) else self.as_table(as_rows(Z))
-        reader = ValueReader(self, table, watch)
+        reader = ValueReader(self, table, drift)
         blocks = [self.features(reader.read(batch)) for batch in table.batches(reader.names)]
         return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, self.n_features)), *blocks])
 
@@ -264,7 +263,7 @@ def _map_partitions(encode: Any, frame: Any, nothing: Matrix) -> Any:
     import dask
     import dask.array
 
-    from bigkrr.data.zarr_in_graphs import witnessed_partitions
+    from bigkrr.data.dask_input import witnessed_partitions
 
     shape = (np.nan, nothing.shape[1])
     parts = (dask.delayed(encode, name="encode")(part) for part in witnessed_partitions(frame))

@@ -29,7 +29,7 @@ class Derived(ABC):
     def of(self, values: Vector) -> Matrix: ...
 
     def slopes(self, features: Matrix) -> Matrix:
-        """Of these features, in the column's value."""
+        """The derivatives of these features in the column's value."""
         return np.zeros(features.shape)
 
     def to_json(self) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class LevelEffects(Derived):
 
 
 def places_of(codes: Vector) -> Vector:
-    """In a table of levels whose last row is for all other cells."""
+    """The rows of these codes in a table of levels whose last row is for all other cells."""
     return np.where(codes >= 0, codes, -1).astype(np.intp)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.encoding.watch import Expected
+from bigkrr.data.encoding.drift import Expected
 from bigkrr.data.tables.spelling import Kind, Spelling
 from bigkrr.rows.conversion import is_dask, is_zarr
 
@@ -78,7 +78,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
-        """From gradients (targets, rows, features) at these features to those in the raw columns."""
+        """Gradients in the raw columns, from those (targets, rows, features) at these features."""
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
@@ -89,7 +89,6 @@ def as_lazy_matrix(Z: Any) -> Any:
     """For a Dask collection or a zarr array, a Dask array whose blocks hold whole rows; otherwise `None`."""
     if not is_zarr(Z) and not is_dask(Z):
         return None
-    from bigkrr.data.collections import whole_rows
-    from bigkrr.data.lazy_zarr import zarr_as_dask
+    from bigkrr.data.dask_input import whole_rows, zarr_as_dask
 
     return whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)

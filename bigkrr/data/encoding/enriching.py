@@ -10,7 +10,7 @@ import numpy as np
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.derived import CYCLES, DAY, Derived, IsEmpty, LevelEffects, Logarithm, Phase
 from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.encoding.level_effects import FOLDS, Factor, leading_targets, learn_effects
+from bigkrr.data.encoding.level_effects import FOLDS, Categorical, leading_targets, learn_effects
 from bigkrr.data.encoding.row_sample import RowSample
 from bigkrr.data.encoding.sampling import number_groups
 from bigkrr.data.encoding.scanning import Roles
@@ -98,7 +98,7 @@ def add_effects(
     has_link: bool,
 ) -> Matrix:
     """Learn the effects of the levels of the columns `many`. Returns what the others leave of the targets."""
-    Y, factors = sample.targets, list(map(Factor.of, sample.values.T, (len(c.levels) for c in columns)))
+    Y, factors = sample.targets, list(map(Categorical.of, sample.values.T, (len(c.levels) for c in columns)))
     found.folds = _folds(sample, order)
     if has_link and not sample.has_labels:
         Y = suggest_link(sample.train.y, Y).to_function(Y)

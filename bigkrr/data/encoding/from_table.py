@@ -22,7 +22,7 @@ from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.respellings import Respellings
 from bigkrr.data.encoding.row_sample import RowSample
 from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles, Scan
+from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import (
     Scaling,
     TrainingSet,
@@ -33,7 +33,7 @@ from bigkrr.data.encoding.training import (
 )
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS, MAX_NAMED_LEVELS
-from bigkrr.data.tables.na_values import are_among
+from bigkrr.data.tables.spelling import are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
@@ -57,14 +57,14 @@ def learn_table(
     table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
 ) -> TrainingSet:
     """Read the table once and stage its values. The features are made from those as they are read."""
-    staged = StagedTable(Scan(table, roles), sampling, budget, progress)
+    staged = StagedTable(TableScan(table, roles), sampling, budget, progress)
     return staged.encode(staged.choose(scaling))
 
 
 class StagedTable:
     """A table's values, with each spelling of text as a code of its own, and what they show of its columns."""
 
-    def __init__(self, scan: Scan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
+    def __init__(self, scan: TableScan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
         self.scan, self.sampling, self._budget, self._progress = scan, sampling, budget, progress
         readers, name = scan.features, scan.table.name
         named_as_ids = [index for index, reader in enumerate(readers) if may_be_id(reader.name)]
@@ -301,7 +301,7 @@ def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment)
     return (f"{title}: {listed(names)}." for title, names in groups.items())
 
 
-def _describe_dropped(scan: Scan, used: list[int]) -> Iterator[str]:
+def _describe_dropped(scan: TableScan, used: list[int]) -> Iterator[str]:
     roles = scan.roles
     if scan.n_weightless:
         yield f"Rows dropped for having no weight: {scan.n_weightless:,}."
@@ -315,7 +315,7 @@ def _describe_dropped(scan: Scan, used: list[int]) -> Iterator[str]:
         yield f"Empty cells{', filled with the mean' if roles.missing == 'mean' else ''}: {listed(gaps)}."
 
 
-def _warn(scan: Scan, used: list[ColumnReader]) -> None:
+def _warn(scan: TableScan, used: list[ColumnReader]) -> None:
     if scan.n_impossible:
         warnings.warn(
             f"{scan.n_impossible:,} of {scan.n_rows:,} rows were dropped for an impossible coordinate. "

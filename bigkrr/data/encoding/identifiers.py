@@ -9,7 +9,7 @@ from bigkrr.arrays import Vector
 from bigkrr.data.encoding.column_names import is_named_as_axis, is_named_as_counter, is_named_as_id, may_be_id
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.row_sample import RowSample
-from bigkrr.data.encoding.scanning import Scan
+from bigkrr.data.encoding.scanning import TableScan
 from bigkrr.errors import InputError
 
 UNIQUE_SHARE = 0.95
@@ -27,7 +27,7 @@ def are_ids(name: str, values: Vector) -> bool:
     return is_named_as_id(name) or (is_named_as_counter(name) and (is_dense or _rise(values)))
 
 
-def find_ids(scan: Scan, moments: Moments, sample: RowSample) -> Iterator[int]:
+def find_ids(scan: TableScan, moments: Moments, sample: RowSample) -> Iterator[int]:
     """The features that are IDs. Those that the user has named never are."""
     for index, reader in enumerate(scan.features):
         if (

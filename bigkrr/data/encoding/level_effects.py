@@ -24,14 +24,14 @@ LEAST_SCALE = 0.15  # Of the targets' deviation. A weak effect stays a small fea
 
 
 @dataclass(frozen=True)
-class Factor:
+class Categorical:
     """A column as levels. The last of its `size` holds the empty cells."""
 
     codes: Indices
     size: int
 
     @classmethod
-    def of(cls, values: Vector, n_levels: int) -> "Factor":
+    def of(cls, values: Vector, n_levels: int) -> "Categorical":
         """Numbers go into bins of equal counts, and finer ones in the tails, where a bin's values differ most."""
         if n_levels:
             return cls(places_of(values) % (n_levels + 1), n_levels + 1)
@@ -52,9 +52,9 @@ def leading_targets(Y: Matrix) -> Matrix:
 
 
 def learn_effects(
-    wanted: Sequence[Factor], others: Sequence[Factor], Y: Matrix, weights: Vector, folds: Indices
+    wanted: Sequence[Categorical], others: Sequence[Categorical], Y: Matrix, weights: Vector, folds: Indices
 ) -> tuple[list[Matrix | None], Matrix]:
-    """For each of `wanted`: (FOLDS + 1, levels + 1, features), without each fold and then with all the rows.
+    """The effects (FOLDS + 1, levels + 1, features) of each of `wanted`: without each fold, then with all rows.
 
     `None` for a column whose levels do not differ. Y is standardised. Second comes what `others` leave of Y.
     """
@@ -76,14 +76,14 @@ def learn_effects(
     return tables, remainder
 
 
-def additive_fit(factors: Sequence[Factor], Y: Matrix, weights: Vector) -> tuple[list[Matrix], Matrix]:
+def additive_fit(factors: Sequence[Categorical], Y: Matrix, weights: Vector) -> tuple[list[Matrix], Matrix]:
     """What each factor adds to each row's targets, and the residuals."""
     effects = _backfit(factors, Y, (weights / weights.mean())[:, None])[0]
     parts = [table[factor.codes] for factor, table in zip(factors, effects, strict=True)]
     return parts, Y - sum(parts)
 
 
-def _backfit(factors: Sequence[Factor], Y: Matrix, weights: Matrix) -> tuple[list[Matrix], list[float]]:
+def _backfit(factors: Sequence[Categorical], Y: Matrix, weights: Matrix) -> tuple[list[Matrix], list[float]]:
     """The additive effects of the factors, and how evident it is that each has any."""
     effects = [np.zeros((factor.size, Y.shape[1])) for factor in factors]
     evidence, total = [0.0] * len(factors), max(float(weights.sum()), 1e-300)
@@ -97,7 +97,7 @@ def _backfit(factors: Sequence[Factor], Y: Matrix, weights: Matrix) -> tuple[lis
     return effects, evidence
 
 
-def _shrunk_means(factor: Factor, counts: Matrix, R: Matrix, weights: Matrix) -> tuple[Matrix, float]:
+def _shrunk_means(factor: Categorical, counts: Matrix, R: Matrix, weights: Matrix) -> tuple[Matrix, float]:
     """Each level's mean, shrunk as far as it is noise: the variances are those of a one-way analysis."""
     means = ratio(factor.sums(weights * R), counts[:, :1])
     sizes = ratio(counts[:, :1] ** 2, counts[:, 1:])  # Effective rows.

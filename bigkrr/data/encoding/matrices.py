@@ -9,9 +9,9 @@ import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
 from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.encoding.drift import DriftCheck, Expected, Warned
 from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
-from bigkrr.data.encoding.watch import Expected, Said, Watch
-from bigkrr.data.tables.na_values import are_among, codes_in
+from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
@@ -40,28 +40,28 @@ class ArrayEncoding(Encoding):
         mean, deviation = (unknown if vector is None else vector for vector in (self.offset, self.scale))
         return Expected(self.ranges, mean, deviation, self.names)
 
-    def apply(self, Z: Any, said: Said | None = None) -> Any:
+    def apply(self, Z: Any, warned: Warned | None = None) -> Any:
         if self.names and type(Z) is not np.ndarray:
             Z = by_name(Z, self.names)
         if self.scale is None and self.ranges is None and self.means is None:
             return Z
-        watch = Watch(self.expected)
+        drift = DriftCheck(self.expected)
         if self.means is None and self._is_small_and_plain(Z):
-            watch.add(Z)
-            if not watch.is_unusual or np.isfinite(Z).all():
-                watch.warn(said)
+            drift.add(Z)
+            if not drift.is_unusual or np.isfinite(Z).all():
+                drift.warn(warned)
                 if self.scale is None:
                     return Z
                 return (Z if self.offset is None else Z - self.offset) / self.scale
         if (lazy := as_lazy_matrix(Z)) is not None:
             require_width(lazy, self.n_columns)
-            return lazy.map_blocks(partial(self._apply_block, said=set()), meta=np.empty((0, 0)))
+            return lazy.map_blocks(partial(self._apply_block, warned=set()), meta=np.empty((0, 0)))
         rows = as_rows(Z)
         require_width(rows, self.n_columns)
         rows = self.filled(rows)
         for span in rows.spans():
-            watch.add(rows.read(span))
-        watch.warn(said)
+            drift.add(rows.read(span))
+        drift.warn(warned)
         return self.scaled(rows)
 
     def filled(self, rows: Rows) -> Rows:
@@ -101,8 +101,8 @@ class ArrayEncoding(Encoding):
         is_numeric = type(Z) is np.ndarray and Z.dtype.kind in "fiub"
         return is_numeric and Z.shape[1:] == (self.n_columns,) and Z.nbytes <= BLOCK_BYTES
 
-    def _apply_block(self, block: Any, said: Said) -> Matrix:
-        return as_rows(self.apply(block, said)).read()
+    def _apply_block(self, block: Any, warned: Warned) -> Matrix:
+        return as_rows(self.apply(block, warned)).read()
 
 
 class FilledRows(Rows):
@@ -147,7 +147,7 @@ class _Densified(Rows):
 
 
 def require_width(Z: Any, n_columns: int) -> None:
-    """Of `Rows` or a Dask array."""
+    """Refuse `Rows` or a Dask array with another number of columns."""
     name, shape = (Z.name, Z.shape[: 2 - Z.is_vector]) if isinstance(Z, Rows) else ("X", Z.shape)
     if shape[1:] != (n_columns,):
         raise InputError(f"{name} has shape {shape}, but the model takes rows of {n_columns} features.")

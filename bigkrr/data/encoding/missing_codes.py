@@ -9,7 +9,7 @@ import numpy as np
 from bigkrr.arrays import Matrix, dense
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import EMPTY
-from bigkrr.data.tables.na_values import are_among, codes_in
+from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 
@@ -73,7 +73,7 @@ class Code(NamedTuple):
 
 
 class CodeFinder:
-    """Takes the blocks of a few columns."""
+    """Looks for codes in the blocks of a few columns."""
 
     def __init__(self, n_columns: int, real_values: Sequence[str], empty: float = np.nan) -> None:
         """`empty` marks a cell that has no value."""

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix
+from bigkrr.data.encoding.drift import DriftCheck
 from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.encoding.watch import Watch
 from bigkrr.data.tables.levels import UNSEEN, Levels
-from bigkrr.data.tables.na_values import codes_in, emptied
-from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling
+from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling, codes_in, emptied
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}([eE].*)?")
@@ -41,10 +40,10 @@ class PlainReader:
         }
         self._must_be_filled = [i for i, c in enumerate(columns) if c.kind != "text" and c.mean is None]
 
-    def read(self, Z: Any, watch: Watch) -> Matrix | None:
+    def read(self, Z: Any, drift: DriftCheck) -> Matrix | None:
         """The values of a dict of the columns in order, or of a matrix of numbers; `None` if they are not plain."""
         if type(Z) is np.ndarray:
-            watch.add(values := self._emptied(Z))
+            drift.add(values := self._emptied(Z))
             return None if self._codes and np.isnan(values[:, self._must_be_filled]).any() else values
         if type(Z) is not dict:
             return None
@@ -59,12 +58,12 @@ class PlainReader:
         values = self._emptied(values)
         if self._must_be_filled and np.isnan(values[:, self._must_be_filled]).any():
             return None
-        watch.add(values)
-        if watch.is_unusual:
+        drift.add(values)
+        if drift.is_unusual:
             for index, kind in enumerate(self._kinds):
                 if kind == "text" and (is_unseen := values[:, index] == UNSEEN).any():
                     cell = np.array(columns[index], object, ndmin=1)[is_unseen.argmax()]
-                    watch.unseen_examples[index] = str(cell).strip()
+                    drift.unseen_examples[index] = str(cell).strip()
         return values
 
     def _emptied(self, values: Matrix) -> Matrix:

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.level_effects import MOST_OTHERS, Factor, additive_fit, leading_targets
+from bigkrr.data.encoding.level_effects import MOST_OTHERS, Categorical, additive_fit, leading_targets
 from bigkrr.data.encoding.row_sample import RowSample
-from bigkrr.data.encoding.scanning import Scan
+from bigkrr.data.encoding.scanning import TableScan
 from bigkrr.data.encoding.told_apart import linear_residuals, told_apart, with_interactions
 from bigkrr.data.encoding.training import sorted_levels
 from bigkrr.data.tables.cells import ColumnReader
@@ -24,7 +24,7 @@ from bigkrr.errors import InputError
 class Respellings:
     """A feature's spellings stay apart if the target differs between them, and classes if the features do."""
 
-    def __init__(self, scan: Scan, sample: RowSample, ids: Sequence[int]) -> None:
+    def __init__(self, scan: TableScan, sample: RowSample, ids: Sequence[int]) -> None:
         self._scan, self._sample = scan, sample
         usable = (i for i, reader in enumerate(scan.features) if reader.kind in ("number", "date", "text"))
         self._usable = [index for index in usable if index not in ids][:MOST_OTHERS]
@@ -103,7 +103,7 @@ class Respellings:
         # Numbers go first, so that a spelling that changed with the date gets none of the date's effect.
         numbers = [index for index in self._usable if readers[index].kind != "text"]
         order = [*numbers, *(index for index in self._usable if index not in numbers)]
-        factors = [Factor.of(sample.values[:, i], len(readers[i].levels.spellings)) for i in order]
+        factors = [Categorical.of(sample.values[:, i], len(readers[i].levels.spellings)) for i in order]
         Y = linear_residuals(sample.values[:, numbers], leading_targets(sample.targets))
         effects, residuals = additive_fit(factors, Y, sample.weights)
         return dict(zip(order, effects, strict=True)), residuals

@@ -8,7 +8,7 @@ from bigkrr.data.encoding.derived import LevelEffects, Logarithm
 from bigkrr.data.encoding.enriching import Enrichment, add_effects
 from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
 from bigkrr.data.encoding.sampling import Sampling
-from bigkrr.data.encoding.scanning import Roles, Scan
+from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import Scaling, TrainingSet
 from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.levels import Levels
@@ -32,7 +32,7 @@ def reuse_encoding(
     That one is made of the same columns, and in the same way, as the earlier one was.
     """
     roles, scaling = _as_before(table, roles, scaling, like)
-    staged = StagedTable(Scan(table, roles, like.columns), sampling, budget, progress)
+    staged = StagedTable(TableScan(table, roles, like.columns), sampling, budget, progress)
     fresh = staged.choose(scaling)
     places = {reader.name: index for index, reader in enumerate(staged.scan.features)}
     used = [places.get(table.columns.find(name), -1) if name in table.columns else -1 for name in like.names]

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from bigkrr.arrays import Block, Vector
-from bigkrr.data.encoding.patches import patches_of
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
@@ -22,6 +21,10 @@ LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out
 
 CopyFinder = Callable[[Rows, Rows], Copies | None]
 Part = dict[str, Block]  # The same rows of each member of `Examples`, by its name.
+PATCHES = 100
+LEAST_ROWS = 10  # In a patch, on average.
+SAMPLE_ROWS = 2000
+MOST_COLUMNS = 1000
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Sampling:
     def _dealt(
         self, parts: Iterable[Part], marks: Vector | None, budget: Budget, name: str
     ) -> tuple[Examples, Examples | None, int]:
-        """Without `marks` for the held-out rows, those are drawn as the rows go by."""
+        """Stage the training and the held-out rows. Without `marks`, the latter are drawn as the rows go by."""
         train = _Sample(self.max_rows, [self.seed, 1], budget)
         test = _Sample(self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget)
         n_rows = 0
@@ -241,3 +244,20 @@ def _filled(parts: Iterable[Part], name: str) -> Iterator[Part]:
         raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
     yield first
     yield from filled
+
+
+def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Indices:
+    """Each row's nearest among a few random ones, in standardised columns. `empty` marks a missing cell."""
+    if X.shape[1] > MOST_COLUMNS:
+        raise InputError(f"Blocks are cut in at most {MOST_COLUMNS:,} columns. Give groups instead.")
+    chosen = np.random.default_rng([seed, 4]).choice(len(X), min(len(X), SAMPLE_ROWS), replace=False)
+    sample = np.ma.masked_equal(dense(X.take(chosen)).astype(np.float64), empty)
+    mean, deviation = sample.mean(axis=0).filled(0), sample.std(axis=0).filled(0)
+
+    def placed(values: Matrix) -> Matrix:
+        return np.where(values == empty, 0, values - mean) / np.where(deviation > 0, deviation, 1)
+
+    centres = placed(sample.data[: int(np.clip(len(X) // LEAST_ROWS, 2, PATCHES))])
+    squares = np.square(centres).sum(axis=1) / 2
+    blocks = (dense(X.read(span)) for span in spans(len(X), min(X.block_rows(), 20_000)))
+    return np.concatenate([(placed(block) @ centres.T - squares).argmax(axis=1) for block in blocks])

@@ -10,8 +10,8 @@ import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.column_names import may_be_id
-from bigkrr.data.encoding.coordinates import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.derived import places_of
+from bigkrr.data.encoding.drift import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.encoding.numeric_codes import are_codes, have_letters
 from bigkrr.data.encoding.sampling import EMPTY, Part
@@ -51,7 +51,7 @@ class Roles:
         return [*self.target, *self.features, *self.drop, *self.categorical, *self.lat_lon, *single]
 
 
-class Scan:
+class TableScan:
     """Reads a table once, as parts (feature values, targets, weights), and counts what it meets."""
 
     def __init__(self, table: Table, roles: Roles, earlier: Sequence[Column] = ()) -> None:

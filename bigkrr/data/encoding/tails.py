@@ -32,7 +32,7 @@ def standardised(values: Matrix) -> Matrix:
 
 
 def warp_for(column: int, values: Vector) -> Warp | None:
-    """One that standardises these values, if they have a long tail. They may hold NaN."""
+    """A warp that standardises these values, if they have a long tail. They may hold NaN."""
     values = values[~np.isnan(values)]
     if len(values) < LEAST_ROWS or len(np.unique(values)) < LEAST_DISTINCT:
         return None
@@ -70,7 +70,7 @@ def is_straighter(warp: Warp, values: Vector, Y: Matrix) -> bool:
 
 
 def link_for(Y: Matrix, least: Vector, greatest: Vector) -> Link:
-    """From a sample of the targets, and the ends of their whole range. Its factor is not calibrated."""
+    """The link that suits a sample of the targets and the ends of their range. Its factor is not calibrated."""
     is_many = (np.diff(np.sort(Y, axis=0), axis=0) > 0).sum(axis=0) + 1 >= LEAST_DISTINCT
     is_log = is_many & (len(Y) >= LEAST_ROWS) & (least >= 0) & (skewness(Y) > SKEWED_TARGET)
     low, high = (
@@ -106,7 +106,7 @@ def bounds_of(link: Link) -> Link:
 
 
 def calibrated(link: Link, Y: Matrix, F: Matrix, weights: Vector | None) -> Link:
-    """With the factor that gives the predictions of these function values the targets' mean."""
+    """The link, with the factor that gives the predictions of these function values the targets' mean."""
     unscaled = replace(link, factor=np.ones(len(link.factor))).slope(F)
     factor = ratio(*(np.average(part, axis=0, weights=weights) for part in (Y + link.shift, unscaled)))
     return replace(link, factor=np.where(link.is_log & (factor > 0), factor, 1))

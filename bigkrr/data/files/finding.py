@@ -13,17 +13,21 @@ import fsspec
 
 from bigkrr.data import formats
 from bigkrr.data.data_file import DataFile, partitions_in
-from bigkrr.data.files.commit_markers import disowned, may_be_marked
-from bigkrr.data.files.listing import WILDCARD, files_below, files_matching, names_in, pattern_of, root_of
 from bigkrr.data.files.selection import (
+    WILDCARD,
     ZARR_METADATA,
     data_among,
     each_once,
+    files_below,
+    files_matching,
     has_hidden,
     is_hidden,
+    names_in,
+    pattern_of,
+    root_of,
     zarr_stores,
 )
-from bigkrr.data.files.table_formats import current_files, table_format
+from bigkrr.data.files.table_formats import current_files, disowned, may_be_marked, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
 

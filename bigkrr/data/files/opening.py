@@ -18,7 +18,7 @@ from bigkrr.runtime.budget import Budget
 def open_files(
     files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
 ) -> Table | ArraySource:
-    """`wanted` are the columns that the user or a model names."""
+    """The table or arrays in these files. `wanted` are the columns that the user or a model names."""
 
     def open_text(file: DataFile) -> Table:
         return TextTable(file, wanted, options, budget)

@@ -59,7 +59,7 @@ def _goes_on(first: Columns, other: Columns) -> bool:
 
 
 class _Bytes:
-    """As much of a filesystem as one `DataFile` uses."""
+    """Bytes in memory, with as much of a filesystem's interface as one `DataFile` uses."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content

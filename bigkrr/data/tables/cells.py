@@ -16,8 +16,7 @@ from bigkrr.arrays import Vector
 from bigkrr.data.tables import dates, numbers
 from bigkrr.data.tables.levels import Levels, NewLevels, level_key
 from bigkrr.data.tables.limits import MAX_KNOWN_LEVELS, MAX_LEVELS, MAX_NAMED_LEVELS
-from bigkrr.data.tables.na_values import codes_in, emptied
-from bigkrr.data.tables.spelling import NO_VALUE, Kind, Spelling, quoted
+from bigkrr.data.tables.spelling import NO_VALUE, Kind, Spelling, codes_in, emptied, quoted
 from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
 from bigkrr.errors import InputError
 

@@ -108,7 +108,7 @@ class _StoredFrame(Table):
             )
 
     def _partitions(self) -> Sequence[Any]:
-        from bigkrr.data.zarr_in_graphs import witnessed_partitions
+        from bigkrr.data.dask_input import witnessed_partitions
 
         return witnessed_partitions(self._frame)
 
@@ -188,7 +188,7 @@ def _with_wanted_index(frame: Any, wanted: Collection[str]) -> Any:
 
 
 def _nested_positions(frame: Any) -> list[int]:
-    """Of the columns that may hold lists or structs. A Dask frame does not say what its objects are."""
+    """The positions of columns that may hold lists or structs. A Dask frame does not say what its objects are."""
     if isinstance(frame, pa.Table | pa.RecordBatch):
         return [position for position, dtype in enumerate(frame.schema.types) if is_nested(dtype)]
     return [

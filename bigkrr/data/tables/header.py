@@ -98,7 +98,7 @@ def name_key(name: str) -> str:
 
 
 def named_among(names: Sequence[str], wanted: Iterable[str]) -> list[str]:
-    """Those of `names` that flags or a model ask for."""
+    """The `names` that flags or a model ask for."""
     if not names:
         return []
     columns = Columns(names, "The table")

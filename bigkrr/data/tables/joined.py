@@ -101,7 +101,7 @@ class JoinedTable(Table):
         return [name for name in names if first.are_numbered or not NUMBERED.fullmatch(name)]
 
     def _spelled(self, table: Table, names: Sequence[str]) -> dict[str, str]:
-        """Those of these columns that the file holds, each as it names it."""
+        """The columns among these that the file holds, each as it names it."""
         columns, first = table.columns, self._first.columns
         own = dict(zip(first.names, columns.names, strict=False)) if self._lacks_header(table) else None
         for name in names:

@@ -158,7 +158,7 @@ def _names_by_position(width: int, offered: Sequence[str]) -> list[str]:
 def _naming_row(
     records: list[_Record], keys: set[str], comments: set[int], width: int, numeric: list[int]
 ) -> int | None:
-    """Of the rows that hold a wanted name, the likeliest header. Among comments, that is the last."""
+    """The likeliest header among the rows that hold a wanted name. Among comments, that is the last."""
 
     def rank(index: int) -> tuple[int, ...]:
         record = records[index]
@@ -180,7 +180,7 @@ def _naming_row(
 
 
 def _unmarked(comment: _Record, width: int, keys: set[str]) -> _Record:
-    """Without the mark that numpy.savetxt writes before a header, whose names need not be parted as the cells are."""
+    """A header without numpy.savetxt's mark. Its names need not be parted as the cells are."""
     text = " ".join(comment.cells).lstrip("#%/ ")
     if len(comment.cells) - (comment.cells[0] in COMMENT_MARKS) != width:
         for words in (text.split(mark) for mark in (None, ",", ";")):

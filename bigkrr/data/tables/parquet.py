@@ -28,7 +28,7 @@ MEMORY_SHARE = 0.2
 
 
 class ParquetTable(Table):
-    """As in a frame, pandas' index is no column, unless it is `wanted` by name.
+    """A Parquet file. As in a frame, pandas' index is no column, unless it is `wanted` by name.
 
     A file of a Delta Lake table has the table's columns and types. Those that it was written without are empty.
     """

@@ -20,7 +20,7 @@ FIRST_GREGORIAN_DAY, FIRST_STANDARD_TIME = date(1582, 10, 15), date(1900, 1, 1)
 
 
 def decoders(reader: Any, name: str, numbers: Collection[str]) -> dict[str, Decoder]:
-    """For each field that needs one. A model that takes a period among its `numbers` was fitted on ordinals."""
+    """A decoder for each field that needs one. A period among a model's `numbers` was fitted as ordinals."""
     metadata, schema = reader.metadata.metadata or {}, reader.schema_arrow
     found: dict[str, Decoder] = {
         field.name: _ordinals if field.name in numbers else partial(_period_starts, frequency)

@@ -13,9 +13,8 @@ from numpy.testing import assert_allclose
 from bigkrr import BudgetError, InputError
 from bigkrr.data.tables.layout import find_layout
 from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
-from bigkrr.data.tables.lines import Lines
 from bigkrr.data.tables.table import ReadOptions
-from bigkrr.data.tables.text import BLOCK_CHARACTERS
+from bigkrr.data.tables.text import BLOCK_CHARACTERS, Lines
 from bigkrr.runtime.machine import resident_bytes
 from tests.tables import inputs, learn, make_sales, sales_features, write
 

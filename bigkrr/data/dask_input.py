@@ -1,24 +1,131 @@
-"""Dask arrays and frames, computed once into row blocks. Lengths come from the blocks, not from the metadata."""
+"""Dask collections as input: computed once into row blocks, with checks on the zarr arrays in their graphs.
 
-from collections.abc import Callable
+Dask reads such an array as it is stored, and as fill values on a worker that cannot see the store. Lengths come from
+the computed blocks, not from the metadata.
+"""
+
+from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
+import zarr
+from dask.blockwise import Blockwise
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode, Task
 from dask.utils import key_split
 from scipy import sparse
 
 from bigkrr.arrays import Block
 from bigkrr.data.staging import Stage
-from bigkrr.data.zarr_in_graphs import witnessed_array, witnessed_partitions
-from bigkrr.errors import InputError
+from bigkrr.errors import InputError, StorageError, redact
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.zarr_rows import StampedRows, has_metadata, packing_of, require_chunks, with_absolute_path
 from bigkrr.runtime.budget import Budget
 
 Pieces = dict[str, Block]  # One block of each source that shares a graph node.
+
+
+def zarr_as_dask(array: Any) -> Any:
+    """A zarr array as a Dask array in blocks of whole rows. Each block has the array's values, or raises."""
+    array = with_absolute_path(array)
+    rows = StampedRows(as_rows(array), "The zarr array X", array)
+    node = dask.delayed(rows, pure=False, traverse=False)
+    shapes = ((span, (span.stop - span.start, rows.shape[1])) for span in rows.spans())
+    blocks = [da.from_delayed(node.read(span), shape, rows.dtype) for span, shape in shapes]
+    matrix = da.concatenate(blocks) if blocks else da.zeros(rows.shape)
+    return matrix[:, 0] if rows.is_vector else matrix
+
+
+class WitnessedArray(zarr.Array):
+    def __getitem__(self, selection: Any) -> Any:
+        if not has_metadata(self):
+            raise StorageError(
+                f"The zarr array {redact(str(self.store_path))} cannot be seen from the process that has to "
+                "read it. Keep it where every worker sees it at one path, or load it into memory."
+            )
+        return super().__getitem__(selection)
+
+
+class UndecodedArray(WitnessedArray):
+    """An array whose attributes give its numbers a meaning, which Dask does not apply."""
+
+    def __getitem__(self, selection: Any) -> Any:
+        stored, name = super().__getitem__(selection), f"The zarr array {redact(str(self.store_path))}"
+        packing = packing_of(self, name)
+        if packing and (
+            packing.is_scaled
+            or packing.dtype != self.dtype
+            or any(is_missing.any() for is_missing, _ in packing.missing(stored, stored))
+        ):
+            raise InputError(
+                f"{name} is packed or has missing values, by its attributes, but Dask reads its numbers as they "
+                "are stored. Give the zarr array itself, or open it with xarray.open_zarr."
+            )
+        return stored
+
+
+def witnessed_array(array: Any) -> Any:
+    """The same Dask array, of which each block has the stores' numbers or raises."""
+    graph = _witnessed_graph(array.dask)
+    return array if graph is array.dask else da.Array(graph, array.name, array.chunks, meta=array._meta)
+
+
+def witnessed_partitions(frame: Any) -> Sequence[Any]:
+    """The same for a Dask frame, as delayed partitions."""
+    parts = frame.to_delayed()
+    graph = _witnessed_graph(parts[0].dask)
+    return [Delayed(part.key, graph, layer=part.__dask_layers__()[0]) for part in parts]
+
+
+def _witnessed_graph(graph: HighLevelGraph) -> HighLevelGraph:
+    walk, changed = _Walk(), {}
+    for name, layer in graph.layers.items():
+        # A blockwise layer shows what it holds without making its tasks.
+        held = (layer.task, layer.indices) if isinstance(layer, Blockwise) else dict(layer)
+        if (replaced := walk.replaced(held)) is not held:
+            changed[name] = walk.replaced(dict(layer)) if isinstance(layer, Blockwise) else replaced
+    return HighLevelGraph({**graph.layers, **changed}, graph.dependencies) if changed else graph
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._twins: dict[int, Any] = {}
+
+    def replaced(self, node: Any, is_decoded: bool = False) -> Any:
+        """A copy of `node` with its zarr arrays witnessed, or `node` itself if it holds none."""
+        if type(node) is zarr.Array:
+            return self._twin(node, is_decoded)
+        if type(node) in (dict, list, tuple):
+            old = list(node.values()) if type(node) is dict else node
+            new = list(map(self.replaced, old))
+            if all(a is b for a, b in zip(old, new, strict=True)):
+                return node
+            return dict(zip(node, new, strict=True)) if type(node) is dict else type(node)(new)
+        is_xarray = type(node).__module__.startswith(
+            ("xarray.core.indexing", "xarray.cod", "xarray.backends")
+        )
+        if isinstance(node, Task | DataNode) or is_xarray:
+            for name in ("array", "_array") if is_xarray else ("args", "kwargs", "value"):
+                held = getattr(node, name, None)
+                if (replaced := self.replaced(held, is_xarray)) is not held:
+                    node = copy(node)
+                    setattr(node, name, replaced)
+        return node
+
+    def _twin(self, array: Any, is_decoded: bool) -> Any:
+        if id(array) not in self._twins:
+            require_chunks(array, f"The zarr array {redact(str(array.store_path))}")
+            twin = self._twins[id(array)] = copy(with_absolute_path(array))
+            is_plain = is_decoded or not array.attrs
+            object.__setattr__(twin, "__class__", WitnessedArray if is_plain else UndecodedArray)
+        return self._twins[id(array)]
 
 
 def stage_collections(

@@ -1,14 +1,17 @@
-"""Counts what is amiss in new rows, a block at a time, and warns once of each column that looks broken."""
+"""Checks of new rows: against the training rows' ranges and levels, and against the limits of degrees."""
 
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.tables.spelling import Kind, quoted
 
+NAMES = ("latitude", "longitude")
+LIMITS = np.array([90.0, 720.0])  # Grids may run on past 360, but -999 is a mark for "no value".
 FAR_WIDTHS = 3  # Of the training range, beyond its ends.
 FAR_DEVIATIONS = 30  # From the mean, for a model that stores no ranges.
 NEAR_WIDTHS = 1e-3  # So close to the range is inside it.
@@ -17,7 +20,23 @@ LEAST_ROWS_ALL_EMPTY = 5  # For a model that stores no shares of empty cells.
 MOST_WARNINGS = 20
 LARGEST = float(np.finfo(np.float64).max)
 
-Said = set[tuple[int, str]]  # Columns and their faults, for the blocks of one lazy result to share.
+Warned = set[tuple[int, str]]  # Columns and their faults, for the blocks of one lazy result to share.
+
+
+def are_off_the_earth(places: Matrix) -> Matrix:
+    """Whether each cell is past the limits of its degrees. An empty one is not."""
+    return np.abs(places) > LIMITS
+
+
+def describe_limit(column: int) -> str:
+    return f"but a {NAMES[column]} lies between {-LIMITS[column]:g} and {LIMITS[column]:g} degrees"
+
+
+def require_degrees(readers: Sequence[Any], batch: Any, places: Matrix, advice: str = "") -> None:
+    """Refuse impossible degrees. `readers` are the two `ColumnReader`s that read `places` from `batch`."""
+    for row, column in np.argwhere(are_off_the_earth(places))[:1].tolist():
+        way_out = f"Correct the cell{advice}. In --lat-lon, the latitude comes first."
+        raise readers[column].bad_cell(batch, row, f", {describe_limit(column)}", way_out)
 
 
 class Expected:
@@ -62,8 +81,8 @@ class Expected:
         return self.names[index] if self.names else f"column{index}"
 
 
-class Watch:
-    """Takes values: numbers, seconds and level codes, with NaN for empty cells."""
+class DriftCheck:
+    """Counts the odd cells of new rows. It takes numbers, seconds and level codes, with NaN for empty cells."""
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
@@ -98,13 +117,13 @@ class Watch:
                 )
         return kinds
 
-    def warn(self, said: Said | None = None) -> None:
+    def warn(self, warned: Warned | None = None) -> None:
         if not self.is_unusual:
             return
         faults, where, warn = list(self._faults()), "", warnings.warn
-        if said is not None:
-            faults = [fault for fault in faults if fault[:2] not in said]
-            said.update(fault[:2] for fault in faults)
+        if warned is not None:
+            faults = [fault for fault in faults if fault[:2] not in warned]
+            warned.update(fault[:2] for fault in faults)
             # On a worker, only Dask's own function reaches the user.
             where, warn = " The count is of one block.", getattr(sys.modules.get("distributed"), "warn", warn)
         for index, _, words in faults[:MOST_WARNINGS]:
@@ -122,7 +141,7 @@ class Watch:
             self._count(values.data[is_outside], values.indices[is_outside])
 
     def _count(self, cells: Vector, columns: Vector) -> None:
-        """Of cells that are empty or outside their range."""
+        """Count cells that are empty or outside their range."""
         low, high = self._expected.far
         if not self.is_unusual:
             self.is_unusual = True
