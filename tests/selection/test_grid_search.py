@@ -161,8 +161,11 @@ def test_a_search_reads_its_rows_once_and_builds_one_factor_for_each_kernel(capl
             return super()._read(rows, columns)
 
     reads = []
-    with caplog.at_level("DEBUG", "bigkrr"):
-        search = KernelRidgeCV(cv=3, workdir=tmp_path, **ROUTES["cg"][1]).fit(Counted(X), y)
+    folds = list(KFold(3).split(X))  # For other folds, the rows are also read to find copies.
+    with caplog.at_level("DEBUG", "bigkrr"):  # Below 1e-6, each alpha would get a factor of its own.
+        search = KernelRidgeCV(cv=folds, min_alpha=1e-6, workdir=tmp_path, **ROUTES["cg"][1]).fit(
+            Counted(X), y
+        )
     gammas = [one["gamma"] for one in search.cv_results_["params"]]
     assert len(gammas) > 3 * len(set(gammas)) > 9  # Some kernels were tried more than once.
     assert caplog.messages.count("beginning a factor") == len(set(gammas))
