@@ -71,7 +71,7 @@ class _Learning(KernelEstimator):
     @property
     def alpha_(self) -> Any:
         """The learnt penalty: a float, or one for each target if they differ."""
-        alphas = self._fitted.fit.alphas
+        alphas = self.model_.fit.alphas
         return alphas if np.ptp(alphas) else float(alphas[0])
 
     @property
@@ -107,15 +107,15 @@ class _Learning(KernelEstimator):
     @property
     def notes_(self) -> list[str]:
         """What was chosen, in words."""
-        link = self._fitted.link
+        link = self.model_.link
         return [*self._finding("notes"), *(describe_link(link, self.target_names_) if link else ())]
 
     @property
     def target_names_(self) -> tuple[str, ...]:
-        return (self.encoding_.target if self.encoding_ else Target.unnamed(self._fitted.n_targets)).names
+        return (self.encoding_.target if self.encoding_ else Target.unnamed(self.model_.n_targets)).names
 
     def _finding(self, name: str) -> Any:
-        _ = self._fitted
+        _ = self.model_
         return vars(self)["_findings"][name]
 
     def _by_column(self, name: str) -> list[Any]:
@@ -254,7 +254,8 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         with self._opened(rows, y, sample_weight) as (session, given):
             training = self._informative(X, frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
-            fit, link, held_out = replace(selected.model, link=None), selected.model.link, selected.held_out
+            fit, held_out = selected.model, selected.held_out
+            link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
             seen = observations_of(fit, fitted, self.fit_intercept)
             calibration = Calibration.of(held_out, None) if held_out else None
@@ -298,7 +299,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
 
 def _final_fit(selected: Selected, n_rows: int) -> Fit:
     """The selected fit. A whole one reports all `n_rows`, since it accounts for copies and rows of no weight too."""
-    fit = replace(selected.model, link=None)
+    fit = selected.model
     return replace(fit, report=replace(fit.report, n_samples=n_rows)) if selected.is_whole else fit
 
 

@@ -50,14 +50,14 @@ class Classifier(ClassifierMixin, KernelEstimator):
 
     @property
     def classes_(self) -> Any:
-        return self._fitted.labels
+        return self.model_.labels
 
     def decision_function(self, X: Any) -> Any:
         """The scores: (n_samples, n_classes); with two classes (n_samples,), and positive for `classes_[1]`."""
-        return self._fitted.decision_function(self._features(X), self._evaluate)
+        return self.model_.decision_function(self._features(X), self._evaluate)
 
     def predict(self, X: Any) -> Any:
-        return self._fitted.predict(self._features(X), self._evaluate)
+        return self.model_.predict(self._features(X), self._evaluate)
 
     def predict_encoded(self, X: Any) -> Indices:
         """The place in `classes_` of each numeric row's class."""
@@ -66,7 +66,7 @@ class Classifier(ClassifierMixin, KernelEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy."""
         with self._labelled(self._features(X), y, sample_weight) as (_, dataset, labels):
-            predicted = self._fitted.predict(dataset.X, self._compute)
+            predicted = self.model_.predict(dataset.X, self._compute)
             if isinstance(labels[0], str) != isinstance(predicted[0], str):
                 raise InputError(
                     f"y has labels such as {labels[0]!r}, but the classes are such as {predicted[0]!r}."
@@ -177,7 +177,7 @@ class KernelLogisticRegression(_FixedClassifier):
         return np.exp(self.predict_log_proba(X))
 
     def predict_log_proba(self, X: Any) -> Any:
-        return self._fitted.log_probabilities(self._features(X), self._evaluate)
+        return self.model_.log_probabilities(self._features(X), self._evaluate)
 
     @property
     def gradient_norm_(self) -> float:

@@ -39,44 +39,37 @@ class KernelEstimator(Parameters):
 
     def predict_encoded(self, X: Any) -> Matrix:
         """The predictions for numeric rows, with no table encoding applied and nothing left lazy."""
-        return self._fitted.decision_function(X, self._compute)
+        return self.model_.decision_function(X, self._compute)
 
     def save(
         self, path: Location, storage_options: Mapping[str, Any] | None = None, overwrite: bool = True
     ) -> None:
         """Write the model as a zarr group, whole or not at all. Only an earlier model is ever replaced."""
-        model = self._fitted
+        model = self.model_
         folder = Folder(path, storage_options) if storage_options else self._settings().folder(path)
         kind = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("bigkrr."))
         own = {"class": kind.__name__, "parameters": self._parameters_to_json(), "state": self._saved_state()}
         model.save(folder, own, overwrite)
 
     @property
-    def _fitted(self) -> Model:
+    def model_(self) -> Model:
+        """The fitted model, which all predictions go through."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)  # Its error is an AttributeError too, so `hasattr` works.
         return self._model
 
-    @property
-    def model_(self) -> Fit:  # TEMPORARY
-        return replace(self._model.fit, link=self._model.link)
-
     @model_.setter
-    def model_(self, fit: Fit) -> None:
-        self._adopt(replace(self._model, fit=replace(fit, link=None)))
+    def model_(self, model: Model) -> None:
+        self._adopt(model)
 
     @property
     def encoding_(self) -> Any:
         """What turns a table's raw columns into features, or `None` if the model was not fitted from one."""
         return self._model.encoding if self.__sklearn_is_fitted__() else None
 
-    @encoding_.setter
-    def encoding_(self, encoding: Any) -> None:
-        self._adopt(replace(self._fitted, encoding=encoding))
-
     @property
     def report_(self) -> Report:
-        return self._fitted.fit.report
+        return self.model_.fit.report
 
     @property
     def n_iter_(self) -> int:
@@ -85,11 +78,11 @@ class KernelEstimator(Parameters):
     @property
     def history_(self) -> list[tuple[int, float]]:
         """(iteration, residual), for the iterations of this run."""
-        return list(self._fitted.fit.history)
+        return list(self.model_.fit.history)
 
     @property
     def kernel_(self) -> Kernel:
-        return self._fitted.fit.kernel
+        return self.model_.fit.kernel
 
     @property
     def gamma_(self) -> Any:
@@ -99,21 +92,21 @@ class KernelEstimator(Parameters):
 
     @property
     def intercept_(self) -> Any:
-        return self._fitted.shaped(read_only_view(self._fitted.fit.intercept)[None])[0]
+        return self.model_.shaped(read_only_view(self.model_.fit.intercept)[None])[0]
 
     @property
     def rkhs_norm_(self) -> Any:
         """‖f‖ for each target; NaN where an indefinite kernel makes its square negative."""
-        return self._fitted.shaped(read_only_view(self._fitted.fit.rkhs_norm)[None])[0]
+        return self.model_.shaped(read_only_view(self.model_.fit.rkhs_norm)[None])[0]
 
     @property
     def coef_(self) -> Matrix:
         """For the linear kernel: (n_features,), or (n_targets, n_features) as in scikit-learn's `Ridge`."""
-        fit = self._fitted.fit
+        fit = self.model_.fit
         if type(fit.kernel) is not Linear:
             raise AttributeError("coef_ exists only for the linear kernel.")
         basis, coefficients = fit.basis, fit.coefficients
-        return self._fitted.shaped(
+        return self.model_.shaped(
             basis.rows.read().T @ coefficients
             if isinstance(basis, RowBasis)
             else read_only_view(coefficients)
@@ -121,15 +114,15 @@ class KernelEstimator(Parameters):
 
     @property
     def dual_coef_(self) -> Matrix:
-        coefficients = self._fitted.fit.record.dual_coef
-        return self._fitted.shaped(
+        coefficients = self.model_.fit.record.dual_coef
+        return self.model_.shaped(
             read_only_view(self._primal_dual_coef() if coefficients is None else coefficients)
         )
 
     @property
     def X_fit_(self) -> Any:
         """The training rows: an array if they are in memory, and otherwise an object that `np.asarray` reads."""
-        rows = self._fitted.fit.record.rows
+        rows = self.model_.fit.record.rows
         if rows is None:
             raise AttributeError(
                 "X_fit_ was not saved or pickled: this model predicts without its training rows."
@@ -180,7 +173,7 @@ class KernelEstimator(Parameters):
 
     def _features(self, X: Any) -> Any:
         """New rows as the model takes them: encoded, and checked against the training columns."""
-        model = self._fitted
+        model = self.model_
         if isinstance(X, Encoded):
             return X.rows
         if model.encoding is not None:
@@ -244,8 +237,3 @@ class KernelEstimator(Parameters):
             elif record.rows is not None and not isinstance(record.rows, MemoryRows):
                 costly = {"X_fit_", "coef_"} if isinstance(basis, RowBasis) else {"X_fit_"}
         return [name for name in object.__dir__(self) if name not in costly and hasattr(self, name)]
-
-
-def describe(estimator: Any) -> dict[str, Any]:  # TEMPORARY
-    own = {"class": type(estimator).__name__, "parameters": estimator._parameters_to_json(), "state": {}}
-    return own | {"target_is_vector": estimator._fitted.is_vector, "feature_names": None, "encoding": None}

@@ -41,11 +41,11 @@ class Regressor(RegressorMixin, KernelEstimator):
 
     def predict(self, X: Any) -> Any:
         """The predictions: a NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
-        return self._fitted.predict(self._features(X), self._evaluate)
+        return self.model_.predict(self._features(X), self._evaluate)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², averaged over the targets, and streamed. A constant target scores as in scikit-learn."""
-        model, total = self._fitted, None
+        model, total = self.model_, None
         with self._opened(self._features(X), y, sample_weight) as (session, dataset):
             _require_targets(model, dataset)
             for span, values in predict_in_parts(model.fit, dataset.X, session.runtime):
@@ -62,9 +62,9 @@ class Regressor(RegressorMixin, KernelEstimator):
         """
         Z, method = self._features(X), self._std_method(std_method)
         if not (is_dask(Z) or is_zarr(Z)):
-            return self._fitted.shaped(self._interval(Z, level, method))
+            return self.model_.shaped(self._interval(Z, level, method))
         self.check_interval(level)
-        return self._fitted.shaped(self._lazily(Z, "_interval", level, method))
+        return self.model_.shaped(self._lazily(Z, "_interval", level, method))
 
     def check_interval(self, level: float) -> None:
         """Raise `InputError` if this model has no interval of this level."""
@@ -80,12 +80,12 @@ class Regressor(RegressorMixin, KernelEstimator):
                 if uncertainty.interval_needs_solves(session):
                     return False
         with suppress(InputError, Warning), warnings.catch_warnings(action="error"):
-            return bool(self._interval(np.zeros((1, self._fitted.n_features)), level, method).size)
+            return bool(self._interval(np.zeros((1, self.model_.n_features)), level, method).size)
         return False
 
     def calibrate(self, X: Any, y: Any) -> Self:
         """Make the intervals hold for rows like these, which the fit has not seen. It samples a few thousand."""
-        model = self._fitted
+        model = self.model_
         with self._opened(self._features(X), y, None) as (session, dataset):
             _require_targets(model, dataset)
             row_bytes = dataset.X.row_bytes + dataset.Y.row_bytes
@@ -99,7 +99,7 @@ class Regressor(RegressorMixin, KernelEstimator):
     @property
     def n_calibration_(self) -> int:
         """The number of held-out rows that the intervals rest on."""
-        calibration = self._fitted.calibration
+        calibration = self.model_.calibration
         return 0 if calibration is None else len(calibration.scores)
 
     def predict_gradient(self, X: Any) -> Matrix:
@@ -107,7 +107,7 @@ class Regressor(RegressorMixin, KernelEstimator):
 
         A table's columns are those of `encoding_.names`. Dates count in seconds, and text has NaN.
         """
-        model, parts = self._fitted, []
+        model, parts = self.model_, []
         with self._opened_rows(self._features(X)) as (session, Z):
             model.fit.require_features(Z.shape[1])
             for span in spans(len(Z), min(GRADIENT_ROWS, Z.block_rows())):
@@ -133,14 +133,14 @@ class Regressor(RegressorMixin, KernelEstimator):
         """
         from bigkrr.routes.lazy import map_rows
 
-        model = self._fitted
+        model = self.model_
         twin = copy(self).set_params(client=None, storage_options=None, workdir=None, progress=False)
         function = partial(_in_turn, SerializableLock(), getattr(twin._adopt(model), name), arguments)
         return map_rows(function, model.fit, Z, (model.n_targets, 2))
 
     @property
     def _uncertainty(self) -> Uncertainty:
-        _ = self._fitted
+        _ = self.model_
         return self._kept_uncertainty
 
     def _adopt(self, model: Model) -> Self:
@@ -168,7 +168,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         """
         if return_std and return_cov:
             raise InputError("Ask for return_std or return_cov, not both.")
-        model = self._fitted
+        model = self.model_
         if return_cov:
             mean, covariances = self._mean_and_covariances(X)
             if link := model.link:
@@ -189,7 +189,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> Matrix:
         """Draws of the function, without noise: (rows, n_samples), or (rows, targets, n_samples)."""
         require_count("n_samples", n_samples, 1)
-        model, (mean, covariances) = self._fitted, self._mean_and_covariances(X)
+        model, (mean, covariances) = self.model_, self._mean_and_covariances(X)
         is_generator = isinstance(random_state, np.random.Generator)
         random = random_state if is_generator else check_random_state(random_state)
         parts = [
@@ -214,7 +214,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
     def std_scale_(self) -> Any:
         """The factor that puts standard deviations in the target's units: the prior's likeliest amplitude."""
         try:
-            return self._fitted.shaped(self._uncertainty.std_scale()[None])[0]
+            return self.model_.shaped(self._uncertainty.std_scale()[None])[0]
         except InputError:
             raise AttributeError("This model has no standard deviation, and so no std_scale_.") from None
 
@@ -223,7 +223,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         uncertainty = self._uncertainty
         if np.shape(Z)[:1] == (0,):
             uncertainty.posterior()  # A model that has no deviations refuses even no rows.
-            return np.empty((0, self._fitted.n_targets, 2))
+            return np.empty((0, self.model_.n_targets, 2))
         is_few = method == "exact" and type(Z) is np.ndarray and len(Z) <= FEW_ROWS
         if is_few and (pairs := uncertainty.mean_and_std_at_hand(as_rows(Z).read())) is not None:
             return pairs
@@ -244,7 +244,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
 
     def _primal_dual_coef(self) -> Matrix:
         """W (y − f(X)) / alpha. It takes a pass over the rows, so with many it waits to be asked for."""
-        fit = self._fitted.fit
+        fit = self.model_.fit
         if (training := fit.record.training) is None:
             raise AttributeError(
                 'dual_coef_ needs the training rows, which a large primal model does not save. Use route="dual".'
@@ -258,7 +258,7 @@ class RidgeRegressor(MultiOutputMixin, Regressor):
         weights = dataset.read_weights()
         coefficients = (errors if weights is None else weights[:, None] * errors) / fit.alphas
         fit = replace(fit, record=replace(fit.record, dual_coef=coefficients))
-        self._adopt(replace(self._fitted, fit=fit))
+        self._adopt(replace(self.model_, fit=fit))
         return coefficients
 
 

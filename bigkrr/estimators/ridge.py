@@ -49,7 +49,7 @@ class WarmStarting(KernelEstimator):
             raise InputError(
                 f"start must be a fitted bigkrr estimator, not {start!r}. bigkrr.load opens a saved one."
             )
-        fit, encoding = start._fitted.fit, start.encoding_
+        fit, encoding = start.model_.fit, start.encoding_
         if encoding is None or isinstance(X, Encoded):
             width = getattr(X.rows if isinstance(X, Encoded) else X, "shape", ())[1:]
             suits = isinstance(fit.kernel, Precomputed) or width in ((), (fit.basis.n_features,))

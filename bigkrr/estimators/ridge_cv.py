@@ -113,7 +113,7 @@ class KernelRidgeCV(RidgeRegressor):
     @property
     def alpha_(self) -> Any:
         """The chosen penalty: a float, or with `alpha_per_target` one for each target."""
-        _ = self._fitted
+        _ = self.model_
         return vars(self)["best_params_"]["alpha"]
 
     def _search(self, session: Session, dataset: Dataset, X: Any, groups: Any) -> GridSearch:

@@ -47,7 +47,7 @@ class AppliedModel:
     """
 
     def __init__(self, estimator: Any, inputs: Inputs, tell: Listener) -> None:
-        model: Model = estimator._fitted
+        model: Model = estimator.model_
         self.inputs, self._estimator, self._tell = inputs, estimator, tell
         self._encoding, self._n_features = estimator.encoding_, model.n_features
         self.options = inputs.read_options(at_fit=self._encoding.reading if self._encoding else {})

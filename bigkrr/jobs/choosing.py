@@ -112,7 +112,7 @@ def is_model(kernel: Any) -> bool:
 
 def inherited(settings: Settings, given: Collection[str], model: Any) -> Settings:
     """The settings, with the base model's in place of the defaults."""
-    kernel, alphas = model.kernel_, model._fitted.fit.alphas.tolist()
+    kernel, alphas = model.kernel_, model.model_.fit.alphas.tolist()
     own: Settings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
     if getattr(model.encoding_, "lat_lon", False):
         own["lat_lon"] = list(model.encoding_.names)

@@ -154,7 +154,7 @@ class Job:
 
     def _link(self, data: TrainingSet, earlier: Any) -> Link | None:
         """The targets' link. If a base model has one, it is chosen again: new targets may lie past its bounds."""
-        former = earlier and earlier._fitted.link
+        former = earlier and earlier.model_.link
         is_wanted = former if earlier else self.settings["encode"] == "rich"
         if not is_wanted or data.encoding.target.labels is not None:
             return None

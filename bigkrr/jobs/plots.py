@@ -152,7 +152,7 @@ def plot_columns(path: str, model: Any) -> None:
     """
     order = np.argsort(-model.feature_importances_, kind="stable")[:MOST_BARS]
     names, importances = model.columns_[order], model.feature_importances_[order]
-    rows = model._fitted.fit.record.rows  # A saved primal model has none.
+    rows = model.model_.fit.record.rows  # A saved primal model has none.
     leading = [] if rows is None else order[importances >= LEAST_IMPORTANCE][:MOST_EFFECTS]
     with _figure(path, 1 + len(leading), most_across=3) as (bars, *panels):
         bars.barh(np.arange(len(names)), importances)

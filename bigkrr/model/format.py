@@ -45,8 +45,10 @@ _COMMON_ARRAYS = {
 }
 
 
-def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True) -> None:
-    """Write a fit to `target` atomically. `estimator` is any JSON that the caller wants back."""
+def save_model(
+    model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True, link: Link | None = None
+) -> None:
+    """Write a fit and its link to `target` atomically. `estimator` is any JSON that the caller wants back."""
     description = {
         "kernel": kernel_to_json(model.kernel),
         "n_features": model.basis.n_features,
@@ -54,7 +56,7 @@ def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite:
         "report": asdict(model.report),
         "history": model.history,
         "estimator": estimator,
-        **({"link": model.link.to_json()} if model.link else {}),
+        **({"link": link.to_json()} if link else {}),
     }
     if model.record.runs:
         description["runs"] = model.record.runs
@@ -66,8 +68,8 @@ def save_model(model: Fit, estimator: dict[str, Any], target: Folder, overwrite:
         write_marked_group(draft, mark)
 
 
-def load_model(folder: Folder) -> tuple[Fit, dict[str, Any]]:
-    """Read a fit and its estimator's JSON. If another process replaces the model meanwhile, the new one is read."""
+def load_model(folder: Folder) -> tuple[Fit, Link | None, dict[str, Any]]:
+    """Read a fit, its link and its estimator's JSON. If the model is replaced meanwhile, the new one is read."""
     mark = read_mark(folder)
     while True:
         try:
@@ -78,7 +80,7 @@ def load_model(folder: Folder) -> tuple[Fit, dict[str, Any]]:
                 raise
 
 
-def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, dict[str, Any]]:
+def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, Link | None, dict[str, Any]]:
     if mark is None or mark.get("format") != FORMAT:
         if not folder.exists():
             raise InputError(f"There is no model at {folder}: it does not exist.")
@@ -93,7 +95,8 @@ def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, dict
         )
         for name, shape in description["shapes"].items()
     }
-    return _model_of(description, arrays), description["estimator"]
+    link = Link.from_json(description["link"]) if "link" in description else None
+    return _model_of(description, arrays), link, description["estimator"]
 
 
 def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
@@ -119,7 +122,6 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
         report,
         [(iteration, residual) for iteration, residual in description["history"]],
         record,
-        link=Link.from_json(description["link"]) if "link" in description else None,
     )
 
 

@@ -9,7 +9,6 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.engine import finite
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import Basis, RowBasis
-from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.guarding import Runs, TrainingData
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -22,24 +21,17 @@ class Function:
     basis: Basis
     coefficients: Matrix
     intercept: Vector
-    link: Link | None = field(default=None, kw_only=True)
 
     def predict(self, Z: Block) -> Matrix:
         self.require_features(Z.shape[1])
         return self.from_sums(self.basis.evaluate(Z, self.coefficients))
 
     def gradient(self, Z: Matrix) -> Matrix:
-        """The gradient, as (targets, rows, columns). It is zero where a bound holds the prediction."""
-        G, link = finite(self.basis.gradient(Z, self.coefficients)), self.link
-        if link is None:
-            return G
-        values = self.basis.evaluate(Z, self.coefficients) + self.intercept
-        predictions = link.to_target(values)
-        return G * (link.slope(values) * ((link.low < predictions) & (predictions < link.high))).T[..., None]
+        """The gradient, as The slopes in the features, as (targets, rows, columns)."""
+        return finite(self.basis.gradient(Z, self.coefficients))
 
     def from_sums(self, sums: Matrix) -> Matrix:
-        values = finite(sums) + self.intercept
-        return values if self.link is None else self.link.to_target(values)
+        return finite(sums) + self.intercept
 
     def require_features(self, n_columns: int | None) -> None:
         if n_columns != (wanted := self.basis.n_features):

@@ -6,7 +6,7 @@ Estimators, jobs and `Predictor` all predict through `Model`. They differ only i
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -139,14 +139,14 @@ class Model:
             "encoding": None if self.encoding is None else self.encoding.to_json(),
             "state": state | estimator["state"],
         }
-        save_model(replace(self.fit, link=self.link), description, target, overwrite)
+        save_model(self.fit, description, target, overwrite, self.link)
 
     @classmethod
     def load(
         cls, folder: Folder, read_encoding: Callable[[dict[str, Any]], ColumnEncoding]
     ) -> tuple["Model", dict[str, Any]]:
         """The model in this folder, and the description of the estimator that saved it."""
-        fit, saved = load_model(folder)
+        fit, link, saved = load_model(folder)
         state, names, observations = saved["state"], saved["feature_names"], None
         if "n_weighted" in state:
             mean, log_sum = state.get("weights", (None, None))
@@ -154,11 +154,11 @@ class Model:
                 state["has_intercept"], state["n_weighted"], mean, log_sum, state.get("multiplicity", 1.0)
             )
         model = cls(
-            replace(fit, link=None),
+            fit,
             saved["target_is_vector"],
             None if names is None else np.array(names, object),
             None if saved["encoding"] is None else read_encoding(saved["encoding"]),
-            fit.link,
+            link,
             _classes_from_json(state) if "classes" in state else None,
             Calibration.from_json(state["calibration"]) if "calibration" in state else None,
             observations,

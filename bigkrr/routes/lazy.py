@@ -33,7 +33,7 @@ def predict_lazily(model: Function, Z: Any) -> Any:
         is_stored = not rows.staged_bytes and rows.stamp() is not None
         rows = StampedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
         basis = replace(basis, rows=rows)
-    function = Function(basis, model.coefficients, model.intercept, link=model.link)
+    function = Function(basis, model.coefficients, model.intercept)
     return map_rows(partial(predict_here, function), model, Z, (len(model.intercept),))
 
 

@@ -279,7 +279,7 @@ class HoldoutEvaluator(ExitStack):
                 break
             tol = needed / 2
             self._replan(hyperparameters, tol)
-        model, seconds = replace(models[0], link=link), time.monotonic() - began
+        model, seconds = models[0], time.monotonic() - began
         logger.info(
             "%s, scales × %g, alpha %.3g, %d rows: squared error %.5g of a constant's, in %.1f s",
             *(hyperparameters.family, hyperparameters.scale_factor, model.alphas.min()),

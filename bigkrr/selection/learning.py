@@ -72,6 +72,7 @@ class Selected:
     """The learnt model, and what was found on the way."""
 
     model: Fit
+    link: Link  # From that fit's values to the targets.
     form: str  # The kernel family, in words.
     score: float | None  # R², or the accuracy, on the validation rows.
     trials: list[dict[str, Any]]
@@ -106,7 +107,7 @@ class KernelLearning:
     def run(self) -> Selected:
         if len(self._sample.rows) < LEAST_ROWS:
             return self._without_validation()
-        trials, fitted, importances = self._new_trials(), None, None
+        trials, fitted, link, importances = self._new_trials(), None, None, None
         with trials.evaluator as evaluator, suppress(OutOfTime):
             finalists = self._learn_and_choose(trials)
             with trials.step("weighing the columns"):
@@ -115,21 +116,25 @@ class KernelLearning:
                 leader = adjust(trials, finalists, self._has_tree or evaluator.n_training <= MANY_ROWS)
                 evaluator.close()
                 fitted = self._fit(_relearnt(trials, leader.hyperparameters), self._settings.deadline)
+                link = leader.hyperparameters.link
             else:
                 fall_back(trials, finalists[0])
         best, is_whole = trials.best, fitted is not None
-        model = fitted or self._unfinished(best.model)
+        model, link = fitted or self._unfinished(best.model), link or best.hyperparameters.link
         importances = self._importances(model, evaluator) if importances is None else importances
         family, scales = str(best.hyperparameters.family), self._scales(model)
         held_out = self._held_out_errors(trials, is_whole)
-        return Selected(model, family, best.score, trials.records, scales, importances, is_whole, held_out)
+        return Selected(
+            model, link, family, best.score, trials.records, scales, importances, is_whole, held_out
+        )
 
     def _without_validation(self) -> Selected:
         """Learn and fit the first family."""
         family = self._families[0]
         estimate = Learner(self._sample, [], self._pilot).learn(family, self._link, None, lambda: True)
         model = self._fit(Hyperparameters(family, self._link, (estimate,)), math.inf)
-        return Selected(model, str(family), None, [], self._scales(model), self._importances(model), True)
+        scales, importances = self._scales(model), self._importances(model)
+        return Selected(model, self._link, str(family), None, [], scales, importances, True)
 
     def _new_trials(self) -> Trials:
         session, settings = self._session, self._settings
@@ -175,16 +180,13 @@ class KernelLearning:
         link, kernel, alphas = hyperparameters.link, hyperparameters.kernel(), self._alphas(hyperparameters)
         dataset = replace(self._dataset, Y=linked(self._dataset.Y, link))
         with session_until(self._session, deadline) as session:
-            model = fit_ridge(session, dataset, kernel, alphas, self._settings.fit_intercept)
-        return replace(model, link=None if link.is_identity else link)
+            return fit_ridge(session, dataset, kernel, alphas, self._settings.fit_intercept)
 
     def _unfinished(self, model: Fit) -> Fit:
         """A trial's model as the result, with a report that says whether it reached `tol`."""
         is_converged = model.report.residual <= self._session.settings.tol
         report = replace(model.report, converged=is_converged, seconds=self._session.seconds())
-        return replace(
-            model, report=report, link=None if not model.link or model.link.is_identity else model.link
-        )
+        return replace(model, report=report)
 
     def _held_out_errors(self, trials: Trials, is_refitted: bool) -> list[HeldOut]:
         """The best trial's errors, to calibrate intervals.
@@ -216,7 +218,7 @@ class KernelLearning:
         """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
 
         def predicted(X: Block) -> Matrix:
-            return predict(replace(model, link=None), MemoryRows(X), self._session.runtime)
+            return predict(model, MemoryRows(X), self._session.runtime)
 
         X, deadline = self._sample.X, math.inf
         if evaluator is not None:

@@ -51,7 +51,8 @@ def test_training_rows_that_stay_in_their_store(cluster, tmp_path, monkeypatch):
     model = KernelRidge(kernel="rbf").fit(zarr.create_array("X.zarr", data=wide), wide[:, 0])
     expected = model.predict(new)
     stored = as_rows(zarr.open_array("X.zarr"))  # As a large model has them.
-    model.model_ = replace(model.model_, basis=replace(model.model_.basis, rows=stored))
+    fit = model.model_.fit
+    model.model_ = replace(model.model_, fit=replace(fit, basis=replace(fit.basis, rows=stored)))
     lazy = model.predict(da.from_array(new))
     np.testing.assert_allclose(lazy.compute(scheduler=cluster.client), expected)
     shutil.rmtree("X.zarr")

@@ -14,8 +14,6 @@ from zarr.core.buffer.cpu import Buffer
 
 from bigkrr import InputError, KernelRidge, load
 from bigkrr.data.files.writing import write_predictions
-from bigkrr.estimators.estimator import describe
-from bigkrr.model.format import save_model
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 
@@ -43,7 +41,7 @@ def write(store, name, value, overwrite=True, meanwhile=lambda: None):
 
     out = Folder(f"{store.url}/{name}", store.options)
     if name == "model":
-        save_model(constant_model(value).model_, describe(constant_model(value)), out, overwrite)
+        constant_model(value).save(f"{store.url}/{name}", store.options, overwrite)
     elif name == "gram":
 
         def tell(update):

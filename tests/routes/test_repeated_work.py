@@ -108,7 +108,7 @@ def test_sums_too_large_for_the_model_are_summed_again(p, n_targets, alpha):
 
     first = fit(1100, None)
     assert first.report_.solver == ("cholesky" if alpha else "qr")
-    assert "summary" not in first.model_.record.arrays
+    assert "summary" not in first.model_.fit.record.arrays
     fit(1300, first)
     assert "summing the rows" in phases
 

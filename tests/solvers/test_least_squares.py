@@ -113,7 +113,7 @@ def test_threads_share_the_qr_pass(threads):
     with dask.config.set(num_workers=threads):
         model = KernelRidge(1e-3, fit_intercept=True).fit(rows, targets)
     assert model.report_.solver == "qr"
-    assert model.model_.record.summary.runs[0][1] == 11_000 // threads
+    assert model.model_.fit.record.runs[0][1] == 11_000 // threads
     assert_allclose(model.coef_, Ridge(1e-3, solver="svd").fit(rows, targets).coef_, rtol=1e-7, atol=1e-10)
 
 

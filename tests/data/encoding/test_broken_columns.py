@@ -3,6 +3,7 @@
 import re
 import time
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import dask.array as da
@@ -161,7 +162,7 @@ def test_a_model_warns_in_the_library(tmp_path):
     bigkrr.Job(data=X, y=X[:, 0], out=tmp_path / "model").run()
     model = bigkrr.load(tmp_path / "model")
     for encoding in (model.encoding_, as_released(model.encoding_)):
-        model.encoding_ = encoding
+        model.model_ = replace(model.model_, encoding=encoding)
         with pytest.warns(UserWarning, match='"column2" has .* far outside'):
             model.predict(X * [1, 1, 1000])
 
