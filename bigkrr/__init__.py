@@ -47,7 +47,7 @@ _LAZY = {
     "KernelRidgeCV": "bigkrr.estimators.ridge_cv",
     "KernelRidgeClassifier": "bigkrr.estimators.classifiers",
     "Loss": "bigkrr.solvers.losses",
-    "Plan": "bigkrr.planning.problem",
+    "Plan": "bigkrr.planning.plan",
     "Predictor": "bigkrr.predictor",
     "Report": "bigkrr.model.report",
     "Submission": "bigkrr.jobs.runs",

@@ -24,7 +24,7 @@ from bigkrr.model.model import codes_of
 from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_newton, fit_ridge, newton_request
-from bigkrr.routes.planner import foresee
+from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.session import Session
 from bigkrr.rows.conversion import as_rows, is_dask, is_lazy
 from bigkrr.solvers.losses import Logistic, Softmax
@@ -123,7 +123,7 @@ class _FixedClassifier(Classifier):
         with self._prepared(X, y, sample_weight) as (session, dataset, _):
             kernel = self._kernel_for(session, dataset, self.gamma)
             request = self._request(session, dataset, kernel)
-            return foresee(session, dataset, kernel, request, projection_of(projection), self.fit_intercept)
+            return plan_fit(session, dataset, kernel, request, projection_of(projection), self.fit_intercept)
 
     def _penalty(self) -> float:
         raise NotImplementedError

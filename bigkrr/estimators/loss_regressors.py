@@ -14,7 +14,7 @@ from bigkrr.estimators.parameters import one_penalty, projection_of
 from bigkrr.estimators.regressor import Regressor
 from bigkrr.planning.plan import Plan
 from bigkrr.routes.fitting import fit_newton, newton_request, streams_losses
-from bigkrr.routes.planner import foresee
+from bigkrr.routes.planner import plan_fit
 from bigkrr.solvers.losses import Huber, Loss, Squared
 
 DELTA_ROWS = 1_000_000  # On the routes that keep nothing for each row, so many set the default delta.
@@ -44,7 +44,7 @@ class NewtonRegressor(Regressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, _with_one_target(dataset), self.gamma)
             request = newton_request(session, dataset, kernel, one_penalty(self.alpha))
-            return foresee(session, dataset, kernel, request, projection_of(projection))
+            return plan_fit(session, dataset, kernel, request, projection_of(projection))
 
     @property
     def gradient_norm_(self) -> float:

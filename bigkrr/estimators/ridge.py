@@ -20,7 +20,7 @@ from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.gram_file import write_gram
-from bigkrr.routes.planner import foresee
+from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.session import Session
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
@@ -166,7 +166,7 @@ class KernelRidge(WarmStarting, RidgeRegressor):
         with self._opened(X, y, sample_weight) as (session, dataset):
             kernel = self._kernel_for(session, dataset, self.gamma)
             alphas = penalties(self.alpha, dataset.Y.shape[1])
-            return foresee(session, dataset, kernel, Request(alphas), projection, self.fit_intercept)
+            return plan_fit(session, dataset, kernel, Request(alphas), projection, self.fit_intercept)
 
     def write_gram(self, X: Any, out: Location, overwrite: bool = False) -> None:
         """Write the whole symmetric matrix k(X, X) as a plain zarr array."""

@@ -18,7 +18,7 @@ from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.kernel import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
 from bigkrr.model.bases import FeatureBasis, RowBasis
-from bigkrr.model.function import CentresRecord, DualRecord, Fit, PrimalRecord
+from bigkrr.model.function import Fit, Record
 from bigkrr.model.link import Link
 from bigkrr.model.report import Report
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -110,8 +110,7 @@ def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     rows = arrays.get("rows")
     features = feature_map(kernel, n_features) if "coef" in arrays else None
     own = {name: values for name, values in arrays.items() if name not in _COMMON_ARRAYS}
-    kind = {"dual": DualRecord, "primal": PrimalRecord}.get(report.route, CentresRecord)
-    record = kind(arrays.get("dual_coef"), rows, own, tuple(map(tuple, description.get("runs", ()))))
+    record = Record(arrays.get("dual_coef"), rows, own, tuple(map(tuple, description.get("runs", ()))))
     return Fit(
         FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features, report),
         arrays["coef" if features else "dual_coef"],

@@ -55,23 +55,6 @@ class Record:
         return self.kept_rows if self.training is None else self.training.members[0]
 
 
-# These three only serve callers that have yet to read `report.route` and `arrays`.
-class DualRecord(Record):
-    @property
-    def weights(self) -> Vector | None:
-        return self.arrays.get("weights")
-
-
-class PrimalRecord(Record):
-    @property
-    def summary(self) -> Any:
-        return self if "summary" in self.arrays else None
-
-
-class CentresRecord(Record):
-    pass
-
-
 @dataclass(frozen=True)
 class Fit(Function):
     """A fitted function, with what its route reported and what it remembers of the training data."""

@@ -25,7 +25,6 @@ NO_MINIMUM = (
     "The kernel is not positive definite, so with this loss the objective has no minimum. "
     "Choose another kernel, or the squared loss."
 )
-STREAMING_ROUTES = "centres", "primal"
 
 
 def fit_ridge(

@@ -47,7 +47,7 @@ def open_route(
     return route.open(session, data, kernel, request, plan)
 
 
-def foresee(
+def plan_fit(
     session: Session,
     dataset: Dataset,
     kernel: Kernel,

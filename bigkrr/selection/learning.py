@@ -26,7 +26,7 @@ from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
-from bigkrr.routes.planner import foresee
+from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
@@ -169,7 +169,7 @@ class KernelLearning:
         kernel, request = hyperparameters.kernel(), Request(self._alphas(hyperparameters))
         try:
             with trials.step("planning", is_counted=False), session_until(self._session, deadline) as session:
-                seconds = foresee(session, self._dataset, kernel, request, None).seconds
+                seconds = plan_fit(session, self._dataset, kernel, request, None).seconds
         except BudgetError:
             return False
         if has_time := time.monotonic() + MARGIN * seconds < deadline:

@@ -24,7 +24,7 @@ from bigkrr import (
 )
 from bigkrr.data.dataset import Dataset
 from bigkrr.kernels import Gaussian, Linear
-from bigkrr.routes.planner import foresee
+from bigkrr.routes.planner import plan_fit
 from bigkrr.rows.conversion import as_rows
 from bigkrr.selection import learning
 from bigkrr.selection.holdouts import make_holdouts
@@ -194,7 +194,7 @@ def test_too_little_time_gives_a_model_and_says_what_it_is():
 
 
 def test_where_the_exact_fit_has_no_room_centres_are_tried(monkeypatch):
-    monkeypatch.setattr(learning, foresee.__name__, Mock(side_effect=BudgetError))
+    monkeypatch.setattr(learning, plan_fit.__name__, Mock(side_effect=BudgetError))
     with pytest.warns(UserWarning, match="approximate.* 480 of 600 rows"):
         model = AutoKernelRidge(kernel="rbf", max_time=1e4).fit(*problem(600))
     assert any(trial["centres"] for trial in model.trials_)

@@ -11,7 +11,7 @@ from bigkrr.arrays import Matrix, Vector, column_norms
 from bigkrr.errors import BudgetError, ConvergenceError
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import RowBasis
-from bigkrr.model.function import CentresRecord, Fit
+from bigkrr.model.function import Fit, Record
 from bigkrr.planning.problem import Rates
 from bigkrr.progress import format_seconds
 from bigkrr.routes.centres.plan import CentresPlan
@@ -83,7 +83,7 @@ class CentresRoute(StreamingRoute):
             indices, X, C, root = first.indices, first.X, np.zeros((1, C.shape[1])), None
         rows = MemoryRows(indices[:, None] if isinstance(self.kernel, Precomputed) else X)
         report = self._report(solution, "cg", distance=solution.distance, n_centres=len(rows))
-        record = CentresRecord(
+        record = Record(
             C, rows, {"misfits": solution.misfits} | ({} if root is None else {"root": _packed(root)})
         )
         outcome = solution.norms, solution.alphas, report, history_of(solution), record

@@ -26,7 +26,7 @@ from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.features import FeatureMap
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
-from bigkrr.model.function import DualRecord, Fit
+from bigkrr.model.function import Fit, Record
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import with_cancellation
 from bigkrr.routes.dual.operators import OPERATORS, DenseOperator, Workspace
@@ -227,7 +227,7 @@ class DualRoute(Route):
         basis: Basis = RowBasis.of(
             self.kernel, None if isinstance(self.kernel, Precomputed) else X, X.shape[1], report
         )
-        record = DualRecord(C, X, {} if weights is None else {"weights": weights.copy()})
+        record = Record(C, X, {} if weights is None else {"weights": weights.copy()})
         origin = self.data.origin(self.kernel)
         if type(self.kernel) is Linear and C.shape[1] > MOST_SLOPED_TARGETS:
             if origin is not None:

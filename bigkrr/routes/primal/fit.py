@@ -15,7 +15,7 @@ from bigkrr.kernels.engine import finite
 from bigkrr.kernels.features import FeatureMap, feature_map
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.function import Fit, PrimalRecord
+from bigkrr.model.function import Fit, Record
 from bigkrr.planning.problem import Problem
 from bigkrr.routes.route import Route, history_of
 from bigkrr.rows.conversion import as_rows
@@ -148,7 +148,7 @@ class PrimalRoute(Route):
         }
         worst = max(parts, key=lambda part: (part.report.stop != "tolerance", part.report.residual))
         report = replace(worst.report, seconds=self._seconds())
-        record = PrimalRecord(None, training=TrainingData(self.data.X, self.data.weight_rows, Y))
+        record = Record(None, training=TrainingData(self.data.X, self.data.weight_rows, Y))
         return replace(worst, **joined, report=report, record=record)
 
     def solve(self, system: PrimalSystem) -> PrimalSolution:
@@ -170,7 +170,7 @@ class PrimalRoute(Route):
             intercept = intercept + shift[len(coef) :] - shift[: len(coef)] @ coef
         report, runs = self._report(solution, summary.name), solution.system.runs
         training = TrainingData(self.data.X, self.data.weight_rows, solution.system.Y, runs)
-        record = PrimalRecord(None, training=training)
+        record = Record(None, training=training)
         if len(coef) + len(intercept) <= SUMMARY_SIDE:
             arrays = {"summary": as_square(summary)} | ({} if shift is None else {"shift": shift})
             record = replace(record, arrays=arrays, runs=runs)

@@ -8,7 +8,7 @@ from bigkrr.arrays import column_norms, is_sparse
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.function import Fit, PrimalRecord
+from bigkrr.model.function import Fit, Record
 from bigkrr.operators.streamed.minimising import InitialPoint, Minimiser
 from bigkrr.operators.streamed.risk import Risk
 from bigkrr.operators.streamed.sampling import TargetStatistics
@@ -69,7 +69,7 @@ class PrimalLossRoute(StreamingRoute):
 
     def model(self, solution: LossSolution) -> Fit:
         training = TrainingData(self.data.X, self.data.weight_rows, self._targets)
-        report, record = self._report(solution, "newton"), PrimalRecord(None, training=training)
+        report, record = self._report(solution, "newton"), Record(None, training=training)
         outcome = solution.norms, solution.alphas, report, history_of(solution), record
         return Fit(
             FeatureBasis(self._features), solution.coefficients, solution.intercept, self.kernel, *outcome
