@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 PARTS = ("Gram", "factor", "sweeps", "communication")
-ERRANDS = ("site", "resources", "measure", "probe", "send", "argument")
+ERRANDS = ("cache", "resources", "measure", "probe", "send", "argument")
 
 
 @contextmanager

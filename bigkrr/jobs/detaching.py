@@ -129,7 +129,7 @@ def _start_on_cluster(detached: DetachedJob, client: Any) -> None:
     errands = RemoteCalls(client)
     errands.on_one(detached.prepare)
     _require_shared(detached, errands)
-    with errands.link.explaining():
+    with errands.connection.explaining():
         key = f"bigkrr-driver-{detached.name.rpartition('-')[2]}"
         future = client.submit(_drive_on_worker, Payload(detached), key=key, priority=DRIVER_PRIORITY)
         # From here on the scheduler wants the task, and the answers below show that it has heard so.

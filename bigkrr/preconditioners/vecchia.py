@@ -156,10 +156,6 @@ class VecchiaFactors(ABC):
             self._built = {name: factor for name, factor in self._built.items() if name not in names}
 
 
-def from_inverses(factors: VecchiaFactors, system: System) -> Preconditioner:
-    return factors.for_system(system)
-
-
 class _PartInputs:
     """A `BlockSource` that makes each block when it is asked for."""
 

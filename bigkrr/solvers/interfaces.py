@@ -4,8 +4,8 @@ from typing import Literal, Protocol
 
 from bigkrr.arrays import Indices, Matrix, Vector
 
-# "rough" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
-Accuracy = Literal["rough", "full", "verified"]
+# "low" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
+Accuracy = Literal["low", "full", "verified"]
 
 
 class KernelOperator(Protocol):

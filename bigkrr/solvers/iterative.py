@@ -151,7 +151,7 @@ class _SystemMatrix:
         return self.preconditioner.apply(R, columns)
 
     def apply(self, V: Matrix, columns: Indices) -> Matrix:
-        product = self._operator.matmul(self._system.lift(V, columns), "rough" if self.is_rough else "full")
+        product = self._operator.matmul(self._system.lift(V, columns), "low" if self.is_rough else "full")
         product = self._system.lower(product, columns)
         product += self._system.alphas[columns] * V
         return product

@@ -44,18 +44,18 @@ def test_a_build_is_known_by_its_sources_and_not_by_their_path_or_line_ends(clus
     for path in copy.rglob("*.py"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     (copy / "errors copy.py").touch()
-    source = (copy / "solvers/cg.py").read_bytes()
+    source = (copy / "solvers/krylov.py").read_bytes()
     name = cluster.start_worker(environment={"PYTHONPATH": str(tmp_path), "PYTHONSAFEPATH": "1"})
     address = cluster.scale(len(cluster.workers))[name]
     try:
         assert_right(fit(client=cluster.client))
-        (copy / "solvers/cg.py").write_bytes(source + b"# Another build.")
-        os.utime(copy / "solvers/cg.py", (0, 0))
+        (copy / "solvers/krylov.py").write_bytes(source + b"# Another build.")
+        os.utime(copy / "solvers/krylov.py", (0, 0))
         job = Job(X, y=Y, scheduler=cluster.address, workdir=tmp_path / "work", out=tmp_path / "model")
         for start in job.run, job.submit:
             with pytest.raises(ClusterError, match=rf"{address} has bigkrr {__version__}\+\w+, and this"):
                 start()
-        (copy / "solvers/cg.py").write_bytes(source)
+        (copy / "solvers/krylov.py").write_bytes(source)
         with pytest.raises(ClusterError, match=r"changed since it was imported.*restart"):
             fit(client=cluster.client)
     finally:

@@ -50,7 +50,7 @@ def vecchia_on(X, kernel, client=None, memory=10**9, disk=10**9, listener=None):
     with open_runtime(client, Budget(), Progress(listener)) as runtime:
         runtime.allow(memory, disk)
         with closing(
-            TreeVecchia(runtime, X, Radial.of(kernel, X.shape[1]).terms, np.arange(len(X)), 0)
+            TreeVecchia(runtime, X, Radial.of(kernel, X.shape[1]).terms, np.arange(len(X)))
         ) as vecchia:
             yield vecchia
 

@@ -77,5 +77,5 @@ def test_the_first_residual_takes_a_float32_sweep(where, monkeypatch):
 
     monkeypatch.setattr(TiledMatrix, "matmul", counted)
     model = ridge("combined", client=where).fit(X, noisy, start=pickle.loads(stored))
-    assert (work["verified"], work["rough"]) == (2, model.n_iter_ + 1)
+    assert (work["verified"], work["low"]) == (2, model.n_iter_ + 1)
     assert oracle.residual(K, noisy, 0.05, model.dual_coef_) <= 1e-6

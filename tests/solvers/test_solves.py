@@ -29,7 +29,7 @@ class Dense:
         self.K, self.rough, self.sizes = K, K.astype(np.float32) if rough is None else rough, np.ones(len(K))
 
     def matmul(self, V, accuracy="verified"):
-        return (self.rough if accuracy == "rough" else self.K) @ V
+        return (self.rough if accuracy == "low" else self.K) @ V
 
     def distrust(self):
         return False

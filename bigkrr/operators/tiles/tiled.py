@@ -132,7 +132,7 @@ class TiledMatrix(KernelMatrix):
         return self._runtime.run("exact", make_calls, operator.add)
 
     def _is_rough(self, accuracy: Accuracy) -> bool:
-        return accuracy == "rough"
+        return accuracy == "low"
 
     def each_tile(self) -> Iterator[tuple[slice, slice, Matrix]]:
         """The upper triangle's tiles in float64, with their rows and columns, a few in memory at a time."""
@@ -231,7 +231,7 @@ class SampledTiles(TiledMatrix):
         return was_sampled
 
     def _is_rough(self, accuracy: Accuracy) -> bool:
-        return accuracy == "rough" or not self.checks_every_row
+        return accuracy == "low" or not self.checks_every_row
 
 
 class DenseMatrix(KernelMatrix):

@@ -83,13 +83,13 @@ class TreeMatrix(KernelMatrix, ExitStack):
 
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
         if self.is_given_up:
-            return self._tiles.matmul(V, "full" if accuracy == "rough" else accuracy)
+            return self._tiles.matmul(V, "full" if accuracy == "low" else accuracy)
         scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
         V, product = ratio(V, scale), np.zeros(V.shape)
         if accuracy == "verified":
             self._calibrate(V)
         error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
-        is_rough = accuracy == "rough"
+        is_rough = accuracy == "low"
         for each in self._products:
             each.add_to(product, V, max(error, self._low_accuracy_error) if is_rough else error, is_rough)
         if is_rough and not np.isfinite(product).all():

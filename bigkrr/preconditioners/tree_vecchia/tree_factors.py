@@ -21,9 +21,7 @@ class TreeVecchia(VecchiaFactors):
 
     is_rough = False
 
-    def __init__(
-        self, runtime: Runtime, points: Matrix, terms: Sequence[Term], order: Indices, seed: int = 0
-    ) -> None:
+    def __init__(self, runtime: Runtime, points: Matrix, terms: Sequence[Term], order: Indices) -> None:
         super().__init__(runtime)
         self._points, self._peak = points, sum(term.factor for term in terms) or 1.0
         # Near is measured as the kernel does, where it falls fastest.

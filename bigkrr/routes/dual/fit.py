@@ -207,7 +207,7 @@ class DualRoute(Route):
         # αU are the earlier rows' misfits, and the new rows' are no smaller.
         if (math.sqrt(new_share) * system.alphas * system.errors(U) < CLEAR * ROUGH_GAIN).any():
             return None
-        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "rough")), ROUGH_GAIN)
+        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "low")), ROUGH_GAIN)
 
     def _norms(self, solution: DualSolution) -> Vector:
         lengths = column_norms(solution.coefficients)

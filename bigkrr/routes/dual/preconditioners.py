@@ -11,7 +11,6 @@ from bigkrr.preconditioners.block_vecchia.block_factors import BlockVecchia
 from bigkrr.preconditioners.low_rank.pivoted_cholesky import LowRank
 from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury, with_capped_weights
 from bigkrr.preconditioners.ritz import Ritz
-from bigkrr.preconditioners.vecchia import from_inverses
 from bigkrr.routes.dual.operators import DenseOperator, TreeOperator, Workspace
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
@@ -94,7 +93,7 @@ class BlockVecchiaSource:
             self._factors.close()
             return self._reserve.for_system(system, need)
         typical_diagonal = self.workspace.plan.typical_entries[1]
-        return with_capped_weights(partial(from_inverses, self._factors), system, typical_diagonal)
+        return with_capped_weights(self._factors.for_system, system, typical_diagonal)
 
 
 @dataclass
@@ -109,7 +108,7 @@ class TreeVecchiaSource:
         from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 
         space, tree = self.workspace, self.operator
-        factors = TreeVecchia(space.runtime, tree.points(), tree.radial.terms, tree.matrix.order, space.seed)
+        factors = TreeVecchia(space.runtime, tree.points(), tree.radial.terms, tree.matrix.order)
         return space.enter_context(closing(factors))
 
     def for_system(self, system: System, need: Need) -> Preconditioner:

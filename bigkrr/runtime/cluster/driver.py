@@ -214,7 +214,7 @@ class RemoteCalls:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self.link = Connection(client, Progress())
+        self.connection = Connection(client, Progress())
         self._checked: set[str] = set()
 
     def on_one(self, function: Callable[[], Any]) -> Any:
@@ -227,13 +227,13 @@ class RemoteCalls:
     def _run(self, function: Callable[[], Any], most: int | None) -> dict[str, Any]:
         for _ in range(REMOTE_CALL_ATTEMPTS):
             try:
-                with self.link.explaining():
-                    workers = sorted(self.link.some_workers(set()))[:most]
+                with self.connection.explaining():
+                    workers = sorted(self.connection.some_workers(set()))[:most]
                     if not self._checked.issuperset(workers):
-                        require_versions(self._client, self.link, workers)
+                        require_versions(self._client, self.connection, workers)
                         self._checked.update(workers)
                     request = self._client.run(_call, Payload(function), workers=workers, asynchronous=True)
-                    (results,) = self.link.wait([request], workers)
+                    (results,) = self.connection.wait([request], workers)
             except (WorkerLost, OSError) as error:
                 loss = str(error)
                 continue

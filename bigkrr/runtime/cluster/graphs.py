@@ -35,7 +35,7 @@ class RoundGraphs:
 
     def open_cache(self, address: str) -> list[Future]:
         """The futures that keep a new cache on this worker open, and the worker in its cluster."""
-        cache, hold = self._key("site"), self._key("hold")
+        cache, hold = self._key("cache"), self._key("hold")
         tasks = {cache: Task(cache, worker.open_cache), hold: Task(hold, worker.hold)}
         return self._submit(tasks, dict.fromkeys(tasks, address), [cache, hold])
 
