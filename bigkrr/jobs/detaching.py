@@ -126,16 +126,16 @@ def _start_on_cluster(detached: DetachedJob, client: Any) -> None:
     from bigkrr.runtime.cluster.driver import RemoteCalls
     from bigkrr.runtime.cluster.worker import Payload
 
-    errands = RemoteCalls(client)
-    errands.on_one(detached.prepare)
-    _require_shared(detached, errands)
-    with errands.connection.explaining():
+    remote = RemoteCalls(client)
+    remote.on_one(detached.prepare)
+    _require_shared(detached, remote)
+    with remote.connection.explaining():
         key = f"bigkrr-driver-{detached.name.rpartition('-')[2]}"
         future = client.submit(_drive_on_worker, Payload(detached), key=key, priority=DRIVER_PRIORITY)
         # From here on the scheduler wants the task, and the answers below show that it has heard so.
         fire_and_forget(future)
         deadline = time.monotonic() + patience()
-        while not errands.on_one(partial(read_run, detached.workdir, detached.name)):
+        while not remote.on_one(partial(read_run, detached.workdir, detached.name)):
             if future.done() and (error := future.result()) is not None:
                 raise error
             if time.monotonic() > deadline:
@@ -147,12 +147,12 @@ def _start_on_cluster(detached: DetachedJob, client: Any) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _require_shared(detached: DetachedJob, errands: Any) -> None:
+def _require_shared(detached: DetachedJob, remote: Any) -> None:
     """Refuse a work directory that some worker cannot see: the driver may be started again on any of them."""
     runs, nonce = detached.workdir / RUNS, f"{detached.name}.nonce"
-    errands.on_one(partial(runs.write, nonce, b""))
-    seen = errands.on_all(partial(runs.read, nonce))
-    errands.on_one((runs / nonce).remove)
+    remote.on_one(partial(runs.write, nonce, b""))
+    seen = remote.on_all(partial(runs.read, nonce))
+    remote.on_one((runs / nonce).remove)
     if apart := [address for address, content in seen.items() if content is None]:
         raise InputError(
             f"A detached job needs a workdir that all the workers share, and {', '.join(apart)} cannot see "

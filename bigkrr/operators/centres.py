@@ -133,14 +133,25 @@ def survey(
     A row's true variance would cost r² to find. How well the centres interpolate √k(x, x) there costs r, and
     rises and falls with it.
     """
-    functions, rows, aim = centres.functions, statistics.sample.rows, risk.aim
+    functions, rows, scaled_loss = centres.functions, statistics.sample.rows, risk.scaled_loss
     heights = np.sqrt(functions.engine.kernel.diagonal(functions.centres.astype(np.float64)))
     B = np.column_stack(
         [centres.space.on_functions(point), centres.whitener @ (centres.whitener.T @ heights)]
     )
-    slopes = aim.loss.gradient(aim.targets(rows), functions.times(rows.X, B[:, :-1]) + point[0])
+    slopes = scaled_loss.loss.gradient(
+        scaled_loss.targets(rows), functions.times(rows.X, B[:, :-1]) + point[0]
+    )
     usual = np.average(np.square(slopes), axis=0, weights=1 / statistics.sample.chances)
-    arguments = functions, aim, B, point[0], np.where(usual > 0, usual, 1), statistics.mean_weight, size, seed
+    arguments = (
+        functions,
+        scaled_loss,
+        B,
+        point[0],
+        np.where(usual > 0, usual, 1),
+        statistics.mean_weight,
+        size,
+        seed,
+    )
     return risk.passes.sum("surveying the rows", risk.row_flops, _survey, *arguments)
 
 
@@ -148,24 +159,27 @@ def distances(
     risk: Risk, centres: Centres, state: Descent, statistics: TargetStatistics, checked: Sample
 ) -> Vector:
     """Each column's distance from the exact fit in its target's deviations: the weighted or plain RMS, if larger."""
-    aim, rows, space, point = risk.aim, checked.rows, centres.space, state.point
+    scaled_loss, rows, space, point = risk.scaled_loss, checked.rows, centres.space, state.point
     both = replace(centres.functions, centres=stacked([centres.functions.centres, rows.X]))
     B = np.vstack([space.on_functions(point), np.zeros((len(rows), point.shape[1]))])
     flops = risk.row_flops * both.width / max(len(centres), 1)
-    sums = finite(risk.passes.sum("measuring the distance", flops, _products, both, aim, B, point[0]))
+    sums = finite(risk.passes.sum("measuring the distance", flops, _products, both, scaled_loss, B, point[0]))
     design = space.design(rows.X)
     errors = (sums[len(centres) :] - design[:, 1:] @ space.on_features(sums[: len(centres)])) / risk.alphas
     squares = np.square(errors)
     weighted = _upper_totals(rows.weights * squares, checked.chances)[-1]
-    if aim.is_quadratic:  # Other losses are flat at some rows, where nothing is known to shrink the error.
-        terms = rows.weights * (aim.targets(rows) - design @ point) * errors
+    if (
+        scaled_loss.is_quadratic
+    ):  # Other losses are flat at some rows, where nothing is known to shrink the error.
+        terms = rows.weights * (scaled_loss.targets(rows) - design @ point) * errors
         gap = _upper_totals(terms, checked.chances)[-1]
         assert state.value is not None
         gap, misfit = np.where(gap > 0, gap, np.inf), np.maximum(2 * state.value, 0)
         least = np.minimum(weighted, misfit)
         weighted = least / (1 + least / gap)
     found = [
-        np.sqrt(total / spread.weight) * np.tile(aim.unit / _unit(aim, statistics, spread.unit), aim.repeats)
+        np.sqrt(total / spread.weight)
+        * np.tile(scaled_loss.unit / _unit(scaled_loss, statistics, spread.unit), scaled_loss.repeats)
         for total, spread in (
             (weighted, statistics.weighted),
             (_plain(weighted, squares, checked), statistics.plain),
@@ -187,9 +201,9 @@ def _plain(weighted: Vector, squares: Matrix, checked: Sample) -> Vector:
     return np.min(lighter + heavier, axis=0)
 
 
-def _unit(aim: ScaledLoss, statistics: TargetStatistics, deviation: Vector) -> Vector:
+def _unit(scaled_loss: ScaledLoss, statistics: TargetStatistics, deviation: Vector) -> Vector:
     """The deviation that distances are set against. Wild targets, which a robust loss ignores, must not inflate it."""
-    if aim.is_quadratic:
+    if scaled_loss.is_quadratic:
         return deviation
     Y = statistics.sample.rows.Y
     robust = ROBUST_DEVIATIONS * np.median(np.abs(Y - np.median(Y, axis=0)), axis=0)
@@ -207,7 +221,7 @@ def _upper_totals(terms: Matrix, chances: Vector) -> Matrix:
 def _survey(
     batches: Iterator[RowBatch],
     functions: KernelFunctions,
-    aim: ScaledLoss,
+    scaled_loss: ScaledLoss,
     B: Matrix,
     intercept: Vector,
     usual: Vector,
@@ -218,7 +232,7 @@ def _survey(
     def with_odds(batch: RowBatch) -> tuple[RowBatch, Matrix]:
         values = finite(functions.times(batch.X, B))
         heights = np.sqrt(np.abs(functions.engine.kernel.diagonal(batch.X.astype(np.float64, copy=False))))
-        slopes = aim.loss.gradient(aim.targets(batch), values[:, :-1] + intercept)
+        slopes = scaled_loss.loss.gradient(scaled_loss.targets(batch), values[:, :-1] + intercept)
         misfit, gap = (np.square(slopes) / usual).max(axis=1), np.square(heights - values[:, -1])
         odds = np.column_stack([np.ones(len(batch)), misfit, gap * (1 + misfit)])
         return batch, (1 + batch.weights / mean_weight) * odds
@@ -227,6 +241,10 @@ def _survey(
 
 
 def _products(
-    batches: Iterator[RowBatch], functions: KernelFunctions, aim: ScaledLoss, B: Matrix, intercept: Vector
+    batches: Iterator[RowBatch],
+    functions: KernelFunctions,
+    scaled_loss: ScaledLoss,
+    B: Matrix,
+    intercept: Vector,
 ) -> Matrix | None:
-    return total_of(aim.descend(batch, functions, B, intercept)[1] for batch in batches)
+    return total_of(scaled_loss.descend(batch, functions, B, intercept)[1] for batch in batches)

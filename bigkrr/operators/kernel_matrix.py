@@ -16,7 +16,7 @@ TILE_ROWS = 2048
 class KernelMatrix(ABC):
     """The Gram matrix of `rows`: a `KernelOperator` that also has a diagonal and columns. Its engine is float64."""
 
-    doubt_share = 0.0
+    error_share = 0.0
 
     def __init__(self, rows: Rows, engine: Engine) -> None:
         self.rows, self.engine = rows, engine
@@ -32,13 +32,13 @@ class KernelMatrix(ABC):
     def typical(self) -> tuple[float, float]:
         """The root mean square of all the entries, and the mean of the diagonal."""
 
-    def distrust(self) -> bool:
+    def invalidate(self) -> bool:
         return False
 
-    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
         return None
 
-    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+    def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         return False
 
     @cached_property

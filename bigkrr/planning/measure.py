@@ -57,7 +57,7 @@ def _first(one: Any, other: Any) -> Any:
     return one
 
 
-def _measure(site: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
+def _measure(cache: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, Spectrum]:
     with single_threaded_blas():
         if not is_builtin(engine.kernel):
             trial = sample[:TRIAL_ROWS]
@@ -81,7 +81,7 @@ def _measure(site: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, S
             fill_seconds > 4 * entry_seconds["float64"] and size**2 * fill_seconds > 0.02
         ):  # Perhaps it was compiled.
             fill_seconds = _least_seconds(lambda: engine.tile(sample, twin)) / size**2
-        rates = replace(_machine(site), entry_seconds=entry_seconds, fill_seconds=fill_seconds)
+        rates = replace(_machine(cache), entry_seconds=entry_seconds, fill_seconds=fill_seconds)
         has_l1 = sample.shape[1] > 1 and any(isinstance(part, Laplacian) for part in within(engine.kernel))
         screening = _screening(engine.kernel, sample, K) if has_l1 and is_builtin(engine.kernel) else None
         return rates, replace(_spectrum(K), screening=screening)
@@ -116,7 +116,7 @@ def _spectrum(K: Matrix) -> Spectrum:
     return Spectrum(tuple(ranks), tuple(variances), off_diagonal)
 
 
-def _machine(site: WorkerCache) -> Rates:
+def _machine(cache: WorkerCache) -> Rates:
     global _machine_rates
     if _machine_rates is None:
         flops = {}
@@ -126,9 +126,9 @@ def _machine(site: WorkerCache) -> Rates:
                 flops[dtype] = 2 * len(A) ** 3 / _least_seconds(partial(np.matmul, A, A))
         _machine_rates = Rates(flops=flops)
         with suppress(OSError):
-            _machine_rates = replace(_machine_rates, write_bytes=_write_rate(site.home))
+            _machine_rates = replace(_machine_rates, write_bytes=_write_rate(cache.home))
     return (
-        _machine_rates if site.home is None else replace(_machine_rates, round_seconds=CLUSTER_ROUND_SECONDS)
+        _machine_rates if cache.home is None else replace(_machine_rates, round_seconds=CLUSTER_ROUND_SECONDS)
     )
 
 

@@ -15,7 +15,7 @@ class Ritz:
     """The `Preconditioner` from Ritz pairs. U is n × rank on the driver, whose memory therefore limits the rank."""
 
     VECTORS = 6  # For each pair, while they are being found.
-    is_rough = False
+    is_low_precision = False
 
     def __init__(self, operator: KernelOperator, system: System, rank: int, seed: int) -> None:
         self._system, n = system, len(system.right_side)

@@ -44,7 +44,7 @@ class VecchiaFactors(ABC):
     """Builds the factors that each system needs, and builds again whatever the workers lose of them."""
 
     width: int  # The entries in a row of a factor.
-    is_rough: bool
+    is_low_precision: bool
     _peak: float  # The largest k(x, x).
     _n_parts: int
 
@@ -176,7 +176,7 @@ class _ByColumn:
 
     def __init__(self, factors: VecchiaFactors, system: RidgeSystem) -> None:
         self.rank, self._factors, self._has_intercept = factors.width, factors, system.fit_intercept
-        self.is_rough = factors.is_rough
+        self.is_low_precision = factors.is_low_precision
         pairs, self._kinds = np.unique(
             np.column_stack([system.groups, system.alphas]), axis=0, return_inverse=True
         )
@@ -221,7 +221,7 @@ class _ByClass:
         self._own = factors.factors_for(
             [(roots, float(system.alphas[0])) for roots in system.hessian.roots.T]
         )
-        self._idle, self.is_rough = np.sqrt(system.hessian.curvature), factors.is_rough
+        self._idle, self.is_low_precision = np.sqrt(system.hessian.curvature), factors.is_low_precision
 
     def apply(self, R: Matrix, columns: Indices) -> Matrix:
         whole = R.reshape(self._idle.shape)

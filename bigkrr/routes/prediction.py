@@ -102,12 +102,14 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
             yield from _waves_over_rows(basis, coefficients, MemoryRows(block), runtime)
 
 
-def _evaluate(site: WorkerCache, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix) -> Matrix:
+def _evaluate(
+    cache: WorkerCache, blocks: Iterator[list[Block]], basis: Basis, coefficients: Matrix
+) -> Matrix:
     return np.concatenate([basis.evaluate(Z, coefficients) for (Z,) in blocks])
 
 
 def _expand(
-    site: WorkerCache,
+    cache: WorkerCache,
     blocks: Iterator[list[Block]],
     engine: Engine,
     name: str,
@@ -115,7 +117,7 @@ def _expand(
     coefficients: Matrix,
 ) -> Matrix:
     def fetch(index: int) -> Block:
-        site.check()
-        return site.fetch(name, index)
+        cache.check()
+        return cache.fetch(name, index)
 
     return np.concatenate([expand(engine, Z, fetch, partition, coefficients) for (Z,) in blocks])

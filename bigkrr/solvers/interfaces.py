@@ -17,16 +17,16 @@ class KernelOperator(Protocol):
 
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
 
-    def distrust(self) -> bool:
+    def invalidate(self) -> bool:
         """Discard whatever may have made K seem indefinite, and say whether there was any."""
 
     # The rest is for an operator whose verified products are still approximate.
-    doubt_share: float  # Of tol, left for their error.
+    error_share: float  # Of tol, left for their error.
 
-    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
         """A matrix whose norms are about those of `products` − K C, under any weights; `None` if that is exact."""
 
-    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+    def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         """Multiply the error by this, or else give way to exact products. False if neither happens."""
 
 
@@ -34,7 +34,7 @@ class Preconditioner(Protocol):
     """An approximate inverse of one system."""
 
     rank: int
-    is_rough: bool  # Whether its own rounding could stall a solve.
+    is_low_precision: bool  # Whether its own rounding could stall a solve.
 
     def apply(self, R: Matrix, columns: Indices) -> Matrix:
         """A positive definite approximation of the inverse, for these columns of one system."""
@@ -47,7 +47,7 @@ class TallMatrix(Protocol):
     def rank(self) -> int: ...
 
     @property
-    def is_rough(self) -> bool: ...
+    def is_low_precision(self) -> bool: ...
 
     def project(self, V: Matrix) -> Matrix:
         """FᵀV"""

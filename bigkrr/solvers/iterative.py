@@ -20,7 +20,7 @@ from bigkrr.solvers.system import System
 
 MAX_ITER = 20_000
 MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
-ROUGH_GAIN = 5e-4  # What one float32 cycle is asked for.
+FLOAT32_GAIN = 5e-4  # What one float32 cycle is asked for.
 MOST_LEFT = 0.5  # A cycle must leave at most this share of the residual.
 FLOAT32_MOST_LEFT = 0.05
 # Steps without halving the residual, at the least, before a cycle is given up. CG has long plateaus.
@@ -66,7 +66,7 @@ def solve(
 ) -> DualSolution:
     """Solve from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
     first, history = iterate.n_iter, []
-    last, own_tol = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.doubt_share)
+    last, own_tol = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.error_share)
 
     def record(iterate: Iterate) -> None:
         history.append((iterate.n_iter, iterate.residual))
@@ -80,7 +80,7 @@ def solve(
         try:
             stop = refine(matrix, method(matrix, iterate.X.shape), system, iterate, own_tol, last, record)
         except NegativeCurvature:
-            if operator.distrust():
+            if operator.invalidate():
                 iterate.X[...] = 0
                 continue
             if goal.is_definite:
@@ -88,13 +88,13 @@ def solve(
             logger.warning("the kernel is not positive definite, so MINRES takes over")
             taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
             continue
-        if not matrix.is_rough and Fallback.FLOAT64 not in taken:
+        if not matrix.is_low_precision and Fallback.FLOAT64 not in taken:
             logger.info("float32 products stalled, so float64 took over")
             taken |= Fallback.FLOAT64
         solution = system.solution(iterate.X, matrix.products, operator.sizes, stop, goal.tol)
-        if solution.stop == "stagnation" and matrix.preconditioner.is_rough:
+        if solution.stop == "stagnation" and matrix.preconditioner.is_low_precision:
             taken |= Fallback.PRECISE_FACTOR
-        elif solution.stop == "stagnation" and operator.sharpen(1e-3):
+        elif solution.stop == "stagnation" and operator.tighten(1e-3):
             logger.info("the solve stalled, so the operator's order is raised")
         elif checked := _checked(solution, system, operator, goal.tol):
             steps = tuple(history[:-1])
@@ -106,35 +106,39 @@ def _checked(
 ) -> DualSolution | None:
     """The solution with the operator's own error in its residual; `None` if that was too large, and is now less."""
     is_answer = system.has_targets and solution.stop in ("tolerance", "precision")
-    if not is_answer or (errors := operator.doubt(solution.coefficients, solution.products)) is None:
+    if not is_answer or (errors := operator.error_estimate(solution.coefficients, solution.products)) is None:
         return solution
-    doubt, allowed = (
+    error_estimate, allowed = (
         system.errors(system.lower(errors)),
-        np.maximum(operator.doubt_share * tol, solution.floor),
+        np.maximum(operator.error_share * tol, solution.floor),
     )
-    if is_sharpened(operator, float((doubt / allowed).max())):
+    if is_tightened(operator, float((error_estimate / allowed).max())):
         return None
-    residual = solution.residual + doubt
+    residual = solution.residual + error_estimate
     return replace(
         solution, residual=residual, stop=solution.stop if (residual <= tol).all() else "precision"
     )
 
 
-def is_sharpened(operator: KernelOperator, excess: float) -> bool:
+def is_tightened(operator: KernelOperator, excess: float) -> bool:
     """Make the operator more accurate if its error is `excess` > 1 times what is allowed; say whether it is."""
     if excess > 1:
         logger.info("exact rows show %.1f times the error allowed, so the order is raised", excess)
-    return excess > 1 and operator.sharpen(min(0.2 / excess, 0.1), may_give_up=True)
+    return excess > 1 and operator.tighten(min(0.2 / excess, 0.1), may_give_up=True)
 
 
 class _SystemMatrix:
     """P SᵀK S P + αI. It remembers each column's last exact K c, from which the solution is judged."""
 
     def __init__(
-        self, operator: KernelOperator, system: System, make: Callable[[], Preconditioner], is_rough: bool
+        self,
+        operator: KernelOperator,
+        system: System,
+        make: Callable[[], Preconditioner],
+        is_low_precision: bool,
     ) -> None:
         self._operator, self._system, self._make = operator, system, make
-        self.is_rough = is_rough
+        self.is_low_precision = is_low_precision
 
     @cached_property
     def products(self) -> Matrix:
@@ -151,7 +155,9 @@ class _SystemMatrix:
         return self.preconditioner.apply(R, columns)
 
     def apply(self, V: Matrix, columns: Indices) -> Matrix:
-        product = self._operator.matmul(self._system.lift(V, columns), "low" if self.is_rough else "full")
+        product = self._operator.matmul(
+            self._system.lift(V, columns), "low" if self.is_low_precision else "full"
+        )
         product = self._system.lower(product, columns)
         product += self._system.alphas[columns] * V
         return product
@@ -206,7 +212,7 @@ def refine(
             if (has_gained := estimate < best / 2).any():
                 best[has_gained], last_gain = estimate[has_gained], iterate.n_iter
             if iterate.n_iter - last_gain > max(
-                FLOAT32_PATIENCE if operator.is_rough else PATIENCE, last_gain - began
+                FLOAT32_PATIENCE if operator.is_low_precision else PATIENCE, last_gain - began
             ):
                 break
             columns = columns[estimate[columns] > goal[columns]]
@@ -233,7 +239,7 @@ def refine(
             return "tolerance" if iterate.residual <= tol else "stagnation"
         if iterate.n_iter >= last_iteration:
             return "max_iter"
-        before, goals = residual.copy(), _goals(residual, tol, operator.is_rough)
+        before, goals = residual.copy(), _goals(residual, tol, operator.is_low_precision)
         if noise is not None:  # A hint may be wrong, so its cycle's result is no sign of stagnation.
             before[:], goals, noise = np.inf, np.maximum(goals, noise), None
         R /= scale[active]
@@ -242,9 +248,9 @@ def refine(
         try:
             estimate = run_cycle(active, goals)
         except NegativeCurvature:
-            if not operator.is_rough:
+            if not operator.is_low_precision:
                 raise
-            estimate, operator.is_rough = np.zeros_like(before), False
+            estimate, operator.is_low_precision = np.zeros_like(before), False
             before[:] = np.inf  # float32 is to blame, so this cycle's result is no sign of stagnation.
         R = verify(active)
         keep_directions = bool((residual[active] < 2 * estimate[active]).all())
@@ -253,15 +259,15 @@ def refine(
         # A cycle that began close to tol had little to gain; it has failed only if its recurrence misled it.
         has_failed = residual > np.maximum(2 * np.minimum(estimate, tol), MOST_LEFT * before)
         has_failed |= residual >= before
-        if operator.is_rough:
+        if operator.is_low_precision:
             is_slow = residual > np.maximum(2 * tol, FLOAT32_MOST_LEFT * before)
-            operator.is_rough = not (is_slow | has_failed)[active].any()
+            operator.is_low_precision = not (is_slow | has_failed)[active].any()
         else:
             active, R = active[~has_failed[active]], R[:, ~has_failed[active]]
 
 
-def _goals(residual: Vector, tol: float, is_rough: bool) -> Vector:
+def _goals(residual: Vector, tol: float, is_low_precision: bool) -> Vector:
     final = np.maximum(MARGIN * tol, 100 * EPSILON * residual)
-    if not is_rough:
+    if not is_low_precision:
         return final
-    return np.where(ROUGH_GAIN * residual > 4 * final, ROUGH_GAIN * residual, final)
+    return np.where(FLOAT32_GAIN * residual > 4 * final, FLOAT32_GAIN * residual, final)

@@ -10,7 +10,7 @@ from bigkrr.arrays import Indices, Matrix, Vector, as_view, column_dots, ratio
 class SystemOperator(Protocol):
     """A symmetric matrix for each column. `columns` says which systems the vectors belong to."""
 
-    is_rough: bool  # Whether `apply` works in float32. It may be switched off.
+    is_low_precision: bool  # Whether `apply` works in float32. It may be switched off.
 
     def apply(self, V: Matrix, columns: Indices) -> Matrix: ...
 

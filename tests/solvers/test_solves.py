@@ -23,7 +23,7 @@ SYSTEM = RidgeSystem.of(Y, np.array([0.01, 1]), None)
 
 
 class Dense:
-    doubt_share = 0
+    error_share = 0
 
     def __init__(self, K, rough=None):
         self.K, self.rough, self.sizes = K, K.astype(np.float32) if rough is None else rough, np.ones(len(K))
@@ -31,10 +31,10 @@ class Dense:
     def matmul(self, V, accuracy="verified"):
         return (self.rough if accuracy == "low" else self.K) @ V
 
-    def distrust(self):
+    def invalidate(self):
         return False
 
-    def sharpen(self, factor):
+    def tighten(self, factor):
         return False
 
 

@@ -44,8 +44,8 @@ def room_for_rows(
     width, itemsize = X.shape[1], np.dtype(dtype).itemsize
     longest, own = longest_expanded(formula, width, reach), np.result_type(X, Z, np.float32)
     # Distances do not change under a shift, and rounding to float32 or a dot product would lose them far out.
-    is_rough = itemsize == 4 and formula.metric in (Metric.SQUARED, Metric.ABSOLUTE)
-    farthest = np.inf if is_rough else SAFE_EXPONENT**2 / _slope(formula) if longest else 0.0
+    is_low_precision = itemsize == 4 and formula.metric in (Metric.SQUARED, Metric.ABSOLUTE)
+    farthest = np.inf if is_low_precision else SAFE_EXPONENT**2 / _slope(formula) if longest else 0.0
     height = width + (bool(longest) or formula.metric == Metric.TANIMOTO)
     lanes = GROUP_REGISTERS * REGISTER_BYTES // itemsize
     panel = min(PANEL_ROW_BYTES, PANEL_BYTES // width) // itemsize // GRAIN * GRAIN

@@ -33,7 +33,7 @@ BULK = 6  # Median slopes. Heavy rows may not hide the others behind more.
 class InitialPoint:
     """Where the solves of one set of targets begin, and what their residuals are relative to."""
 
-    aim: ScaledLoss
+    scaled_loss: ScaledLoss
     intercept: Vector
     scale: Vector
     damping: float = 0.0
@@ -68,7 +68,9 @@ class InitialPoint:
     def repeated(self, times: int) -> "InitialPoint":
         """The initial point for the same targets under several penalties."""
         intercept, scale = np.tile(self.intercept, times), np.tile(self.scale, times)
-        return replace(self, aim=replace(self.aim, repeats=times), intercept=intercept, scale=scale)
+        return replace(
+            self, scaled_loss=replace(self.scaled_loss, repeats=times), intercept=intercept, scale=scale
+        )
 
     def start(self, width: int, earlier: Matrix | None = None) -> Matrix:
         """The first point in a space of this width. A space that has grown keeps the `earlier` coefficients."""
@@ -90,12 +92,12 @@ class Minimiser:
         self.risk, self._initial, self._pilot, self._n_rows, self._seed = risk, initial, pilot, n_rows, seed
         self.curvature: Curvature | None = None  # The latest.
         width, n_summed = risk.space.functions.width, risk.passes.n_rows if pilot is None else n_rows
-        n_grams = count_grams(len(risk.alphas) if isinstance(risk.aim.loss, Softmax) else 1, width)
+        n_grams = count_grams(len(risk.alphas) if isinstance(risk.scaled_loss.loss, Softmax) else 1, width)
         self.price = 1 + (1 + n_grams) * n_summed * width**2 / max(risk.passes.n_rows * risk.row_flops, 1)
 
     def __call__(self, point: Matrix, damping: float) -> Inverse:
         risk, thinning = self.risk, None
-        if self.curvature is None or not risk.aim.is_quadratic:
+        if self.curvature is None or not risk.scaled_loss.is_quadratic:
             self.curvature = None  # Its memory is needed.
             if self._pilot is not None:
                 thinning = risk.thinning(point, damping, self._pilot, self._n_rows, self._seed)
@@ -122,7 +124,7 @@ class Minimiser:
             return value, finite(gradient)
 
         with blas_for(len(state.point)), np.errstate(over="ignore", invalid="ignore"):
-            if risk.aim.is_quadratic:
+            if risk.scaled_loss.is_quadratic:
                 inverse = self(state.point, 0)
                 if not state.point.any():  # The optimum of the Hessian's own rows saves a pass or two.
                     state.point, state.n_iter = inverse(self._right), state.n_iter + 1
@@ -150,6 +152,6 @@ class Minimiser:
         gain = (
             1.0 if whitener is None or not whitener.size else np.linalg.norm(whitener) / whitener[0, 0] ** 2
         )
-        size = np.maximum(np.abs(state.point).max(axis=0), 1) if risk.aim.is_quadratic else 1.0
+        size = np.maximum(np.abs(state.point).max(axis=0), 1) if risk.scaled_loss.is_quadratic else 1.0
         floor = 16 * EPSILON * (size + gain / np.sqrt(risk.alphas))
-        return floor if risk.aim.is_quadratic else floor.max(keepdims=True)
+        return floor if risk.scaled_loss.is_quadratic else floor.max(keepdims=True)

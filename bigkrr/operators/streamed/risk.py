@@ -78,14 +78,14 @@ class Risk:
 
     passes: RowPasses
     space: Space
-    aim: ScaledLoss
+    scaled_loss: ScaledLoss
     alphas: Vector  # One for each column of a point.
     fit_intercept: bool
 
     def evaluate(self, point: Matrix) -> tuple[Vector, Matrix]:
         """The value for each column, and the gradient."""
         space = self.space
-        arguments = space.functions, self.aim, space.on_functions(point), point[0]
+        arguments = space.functions, self.scaled_loss, space.on_functions(point), point[0]
         losses, slopes, sums = self.passes.sum("", self.row_flops, _evaluate, *arguments)
         gradient = np.vstack([slopes * self.fit_intercept, self.alphas * point[1:] - space.on_features(sums)])
         return losses + self.alphas / 2 * column_dots(point[1:], point[1:]), gradient
@@ -99,10 +99,10 @@ class Risk:
             B = np.hstack([B, self._on_functions(thinning.probes, True)])
         flops = self.row_flops + (2 * space.functions.width**2 if thinning is None else 0)
         light = thinning and replace(thinning, probes=thinning.probes[:0])
-        arguments = space.functions, space.whitener, self.aim, B, damping, light
+        arguments = space.functions, space.whitener, self.scaled_loss, B, damping, light
         grams, right = self.passes.sum("preconditioning", flops, _curve, *arguments)
         right[0] *= self.fit_intercept
-        is_softmax = isinstance(self.aim.loss, Softmax)
+        is_softmax = isinstance(self.scaled_loss.loss, Softmax)
         return Curvature(finite(grams), point.shape[1], self.fit_intercept, is_softmax), right
 
     def thinning(
@@ -110,7 +110,7 @@ class Risk:
     ) -> Thinning:
         """A thinning that keeps about `n_rows` rows, by their leverage against the pilot sample."""
         design, width = self.space.design(pilot.rows.X), self.space.functions.width
-        shares = self.aim.curvatures(pilot.rows, design @ point, damping, width).sum(axis=1)
+        shares = self.scaled_loss.curvatures(pilot.rows, design @ point, damping, width).sum(axis=1)
         masses = pilot.masses[:, 0] * shares
         design *= np.sqrt(masses)[:, None]
         gram = np.zeros((1, 1 + width, 1 + width))
@@ -134,18 +134,22 @@ class Risk:
 
     def _on_functions(self, point: Matrix, is_needed: bool = False) -> Matrix:
         """A point's coefficients on the functions, below its intercept. The squared loss's curvature needs none."""
-        if self.aim.is_quadratic and not is_needed:
+        if self.scaled_loss.is_quadratic and not is_needed:
             return point[:, :0]
         return np.vstack([point[:1], self.space.on_functions(point)])
 
 
 def _evaluate(
-    batches: Iterator[RowBatch], functions: Functions, aim: ScaledLoss, B: Matrix, intercept: Vector
+    batches: Iterator[RowBatch], functions: Functions, scaled_loss: ScaledLoss, B: Matrix, intercept: Vector
 ) -> tuple[Vector, Vector, Matrix] | None:
     def each(batch: RowBatch) -> tuple[Vector, Vector, Matrix]:
-        (values, sums), Y = aim.descend(batch, functions, B, intercept), aim.targets(batch)
+        (values, sums), Y = scaled_loss.descend(batch, functions, B, intercept), scaled_loss.targets(batch)
         weights = batch.weights[:, 0]
-        return weights @ aim.loss.value(Y, values), weights @ aim.loss.gradient(Y, values), sums
+        return (
+            weights @ scaled_loss.loss.value(Y, values),
+            weights @ scaled_loss.loss.gradient(Y, values),
+            sums,
+        )
 
     with np.errstate(over="ignore", invalid="ignore"):  # A step that overshoots is shortened.
         return total_of(map(each, batches))
@@ -155,7 +159,7 @@ def _curve(
     batches: Iterator[RowBatch],
     functions: Functions,
     whitener: Matrix | None,
-    aim: ScaledLoss,
+    scaled_loss: ScaledLoss,
     B: Matrix,
     damping: float,
     thinning: Thinning | None,
@@ -166,7 +170,7 @@ def _curve(
         for batch in batches:
             values = functions.times(batch.X, B[1:]) + B[0] if B.size else np.zeros((len(batch), 0))
             fitted = values if thinning is None else values[:, :-PROBES]
-            shares = batch.weights * aim.curvatures(batch, fitted, damping, functions.width)
+            shares = batch.weights * scaled_loss.curvatures(batch, fitted, damping, functions.width)
             if thinning is None:
                 yield batch, shares
                 continue
@@ -176,11 +180,11 @@ def _curve(
             yield batch[rows], shares[rows] / chances[rows, None]
 
     space, grams = Space(functions, whitener), None
-    right = np.zeros((1 + functions.width, len(aim.unit) * aim.repeats))
+    right = np.zeros((1 + functions.width, len(scaled_loss.unit) * scaled_loss.repeats))
     for batch, shares in _regrouped(kept()):
         design = space.design(batch.X)
-        if aim.is_quadratic:
-            right += design.T @ (shares * aim.targets(batch))
+        if scaled_loss.is_quadratic:
+            right += design.T @ (shares * scaled_loss.targets(batch))
         if grams is None:
             grams = np.zeros((shares.shape[1], design.shape[1], design.shape[1]))
         for gram, share in zip(grams, shares.T, strict=True):

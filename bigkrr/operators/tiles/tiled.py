@@ -66,7 +66,7 @@ class TiledMatrix(KernelMatrix):
     def close(self) -> None:
         self._runtime.forget(self.tiles.rows, self.tiles.directory.name)
 
-    def distrust(self) -> bool:
+    def invalidate(self) -> bool:
         if self.tiles.is_suspect or not self._tally.written | self._tally.found:
             return False
         logger.warning("a definite kernel's matrix proved indefinite, so its stored tiles are discarded")
@@ -104,11 +104,12 @@ class TiledMatrix(KernelMatrix):
     def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
         """K @ V, in one sweep over the tiles."""
         tiles = replace(
-            self.tiles if self._is_rough(accuracy) else self._exact_tiles, verify=accuracy == "verified"
+            self.tiles if self._is_low_precision(accuracy) else self._exact_tiles,
+            verify=accuracy == "verified",
         )
         scale = column_peaks(V)  # Keeps tiny and huge columns inside float32's range.
         product = self._sweep(tiles, V, scale)
-        if not np.isfinite(product).all() and (self.sharpen(0) or accuracy != "verified"):
+        if not np.isfinite(product).all() and (self.tighten(0) or accuracy != "verified"):
             return self.matmul(V)  # float32's range may be to blame, or a stored tile.
         return np.multiply(finite(product), scale, out=product)
 
@@ -131,7 +132,7 @@ class TiledMatrix(KernelMatrix):
 
         return self._runtime.run("exact", make_calls, operator.add)
 
-    def _is_rough(self, accuracy: Accuracy) -> bool:
+    def _is_low_precision(self, accuracy: Accuracy) -> bool:
         return accuracy == "low"
 
     def each_tile(self) -> Iterator[tuple[slice, slice, Matrix]]:
@@ -212,13 +213,13 @@ class SampledTiles(TiledMatrix):
     The last product is checked on rows that are computed in float64. If they disagree, float64 takes over.
     """
 
-    doubt_share = 0.5
+    error_share = 0.5
 
     def __init__(self, seed: int, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._seed, self.checks_every_row = seed, False
 
-    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
         if self.checks_every_row:
             return None
         self._runtime.progress.report("checking exact rows")
@@ -226,11 +227,11 @@ class SampledTiles(TiledMatrix):
         sampled = np.random.default_rng([self._seed, 9]).choice(n, min(SAMPLED_ROWS, n), replace=False)
         return estimated_errors(C, products, sampled, np.zeros(0, np.intp), partial(self.exact_rows, C))
 
-    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+    def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         was_sampled, self.checks_every_row = not self.checks_every_row, True
         return was_sampled
 
-    def _is_rough(self, accuracy: Accuracy) -> bool:
+    def _is_low_precision(self, accuracy: Accuracy) -> bool:
         return accuracy == "low" or not self.checks_every_row
 
 

@@ -176,11 +176,11 @@ class TreeProduct:
         runtime.provide(self._names[0], self._pieces)
         runtime.provide(self._names[1], self._expansion_sets)
 
-    def add_to(self, out: Matrix, V: Matrix, error: float, is_rough: bool = False) -> None:
+    def add_to(self, out: Matrix, V: Matrix, error: float, is_low_precision: bool = False) -> None:
         """Add the sums to `out`. `error` is about that of a sum over random unit charges."""
         for columns in spans(V.shape[1], columns_at_once(max(len(V), len(out)))):
             _collect(
-                self._sums(V[:, columns], error, np.float32 if is_rough else np.float64),
+                self._sums(V[:, columns], error, np.float32 if is_low_precision else np.float64),
                 self._targets.slots,
                 out,
                 columns.start,

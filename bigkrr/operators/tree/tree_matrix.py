@@ -36,7 +36,7 @@ class TreeMatrix(KernelMatrix, ExitStack):
     Errors are in proportion to the vector, and matter in proportion to the product. *Gain* is their ratio.
     """
 
-    doubt_share = 0.2
+    error_share = 0.2
 
     def __init__(
         self,
@@ -89,21 +89,26 @@ class TreeMatrix(KernelMatrix, ExitStack):
         if accuracy == "verified":
             self._calibrate(V)
         error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
-        is_rough = accuracy == "low"
+        is_low_precision = accuracy == "low"
         for each in self._products:
-            each.add_to(product, V, max(error, self._low_accuracy_error) if is_rough else error, is_rough)
-        if is_rough and not np.isfinite(product).all():
+            each.add_to(
+                product,
+                V,
+                max(error, self._low_accuracy_error) if is_low_precision else error,
+                is_low_precision,
+            )
+        if is_low_precision and not np.isfinite(product).all():
             return self.matmul(V * scale, "full")
         return np.multiply(finite(product), scale, out=product)
 
-    def doubt(self, C: Matrix, products: Matrix) -> Matrix | None:
+    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
         if self.is_given_up:
             return None
         self._progress.report("checking exact rows")
         sampled = self._sample(SAMPLED_ROWS)
         return estimated_errors(C, products, sampled, self._extremes, lambda rows: self._exactly(rows, C))
 
-    def sharpen(self, factor: float, may_give_up: bool = False) -> bool:
+    def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         error = self._error or self._first_error
         if self.is_given_up or (error <= self._finest and not may_give_up):
             return False
@@ -113,8 +118,8 @@ class TreeMatrix(KernelMatrix, ExitStack):
         self._error = max(rounded_down(factor * error), self._finest)
         return True
 
-    def distrust(self) -> bool:
-        return self.sharpen(1e-3)
+    def invalidate(self) -> bool:
+        return self.tighten(1e-3)
 
     @property
     def _finest(self) -> float:

@@ -26,7 +26,7 @@ class BlockShape(NamedTuple):
     """The sizes of a block Vecchia factor, which the planner chooses."""
 
     width: int  # A supernode's members, its own rows among them.
-    anchors: int  # The rank of the Nyström approximation that is taken out first.
+    landmarks: int  # The rank of the Nyström approximation that is taken out first.
 
     @property
     def own(self) -> int:
@@ -36,19 +36,21 @@ class BlockShape(NamedTuple):
 class BlockVecchia(VecchiaFactors):
     """Vecchia's factors of K, or of what a Nyström approximation on random landmarks leaves of it."""
 
-    is_rough = True
+    is_low_precision = True
 
     def __init__(self, runtime: Runtime, rows: Rows, engine: Engine, shape: BlockShape, seed: int) -> None:
         super().__init__(runtime)
         self._rows, self._engine, self.width = rows, engine, sum(shape)
         drawn = np.random.default_rng(seed).choice(
-            len(rows), min(len(rows), max(SAMPLE_ROWS, shape.anchors)), False
+            len(rows), min(len(rows), max(SAMPLE_ROWS, shape.landmarks)), False
         )
         sample = rows.take(drawn)
         self._peak = float(np.abs(engine.kernel.diagonal(sample)).max()) or 1.0
         geometry = Geometry(engine.kernel, sample[:SAMPLE_ROWS])
         points = np.concatenate([geometry.place(rows.read(span)) for span in spans(len(rows), SAMPLE_ROWS)])
-        self._landmarks = self._factorise_landmarks(sample[: shape.anchors].copy()) if shape.anchors else None
+        self._landmarks = (
+            self._factorise_landmarks(sample[: shape.landmarks].copy()) if shape.landmarks else None
+        )
         self._batches = self._find_neighbours(Supernodes.of(points, shape.own), shape)
         self._n_parts = len(self._batches)
 

@@ -30,7 +30,7 @@ CANDIDATE_MEMBERS = (
 NEAR_SUPERNODE, NEAR_POINT = 2, 8  # Each point measures distances in that to its so-manyth nearest.
 GROUPS = 128
 
-ROUGH_STIFFNESS = 2e3  # Up to this k(x, x) w / alpha, a supernode is factorised in float32.
+FLOAT32_STIFFNESS = 2e3  # Up to this k(x, x) w / alpha, a supernode is factorised in float32.
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _factorise(
         G = multiply_lower_in_place(landmarks.inverse, finite(engine.tile(X, landmarks.rows)).T).T
         G *= roots[:, None]
     stiffness = roots**2 * np.abs(engine.kernel.diagonal(X))
-    G = G.astype(np.float32) if stiffness.max() < ROUGH_STIFFNESS else G
+    G = G.astype(np.float32) if stiffness.max() < FLOAT32_STIFFNESS else G
     U = np.zeros((batch.starts[-1], batch.members.shape[1]), np.float32)
     H = np.zeros((len(U), max(G.shape[1], 1)), np.float32)  # A store takes no empty array.
     for members, count, start, stop in zip(
@@ -165,7 +165,7 @@ def _factorise(
     ):
         cache.check()
         members = members[:count]
-        dtype = np.float32 if stiffness[members].max() < ROUGH_STIFFNESS else np.float64
+        dtype = np.float32 if stiffness[members].max() < FLOAT32_STIFFNESS else np.float64
         own = G[members].astype(dtype, copy=False)
         L = _root(replace(engine, dtype=dtype), X[members], roots[members], own, stiffness[members])
         last = np.eye(count, stop - start, stop - start - count, dtype, order="F")

@@ -25,9 +25,9 @@ from bigkrr.runtime.worker_cache import BlockList, ChunkDirectory
 from bigkrr.storage.chunks import fingerprint, read_record, write_record
 from bigkrr.storage.folder import Folder
 
-ROUGH_EPSILON = float(np.finfo(np.float32).eps)
+FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 # A panel may be float32 once its rounding, ε × the remaining trace, is this share of alpha.
-ROUGH_SHARE = 0.06
+FLOAT32_SHARE = 0.06
 KEPT_SHARE = 10.0  # That bound is far from tight, so a panel that is there already serves smaller alphas too.
 NOISE = 100  # A pivot must be this many rounding errors large.
 REDUNDANT = 1e-5  # A pivot that its own block explains this well adds nothing.
@@ -52,7 +52,7 @@ class PanelFactor:
         return self.panels.kinds
 
     @property
-    def is_rough(self) -> bool:
+    def is_low_precision(self) -> bool:
         return any(kind.dtype == "float32" for kind in self.kinds)
 
     def append(self, step: Step, name: str) -> Vector:
@@ -177,7 +177,7 @@ class PivotedCholesky:
             for kind, (_, trace) in zip(self.factor.kinds, self.traces, strict=False)
             if kind.dtype == "float32"
         )
-        return ROUGH_EPSILON * max(in_float32, default=0) <= KEPT_SHARE * alpha
+        return FLOAT32_EPSILON * max(in_float32, default=0) <= KEPT_SHARE * alpha
 
     def resume(self, most: int, alpha: float) -> bool:
         """Take up the next kept step, if it continues this factor, suits this alpha and stays within `most`."""
@@ -240,8 +240,8 @@ class PivotedCholesky:
 
     def _next_dtype(self, alpha: float) -> Any:
         is_in_range = 1e-20 < self._remaining.max() < 1e20
-        is_rough = is_in_range and ROUGH_EPSILON * self.traces[-1][1] < ROUGH_SHARE * alpha
-        return np.float32 if is_rough or self.factor.is_rough else np.float64
+        is_low_precision = is_in_range and FLOAT32_EPSILON * self.traces[-1][1] < FLOAT32_SHARE * alpha
+        return np.float32 if is_low_precision or self.factor.is_low_precision else np.float64
 
     def _noise_with(self, dtype: Any) -> Vector:
         if dtype == np.float64:  # What remains is no more than the diagonal was.

@@ -27,7 +27,7 @@ class Woodbury:
 
     def __init__(self, factor: TallMatrix, system: System) -> None:
         self._factor, self._system = factor, system
-        self.rank, self.is_rough = factor.rank, factor.is_rough
+        self.rank, self.is_low_precision = factor.rank, factor.is_low_precision
         self._shifts = system.alphas.astype(np.float64)
         self._cores: list[tuple[Vector, Callable[[Matrix, Vector], Matrix]]] = []  # With the columns served.
         if factor.rank == 0:
@@ -107,7 +107,7 @@ def with_capped_weights(
 class _Rescaled:
     def __init__(self, inner: Preconditioner, capped: RidgeSystem, system: RidgeSystem) -> None:
         self._inner, self._capped, self._system = inner, capped, system
-        self.rank, self.is_rough = inner.rank, inner.is_rough
+        self.rank, self.is_low_precision = inner.rank, inner.is_low_precision
 
     def apply(self, R: Matrix, columns: Indices) -> Matrix:
         roots = self._system.roots[:, self._system.groups[columns]]
@@ -118,7 +118,7 @@ class _Rescaled:
 class DenseFactor:
     """The leading pivoted Cholesky columns of a matrix in memory: a `TallMatrix`."""
 
-    is_rough = False
+    is_low_precision = False
 
     def __init__(self, K: Matrix, most_rank: int) -> None:
         triangle, pivots, rank, _ = lapack.dpstrf(K, lower=True)

@@ -19,7 +19,7 @@ SUPERNODES_AT_ONCE = 4096
 class TreeVecchia(VecchiaFactors):
     """Vecchia's factors for a radial kernel on `points`, which `order` lists along a space-filling curve."""
 
-    is_rough = False
+    is_low_precision = False
 
     def __init__(self, runtime: Runtime, points: Matrix, terms: Sequence[Term], order: Indices) -> None:
         super().__init__(runtime)

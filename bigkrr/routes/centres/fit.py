@@ -61,15 +61,15 @@ class CentresRoute(StreamingRoute):
                 raise ConvergenceError(f"{shortfall} {self._ways_out(shortfall)}", None, shortfall.distance)
             solution, state = search.finish(save)
         distance = search.current.tries[-1][1] if search.current.tries else search.measure(state)[0]
-        aim, curvature = search.initial.aim, search.minimiser.curvature
+        scaled_loss, curvature = search.initial.scaled_loss, search.minimiser.curvature
         assert state.value is not None and curvature is not None  # noqa: PT018
-        has_root = aim.is_quadratic and len(search.current.centres) <= STD_CENTRES
+        has_root = scaled_loss.is_quadratic and len(search.current.centres) <= STD_CENTRES
         with np.errstate(over="ignore"):
-            objective = float(state.value @ np.square(aim.unit))
+            objective = float(state.value @ np.square(scaled_loss.unit))
         return CentresSolution(
             **vars(replace(self._on_centres(solution), resumed_from=resumed_from)),
-            norms=aim.unit * column_norms(solution.coefficients),
-            misfits=aim.unit * np.sqrt(np.maximum(2 * state.value / system.alphas, 0)),
+            norms=scaled_loss.unit * column_norms(solution.coefficients),
+            misfits=scaled_loss.unit * np.sqrt(np.maximum(2 * state.value / system.alphas, 0)),
             objective=objective,
             distance=distance,
             root=curvature.root(system.alphas.min()) if has_root else None,
@@ -127,8 +127,8 @@ class CentresRoute(StreamingRoute):
 
     def _on_centres(self, solution: Solution) -> Solution:
         """Convert a solution from whitened features to the centres, and to the targets' own units."""
-        aim, n_columns = self.search.initial.aim, len(solution.intercept)
-        offset, unit = np.resize(aim.offset, n_columns), np.resize(aim.unit, n_columns)
+        scaled_loss, n_columns = self.search.initial.scaled_loss, len(solution.intercept)
+        offset, unit = np.resize(scaled_loss.offset, n_columns), np.resize(scaled_loss.unit, n_columns)
         coefficients = unit * (self.search.current.centres.whitener @ solution.coefficients)
         return replace(solution, coefficients=coefficients, intercept=offset + unit * solution.intercept)
 
@@ -144,7 +144,7 @@ class CentresRoute(StreamingRoute):
             replace(self._settings, route="auto", solver="auto", gram="auto"),
             self._costs.problem,
         )
-        is_ridge = self.search.initial.aim.is_quadratic
+        is_ridge = self.search.initial.scaled_loss.is_quadratic
         try:
             plan = plan_measured(problem, self._resources, settings, rates, spectrum)
         except BudgetError:

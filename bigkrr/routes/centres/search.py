@@ -151,7 +151,7 @@ class CentreSearch:
 
     def minimiser_of(self, initial: InitialPoint, alphas: Vector, pool: Sample) -> Minimiser:
         centres = self.current.centres
-        risk = Risk(self._passes, centres.space, initial.aim, alphas, self._fit_intercept)
+        risk = Risk(self._passes, centres.space, initial.scaled_loss, alphas, self._fit_intercept)
         n_rows = self._costs.hessian_rows(len(centres))
         is_sampled = n_rows < self._passes.n_rows and pool.rows.weights.any()
         return Minimiser(

@@ -10,16 +10,16 @@ from bigkrr.planning.measure import USUAL_REACH
 from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, USABLE
 from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.preconditioners.low_rank import panels
-from bigkrr.preconditioners.low_rank.pivoted_cholesky import ROUGH_EPSILON, ROUGH_SHARE, PivotedCholesky
+from bigkrr.preconditioners.low_rank.pivoted_cholesky import FLOAT32_EPSILON, FLOAT32_SHARE, PivotedCholesky
 from bigkrr.preconditioners.low_rank.woodbury import Woodbury
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.runtime.rounds import Resources
-from bigkrr.solvers.iterative import ROUGH_GAIN
+from bigkrr.solvers.iterative import FLOAT32_GAIN
 from bigkrr.solvers.krylov import ConjugateGradient, Minres
 
 Trace = Callable[[float], float]  # Of K − F Fᵀ, by rank.
 
-ROUGH_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
+FLOAT32_LIMIT = 0.02  # float32 sweeps are used while their error is below this share of alpha.
 LOOSE_TOL, SAMPLED_FROM = 1e-4, 8000
 LEAST_REACH = 3.0
 SLACK = 1.25  # Rates are the best of a few trials on one thread, and a round waits for its slowest task.
@@ -35,10 +35,10 @@ def panel_width(rank: int) -> int:
     return min(max(FIRST_PANEL, rank // 2 // 64 * 64), WIDEST_PANEL)
 
 
-def rough_error(problem: Problem, spectrum: Spectrum) -> float:
+def float32_error(problem: Problem, spectrum: Spectrum) -> float:
     """About the norm of K's float32 rounding errors, as a share of alpha."""
     entry = max(spectrum.off_diagonal, spectrum.variances[0] / math.sqrt(problem.n_samples))
-    return 2 * ROUGH_EPSILON * problem.mean_weight * entry * math.sqrt(problem.n_samples) / problem.alpha
+    return 2 * FLOAT32_EPSILON * problem.mean_weight * entry * math.sqrt(problem.n_samples) / problem.alpha
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ class Costs:
         """Whether exact rows are to check the residual of a loose ridge solve, in place of a float64 sweep."""
         problem = self.problem
         is_plain = problem.tol is None and not problem.further_vectors and not problem.may_read_by_columns
-        is_loose = self.tol >= max(LOOSE_TOL, 4 * rough_error(problem, self.spectrum))
+        is_loose = self.tol >= max(LOOSE_TOL, 4 * float32_error(problem, self.spectrum))
         return self.dtype == "float32" and is_plain and is_loose and problem.n_samples >= SAMPLED_FROM
 
     @property
@@ -137,8 +137,8 @@ class Costs:
         """The largest `Engine.reach` for which a float32 cycle, or a sampled check, has digits to spare."""
         if self.dtype == "float64":
             return 0.0
-        allowed = min(ROUGH_GAIN, self.tol / 4) if self.is_sampled else ROUGH_GAIN
-        error = max(rough_error(self.problem, self.spectrum), 4 * allowed / USUAL_REACH)
+        allowed = min(FLOAT32_GAIN, self.tol / 4) if self.is_sampled else FLOAT32_GAIN
+        error = max(float32_error(self.problem, self.spectrum), 4 * allowed / USUAL_REACH)
         return max(4 * allowed / error, LEAST_REACH)
 
     @property
@@ -146,7 +146,7 @@ class Costs:
         """The seconds of the float64 sweeps that recompute the residual."""
         if self.dtype == "float64" or self.is_sampled:
             return self.sweep * (1 + self.stored_share)
-        gain = min(max(ROUGH_GAIN, rough_error(self.problem, self.spectrum)), 0.5)
+        gain = min(max(FLOAT32_GAIN, float32_error(self.problem, self.spectrum)), 0.5)
         return max(math.ceil(math.log(4 * self.tol) / math.log(gain)), 1) * self.computed_sweep("float64")
 
     def factor(self, rank: int) -> float:
@@ -171,8 +171,10 @@ class Costs:
 
     def factor_dtype(self, rank: int) -> str:
         """The type of most of the factor's panels."""
-        is_rough = ROUGH_EPSILON * self.expected_trace(rank // 4) < ROUGH_SHARE * self.problem.alpha
-        return "float32" if is_rough and self.problem.is_builtin else "float64"
+        is_low_precision = (
+            FLOAT32_EPSILON * self.expected_trace(rank // 4) < FLOAT32_SHARE * self.problem.alpha
+        )
+        return "float32" if is_low_precision and self.problem.is_builtin else "float64"
 
     def factor_bytes(self, rank: int) -> int:
         precise = rank if self.factor_dtype(rank) == "float64" else min(rank, FIRST_PANEL)

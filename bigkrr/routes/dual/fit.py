@@ -41,7 +41,7 @@ from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.solvers import iterative
 from bigkrr.solvers.direct import EIGEN_ALPHAS
 from bigkrr.solvers.interfaces import Preconditioner
-from bigkrr.solvers.iterative import CLEAR, ROUGH_GAIN, Goal, Hint, Iterate
+from bigkrr.solvers.iterative import CLEAR, FLOAT32_GAIN, Goal, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, verdict
 from bigkrr.solvers.system import RidgeSystem, System
 from bigkrr.storage.chunks import fingerprint
@@ -205,9 +205,9 @@ class DualRoute(Route):
         if Fallback.FLOAT64 in self._fallbacks or self.plan.is_sampled or not new_share:
             return None
         # αU are the earlier rows' misfits, and the new rows' are no smaller.
-        if (math.sqrt(new_share) * system.alphas * system.errors(U) < CLEAR * ROUGH_GAIN).any():
+        if (math.sqrt(new_share) * system.alphas * system.errors(U) < CLEAR * FLOAT32_GAIN).any():
             return None
-        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "low")), ROUGH_GAIN)
+        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "low")), FLOAT32_GAIN)
 
     def _norms(self, solution: DualSolution) -> Vector:
         lengths = column_norms(solution.coefficients)

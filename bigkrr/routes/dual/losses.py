@@ -15,7 +15,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import State, checkpoints
 from bigkrr.routes.session import Session
 from bigkrr.solvers.hessians import Hessian, SoftmaxHessian, SoftmaxSystem, most_rank
-from bigkrr.solvers.iterative import Goal, is_sharpened
+from bigkrr.solvers.iterative import Goal, is_tightened
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Newton, Objective, Point
@@ -84,20 +84,23 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
         None if key is None else route.folder("newton", *content), route.progress, state, restore
     ) as save:
         first = newton.n_iter
-        operator, last, doubt = route.matrix, first + (route.goal.max_iter or MAX_STEPS), 0.0
+        operator, last, error_estimate = route.matrix, first + (route.goal.max_iter or MAX_STEPS), 0.0
         while True:
-            stop = newton.minimise(route.tol * (1 - operator.doubt_share), last, observe)
+            stop = newton.minimise(route.tol * (1 - operator.error_share), last, observe)
             if (
                 stop == "max_iter"
-                or (errors := operator.doubt(newton.point.coefficients, newton.point.products)) is None
+                or (errors := operator.error_estimate(newton.point.coefficients, newton.point.products))
+                is None
             ):
                 break
-            doubt = newton.effect_of(errors)
-            if not is_sharpened(operator, doubt / max(operator.doubt_share * route.tol, newton.floor)):
+            error_estimate = newton.effect_of(errors)
+            if not is_tightened(
+                operator, error_estimate / max(operator.error_share * route.tol, newton.floor)
+            ):
                 break
     point, alphas = newton.point, np.full(objective.Y.shape[1], objective.alpha)
     outcome = (
-        np.array([newton.residual + doubt]),
+        np.array([newton.residual + error_estimate]),
         np.array([newton.floor]),
         stop,
         newton.n_iter,

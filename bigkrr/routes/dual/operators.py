@@ -105,7 +105,7 @@ class DenseOperator:
         self.workspace.runtime.progress.report("factorising")
         with blas_for(len(self.workspace.rows)):
             solution = solve_directly(system, matrix, self.factorisations, tol)
-        if not (self.factorisations.has_failed and tiles.tiles_reused and tiles.distrust()):
+        if not (self.factorisations.has_failed and tiles.tiles_reused and tiles.invalidate()):
             return solution
         del matrix, self.matrix, self.factorisations
         return self.solve(system, tol)

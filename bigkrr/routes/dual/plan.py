@@ -10,7 +10,7 @@ from bigkrr.planning.plan import USABLE, Plan, largest, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.progress import format_bytes, format_seconds
-from bigkrr.routes.dual.costs import ROUGH_LIMIT, WIDEST_PANEL, Costs, Footprint, RankGrowth, rough_error
+from bigkrr.routes.dual.costs import FLOAT32_LIMIT, WIDEST_PANEL, Costs, Footprint, RankGrowth, float32_error
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.rounds import Resources
 from bigkrr.storage.chunks import CHECKSUM_BYTES
@@ -268,7 +268,7 @@ def _dtypes(problem: Problem, settings: Settings, spectrum: Spectrum) -> tuple[s
     if problem.is_kept and settings.gram == "zarr":
         return ("float64",)  # Tiles that are kept on request are exact, so that they serve any later alpha.
     is_safe = (
-        problem.is_builtin and problem.positive_definite and rough_error(problem, spectrum) < ROUGH_LIMIT
+        problem.is_builtin and problem.positive_definite and float32_error(problem, spectrum) < FLOAT32_LIMIT
     )
     return ("float64", "float32") if is_safe and problem.is_worth_compiling else ("float64",)
 

@@ -8,29 +8,32 @@ from bigkrr.operators.spot_checks import SAMPLED_ROWS
 from bigkrr.operators.tree import multipole
 from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
-from bigkrr.preconditioners.low_rank.pivoted_cholesky import ROUGH_EPSILON
+from bigkrr.preconditioners.low_rank.pivoted_cholesky import FLOAT32_EPSILON
 from bigkrr.preconditioners.tree_vecchia import sizing as vecchia
 from bigkrr.progress import format_bytes
-from bigkrr.routes.dual.costs import ROUGH_LIMIT, SLACK, Costs, Footprint
+from bigkrr.routes.dual.costs import FLOAT32_LIMIT, SLACK, Costs, Footprint
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.rounds import Resources
 
 # By dimension. The work for each row is in float64 kernel entries, which scales it to the machine and the kernel.
-ROUGH_ENTRIES = {1: 150, 2: 350, 3: 2000}
+FLOAT32_ENTRIES = {1: 150, 2: 350, 3: 2000}
 FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
 SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
 SORTING_SECONDS = 2e-7  # For each row.
 LEAST_TILE = 1024  # Room is kept for such tiles, to go back to.
 FURTHER_COLUMN = 0.45  # Of the first column's time.
-ROUGH_GAIN, PRECISE_GAIN = 30.0, 1e4  # The most that the coefficients are first taken to exceed the targets.
+FLOAT32_GAIN, PRECISE_GAIN = (
+    30.0,
+    1e4,
+)  # The most that the coefficients are first taken to exceed the targets.
 
 
 class TreeCosts(Costs):
     """The seconds of a solve whose products go through a tree."""
 
     def computed_sweep(self, dtype: str) -> float:
-        entries = (ROUGH_ENTRIES if dtype == "float32" else FINE_ENTRIES)[self._dimensions]
+        entries = (FLOAT32_ENTRIES if dtype == "float32" else FINE_ENTRIES)[self._dimensions]
         return entries * self._entry_of_each_row * (1 + FURTHER_COLUMN * (self._columns - 1))
 
     @property
@@ -85,8 +88,12 @@ def plan_tree(
     left = replace(resources, memory=memory, driver_memory=driver_memory)
     # Only the near sums are rounded to float32, and those are short.
     stiffness = problem.mean_weight * spectrum.variances[0] / problem.alpha
-    is_rough = ROUGH_EPSILON * math.sqrt(ROUGH_ENTRIES[radial.dimensions]) * stiffness < ROUGH_LIMIT
-    precision = settings.precision if settings.precision != "auto" else "mixed" if is_rough else "float64"
+    is_low_precision = (
+        FLOAT32_EPSILON * math.sqrt(FLOAT32_ENTRIES[radial.dimensions]) * stiffness < FLOAT32_LIMIT
+    )
+    precision = (
+        settings.precision if settings.precision != "auto" else "mixed" if is_low_precision else "float64"
+    )
     inner = replace(settings, gram="recompute", precision=precision, preconditioner="auto")
     plans = []
     if settings.rank is None and settings.preconditioner != "low_rank":
@@ -110,7 +117,7 @@ def plan_tree(
         f"The Gram matrix would take {format_bytes(8 * n**2)}. A tree multiplies by it in near-linear time, "
         f"preconditioned by {helper}; {min(n, SAMPLED_ROWS):,} exact rows check it."
     )
-    gain = min(max(stiffness, 1), ROUGH_GAIN if precision == "mixed" else PRECISE_GAIN) / (
+    gain = min(max(stiffness, 1), FLOAT32_GAIN if precision == "mixed" else PRECISE_GAIN) / (
         spectrum.variances[0] or 1
     )
     return replace(plan, gram="tree", reason=reason, memory=plan.memory + taken, tiles=0, gain=gain)

@@ -10,7 +10,7 @@ from bigkrr.errors import BudgetError, InputError
 from bigkrr.planning.plan import BLAS_EFFICIENCY, refusal
 from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.preconditioners.block_vecchia.block_factors import BATCH_ROWS, OWN_SHARE, BlockShape
-from bigkrr.preconditioners.block_vecchia.supernodes import ROUGH_STIFFNESS
+from bigkrr.preconditioners.block_vecchia.supernodes import FLOAT32_STIFFNESS
 from bigkrr.progress import format_seconds
 from bigkrr.routes.dual.costs import Costs, Footprint, Trace
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
@@ -63,8 +63,10 @@ class BlockVecchiaCosts(Costs):
 
     def factor(self, rank: int) -> float:
         (width, landmarks), problem = self.shape, self.problem
-        is_rough = problem.mean_weight * self.spectrum.variances[0] < ROUGH_STIFFNESS * problem.alpha
-        dtype = "float32" if is_rough else "float64"
+        is_low_precision = (
+            problem.mean_weight * self.spectrum.variances[0] < FLOAT32_STIFFNESS * problem.alpha
+        )
+        dtype = "float32" if is_low_precision else "float64"
         flops = width * (OWN_SHARE * (width / 3 + landmarks) + width + 2 * landmarks)
         seconds = (
             OWN_SHARE * width * (self._fill(dtype) + 16 / self.rates.read_bytes)
@@ -77,7 +79,7 @@ class BlockVecchiaCosts(Costs):
         return problem.n_samples * each + (2 + problem.n_systems) * self.rates.round_seconds
 
     def precondition(self, rank: int) -> float:
-        rounds, entries = 1 + bool(self.shape.anchors), self.problem.n_samples * sum(self.shape)
+        rounds, entries = 1 + bool(self.shape.landmarks), self.problem.n_samples * sum(self.shape)
         reading = 4 * min(self.problem.n_systems, self._columns) / self.rates.read_bytes
         vectors = 8 * HALO * self.problem.n_samples * self._columns
         passes = (
@@ -128,7 +130,7 @@ def with_block_vecchia(
     best = min(plans, key=lambda plan: plan.seconds, default=None)
     if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
         return low_rank
-    name = "combined" if best.vecchia_shape.anchors else "vecchia"
+    name = "combined" if best.vecchia_shape.landmarks else "vecchia"
     reason = (
         f"{best.reason} Each row is conditioned on its neighbours; with a low-rank preconditioner alone it would "
         f"take {format_seconds(low_rank.seconds)}."
@@ -166,7 +168,7 @@ def _bytes(problem: Problem, resources: Resources, shape: BlockShape, columns: i
     """The bytes that a worker keeps, and those that its tasks and the driver need besides."""
     n, systems = problem.n_samples, min(problem.n_systems, columns)
     kept = 4 * n * (sum(shape) + OWN_SHARE + 1) * systems // resources.workers
-    batch = min(2 * HALO * BATCH_ROWS, n) * (2 * problem.row_bytes + 8 * shape.anchors)
+    batch = min(2 * HALO * BATCH_ROWS, n) * (2 * problem.row_bytes + 8 * shape.landmarks)
     task = batch + 12 * BATCH_ROWS * sum(shape) + 48 * shape.width**2
     points = 12 * n * min(problem.n_features, 48)
     return math.ceil(1.1 * kept), resources.threads_per_worker * task + points + 8 * HALO * n * (

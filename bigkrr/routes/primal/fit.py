@@ -252,7 +252,7 @@ class PrimalRoute(Route):
 
 
 def _summarise(
-    site: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Summaries
+    cache: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Summaries
 ) -> tuple[Any, int]:
     summary: Any = None
     total = 0
@@ -268,7 +268,7 @@ def _summarise(
     return summary, total
 
 
-def _sum_up(site: WorkerCache, blocks: Iterator[list[Any]]) -> int:
+def _sum_up(cache: WorkerCache, blocks: Iterator[list[Any]]) -> int:
     return sum(map(checksum, blocks))
 
 

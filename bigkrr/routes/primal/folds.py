@@ -173,7 +173,7 @@ def _parts(folds: Sequence[Fold], most: int | None) -> tuple[Vector, Indices] | 
     return np.repeat(labels.astype(np.float32), np.diff(starts, append=n_rows)), members
 
 
-def _summarise(site: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Any) -> dict[int, Any]:
+def _summarise(cache: WorkerCache, blocks: Iterator[list[Any]], design: Design, kind: Any) -> dict[int, Any]:
     summaries: dict[int, Any] = {}
     for X, weights, Y, labels in blocks:
         parts = np.unique(labels).astype(int).tolist()

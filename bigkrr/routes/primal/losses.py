@@ -43,7 +43,11 @@ class PrimalLossRoute(StreamingRoute):
         usual = features(X[:: 1 + X.shape[0] // 64])
         shift = middle(usual) if fit_intercept and not is_sparse(usual) else np.zeros(features.width)
         risk = Risk(
-            self.passes, Space(FeatureFunctions(features, shift)), initial.aim, system.alphas, fit_intercept
+            self.passes,
+            Space(FeatureFunctions(features, shift)),
+            initial.scaled_loss,
+            system.alphas,
+            fit_intercept,
         )
         state = Descent(initial.start(features.width), initial.scale)
 
@@ -59,8 +63,8 @@ class PrimalLossRoute(StreamingRoute):
             resumed_from = state.n_iter
             found = Minimiser(risk, initial).run(state, self.tol, self._session.settings.max_iter, save)
         assert state.value is not None
-        coef, unit = initial.aim.unit * found.coefficients, initial.aim.unit
-        intercept = initial.aim.offset + unit * found.intercept - shift @ coef
+        coef, unit = initial.scaled_loss.unit * found.coefficients, initial.scaled_loss.unit
+        intercept = initial.scaled_loss.offset + unit * found.intercept - shift @ coef
         return LossSolution(
             **vars(replace(found, coefficients=coef, intercept=intercept, resumed_from=resumed_from)),
             norms=column_norms(coef),

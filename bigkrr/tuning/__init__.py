@@ -1,1 +1,0 @@
-"""Folds, their scores, and the search over kernels and penalties."""
