@@ -28,7 +28,7 @@ class Bench:
         self.stem, self.size, self.scratch, self.scheduler = stem, size, scratch, scheduler
         self.records: list[Record] = []
         self.checks: list[Record] = []
-        self._one_process = one_process
+        self.is_one_process = one_process
         self._known: dict[str, Record] = {}
         self.about = {
             "format_version": FORMAT_VERSION,
@@ -73,7 +73,7 @@ class Bench:
         while waiting:
             scheduler = self.scheduler if trials[0].contender == "bigkrr" else None
             work = partial(run_trials, [trial for trial, _ in waiting], scheduler, workers, warm)
-            is_here = self._one_process and environment is None
+            is_here = self.is_one_process and environment is None
             try:
                 for outcome in (
                     run_here(work) if is_here else run_apart(work, self.scratch, environment or {})

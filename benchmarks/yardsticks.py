@@ -17,7 +17,7 @@ SWEEPS = 5
 PLAIN_TASKS = 16
 
 
-def sweep(case: Case, data: Data, client: Any) -> Record:
+def sweep(case: Case, data: Data, client: Any, most_rows: int = SWEEP_ROWS) -> Record:
     """One float64 product K v by bigkrr: the shortest step of CG with no preconditioner."""
     from bigkrr import FitInterrupted, KernelRidge
 
@@ -30,7 +30,7 @@ def sweep(case: Case, data: Data, client: Any) -> Record:
             raise FitInterrupted("Enough sweeps have been timed.")
 
     plain: dict[str, Any] = {"solver": "cg", "gram": "recompute", "precision": "float64", "rank": 0}
-    rows = min(case.n, SWEEP_ROWS * (1 if client is None else 4))  # Or a round's fixed cost would count.
+    rows = min(case.n, most_rows * (1 if client is None else 4))  # Or a round's fixed cost would count.
     with suppress(FitInterrupted):
         model = KernelRidge(**case.parameters, **plain, client=client, progress=listen)
         model.fit(data.X[:rows], data.y[:rows])

@@ -84,7 +84,8 @@ def _command(bench: Bench, folder: Path, heading: Record, name: str, arguments: 
 
 
 def _dual(bench: Bench, trial: Trial, title: str) -> Record:
-    (record,) = bench.series([replace(trial, options={"memory_limit": LIMIT, **trial.options})], warm=False)
+    limit = None if bench.is_one_process else LIMIT  # It would count all that the process has run before.
+    (record,) = bench.series([replace(trial, options={"memory_limit": limit, **trial.options})], warm=False)
     check_peak(bench, record, title, LIMIT_GB)
     check_answer(bench, record, title)
     return record

@@ -113,9 +113,8 @@ def test_the_streamed_solve_is_that_of_the_written_file(form, tmp_path):
     np.testing.assert_allclose([*coef, intercept], [*expected.coef_, expected.intercept_], atol=1e-9)
 
 
-def test_a_long_sweep_is_scaled_and_says_so(monkeypatch):
-    monkeypatch.setattr(yardsticks, "SWEEP_ROWS", 200)
-    assert yardsticks.sweep(CASE, CASE.load(), None)["why"] == "timed on 200 rows, scaled by n²"
+def test_a_long_sweep_is_scaled_and_says_so():
+    assert yardsticks.sweep(CASE, CASE.load(), None, 200)["why"] == "timed on 200 rows, scaled by n²"
 
 
 def test_the_demo_scores_each_step_and_leaves_nothing(tmp_path, monkeypatch, capfd):

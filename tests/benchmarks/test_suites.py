@@ -108,9 +108,7 @@ def test_memory_through_the_command_line(suite):
     assert checks["parquet, predict: peak GB"]["met"]
 
 
-@pytest.mark.filterwarnings("ignore:This process already fills")
-def test_memory_on_the_dual_route(suite, folder, monkeypatch):
-    monkeypatch.setattr("benchmarks.suites.memory.LIMIT", "8GB")  # Here it would count all of pytest.
+def test_memory_on_the_dual_route(suite, folder):
     runs, checks = suite(
         "memory", "--one-process", "--cases", folder, "--only", "protein*", "wide", "sparse*"
     )

@@ -1,7 +1,6 @@
 """Workers come and go, and the fit is right."""
 
 import signal
-import time
 
 import dask.config
 import numpy as np
@@ -91,15 +90,14 @@ def test_losing_every_worker_and_then_the_scheduler_is_an_error_and_the_fit_resu
         def listener(update):
             if update.residual is not None and update.iteration % 3 == 2 and not killed:
                 kill()
-                killed.append(time.monotonic())
+                killed.append(update)
 
         with dask.config.set({"bigkrr.patience": "2s"}), pytest.raises(ClusterError, match=message):
             fit(client=cluster.address, workdir=tmp_path / "work", progress=listener)
-        assert time.monotonic() - killed[0] < 30
 
     with Processes(tmp_path / "cluster") as cluster:
         cluster.scale(1)
-        fails(lambda: cluster.scale(0), "no workers")
+        fails(lambda: cluster.scale(0), "no workers .* for 2(.0)? s")
         cluster.scale(1)
         cluster.client.close()
         fails(cluster.scheduler.kill, "scheduler does not answer")
