@@ -169,7 +169,7 @@ class _Learning(KernelEstimator):
     def _keep_findings(self, selected: Selected, training: _Training) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
         dataset, report, kernel = training.dataset, selected.model.report, selected.model.kernel
-        notes = [f"Kernel: {selected.form}."]
+        notes = [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
         if isinstance(kernel, Clipped):

@@ -109,15 +109,14 @@ def group_codes(groups: Any, n_rows: int) -> Vector | None:
 
 
 def _numbers_in(table: Table) -> tuple[list[str], list[str]]:
-    """The columns of numbers, and those of them that begin as a constant, which keep their places as features."""
+    """The columns of numbers; and if the table is a plain matrix, its constants, which keep their places in it."""
     with closing(table.batches(table.columns.names)) as batches:
         cells = next(batches).cells
     numbers = [
         name for name, one in cells.items() if pa.types.is_integer(one.type) or pa.types.is_floating(one.type)
     ]
-    return numbers, [
-        name for name in numbers if len(cells[name].unique()) == 1 and not cells[name].null_count
-    ]
+    is_matrix = len(numbers) == len(cells) and not any(one.null_count for one in cells.values())
+    return numbers, [name for name in numbers if is_matrix and len(cells[name].unique()) == 1]
 
 
 class _Widened(Table):

@@ -73,7 +73,7 @@ class Selected:
 
     model: Fit
     link: Link  # From that fit's values to the targets.
-    form: str  # The kernel family, in words.
+    family: str  # In words.
     score: float | None  # R², or the accuracy, on the validation rows.
     trials: list[dict[str, Any]]
     scales: Vector

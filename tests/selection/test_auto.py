@@ -182,7 +182,7 @@ def test_a_raw_frame_and_text_labels(make, tmp_path):
     assert model.feature_importances_[0] == 0 < model.feature_importances_[1:].min()
     model.save(tmp_path / "model")
     assert_array_equal(load(tmp_path / "model").predict(raw(Z)), model.predict(raw(Z)))
-    assert Predictor(tmp_path / "model").predict({"same": 1, "x": 2, "side": "N"}).tolist() == ["top"]
+    assert Predictor(tmp_path / "model").predict({"x": 2, "side": "N"}).tolist() == ["top"]
 
 
 def test_too_little_time_gives_a_model_and_says_what_it_is():

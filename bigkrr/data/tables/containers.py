@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bigkrr.arrays import is_sparse
 from bigkrr.data.tables.header import Columns, name_key, whole_of
 from bigkrr.errors import InputError
 
@@ -132,7 +133,9 @@ def _cell_alike(row: dict[Any, Any], alike: str, keys: dict[Any, str]) -> Any:
 def _is_named_row(data: Any) -> bool:
     if isinstance(data, np.void):
         return data.dtype.names is not None
-    return isinstance(data, Mapping) or (isinstance(data, tuple) and hasattr(data, "_asdict"))
+    if isinstance(data, Mapping):
+        return not is_sparse(data)  # SciPy's DOK matrix is a dict.
+    return isinstance(data, tuple) and hasattr(data, "_asdict")
 
 
 def _header(keys: tuple[Any, ...]) -> Columns:
