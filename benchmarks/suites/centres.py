@@ -14,7 +14,14 @@ from benchmarks import cases, distances, large_files, oracle, yardsticks
 from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.clusters import connect
 from benchmarks.processes import Record
-from benchmarks.suites.targets import check_answer, check_forecast, check_peak, real_trial, run_rows
+from benchmarks.suites.targets import (
+    add_row_options,
+    check_answer,
+    check_forecast,
+    check_peak,
+    real_trial,
+    run_rows,
+)
 from benchmarks.trials import Trial
 
 MAX_DISTANCE = 0.01
@@ -23,7 +30,7 @@ PASS_ROWS = 2_000_000
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds NAME.npz for each real case")
+    add_row_options(parser)
     add_only_option(parser, ROWS)
 
 

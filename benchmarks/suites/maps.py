@@ -5,13 +5,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from benchmarks import cases
 from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.processes import Record
-from benchmarks.suites.targets import MissingCase, check_answer, check_forecast, check_peak, run_rows
+from benchmarks.suites.targets import (
+    MissingCase,
+    add_row_options,
+    check_answer,
+    check_forecast,
+    check_peak,
+    run_rows,
+)
 from benchmarks.trials import Trial
 
 PEER = "ferreus-rbf"
@@ -22,7 +28,7 @@ LIMIT_GB = 4
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--cases", type=Path, metavar="DIR", help="holds NAME.npz for each real case")
+    add_row_options(parser)
     add_only_option(parser, ROWS)
     parser.add_argument("--no-peer", action="store_true", help=f"leave out {PEER}")
 

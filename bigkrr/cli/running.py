@@ -20,7 +20,7 @@ AS_JSON = "bigkrr.as_json"
 class _Stops:
     """A signal stops a command wherever it is, unless it `must_wait`. It then does so at the next `poll`."""
 
-    must_wait: Callable[[], bool] = bool
+    must_wait: Callable[[], bool] = staticmethod(lambda: False)
     pending: FitInterrupted | None = None
 
     def poll(self, *_: object) -> None:
@@ -88,7 +88,7 @@ def _stopping_on_signals() -> Iterator[None]:
         if not stops.must_wait():
             stops.poll()
 
-    stops.pending, stops.must_wait = None, bool
+    stops.pending, stops.must_wait = None, lambda: False
     numbers = [signal.SIGINT, signal.SIGTERM]
     # Under nohup, SIGHUP stays ignored.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:

@@ -124,7 +124,7 @@ class _Learning(KernelEstimator):
         columns = getattr(self.encoding_, "offered", None) or list(found)
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
-    def _informative(
+    def _distinct_rows(
         self, given: Any, frame: Any, session: Session, dataset: Dataset, groups: Any
     ) -> _Training:
         """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
@@ -138,7 +138,7 @@ class _Learning(KernelEstimator):
             dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
         if encoding is not None:
             dataset = replace(dataset, X=X, given_names=None)
-        elif not isinstance(given, Rows):  # A job has looked at its own.
+        elif not isinstance(given, Rows | Encoded):  # A job has looked at its own.
             refuse_missing_codes(dataset, has_labels)
         if (copies := find_copies(dataset.X, dataset.Y)) is None:
             return _Training(dataset, groups, encoding, 0)
@@ -168,7 +168,7 @@ class _Learning(KernelEstimator):
 
     def _keep_findings(self, selected: Selected, training: _Training) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
-        dataset, report, kernel = training.dataset, selected.model.report, selected.model.kernel
+        dataset, report, kernel = training.dataset, selected.fit.report, selected.fit.kernel
         notes = [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
@@ -252,9 +252,9 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._opened(rows, y, sample_weight) as (session, given):
-            training = self._informative(X, frame, session, given, groups)
+            training = self._distinct_rows(X, frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
-            fit, held_out = selected.model, selected.held_out
+            fit, held_out = selected.fit, selected.held_out
             link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
             seen = observations_of(fit, fitted, self.fit_intercept)
@@ -287,7 +287,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._coded(rows, y, sample_weight) as (session, given, classes, values):
-            training = self._informative(X, frame, session, given, groups)
+            training = self._distinct_rows(X, frame, session, given, groups)
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
@@ -299,7 +299,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
 
 def _final_fit(selected: Selected, n_rows: int) -> Fit:
     """The selected fit. A whole one reports all `n_rows`, since it accounts for copies and rows of no weight too."""
-    fit = selected.model
+    fit = selected.fit
     return replace(fit, report=replace(fit.report, n_samples=n_rows)) if selected.is_whole else fit
 
 

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from bigkrr.arrays import Indices, Matrix, dense
-from bigkrr.data.encoding.tails import bounds_of, calibrated, suggest_link
+from bigkrr.data.encoding.tails import bounds_of, mean_corrected, suggest_link
 from bigkrr.data.tables.containers import is_frame, is_labelled_array
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.model.link import Link
@@ -52,7 +52,7 @@ def with_mean_factor(
         return link
     rows = _link_sample(X, y, seed)
     sampled = None if weights is None else weights.take(rows)[:, 0] + 1e-300
-    return calibrated(link, dense(y.take(rows)), function(X.take(rows)), sampled)
+    return mean_corrected(link, dense(y.take(rows)), function(X.take(rows)), sampled)
 
 
 def _link_sample(X: Rows, y: Rows, seed: int) -> Indices:

@@ -31,7 +31,7 @@ from bigkrr.storage.folder import Location
 
 # Live connections and secrets: `clone` shares them, and nothing else shows or stores them.
 PRIVATE_PARAMETERS = ("client", "storage_options")
-# These parameters say where and how a fit ran, not what it found.
+# A saved model leaves out what belongs to one run: its place, its listener, and how it was sped up.
 UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
 
 

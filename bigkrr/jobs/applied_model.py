@@ -20,7 +20,7 @@ from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.loading import load
 from bigkrr.estimators.regressor import Regressor, RidgeRegressor
 from bigkrr.jobs.inputs import Inputs, as_matrix, open_context
-from bigkrr.jobs.options import Settings
+from bigkrr.jobs.options import JobSettings
 from bigkrr.model.model import Model
 from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
@@ -28,7 +28,7 @@ from bigkrr.storage.folder import Location
 
 
 @contextmanager
-def open_model(path: Location, settings: Settings) -> Iterator["AppliedModel"]:
+def open_model(path: Location, settings: JobSettings) -> Iterator["AppliedModel"]:
     """Load a model, and open the cluster and the progress display that the settings ask for."""
     estimator = load(path, storage_options=settings["storage_options"])
     with open_context(settings) as (inputs, tell):

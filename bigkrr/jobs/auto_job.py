@@ -33,7 +33,7 @@ class AutoJob(Job):
 
     def __init__(self, data: Any = None, **options: Any) -> None:
         for name in LEARNT_OPTIONS:
-            if options.get(name) not in (None, "squared"):
+            if options.get(name) is not None and str(options[name]) != "squared":
                 raise InputError(
                     f"{OPTIONS[name].flag} does not apply where the kernel is learnt. Give it to fit."
                 )
@@ -68,7 +68,7 @@ class AutoJob(Job):
 
     def _estimator(self, target: Target | None = None) -> Any:
         settings = self.settings
-        make_estimator(settings, target)
+        make_estimator(settings, target)  # For its checks of the options.
         kernels = [kernel_parameter(one, settings) for one in self.kernels if one != "auto"]
         parameters = shared_parameters(settings)
         parameters.update(kernel=kernels or "auto", split=settings["split"])

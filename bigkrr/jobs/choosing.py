@@ -19,7 +19,7 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.loading import load
 from bigkrr.estimators.loss_regressors import KernelHuberRegressor
 from bigkrr.estimators.ridge import KernelRidge
-from bigkrr.jobs.options import LOSS_OPTIONS, OPTIONS, Settings, in_groups, names_a_model
+from bigkrr.jobs.options import LOSS_OPTIONS, OPTIONS, JobSettings, in_groups, names_a_model
 from bigkrr.kernels.kernel import Clipped, Kernel, On, Precomputed, Warped, within
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.kernels.sphere import Sphere, has_sphere
@@ -39,12 +39,12 @@ MOST_NUMBERS_AS_CLASSES = 20
 TAKES_LABELS = {"squared": None, "huber": False, "logistic": True}
 
 
-def shared_parameters(settings: Settings) -> dict[str, Any]:
+def shared_parameters(settings: JobSettings) -> dict[str, Any]:
     own = {"fit_intercept": settings["intercept"], "kernel": kernel_parameter(settings["kernel"], settings)}
     return {name: settings[name] for name in ESTIMATOR_OPTIONS} | own
 
 
-def kernel_parameter(kernel: Any, settings: Settings) -> Any:
+def kernel_parameter(kernel: Any, settings: JobSettings) -> Any:
     """The estimator's `kernel`: as given, or with `lat_lon` the same kernel on the sphere."""
     is_placed = is_on_sphere(kernel) or (isinstance(kernel, Kernel) and has_sphere(kernel))
     if settings["lat_lon"] is None:
@@ -62,7 +62,7 @@ def kernel_parameter(kernel: Any, settings: Settings) -> Any:
     return name
 
 
-def make_estimator(settings: Settings, target: Target | None = None) -> Any:
+def make_estimator(settings: JobSettings, target: Target | None = None) -> Any:
     """The estimator for this loss and target. Without a target, it serves to check the parameters."""
     loss, parameters = settings["loss"], shared_parameters(settings)
     has_labels = loss == "logistic" if target is None else target.labels is not None
@@ -89,7 +89,7 @@ def make_estimator(settings: Settings, target: Target | None = None) -> Any:
     return kind(class_weight=settings["class_weight"], **parameters)
 
 
-def base_model_of(settings: Settings) -> Any:
+def base_model_of(settings: JobSettings) -> Any:
     """The base model that `kernel` or `warm_start` names, or `None`."""
     kernel, start = settings["kernel"], settings["warm_start"]
     if is_model(kernel) and start is not None and start != kernel:
@@ -110,10 +110,10 @@ def is_model(kernel: Any) -> bool:
     )
 
 
-def inherited(settings: Settings, given: Collection[str], model: Any) -> Settings:
+def inherited(settings: JobSettings, given: Collection[str], model: Any) -> JobSettings:
     """The settings, with the base model's in place of the defaults."""
     kernel, alphas = model.kernel_, model.model_.fit.alphas.tolist()
-    own: Settings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
+    own: JobSettings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
     if getattr(model.encoding_, "lat_lon", False):
         own["lat_lon"] = list(model.encoding_.names)
     if "alpha" not in given:
@@ -137,8 +137,8 @@ def suits(model: Any, data: TrainingSet) -> bool:
 
 
 def renewed(
-    settings: Settings, given: Collection[str], model: Any, data: TrainingSet, **resources: Any
-) -> Settings:
+    settings: JobSettings, given: Collection[str], model: Any, data: TrainingSet, **resources: Any
+) -> JobSettings:
     """The settings for rows that do not suit the base model: what it took from its rows is taken from these."""
     own = inherited(settings, given, model)
     if own["kernel"] is not model.kernel_:

@@ -39,7 +39,7 @@ from bigkrr.data.tables.layout import BY_NUMBER
 from bigkrr.data.tables.spelling import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import FitInterrupted, InputError, suggest
-from bigkrr.jobs.options import OPTIONS, Settings, in_groups
+from bigkrr.jobs.options import OPTIONS, JobSettings, in_groups
 from bigkrr.kernels.columns import columns_of
 from bigkrr.progress import Listener, Progress, Update, display, format_seconds
 from bigkrr.rows.conversion import as_rows
@@ -60,7 +60,7 @@ def locations_of(data: Any) -> list[Any] | None:
 class Inputs:
     """The reader of data under one job's settings."""
 
-    settings: Settings
+    settings: JobSettings
     client: Any
     progress: Progress
 
@@ -302,7 +302,7 @@ class Deadline:
 
 @contextmanager
 def open_context(
-    settings: Settings, listener: Listener | None = None, deadline: Deadline | None = None
+    settings: JobSettings, listener: Listener | None = None, deadline: Deadline | None = None
 ) -> Iterator[tuple[Inputs, Listener]]:
     """Open a command's cluster and display. Yields its `Inputs`, and one listener that tells all the others."""
     listeners: list[Listener] = [*filter(None, [listener]), deadline or Deadline(settings["max_time"])]

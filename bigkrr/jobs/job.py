@@ -19,7 +19,7 @@ from bigkrr.estimators.inputs import Encoded, choose_link
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_estimator, renewed, suits
 from bigkrr.jobs.detaching import detach
-from bigkrr.jobs.inputs import Deadline, open_context
+from bigkrr.jobs.inputs import Deadline, locations_of, open_context
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
 from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
@@ -119,12 +119,15 @@ class Job:
             warn_caller(f"The model is saved, but {lost}. {error}")
 
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
-        """Read and encode, fit, calibrate, save, and score the hold-out."""
+        """Read and encode, fit, calibrate, save, and score the hold-out.
+
+        A subclass overrides `_estimator`, `_pass_deadline`, `_link` and `_train`, which are called in that order.
+        """
         self.holdout_scores, self.is_saving, self._is_saved = None, False, False
         deadline = Deadline(self.settings["max_time"])
         with (
             self.after_saving("the job did not end cleanly"),
-            self._prepared(listener, announce, deadline) as (estimator, data, earlier),
+            self._open_training_set(listener, announce, deadline) as (estimator, data, earlier),
         ):
             encoding, tell = data.encoding, estimator.progress
             if link := self._link(data, earlier):
@@ -136,7 +139,12 @@ class Job:
             if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
                 self._calibrate(estimator, data.test, deadline)
             if self.settings["out"] is not None:
-                with taking_turns_to_save(self.settings) as overwrite:
+                work = (
+                    type(self).__name__,
+                    [Folder(one) for one in locations_of(self.data) or ()],
+                    len(data.train.X),
+                )
+                with taking_turns_to_save(self.settings, work) as overwrite:
                     self.is_saving = True
                     estimator.save(self.settings["out"], self.settings["storage_options"], overwrite)
                     self._is_saved = True
@@ -190,7 +198,7 @@ class Job:
 
         `projection` takes the keywords of `KernelRidge.plan`.
         """
-        with self._prepared(listener, announce) as (estimator, data, _):
+        with self._open_training_set(listener, announce) as (estimator, data, _):
             if projection and not isinstance(estimator, KernelRidge):
                 raise InputError("A projection is made only for regression with the squared loss.")
             return estimator.plan(data.train.X, data.train.y, data.train.weights, **projection)
@@ -201,12 +209,12 @@ class Job:
             raise InputError("Say where to write the Gram matrix, with --out.")
         self._require_free("gram-matrix")
         require_apart({"data": self.data, **self.settings})
-        with self._prepared(listener, announce, needs_target=False) as (estimator, data, _):
+        with self._open_training_set(listener, announce, needs_target=False) as (estimator, data, _):
             estimator.write_gram(data.train.X, self.settings["out"], overwrite=self.settings["overwrite"])
             return len(data.train.X)
 
     @contextmanager
-    def _prepared(
+    def _open_training_set(
         self,
         listener: Listener | None,
         announce: Announcer | None,

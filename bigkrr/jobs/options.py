@@ -281,10 +281,10 @@ AUTO_OPTIONS = {option.name: option for option in (
 LOSS_OPTIONS = ("loss", "delta", "class_weight")
 LEARNT_OPTIONS = ("alpha", "gamma", "loss", "delta", "warm_start")
 
-Settings = dict[str, Any]
+JobSettings = dict[str, Any]
 
 
-def read_settings(given: Mapping[str, Any]) -> Settings:
+def read_settings(given: Mapping[str, Any]) -> JobSettings:
     """A value for every option: those given, checked, and the defaults."""
     values = dict(given)
     if "client" in values:  # As the estimators call it.

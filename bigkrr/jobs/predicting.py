@@ -22,7 +22,7 @@ from bigkrr.data.tables.table import Batch, Table, as_array
 from bigkrr.errors import InputError
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.inputs import locations_of
-from bigkrr.jobs.options import Settings
+from bigkrr.jobs.options import JobSettings
 from bigkrr.storage.folder import Folder, Location
 
 
@@ -30,7 +30,7 @@ def predict_to_file(
     model: Location,
     data: Any,
     keep: Sequence[str],
-    settings: Settings,
+    settings: JobSettings,
     extra: str | None = None,
     keep_types: bool = False,
     level: float | None = None,

@@ -121,17 +121,18 @@ class Run:
 
 
 @contextmanager
-def taking_turns_to_save(settings: Mapping[str, Any]) -> Iterator[bool]:
+def taking_turns_to_save(settings: Mapping[str, Any], work: object) -> Iterator[bool]:
     """Hold the lease on saving, and yield whether `out` may be replaced: the job's own model may.
 
-    Two runs of one job end at the same moment, since the second waits for the first one's solve.
+    Two runs of one job end at the same moment, since the second waits for the first one's solve. The `work` names
+    what sets the job apart beside its settings: its kind and its data.
     """
     if settings["workdir"] is None or settings["overwrite"]:
         yield settings["overwrite"]
         return
     folder = Folder(settings["workdir"], settings["storage_options"]) / RUNS / "saving"
     options = (settings[name] for name in in_groups("columns", "reading", "rows", "model"))
-    job = folder / fingerprint(Folder(settings["out"]), *options)
+    job = folder / fingerprint(Folder(settings["out"]), work, *options)
     with lease(folder):
         is_own = job.exists()
         folder.write(job.name, b"")

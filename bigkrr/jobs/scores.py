@@ -20,7 +20,7 @@ from bigkrr.data.tables.spelling import codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
-from bigkrr.jobs.options import Settings
+from bigkrr.jobs.options import JobSettings
 from bigkrr.jobs.plots import Comparison
 from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import Rows
@@ -142,7 +142,7 @@ def _best_constant(y: Rows, target: Target) -> Vector:
 def score_model(
     model: Location,
     data: Any,
-    settings: Settings,
+    settings: JobSettings,
     plot: str | None = None,
     level: float | None = None,
     has_intervals: bool = True,

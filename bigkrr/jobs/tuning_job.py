@@ -24,7 +24,7 @@ from bigkrr.jobs.choosing import (
     shared_parameters,
 )
 from bigkrr.jobs.job import Job
-from bigkrr.jobs.options import SEARCH_OPTIONS, Settings
+from bigkrr.jobs.options import SEARCH_OPTIONS, JobSettings
 from bigkrr.model.model import codes_of
 from bigkrr.routes.dual.folds import LOOSE_TOL
 
@@ -63,7 +63,7 @@ class TuningJob(Job):
         )
 
     def _estimator(self, target: Target | None = None) -> Any:
-        make_estimator(self.settings, target)
+        make_estimator(self.settings, target)  # For its checks of the options.
         search = self.search
         kernels = [self.settings["kernel"] if is_model(one) else one for one in search["kernel"]]
         kernels = [kernel_parameter(one, self.settings) for one in kernels]
@@ -112,7 +112,7 @@ def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None
     return float(np.average(codes_of(signs) == codes_of(scores), weights=sample_weight))
 
 
-def make_splitter(cv: int | float, settings: Settings) -> Any:
+def make_splitter(cv: int | float, settings: JobSettings) -> Any:
     """The scikit-learn splitter that `cv`, `split` and `groups` call for."""
     order, seed, is_grouped = settings["split"], settings["random_state"], settings["groups"] is not None
     if order == "blocks":  # The search is given them as its groups.

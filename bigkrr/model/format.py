@@ -1,5 +1,8 @@
 """A model on disk: a zarr group whose attributes describe it, above one subgroup of arrays. It holds no code.
 
+`zarr.json` holds the format, its version, the description and its digest. `arrays-<id>/` holds the intercept, the
+penalties, the coefficients, any rows, and the route's own arrays.
+
 Each save has a subgroup of its own name. So an earlier model at the same place stays whole until the new one is.
 """
 
@@ -45,7 +48,7 @@ _COMMON_ARRAYS = {
 }
 
 
-def save_model(
+def save_fit(
     model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True, link: Link | None = None
 ) -> None:
     """Write a fit and its link to `target` atomically. `estimator` is any JSON that the caller wants back."""
@@ -68,7 +71,7 @@ def save_model(
         write_marked_group(draft, mark)
 
 
-def load_model(folder: Folder) -> tuple[Fit, Link | None, dict[str, Any]]:
+def load_fit(folder: Folder) -> tuple[Fit, Link | None, dict[str, Any]]:
     """Read a fit, its link and its estimator's JSON. If the model is replaced meanwhile, the new one is read."""
     mark = read_mark(folder)
     while True:
@@ -96,10 +99,10 @@ def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, Link
         for name, shape in description["shapes"].items()
     }
     link = Link.from_json(description["link"]) if "link" in description else None
-    return _model_of(description, arrays), link, description["estimator"]
+    return _fit_of(description, arrays), link, description["estimator"]
 
 
-def _model_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
+def _fit_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
     report = Report(**description["report"])
     if "rows-data" in arrays:

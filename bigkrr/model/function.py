@@ -27,7 +27,7 @@ class Function:
         return self.from_sums(self.basis.evaluate(Z, self.coefficients))
 
     def gradient(self, Z: Matrix) -> Matrix:
-        """The gradient, as The slopes in the features, as (targets, rows, columns)."""
+        """The gradient in the features, as (targets, rows, columns)."""
         return finite(self.basis.gradient(Z, self.coefficients))
 
     def from_sums(self, sums: Matrix) -> Matrix:

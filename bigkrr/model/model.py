@@ -14,7 +14,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.model.calibration import Calibration
-from bigkrr.model.format import load_model, save_model
+from bigkrr.model.format import load_fit, save_fit
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.storage.folder import Folder
@@ -139,14 +139,14 @@ class Model:
             "encoding": None if self.encoding is None else self.encoding.to_json(),
             "state": state | estimator["state"],
         }
-        save_model(self.fit, description, target, overwrite, self.link)
+        save_fit(self.fit, description, target, overwrite, self.link)
 
     @classmethod
     def load(
         cls, folder: Folder, read_encoding: Callable[[dict[str, Any]], ColumnEncoding]
     ) -> tuple["Model", dict[str, Any]]:
         """The model in this folder, and the description of the estimator that saved it."""
-        fit, link, saved = load_model(folder)
+        fit, link, saved = load_fit(folder)
         state, names, observations = saved["state"], saved["feature_names"], None
         if "n_weighted" in state:
             mean, log_sum = state.get("weights", (None, None))

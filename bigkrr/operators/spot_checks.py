@@ -44,7 +44,7 @@ def extreme_rows(values: Matrix) -> Indices:
     )
 
 
-def with_cancellation(
+def with_rounding_error(
     solution: DualSolution,
     floor: Vector,
     effect_of: Callable[[Matrix], Vector],

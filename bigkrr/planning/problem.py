@@ -30,7 +30,7 @@ class Request(NamedTuple):
     tol: float | None = None  # In place of the settings'.
     most_rank: int = ANY_RANK
     n_classes: int = 1  # Those of a softmax, which couples its columns.
-    beside: Plan | None = None  # That of a route that stays open meanwhile.
+    other_plan: Plan | None = None  # That of a route that stays open meanwhile.
     further_vectors: int = 0  # That the caller keeps for each column, as Newton's method does.
 
     def at_once(self, width: int) -> "Request":

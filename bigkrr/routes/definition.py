@@ -41,7 +41,7 @@ class RouteDefinition(ABC):
         """Whether route="auto" may take this route. Only exact routes may be taken unasked."""
         return False
 
-    def problem(
+    def prepare_problem(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, may_write: bool
     ) -> Problem:
         """Lay the rows out as this route needs them, on disk only if it `may_write`, and describe the problem."""

@@ -35,16 +35,16 @@ def open_route(
 ) -> Any:
     """Plan a `Route` and open it. Unless it `is_quiet`, it warns if a fit could be made much quicker."""
     settings, resources = session.settings, session.resources()
-    route = choose_route(data.problem(kernel, request), resources, settings, request.route)
-    problem = route.problem(session, data, kernel, request, may_write=True)
-    if (plan := route.plan_unmeasured(problem, resources, settings)) is None:
+    definition = choose_route(data.problem(kernel, request), resources, settings, request.route)
+    problem = definition.prepare_problem(session, data, kernel, request, may_write=True)
+    if (plan := definition.plan_unmeasured(problem, resources, settings)) is None:
         rates, spectrum = data.measure(kernel, problem.is_worth_compiling)
         # The resources are asked for again, now that the rows and the compiler are in memory.
-        plan = plan_measured(problem, session.resources(), settings, rates, spectrum, route)
+        plan = plan_measured(problem, session.resources(), settings, rates, spectrum, definition)
         logger.info("plan:\n%s", plan.describe())
     if plan.alternative and not is_quiet:
         warn_caller(f"This exact fit will take about {format_seconds(plan.seconds)}. {plan.alternative}")
-    return route.open(session, data, kernel, request, plan)
+    return definition.open(session, data, kernel, request, plan)
 
 
 def plan_fit(
@@ -65,7 +65,7 @@ def plan_fit(
         problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
     route = choose_route(problem, resources, settings, request.route)
     if projection is None:
-        problem = route.problem(session, data, kernel, request, may_write=False)
+        problem = route.prepare_problem(session, data, kernel, request, may_write=False)
     unmeasured = route.plan_unmeasured(problem, resources, settings)
     rates, spectrum = data.measure(kernel, unmeasured.compiled if unmeasured else problem.is_worth_compiling)
     problem = route.refined(problem, kernel, spectrum.sample, fit_intercept)

@@ -56,7 +56,7 @@ class Prepared:
     def weights(self) -> Vector | None:
         return None if self.weight_rows is None else np.asarray(self.weight_rows.read()[:, 0], np.float64)
 
-    def settle(self, kernel: Kernel, resources: Resources, may_write: bool) -> None:
+    def load_or_stage(self, kernel: Kernel, resources: Resources, may_write: bool) -> None:
         """Lay the rows out for being read many times. They are copied or guarded: the caller may change theirs.
 
         Very wide rows are staged again if the disk allows. Their own chunks may span all the columns, and would
@@ -82,7 +82,7 @@ class Prepared:
         self.X, self._is_settled = X, True
 
     @property
-    def lasting_rows(self) -> Rows:
+    def rows_for_fit(self) -> Rows:
         """The settled rows, for a model to keep: a copy, or the caller's under checksums."""
         return self._guarded or self.X
 
@@ -116,7 +116,7 @@ class Prepared:
         return rates, replace(spectrum, sample=sample)
 
     def problem(self, kernel: Kernel, request: Request) -> Problem:
-        X, features, other = self.X, feature_map(kernel, self.X.shape[1]), request.beside
+        X, features, other = self.X, feature_map(kernel, self.X.shape[1]), request.other_plan
         taken = other.disk // other.workers if other else 0
         return Problem(
             n_samples=len(X),

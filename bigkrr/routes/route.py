@@ -21,7 +21,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.losses import Loss, Squared
-from bigkrr.solvers.solution import Solution, verdict
+from bigkrr.solvers.solution import Solution, require_convergence
 from bigkrr.storage.chunks import fingerprint, fingerprint_rows, read_record, write_record
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import lease
@@ -48,20 +48,20 @@ class Route(ExitStack, ABC):
         self._seconds = session.seconds
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
-        """Fit these targets, with a penalty each. A route may take `width` at a time, and may use a `start`."""
+        """Fit these targets, with a penalty each. An override may take `width` at a time, and use a `start`."""
         return self.fit(self.system(Y, alphas), Y.is_vector)
 
     def fit(self, system: Any, is_vector: bool) -> Fit:
         """Solve a system, and return its fit. Raises or warns if the solution misses `tol`."""
         solution = self.solve(system)
-        verdict(solution, self.tol, remedy=self.remedy, is_vector=is_vector)
-        return self.model(solution)
+        require_convergence(solution, self.tol, remedy=self.remedy, is_vector=is_vector)
+        return self.to_fit(solution)
 
     def checked_newton_fit(self, solution: Solution, is_vector: bool) -> Fit:
         """The fit that Newton's method found. Raises or warns if its gradient misses `tol`."""
         remedy = "Check that the loss is smooth and convex, raise alpha or tol"
-        verdict(solution, self.tol, "The gradient's norm", remedy, "Newton steps", is_vector)
-        return self.model(solution)
+        require_convergence(solution, self.tol, "The gradient's norm", remedy, "Newton steps", is_vector)
+        return self.to_fit(solution)
 
     @abstractmethod
     def system(self, Y: Rows, alphas: Vector) -> Any:
@@ -71,7 +71,7 @@ class Route(ExitStack, ABC):
     def solve(self, system: Any) -> Solution: ...
 
     @abstractmethod
-    def model(self, solution: Any) -> Fit: ...
+    def to_fit(self, solution: Any) -> Fit: ...
 
     def _report(self, solution: Solution, solver: str, **details: Any) -> Report:
         plan, worst = self.plan, float(solution.residual.max())

@@ -68,7 +68,7 @@ def families_for(
             for name, kernel in seen.items()
         ]
 
-    if is_map(X, n_rows):  # A tree has no room for further columns.
+    if suits_tree(X, n_rows):  # A tree has no room for further columns.
         free = families([], True, FREE) + (families(warps, True, FREE, " of logarithms") if warps else [])
         return free[0], free
     free = families(warps, False, FREE)
@@ -81,12 +81,12 @@ def families_for(
 def usual_kernels(X: Block, n_rows: int) -> dict[str, Kernel]:
     """The kernels that are tried if none is named. The sum has both steps along the axes and smooth slopes."""
     kernels: dict[str, Kernel] = {"matern": Matern(), "abel": Abel(), "rbf": Gaussian()}
-    if X.shape[1] <= ABSOLUTE_COLUMNS and not is_map(X, n_rows):
+    if X.shape[1] <= ABSOLUTE_COLUMNS and not suits_tree(X, n_rows):
         kernels["laplacian + matern"] = Laplacian() + Matern()
     return kernels
 
 
-def is_map(X: Block, n_rows: int) -> bool:
+def suits_tree(X: Block, n_rows: int) -> bool:
     """Whether the rows are so many, in so few columns, that their fits go through the tree."""
     return X.shape[1] <= MAX_DIMENSIONS and n_rows > MAP_ROWS
 
@@ -151,7 +151,7 @@ def _distance(kernel: Any, X: Block, per_column: bool | None) -> Distance:
 
 
 def _inverse_spreads(X: Matrix) -> Vector:
-    """One over each column's prior_deviation. A binary column has half its range, or a rare level would weigh most."""
+    """One over each column's deviation. A binary column has half its range, or a rare level would weigh most."""
     low, high = X.min(axis=0), X.max(axis=0)
     is_binary = ((low == X) | (high == X)).all(axis=0)
     spreads = np.where(is_binary, (high - low) / 2, column_norms(X - X.mean(axis=0)) / math.sqrt(len(X)))

@@ -96,7 +96,7 @@ class FoldEvaluator:
         columns = np.resize(
             np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * batches.targets
         )
-        route = open_route(session, self._data, kernel, Request(columns, batches.folds, beside=leader))
+        route = open_route(session, self._data, kernel, Request(columns, batches.folds, other_plan=leader))
         self._routes[id(kernel)] = route
         self._validations[id(kernel)] = validation_of(
             route,

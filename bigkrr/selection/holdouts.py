@@ -12,7 +12,7 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense, ratio
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.sampling import number_groups, whole_units
-from bigkrr.data.encoding.tails import calibrated, linked
+from bigkrr.data.encoding.tails import linked, mean_corrected
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import MOST_TARGETS, HeldOut
@@ -146,7 +146,7 @@ class Trial:
     """How some hyperparameters predicted the held-out rows."""
 
     hyperparameters: Hyperparameters
-    model: Fit  # Of the first fold.
+    fit: Fit  # Of the first fold.
     score: float  # R², or the accuracy.
     values: Matrix  # Of the function, at all the scored rows.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
@@ -271,7 +271,7 @@ class HoldoutEvaluator(ExitStack):
                 models.append(model)
                 parts.append(predict(model, X, predicting.runtime))
             values = np.vstack(parts)
-            link = calibrated(hyperparameters.link, self._Y, values, self._weights)
+            link = mean_corrected(hyperparameters.link, self._Y, values, self._weights)
             predictions = link.to_target(values)
             errors = np.square(ratio(self._roots * (self._Y - predictions), self._spread))
             needed = max(TOL_SHARE * math.sqrt(errors.mean()), settings.tol)
@@ -320,7 +320,7 @@ class HoldoutEvaluator(ExitStack):
         (X, Y, weights), routes = self._training(fold, most_rows), self._routes
         alphas = hyperparameters.alphas(self._mean_weight, Y.shape[1], fold)
         if fold not in routes:
-            request = Request(alphas, beside=routes.make_room(session.resources()) if routes else None)
+            request = Request(alphas, other_plan=routes.make_room(session.resources()) if routes else None)
             data = Prepared(session, X, weights, self._fit_intercept)
             routes[fold] = open_route(session, data, hyperparameters.kernel(fold), request)
         route = routes[fold]
@@ -328,7 +328,7 @@ class HoldoutEvaluator(ExitStack):
         # The final fit has to reach the caller's tol, which float64 must allow.
         least = solution.residual if route.plan.solver == "direct" else solution.floor / 10
         is_sound = solution.stop == "tolerance" and least.max() <= max(self._session.settings.tol, 1e-9)
-        model = route.model(solution) if is_sound else None
+        model = route.to_fit(solution) if is_sound else None
         if self._keeps_routes and route.serves_any_penalty:
             routes.make_room(session.resources(), KEPT_WHILE_PREDICTING)
         else:

@@ -30,7 +30,7 @@ from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
-from bigkrr.selection.candidates import families_for, is_map, winsorising_limits
+from bigkrr.selection.candidates import families_for, suits_tree, winsorising_limits
 from bigkrr.selection.estimation import Learner, TrainingSample, initial_estimate, rows_in_memory
 from bigkrr.selection.holdouts import (
     COMPARISON_ROWS,
@@ -71,7 +71,7 @@ class SearchSettings:
 class Selected:
     """The learnt model, and what was found on the way."""
 
-    model: Fit
+    fit: Fit
     link: Link  # From that fit's values to the targets.
     family: str  # In words.
     score: float | None  # R², or the accuracy, on the validation rows.
@@ -98,7 +98,7 @@ class KernelLearning:
         self._link = Link.identity(sample.Y.shape[1]) if has_classes else suggest_link(dataset.Y, sample.Y)
         Y, n_rows = self._link.to_function(sample.Y), len(dataset.X)
         self._pilot, self._families = families_for(settings.kernels, sample.X, Y, n_rows, settings.may_warp)
-        self._has_tree = is_map(sample.X, n_rows)
+        self._has_tree = suits_tree(sample.X, n_rows)
         # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
         self._trusts_likelihood = (
             not self._has_tree and settings.split == "shuffled" and settings.groups is None
@@ -111,7 +111,7 @@ class KernelLearning:
         with trials.evaluator as evaluator, suppress(OutOfTime):
             finalists = self._learn_and_choose(trials)
             with trials.step("weighing the columns"):
-                importances = self._importances(finalists[0].model, evaluator)
+                importances = self._importances(finalists[0].fit, evaluator)
             if self._reserve_time_to_fit(trials, finalists[0].hyperparameters):
                 leader = adjust(trials, finalists, self._has_tree or evaluator.n_training <= MANY_ROWS)
                 evaluator.close()
@@ -120,7 +120,7 @@ class KernelLearning:
             else:
                 fall_back(trials, finalists[0])
         best, is_whole = trials.best, fitted is not None
-        model, link = fitted or self._unfinished(best.model), link or best.hyperparameters.link
+        model, link = fitted or self._unfinished(best.fit), link or best.hyperparameters.link
         importances = self._importances(model, evaluator) if importances is None else importances
         family, scales = str(best.hyperparameters.family), self._scales(model)
         held_out = self._held_out_errors(trials, is_whole)

@@ -96,9 +96,9 @@ class Trials:
                     "kernel": str(hyperparameters.family),
                     "logarithm": bool(hyperparameters.link.is_log.any()),
                     "stretch": hyperparameters.scale_factor,
-                    "alpha": float(np.median(trial.model.alphas)),
-                    "rows": trial.model.report.n_samples,
-                    "centres": trial.model.report.n_centres,
+                    "alpha": float(np.median(trial.fit.alphas)),
+                    "rows": trial.fit.report.n_samples,
+                    "centres": trial.fit.report.n_centres,
                     "score": trial.score,
                 }
             )
@@ -209,7 +209,7 @@ def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
     leader = trials.best = finalists[0]
     rows = trials.evaluator.n_training
     with suppress(OutOfTime), trials.evaluator.keeping_routes():
-        if (compared := leader.model.report.n_samples) < rows:
+        if (compared := leader.fit.report.n_samples) < rows:
             trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
             leader = trials.best = trials.validate_solvable(leader.hyperparameters, rows)
             for runner_up in finalists[1:] * is_thorough:
@@ -285,16 +285,12 @@ def fall_back(trials: Trials, leader: Trial) -> None:
 
     def grown(way: Callable[[int], Trial | None], trial: Trial, share: float) -> Trial:
         while True:
-            size = trial.model.report.n_centres or trial.model.report.n_samples
+            size = trial.fit.report.n_centres or trial.fit.report.n_samples
             growth = math.sqrt(max(share * (deadline - time.monotonic()), 0) / trial.seconds)
             if growth < 1.2 or size >= n_rows:
                 return trial
             larger = way(min(int(size * min(growth, 4)), n_rows))
-            if (
-                not larger
-                or larger.error > trial.error
-                or (larger.model.report.n_centres or math.inf) <= size
-            ):
+            if not larger or larger.error > trial.error or (larger.fit.report.n_centres or math.inf) <= size:
                 return trial
             trial = larger
 

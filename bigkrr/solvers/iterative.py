@@ -95,7 +95,7 @@ def solve(
         if solution.stop == "stagnation" and matrix.preconditioner.is_low_precision:
             taken |= Fallback.PRECISE_FACTOR
         elif solution.stop == "stagnation" and operator.tighten(1e-3):
-            logger.info("the solve stalled, so the operator's order is raised")
+            logger.info("the solve stalled, so the products are made more accurate")
         elif checked := _checked(solution, system, operator, goal.tol):
             steps = tuple(history[:-1])
             return replace(checked, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken)
@@ -112,7 +112,7 @@ def _checked(
         system.errors(system.lower(errors)),
         np.maximum(operator.error_share * tol, solution.floor),
     )
-    if is_tightened(operator, float((error_estimate / allowed).max())):
+    if tighten_if_needed(operator, float((error_estimate / allowed).max())):
         return None
     residual = solution.residual + error_estimate
     return replace(
@@ -120,10 +120,12 @@ def _checked(
     )
 
 
-def is_tightened(operator: KernelOperator, excess: float) -> bool:
+def tighten_if_needed(operator: KernelOperator, excess: float) -> bool:
     """Make the operator more accurate if its error is `excess` > 1 times what is allowed; say whether it is."""
     if excess > 1:
-        logger.info("exact rows show %.1f times the error allowed, so the order is raised", excess)
+        logger.info(
+            "exact rows show %.1f times the error allowed, so the products are made more accurate", excess
+        )
     return excess > 1 and operator.tighten(min(0.2 / excess, 0.1), may_give_up=True)
 
 

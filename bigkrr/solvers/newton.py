@@ -17,7 +17,7 @@ from bigkrr.errors import InputError
 from bigkrr.solvers.hessians import Hessian, RowwiseHessian, SoftmaxHessian
 from bigkrr.solvers.losses import Loss, Softmax, checked_curvature
 from bigkrr.solvers.solution import FLOOR_FACTOR, Stop
-from bigkrr.solvers.system import Bulk
+from bigkrr.solvers.system import TargetSpread
 
 FORCING = 0.1  # The most of the gradient that an inexact step may leave.
 PATIENCE = 5  # Steps in a row that gain nothing, before the solve is given up.
@@ -121,7 +121,7 @@ class Newton:
         self.damping = float(not objective.loss.curvature(objective.Y, self.point.values).all())
         self._scale = objective.norm(objective.gradient(self.point))
         slopes = objective.loss.gradient(objective.Y, self.point.values)
-        self._bulk = np.hypot.reduce(Bulk.of(slopes, objective.weights[:, 0] > 0).half)
+        self._bulk = np.hypot.reduce(TargetSpread.of(slopes, objective.weights[:, 0] > 0).half)
 
     @property
     def residual(self) -> float:

@@ -46,7 +46,7 @@ class DualSolution(Solution):
 
     products: Matrix  # K c in float64, on every row, held out or not.
 
-    def beside(self, *others: "DualSolution") -> "DualSolution":
+    def concatenate(self, *others: "DualSolution") -> "DualSolution":
         """Join the solutions of further columns to this one. The worst stop counts."""
         if not others:
             return self
@@ -65,7 +65,7 @@ class DualSolution(Solution):
         )
 
 
-def judged(stop: Stop, residual: Vector, floor: Vector, tol: float) -> Stop:
+def stop_reason(stop: Stop, residual: Vector, floor: Vector, tol: float) -> Stop:
     """Why a solve ended, once its true residual is known."""
     if stop == "singular":
         return stop
@@ -76,7 +76,7 @@ def judged(stop: Stop, residual: Vector, floor: Vector, tol: float) -> Stop:
     return "precision" if (residual <= np.maximum(floor, tol)).all() else "stagnation"
 
 
-def verdict(
+def require_convergence(
     solution: Solution,
     tol: float,
     quantity: str = "The residual",

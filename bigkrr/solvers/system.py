@@ -17,24 +17,24 @@ import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
 from bigkrr.solvers.interfaces import TallMatrix
-from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, judged
+from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, stop_reason
 
 SAMPLE_ROWS = 1001
 SLACK = 6.0  # Times the median deviation: ordinary targets, heavy-tailed ones too, are judged by ‖y‖ alone.
 APART = 100.0  # A tenth of the targets that lie so much closer than the median says are of another scale.
 LEAST_CROWD = 8
 REACH = 1e-8  # Of ‖y‖: with the usual tol, about what float64 resolves.
-VOUCHED = 1e-5  # A solve that cannot bring the bulk's residual under `tol` may still pass with this.
+LEAST_SPREAD_TOL = 1e-5  # A solve that cannot bring the bulk's residual under `tol` may still pass with this.
 
 
-class Bulk(NamedTuple):
+class TargetSpread(NamedTuple):
     """The spread of the ordinary targets, as norms for each column; infinite where the targets do not vary."""
 
-    half: Vector  # If every row varied as the median one does, or a tight minority. A solve aims at this.
-    most: Vector  # As the row does that a tenth exceed. Missing this calls for a word.
+    median: Vector  # If every row varied as the median one does, or a tight minority. A solve aims at this.
+    upper: Vector  # If every row varied as that at the 90th percentile does. Missing this warns or raises.
 
     @classmethod
-    def of(cls, Y: Matrix, is_used: Vector) -> "Bulk":
+    def of(cls, Y: Matrix, is_used: Vector) -> "TargetSpread":
         used = np.flatnonzero(is_used)
         few = used
         if len(used) > SAMPLE_ROWS:
@@ -197,7 +197,7 @@ class RidgeSystem(System):
     def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
         plain = super().errors(R, columns)
         return (
-            np.maximum(plain, self._as_targets(R, columns) / self._bulk.half[columns])
+            np.maximum(plain, self._as_targets(R, columns) / self._bulk.median[columns])
             if self.has_targets
             else plain
         )
@@ -210,24 +210,27 @@ class RidgeSystem(System):
         rounding = FLOOR_FACTOR * column_norms(sizes[:, None] * C)
         noise = column_norms(sizes[:, None] * self.roots)[self.groups] * rounding
         floor = ratio(noise + FLOOR_FACTOR * self.alphas * column_norms(U), self._scale)
-        if self.has_targets and (is_hidden := (bulk := bulk / self._bulk.most) > max(tol, VOUCHED)).any():
+        if (
+            self.has_targets
+            and (is_hidden := (bulk := bulk / self._bulk.upper) > max(tol, LEAST_SPREAD_TOL)).any()
+        ):
             noise = np.linalg.norm(sizes) * rounding + FLOOR_FACTOR * column_norms(self.Y)
             residual = np.maximum(residual, bulk * is_hidden)
-            floor = np.maximum(floor, noise / self._bulk.most * is_hidden)
-        stop = judged(stop, residual, floor, tol)
+            floor = np.maximum(floor, noise / self._bulk.upper * is_hidden)
+        stop = stop_reason(stop, residual, floor, tol)
         if stop == "tolerance" and (floor > max(tol, DOUBTFUL_FLOOR)).any():
             stop = "precision"
         intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(residual))
         return DualSolution(C, intercept, self.alphas, residual, floor, stop, products=products)
 
     @cached_property
-    def _bulk(self) -> Bulk:
+    def _bulk(self) -> TargetSpread:
         norms = np.empty((2, len(self.alphas)))
         for group, weights in enumerate(self.weights.T):
-            norms[:, self.groups == group] = Bulk.of(
+            norms[:, self.groups == group] = TargetSpread.of(
                 self.Y[:, as_view(np.flatnonzero(self.groups == group), len(self.groups))], weights > 0
             )
-        return Bulk(*norms)
+        return TargetSpread(*norms)
 
     @cached_property
     def _is_unweighted(self) -> bool:

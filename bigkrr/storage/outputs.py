@@ -25,7 +25,7 @@ def require_creatable(target: Folder, is_file: bool) -> None:
     """Write a trial file where `target` will need to, and remove it again."""
     above, missing = target, []
     if target.is_object_store:  # Keys may be good for one prefix only.
-        above = _beside(target) if is_file else target
+        above = _draft_folder(target) if is_file else target
     elif not target.is_dir():
         above, missing = target.parent, [target.name]
         while above.parent.location != above.location and not (
@@ -42,7 +42,7 @@ def require_creatable(target: Folder, is_file: bool) -> None:
 @contextmanager
 def whole_file(target: Folder, overwrite: bool = True) -> Iterator[Folder]:
     """Yield the place at which to create a file. On success the file becomes `target`, with its mode."""
-    home = _beside(target)
+    home = _draft_folder(target)
     with target.explaining("write"), claim(home) as writer:
         draft = writer.draft
         if (mode := target.mode()) is not None:  # What replaces a private file is private as it is written.
@@ -89,7 +89,7 @@ def whole_node(target: Folder, format_name: str, overwrite: bool = True) -> Iter
                     _remove_unnamed_data(target, turn)
 
 
-def _beside(file: Folder) -> Folder:
+def _draft_folder(file: Folder) -> Folder:
     """Where a file's drafts go. In an object store, listing all its neighbours could take minutes."""
     return file.parent / f".{file.name}.drafts" if file.is_object_store else file.parent
 

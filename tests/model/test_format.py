@@ -13,7 +13,7 @@ from scipy import sparse
 
 from bigkrr import InputError, KernelRidge, StorageError, load
 from bigkrr.kernels import Gaussian, Linear, Matern
-from bigkrr.model.format import load_model, save_model
+from bigkrr.model.format import load_fit, save_fit
 from bigkrr.storage.folder import Folder
 from tests import oracle
 
@@ -141,10 +141,10 @@ def test_many_rows_stay_in_the_store(saved):
 
 
 def test_the_arrays_of_a_route_that_the_format_does_not_know_come_back(saved, tmp_path):
-    fit, _, estimator = load_model(Folder(saved))
+    fit, _, estimator = load_fit(Folder(saved))
     record = replace(fit.record, arrays={"borders": X[:3]})
     other = replace(fit, report=replace(fit.report, route="other"), record=record)
-    save_model(other, estimator, Folder(tmp_path / "other"))
-    found, *_ = load_model(Folder(tmp_path / "other"))
+    save_fit(other, estimator, Folder(tmp_path / "other"))
+    found, *_ = load_fit(Folder(tmp_path / "other"))
     assert_array_equal(found.record.arrays["borders"], X[:3])
     assert_array_equal(found.predict(Z), fit.predict(Z))

@@ -13,7 +13,7 @@ from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.iterative import Goal, Hint, Iterate, solve
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.nogil_lapack import eigh_in_place
-from bigkrr.solvers.solution import Fallback, verdict
+from bigkrr.solvers.solution import Fallback, require_convergence
 from bigkrr.solvers.system import RidgeSystem
 from tests import oracle
 
@@ -108,7 +108,7 @@ def test_a_solve_that_is_cut_short_raises_and_can_go_on():
     state = Iterate(np.zeros(Y.shape))
     short = iterate(rank=0, goal=Goal(1e-9, max_iter=3), state=state)
     with pytest.raises(ConvergenceError, match="after 3 iterations") as caught:
-        verdict(short, 1e-9)
+        require_convergence(short, 1e-9)
     true = max(oracle.residual(K, Y[:, t], SYSTEM.alphas[t], short.coefficients[:, t]) for t in (0, 1))
     assert caught.value.residual == pytest.approx(true)
     rest = iterate(state=state)
@@ -121,7 +121,7 @@ def test_a_singular_matrix_gives_the_least_norm_and_a_warning():
     solution = solve_directly(system, Dense(singular), Factorisations(singular, np.ones(80), True), 1e-9)
     assert_allclose(solution.coefficients, np.linalg.pinv(singular, 1e-12) @ Y, atol=1e-10)
     with pytest.warns(PrecisionWarning, match="singular"):
-        verdict(solution, 1e-9)
+        require_convergence(solution, 1e-9)
 
 
 def test_eigenvalues():

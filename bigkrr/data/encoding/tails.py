@@ -105,7 +105,7 @@ def bounds_of(link: Link) -> Link:
     )
 
 
-def calibrated(link: Link, Y: Matrix, F: Matrix, weights: Vector | None) -> Link:
+def mean_corrected(link: Link, Y: Matrix, F: Matrix, weights: Vector | None) -> Link:
     """The link, with the factor that gives the predictions of these function values the targets' mean."""
     unscaled = replace(link, factor=np.ones(len(link.factor))).slope(F)
     factor = ratio(*(np.average(part, axis=0, weights=weights) for part in (Y + link.shift, unscaled)))

@@ -23,7 +23,7 @@ from bigkrr.solvers.descent import (
 )
 from bigkrr.solvers.losses import Logistic, Loss, Softmax, Squared, require_consistent, require_in_range
 from bigkrr.solvers.newton import Objective
-from bigkrr.solvers.solution import Solution, judged
+from bigkrr.solvers.solution import Solution, stop_reason
 
 MAX_STEPS = 1000
 BULK = 6  # Median slopes. Heavy rows may not hide the others behind more.
@@ -141,7 +141,7 @@ class Minimiser:
             risk.alphas,
             state.residual,
             floor,
-            judged(stop, state.residual, floor, tol),
+            stop_reason(stop, state.residual, floor, tol),
             state.n_iter,
             tuple(history.items())[:-1],
         )

@@ -34,11 +34,11 @@ class OnCentres(RouteDefinition):
                 'route="centres" has no Gram matrix, and its own solver. Leave solver and gram at "auto".'
             )
 
-    def problem(
+    def prepare_problem(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, may_write: bool
     ) -> Problem:
         if isinstance(kernel, Precomputed):
-            data.settle(kernel, session.resources(), may_write=False)
+            data.load_or_stage(kernel, session.resources(), may_write=False)
         return data.problem(kernel, request)
 
     def plan(

@@ -75,7 +75,7 @@ class CentresRoute(StreamingRoute):
             root=curvature.root(system.alphas.min()) if has_root else None,
         )
 
-    def model(self, solution: CentresSolution) -> Fit:
+    def to_fit(self, solution: CentresSolution) -> Fit:
         centres, C, root = self.search.current.centres, solution.coefficients, solution.root
         indices, X = centres.indices, centres.functions.centres
         if not len(centres):  # The kernel is zero at every row, and any one of them says so.

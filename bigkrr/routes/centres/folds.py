@@ -14,7 +14,7 @@ from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.folds import Fold, Squares
 from bigkrr.routes.validation import Scores, Validation
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.solvers.solution import Solution, verdict
+from bigkrr.solvers.solution import Solution, require_convergence
 
 
 class CentresValidation(Validation):
@@ -36,7 +36,9 @@ class CentresValidation(Validation):
             for chosen in spans(len(alphas), self.batches.alphas):
                 solution = route.solve_weighted(self.Y, weights, alphas[chosen])
                 remedy = "Leave the least alphas out, or raise tol"
-                verdict(solution, route.tol, "A fold's residual", remedy, system="A fold's system")
+                require_convergence(
+                    solution, route.tol, "A fold's residual", remedy, system="A fold's system"
+                )
                 values[chosen, index] = self._score(fold, solution)
                 self._keep_predictions(
                     index, alphas[chosen], partial(self._predict_calibration_rows, index, solution)

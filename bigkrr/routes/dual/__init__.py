@@ -40,11 +40,11 @@ class Dual(RouteDefinition):
     def suits(self, problem: Problem, resources: Resources, settings: Settings) -> bool:
         return True
 
-    def problem(
+    def prepare_problem(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, may_write: bool
     ) -> Problem:
         """The problem as the settled rows and the work directory stand."""
-        data.settle(kernel, session.resources(), may_write)
+        data.load_or_stage(kernel, session.resources(), may_write)
         whole = RowBlocks(data.X, Partition.even(len(data.X), len(data.X)))
         by_columns = data.is_wide(kernel) and session.runtime.reaches(whole)
         problem = replace(data.problem(kernel, request), may_read_by_columns=by_columns)
@@ -73,7 +73,9 @@ class Dual(RouteDefinition):
     def open(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: DualPlan
     ) -> Route:
-        if (other := request.beside) is not None:  # What that route keeps counts against the same allowance.
+        if (
+            other := request.other_plan
+        ) is not None:  # What that route keeps counts against the same allowance.
             memory, disk = (
                 plan.memory_allowance + other.memory,
                 plan.disk_allowance + other.disk // other.workers,

@@ -28,7 +28,7 @@ from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
 from bigkrr.model.function import Fit, Record
 from bigkrr.operators.kernel_matrix import KernelMatrix
-from bigkrr.operators.spot_checks import with_cancellation
+from bigkrr.operators.spot_checks import with_rounding_error
 from bigkrr.routes.dual.operators import OPERATORS, DenseOperator, Workspace
 from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.dual.preconditioners import PRECONDITIONERS, Need
@@ -42,7 +42,7 @@ from bigkrr.solvers import iterative
 from bigkrr.solvers.direct import EIGEN_ALPHAS
 from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import CLEAR, FLOAT32_GAIN, Goal, Hint, Iterate
-from bigkrr.solvers.solution import DualSolution, Fallback, verdict
+from bigkrr.solvers.solution import DualSolution, Fallback, require_convergence
 from bigkrr.solvers.system import RidgeSystem, System
 from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder
@@ -52,7 +52,10 @@ MOST_SLOPED_TARGETS = 10_000  # With more, the slopes of a linear model would do
 
 
 class DualRoute(Route):
-    """Solves (K + α/W) c = y directly or iteratively. What one solve had to fall back on, the next begins with."""
+    """Solves (K + α/W) c = y directly or iteratively, as the symmetric system in `solvers.system`.
+
+    What one solve had to fall back on, the next begins with.
+    """
 
     plan: DualPlan
 
@@ -64,7 +67,7 @@ class DualRoute(Route):
         self.rows = workspace.rows
         self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
         self.operator = OPERATORS[plan.operator](workspace)
-        self.preconditioners = PRECONDITIONERS[plan.preconditioner_kind](workspace, self.operator)
+        self.preconditioners = PRECONDITIONERS[plan.preconditioner_source](workspace, self.operator)
         self._pivot_weights: Vector | None = None
         self._rank, self._fallbacks = 0, _planned_fallbacks(plan, kernel)
 
@@ -78,6 +81,7 @@ class DualRoute(Route):
         return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept, has_targets=True)
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
+        """Solve for `width` targets at a time, from `start` if that is given, and check the convergence."""
         C, new_share = None, 0.0
         if isinstance(self.operator, DenseOperator):
             n_factors = sum(len(np.unique(alphas[span])) for span in spans(len(alphas), width))
@@ -92,16 +96,16 @@ class DualRoute(Route):
             found = self.solve(
                 system, C[:, span] if C is not None and is_started else None, new_share=new_share
             )
-            found = self.with_cancellation(found, found.floor, system.effect_of)
+            found = self.with_rounding_error(found, found.floor, system.effect_of)
             norms[span] = self._norms(found)
             if C is None:
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
             parts.append(replace(found, coefficients=C[:0, span], products=C[:0, span]))
             del found, system
-        solution = replace(DualSolution.beside(*parts), coefficients=C)  # type: ignore[arg-type]
-        verdict(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
-        return self._model(solution, norms)
+        solution = replace(DualSolution.concatenate(*parts), coefficients=C)  # type: ignore[arg-type]
+        require_convergence(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
+        return self._to_fit(solution, norms)
 
     def solve(
         self,
@@ -121,7 +125,7 @@ class DualRoute(Route):
         self.pivot_by(np.broadcast_to(compact(system.weights).max(axis=1), len(system.weights)))
         least_alpha = float(system.alphas.min())
         solutions = []
-        for batch in spans(len(system.alphas), self.plan.columns_at_once):
+        for batch in spans(len(system.alphas), self.plan.right_sides_at_once):
             part, folder = system.select(batch), None
             if is_kept:  # The name leaves out `tol` and the workers: a solve may resume with others.
                 folder = self.folder(
@@ -129,7 +133,7 @@ class DualRoute(Route):
                 )
             unknowns = None if start is None else part.unknowns(start[:, batch])
             solutions.append(self.iterate(part, goal, least_alpha, unknowns, folder, new_share))
-        return DualSolution.beside(*solutions)
+        return DualSolution.concatenate(*solutions)
 
     def iterate(
         self,
@@ -175,10 +179,10 @@ class DualRoute(Route):
         self._fallbacks = solution.fallbacks
         return solution
 
-    def with_cancellation(
+    def with_rounding_error(
         self, solution: DualSolution, floor: Vector, effect_of: Callable[[Matrix], Vector]
     ) -> DualSolution:
-        return with_cancellation(
+        return with_rounding_error(
             solution, floor, effect_of, self.kernel, self.rows, self.tol, self._workspace.seed
         )
 
@@ -197,8 +201,8 @@ class DualRoute(Route):
         place = self._workspace.place
         return None if place is None else (place / f"{label}-{fingerprint(*content)}").folder
 
-    def model(self, solution: DualSolution) -> Fit:
-        return self._model(solution, self._norms(solution))
+    def to_fit(self, solution: DualSolution) -> Fit:
+        return self._to_fit(solution, self._norms(solution))
 
     def _hint(self, system: System, U: Matrix, new_share: float) -> Hint | None:
         """The start's residual from a float32 product, if the new rows alone leave more than one cycle's work."""
@@ -216,8 +220,8 @@ class DualRoute(Route):
             np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan)
         )
 
-    def _model(self, solution: DualSolution, norms: Vector) -> Fit:
-        X, weights = self.data.lasting_rows, self.data.weights
+    def _to_fit(self, solution: DualSolution, norms: Vector) -> Fit:
+        X, weights = self.data.rows_for_fit, self.data.weights
         C, intercept = solution.coefficients, solution.intercept
         solver = "minres" if Fallback.MINRES in solution.fallbacks and self.is_iterative else self.plan.solver
         precision = "float64" if Fallback.FLOAT64 in self._fallbacks else "mixed"

@@ -15,7 +15,7 @@ from bigkrr.routes.validation import Scores, Validation, among
 from bigkrr.rows.views import column_batches
 from bigkrr.solvers.direct import EIGEN_ALPHAS, EVEN, system_matrix
 from bigkrr.solvers.nogil_lapack import eigh_in_place
-from bigkrr.solvers.solution import DualSolution, verdict
+from bigkrr.solvers.solution import DualSolution, require_convergence
 from bigkrr.solvers.system import RidgeSystem
 
 LOOSE_TOL = 1e-3  # One float32 refinement cycle.
@@ -101,7 +101,7 @@ class DualValidation(Validation):
                 solution = self.route.solve(system, start, replace(self.route.goal, tol=tol))
                 quantity = f"With alpha = {system.alphas[solution.residual.argmax()]:g}, a fold's residual"
                 remedy = "Leave the least alphas out, or raise rank or tol"
-                verdict(solution, tol, quantity, remedy, system="A fold's system")
+                require_convergence(solution, tol, quantity, remedy, system="A fold's system")
                 yield chosen, folds, system, solution
 
     def _held_out(

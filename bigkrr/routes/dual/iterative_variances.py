@@ -26,7 +26,7 @@ from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.solvers import lanczos
 from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.solution import DualSolution, verdict
+from bigkrr.solvers.solution import DualSolution, require_convergence
 from bigkrr.solvers.system import RidgeSystem
 
 FIRST_TOL = 1e-3
@@ -71,7 +71,9 @@ class IterativeProcess:
             with route.progress.within("covariances", span.start / m):
                 system = self._system(cross[:, span], alpha)
                 solution, U[:, span], R[:, span] = _solved(route, system, route.tol)
-                verdict(solution, route.tol, "For the covariances, the residual", "Raise rank or alpha")
+                require_convergence(
+                    solution, route.tol, "For the covariances, the residual", "Raise rank or alpha"
+                )
                 cross[:, span] = system.right_side
         prior = engine_for(self._kernel).tile(Z, Z) - np.add.outer(offsets, offsets) + self._of_mean(alpha)
         return prior - cross.T @ U - U.T @ R
@@ -166,7 +168,7 @@ def _remaining(route: DualRoute, whole: RidgeSystem, prior: Vector, scale: Vecto
         if solution.stop in ("precision", "singular"):
             warn_caller(IMPRECISE, PrecisionWarning)
             return variances
-        verdict(solution, tol, "For the standard deviations, the residual", "Raise rank or alpha")
+        require_convergence(solution, tol, "For the standard deviations, the residual", "Raise rank or alpha")
         wanted = solution.residual * np.sqrt(ratio(ACCURACY * np.maximum(upper, allowed), 4 * gap))
         tol = float(np.clip(wanted[is_open].min(), tol / 1000, tol / 3))
         columns, start = columns[is_open], solution.coefficients[:, is_open]

@@ -15,7 +15,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import State, checkpoints
 from bigkrr.routes.session import Session
 from bigkrr.solvers.hessians import Hessian, SoftmaxHessian, SoftmaxSystem, most_rank
-from bigkrr.solvers.iterative import Goal, is_tightened
+from bigkrr.solvers.iterative import Goal, tighten_if_needed
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Newton, Objective, Point
@@ -94,7 +94,7 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
             ):
                 break
             error_estimate = newton.effect_of(errors)
-            if not is_tightened(
+            if not tighten_if_needed(
                 operator, error_estimate / max(operator.error_share * route.tol, newton.floor)
             ):
                 break
@@ -114,7 +114,7 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
 
     sizes = operator.sizes[:, None]
     floor = effect_of(FLOOR_FACTOR * sizes * column_norms(sizes * point.coefficients))
-    return point, route.with_cancellation(solution, floor, effect_of)
+    return point, route.with_rounding_error(solution, floor, effect_of)
 
 
 class _Steps:

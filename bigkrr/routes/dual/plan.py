@@ -30,9 +30,9 @@ class DualPlan(Plan):
     """A plan with the dual route's configuration. None of that shows in the answer."""
 
     operator: str = field(repr=False)  # A key of `OPERATORS`.
-    preconditioner_kind: str = field(repr=False)  # A key of `PRECONDITIONERS`.
+    preconditioner_source: str = field(repr=False)  # A key of `PRECONDITIONERS`.
     by_columns: bool = field(repr=False)  # Whether very wide rows are read a range of columns at a time.
-    columns_at_once: int = field(repr=False)  # Right sides in one solve.
+    right_sides_at_once: int = field(repr=False)  # Right sides in one solve.
     typical_entries: tuple[float, float] = field(
         default=(0.0, 0.0), repr=False
     )  # See `KernelMatrix.typical`.
@@ -131,7 +131,7 @@ def plan_iterative(
         compiled=problem.is_worth_compiling,
         by_columns=problem.may_read_by_columns,
         rank_if_indefinite=min(best.max_rank, ritz_room, settings.rank or RITZ_RANK),
-        columns_at_once=footprint.columns,
+        right_sides_at_once=footprint.columns,
         memory_allowance=spare,
         disk_allowance=max(resources.disk - problem.disk_taken, 0),
         precise_factor=settings.precision == "float64" or not problem.is_builtin,
@@ -139,7 +139,7 @@ def plan_iterative(
         reach=costs.reach,
         typical_entries=spectrum.typical_entries(problem.n_samples),
         operator="tiles",
-        preconditioner_kind="low_rank",
+        preconditioner_source="low_rank",
         growth=RankGrowth(costs, None if settings.rank is not None else best.max_rank),
     )
 

@@ -166,9 +166,9 @@ def plan_direct(
         stored_tiles=stored,
         compiled=n > 2 * SMALL_ROWS,
         by_columns=problem.may_read_by_columns,
-        columns_at_once=problem.n_columns,
+        right_sides_at_once=problem.n_columns,
         memory_allowance=resources.memory // 4,
         disk_allowance=disk,
         operator="dense",
-        preconditioner_kind="dense",
+        preconditioner_source="dense",
     )

@@ -127,7 +127,7 @@ def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
     """The plan with the tree Vecchia preconditioner; none if that fits neither in memory nor on disk."""
     problem, resources, n = costs.problem, costs.resources, costs.problem.n_samples
     assert problem.radial is not None
-    at_once = min(problem.n_systems, bare.columns_at_once)
+    at_once = min(problem.n_systems, bare.right_sides_at_once)
     kept = vecchia.kept_bytes(n, problem.radial.dimensions, at_once) // resources.workers
     spilled = max(kept - bare.memory_allowance, 0)
     if spilled > bare.disk_allowance:
@@ -146,7 +146,7 @@ def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
     plan = replace(
         bare,
         operator="tree",
-        preconditioner_kind="tree_vecchia",
+        preconditioner_source="tree_vecchia",
         preconditioner="vecchia",
         iterations=round(iterations),
         seconds=SLACK * sum(shares.values()),

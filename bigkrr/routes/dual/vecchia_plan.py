@@ -114,7 +114,7 @@ def with_block_vecchia(
     make_plan = partial(plan_iterative, problem, resources, without_factor, rates, spectrum)
     bare = make_plan(reserved=resources.memory)
     for shape in shapes:
-        kept, working = _bytes(problem, resources, shape, bare.columns_at_once)
+        kept, working = _bytes(problem, resources, shape, bare.right_sides_at_once)
         # The low-rank factor is only ever built once the Vecchia factors are freed.
         allowance = min(low_rank.memory_allowance, bare.memory_allowance - working)
         if kept <= allowance or (
@@ -126,7 +126,7 @@ def with_block_vecchia(
             memory = plan.memory + working + min(kept, allowance)
             plans.append(replace(plan, vecchia_shape=shape, memory=memory, memory_allowance=allowance))
     if not plans and wanted != "auto":
-        raise _refusal(problem, resources, wanted, bare.columns_at_once, bare.memory)
+        raise _refusal(problem, resources, wanted, bare.right_sides_at_once, bare.memory)
     best = min(plans, key=lambda plan: plan.seconds, default=None)
     if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
         return low_rank
@@ -139,7 +139,7 @@ def with_block_vecchia(
     rank = sum(best.vecchia_shape)
     return replace(
         best,
-        preconditioner_kind="block_vecchia",
+        preconditioner_source="block_vecchia",
         preconditioner=name,
         reason=reason,
         rank=rank,

@@ -26,7 +26,7 @@ from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.rounds import stream
 from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.solvers.least_squares import QR_ROWS, NormalEquations, RFactor, as_square
-from bigkrr.solvers.solution import Solution, judged
+from bigkrr.solvers.solution import Solution, stop_reason
 
 SUMMARY_SIDE = 1024  # A larger summary of the rows would dwarf the rest of the model.
 SHIFT_ROWS = 1000
@@ -158,11 +158,11 @@ class PrimalRoute(Route):
             assert system.summary is not None
             with blas_for(system.design.features.width):
                 if found := system.summary.solve(system.alphas, self.data.fit_intercept):
-                    stop = judged(found.stop, found.residual, found.floor, self.tol)
+                    stop = stop_reason(found.stop, found.residual, found.floor, self.tol)
                     return PrimalSolution(**vars(replace(found, stop=stop)), system=system)
             system = self._summarised(system, "factorising the rows, to keep their digits", RFactor)
 
-    def model(self, solution: PrimalSolution) -> Fit:
+    def to_fit(self, solution: PrimalSolution) -> Fit:
         coef, intercept, summary = solution.coefficients, solution.intercept, solution.system.summary
         features, shift = solution.system.design.features, solution.system.design.shift
         assert summary is not None

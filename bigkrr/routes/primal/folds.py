@@ -22,7 +22,7 @@ from bigkrr.rows.conversion import as_rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.solvers.least_squares import NormalEquations, RFactor
-from bigkrr.solvers.solution import verdict
+from bigkrr.solvers.solution import require_convergence
 
 MOST_PARTS = 256
 CANCELLATION = 1e-8  # A sum of squares below this share of its terms has lost half its digits.
@@ -119,7 +119,7 @@ class PrimalValidation(Validation):
                 solution = summary.solve(np.full(n_targets, alpha), self.route.data.fit_intercept)
                 if solution is None:
                     raise _LostDigits
-                verdict(solution, self.route.tol, "A fold's residual", system="A fold's system")
+                require_convergence(solution, self.route.tol, "A fold's residual", system="A fold's system")
                 coefficients[0, index], coefficients[1:, index] = solution.intercept, solution.coefficients
         return coefficients
 

@@ -71,7 +71,7 @@ class PrimalLossRoute(StreamingRoute):
             objective=float(state.value @ np.square(unit)),
         )
 
-    def model(self, solution: LossSolution) -> Fit:
+    def to_fit(self, solution: LossSolution) -> Fit:
         training = TrainingData(self.data.X, self.data.weight_rows, self._targets)
         report, record = self._report(solution, "newton"), Record(None, training=training)
         outcome = solution.norms, solution.alphas, report, history_of(solution), record

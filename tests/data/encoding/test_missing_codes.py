@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from bigkrr import AutoKernelRidge, InputError, Job, Predictor, load
+from bigkrr import AutoJob, AutoKernelRidge, InputError, Job, Predictor, load
 from bigkrr.cli import main
 from tests.reading import command, predicted
 from tests.tables import learn, write
@@ -119,3 +119,8 @@ def test_the_top_of_a_ladder_is_no_code_but_one_above_a_scale_of_grades_is():
     assert len(learn(CLEAN.assign(price=[9, 19, 49, 99, 999] * 12), target="y").train.X) == 60
     with pytest.raises(InputError, match="--na-values 999"):
         learn(CLEAN.assign(grade=[1, 2, 3, 4, 999] * 12), target="y")
+
+
+def test_learning_takes_a_real_value_once_it_is_named():
+    job = AutoJob(spoilt("y", 9999), target="y", kernel="linear", real_values=9999)
+    assert job.run().report_.n_samples == 60
