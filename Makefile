@@ -1,8 +1,9 @@
 # Needs only python3 and make: each target first installs what it uses into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+MARKS ?= not slow
 
-.PHONY: demo test lint package lowest bench
+.PHONY: demo test test-all lint package lowest bench
 .PRECIOUS: .venv/installed-%
 
 demo: .venv/installed-demo
@@ -10,7 +11,10 @@ demo: .venv/installed-demo
 
 # Two test processes share the cores, so idle BLAS threads must not spin. Their many subprocesses need bytecode.
 test: .venv/installed-dev
-	OPENBLAS_THREAD_TIMEOUT=4 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist worksteal
+	OPENBLAS_THREAD_TIMEOUT=4 PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n 2 --dist worksteal -m "$(MARKS)"
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

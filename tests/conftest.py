@@ -17,6 +17,13 @@ settings.load_profile("quick")
 providers._get_local_constants = lambda: providers._local_constants
 
 
+def pytest_collection_modifyitems(items):
+    """Whatever starts a cluster or a benchmark is slow."""
+    for item in items:
+        if item.path.parent.name in ("cluster", "benchmarks") or "client" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def client():
     """Two real worker processes on loopback. It is not the default client."""
@@ -24,7 +31,7 @@ def client():
         yield client
 
 
-@pytest.fixture(params=["threads", "processes"])
+@pytest.fixture(params=["threads", pytest.param("processes", marks=pytest.mark.slow)])
 def where(request):
     """A value for `client=`."""
     return request.getfixturevalue("client") if request.param == "processes" else None

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ LEAST_ROOM = 32_000_000
 INTERPRETER_BYTES = 450_000_000  # At most this much of a process is Python and the libraries that we load.
 LOADING_BYTES = 150_000_000  # The compiled loops, which a fit loads after its first look at the memory.
 
+_claiming = threading.Lock()  # The threads of one computation claim disk at once.
 _account: ContextVar[list[int]] = ContextVar("bigkrr-disk-account")
 
 
@@ -108,10 +110,11 @@ class Budget:
 
     def claim_disk(self, size: int, what: str) -> None:
         """Count scratch data that is about to be written against the disk that may be used."""
-        room = sum(self.staged) + self.free_disk()
-        self.staged.append(size)
-        if sum(self.staged) > room:
-            is_limit = self.disk_limit is not None and sum(self.staged) > self.disk_limit
+        with _claiming:
+            taken, free = sum(self.staged), self.free_disk()
+            self.staged.append(size)
+        if size > free:
+            room, is_limit = taken + free, self.disk_limit is not None and taken + size > self.disk_limit
             raise BudgetError(
                 f"{what} fits neither in memory nor in the {format_bytes(room)} of disk that may be used. "
                 + (

@@ -21,6 +21,7 @@ X = RANDOM.normal(size=(400_000, 5))
 y = np.sin(X[:, 0]) + 0.1 * RANDOM.normal(size=len(X))
 
 
+@pytest.mark.slow
 def test_a_signal_during_the_scoring(tmp_path):
     np.savez(tmp_path / "data.npz", X=X, y=y)
     line = [sys.executable, "-m", "bigkrr", "fit", "data.npz", "--holdout", "0.98", "--out", "model"]

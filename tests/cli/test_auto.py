@@ -23,6 +23,7 @@ def _folder(tmp_path, monkeypatch):
     SALES.to_csv("sales.csv", index=False)
 
 
+@pytest.mark.slow
 def test_from_a_raw_file_to_predictions_and_a_picture(drawn):
     output = bigkrr("auto sales.csv --target price --holdout 0.2 --out model")
     assert all(words in output for words in ("Kernel: ", "validated R² 0.9", "Held out, 30 rows"))
@@ -85,6 +86,7 @@ def test_options_that_are_learnt_are_refused():
 
 
 @pytest.mark.parametrize("name", ["120 levels", "skewed target", "timestamp"])
+@pytest.mark.slow
 def test_fit_takes_a_learnt_kernel_with_its_encoding_alpha_and_link(name):
     frame = SIGNALS[name](600)[0]
     frame.to_csv("data.csv", index=False)

@@ -95,6 +95,7 @@ def test_a_folder_without_a_job_is_bad_input_and_is_left_alone(command, tmp_path
     assert "No job has run" in bigkrr(command, tmp_path, status=2)
 
 
+@pytest.mark.slow
 def test_ctrl_c_with_worker_processes_stops_without_a_traceback(job_file, tmp_path):
     write_job_file(tmp_path, JOB, data="data.npz", workdir="work", out="model", rank=5, workers=1)
     command = [*BIGKRR, "submit", job_file]

@@ -27,6 +27,7 @@ def test_help_and_version_import_nothing_numerical():
 @pytest.mark.parametrize(
     ("prefix", "signals"), [([], ["SIGTERM"]), ([], ["SIGHUP"]), (["nohup"], ["SIGHUP", "SIGTERM"])]
 )
+@pytest.mark.slow
 def test_a_signal_stops_a_fit_with_a_message(tmp_path, prefix, signals):
     X = np.random.default_rng(0).normal(size=(20_000, 3))
     np.savez(tmp_path / "data.npz", X=X, y=np.sin(X).sum(axis=1))

@@ -38,7 +38,7 @@ def test_a_worker_that_comes_back_at_its_address_is_sent_its_rows_again(cluster,
             cluster.scale(len(cluster.workers))
 
     assert_right(fit(client=cluster.client, progress=restart))
-    assert f"Forgotten: {address}" in log.text
+    assert f"CacheLost: {address}" in log.text
 
 
 def test_a_worker_that_shuts_down_is_no_request_to_stop(cluster):

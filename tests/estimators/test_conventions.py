@@ -237,6 +237,7 @@ def test_median_gamma(kernel, metric):
     )
 
 
+@pytest.mark.slow
 def test_a_long_plateau_is_not_stagnation():
     spectrum = np.geomspace(1, 1e5, 640)
     model = KernelRidge(kernel="precomputed", rank=0, tol=1e-8).fit(np.diag(spectrum), np.ones(640))

@@ -44,6 +44,7 @@ def outputs(model):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=name)
+@pytest.mark.slow
 def test_check_estimator(estimator):
     results = check_estimator(estimator, on_fail=None, on_skip=None)
     assert len(results) > 40
@@ -51,6 +52,7 @@ def test_check_estimator(estimator):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS, ids=name)
+@pytest.mark.slow
 def test_fit_on_a_cluster_then_save_and_load(estimator, client, tmp_path):
     target = LABELS if is_classifier(estimator) else y
     local = clone(estimator).fit(X, target)

@@ -32,6 +32,7 @@ def expected(metric, y, weights=None, kernel="rbf"):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.slow
 def test_every_named_scorer_works_or_is_refused(weights):
     refused = set()
     for name in metrics.get_scorer_names():

@@ -60,6 +60,7 @@ def test_new_classes_and_columns_of_an_array():
         )
 
 
+@pytest.mark.slow
 def test_a_learnt_kernel_is_learnt_again():
     rows = grown("levels")
     later = Job(rows, target="y", kernel=AutoJob(rows[:80], target="y", kernel="rbf").run()).run()

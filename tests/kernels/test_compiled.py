@@ -98,6 +98,7 @@ def test_dot_products_cost_no_more_digits_than_the_reach_allows(name, place, dty
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.slow
 def test_the_square_root_keeps_its_digits_over_its_range(dtype):
     Z = np.concatenate([[0], np.geomspace(1e-25, 50, 5000)]).astype(dtype)[:, None]
     values = Engine(Matern(1, 0.5), dtype, compiled=True).tile(Z, np.zeros((1, 1), dtype))
@@ -148,6 +149,7 @@ print(*loops._multiply.inspect_asm().values())
         ("x86-64", "+sse2", r"mulp[sd].*xmm", "[yz]mm"),
     ],
 )
+@pytest.mark.slow
 def test_the_loops_are_vector_code_without_avx512(cpu, features, wanted, unwanted, tmp_path, request):
     settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     assembly = subprocess.check_output(

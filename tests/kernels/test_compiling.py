@@ -42,6 +42,7 @@ def run(package):
     return subprocess.check_output(command, cwd=package.parent, env=environment, text=True).strip()
 
 
+@pytest.mark.slow
 def test_the_cache_follows_every_source(package):
     assert [run(package), run(package)] == ["compiled", "cached"]
     for name, line in [
@@ -53,6 +54,7 @@ def test_the_cache_follows_every_source(package):
         assert run(package) == "compiled"
 
 
+@pytest.mark.slow
 def test_a_damaged_or_unwritable_cache_costs_only_time(package):
     run(package)
     (file,) = package.parent.glob("cache/*/*.nbc")

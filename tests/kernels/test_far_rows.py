@@ -63,6 +63,7 @@ def test_entries(kind, offsets, width):
     [{}, {"solver": "cg", "gram": "recompute"}, {"gram": "tree"}, {"route": "centres", "n_centres": 300}],
     ids=str,
 )
+@pytest.mark.slow
 def test_fits(offsets, route, tmp_path):
     (X, y), Z = rows(300, offsets), rows(30, offsets, seed=1)[0]
     model = KernelRidge(0.01, kernel="matern", gamma=GAMMA, **route).fit(X, y)

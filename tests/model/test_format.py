@@ -126,6 +126,7 @@ def test_a_failed_save_leaves_things_as_they_were(saved, tmp_path, monkeypatch):
     assert_array_equal(load(saved).predict(Z), before)
 
 
+@pytest.mark.slow
 def test_many_rows_stay_in_the_store(saved):
     wide = np.random.default_rng(0).normal(size=(25, 520_000))  # Just over 100 MB.
     fitted = KernelRidge(kernel="rbf").fit(wide, Y)

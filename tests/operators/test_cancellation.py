@@ -29,6 +29,7 @@ def clusters(n, p, gap, n_distinct):
 
 
 @pytest.mark.filterwarnings("ignore:The best alpha")
+@pytest.mark.slow
 def test_a_search_that_begins_in_float32_and_walks_far_down():
     X, y, true_residual = clusters(5000, 3, 4, 60)
     options = {"tol": 3e-8, "precision": "mixed", "solver": "cg", "gram": "recompute"}

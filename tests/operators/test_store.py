@@ -64,6 +64,7 @@ def test_held_tiles_take_no_disk(n_stored, n_held, memory, n_computed, where, tm
     assert (len(files), matrix.tiles_computed, matrix.tiles_reused) == (n_stored - n_held, n_computed, 0)
 
 
+@pytest.mark.slow
 def test_a_fit_on_held_tiles_gives_their_memory_back():
     rows = np.random.default_rng(0).normal(size=(15_500, 200))
     model = KernelRidge(kernel="rbf", gamma=0.01, precision="float64", rank=0)

@@ -74,6 +74,7 @@ def rms(values):
     log_scale=st.floats(-2, 3),
     seed=st.integers(0, 999),
 )
+@pytest.mark.slow
 def test_any_points_and_any_targets(shape, other, kind, d, n, log_scale, seed):
     random = np.random.default_rng(seed)
     X, V, error = SHAPES[shape](random, n, d), random.normal(size=(n, 2)), 1e-4 if d == 3 else 1e-8

@@ -31,6 +31,7 @@ for limit in 10**8, resident_bytes() + 10**8:
 """
 
 
+@pytest.mark.slow
 def test_an_advised_memory_limit_counts_what_the_process_holds():
     lines = subprocess.check_output([sys.executable, "-c", FIT], text=True).splitlines()
     assert len(lines) == 2
@@ -97,6 +98,7 @@ def test_the_advised_patience_is_longer(given):
         ("matplotlib", "tune t.csv --target y --plot p.png"),
     ],
 )
+@pytest.mark.slow
 def test_a_missing_library_is_named_itself(library, words, tmp_path):
     program = f"import sys; sys.modules['{library}'] = None; from bigkrr.cli import main; main()"
     result = subprocess.run(

@@ -24,6 +24,7 @@ print(model.score(X, y), 1024 * int(peak.split()[1]))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(("kernel", "n", "p"), [("linear", 1_000_000, 90), ("rbf", 16_000, 12)])
+@pytest.mark.slow
 def test_data_or_tiles_larger_than_the_limit(kernel, n, p, tmp_path):
     output = subprocess.check_output([sys.executable, "-c", FIT, tmp_path, kernel, str(n), str(p)])
     score, peak = map(float, output.split())

@@ -8,6 +8,7 @@ from bigkrr.kernels import Laplacian, Matern
 
 
 @pytest.mark.parametrize("alpha", [1e-2, 1e-5])
+@pytest.mark.slow
 def test_those_of_a_learnt_kernel(alpha):
     random = np.random.default_rng(1)
     X, gamma = random.normal(size=(4000, 10)), 0.4 ** np.arange(10)

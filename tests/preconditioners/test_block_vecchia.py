@@ -30,6 +30,7 @@ def test_weights_an_intercept_and_a_penalty_for_each_target(kind, where):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("make", [np.asarray, sparse.csr_array], ids=["dense", "sparse"])
+@pytest.mark.slow
 def test_it_takes_fewer_iterations_on_a_rough_kernel(kind, make):
     model = KernelRidge(1e-3, **ROUGH, preconditioner=kind).fit(make(X), Y[:, 0])
     assert oracle.residual(K, Y[:, 0], 1e-3, model.dual_coef_) < 1.1e-6

@@ -83,6 +83,7 @@ def iterations(K, system, preconditioner):
 @pytest.mark.parametrize(
     ("name", "alpha"), [("abel", 1e-3), ("sum", 1e-3), ("matern", 0.1), ("gaussian", 0.1)]
 )
+@pytest.mark.slow
 def test_solves_are_short(cloud, name, alpha):
     X, (kernel, gram), system = CLOUDS[cloud], KERNELS[name], ridge(N, alpha)
     with vecchia_on(X, kernel) as vecchia:
@@ -170,6 +171,7 @@ def test_no_room_at_all():
         vecchia.for_system(ridge(N, 1))
 
 
+@pytest.mark.slow
 def test_a_lost_worker_costs_time_only():
     system = ridge(len(LARGE), 1e-3)
     with open_client(workers=2) as client, vecchia_on(LARGE, Abel(2), client) as vecchia:

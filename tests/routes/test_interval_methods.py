@@ -26,6 +26,7 @@ def assert_same_alone(model, Z, together, rtol=1e-7):
     assert_allclose([widths(model, Z[[row]])[0] for row in range(3)], together[:3], rtol=rtol)
 
 
+@pytest.mark.slow
 def test_a_smooth_kernel_in_eight_columns():
     (X, y), Z = draw(4100, 8), draw(40, 8, 1)[0]
     model = KernelRidge(1e-4, kernel="rbf", tol=1e-2).fit(X, y)
@@ -41,6 +42,7 @@ def test_a_smooth_kernel_in_eight_columns():
 
 
 @pytest.mark.parametrize(("kernel", "gamma"), [("rbf", 0.5), ("abel", 1)])
+@pytest.mark.slow
 def test_a_map_with_a_gap_weights_and_an_intercept(kernel, gamma):
     (X, y), Z = draw(MANY, 2), np.array([[1, 1], [1.3, 1], [0, 0], [3.5, 0], [-3, -3]])
     weights = (1 + np.arange(MANY) % 3) * (np.hypot(*(X - 1).T) > 0.6)
@@ -53,6 +55,7 @@ def test_a_map_with_a_gap_weights_and_an_intercept(kernel, gamma):
     assert model.has_ready_intervals(0.95)
 
 
+@pytest.mark.slow
 def test_solves_where_far_rows_matter_and_a_refusal_of_too_many():
     X, y = draw(MANY, 16)
     model, Z = KernelRidge(1e-2, kernel="rbf", gamma=0.02, tol=0.1).fit(X, y), draw(2, 16, 1)[0]

@@ -62,6 +62,7 @@ def test_it_is_the_best_model_in_the_span_of_its_centres(fit_intercept, where):
     assert_allclose(model.rkhs_norm_, np.linalg.norm(ridge.coef_, axis=1), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sampled_preconditioner_changes_no_answer():
     rows, target, _ = oracle.sample(120_000, p=6)
     model = KernelRidge(0.01, **CENTRES, n_centres=400).fit(rows, target)
@@ -154,6 +155,7 @@ def test_what_centres_cannot_serve_is_refused(parameters, message):
         KernelRidge(**CENTRES | parameters).fit(X[:30], y[:30])
 
 
+@pytest.mark.slow
 def test_a_distance_out_of_reach_is_an_error_that_prices_the_exact_fit():
     rows, target, _ = oracle.sample(30_000, p=8)
     model = KernelRidge(1e-3, kernel="abel", gamma=3, route="centres")

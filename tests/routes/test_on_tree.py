@@ -104,6 +104,7 @@ def test_cross_validation_and_deviations():
         (KernelLogisticRegression, Y.argmax(axis=1)),
     ],
 )
+@pytest.mark.slow
 def test_other_losses(kind, target):
     ours, dense = (
         kind(0.1, **ABEL, **way).fit(X, target) for way in ({"gram": "tree"}, {"solver": "direct"})
@@ -174,6 +175,7 @@ def large():
     return rows, KernelRidge(0.01, **ABEL, fit_intercept=True).fit(rows, targets)
 
 
+@pytest.mark.slow
 def test_many_predictions_go_through_the_tree(large, where, tmp_path, caplog):
     rows, model = large
     assert model.report_.gram == "tree"
@@ -206,6 +208,7 @@ GEOMETRIES = {
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.slow
 def test_extreme_geometry(geometry):
     random = np.random.default_rng(0)
     rows, new = (GEOMETRIES[geometry](random.random((n, 2))) for n in (1000, 1_000_000))

@@ -124,6 +124,7 @@ def test_any_change_to_an_earlier_row_counts(row, column, factor):
 
 @pytest.mark.filterwarnings("ignore:The residual")
 @pytest.mark.parametrize(("route", "shift"), [("dual", 5), ("primal", 5), ("primal", 1e7)])
+@pytest.mark.slow
 def test_more_targets_than_a_square_of_them_would_hold(route, shift, tmp_path):
     random = np.random.default_rng(0)
     rows, Y, alphas = (

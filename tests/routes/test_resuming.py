@@ -152,6 +152,7 @@ def test_a_tile_damaged_during_a_solve_does_not_reach_the_answer(work, how):
 
 @settings(max_examples=12)
 @given(st.sampled_from(DAMAGES), st.floats(0, 1), st.integers(0, 2**16))
+@pytest.mark.slow
 def test_no_damage_to_any_kind_of_file_changes_the_answer(interrupted, tmp_path_factory, how, where, seed):
     work = shutil.copytree(interrupted, tmp_path_factory.mktemp("damaged") / "work")
     random = np.random.default_rng(seed)

@@ -162,6 +162,7 @@ def test_lazy_rows_give_lazy_deviations(client):
 
 
 @pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.slow
 def test_the_nearest_rows_give_a_close_upper_bound_on_a_map(fit_intercept, recwarn):
     rows, target, _ = oracle.sample(3000, 2)
     is_gap = np.hypot(*(rows - 1).T) < 0.4
@@ -175,6 +176,7 @@ def test_the_nearest_rows_give_a_close_upper_bound_on_a_map(fit_intercept, recwa
     assert not recwarn
 
 
+@pytest.mark.slow
 def test_they_warn_where_far_rows_matter():
     rows, target, new = oracle.sample(2500, 4)
     model = KernelRidge(3, kernel="rbf", gamma=0.02, std_method="nearest").fit(rows, target)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -54,6 +55,7 @@ CHANGES = {
 
 @settings(max_examples=25)
 @given(st.sampled_from(KINDS), st.sampled_from(KINDS), st.sets(st.sampled_from(list(CHANGES)), max_size=2))
+@pytest.mark.slow
 def test_whatever_has_changed_the_answer_is_exact(earlier_kind, kind, changes):
     fit = {"X": X.copy(), "y": y.copy(), "sample_weight": np.ones(len(X)), "options": {}}
     fit["start"] = ridge(earlier_kind).fit(X[:OLD], y[:OLD])

@@ -40,6 +40,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_rows_that_were_too_large_to_copy(form, tmp_path):
     rows = np.random.default_rng(0).random((300, 9000) if form == "sparse" else (1250, 4000))
     source, new = FORMS[form](rows, tmp_path), rows[:3] + 0.1

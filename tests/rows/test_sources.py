@@ -72,6 +72,7 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kernel", PREDICTIONS)
+@pytest.mark.slow
 def test_rows_that_do_not_fit_are_staged(kernel, where, large, tmp_path):
     rows, targets, path = large
     K, lazy = oracle.gram(rows, rows, kernel), da.from_zarr(path)
@@ -126,6 +127,7 @@ def test_text_in_a_dask_frame_is_refused():
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 @pytest.mark.parametrize("solver", ["direct", "cg"])
+@pytest.mark.slow
 def test_wide_rows_are_read_by_columns(kernel, solver, where, tmp_path):
     wide = np.random.default_rng(0).standard_normal((400, 28_000), np.float32)  # 45 MB
     targets = np.resize(y, len(wide))

@@ -86,6 +86,7 @@ def test_our_own_limit_on_blas_is_not_taken_for_the_callers():
         assert blas_threads() == {2}
 
 
+@pytest.mark.slow
 def test_work_on_threads_never_imports_distributed(tmp_path):
     program = """
 import sys, numpy as np, bigkrr, bigkrr.cli

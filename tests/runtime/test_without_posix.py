@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 # The other libraries choose by the platform's name, so they are imported before anything is hidden.
 PROGRAM = """
@@ -32,6 +33,7 @@ for words in fit, f"{fit} --solver cg --gram zarr --workdir work", "status work"
 """
 
 
+@pytest.mark.slow
 def test_a_fit_a_save_and_a_prediction(tmp_path):
     X = np.random.default_rng(0).uniform(size=(200, 2))
     np.savez(tmp_path / "data.npz", X=X, y=np.sin(X.sum(axis=1)))

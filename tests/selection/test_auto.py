@@ -99,6 +99,7 @@ def test_alpha_falls_as_far_as_exact_targets_need():
     assert np.std(model.predict(new) - np.sin(new.sum(axis=1))) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_skewed_target_stays_positive_and_keeps_its_mean():
     rows, logs = problem(500, 3, noise=0.5)
     model = AutoKernelRidge(kernel="matern").fit(rows, np.exp(logs))
@@ -120,6 +121,7 @@ def test_the_weights_of_a_sum_on_named_columns():
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.slow
 def test_wide_rows(is_sparse):
     random = np.random.default_rng(0)
     factors = random.normal(size=(260, 2))
@@ -132,6 +134,7 @@ def test_wide_rows(is_sparse):
     assert len(model.scales_) == 2100
 
 
+@pytest.mark.slow
 def test_lazy_rows_on_a_cluster_give_the_same_model(client):
     rows, target = problem(2100, 4)
     here = AutoKernelRidge(kernel="rbf").fit(rows, target)
@@ -241,6 +244,7 @@ def test_constant_rows_and_targets(kernel):
 
 @pytest.mark.filterwarnings("ignore:The time allowed")
 @pytest.mark.parametrize("kind", [AutoKernelRidge, AutoKernelRidgeClassifier])
+@pytest.mark.slow
 def test_check_estimator(kind):
     # Its hundreds of fits get no time to learn.
     results = check_estimator(kind(kernel="linear", max_time=1e-9), on_fail=None, on_skip=None)

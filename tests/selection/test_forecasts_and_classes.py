@@ -27,6 +27,7 @@ def forecast(seed, known=320):
     return np.divide(*np.linalg.norm(errors, axis=1)), covered, *(high - low)[[0, -1]]
 
 
+@pytest.mark.slow
 def test_a_forecast_starts_from_the_newest_rows_and_its_intervals_widen():
     excess, covered, first, last = np.mean([forecast(seed) for seed in range(3)], axis=0)
     assert excess < 1.3
@@ -50,6 +51,7 @@ def rare(n, seed, n_classes=2):
 
 
 @pytest.mark.parametrize(("n_classes", "is_by_row"), [(2, False), (3, False), (2, True)])
+@pytest.mark.slow
 def test_class_weights_hold_even_for_a_rough_kernel(n_classes, is_by_row):
     (X, labels), (Z, truth) = rare(600, 0, n_classes), rare(3000, 1, n_classes)
     model = AutoKernelRidgeClassifier(kernel="abel", class_weight=None if is_by_row else "balanced")

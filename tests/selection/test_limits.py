@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from bigkrr import AutoKernelRidge
 
@@ -14,6 +15,7 @@ print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split(
 """
 
 
+@pytest.mark.slow
 def test_wide_rows_stay_inside_the_memory_limit(tmp_path):
     X = np.random.default_rng(0).normal(size=(2000, 5000))
     np.savez(tmp_path / "wide.npz", X=X, y=X[:, 0])

@@ -15,6 +15,7 @@ from tests.tables import learn, make_sales, sales_features
 
 
 @pytest.mark.parametrize("name", SIGNALS)
+@pytest.mark.slow
 def test_auto_keeps_the_signal(name, tmp_path):
     frame, truth = SIGNALS[name](2600)
     train, test = frame[:2100], frame[2100:]

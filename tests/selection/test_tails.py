@@ -74,6 +74,7 @@ def test_a_row_that_is_extreme_in_every_column_is_not_multiplied_out(tmp_path):
         assert model.predict_gradient([row])[0, 0] == pytest.approx(slope[0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_target_that_follows_a_tail_is_followed():
     X = sizes(0)
     y = X[:, 0] ** 2 * X[:, 1] * np.exp(0.1 * np.random.default_rng(1).normal(size=500))

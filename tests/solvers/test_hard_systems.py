@@ -74,6 +74,7 @@ def spoiled(fault):
         "heavy far rows",
     ],
 )
+@pytest.mark.slow
 def test_a_few_rows_do_not_hide_the_rest(fault, fit_intercept, solver):
     rows, targets, weights = spoiled(fault)
     options = (
@@ -174,6 +175,7 @@ def extended_solve(A, B):
     offsets=st.tuples(*[st.sampled_from([0, 1e3, 1e7])] * 2),
     fit_intercept=st.booleans(),
 )
+@pytest.mark.slow
 def test_hard_things_together(
     seed, solver, kernel, weight_orders, target_orders, share, n_duplicates, offsets, fit_intercept
 ):

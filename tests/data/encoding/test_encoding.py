@@ -122,6 +122,7 @@ def test_an_array_of_labels():
     assert data.encoding.target.labels == ("3", "5", "7")
 
 
+@pytest.mark.slow
 def test_staged_and_sampled_rows_keep_their_order_and_leak_nothing():
     more = np.random.default_rng(0).normal(size=(50_000, 294))  # 120 MB, in about ten batches.
     frame = make_sales(len(more)).assign(price=np.arange(50_000.0)).join(pd.DataFrame(more).add_prefix("x"))

@@ -158,6 +158,7 @@ def spelled(tmp_path_factory):
         | {"level": columns_of(LEVELS, BOOLEANS), "day": columns_of(DATES)}
     )
 )
+@pytest.mark.slow
 def test_plain_values_and_arrow_cells_give_the_same_features(spelled, columns):
     frame = pd.DataFrame({name: pd.Series(cells, dtype=object) for name, cells in columns.items()})
     with warnings.catch_warnings(action="ignore"):

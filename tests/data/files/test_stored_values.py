@@ -191,6 +191,7 @@ def test_a_frame_and_its_parquet_file_give_one_model(tmp_path, index):
     assert_allclose(model.predict(pd.read_parquet(tmp_path / "t.parquet")), twin.predict(frame))
 
 
+@pytest.mark.slow
 def test_periods_in_a_process_where_pandas_has_not_met_parquet(tmp_path):
     TYPED.to_parquet(tmp_path / "t.parquet")
     model = fitted(TYPED, target="y", standardize=True, out=tmp_path / "m")

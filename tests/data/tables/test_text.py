@@ -168,6 +168,7 @@ def test_late_rows_settle_what_early_ones_leave_open(tmp_path, early, late, valu
         ('1,a,"2', "line 903: a quote is not closed"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):
     before = "Title\nx,t,y\n" + f'1.5,"two{LONG}\nlines",2\n\n' * 100 + "2.5,#b,3\n" * 600
     with pytest.raises(InputError, match=f"deep.csv, {message}"):
