@@ -121,7 +121,7 @@ class Newton:
         self.damping = float(not objective.loss.curvature(objective.Y, self.point.values).all())
         self._scale = objective.norm(objective.gradient(self.point))
         slopes = objective.loss.gradient(objective.Y, self.point.values)
-        self._bulk = np.hypot.reduce(TargetSpread.of(slopes, objective.weights[:, 0] > 0).half)
+        self._bulk = np.hypot.reduce(TargetSpread.of(slopes, objective.weights[:, 0] > 0).median)
 
     @property
     def residual(self) -> float:
