@@ -83,6 +83,9 @@ def _measure(cache: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, 
             fill_seconds = _least_seconds(lambda: engine.tile(sample, twin)) / size**2
         rates = replace(_machine(cache), entry_seconds=entry_seconds, fill_seconds=fill_seconds)
         has_l1 = sample.shape[1] > 1 and any(isinstance(part, Laplacian) for part in within(engine.kernel))
+        has_l1 &= (
+            type(engine.kernel) is not Laplacian or np.ndim(engine.kernel.gamma) > 0
+        )  # Or its count holds.
         screening = _screening(engine.kernel, sample, K) if has_l1 and is_builtin(engine.kernel) else None
         return rates, replace(_spectrum(K), screening=screening)
 

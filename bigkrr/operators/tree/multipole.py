@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, column_peaks, spans
+from bigkrr.arrays import EPSILON, Indices, Matrix, column_peaks, spans
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
@@ -27,6 +27,7 @@ from bigkrr.runtime.worker_cache import BlockList, WorkerCache
 PIECE_POINTS = 400_000  # At most. A piece's points, charges and sums then take a few tens of MB.
 LEAST_POINTS = 4000
 SHARED_PARENTS = 64  # Fewer boxes are not worth another thread.
+SHIFT_ROUNDING = 1000  # Times the field's resolution.
 
 
 def columns_at_once(n_rows: int) -> int:
@@ -99,9 +100,10 @@ class Sources:
 
     def __init__(self, field: Field, points: Matrix) -> None:
         self.field = field
-        # Only along an axis where all the points lie so close to it is the shift exact.
+        # A shift is exact if all the points lie this close to it, and harmless if it rounds far below a length.
         middle = np.median(points[:: 1 + len(points) // 1000], axis=0)
-        self._origin = middle * (column_peaks(points - middle) < np.abs(middle) / 4)
+        is_harmless = EPSILON * np.abs(middle) * field.terms[0].stretch < SHIFT_ROUNDING * field.resolution
+        self._origin = middle * (is_harmless | (column_peaks(points - middle) < np.abs(middle) / 4))
         self._root = -2000
         self.tree = tree = self.tree_of(points)
         levels = tree.boxes.levels

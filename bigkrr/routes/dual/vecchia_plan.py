@@ -111,7 +111,10 @@ def with_block_vecchia(
         )
     plans, shapes = [], SHAPES.get(wanted) or [shape for kind in SHAPES.values() for shape in kind]
     without_factor = replace(settings, rank=0, preconditioner="auto")
-    make_plan = partial(plan_iterative, problem, resources, without_factor, rates, spectrum)
+    # The low-rank factor's count errs low under the L1 distance too, so the two are compared without that measure.
+    make_plan = partial(
+        plan_iterative, problem, resources, without_factor, rates, replace(spectrum, screening=None)
+    )
     bare = make_plan(reserved=resources.memory)
     for shape in shapes:
         kept, working = _bytes(problem, resources, shape, bare.right_sides_at_once)
@@ -130,6 +133,10 @@ def with_block_vecchia(
     best = min(plans, key=lambda plan: plan.seconds, default=None)
     if best is None or (wanted == "auto" and best.seconds > MARGIN * low_rank.seconds):
         return low_rank
+    if spectrum.screening is not None:
+        costs = partial(BlockVecchiaCosts, shape=best.vecchia_shape)
+        timed = plan_iterative(problem, resources, without_factor, rates, spectrum, costs, resources.memory)
+        best = replace(best, iterations=timed.iterations, seconds=max(timed.seconds, best.seconds))
     name = "combined" if best.vecchia_shape.landmarks else "vecchia"
     reason = (
         f"{best.reason} Each row is conditioned on its neighbours; with a low-rank preconditioner alone it would "
