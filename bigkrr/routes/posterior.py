@@ -61,7 +61,10 @@ def multiplicity_of(dataset: Dataset, n_coefficients: int) -> float:
                 dataset.read_weights(span),
             )
             hashes = hashes if weights is None else hashes[weights > 0]
-            count, distinct = count + len(hashes), np.union1d(distinct, hashes)
+            count, distinct = count + len(hashes), np.sort(np.append(distinct, hashes))
+            distinct = np.delete(
+                distinct, np.flatnonzero(distinct[1:] == distinct[:-1])
+            )  # Quicker than `unique`.
             if len(distinct) > enough:
                 return 1.0
         return count / len(distinct)

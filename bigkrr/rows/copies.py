@@ -20,7 +20,7 @@ LEAST_EXPECTED = 5  # Conflicts. Their absence proves nothing where fewer are ex
 LARGE_SET = (
     10  # Rows of equal features. Where such sets are usual, a tenth of those conflicts is proof enough.
 )
-LOOKUP_ROWS, LOOKUP_REPEATS, FEW_VALUES = 100, 5, 12
+LOOKUP_ROWS, LOOKUP_REPEATS, CODE_REPEATS, FEW_VALUES = 100, 5, 20, 12
 ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -123,4 +123,8 @@ def _is_lookup_table(X: Rows, distinct: Indices, coded: Sequence[int]) -> bool:
     if len(distinct) > min(LOOKUP_ROWS, len(X) / LOOKUP_REPEATS):
         return False
     values = np.sort(np.delete(dense(X.take(distinct)), list(coded), axis=1), axis=0)
-    return bool(((np.diff(values, axis=0) > 0).sum(axis=0) < FEW_VALUES).all())
+    gaps = np.diff(values, axis=0)
+    steps = gaps / np.where(gaps > 0, gaps, np.inf).min(axis=0)
+    # Hours, or the numbers of stores, lie on a grid. So may measured settings, which seldom recur as often.
+    is_code = (np.abs(steps - np.round(steps)) < 1e-4).all(axis=0) & (len(X) >= CODE_REPEATS * len(distinct))
+    return bool((is_code | ((gaps > 0).sum(axis=0) < FEW_VALUES)).all())

@@ -52,8 +52,10 @@ def test_replicates_and_lookup_tables_have_no_copies():
     prices = random.normal(size=40)[levels]
     assert copies_in(levels[:, None], prices, [0]) is None
     assert copies_in(np.eye(40)[levels], prices) is None
+    assert copies_in((levels[:, None] - 19.5) / 11.5, prices) is None
+    assert len(copies_in(np.sqrt(levels[:, None]), prices).originals) == 40
     assert (
-        len(copies_in(levels[:, None], prices).originals) == 40
+        len(copies_in(levels[:400, None], prices[:400]).originals) == 40
     )  # As numbers, they have others between them.
 
 
