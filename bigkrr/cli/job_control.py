@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from bigkrr.cli.fitting import fit
 from bigkrr.cli.flags import job_flags, json_flag
 from bigkrr.cli.printing import say, say_json
+from bigkrr.cli.running import stops
 from bigkrr.errors import InputError, redact
 from bigkrr.jobs.job_files import read_job_file
 from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
@@ -78,7 +79,9 @@ def drive() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    pickle.load(sys.stdin.buffer).drive()
+    detached = pickle.load(sys.stdin.buffer)
+    stops.must_wait = lambda: detached.job.is_saving
+    detached.drive(listener=stops.poll)
 
 
 @click.command()

@@ -17,7 +17,7 @@ from bigkrr.data.files.finding import find_files
 from bigkrr.errors import BigKRRError, ClusterError, InputError, StorageError
 from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.runs import Run, Submission, new_run_name, read_run
-from bigkrr.progress import format_seconds, logger
+from bigkrr.progress import Listener, format_seconds, logger
 from bigkrr.runtime.connect import open_client
 from bigkrr.runtime.waiting import how_to_wait_longer, patience
 from bigkrr.storage.folder import Folder
@@ -32,10 +32,11 @@ class Detachable(Protocol):
 
     data: Any
     settings: dict[str, Any]
+    is_saving: bool
 
     def check(self) -> None: ...
     def anchored(self, **changes: Any) -> Self: ...
-    def run_as(self, run: Run) -> Any: ...
+    def run_as(self, run: Run, listener: Listener | None = None) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,18 @@ class DetachedJob:
     def has_begun(self) -> bool:
         return read_run(self.workdir, self.name) is not None
 
-    def drive(self, is_restartable: bool = False, is_handed_on: Callable[[], bool] = lambda: False) -> None:
+    def drive(
+        self,
+        is_restartable: bool = False,
+        is_handed_on: Callable[[], bool] = lambda: False,
+        listener: Listener | None = None,
+    ) -> None:
         """Run the job, unless it has ended: Dask runs a task again if its worker dies, even just after the end."""
         earlier = read_run(self.workdir, self.name)
         if earlier is None or earlier.state in ("running", "dead"):
             run = Run(self.workdir, self.job.settings["out"], self.name, is_restartable)
             with run.recording(is_handed_on):
-                self.job.run_as(run)
+                self.job.run_as(run, listener)
 
 
 def detach(job: Detachable) -> Submission:

@@ -21,7 +21,7 @@ from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_es
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.inputs import Deadline, locations_of, open_context
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
-from bigkrr.jobs.options import OPTIONS, read_settings
+from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
 from bigkrr.jobs.overlaps import require_apart
 from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
@@ -139,12 +139,7 @@ class Job:
             if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
                 self._calibrate(estimator, data.test, deadline)
             if self.settings["out"] is not None:
-                work = (
-                    type(self).__name__,
-                    [Folder(one) for one in locations_of(self.data) or ()],
-                    len(data.train.X),
-                )
-                with taking_turns_to_save(self.settings, work) as overwrite:
+                with taking_turns_to_save(self.settings, self._work(estimator)) as overwrite:
                     self.is_saving = True
                     estimator.save(self.settings["out"], self.settings["storage_options"], overwrite)
                     self._is_saved = True
@@ -156,6 +151,19 @@ class Job:
                         estimator.predict_encoded, data, deadline.seconds_left
                     )
         return estimator.set_params(client=self.settings["scheduler"], progress=False)
+
+    def _work(self, estimator: Any) -> object:
+        """What tells this job from another: its options and sources, its encoding, and what it chose."""
+        names = [
+            *in_groups("columns", "reading", "rows", "model"),
+            "route",
+            "tol",
+            "max_distance",
+            "n_centres",
+        ]
+        sources = [Folder(one) for one in locations_of(self.data) or ()]
+        choices = estimator.kernel_, estimator.model_.fit.alphas.tolist(), estimator.encoding_.to_json()
+        return type(self).__name__, [self.settings[name] for name in names], sources, choices
 
     def _estimator(self, target: Target | None = None) -> Any:
         return make_estimator(self.settings, target)

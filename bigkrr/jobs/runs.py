@@ -8,13 +8,12 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError
-from bigkrr.jobs.options import in_groups
+from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError, warn_caller
 from bigkrr.progress import Update
 from bigkrr.runtime.waiting import patience
 from bigkrr.storage.chunks import fingerprint
@@ -97,7 +96,10 @@ class Run:
             raise
         result = self.result or {}
         self._latest = Update("finished", 1.0, result.get("n_iter"), result.get("residual"))
-        self._write("done")
+        try:
+            self._write("done")
+        except StorageError as error:  # The model is saved all the same.
+            warn_caller(f"The job is done, but its status could not say so. {error}")
 
     def _beat(self) -> None:
         self._write("running")
@@ -124,23 +126,32 @@ class Run:
 def taking_turns_to_save(settings: Mapping[str, Any], work: object) -> Iterator[bool]:
     """Hold the lease on saving, and yield whether `out` may be replaced: the job's own model may.
 
-    Two runs of one job end at the same moment, since the second waits for the first one's solve. The `work` names
-    what sets the job apart beside its settings: its kind and its data.
+    Two runs of one job end at the same moment, since the second waits for the first one's solve. The `work` is
+    equal for just such runs.
     """
     if settings["workdir"] is None or settings["overwrite"]:
         yield settings["overwrite"]
         return
     folder = Folder(settings["workdir"], settings["storage_options"]) / RUNS / "saving"
-    options = (settings[name] for name in in_groups("columns", "reading", "rows", "model"))
-    job = folder / fingerprint(Folder(settings["out"]), work, *options)
-    with lease(folder):
-        is_own = job.exists()
-        folder.write(job.name, b"")
+    out = Folder(settings["out"], settings["storage_options"])
+    job = folder / fingerprint(out, work)
+
+    def saved() -> bytes:
+        return str((read_mark(out) or {}).get("sha256")).encode()
+
+    with ExitStack() as stack:
+        is_own = False
+        with suppress(StorageError):  # A full work directory must not cost the model.
+            stack.enter_context(lease(folder))
+            is_own = folder.read(job.name) in (b"", saved())  # It is empty if a run was killed as it saved.
+            folder.write(job.name, b"")
         try:
             yield is_own
         except InputError:
             job.remove()
             raise
+        with suppress(StorageError):
+            folder.write(job.name, saved())
 
 
 def read_run(workdir: Folder, name: str) -> Status | None:

@@ -81,7 +81,8 @@ def move_file(filesystem: Any, source: str, target: str) -> None:
     except NotImplementedError:
         with filesystem.open(source, "rb") as reading, filesystem.open(target, "wb") as writing:
             shutil.copyfileobj(reading, writing)
-    filesystem.rm_file(source)
+    with suppress(PermissionError):  # Keys that may not delete leave the draft behind, and still publish.
+        filesystem.rm_file(source)
 
 
 def abort_uploads(filesystem: Any, path: str) -> None:

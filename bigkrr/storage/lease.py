@@ -196,7 +196,7 @@ def _is_held(theirs: Claim, lapse: float, may_pause: bool) -> bool:
 
 
 def _machine() -> str:
-    """A name for the scope of process numbers. Containers may share a host name but not those."""
-    with suppress(OSError):
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+    """A name for the scope of process numbers. Containers and cloned machines may share a host name."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')} {boot.read().strip()}"
     return socket.gethostname()

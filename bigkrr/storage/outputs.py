@@ -24,6 +24,10 @@ def require_absent(target: Folder) -> None:
 def require_creatable(target: Folder, is_file: bool) -> None:
     """Write a trial file where `target` will need to, and remove it again."""
     above, missing = target, []
+    if target.is_local and target.path.is_symlink() and not target.exists():
+        raise InputError(
+            f"{target} is a link to {os.readlink(target.path)}, which does not exist. Name that instead."
+        )
     if target.is_object_store:  # Keys may be good for one prefix only.
         above = _draft_folder(target) if is_file else target
     elif not target.is_dir():
