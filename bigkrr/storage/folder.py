@@ -160,15 +160,21 @@ class Folder:
                 with partial.create() as file:
                     partial.set_mode(target.mode())
                     file.writelines(pieces if self.is_local else [b"".join(pieces)])
-                if durable and self.is_local:
-                    sync(partial.path)
+                if durable:
+                    partial.sync()
                 partial.move(target)
             except BaseException:
                 with suppress(StorageError):
                     partial.remove()
                 raise
-            if durable and self.is_local:
-                sync(target.path.parent)
+            if durable:
+                target.parent.sync()
+
+    def sync(self, recursive: bool = False) -> None:
+        """Flush this file, or this folder's entries, to a local disk. Other stores see to that themselves."""
+        if self.is_local:
+            for path in (*(self.path.rglob("*") if recursive else ()), self.path):
+                _sync(path)
 
     def remove(self) -> None:
         """Delete this folder or file, and all below it."""
@@ -312,7 +318,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
-def sync(path: Path) -> None:
+def _sync(path: Path) -> None:
     """Flush one file, or one directory's entries, to the disk."""
     is_posix = hasattr(os, "O_DIRECTORY")  # Windows opens no directory, and flushes only what it may write.
     if not is_posix and path.is_dir():
@@ -322,8 +328,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def sync_tree(root: Path) -> None:
-    for path in (*root.rglob("*"), root):
-        sync(path)

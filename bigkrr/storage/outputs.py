@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from bigkrr.errors import InputError, StorageError
-from bigkrr.storage.folder import Folder, sync, sync_tree
+from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import Claim, claim, lease
 from bigkrr.storage.marks import DATA, METADATA, UNFINISHED, is_unused, require_replaceable
 
@@ -53,16 +53,14 @@ def whole_file(target: Folder, overwrite: bool = True) -> Iterator[Folder]:
             draft.create().close()
             draft.set_mode(mode | 0o600)
         yield draft
-        if draft.is_local:
-            sync(draft.path)
+        draft.sync()
         draft.set_mode(mode)
         with lease(home, subject=target.name, may_pause=True):
             if not overwrite:
                 require_absent(target)
             writer.require_held()
             draft.move(target)
-        if home.is_local:
-            sync(home.path)
+        home.sync()
 
 
 @contextmanager
@@ -78,8 +76,7 @@ def whole_node(target: Folder, format_name: str, overwrite: bool = True) -> Iter
     is_beside = target.can_rename and not target.is_dir()
     with target.explaining("write"), claim(target.parent if is_beside else target) as writer:
         yield writer.draft
-        if target.is_local:
-            sync_tree(writer.draft.path)
+        writer.draft.sync(recursive=True)
         writer.require_held()
         if is_beside and _takes_place(writer.draft, target):
             return
@@ -106,8 +103,7 @@ def _takes_place(draft: Folder, target: Folder) -> bool:
         if target.is_dir():
             return False
         raise
-    if target.is_local:
-        sync(target.path.parent)
+    target.parent.sync()
     return True
 
 
@@ -126,12 +122,10 @@ def _move_in(draft: Folder, target: Folder, turn: Claim) -> None:
         names = draft.names() if draft.can_rename else draft.files()
         draft.move_files({name: name for name in names if name != METADATA}, target)
     (draft / METADATA).set_mode((target / METADATA).mode())
-    if target.is_local:
-        sync(target.path)
+    target.sync()
     turn.require_held()
     (draft / METADATA).move(target / METADATA)
-    if target.is_local:
-        sync(target.path)
+    target.sync()
 
 
 def _remove_unnamed_data(node: Folder, turn: Claim) -> None:
