@@ -56,6 +56,7 @@ class Parameters(BaseEstimator):
     rank: int | None = Settings.rank
     max_distance: float = Settings.max_distance
     n_centres: int | None = Settings.n_centres
+    region_size: int = Settings.region_size
     memory_limit: Size = Settings.memory_limit
     disk_limit: Size = Settings.disk_limit
     workdir: Location | None = Settings.workdir

@@ -160,6 +160,7 @@ class Job:
             "tol",
             "max_distance",
             "n_centres",
+            "region_size",
         ]
         sources = [Folder(one) for one in locations_of(self.data) or ()]
         choices = estimator.kernel_, estimator.model_.fit.alphas.tolist(), estimator.encoding_.to_json()

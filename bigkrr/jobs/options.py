@@ -227,10 +227,12 @@ OPTIONS = {option.name: option for option in (
     Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
 
     Option("route", "solving", _one_of("auto", *ROUTES), "Solve exactly for features or for "
-           "rows, or approximately on a few rows, the centres. auto is always exact.", "auto"),
+           "rows; or approximately, on a few centres or region by region. With fit, auto is always exact.", "auto"),
     Option("max_distance", "solving", NUMBER, "With --route centres: how far the fitted values may be from the "
            "exact ones, as a share of the target's standard deviation.", 0.01),
     Option("n_centres", "solving", _whole(1), "With --route centres: so many, whatever the distance."),
+    Option("region_size", "solving", _whole(2), "With --route regions: the rows in one local solve, with its halo.",
+           1000),
     Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
     Option("gram", "solving", _one_of("auto", "zarr", "recompute", "tree"), "Store the Gram tiles, recompute them, "
            "or use a tree, which serves one to three columns.", "auto"),

@@ -42,6 +42,7 @@ class Settings:
     rank: int | None = None
     max_distance: float = 0.01
     n_centres: int | None = None
+    region_size: int = 1000
     memory_limit: Size = None
     disk_limit: Size = None
     workdir: Any = field(default=None, repr=False)
@@ -67,6 +68,7 @@ class Settings:
             raise InputError(f'rank belongs to the low-rank preconditioner, not to "{self.preconditioner}".')
         for name, least in (("max_iter", 1), ("tile_size", 1), ("rank", 0), ("n_centres", 1)):
             require_count(name, getattr(self, name), least)
+        require_count("region_size", self.region_size or 0, 2)
         if not isinstance(self.random_state, np.random.RandomState | np.random.Generator):
             require_count("random_state", self.random_state, 0)
         if not isinstance(self.workdir, str | os.PathLike | None) or self.workdir == "":
