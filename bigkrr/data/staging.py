@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bigkrr.arrays import Block
+from bigkrr.arrays import Block, Matrix
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import StackedRows
@@ -23,10 +23,10 @@ MEMORY_SHARE = 0.15  # Joining the blocks at the end holds them twice.
 class StagedRows(StackedRows):
     """Rows in a scratch directory that lives as long as this object."""
 
-    def __init__(self, pieces: list[Rows], name: str, scratch: Scratch) -> None:
+    def __init__(self, pieces: list[Rows], name: str, scratch: Scratch, dtype: np.dtype) -> None:
         super().__init__(pieces, name)
         self._scratch: Scratch | None = scratch
-        self.staged_bytes = self.nbytes
+        self.dtype, self.staged_bytes = dtype, sum(piece.nbytes for piece in pieces)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_scratch": None}  # A worker's copy reads the directory but does not own it.
@@ -35,13 +35,13 @@ class StagedRows(StackedRows):
 class Stage:
     """Collects the blocks of one matrix or vector, from any thread and in any order."""
 
-    def __init__(self, budget: Budget, name: str = "X") -> None:
+    def __init__(self, budget: Budget, name: str = "X", share: float = MEMORY_SHARE) -> None:
         self._name = name
         self._budget = budget
-        self._memory = MEMORY_SHARE * budget.free_memory()
+        self._memory = share * budget.free_memory()
         self._held: dict[int, Block] = {}
         self._stored: dict[int, Rows] = {}
-        self._bytes = self._claimed = 0
+        self._bytes, self._dtype = 0, np.dtype(np.float32)
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
 
@@ -51,15 +51,13 @@ class Stage:
         with self._lock:
             self._held[order] = block
             self._bytes += rows.nbytes
+            self._dtype = np.promote_types(self._dtype, rows.dtype) if len(rows) else self._dtype
             if self._bytes <= self._memory or rows.is_sparse:
                 return
             self._scratch = self._scratch or Scratch()
-            size, self._claimed = self._bytes - self._claimed, self._bytes
-            weakref.finalize(self._scratch, self._budget.release_disk, size)
-            self._budget.claim_disk(size, self._name)
             waiting, self._held = self._held, {}
         while waiting:
-            self._store(*waiting.popitem(), Folder(self._scratch.path))
+            self._store(*waiting.popitem(), self._scratch)
 
     def finish(self) -> Rows:
         pieces = [piece for _, piece in sorted({**self._held, **self._stored}.items())]
@@ -71,15 +69,29 @@ class Stage:
             raise InputError(f"The blocks of {self._name} differ in their columns: {sorted(widths)}.")
         self._held, self._stored = {}, {}
         if self._scratch is not None:
-            return StagedRows(filled, self._name, self._scratch)
+            return StagedRows(filled, self._name, self._scratch, self._dtype)
         join = sparse.vstack if sparse.issparse(filled[0]) else np.concatenate
         return MemoryRows(join(filled), self._name)
 
-    def _store(self, order: int, block: Block, folder: Folder) -> None:
+    def _store(self, order: int, block: Block, scratch: Scratch) -> None:
         if not len(block):
             return
-        dtype = MemoryRows(block, self._name).dtype
+        block, folder = (
+            _narrowed(block.astype(MemoryRows(block, self._name).dtype, copy=False)),
+            Folder(scratch.path),
+        )
+        weakref.finalize(scratch, self._budget.release_disk, block.nbytes)
+        self._budget.claim_disk(block.nbytes, self._name)
         with folder.explaining("write"):
-            array = create_array(folder / f"rows-{order}", block.shape, dtype)
+            array = create_array(folder / f"rows-{order}", block.shape, block.dtype)
             array[...] = block
         self._stored[order] = ZarrRows(array, self._name)
+
+
+def _narrowed(block: Matrix) -> Matrix:
+    """The block in float32 if that changes no value, as with counts and codes. It halves the disk and the reading."""
+    with np.errstate(over="ignore"):
+        if block.dtype == np.float32 or not np.array_equal(block[0].astype(np.float32), block[0]):
+            return block
+        narrow = block.astype(np.float32)
+    return narrow if np.array_equal(narrow, block) else block

@@ -3,6 +3,7 @@
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -73,10 +74,11 @@ class Rows(ABC):
     def take(self, indices: Indices) -> Block:
         """These rows, in this order."""
         taken = np.empty((len(indices), self.shape[1]), self.dtype)
-        for span in self.spans():
-            inside = (span.start <= indices) & (indices < span.stop)
-            if inside.any():
-                taken[inside] = self.read(span)[indices[inside] - span.start]
+        order, size = np.argsort(indices), self.block_rows()
+        rising = indices[order]
+        for start, stop in pairwise(np.unique(np.searchsorted(rising, range(0, len(self) + size, size)))):
+            first, last = int(rising[start]), int(rising[stop - 1])
+            taken[order[start:stop]] = self.read(slice(first, last + 1))[rising[start:stop] - first]
         return taken
 
     def load(self) -> "Rows":

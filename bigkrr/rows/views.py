@@ -1,5 +1,6 @@
 """Rows that are made from other rows as they are read: subsets, stacks and scaled columns."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
@@ -7,10 +8,15 @@ import numpy as np
 from bigkrr.arrays import Block, Indices, Vector, dense, spans
 from bigkrr.rows.sources import EVERYTHING, Rows
 
+EXCLUDED_AT_ONCE = 1_000_000
+
 
 def remaining(places: Indices, excluded: Indices) -> Indices:
     """The numbers of the rows that stand at these places once the rising `excluded` ones are gone."""
-    return places + np.searchsorted(excluded - np.arange(len(excluded)), places, "right")
+    rows = np.array(places, np.intp)
+    for span in spans(len(excluded), EXCLUDED_AT_ONCE):
+        rows += np.searchsorted(excluded[span] - np.arange(span.start, span.stop), places, "right")
+    return rows
 
 
 class RemainingRows(Rows):
@@ -30,8 +36,18 @@ class RemainingRows(Rows):
     def _read(self, rows: slice, columns: slice) -> Block:
         if rows.start >= rows.stop:
             return self._rows.read(slice(0, 0), columns)
-        own = remaining(np.arange(rows.start, rows.stop), self._excluded)
-        return self._rows.read(slice(own[0], own[-1] + 1), columns)[own - own[0]]
+        first, last = self._n_excluded_before(rows.start), self._n_excluded_before(rows.stop - 1)
+        own = slice(rows.start + first, rows.stop + last)
+        is_kept = np.ones(own.stop - own.start, bool)
+        is_kept[self._excluded[first:last] - own.start] = False
+        if self.is_sparse or last - first <= max(rows.stop - rows.start, self._rows.block_rows()):
+            block = self._rows.read(own, columns)
+            return block if first == last else block[np.flatnonzero(is_kept)]
+        # The excluded rows in between could exhaust the memory.
+        return self._rows.take(own.start + np.flatnonzero(is_kept))[:, columns]
+
+    def _n_excluded_before(self, place: int) -> int:
+        return bisect_right(range(len(self._excluded)), place, key=lambda at: self._excluded[at] - at)
 
     def take(self, indices: Indices) -> Block:
         return self._rows.take(remaining(indices, self._excluded))
@@ -53,7 +69,11 @@ class Submatrix(Rows):
             (len(self._rows), len(self._columns))[: 2 - whole.is_vector], whole.dtype, whole.name
         )
         self._whole, self._has_check = whole, checked
-        self.is_sparse, self.in_memory = whole.is_sparse, whole.in_memory
+        self.is_sparse, self.in_memory, self.staged_bytes = (
+            whole.is_sparse,
+            whole.in_memory,
+            whole.staged_bytes,
+        )
 
     @property
     def row_bytes(self) -> int:

@@ -1,5 +1,7 @@
 """Copies of rows are found, and rows that agree by chance are not taken for them."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -87,3 +89,25 @@ def test_copies_among_millions_of_rows():
     assert copies_in(X, X) is None
     X[-1000:] = X[:1000]
     assert_array_equal(copies_in(X, X).repeats, np.arange(len(X) - 1000, len(X)))
+
+
+def test_a_table_of_several_partitions_that_is_repeated():
+    random = np.random.default_rng(0)
+    X, y = random.integers(100_000, size=(550_000, 1)), random.integers(2, size=550_000)
+    found = copies_in(np.tile(X, (2, 1)), np.tile(y, 2))
+    assert_array_equal(found.repeats, np.arange(550_000, 1_100_000))
+    assert_array_equal(found.sources, np.arange(550_000))
+
+
+@pytest.mark.slow
+def test_the_memory_of_the_search_does_not_follow_the_rows():
+    def peak(n_rows):
+        X = np.arange(float(n_rows))[:, None]
+        X[-1000:] = X[:1000]
+        tracemalloc.start()
+        assert len(copies_in(X, X).repeats) == 1000
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(8_000_000) - peak(2_000_000) < 6_000_000

@@ -145,4 +145,4 @@ def _folds(sample: RowSample, order: str) -> Vector:
         folds = np.repeat(np.arange(FOLDS, dtype=np.uint8), np.diff(np.arange(FOLDS + 1) * n_rows // FOLDS))
     else:
         folds = sample.random.integers(FOLDS, size=n_rows, dtype=np.uint8)
-    return folds[sample.copies.originals][sample.copies.codes] if sample.copies else folds
+    return sample.copies.aligned(folds) if sample.copies else folds

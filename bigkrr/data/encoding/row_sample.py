@@ -9,6 +9,7 @@ from bigkrr.arrays import Indices, Matrix, Vector, dense
 from bigkrr.data.encoding.sampling import EMPTY, Examples
 from bigkrr.rows.copies import Copies, find_copies, row_hashes
 from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import remaining
 
 SAMPLE_ROWS = 300_000
 SAMPLE_BYTES = 48_000_000
@@ -35,7 +36,8 @@ class RowSample:
         """Rows that hold little but a level repeat because the level does, and are no copies."""
         if (copies := find_copies(self._source, self.train.y, self._keys)) is None or not self._keys:
             return copies
-        values = np.nan_to_num(self._source.take(copies.originals[: self._size]), nan=EMPTY)
+        first = remaining(np.arange(min(copies.n_rows - len(copies.repeats), self._size)), copies.repeats)
+        values = np.nan_to_num(self._source.take(first), nan=EMPTY)
         n_others = len(np.unique(row_hashes(MemoryRows(np.delete(values, self._keys, axis=1)))))
         n_levels = max(len(np.unique(values[:, key])) for key in self._keys)
         is_bare = n_others < min(FEW_COMBINATIONS, len(values)) and len(values) < FEW_ROWS_A_LEVEL * n_levels
@@ -43,9 +45,9 @@ class RowSample:
 
     @cached_property
     def rows(self) -> Indices:
-        n_rows = len(self.copies.originals) if self.copies else len(self._source)
-        chosen = self.random.choice(n_rows, min(n_rows, self._size), replace=False)
-        return self.copies.originals[chosen] if self.copies else chosen
+        repeats = self.copies.repeats if self.copies else np.zeros(0, np.intp)
+        n_rows = len(self._source) - len(repeats)
+        return remaining(self.random.choice(n_rows, min(n_rows, self._size), replace=False), repeats)
 
     @cached_property
     def values(self) -> Matrix:

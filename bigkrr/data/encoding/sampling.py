@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
-from bigkrr.data.staging import Stage
+from bigkrr.arrays import Block, Matrix, Vector, dense, spans
+from bigkrr.data.staging import MEMORY_SHARE, Stage
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.rows.views import StackedRows
+from bigkrr.rows.views import StackedRows, Submatrix
 from bigkrr.runtime.budget import Budget
 
 # Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
 EMPTY = float(np.finfo(np.float32).min)
 STAGED_BLOCK_BYTES = 12_000_000
+MINOR_SHARE = 0.03  # Of the free memory, for each stage of a split but the largest.
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
 CopyFinder = Callable[[Rows, Rows], Copies | None]
@@ -25,6 +28,7 @@ PATCHES = 100
 LEAST_ROWS = 10  # In a patch, on average.
 SAMPLE_ROWS = 2000
 MOST_COLUMNS = 1000
+MANY_ROWS = 2_000_000  # Of more rows with copies, a hold-out is drawn without an integer for each.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,9 @@ class Examples:
     y: Rows
     weights: Rows | None = None
     groups: Rows | None = None  # A number for each row. Those with the same one are never parted.
+
+    def only(self, span: slice) -> "Examples":
+        return Examples(**{name: rows and Submatrix(rows, span) for name, rows in vars(self).items()})
 
     def parts(self) -> Iterator[Part]:
         members = {name: rows for name, rows in vars(self).items() if rows is not None}
@@ -65,6 +72,13 @@ class Sampling:
                 stages.put(part)
             whole = stages.finish()
             marks = self._marks(whole, find(whole.X, whole.y), fraction)
+            n_rows, cut = len(marks), int(marks.argmax())
+            if whole.X.staged_bytes and not self.max_rows and cut and marks[cut:].all():
+                return (
+                    whole.only(slice(cut)),
+                    whole.only(slice(cut, None)),
+                    n_rows,
+                )  # With no second copy on disk.
             return self._dealt(whole.parts(), marks, budget, name)
         train, test, n_rows = self._dealt(parts, None, budget, name)
         if test is not None:
@@ -79,7 +93,9 @@ class Sampling:
     ) -> tuple[Examples, Examples | None, int]:
         """Stage the training and the held-out rows. Without `marks`, the latter are drawn as the rows go by."""
         train = _Sample(self.max_rows, [self.seed, 1], budget)
-        test = _Sample(self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget)
+        test = _Sample(
+            self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget, MINOR_SHARE
+        )
         n_rows = 0
         for part in parts:
             start, n_rows = n_rows, n_rows + _size(part)
@@ -101,9 +117,14 @@ class Sampling:
         if copies is None:
             return held_out_whole(len(whole.X), groups, fraction, order, self.seed)
         if groups is None and order == "shuffled":
-            return held_out_whole(len(whole.X), copies.codes, fraction, order, self.seed)
-        groups = None if groups is None else groups[copies.originals]
-        return held_out_whole(len(copies.originals), groups, fraction, order, self.seed)[copies.codes]
+            if copies.n_rows <= MANY_ROWS:
+                return held_out_whole(copies.n_rows, copies.codes, fraction, order, self.seed)
+            marks = [held_out(span.start, span.stop, fraction, self.seed) for span in whole.X.spans()]
+            return copies.aligned(np.concatenate(marks))
+        groups = None if groups is None else np.delete(groups, copies.repeats)
+        return copies.spread(
+            held_out_whole(copies.n_rows - len(copies.repeats), groups, fraction, order, self.seed)
+        )
 
 
 def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[Vector | None, str]:
@@ -118,21 +139,23 @@ def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[
 def held_out_whole(n_rows: int, groups: Vector | None, fraction: float, order: str, seed: int) -> Vector:
     """Which rows are held out: the last ones, or whole groups with as nearly this share of the rows as can be."""
     if groups is None:
-        return np.arange(n_rows) >= n_rows - round(fraction * n_rows)
+        n_held = round(fraction * n_rows)
+        return np.repeat([False, True], [n_rows - n_held, n_held])
     codes = number_groups(groups, order)
     if not codes.any():
         raise InputError("All the rows are in one group, so none can be held out. Choose other --groups.")
-    if order == "shuffled":
-        codes = np.random.default_rng(seed).permutation(codes.max() + 1)[codes]
-    trained = np.cumsum(np.bincount(codes))[:-1]
-    return codes > np.abs(trained - (1 - fraction) * n_rows).argmin()
+    sizes = np.bincount(codes)
+    ranks = (
+        np.random.default_rng(seed).permutation(len(sizes)) if order == "shuffled" else np.arange(len(sizes))
+    )
+    trained = np.cumsum(sizes[np.argsort(ranks)])[:-1]
+    return (ranks > np.abs(trained - (1 - fraction) * n_rows).argmin())[codes]
 
 
 def number_groups(groups: Vector, order: str) -> Vector:
     """Each row's group as 0, 1, …, in the order of the groups' first rows."""
-    _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
-    codes = np.argsort(np.argsort(first))[inverse]
-    if order == "time" and (np.diff(codes) < 0).any():
+    codes = pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
+    if order == "time" and (codes[1:] < codes[:-1]).any():
         raise InputError(
             "--split time needs the rows of each of the --groups to stand together, as those of a day do, but "
             "here a group comes back after another has begun. Leave out --groups to test on later rows, or "
@@ -158,13 +181,15 @@ def held_out(start: int, stop: int, fraction: float, seed: int) -> Vector:
 class _Sample:
     """Keeps the `size` rows with the least random keys, and stages only rows that may yet be among them."""
 
-    def __init__(self, size: int | None, seed: list[int], budget: Budget) -> None:
+    def __init__(
+        self, size: int | None, seed: list[int], budget: Budget, share: float = MEMORY_SHARE
+    ) -> None:
         self.n_rows = 0
-        self._size, self._budget = size, budget
+        self._size, self._new_stages = size, partial(_Stages, budget, share)
         self._random = np.random.default_rng(seed)
         self._least = np.empty(0)
         self._keys: list[Vector] = []
-        self._stages = _Stages(budget)
+        self._stages = self._new_stages()
 
     def put(self, part: Part) -> None:
         self.n_rows += _size(part)
@@ -183,7 +208,7 @@ class _Sample:
         if self._size is None or len(examples.X) <= self._size:
             return examples
         stays = np.concatenate(self._keys) <= self._least.max()
-        stages, start = _Stages(self._budget), 0
+        stages, start = self._new_stages(), 0
         for part in examples.parts():
             stages.put(_select(part, stays[start : start + _size(part)]))
             start += _size(part)
@@ -193,8 +218,8 @@ class _Sample:
 class _Stages:
     """One `Stage` for each member of the parts, fed with blocks that are large enough to store."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, share: float = MEMORY_SHARE) -> None:
+        self._budget, self._share = budget, share
         self._stages: dict[str, Stage] = {}
         self._waiting: list[Part] = []
         self._bytes = self._order = 0
@@ -210,9 +235,15 @@ class _Stages:
         return Examples(**{name: stage.finish() for name, stage in self._stages.items()})
 
     def _flush(self) -> None:
-        for name in self._waiting[0] if self._waiting else ():
+        first = self._waiting[0] if self._waiting else {}
+        for name in first:
             if name not in self._stages:
-                self._stages[name] = Stage(self._budget, "sample_weight" if name == "weights" else name)
+                is_largest = name == max(first, key=lambda member: first[member].size)
+                title, share = (
+                    name.replace("weights", "sample_weight"),
+                    self._share if is_largest else MINOR_SHARE,
+                )
+                self._stages[name] = Stage(self._budget, title, share)
             blocks = [part[name] for part in self._waiting]
             join = sparse.vstack if sparse.issparse(blocks[0]) else np.concatenate
             self._stages[name].put(self._order, blocks[0] if len(blocks) == 1 else join(blocks))
@@ -246,7 +277,7 @@ def _filled(parts: Iterable[Part], name: str) -> Iterator[Part]:
     yield from filled
 
 
-def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Indices:
+def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Vector:
     """Each row's nearest among a few random ones, in standardised columns. `empty` marks a missing cell."""
     if X.shape[1] > MOST_COLUMNS:
         raise InputError(f"Blocks are cut in at most {MOST_COLUMNS:,} columns. Give groups instead.")
@@ -260,4 +291,4 @@ def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Indices:
     centres = placed(sample.data[: int(np.clip(len(X) // LEAST_ROWS, 2, PATCHES))])
     squares = np.square(centres).sum(axis=1) / 2
     blocks = (dense(X.read(span)) for span in spans(len(X), min(X.block_rows(), 20_000)))
-    return np.concatenate([(placed(block) @ centres.T - squares).argmax(axis=1) for block in blocks])
+    return np.concatenate([(placed(b) @ centres.T - squares).argmax(axis=1).astype(np.uint8) for b in blocks])
