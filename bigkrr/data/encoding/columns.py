@@ -119,27 +119,31 @@ class TableEncoding(Encoding):
         table.options = ReadOptions(na_values=na_values, at_fit=self.reading)
         return table
 
-    def features(self, values: Matrix, given: Mapping[int, Matrix] | None = None) -> Matrix:
+    def features(
+        self, values: Matrix, given: Mapping[int, Matrix] | None = None, out: Matrix | None = None
+    ) -> Matrix:
         """The features of (n, columns) values, which have NaN for empty cells and codes for text.
 
-        `given` stands in for the level effects of some columns.
+        `given` stands in for the level effects of some columns. Values in Fortran order are quickest.
         """
-        source, is_level, offset, scale, filling = self._layout
-        X = np.subtract(values if source is None else values.take(source, axis=1), offset, order="C")
+        source, levels, offset, scale, filling = self._layout
+        X = np.subtract(values if source is None else values[:, source], offset)
         X /= scale
         is_missing = np.isnan(X)
-        if source is not None:
-            np.copyto(X, X == 0, where=is_level)
-        np.copyto(X, filling, where=is_missing)
-        if not self.derived:
-            return X
+        if len(levels):
+            X[:, levels] = X[:, levels] == 0
+        if np.count_nonzero(is_missing):
+            np.copyto(X, filling, where=is_missing)
+        if out is None and not self.derived:
+            return np.ascontiguousarray(X)
         further = (
             given[one.column]
             if given and isinstance(one, LevelEffects) and one.column in given
             else one.of(values[:, one.column])
             for one in self.derived
         )
-        return np.concatenate([X, *further], axis=1)
+        out = np.empty((len(X), self.n_features)) if out is None else out
+        return np.concatenate([X, *further], axis=1, out=out)
 
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
         pulled, first = np.zeros((*G.shape[:2], len(self.columns))), 0
@@ -185,7 +189,7 @@ class TableEncoding(Encoding):
 
     @cached_property
     def _layout(self) -> tuple[Vector | None, Vector, Vector, Vector, Vector]:
-        """For each feature: its column, whether it is a level, its offset or code, scale, and value if empty."""
+        """Each feature's column; the features that are levels; each one's offset or code, scale and filling."""
         features: list[tuple[float, ...]] = []
         for index, c in self._with_own_features:
             if c.kind == "text":
@@ -194,7 +198,13 @@ class TableEncoding(Encoding):
                 features.append((index, False, c.offset, c.scale, ((c.mean or 0) - c.offset) / c.scale))
         source, is_level, offset, scale, filling = np.array(features, np.float64).reshape(-1, 5).T.copy()
         is_in_place = not (is_level.any() or self.replaced)
-        return None if is_in_place else source.astype(np.intp), is_level > 0, offset, scale, filling
+        return (
+            None if is_in_place else source.astype(np.intp),
+            np.flatnonzero(is_level),
+            offset,
+            scale,
+            filling,
+        )
 
     @cached_property
     def _with_own_features(self) -> list[tuple[int, Column]]:

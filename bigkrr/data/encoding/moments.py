@@ -10,6 +10,7 @@ SINGLE_ROUNDING = 2 * float(np.finfo(np.float32).eps)
 RANGE_IN_DEVIATIONS = 16  # A rare value that lies further out is no rounding.
 LARGEST_WIDENED = 1e4  # Larger numbers may be exact in float32 by design, as 1e6 + 0.25 is.
 LEAST_ROUND_BIT = 2.0**-17  # Relative to a number. One with no finer bit was not left by rounding.
+LONG_ROW = 1024
 
 
 class Moments:
@@ -58,7 +59,17 @@ class Moments:
                 has_zeros = np.bincount(block.indices, minlength=len(end)) < block.shape[0]
                 extreme(end, 0, out=end, where=has_zeros)
             else:
-                extreme(end, extreme.reduce(block, axis=0), out=end)
+                extreme(end, _extremes(extreme, block), out=end)
+
+
+def _extremes(extreme: np.ufunc, block: Matrix) -> Vector:
+    """Each column's least or greatest value. NumPy is slow on short rows, so many are laid end to end first."""
+    count = LONG_ROW // max(block.shape[1], 1)
+    if block.flags.c_contiguous and 1 < count < len(block):
+        whole = len(block) // count * count
+        folded = extreme.reduce(block[:whole].reshape(whole // count, -1), axis=0)
+        block = np.concatenate([folded.reshape(count, -1), block[whole:]])
+    return extreme.reduce(block, axis=0)
 
 
 def _has_lost_digits(ends: Matrix, width: Vector, size: Vector) -> Vector:
