@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_es
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.inputs import Deadline, locations_of, open_context
 from bigkrr.jobs.job_files import anchor_paths, read_job_file
-from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
+from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
 from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
@@ -61,7 +61,13 @@ class Job:
             raise InputError('A job needs "data": a path, a URL, a frame or an array.')
         self.data = data
         self.holdout_scores: Scores | None = None  # Of the latest run, if the job has a holdout.
-        self.is_saving = self._is_saved = False  # The first stays true once the saving has begun.
+        self._state: Literal["fitting", "saving", "saved"] = "fitting"
+        self._base_model: Any = None  # Held only during `run`, since its file may change between two.
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether the saving has begun. It stays true once the model is saved."""
+        return self._state != "fitting"
 
     @classmethod
     def from_file(cls, path: Location, **changes: Any) -> Self:
@@ -70,12 +76,18 @@ class Job:
 
     def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
         """Fit, save the model if the job has an `out`, and return it."""
-        self.check()
-        if self.settings["workdir"] is None:
-            return self._fit(listener, announce)
-        run = Run(Folder(self.settings["workdir"], self.settings["storage_options"]), self.settings["out"])
-        with run.recording():
-            return self.run_as(run, listener, announce)
+        self._base_model = base_model_of(self.settings)
+        try:
+            self.check()
+            if self.settings["workdir"] is None:
+                return self._fit(listener, announce)
+            run = Run(
+                Folder(self.settings["workdir"], self.settings["storage_options"]), self.settings["out"]
+            )
+            with run.recording():
+                return self.run_as(run, listener, announce)
+        finally:
+            self._base_model = None
 
     def submit(self) -> Submission:
         """Start the job where it outlives this process: on its cluster, or else in a process of its own."""
@@ -114,7 +126,7 @@ class Job:
         try:
             yield
         except (BigKRRError, OSError, MemoryError) as error:
-            if not self._is_saved:
+            if self._state != "saved":
                 raise
             warn_caller(f"The model is saved, but {lost}. {error}")
 
@@ -123,7 +135,7 @@ class Job:
 
         A subclass overrides `_estimator`, `_pass_deadline`, `_link` and `_train`, which are called in that order.
         """
-        self.holdout_scores, self.is_saving, self._is_saved = None, False, False
+        self.holdout_scores, self._state = None, "fitting"
         deadline = Deadline(self.settings["max_time"])
         with (
             self.after_saving("the job did not end cleanly"),
@@ -140,12 +152,12 @@ class Job:
                 self._calibrate(estimator, data.test, deadline)
             if self.settings["out"] is not None:
                 with taking_turns_to_save(self.settings, self._work(estimator)) as overwrite:
-                    self.is_saving = True
+                    self._state = "saving"
                     estimator.save(self.settings["out"], self.settings["storage_options"], overwrite)
-                    self._is_saved = True
+                    self._state = "saved"
             if data.test is not None:
                 deadline.is_lifted = True  # The scoring keeps the time itself.
-                estimator.set_params(progress=self._is_saved and _as_scoring(tell))
+                estimator.set_params(progress=self._state == "saved" and _as_scoring(tell))
                 with self.after_saving("the held-out rows were not scored"):
                     self.holdout_scores = score_holdout(
                         estimator.predict_encoded, data, deadline.seconds_left
@@ -154,14 +166,7 @@ class Job:
 
     def _work(self, estimator: Any) -> object:
         """What tells this job from another: its options and sources, its encoding, and what it chose."""
-        names = [
-            *in_groups("columns", "reading", "rows", "model"),
-            "route",
-            "tol",
-            "max_distance",
-            "n_centres",
-            "region_size",
-        ]
+        names = [name for name, option in OPTIONS.items() if option.changes_answer]
         sources = [Folder(one) for one in locations_of(self.data) or ()]
         choices = estimator.kernel_, estimator.model_.fit.alphas.tolist(), estimator.encoding_.to_json()
         return type(self).__name__, [self.settings[name] for name in names], sources, choices
@@ -196,7 +201,7 @@ class Job:
 
     def _with_base_model(self) -> tuple[Self, Any]:
         """A copy of the job with the settings that its base model supplies, and that model or `None`."""
-        twin, earlier = copy(self), base_model_of(self.settings)
+        twin, earlier = copy(self), self._base_model or base_model_of(self.settings)
         twin.settings = inherited(self.settings, self._given, earlier) if earlier else self.settings
         return twin, earlier
 

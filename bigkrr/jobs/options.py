@@ -35,6 +35,11 @@ class Option:
     kind: Kind
     help: str
     default: Any = None
+    sets_accuracy: bool = False  # Whether this way of solving changes the model, and not only the time taken.
+
+    @property
+    def changes_answer(self) -> bool:
+        return self.sets_accuracy or self.group in ("columns", "reading", "rows", "model")
 
     @property
     def flag(self) -> str:
@@ -227,19 +232,21 @@ OPTIONS = {option.name: option for option in (
     Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
 
     Option("route", "solving", _one_of("auto", *ROUTES), "Solve exactly for features or for "
-           "rows; or approximately, on a few centres or region by region. With fit, auto is always exact.", "auto"),
+           "rows; or approximately, on a few centres or region by region. With fit, auto is always exact.", "auto",
+           sets_accuracy=True),
     Option("max_distance", "solving", NUMBER, "With --route centres: how far the fitted values may be from the "
-           "exact ones, as a share of the target's standard deviation.", 0.01),
-    Option("n_centres", "solving", _whole(1), "With --route centres: so many, whatever the distance."),
+           "exact ones, as a share of the target's standard deviation.", 0.01, sets_accuracy=True),
+    Option("n_centres", "solving", _whole(1), "With --route centres: so many, whatever the distance.",
+           sets_accuracy=True),
     Option("region_size", "solving", _whole(2), "With --route regions: the rows in one local solve, with its halo.",
-           1000),
+           1000, sets_accuracy=True),
     Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
     Option("gram", "solving", _one_of("auto", "zarr", "recompute", "tree"), "Store the Gram tiles, recompute them, "
            "or use a tree, which serves one to three columns.", "auto"),
     Option("preconditioner", "solving", _one_of("auto", "low_rank", "vecchia", "combined"), "A low-rank factor "
            "suits smooth kernels, and each row's neighbours rough ones.", "auto"),
     Option("precision", "solving", _one_of("auto", "mixed", "float64"), "Of the sweeps only.", "auto"),
-    Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6),
+    Option("tol", "solving", NUMBER, "The true relative residual to reach.", 1e-6, sets_accuracy=True),
     Option("max_iter", "solving", _whole(1), "The most iterations."),
     Option("tile_size", "solving", _whole(1), "Rows in a Gram tile."),
     Option("rank", "solving", _whole(0), "The preconditioner's rank."),

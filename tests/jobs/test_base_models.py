@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr import AutoJob, Job, KernelRidge
+from bigkrr import AutoJob, Job, KernelRidge, load
+from bigkrr.jobs import choosing
 
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -65,3 +66,12 @@ def test_a_learnt_kernel_is_learnt_again():
     rows = grown("levels")
     later = Job(rows, target="y", kernel=AutoJob(rows[:80], target="y", kernel="rbf").run()).run()
     assert later.score(rows, rows.y) > 0.99
+
+
+def test_each_run_reads_its_base_model_once(tmp_path, monkeypatch):
+    rows, loads = grown("levels"), []
+    monkeypatch.setattr(choosing, "load", lambda *arguments: loads.append(1) or load(*arguments))
+    job = Job(rows, target="y", kernel=tmp_path / "base")
+    for alpha in (1, 2):
+        Job(rows, target="y", alpha=alpha, out=tmp_path / "base", overwrite=True).run()
+        assert job.run().alpha == len(loads) == alpha
