@@ -1,6 +1,6 @@
 """Training rows that a model keeps without copying them. Checksums refuse them once their owner has changed them."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -8,7 +8,7 @@ import xxhash
 
 from bigkrr.arrays import Block, Indices, Vector, is_sparse, spans
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import EVERYTHING, Rows
+from bigkrr.rows.sources import EVERYTHING, DerivedRows, Rows
 
 GROUP_BYTES = 64_000  # Under one checksum.
 COPIED_BYTES = 4_000_000
@@ -17,27 +17,17 @@ COPIED_BYTES = 4_000_000
 Runs = tuple[tuple[int, int, int], ...]
 
 
-class GuardedRows(Rows):
+class GuardedRows(DerivedRows):
     """Rows with checksums, which take one pass. Reading any that have changed since raises `InputError`."""
 
     def __init__(self, rows: Rows, pulse: Callable[[], None] = lambda: None) -> None:
-        super().__init__(rows.shape[: 2 - rows.is_vector], rows.dtype, rows.name)
-        self._rows, self._row_bytes, self.is_checked = rows, rows.row_bytes, True
-        self.is_sparse, self.in_memory, self.chunk_rows = rows.is_sparse, rows.in_memory, rows.chunk_rows
-        self.staged_bytes = rows.staged_bytes
-        self._group = max(GROUP_BYTES // rows.row_bytes, 1)
+        super().__init__(rows)
+        self.is_checked, self._group = True, max(GROUP_BYTES // rows.row_bytes, 1)
         parts = []
         for span in spans(len(rows), -(-rows.block_rows() // self._group) * self._group):
             parts.append(self._checksums_of(rows.read(span)))
             pulse()
         self._checksums = np.concatenate(parts)
-
-    @property
-    def row_bytes(self) -> int:
-        return self._row_bytes
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
 
     def take(self, indices: Indices) -> Block:
         if not self.in_memory:

@@ -94,6 +94,24 @@ class Rows(ABC):
         return np.asarray(self.load().read(), dtype)
 
 
+class DerivedRows(Rows):
+    """Rows that are made from others as they are read, and so live where those do. By default, of their shape."""
+
+    def __init__(self, rows: Rows, dtype: Any = None, shape: Sequence[int] | None = None) -> None:
+        super().__init__(
+            shape or rows.shape[: 2 - rows.is_vector], rows.dtype if dtype is None else dtype, rows.name
+        )
+        self._rows, self.is_sparse, self.in_memory = rows, rows.is_sparse, rows.in_memory
+        self.chunk_rows, self.staged_bytes = rows.chunk_rows, rows.staged_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self._rows.row_bytes if self.is_sparse else super().row_bytes
+
+    def stamp(self) -> Hashable | None:
+        return self._rows.stamp()
+
+
 class MemoryRows(Rows):
     """A NumPy array or a SciPy sparse matrix, not copied."""
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Vector, dense, spans
-from bigkrr.rows.sources import EVERYTHING, Rows
+from bigkrr.rows.sources import EVERYTHING, DerivedRows, Rows
 
 EXCLUDED_AT_ONCE = 1_000_000
 
@@ -19,19 +19,12 @@ def remaining(places: Indices, excluded: Indices) -> Indices:
     return rows
 
 
-class RemainingRows(Rows):
+class RemainingRows(DerivedRows):
     """A matrix without the rows of these rising numbers."""
 
     def __init__(self, rows: Rows, excluded: Indices) -> None:
-        super().__init__(
-            (len(rows) - len(excluded), *rows.shape[1 : 2 - rows.is_vector]), rows.dtype, rows.name
-        )
-        self._rows, self._excluded = rows, excluded
-        self.is_sparse, self.in_memory, self.staged_bytes = rows.is_sparse, rows.in_memory, rows.staged_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        return self._rows.row_bytes
+        super().__init__(rows, shape=(len(rows) - len(excluded), *rows.shape[1 : 2 - rows.is_vector]))
+        self._excluded, self.chunk_rows = excluded, 1
 
     def _read(self, rows: slice, columns: slice) -> Block:
         if rows.start >= rows.stop:
@@ -51,9 +44,6 @@ class RemainingRows(Rows):
 
     def take(self, indices: Indices) -> Block:
         return self._rows.take(remaining(indices, self._excluded))
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
 
 
 class Submatrix(Rows):
@@ -118,29 +108,18 @@ class StackedRows(Rows):
         return None if None in stamps else stamps
 
 
-class ScaledRows(Rows):
+class ScaledRows(DerivedRows):
     """(rows − offset) / scale, column by column. Sparse rows are only scaled, so their offset is `None`."""
 
     def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
-        super().__init__(rows.shape, np.float64, rows.name)
-        self._rows, self._offset, self._scale = rows, offset, scale
-        self.in_memory = rows.in_memory
-        self.is_sparse = rows.is_sparse
-        self.chunk_rows = rows.chunk_rows
-        self.staged_bytes = rows.staged_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        return self._rows.row_bytes if self.is_sparse else super().row_bytes
+        super().__init__(rows, np.float64, rows.shape)
+        self._offset, self._scale = offset, scale
 
     def _read(self, rows: slice, columns: slice) -> Block:
         return self._scaled(self._rows.read(rows, columns), columns)
 
     def take(self, indices: Indices) -> Block:
         return self._scaled(self._rows.take(indices), EVERYTHING)
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
 
     def _scaled(self, block: Block, columns: slice) -> Block:
         block = block.astype(np.float64)
@@ -153,19 +132,15 @@ class ScaledRows(Rows):
         return block
 
 
-class NumberedRows(Rows):
+class NumberedRows(DerivedRows):
     """A precomputed Gram matrix, with each row's number in one more column: the form its kernel takes."""
 
     def __init__(self, rows: Rows) -> None:
-        super().__init__((len(rows), rows.shape[1] + 1), np.float64, rows.name)
-        self._rows = rows
-        self.chunk_rows, self.in_memory = rows.chunk_rows, rows.in_memory
+        super().__init__(rows, np.float64, (len(rows), rows.shape[1] + 1))
+        self.is_sparse = False
 
     def _read(self, rows: slice, columns: slice) -> Block:
         return np.column_stack([dense(self._rows.read(rows)), np.arange(rows.start, rows.stop)])[:, columns]
 
     def take(self, indices: Indices) -> Block:
         return np.column_stack([dense(self._rows.take(indices)), indices]).astype(np.float64, copy=False)
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()

@@ -19,7 +19,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, release_freed_memory
 from bigkrr.errors import BigKRRError, InputError, StorageError, redact
-from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.rows.sources import BLOCK_BYTES, DerivedRows, Rows
 
 MARKS = ("_FillValue", "missing_value")
 ATTRIBUTES = {*MARKS, "scale_factor", "add_offset", "_Unsigned", "valid_range", "valid_min", "valid_max"}
@@ -297,17 +297,13 @@ def with_absolute_path(array: Any) -> Any:
     return array
 
 
-class StampedRows(Rows):
+class StampedRows(DerivedRows):
     """Stored rows that are read only where, and while, their storage looks as it does here and now."""
 
     def __init__(self, rows: Rows, name: str, zarr_array: Any = None) -> None:
-        super().__init__(rows.shape[: 2 - rows.is_vector], rows.dtype, name)
-        self._rows, self._zarr_array = rows, zarr_array
-        self.chunk_rows, self.is_checked = rows.chunk_rows, True
+        super().__init__(rows)
+        self.name, self._zarr_array, self.is_checked = name, zarr_array, True
         self._expected = self._storage_state()
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
 
     def _read(self, rows: slice, columns: slice) -> Block:
         if self._expected is None or self._storage_state() != self._expected:

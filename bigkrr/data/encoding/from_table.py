@@ -38,7 +38,7 @@ from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.copies import Copies, find_copies
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import DerivedRows, Rows
 from bigkrr.runtime.budget import Budget
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
@@ -253,12 +253,12 @@ class StagedTable:
                             )
 
 
-class _Blanked(Rows):
+class _Blanked(DerivedRows):
     """Dense rows with zeros in some columns."""
 
     def __init__(self, rows: Rows, blank: Sequence[int]) -> None:
-        super().__init__(rows.shape, rows.dtype, rows.name)
-        self._rows, self._is_shown = rows, ~np.isin(np.arange(rows.shape[1]), blank)
+        super().__init__(rows)
+        self._is_shown = ~np.isin(np.arange(rows.shape[1]), blank)
 
     def _read(self, rows: slice, columns: slice) -> Block:
         return self._rows.read(rows, columns) * self._is_shown[columns]

@@ -1,6 +1,6 @@
 """The encoding of a numeric matrix: each column is standardised."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,7 +14,7 @@ from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
 from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
-from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.rows.sources import BLOCK_BYTES, DerivedRows, Rows
 from bigkrr.rows.views import ScaledRows
 
 
@@ -105,24 +105,15 @@ class ArrayEncoding(Encoding):
         return as_rows(self.apply(block, warned)).read()
 
 
-class FilledRows(Rows):
+class FilledRows(DerivedRows):
     """Rows with their column's mean in each cell that holds one of the `codes`."""
 
     def __init__(self, rows: Rows, codes: Sequence[float], means: Vector) -> None:
-        super().__init__(rows.shape, rows.dtype, rows.name)
-        self._rows, self._codes, self._means = rows, codes, means
-        self.in_memory, self.is_sparse = rows.in_memory, rows.is_sparse
-        self.chunk_rows, self.staged_bytes = rows.chunk_rows, rows.staged_bytes
-
-    @property
-    def row_bytes(self) -> int:
-        return self._rows.row_bytes
+        super().__init__(rows, shape=rows.shape)
+        self._codes, self._means = codes, means
 
     def take(self, indices: Indices) -> Block:
         return self._filled(self._rows.take(indices), self._means)
-
-    def stamp(self) -> Hashable | None:
-        return self._rows.stamp()
 
     def _read(self, rows: slice, columns: slice) -> Block:
         return self._filled(self._rows.read(rows, columns), self._means[columns])
@@ -135,12 +126,12 @@ class FilledRows(Rows):
         return block
 
 
-class _Densified(Rows):
+class _Densified(DerivedRows):
     """Sparse rows for a model that was fitted on dense ones, which centring fills in."""
 
     def __init__(self, rows: Rows) -> None:
-        super().__init__(rows.shape, rows.dtype, rows.name)
-        self._rows = rows
+        super().__init__(rows)
+        self.is_sparse = self.in_memory = False
 
     def _read(self, rows: slice, columns: slice) -> Matrix:
         return self._rows.read(rows, columns).toarray()

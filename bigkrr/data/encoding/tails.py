@@ -1,6 +1,5 @@
 """Which columns and targets have long tails or bounds, as a sample shows."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, ratio
 from bigkrr.kernels.kernel import Warp
 from bigkrr.model.link import Link
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import DerivedRows, Rows
 
 LEAST_DISTINCT = 12  # Fewer values are a scale of grades.
 LEAST_ROWS = 30
@@ -132,18 +131,15 @@ def describe_link(link: Link, names: tuple[str, ...]) -> list[str]:
     )
 
 
-class LinkedRows(Rows):
+class LinkedRows(DerivedRows):
     """Targets as the function is fitted to them."""
 
     def __init__(self, Y: Rows, link: Link) -> None:
-        super().__init__(Y.shape[: 2 - Y.is_vector], np.float64, Y.name)
-        self._targets, self._link, self.in_memory = Y, link, Y.in_memory
+        super().__init__(Y, np.float64)
+        self._link, self.is_sparse = link, False
 
     def _read(self, rows: slice, columns: slice) -> Block:
-        return self._link.to_function(dense(self._targets.read(rows)))[:, columns]
-
-    def stamp(self) -> Hashable | None:
-        return self._targets.stamp()
+        return self._link.to_function(dense(self._rows.read(rows)))[:, columns]
 
 
 def linked(Y: Rows, link: Link) -> Rows:
