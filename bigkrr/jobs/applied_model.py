@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
-from bigkrr.data.encoding.arrow_values import ValueReader
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import FilledRows, require_width
+from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table

@@ -15,19 +15,18 @@ import numpy as np
 
 from bigkrr.arrays import dense
 from bigkrr.data.dataset import stage_sources
-from bigkrr.data.encoding.arrow_values import ValueReader
-from bigkrr.data.encoding.column_names import may_be_id
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import learn_arrays
 from bigkrr.data.encoding.from_table import learn_table
-from bigkrr.data.encoding.identifiers import are_ids
+from bigkrr.data.encoding.identifiers import are_ids, may_be_id
 from bigkrr.data.encoding.matrices import ArrayEncoding
 from bigkrr.data.encoding.reusing import reuse_encoding
 from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling, TrainingSet
+from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
@@ -35,7 +34,7 @@ from bigkrr.data.staging import Stage
 from bigkrr.data.tables.cells import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
-from bigkrr.data.tables.layout import BY_NUMBER
+from bigkrr.data.tables.header import NUMBERED
 from bigkrr.data.tables.spelling import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import FitInterrupted, InputError, suggest
@@ -76,7 +75,7 @@ class Inputs:
     ) -> Table | ArraySource:
         """Open data as a table or as arrays. A header should hold `wanted`; `of_model` are further `ReadOptions`."""
         options = self.read_options(**of_model)
-        if is_labelled_array(data) and data.ndim == 2 and not any(map(BY_NUMBER.match, wanted)):
+        if is_labelled_array(data) and data.ndim == 2 and not any(map(NUMBERED.match, wanted)):
             data = data.to_pandas()
         if is_frame(data):
             return FrameTable(data, wanted, options, self.client, self.budget)

@@ -17,8 +17,8 @@ from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
 from bigkrr.data.tables.cells import as_text
-from bigkrr.data.tables.parquet_types import as_periods, period_frequency, range_index
-from bigkrr.data.tables.table import Batch, Table, as_array
+from bigkrr.data.tables.parquet import as_periods, period_frequency
+from bigkrr.data.tables.table import Batch, Table, as_array, range_index
 from bigkrr.errors import InputError
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.inputs import locations_of

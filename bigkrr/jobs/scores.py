@@ -15,8 +15,7 @@ from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.training import TrainingSet, count_codes
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.spelling import codes_in, emptied
+from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions

@@ -1,6 +1,5 @@
 """The encoding of a table: named columns of numbers, dates and text become a matrix of features."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -9,10 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.derived import Derived, LevelEffects, derived_from_json
 from bigkrr.data.encoding.drift import DriftCheck, Expected, Warned, are_off_the_earth
-from bigkrr.data.encoding.encoding import Column, Encoding, Target, as_lazy_matrix
-from bigkrr.data.encoding.plain_values import PlainReader
+from bigkrr.data.encoding.encoding import (
+    Column,
+    Derived,
+    Encoding,
+    LevelEffects,
+    Target,
+    as_lazy_matrix,
+    derived_from_json,
+)
+from bigkrr.data.encoding.values import PlainReader, ValueReader
 from bigkrr.data.tables.containers import (
     has_names,
     is_dask_frame,
@@ -22,6 +28,7 @@ from bigkrr.data.tables.containers import (
     is_series,
     pick,
 )
+from bigkrr.data.tables.header import NUMBERED
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import Names
@@ -217,10 +224,9 @@ class TableEncoding(Encoding):
 
     @cached_property
     def _are_numbered(self) -> bool:
-        return all(re.fullmatch(r"column\d+", name) for name in self.offered or self.names)
+        return all(NUMBERED.fullmatch(name) for name in self.offered or self.names)
 
     def _through_arrow(self, Z: Any, drift: DriftCheck) -> Matrix:
-        from bigkrr.data.encoding.arrow_values import ValueReader
         from bigkrr.data.tables.frames import FrameTable
         from bigkrr.data.tables.table import ReadOptions
 

@@ -8,15 +8,29 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.derived import CYCLES, DAY, Derived, IsEmpty, LevelEffects, Logarithm, Phase
-from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.encoding.level_effects import FOLDS, Categorical, leading_targets, learn_effects
-from bigkrr.data.encoding.row_sample import RowSample
+from bigkrr.data.encoding.encoding import (
+    CYCLES,
+    DAY,
+    Column,
+    Derived,
+    IsEmpty,
+    LevelEffects,
+    Logarithm,
+    Phase,
+)
+from bigkrr.data.encoding.level_effects import (
+    FOLDS,
+    Categorical,
+    leading_targets,
+    learn_effects,
+    told_apart,
+    with_interactions,
+)
 from bigkrr.data.encoding.sampling import number_groups
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.tails import is_straighter, suggest_link, warp_for
-from bigkrr.data.encoding.told_apart import told_apart, with_interactions
-from bigkrr.data.tables.limits import MAX_LEVELS, MAX_NAMED_LEVELS
+from bigkrr.data.encoding.training import RowSample
+from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS
 
 TAIL_ROWS = 20_000
 LEAST_EMPTY = 3

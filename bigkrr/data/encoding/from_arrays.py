@@ -25,9 +25,7 @@ from bigkrr.data.encoding.training import (
     sorted_levels,
 )
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.levels import Levels, NewLevels
-from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
-from bigkrr.data.tables.spelling import are_among, codes_in
+from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, Levels, NewLevels, are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import Names
 from bigkrr.progress import Progress

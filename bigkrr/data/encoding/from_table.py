@@ -1,29 +1,27 @@
-"""Learn a table's encoding from its training rows, and say what was chosen."""
+"""Learn a table's encoding from its staged training rows, say what was chosen, and encode the rows as they are read."""
 
 import shlex
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Block, Vector
-from bigkrr.data.encoding.column_names import may_be_id
+from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
 from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.encoded_rows import EncodedRows, StagedValues
-from bigkrr.data.encoding.encoding import Column, Target
+from bigkrr.data.encoding.encoding import Column, Target, places_of
 from bigkrr.data.encoding.enriching import Enrichment, describe_derived, enrich
-from bigkrr.data.encoding.identifiers import find_ids
+from bigkrr.data.encoding.identifiers import find_ids, may_be_id
 from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.respellings import Respellings
-from bigkrr.data.encoding.row_sample import RowSample
 from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import (
+    RowSample,
     Scaling,
     TrainingSet,
     count_codes,
@@ -32,19 +30,21 @@ from bigkrr.data.encoding.training import (
     recoding,
 )
 from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LEVELS, MAX_NAMED_LEVELS
-from bigkrr.data.tables.spelling import are_among
+from bigkrr.data.tables.header import MAX_COLUMNS
+from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.copies import Copies, find_copies
-from bigkrr.rows.sources import DerivedRows, Rows
+from bigkrr.rows.sources import EVERYTHING, DerivedRows, Rows
 from bigkrr.runtime.budget import Budget
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
 MOST_NAMES_IN_A_NOTE = 30
 DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 IDLE = "many levels that say nothing of the target"
+
+CACHED_CELLS, LEAST_ROWS = 64_000, 2000
 
 
 class Choice(NamedTuple):
@@ -79,7 +79,7 @@ class StagedTable:
         self.moments, counts = _measure(values, readers, progress)
         keys = sorted({*counts, *named_as_ids})
         sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed)
-        self.ids = list(find_ids(scan, self.moments, sample))
+        self.ids = list(find_ids(scan.table, readers, scan.named, self.moments, sample))
         self._refuse_codes([*counts, *self.ids])
         respellings, labels = Respellings(scan, sample, self.ids), None
         if scan.has_labels:
@@ -333,3 +333,75 @@ def _warn(scan: TableScan, used: list[ColumnReader]) -> None:
 def listed(names: Sequence[str]) -> str:
     more = len(names) - MOST_NAMES_IN_A_NOTE
     return ", ".join(names[:MOST_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
+
+
+class StagedValues(Rows):
+    """The staged columns `used`, with NaN for empty cells. `recodes` turns their spellings' codes into levels'."""
+
+    is_checked = True
+
+    def __init__(self, staged: Rows, used: list[int], recodes: dict[int, Vector]) -> None:
+        super().__init__((len(staged), len(used)), staged.dtype, staged.name)
+        self.staged, self.chunk_rows = staged, staged.chunk_rows
+        self._recodes = {place: recodes[index] for place, index in enumerate(used) if index in recodes}
+        self._used = None if used == list(range(staged.shape[1])) else used
+
+    @property
+    def row_bytes(self) -> int:
+        return self.staged.row_bytes
+
+    def take(self, indices: Indices) -> Matrix:
+        return self.recoded(self.staged.take(indices))
+
+    def _read(self, rows: slice, columns: slice) -> Matrix:
+        return self.recoded(self.staged.read(rows))[:, columns]
+
+    def recoded(self, staged: Matrix, order: Literal["K", "F"] = "K") -> Matrix:
+        values = np.array(staged if self._used is None else staged[:, self._used], order=order)
+        np.copyto(values, np.nan, where=values == EMPTY)
+        for index, recode in self._recodes.items():
+            codes = values[:, index]
+            values[:, index] = np.where(np.isnan(codes), np.nan, recode[places_of(codes)])
+        return values
+
+
+class EncodedRows(Rows):
+    """Training rows come with the `Enrichment`, for the level effects of the other folds."""
+
+    def __init__(self, values: StagedValues, encoding: TableEncoding, rich: Enrichment | None = None) -> None:
+        super().__init__((len(values.staged), encoding.n_features), np.float64, values.staged.name)
+        self._values, self._encoding, self._rich = values, encoding, rich
+        self.staged_bytes = values.staged.staged_bytes
+
+    def stamp(self) -> Hashable | None:
+        return self._values.staged.stamp()
+
+    def take(self, indices: Indices) -> Matrix:
+        X = np.empty((len(indices), self.shape[1]))
+        self._encode(self._values.staged.take(indices), indices, EVERYTHING, X)
+        return X
+
+    def _read(self, rows: slice, columns: slice) -> Matrix:
+        X = np.empty((max(rows.stop - rows.start, 0), len(range(*columns.indices(self.shape[1])))))
+        for span in spans(len(X), 2 * self._values.staged.block_rows()):
+            own = slice(rows.start + span.start, rows.start + span.stop)
+            self._encode(self._values.staged.read(own), own, columns, X[span])
+        return X
+
+    def _encode(self, staged: Matrix, rows: slice | Indices, columns: slice, out: Matrix) -> None:
+        """Write the features of these staged rows, a few at a time, so that the steps work inside the cache."""
+        rich, size = (
+            self._rich,
+            min(max(CACHED_CELLS // self.shape[1], LEAST_ROWS), self._encoding.block_rows),
+        )
+        folds = rich.folds[rows] if rich and rich.folds is not None else None
+        for span in spans(len(staged), size):
+            values, effects = self._values.recoded(staged[span], "F"), None
+            if rich and folds is not None:
+                effects = {
+                    i: table[folds[span], places_of(values[:, i])] for i, table in rich.by_fold.items()
+                }
+            if columns == EVERYTHING:
+                self._encoding.features(values, effects, out[span])
+            else:
+                out[span] = self._encoding.features(values, effects)[:, columns]

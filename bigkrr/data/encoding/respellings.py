@@ -10,14 +10,19 @@ import numpy as np
 import pandas as pd
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.level_effects import MOST_OTHERS, Categorical, additive_fit, leading_targets
-from bigkrr.data.encoding.row_sample import RowSample
+from bigkrr.data.encoding.level_effects import (
+    MOST_OTHERS,
+    Categorical,
+    additive_fit,
+    leading_targets,
+    linear_residuals,
+    told_apart,
+    with_interactions,
+)
 from bigkrr.data.encoding.scanning import TableScan
-from bigkrr.data.encoding.told_apart import linear_residuals, told_apart, with_interactions
-from bigkrr.data.encoding.training import sorted_levels
+from bigkrr.data.encoding.training import RowSample, sorted_levels
 from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.levels import is_symbol, level_key
-from bigkrr.data.tables.spelling import quoted
+from bigkrr.data.tables.spelling import is_symbol, level_key, quoted
 from bigkrr.errors import InputError
 
 

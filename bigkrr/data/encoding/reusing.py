@@ -4,15 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.derived import LevelEffects, Logarithm
+from bigkrr.data.encoding.encoding import LevelEffects, Logarithm
 from bigkrr.data.encoding.enriching import Enrichment, add_effects
 from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
 from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import Scaling, TrainingSet
 from bigkrr.data.tables.frames import FrameTable
-from bigkrr.data.tables.levels import Levels
-from bigkrr.data.tables.limits import MAX_LEVELS
+from bigkrr.data.tables.spelling import MAX_LEVELS, Levels
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget

@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.column_names import may_be_id
-from bigkrr.data.encoding.derived import places_of
 from bigkrr.data.encoding.drift import are_off_the_earth, require_degrees
-from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.encoding.numeric_codes import are_codes, have_letters
+from bigkrr.data.encoding.encoding import Column, places_of
+from bigkrr.data.encoding.identifiers import are_codes, have_letters, may_be_id
 from bigkrr.data.encoding.sampling import EMPTY, Part
 from bigkrr.data.tables.cells import ColumnReader, new_reader
-from bigkrr.data.tables.levels import NewLevels, is_symbol, level_key
-from bigkrr.data.tables.limits import MAX_NAMED_LEVELS
+from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, NewLevels, is_symbol, level_key
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress

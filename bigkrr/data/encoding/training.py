@@ -1,19 +1,27 @@
-"""What a fit is given: encoded rows, and the encoding that made them."""
+"""What a fit is given: encoded rows and their encoding; and the sample of them on which that is chosen."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Vector
+from bigkrr.arrays import Indices, Matrix, Vector, dense
 from bigkrr.data.encoding.encoding import Encoding
 from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples, Sampling
+from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.levels import UNSEEN, Levels, level_key
+from bigkrr.data.tables.spelling import UNSEEN, Levels, level_key
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.copies import Copies, find_copies, row_hashes
+from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import remaining
 from bigkrr.runtime.budget import Budget
+
+SAMPLE_ROWS = 300_000
+SAMPLE_BYTES = 48_000_000
+MOST_CLASSES = 20  # The commonest stand for the target.
+FEW_COMBINATIONS, FEW_ROWS_A_LEVEL = 20, 5
 
 
 @dataclass(frozen=True)
@@ -94,3 +102,57 @@ def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling:
     which = {"shuffled": "", "blocks": ", in whole blocks"}.get(sampling.order, " from the end")
     which += ", in whole groups" * sampling.is_grouped
     return f"{note}. Held out: {n_test:,}{which}." if test else f"{note}."
+
+
+class RowSample:
+    """Random rows, without their copies. Nothing is read until it is needed.
+
+    `source` has a value for each column of the training rows, and its columns `keys` hold levels or IDs.
+    """
+
+    def __init__(
+        self, source: Rows, train: Examples, keys: Sequence[int], has_labels: bool, seed: int
+    ) -> None:
+        self.train, self.has_labels = train, has_labels
+        self._source, self._keys = source, list(keys)
+        self.random = np.random.default_rng([seed, 3])
+        self._size = min(SAMPLE_ROWS, max(SAMPLE_BYTES // (train.X.row_bytes + train.y.row_bytes), 100))
+
+    @cached_property
+    def copies(self) -> Copies | None:
+        """Rows that hold little but a level repeat because the level does, and are no copies."""
+        if (copies := find_copies(self._source, self.train.y, self._keys)) is None or not self._keys:
+            return copies
+        first = remaining(np.arange(min(copies.n_rows - len(copies.repeats), self._size)), copies.repeats)
+        values = np.nan_to_num(self._source.take(first), nan=EMPTY)
+        n_others = len(np.unique(row_hashes(MemoryRows(np.delete(values, self._keys, axis=1)))))
+        n_levels = max(len(np.unique(values[:, key])) for key in self._keys)
+        is_bare = n_others < min(FEW_COMBINATIONS, len(values)) and len(values) < FEW_ROWS_A_LEVEL * n_levels
+        return None if is_bare else copies
+
+    @cached_property
+    def rows(self) -> Indices:
+        repeats = self.copies.repeats if self.copies else np.zeros(0, np.intp)
+        n_rows = len(self._source) - len(repeats)
+        return remaining(self.random.choice(n_rows, min(n_rows, self._size), replace=False), repeats)
+
+    @cached_property
+    def values(self) -> Matrix:
+        return np.asfortranarray(self._source.take(self.rows), np.float64)
+
+    @cached_property
+    def y(self) -> Matrix:
+        return np.asarray(dense(self.train.y.take(self.rows)), np.float64)
+
+    @cached_property
+    def targets(self) -> Matrix:
+        """Numbers as they are, and classes as columns of 0 and 1."""
+        if not self.has_labels:
+            return self.y
+        counts = np.bincount(self.y[:, 0].astype(np.intp))
+        return 1.0 * (np.argsort(-counts)[: np.clip(len(counts) - 1, 1, MOST_CLASSES)] == self.y)
+
+    @cached_property
+    def weights(self) -> Vector:
+        weights = self.train.weights
+        return np.ones(len(self.rows)) if weights is None else weights.take(self.rows)[:, 0] + 1e-300

@@ -11,8 +11,7 @@ from typing import Any
 
 import fsspec
 
-from bigkrr.data import formats
-from bigkrr.data.data_file import DataFile, partitions_in
+from bigkrr.data.data_file import DataFile, partitions_in, suffix_of, way_out
 from bigkrr.data.files.selection import (
     WILDCARD,
     ZARR_METADATA,
@@ -42,9 +41,9 @@ def find_files(locations: Sequence[Location], options: Mapping[str, Any] | None 
         if file.kind != files[0].kind:
             raise InputError(
                 f"{files[0].name} and {file.name} are files of different kinds. Convert them to one kind, or name "
-                f"the files that you mean, as with a glob such as '*{formats.suffix_of(files[0].plain_path)}*'."
+                f"the files that you mean, as with a glob such as '*{suffix_of(files[0].plain_path)}*'."
             )
-    if advice := formats.way_out(files[0].kind):
+    if advice := way_out(files[0].kind):
         raise InputError(f"{files[0].name} is {files[0].kind}, which bigkrr does not read. {advice}.")
     return each_once(files)
 

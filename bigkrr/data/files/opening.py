@@ -1,18 +1,31 @@
-"""Open files with the reader of their format."""
+"""Open files with the reader of their format, as one table. Some columns may be in the names of folders: year=2020/."""
 
-from collections.abc import Collection, Sequence
+import re
+import shlex
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
 
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.files.array_files import ArraySource, open_arrays
-from bigkrr.data.files.libsvm import LibsvmSource
+from bigkrr.data.files.array_files import ArraySource, LibsvmSource, open_arrays
 from bigkrr.data.files.workbooks import sheets_of
-from bigkrr.data.tables.joined import joined
+from bigkrr.data.tables.header import NUMBERED, name_key, named_among
 from bigkrr.data.tables.nested import UnnestedTable
 from bigkrr.data.tables.parquet import ParquetTable
-from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, read_ahead
 from bigkrr.data.tables.text import TextTable
+from bigkrr.errors import InputError
 from bigkrr.runtime.budget import Budget
+
+Opener = Callable[[DataFile], Table]
+
+MOST_HELD_COLUMNS = 20_000  # Of the files whose headers are kept, and not read again.
+SERIAL = re.compile(
+    r"\d+|[a-z]{2}(?=(\.\w+)*$)"
+)  # The numbers of parts, and the letters that `split` gives them.
 
 
 def open_files(
@@ -34,3 +47,115 @@ def open_files(
     if kind in ("text", "empty", "xlsx"):
         return joined(open_text, files, wanted)
     return LibsvmSource(files, budget) if kind == "libsvm" else open_arrays(files, budget)
+
+
+def joined(open_file: Opener, files: Sequence[DataFile], wanted: Collection[str]) -> Table:
+    """A folder in the path that the user typed adds a column only if it is `wanted`, or differs among the files."""
+    values = [file.all_partitions for file in files]
+    keys = list({key: None for each in values for key in each})
+    used = {*named_among(keys, wanted), *(key for file in files for key in file.partitions)}
+    keys = [key for key in keys if key in used or len({each.get(key) for each in values}) > 1]
+    return JoinedTable(open_file, files, keys) if keys or len(files) > 1 else open_file(files[0])
+
+
+class JoinedTable(Table):
+    """The columns of all the files, matched by name, and then the partitions' `keys`.
+
+    A column that some file lacks is refused when it is read. A file's own column comes before its folder's.
+    """
+
+    def __init__(self, open_file: Opener, files: Sequence[DataFile], keys: list[str]) -> None:
+        self._open, self._files = open_file, files
+        self._tables: dict[int, Table] = {}
+        # Dask and Spark write parts without rows, and some without columns.
+        self._start = next((number for number in range(len(files)) if _has_rows(self._table(number))), 0)
+        self._first = first = self._table(self._start)
+        self.is_text, self.options, self.favours_point = first.is_text, first.options, first.favours_point
+        further: dict[str, str] = {}
+        nested = dict.fromkeys(first.columns.nested)
+        if not (self.options.features or all(file.schema is files[0].schema is not None for file in files)):
+            for table in filter(_has_rows, map(self._table, self._may_differ())):
+                further |= {name_key(name): name for name in self._beyond_first(table)}
+                nested |= dict.fromkeys(table.columns.nested)
+        further |= {name_key(key): key for key in keys if key not in first.columns}
+        super().__init__(first.name, [*first.columns.names, *further.values()])
+        self.notes, self.columns.unnamed = first.notes, first.columns.unnamed
+        self.columns.nested = [name for name in nested if name in self.columns.positions]
+        self._keys = {self.columns.find(key): key for key in keys}
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        return self._first.reading
+
+    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        return read_ahead(self._batches(names))
+
+    def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+        for number, file in enumerate(self._files):
+            if number < self._start or not _has_rows(table := self._table(number)):
+                continue
+            stored, values = self._spelled(table, names), file.all_partitions
+            with closing(table.batches(list(stored.values()))) as batches:
+                for batch in batches:
+                    cells = {
+                        name: batch.cells[stored[name]]
+                        if name in stored
+                        else pa.repeat(pa.scalar(values.get(self._keys[name]), pa.string()), batch.n_rows)
+                        for name in names
+                    }
+                    yield replace(
+                        batch, cells=cells, fraction=(number + (batch.fraction or 0)) / len(self._files)
+                    )
+
+    def _table(self, number: int) -> Table:
+        table = self._tables.get(number) or self._open(self._files[number])
+        if len(self._tables) * len(table.columns.names) < MOST_HELD_COLUMNS:
+            self._tables[number] = table
+        return table
+
+    def _may_differ(self) -> Iterable[int]:
+        """The numbers of the later files, but for those that begin with the very line of the first one's header."""
+        later = range(self._start + 1, len(self._files))
+        line = b"".join(_head(self._files[0]).partition(b"\n")[:2]) if self.is_text else b""
+        if line.endswith(b"\n") and all(name.encode() in line for name in self._first.columns.names[-2:]):
+            return (number for number in later if not _head(self._files[number]).startswith(line))
+        return later
+
+    def _beyond_first(self, table: Table) -> list[str]:
+        """The columns of a later file that the first lacks. Under a header, one without a name is an index."""
+        first = self._first.columns
+        names = (name for name in table.columns.names if name not in first)
+        return [name for name in names if first.are_numbered or not NUMBERED.fullmatch(name)]
+
+    def _spelled(self, table: Table, names: Sequence[str]) -> dict[str, str]:
+        """The columns among these that the file holds, each as it names it."""
+        columns, first = table.columns, self._first.columns
+        own = dict(zip(first.names, columns.names, strict=False)) if self._lacks_header(table) else None
+        for name in names:
+            if name not in (own or columns) and name not in self._keys:
+                advice = "" if self.options.features else f", or leave it out with --drop {shlex.quote(name)}"
+                raise InputError(
+                    f'{table.name} has no column "{name}", which other files have. Give all the same columns{advice}.'
+                )
+        return {name: own[name] if own else columns.find(name) for name in names if name in (own or columns)}
+
+    def _lacks_header(self, table: Table) -> bool:
+        """Whether the file goes on under the first one's header, as Dask and `split` can leave the parts of one."""
+        first = self._first.columns
+        if first.are_numbered or not table.columns.are_numbered:
+            return False
+        is_part = SERIAL.sub("", table.name) == SERIAL.sub("", self.name)
+        if not is_part or len(table.columns.names) != len(first.names) or self.options.skip_rows:
+            raise InputError(
+                f"{table.name} has no header, and its columns may not be those of {self.name}. Add one."
+            )
+        return True
+
+
+def _head(file: DataFile) -> bytes:
+    return file.head(file.compression)
+
+
+def _has_rows(table: Table) -> bool:
+    """Only a Parquet file says beforehand that it has none."""
+    return getattr(table, "n_rows", None) != 0

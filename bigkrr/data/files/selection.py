@@ -16,13 +16,12 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from bigkrr.data import formats
-from bigkrr.data.data_file import DataFile
+from bigkrr.data.data_file import COMPRESSED_SUFFIXES, JSON, KINDS, MARKUP, PICTURE, DataFile, suffix_of
 from bigkrr.errors import InputError
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 PART = re.compile(r"(\d+\.part|part-[-\w]+|\d{6}_\d+\w*)(\.\w+)?")  # As Dask, Spark and Hive name theirs.
-DATA_SUFFIXES = {".csv", ".tsv", ".data", ".jsonl", ".ndjson", *formats.KINDS}
+DATA_SUFFIXES = {".csv", ".tsv", ".data", ".jsonl", ".ndjson", *KINDS}
 NO_DATA = re.compile(
     r"(.*/)?((__MACOSX|__pycache__|lost\+found|_delta_log|_spark_metadata|\.(ipynb_checkpoints|git|venv|hoodie))/.*"
     r"|(\._|~\$)[^/]*|(readme|licen[cs]e|version|changelog|authors|\w+sums)(\.txt)?|[^/]*(schema|metadata|manifest)\.json|thumbs\.db"
@@ -31,7 +30,7 @@ NO_DATA = re.compile(
 )
 UNCOMMITTED = re.compile(r"(^|/)(_temporary|\.(spark|hive)-staging[^/]*)/")
 # What a conversion, a compression or a backup adds to a name.
-ENDINGS = DATA_SUFFIXES | formats.COMPRESSED_SUFFIXES | {".txt", ".dat", ".bak", ".orig", ".old", ".tmp", "~"}
+ENDINGS = DATA_SUFFIXES | COMPRESSED_SUFFIXES | {".txt", ".dat", ".bak", ".orig", ".old", ".tmp", "~"}
 ENDING = re.compile(f"({'|'.join(map(re.escape, ENDINGS))})+$", re.IGNORECASE)
 COPY = re.compile(r"( ?\(\d+\)| - Copy| copy)+$")  # As browsers and file managers name one.
 JSON_ROWS = re.compile(
@@ -58,7 +57,7 @@ def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = (
     }
     hidden = {end: files.pop(end) for end in list(files) if has_hidden(end, named)}
     for end, file in hidden.items():
-        is_text = formats.suffix_of(end) in (".txt", ".dat")
+        is_text = suffix_of(end) in (".txt", ".dat")
         if not UNCOMMITTED.search(end) and (_is_named_as_data(end) or (is_text and _holds_rows(file))):
             raise InputError(
                 f"{file.name} looks like data, but a name that starts with . or _ marks hidden or unfinished "
@@ -70,9 +69,9 @@ def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = (
     taken = {end for end in files if _is_named_as_data(end)}
     suffixes: set[str] = set()
     for end, file in files.items():  # One .txt file of rows speaks for all the others.
-        if end not in taken and formats.suffix_of(end) not in suffixes and _holds_rows(file):
-            suffixes.add(formats.suffix_of(end))
-    taken = taken | {end for end in files if formats.suffix_of(end) in suffixes} or set(files)
+        if end not in taken and suffix_of(end) not in suffixes and _holds_rows(file):
+            suffixes.add(suffix_of(end))
+    taken = taken | {end for end in files if suffix_of(end) in suffixes} or set(files)
     warn_of_left(
         holder, [e for e in files if e not in taken and files[e].kind != "empty"], "they hold no rows"
     )
@@ -116,16 +115,16 @@ def _identity(file: DataFile) -> Hashable:
 
 
 def _is_named_as_data(path: str) -> bool:
-    suffix = formats.suffix_of(path)
+    suffix = suffix_of(path)
     return suffix in DATA_SUFFIXES or (suffix in ("", ".part") and bool(PART.fullmatch(basename(path))))
 
 
 def _holds_rows(file: DataFile) -> bool:
     """Whether a file whose name does not tell may be data, and not notes, settings or a picture."""
-    if file.kind not in ("text", formats.JSON):
-        return file.kind not in ("empty", formats.PICTURE, formats.MARKUP)
+    if file.kind not in ("text", JSON):
+        return file.kind not in ("empty", PICTURE, MARKUP)
     text = file.head(file.compression).replace(b"\0", b"").decode("latin-1")
-    if file.kind == formats.JSON:
+    if file.kind == JSON:
         return bool(JSON_ROWS.match(text))
     lines = [line.strip() for line in text.splitlines() if line.strip()][-50:]
     words = re.findall(r"[^\s,;|\x01]+", "\n".join(lines))

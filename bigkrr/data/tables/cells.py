@@ -13,10 +13,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigkrr.arrays import Vector
-from bigkrr.data.tables import dates, numbers
-from bigkrr.data.tables.levels import Levels, NewLevels, level_key
-from bigkrr.data.tables.limits import MAX_KNOWN_LEVELS, MAX_LEVELS, MAX_NAMED_LEVELS
-from bigkrr.data.tables.spelling import NO_VALUE, Kind, Spelling, codes_in, emptied, quoted
+from bigkrr.data.tables import parsing
+from bigkrr.data.tables.spelling import (
+    MAX_KNOWN_LEVELS,
+    MAX_LEVELS,
+    MAX_NAMED_LEVELS,
+    NO_VALUE,
+    Kind,
+    Levels,
+    NewLevels,
+    Spelling,
+    codes_in,
+    emptied,
+    level_key,
+    quoted,
+)
 from bigkrr.data.tables.table import SAMPLE_CELLS, Batch, Table, sample_of
 from bigkrr.errors import InputError
 
@@ -71,7 +82,7 @@ class ColumnReader(Generic[L]):
         if not pa.types.is_string(cells.type):
             values = self._read_typed(cells, batch)
         elif self.kind == "date":
-            values = self._read_dates(numbers.present(cells), batch)
+            values = self._read_dates(parsing.present(cells), batch)
         else:
             values = self._read_numbers(cells, batch)
         values = emptied(values, codes_in(self._table.options.na_values, self.kind))
@@ -84,7 +95,7 @@ class ColumnReader(Generic[L]):
         if self._first_text is None:
             return
         spellings = sample_of(pa.array(self.levels.spellings, pa.string()))
-        n_numbers = max(numbers.count_numbers(spellings).values())
+        n_numbers = max(parsing.count_numbers(spellings).values())
         if self._excess_of_numbers > 0 or (
             n_numbers > MAX_LEVELS and len(spellings) - n_numbers <= FEW_WORDS
         ):
@@ -135,11 +146,11 @@ class ColumnReader(Generic[L]):
 
     def _guess(self, cells: pa.Array, is_typed: bool, look_ahead: bool = True) -> Kind | None:
         """The kind of most cells, or `None` while there are none."""
-        if pa.types.is_integer(cells.type) and dates.look_like_dates(as_text(sample_of(cells.drop_null()))):
+        if pa.types.is_integer(cells.type) and parsing.look_like_dates(as_text(sample_of(cells.drop_null()))):
             return "date"
         if not pa.types.is_string(cells.type):
             return None if cells.null_count == len(cells) else _typed_kind(cells.type)
-        sample = sample_of(numbers.present(cells).drop_null())
+        sample = sample_of(parsing.present(cells).drop_null())
         if not len(sample):
             words = set(map(level_key, cells.drop_null().unique().to_pylist())) - (
                 {""} if is_typed else NO_VALUE
@@ -148,27 +159,27 @@ class ColumnReader(Generic[L]):
                 # "none" is a level among words, and an empty cell among numbers.
                 return self._ahead(lambda later: self._guess(later, is_typed, look_ahead=False)) or "text"
             return None
-        if dates.look_like_dates(sample):
+        if parsing.look_like_dates(sample):
             return "date"
-        if numbers.read_plain(sample) is not None or self._are_mostly_numbers(sample):
+        if parsing.read_plain(sample) is not None or self._are_mostly_numbers(sample):
             return "number"
-        as_dates = [partial(dates.read_dates, order=order) for order in dates.ORDERED_DAYS]
+        as_dates = [partial(parsing.read_dates, order=order) for order in parsing.ORDERED_DAYS]
         if any(2 * np.isnan(read(sample)).sum() < len(sample) for read in as_dates):
             return "text" if _are_categories(cells, as_dates) else "date"
-        if (unit := numbers.common_unit(sample)) and self._are_mostly_numbers(sample, unit):
-            if _are_categories(cells, [partial(numbers.read_numbers, decimal=m, unit=unit) for m in ".,"]):
+        if (unit := parsing.common_unit(sample)) and self._are_mostly_numbers(sample, unit):
+            if _are_categories(cells, [partial(parsing.read_numbers, decimal=m, unit=unit) for m in ".,"]):
                 return "text"
             self.spelling = replace(self.spelling, unit=unit)
             return "number"
         return "text"
 
     def _are_mostly_numbers(self, text: pa.Array, unit: str | None = None) -> bool:
-        return 2 * max(numbers.count_numbers(text, unit, self._thousands).values()) > len(text)
+        return 2 * max(parsing.count_numbers(text, unit, self._thousands).values()) > len(text)
 
     def _read_typed(self, cells: pa.Array, batch: Batch) -> Vector:
         kind = _typed_kind(cells.type)
         if kind == self.kind == "date":
-            return dates.typed_seconds(cells)
+            return parsing.typed_seconds(cells)
         if self.kind == "number" and (kind == "number" or pa.types.is_boolean(cells.type)):
             self.is_single |= cells.type == pa.float32()
             if cells.type not in (pa.float32(), pa.float64()):
@@ -178,40 +189,40 @@ class ColumnReader(Generic[L]):
         raise self.bad_cell(batch, row, f", of type {cells.type}, where a {self.kind} value is expected")
 
     def _read_numbers(self, cells: pa.Array, batch: Batch) -> Vector:
-        if self.spelling.decimal is None and (numbers.holds(cells, ".") or numbers.holds(cells, ",")):
+        if self.spelling.decimal is None and (parsing.holds(cells, ".") or parsing.holds(cells, ",")):
             self.spelling = replace(
-                self.spelling, decimal=self._settle_decimal(numbers.present(cells), batch)
+                self.spelling, decimal=self._settle_decimal(parsing.present(cells), batch)
             )
         decimal, unit = self.spelling.decimal or ".", self.spelling.unit
-        if self._learned.unit not in (None, "%") and not numbers.holds(cells, str(unit)):
+        if self._learned.unit not in (None, "%") and not parsing.holds(cells, str(unit)):
             unit = None  # New rows need not repeat the unit.
-        if self._is_tidy and unit is None and (values := numbers.read_plain(cells, decimal)) is not None:
+        if self._is_tidy and unit is None and (values := parsing.read_plain(cells, decimal)) is not None:
             return values
         self._is_tidy = False
-        text = numbers.present(cells)
-        if unit is None and (values := numbers.read_plain(text, decimal)) is not None:
+        text = parsing.present(cells)
+        if unit is None and (values := parsing.read_plain(text, decimal)) is not None:
             return values
-        values = numbers.read_numbers(text, decimal, self._thousands, unit)
+        values = parsing.read_numbers(text, decimal, self._thousands, unit)
         self._require_read(text, values, batch, f' among numbers in "{unit}"' if unit else " among numbers")
         return values
 
     def _settle_decimal(self, text: pa.Array, batch: Batch) -> str | None:
         """The decimal mark, from this column, the others, the fit, or later rows, in that order."""
-        if not numbers.holds(text, ",") and pc.any(pc.match_substring_regex(text, PLAIN_FRACTION)).as_py():
+        if not parsing.holds(text, ",") and pc.any(pc.match_substring_regex(text, PLAIN_FRACTION)).as_py():
             return "."
         unit = self.spelling.unit
-        if proven := numbers.proven_decimal(text, unit, self._thousands):
+        if proven := parsing.proven_decimal(text, unit, self._thousands):
             return proven
-        as_point, as_comma = (numbers.read_numbers(text, mark, self._thousands, unit) for mark in ".,")
+        as_point, as_comma = (parsing.read_numbers(text, mark, self._thousands, unit) for mark in ".,")
         if not (differs := np.abs(as_point - as_comma) > 0).any():
             return None
         if proven := batch.decimal or self._learned.decimal:
             return proven
         # 1.250 beside 980 reads like thousands; beside 1.375 it does not.
         has_hundreds = (np.abs(as_point[~differs]) >= 100).any()
-        if self._table.favours_point and not numbers.holds(text, ",") and not has_hundreds:
+        if self._table.favours_point and not parsing.holds(text, ",") and not has_hundreds:
             return "."
-        if proven := self._ahead(lambda later: numbers.proven_decimal(_present_text(later), unit)):
+        if proven := self._ahead(lambda later: parsing.proven_decimal(_present_text(later), unit)):
             return proven
         row = int(differs.argmax())
         fault = f", which could be {as_point[row]:g} or {as_comma[row]:g}"
@@ -220,31 +231,33 @@ class ColumnReader(Generic[L]):
         )
 
     def _read_dates(self, text: pa.Array, batch: Batch) -> Vector:
-        if (values := dates.read_iso(text)) is not None:
+        if (values := parsing.read_iso(text)) is not None:
             return values
         is_named = self._table.options.date_order in ("mdy", "ymd")
-        if (is_named or self._learned.orders_points) and dates.has_points(text):
+        if (is_named or self._learned.orders_points) and parsing.has_points(text):
             self.spelling = replace(self.spelling, orders_points=True)
-            text = dates.without_points(text)
+            text = parsing.without_points(text)
         if self.spelling.date_order is None:
             self.spelling = replace(self.spelling, date_order=self._settle_order(text, batch))
-        values = dates.read_dates(text, self.spelling.date_order or "dmy")
+        values = parsing.read_dates(text, self.spelling.date_order or "dmy")
         self._require_read(text, values, batch, ", which cannot be read as a date")
         return values
 
     def _settle_order(self, text: pa.Array, batch: Batch) -> str | None:
         learned = self._learned.date_order
-        if learned == "ymd" and np.isnan(dates.read_dates(text, learned)).sum() == text.null_count:
+        if learned == "ymd" and np.isnan(parsing.read_dates(text, learned)).sum() == text.null_count:
             return learned
-        if proven := dates.proven_order(text):
-            if proven != learned and dates.year_may_lead(text, proven):
+        if proven := parsing.proven_order(text):
+            if proven != learned and parsing.year_may_lead(text, proven):
                 row = pc.index(text.is_valid(), True).as_py()
                 fault = ", and no date shows whether the year comes first or last"
                 raise self.bad_cell(batch, row, fault, f"Give --date-order ymd or --date-order {proven}.")
             return proven
-        if not (differs := np.abs(dates.read_dates(text, "dmy") - dates.read_dates(text, "mdy")) > 0).any():
+        if not (
+            differs := np.abs(parsing.read_dates(text, "dmy") - parsing.read_dates(text, "mdy")) > 0
+        ).any():
             return None
-        if proven := self._ahead(lambda later: dates.proven_order(_present_text(later))) or learned:
+        if proven := self._ahead(lambda later: parsing.proven_order(_present_text(later))) or learned:
             return proven
         fault = ", and no date shows whether the day or the month comes first"
         raise self.bad_cell(batch, int(differs.argmax()), fault, "Give --date-order dmy or --date-order mdy.")
@@ -255,13 +268,13 @@ class ColumnReader(Generic[L]):
             raise self.bad_cell(batch, int(unread.argmax()), fault)
 
     def _watch_for_numbers(self, text: pa.Array, batch: Batch) -> None:
-        sample = numbers.present(sample_of(text)).drop_null()
+        sample = parsing.present(sample_of(text)).drop_null()
         if len(sample):
-            excess = 2 * max(numbers.count_numbers(sample).values()) - len(sample)
+            excess = 2 * max(parsing.count_numbers(sample).values()) - len(sample)
             self._excess_of_numbers += excess * max(len(text) / SAMPLE_CELLS, 1)
         if self._first_text is None:
-            cells = numbers.present(text)
-            is_text = np.isnan(numbers.read_numbers(cells, ".")) & cells.is_valid().to_numpy(
+            cells = parsing.present(text)
+            is_text = np.isnan(parsing.read_numbers(cells, ".")) & cells.is_valid().to_numpy(
                 zero_copy_only=False
             )
             if is_text.any():
@@ -297,11 +310,11 @@ def _typed_kind(dtype: pa.DataType) -> Kind:
 
 def _are_categories(cells: pa.Array, readings: Iterable[Callable[[pa.Array], Vector]]) -> bool:
     """Whether a few values recur, and no reading suits them all: 1st, 2nd and 3rd, or 4G, 5G and LTE."""
-    values, counts = numbers.present(cells).drop_null().value_counts().flatten()
+    values, counts = parsing.present(cells).drop_null().value_counts().flatten()
     recurring = values.filter(pc.greater(counts, 1))  # A value that stands alone may be a slip.
     is_few = len(values) <= min(MAX_LEVELS, 2 * len(recurring))
     return is_few and all(np.isnan(read(recurring)).any() for read in readings)
 
 
 def _present_text(cells: pa.Array) -> pa.Array:
-    return numbers.present(as_text(cells))
+    return parsing.present(as_text(cells))

@@ -16,11 +16,10 @@ import pyarrow as pa
 
 from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
-from bigkrr.data.tables.header import name_key
+from bigkrr.data.tables.header import keys_of, name_key
 from bigkrr.data.tables.nested import UnnestedTable, batch_rows, is_nested
-from bigkrr.data.tables.parquet_types import range_index
 from bigkrr.data.tables.spelling import NO_VALUE
-from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, row_place
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Folder
@@ -30,10 +29,6 @@ if TYPE_CHECKING:
 
 MIXED_DATES = ("date", "mixed")  # Arrow would give all the first one's type, and so cut times to their days.
 LIST_AS_TEXT = re.compile(r"\[[-+\de\s,]*\.[-+\d.e\s,]*\]")
-
-
-def row_place(name: str, start: int, row: int) -> str:
-    return f"{name}, row {start + row + 1}"
 
 
 class FrameTable(UnnestedTable):
@@ -48,7 +43,7 @@ class FrameTable(UnnestedTable):
         budget: "Budget | None" = None,
     ) -> None:
         super().__init__(_StoredFrame(frame, wanted, options or ReadOptions(), client, budget), wanted)
-        self._named = {name_key(part) for name in wanted for part in (name, *name.split(","))}
+        self._named = keys_of(wanted)
 
     def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         for batch in super().batches(names):
@@ -167,7 +162,7 @@ def as_frame(data: Any) -> Any:
 
 
 def _with_wanted_index(frame: Any, wanted: Collection[str]) -> Any:
-    keys = {name_key(part) for name in wanted for part in (name, *name.split(","))}
+    keys = keys_of(wanted)
     if isinstance(frame, pa.Table | pa.RecordBatch):
         index = (frame.schema.pandas_metadata or {}).get("index_columns", ())
         for name, rows in range_index(frame.schema, len(frame)).items():

@@ -5,10 +5,10 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from bigkrr.data.tables.limits import MAX_COLUMNS
 from bigkrr.data.tables.spelling import printable
 from bigkrr.errors import InputError, suggest
 
+MAX_COLUMNS = 100_000  # Also after one-hot encoding.
 # The last two, after pandas or readr have read a file.
 UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|\.\.\.\d+")
 NUMBERED = re.compile(r"column\d+")
@@ -95,6 +95,11 @@ class Columns:
 def name_key(name: str) -> str:
     """Leaves out the "#" that numpy.savetxt puts before a header."""
     return re.sub(r"^# |^#(?=[^\W\d])|[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def keys_of(wanted: Iterable[str]) -> set[str]:
+    """The keys of the names that flags give, each of which may be a list with commas."""
+    return {name_key(part) for name in wanted for part in (name, *name.split(","))}
 
 
 def named_among(names: Sequence[str], wanted: Iterable[str]) -> list[str]:

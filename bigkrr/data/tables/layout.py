@@ -12,16 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from bigkrr.data.tables.header import name_key
-from bigkrr.data.tables.limits import MAX_TITLE_ROWS
+from bigkrr.data.tables.header import NUMBERED, keys_of, name_key
 from bigkrr.data.tables.spelling import NO_NUMBER
 from bigkrr.data.tables.table import ReadOptions
 
+MAX_LINE_CHARACTERS = 8_000_000
+MAX_TITLE_ROWS = 100
 DELIMITERS = "\t;|, "  # Among equals the first wins: commas and spaces also occur inside cells.
 HIVE_DELIMITER = "\x01"
 NUMBER_LIKE = re.compile(r"[-+−($€£]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%)]?")
 COMMENT_MARKS = ("#", "%", "//")
-BY_NUMBER = re.compile(r"column\d+")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Record:
 
 def find_layout(lines: Sequence[str], wanted: Collection[str], options: ReadOptions) -> Layout | None:
     """The best reading of a file's first lines, or `None` if they hold no cell."""
-    keys = {name_key(part) for name in wanted for part in (name, *name.split(","))} - {""}
+    keys = keys_of(wanted) - {""}
     delimiters = (
         options.delimiter or HIVE_DELIMITER * any(HIVE_DELIMITER in line for line in lines) + DELIMITERS
     )
@@ -108,7 +108,7 @@ def _read(
     records = [
         _unmarked(record, width, keys) if record.first_line in comments else record for record in records
     ]
-    is_by_number = bool(keys) and all(map(BY_NUMBER.fullmatch, keys))
+    is_by_number = bool(keys) and all(map(NUMBERED.fullmatch, keys))
     start = next((i for i, r in enumerate(records) if r.first_line not in comments), 0)
     if options.skip_rows is None:
         is_title = (
@@ -150,7 +150,7 @@ def _read(
 
 def _names_by_position(width: int, offered: Sequence[str]) -> list[str]:
     """None, unless a model was fitted without a header, and this file holds its features and nothing else."""
-    is_just_these = len(offered) == width and all(map(BY_NUMBER.fullmatch, offered))
+    is_just_these = len(offered) == width and all(map(NUMBERED.fullmatch, offered))
     names = sorted(offered, key=lambda name: (len(name), name))
     return names if is_just_these and names[-1] != f"column{width - 1}" else [""] * width
 

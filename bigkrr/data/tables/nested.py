@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigkrr.arrays import spans
-from bigkrr.data.tables.header import name_key, whole_of
-from bigkrr.data.tables.limits import MAX_COLUMNS
+from bigkrr.data.tables.header import MAX_COLUMNS, name_key, whole_of
 from bigkrr.data.tables.table import Batch, Table, as_array
 from bigkrr.errors import InputError
 

@@ -1,21 +1,23 @@
-"""A Parquet file, a batch of rows at a time."""
+"""A Parquet file, a batch of rows at a time, with pandas' periods decoded and Spark's old dates refused."""
 
+import json
 import re
-from collections.abc import Collection, Generator, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import date
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import parquet
 
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.tables import parquet_types as types
-from bigkrr.data.tables.frames import row_place
 from bigkrr.data.tables.header import named_among
 from bigkrr.data.tables.nested import batch_rows, is_nested
-from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, read_ahead
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, read_ahead, row_place
 from bigkrr.errors import InputError
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
@@ -25,6 +27,11 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 BUFFER_BYTES = 65_536
 OPEN_COLUMN_BYTES = 2_500_000  # A column that is being read holds its dictionary and a page.
 MEMORY_SHARE = 0.2
+
+Decoder = Callable[[pa.Array], pa.Array]
+
+# Before these days, Spark's legacy mode counts in the Julian calendar, and with Java's own offsets of time zones.
+FIRST_GREGORIAN_DAY, FIRST_STANDARD_TIME = date(1582, 10, 15), date(1900, 1, 1)
 
 
 class ParquetTable(Table):
@@ -38,7 +45,7 @@ class ParquetTable(Table):
         with _open(file) as reader:
             schema, self.n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
         index = (schema.pandas_metadata or {}).get("index_columns", ())
-        self._counted = types.range_index(schema, self.n_rows)
+        self._counted = range_index(schema, self.n_rows)
         fields = [*(name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)), *self._counted]
         index = [name for name in fields if name in index or name in self._counted]
         unused = [name for name in index if name not in named_among(index, wanted)]
@@ -55,7 +62,7 @@ class ParquetTable(Table):
         file, start = self._file, 0
         with _open(file) as reader:
             decoders, held = (
-                types.decoders(reader, file.name, self.options.numbers),
+                _decoders(reader, file.name, self.options.numbers),
                 set(reader.schema_arrow.names),
             )
             for stored, n_rows in self._read(reader, [field for field in fields.values() if field in held]):
@@ -140,3 +147,72 @@ def _open(file: DataFile) -> Iterator[Any]:
             )
     except pa.ArrowException as error:
         raise InputError(f"{file.name} is damaged, or is not a Parquet file: {error}") from None
+
+
+def _decoders(reader: Any, name: str, numbers: Collection[str]) -> dict[str, Decoder]:
+    """A decoder for each field that needs one. A period among a model's `numbers` was fitted as ordinals."""
+    metadata, schema = reader.metadata.metadata or {}, reader.schema_arrow
+    found: dict[str, Decoder] = {
+        field.name: _ordinals if field.name in numbers else partial(_period_starts, frequency)
+        for field in schema
+        if (frequency := period_frequency(field))
+    }
+    if version := metadata.get(b"org.apache.spark.version"):
+        int96 = {column.path.partition(".")[0] for column in reader.schema if column.physical_type == "INT96"}
+        is_utc = metadata.get(b"org.apache.spark.timeZone") in (b"UTC", b"Etc/UTC", b"GMT")
+        for field in schema:
+            key, fixed_in = (b"legacyINT96", b"3.1") if field.name in int96 else (b"legacyDateTime", b"3.0")
+            if b"org.apache.spark." + key in metadata or _release(version) < _release(fixed_in):
+                found[field.name] = partial(_require_modern, name, field.name, is_utc)
+    return found
+
+
+def as_periods(frequency: str, cells: pa.Array) -> pa.Array:
+    """The inverse of either decoder of periods."""
+    import pandas as pd
+
+    if pa.types.is_integer(cells.type):
+        periods = pd.PeriodIndex.from_ordinals(cells.fill_null(pd.NaT.value).to_numpy(), freq=frequency)
+    else:
+        periods = pd.DatetimeIndex(cells.to_pandas()).to_period(frequency)
+    return pa.array(periods.array)
+
+
+def period_frequency(field: pa.Field) -> str | None:
+    """Arrow knows pandas' type for periods only in a process that has written or read one with pandas."""
+    if getattr(field.type, "extension_name", None) == "pandas.period":
+        return field.type.freq
+    if (field.metadata or {}).get(b"ARROW:extension:name") == b"pandas.period":
+        return json.loads(field.metadata[b"ARROW:extension:metadata"])["freq"]
+    return None
+
+
+def _ordinals(cells: pa.Array) -> pa.Array:
+    return getattr(cells, "storage", cells)
+
+
+def _period_starts(frequency: str, cells: pa.Array) -> pa.Array:
+    import pandas as pd
+
+    ordinals = _ordinals(cells).fill_null(pd.NaT.value).to_numpy()
+    return pa.array(pd.PeriodIndex.from_ordinals(ordinals, freq=frequency).to_timestamp(), from_pandas=True)
+
+
+def _require_modern(name: str, column: str, is_utc: bool, cells: pa.Array) -> pa.Array:
+    """The cells, unless one is a date or a time that Spark's legacy mode stores as another."""
+    if pa.types.is_struct(cells.type):
+        for field in cells.flatten():
+            _require_modern(name, column, is_utc, field)
+    is_time = pa.types.is_timestamp(cells.type)
+    first = FIRST_STANDARD_TIME if is_time and not is_utc else FIRST_GREGORIAN_DAY
+    if (is_time or pa.types.is_date(cells.type)) and pc.less(pc.min(cells).cast(pa.date32()), first).as_py():
+        raise InputError(
+            f'{name}: column "{column}" has a date before {first}, which Spark 2 and its LEGACY mode store in a '
+            "calendar of their own. Have Spark write it again in CORRECTED mode, or leave the column out with "
+            f"--drop {shlex.quote(column)}."
+        )
+    return cells
+
+
+def _release(version: bytes) -> list[int]:
+    return list(map(int, re.findall(rb"\d+", version)[:2]))

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from bigkrr.arrays import Indices
 from bigkrr.data.tables.header import Columns
-from bigkrr.data.tables.numbers import present, proven_decimal
+from bigkrr.data.tables.parsing import present, proven_decimal
 from bigkrr.errors import InputError
 
 T = TypeVar("T")
@@ -165,6 +165,21 @@ def as_array(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
     if pa.types.is_large_string(cells.type) or pa.types.is_string_view(cells.type):
         cells = cells.cast(pa.string())
     return cells
+
+
+def row_place(name: str, start: int, row: int) -> str:
+    return f"{name}, row {start + row + 1}"
+
+
+def range_index(schema: pa.Schema, n_rows: int) -> dict[str, range]:
+    """A named index of evenly spaced integers, which pandas keeps only in the metadata."""
+    found = {
+        str(index["name"]): range(index["start"], index["stop"], index["step"])
+        for index in (schema.pandas_metadata or {}).get("index_columns", ())
+        if isinstance(index, dict) and index.get("kind") == "range" and index["name"] is not None
+    }
+    # A part of a table carries the range of the whole.
+    return {name: rows for name, rows in found.items() if len(rows) == n_rows and name not in schema.names}
 
 
 def sample_of(cells: pa.Array) -> pa.Array:

@@ -21,8 +21,15 @@ import pyarrow.csv
 from bigkrr.arrays import Indices
 from bigkrr.data.data_file import DataFile
 from bigkrr.data.tables.header import Columns
-from bigkrr.data.tables.layout import Layout, find_layout, is_bare_row, is_preamble, squeeze
-from bigkrr.data.tables.limits import MAX_LINE_CHARACTERS, MAX_TITLE_ROWS
+from bigkrr.data.tables.layout import (
+    MAX_LINE_CHARACTERS,
+    MAX_TITLE_ROWS,
+    Layout,
+    find_layout,
+    is_bare_row,
+    is_preamble,
+    squeeze,
+)
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, read_ahead
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes

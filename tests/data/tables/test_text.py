@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from bigkrr import BudgetError, InputError
-from bigkrr.data.tables.layout import find_layout
-from bigkrr.data.tables.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from bigkrr.data.tables.header import MAX_COLUMNS
+from bigkrr.data.tables.layout import MAX_LINE_CHARACTERS, find_layout
 from bigkrr.data.tables.table import ReadOptions
 from bigkrr.data.tables.text import BLOCK_CHARACTERS, Lines
 from bigkrr.runtime.machine import resident_bytes

@@ -1,6 +1,7 @@
-"""Values from plain Python and NumPy cells, without Arrow or pandas, whose import outlasts a prediction.
+"""The values of new rows' cells, for an encoding that is already fitted.
 
-Whatever is in any doubt is left to the Arrow readers, which also word all errors.
+Plain Python and NumPy cells are read without Arrow or pandas, whose import outlasts a prediction. Whatever is in any
+doubt is left to the Arrow readers, which also word all errors.
 """
 
 import re
@@ -8,15 +9,17 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from math import isfinite, nan
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.encoding.drift import DriftCheck
+from bigkrr.data.encoding.drift import DriftCheck, Expected, require_degrees
 from bigkrr.data.encoding.encoding import Column
-from bigkrr.data.tables.levels import UNSEEN, Levels
-from bigkrr.data.tables.spelling import NO_NUMBER, Kind, Spelling, codes_in, emptied
+from bigkrr.data.tables.spelling import NO_NUMBER, UNSEEN, Kind, Levels, Spelling, codes_in, emptied
+
+if TYPE_CHECKING:
+    from bigkrr.data.tables.table import Batch, Table
 
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}([eE].*)?")
@@ -25,11 +28,56 @@ REALS = (float, int, np.floating, np.integer, np.bool_)
 EPOCH, UTC_EPOCH, SECOND = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 
 
+class FittedColumns(Protocol):
+    @property
+    def columns(self) -> tuple[Column, ...]: ...
+
+    @property
+    def expected(self) -> Expected: ...
+
+
+class ValueReader:
+    """Reads a fitted encoding's columns from a table, by name. `drift` counts what is amiss in them."""
+
+    def __init__(self, encoding: FittedColumns, table: "Table", drift: DriftCheck | None = None) -> None:
+        from bigkrr.data.tables.cells import ColumnReader
+
+        self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
+        self._readers = [
+            ColumnReader(
+                table,
+                table.columns.find(c.name),
+                c.kind,
+                Levels(c.levels, table.options.na_values),
+                c.spelling,
+            )
+            for c in encoding.columns
+        ]
+        self.names = [reader.name for reader in self._readers]
+        self.drift = drift or DriftCheck(encoding.expected)
+
+    def read(self, batch: "Batch") -> Matrix:
+        values = np.empty((batch.n_rows, len(self._readers)), order="F")
+        for index, (column, reader) in enumerate(zip(self._columns, self._readers, strict=True)):
+            values[:, index] = reader.read(batch)
+            if column.kind == "text":
+                self.drift.unseen_examples[index] = reader.levels.unseen_example
+            elif column.mean is None:
+                advice = "Fill it in: this model has no mean to put there."
+                reader.require_filled(values[:, index], batch, advice)
+        if self._are_places:
+            require_degrees(self._readers, batch, values)
+        self.drift.add(values)
+        return values
+
+
 class _NotPlain(ValueError):
     pass
 
 
 class PlainReader:
+    """Reads a fitted encoding's columns from plain Python and NumPy cells."""
+
     def __init__(self, columns: Sequence[Column], na_values: Sequence[str] = ()) -> None:
         self._kinds = [column.kind for column in columns]
         self._readers = [_cell_reader(column, na_values) for column in columns]
