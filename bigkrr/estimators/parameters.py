@@ -13,11 +13,13 @@ from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, redact
 from bigkrr.kernels.columns import bind, needs_names
-from bigkrr.kernels.foreign import Pairwise, converted, is_process_kernel
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import (
+    Pairwise,
+    converted,
     is_builtin,
     is_on_sphere,
+    is_process_kernel,
     kernel_from_json,
     kernel_to_json,
     make_kernel,

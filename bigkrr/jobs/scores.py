@@ -18,9 +18,9 @@ from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
-from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.options import JobSettings
 from bigkrr.jobs.plots import Comparison
+from bigkrr.jobs.predicting import AppliedModel, open_model, row_positions
 from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Location

@@ -9,9 +9,8 @@ import numpy as np
 
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.kernels.builtin import AdditiveChi2, Builtin, Chi2, Periodic, Tanimoto
-from bigkrr.kernels.foreign import converted
 from bigkrr.kernels.kernel import Combination, Kernel, Mapped, On, Product, Scaled, Sum, within
-from bigkrr.kernels.registry import class_of, is_on_sphere
+from bigkrr.kernels.registry import class_of, converted, is_on_sphere
 from bigkrr.kernels.sphere import Sphere
 
 OTHERS = "*"  # In gamma: all the columns that are not named.

@@ -8,7 +8,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.rows.sources import Rows
-from bigkrr.solvers.interfaces import Accuracy
+from bigkrr.solvers.system import Accuracy
 
 TILE_ROWS = 2048
 

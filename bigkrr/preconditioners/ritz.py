@@ -7,8 +7,7 @@ MINRES needs, and moves those eigenvalues to ±1.
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
-from bigkrr.solvers.interfaces import KernelOperator
-from bigkrr.solvers.system import System
+from bigkrr.solvers.system import KernelOperator, System
 
 
 class Ritz:

@@ -16,9 +16,8 @@ from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.errors import BudgetError, StorageError
 from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache
-from bigkrr.solvers.hessians import SoftmaxSystem
-from bigkrr.solvers.interfaces import Preconditioner
-from bigkrr.solvers.system import RidgeSystem, System
+from bigkrr.solvers.newton import SoftmaxSystem
+from bigkrr.solvers.system import Preconditioner, RidgeSystem, System
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "Vecchia factor", "version": 1}

@@ -87,7 +87,7 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
     if not basis.pays_for(len(Z)):
         yield from _waves_over_rows(basis, coefficients, Z, runtime)
         return
-    from bigkrr.operators.tree.tree_prediction import TreePredictor
+    from bigkrr.operators.tree.tree_matrix import TreePredictor
 
     runtime.progress.report("predicting", 0)
     forecast, resources = TreePredictor.of(basis, coefficients, runtime), runtime.resources()

@@ -10,10 +10,9 @@ from scipy import linalg
 from scipy.linalg import lapack
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_norms, ratio, spans
-from bigkrr.solvers.interfaces import KernelOperator
 from bigkrr.solvers.nogil_lapack import eigh_in_place
 from bigkrr.solvers.solution import DualSolution, Stop
-from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.system import KernelOperator, RidgeSystem
 
 Inverse = Callable[[Matrix], Matrix]
 

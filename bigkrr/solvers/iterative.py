@@ -13,10 +13,9 @@ import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms
 from bigkrr.progress import logger
-from bigkrr.solvers.interfaces import KernelOperator, Preconditioner
 from bigkrr.solvers.krylov import ConjugateGradient, KrylovMethod, Minres, NegativeCurvature, SystemOperator
 from bigkrr.solvers.solution import DualSolution, Fallback, Stop
-from bigkrr.solvers.system import System
+from bigkrr.solvers.system import KernelOperator, Preconditioner, System
 
 MAX_ITER = 20_000
 MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.

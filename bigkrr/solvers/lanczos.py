@@ -8,10 +8,9 @@ from scipy import linalg
 
 from bigkrr.arrays import EPSILON, Matrix, column_dots
 from bigkrr.errors import ConvergenceError
-from bigkrr.solvers.interfaces import KernelOperator, TallMatrix
 from bigkrr.solvers.iterative import MAX_ITER
 from bigkrr.solvers.krylov import NegativeCurvature
-from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.system import KernelOperator, RidgeSystem, TallMatrix
 
 PROBES = 32
 SQUARED_TOL = 1e-7  # The quadrature's error falls with the residual's square.

@@ -1,4 +1,4 @@
-"""The dual ridge system, with weights and an intercept, and how its residual is judged.
+"""The dual ridge system, how its residual is judged, and what the solvers need of K and of a preconditioner.
 
 With S = √W, and P the projection away from √w if there is an intercept, it is (P S K S P + αI) u = P S y, and
 the coefficients are c = S P u.
@@ -11,13 +11,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
-from bigkrr.solvers.interfaces import TallMatrix
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, stop_reason
+
+# "low" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
+Accuracy = Literal["low", "full", "verified"]
 
 SAMPLE_ROWS = 1001
 SLACK = 6.0  # Times the median deviation: ordinary targets, heavy-tailed ones too, are judged by ‖y‖ alone.
@@ -25,6 +27,57 @@ APART = 100.0  # A tenth of the targets that lie so much closer than the median 
 LEAST_CROWD = 8
 REACH = 1e-8  # Of ‖y‖: with the usual tol, about what float64 resolves.
 LEAST_SPREAD_TOL = 1e-5  # A solve that cannot bring the bulk's residual under `tol` may still pass with this.
+
+
+class KernelOperator(Protocol):
+    """Products with the kernel matrix K. An operator knows no targets, penalties or settings."""
+
+    @property
+    def sizes(self) -> Vector:
+        """s, with |Kᵢⱼ| about sᵢ sⱼ on average. It tells how a product is rounded."""
+
+    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
+
+    def invalidate(self) -> bool:
+        """Discard whatever may have made K seem indefinite, and say whether there was any."""
+
+    # The rest is for an operator whose verified products are still approximate.
+    error_share: float  # Of tol, left for their error.
+
+    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
+        """A matrix whose norms are about those of `products` − K C, under any weights; `None` if that is exact."""
+
+    def tighten(self, factor: float, may_give_up: bool = False) -> bool:
+        """Multiply the error by this, or else give way to exact products. False if neither happens."""
+
+
+class Preconditioner(Protocol):
+    """An approximate inverse of one system."""
+
+    rank: int
+    is_low_precision: bool  # Whether its own rounding could stall a solve.
+
+    def apply(self, R: Matrix, columns: Indices) -> Matrix:
+        """A positive definite approximation of the inverse, for these columns of one system."""
+
+
+class TallMatrix(Protocol):
+    """A low-rank factor F, with K ≈ F Fᵀ."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def is_low_precision(self) -> bool: ...
+
+    def project(self, V: Matrix) -> Matrix:
+        """FᵀV"""
+
+    def expand(self, C: Matrix) -> Matrix:
+        """F @ C"""
+
+    def weighted_products(self, weights: Vector) -> Matrix:
+        """FᵀWF"""
 
 
 class TargetSpread(NamedTuple):

@@ -18,7 +18,7 @@ from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
-from bigkrr.solvers.hessians import SoftmaxHessian, SoftmaxSystem
+from bigkrr.solvers.newton import SoftmaxHessian, SoftmaxSystem
 from bigkrr.solvers.system import RidgeSystem
 
 N = 1500

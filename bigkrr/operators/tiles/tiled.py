@@ -20,7 +20,7 @@ from bigkrr.progress import logger
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.worker_cache import ChunkDirectory
-from bigkrr.solvers.interfaces import Accuracy
+from bigkrr.solvers.system import Accuracy
 
 WAVE_BYTES = 48_000_000
 

@@ -1,15 +1,17 @@
-"""K through multipole trees, and the exactly computed rows that check them."""
+"""K and predictions through multipole trees, in near-linear time, and the exactly computed rows that check them."""
 
 import math
+import threading
 from contextlib import ExitStack, closing
 from functools import cached_property
 
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, ratio, spans
-from bigkrr.kernels.engine import Engine, finite
+from bigkrr.kernels.engine import Engine, engine_for, finite
 from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Radial
+from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
 from bigkrr.operators.tree.multipole import ThreadPool, TreeProduct, sources_of
@@ -17,17 +19,23 @@ from bigkrr.progress import Progress, logger
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.rounds import Runtime
-from bigkrr.solvers.interfaces import Accuracy
+from bigkrr.solvers.system import Accuracy
 
 CALIBRATION_ROWS = 32
-ERROR_SHARE = (
-    0.03  # Of tol: what the verifying product aims at. Its levels' errors add up to a few times that.
-)
+ERROR_SHARE = 0.03  # Of tol: the verifying product's aim. Its levels' errors add up to a few times that.
 COARSER = 20.0  # The solve's product is so much coarser than the verifying one, at least.
 LOW_ACCURACY_ERROR = 3e-4  # Of the product: enough for one refinement cycle of the solve.
 
 FINEST = 1e-15  # Of the kernel's peak. Below it, an expansion resolves only rounding.
 TILE_ENTRIES = 2_000_000
+
+FITTED_ROWS = 64  # Their fitted values set the accuracy of predictions.
+CHECKED_ENTRIES = 300  # For each new row: then the check costs a fraction of the product.
+CHECKED_ROWS = 16, 200
+PREDICTION_SHARE = 0.2  # Of what is allowed: what the expansions aim at.
+# In three dimensions, one level's expansion near the highest order takes as long as so many entries.
+FINE_LEVEL_ENTRIES = 2e9
+FINE = 1000  # Times the finest error.
 
 
 class TreeMatrix(KernelMatrix, ExitStack):
@@ -115,7 +123,7 @@ class TreeMatrix(KernelMatrix, ExitStack):
         self.is_given_up = error <= self._finest
         if self.is_given_up:
             logger.warning("the tree disagrees with exact rows at its highest order, so tiles take over")
-        self._error = max(rounded_down(factor * error), self._finest)
+        self._error = max(_rounded_down(factor * error), self._finest)
         return True
 
     def invalidate(self) -> bool:
@@ -132,7 +140,7 @@ class TreeMatrix(KernelMatrix, ExitStack):
         gain = float(ratio(column_norms(V), sizes).max())
         wanted = max(ERROR_SHARE * self._tol / gain, self._finest) if gain else self._first_error
         if self._error is None or wanted < self._error / 2:
-            self._error = rounded_down(wanted)
+            self._error = _rounded_down(wanted)
 
     def _sample(self, count: int) -> Indices:
         n = len(self.rows)
@@ -142,7 +150,7 @@ class TreeMatrix(KernelMatrix, ExitStack):
         return exact_sums(self.engine, self.rows.take(rows), self.rows, V, self._pool, self._progress)
 
 
-def rounded_down(error: float) -> float:
+def _rounded_down(error: float) -> float:
     """The error rounded down to a power of two, so that near accuracies share their expansions."""
     return 2.0 ** math.floor(math.log2(max(error, 1e-300)))
 
@@ -160,3 +168,55 @@ def exact_sums(engine: Engine, Z: Block, X: Rows, V: Matrix, pool: ThreadPool, p
     with single_threaded_blas():
         size = min(-(-len(X) // pool.own_threads), 100_000)
         return sum(pool.executor.map(part, spans(len(X), size)), np.zeros(1))
+
+
+class TreePredictor:
+    """One model's training rows in their trees. It is made once, and serves any runtime and any thread."""
+
+    _making = threading.Lock()
+
+    @classmethod
+    def of(cls, basis: TreeBasis, coefficients: Matrix, runtime: Runtime) -> "TreePredictor":
+        with cls._making:
+            if cls not in basis.kept:
+                basis.kept[cls] = cls(basis, coefficients, runtime)
+        return basis.kept[cls]
+
+    def __init__(self, basis: TreeBasis, coefficients: Matrix, runtime: Runtime) -> None:
+        logger.debug("sorting the training rows into a tree")
+        self._X, self._C, self._engine = basis.rows, coefficients, engine_for(basis.kernel, np.inf)
+        X, n = self._X.read(), len(self._X)
+        self._radial = Radial.of(basis.kernel, basis.n_features).about(X)
+        self._sources = sources_of(self._radial, self._radial.points(X))
+        self._finest = FINEST * sum(term.factor for term in self._radial.terms)
+        sample = self._X.take(np.random.default_rng(0).choice(n, min(FITTED_ROWS, n), replace=False))
+        with closing(ThreadPool.of(runtime)) as pool:
+            fitted = exact_sums(self._engine, sample, self._X, coefficients, pool, runtime.progress)
+        # Against the spread of the ordinary fitted values, as far as float64 resolves that.
+        spread = np.quantile(np.abs(fitted - np.median(fitted, axis=0)), 0.75, axis=0)
+        self._allowed = np.maximum(basis.tolerance * spread, 100 * self._finest * column_norms(coefficients))
+        wanted = ratio(self._allowed, column_norms(coefficients) / np.sqrt(n))
+        self._error = _rounded_down(PREDICTION_SHARE * wanted[wanted > 0].min(initial=1e-4))
+
+    def evaluate(self, Z: Block, runtime: Runtime) -> Matrix | None:
+        """k(Z, X) @ C; `None` if even the highest order disagrees with exact rows, or direct sums are quicker."""
+        points, m = self._radial.points(Z), Z.shape[0]
+        is_fine = self._radial.dimensions == 3 and self._error < FINE * self._finest
+        n_levels = sum(int(np.ptp(one.tree.boxes.levels)) for one in self._sources)
+        if is_fine and m * len(self._X) < FINE_LEVEL_ENTRIES * n_levels:
+            return None
+        count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
+        rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
+        with closing(ThreadPool.of(runtime)) as pool:
+            exact = exact_sums(self._engine, Z[rows], self._X, self._C, pool, runtime.progress)
+            while True:
+                sums, error = np.zeros((m, self._C.shape[1])), self._error
+                for sources in self._sources:
+                    with closing(TreeProduct(runtime, pool, sources, sources.tree_of(points))) as product:
+                        product.add_to(sums, self._C, error)
+                excess = ratio(column_norms(sums[rows] - exact) / np.sqrt(len(rows)), self._allowed).max()
+                if excess <= 1:
+                    return sums
+                if not (error > self._finest and np.isfinite(excess)):
+                    return None
+                self._error = _rounded_down(error / (4 * excess))

@@ -12,8 +12,7 @@ from scipy.linalg import lapack
 from scipy.linalg.blas import dtrsv
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, ratio
-from bigkrr.solvers.interfaces import Preconditioner, TallMatrix
-from bigkrr.solvers.system import RidgeSystem, System
+from bigkrr.solvers.system import Preconditioner, RidgeSystem, System, TallMatrix
 
 EIGEN_ALPHAS = 6  # Past this, one eigendecomposition is worth its time, and saves memory.
 LEAST_SHIFT = 100 * EPSILON  # Of GᵀG's trace. Below it, the identity's subtraction leaves only noise.

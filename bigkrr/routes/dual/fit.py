@@ -40,10 +40,9 @@ from bigkrr.rows.views import column_batches
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.solvers import iterative
 from bigkrr.solvers.direct import EIGEN_ALPHAS
-from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.iterative import CLEAR, FLOAT32_GAIN, Goal, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, require_convergence
-from bigkrr.solvers.system import RidgeSystem, System
+from bigkrr.solvers.system import Preconditioner, RidgeSystem, System
 from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder
 

@@ -14,11 +14,10 @@ from bigkrr.routes.planner import open_route
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import State, checkpoints
 from bigkrr.routes.session import Session
-from bigkrr.solvers.hessians import Hessian, SoftmaxHessian, SoftmaxSystem, most_rank
 from bigkrr.solvers.iterative import Goal, tighten_if_needed
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
-from bigkrr.solvers.newton import Newton, Objective, Point
+from bigkrr.solvers.newton import Hessian, Newton, Objective, Point, SoftmaxHessian, SoftmaxSystem, most_rank
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution
 from bigkrr.solvers.system import RidgeSystem, System
 

@@ -12,9 +12,8 @@ from bigkrr.preconditioners.low_rank.pivoted_cholesky import LowRank
 from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury, with_capped_weights
 from bigkrr.preconditioners.ritz import Ritz
 from bigkrr.routes.dual.operators import DenseOperator, TreeOperator, Workspace
-from bigkrr.solvers.interfaces import Preconditioner
 from bigkrr.solvers.solution import Fallback
-from bigkrr.solvers.system import System
+from bigkrr.solvers.system import Preconditioner, System
 
 if TYPE_CHECKING:  # It loads the compiler, which small fits never do.
     from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
