@@ -19,7 +19,7 @@ from tests.tables import learn, make_sales
 def test_the_budgets_of_one_job_share_an_account():
     def staged(budget):
         stage = Stage(budget)
-        stage.put(0, np.broadcast_to(1.0, (5 * MB // 100, 100)))
+        stage.put(0, np.broadcast_to(0.1, (5 * MB // 100, 100)))
         return stage.finish()
 
     with one_disk_account():
