@@ -12,6 +12,7 @@ from benchmarks.suites import (
     accuracy,
     centres,
     faults,
+    hosts,
     maps,
     memory,
     million,
@@ -42,6 +43,7 @@ SUITES = {
     "uncertainty": uncertainty,
     "serving": serving,
     "faults": faults,
+    "hosts": hosts,
 }
 
 

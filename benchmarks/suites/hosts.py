@@ -1,0 +1,118 @@
+"""Each route on separate hosts: the bytes and processor time of the client, the scheduler and each worker."""
+
+import time
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from benchmarks import large_files, namespaces
+from benchmarks.bench import Bench, add_only_option, ratio, select
+from benchmarks.processes import Crash, Record
+
+SERIAL_SHARE = 0.15
+BYTES_GROWTH = 2
+
+
+class Row(NamedTuple):
+    """A job on a folder of Parquet files."""
+
+    sizes: tuple[int, int, int]  # The rows at each --size.
+    columns: int
+    options: dict[str, Any]
+    job: str = "Job"
+
+
+GAUSSIAN = {"kernel": "rbf", "gamma": 0.05, "alpha": 0.1}
+ROWS = {
+    "primal": Row((2_000, 1_000_000, 12_000_000), 20, {"kernel": "linear"}),
+    "direct": Row((200, 2_000, 5_000), 8, GAUSSIAN | {"solver": "direct"}),
+    "tiles": Row((500, 30_000, 100_000), 8, GAUSSIAN | {"solver": "cg", "gram": "recompute"}),
+    "tree": Row((500, 200_000, 2_000_000), 2, {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"}),
+    "centres": Row((500, 500_000, 10_000_000), 8, GAUSSIAN | {"route": "centres", "n_centres": 500}),
+    "auto": Row((40, 2_500, 25_000), 8, {}, "AutoJob"),
+}
+
+
+def add_options(parser: ArgumentParser) -> None:
+    add_only_option(parser, ROWS)
+    parser.add_argument(
+        "--shared", type=Path, metavar="DIR", help="write the data in this folder, which the workers see too"
+    )
+
+
+def run(bench: Bench, options: Namespace) -> None:
+    names = select(ROWS, options.only)
+    if bench.scheduler is None and (why := namespaces.why_unavailable()):
+        for name in names:
+            bench.add({"contender": "bigkrr", "case": name}, {"status": "skipped", "why": why})
+        return
+    with ExitStack() as stack:
+        on_client: namespaces.OnClient = _call
+        if bench.scheduler is None:
+            _, on_client = stack.enter_context(namespaces.open_hosts(bench.scratch / "hosts"))
+        for name in names:
+            _run_row(bench, name, on_client, options.shared or bench.scratch)
+
+
+def _run_row(bench: Bench, name: str, on_client: namespaces.OnClient, parent: Path) -> None:
+    """Fit a tenth of the rows, and then all of them."""
+    row, records = ROWS[name], []
+    size, address = bench.by_size(*row.sizes), bench.scheduler or namespaces.SCHEDULER
+    for n in (max(size // 10, 10), size):
+        heading = {"contender": "bigkrr", "case": name, "n": n, "p": row.columns, "options": row.options}
+        heading["kernel"] = row.options.get("kernel", "learnt")
+        table = large_files.Waves(n)
+        table.p = row.columns
+        with TemporaryDirectory(prefix="bigkrr-bench-", dir=parent) as folder:
+            files = large_files.write_parquet(table, Path(folder).absolute())
+            is_cold = not records and bench.size != "tiny"
+            try:
+                outcome = on_client(partial(_count_job, row, files, address, is_cold))
+            except Crash as crash:
+                outcome = {"status": "failed", "why": str(crash).strip().splitlines()[-1]}
+        records.append(bench.add(heading, outcome))
+    _check(bench, name, *records)
+
+
+def _check(bench: Bench, name: str, tenth: Record, whole: Record) -> None:
+    for host, counts in whole.get("hosts", {}).items():
+        bench.check(f"{name}, {host}: processor seconds", counts["processor_seconds"])
+        bench.check(f"{name}, {host}: MB sent", counts["bytes_sent"] / 1e6)
+        bench.check(f"{name}, {host}: MB received", counts["bytes_received"] / 1e6)
+    share = f"{name}: client's and scheduler's share of processor time"
+    bench.check(share, whole.get("serial_share"), most=SERIAL_SHARE)
+    bench.check(f"{share} / at a tenth of the rows", ratio(whole, tenth, "serial_share"), most=1)
+    bench.check(
+        f"{name}: client's bytes / at a tenth of the rows",
+        ratio(whole, tenth, "client_bytes"),
+        most=BYTES_GROWTH,
+    )
+
+
+def _call(function: Any) -> Any:
+    """Call a function here, and fail as the client's host does."""
+    try:
+        return function()
+    except Exception as error:
+        raise Crash(f"{type(error).__name__}: {error}") from error
+
+
+def _count_job(row: Row, files: Path, address: str, is_cold: bool) -> Record:
+    import bigkrr
+    from benchmarks.host_counts import count_hosts
+
+    def fit() -> Record:
+        job = getattr(bigkrr, row.job)(files, target="y", scheduler=address, **row.options)
+        start = time.perf_counter()
+        report = job.run().report_
+        return {"seconds": time.perf_counter() - start, "report": asdict(report), "residual": report.residual}
+
+    if is_cold:
+        fit()  # Loads the modules and compiled loops on every host.
+    record = count_hosts(address, fit)
+    own = next(iter(record["hosts"].values()))
+    return {"status": "ok", "client_bytes": own["bytes_sent"] + own["bytes_received"], **record}
