@@ -1,5 +1,6 @@
 """What one process keeps between the tasks of a run: blocks in memory, and chunks on its disk or a shared one."""
 
+import errno
 import pickle
 import shutil
 import threading
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from bigkrr.errors import BudgetError, FitInterrupted, StorageError
+from bigkrr.errors import BudgetError, FitInterrupted
 from bigkrr.runtime.scratch import Scratch
 from bigkrr.runtime.waiting import is_in_reach
 from bigkrr.storage.folder import Folder
@@ -43,6 +44,13 @@ class BlockList(list[Any]):
 
 class BlockLost(Exception):
     """A worker no longer holds what the driver sent it."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether this error, or the one that it explains, is a full disk or an exhausted quota."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 class WorkerCache:
@@ -150,11 +158,9 @@ class WorkerCache:
                 "Raise memory_limit or disk_limit, or add workers."
             )
         path = self.scratch / name / str(index)
-        try:
+        with Folder(path.parent).explaining("write"):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(pickle.dumps(block, protocol=5))
-        except OSError as error:
-            raise StorageError(f"Cannot write {path.parent}: {error.strerror}.") from None
         return path
 
 

@@ -1,5 +1,6 @@
 """The tasks that compute, store and multiply a worker's tiles."""
 
+import socket
 import time
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, aligned, ratio
+from bigkrr.errors import StorageError
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.formula import Operands
 from bigkrr.operators.tiles.tiling import Stretch, Tiling
-from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache
+from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache, is_disk_full
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "Gram store", "version": 1}
@@ -38,9 +40,12 @@ class Tally:
 
     written: frozenset[int] = frozenset()
     found: frozenset[int] = frozenset()
+    full_hosts: frozenset[str] = frozenset()  # Those whose disk had no room for a tile.
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.written | other.written, self.found | other.found)
+        return Tally(
+            self.written | other.written, self.found | other.found, self.full_hosts | other.full_hosts
+        )
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,7 @@ class _Reader:
             tiles.directory.name
         )  # The store, the held tiles, and whether we made each.
         self._met: set[int] = set()
+        self._full_hosts: set[str] = set()
         self._recent: dict[int, Block] = {}
 
     def row_blocks(self, row: int, column: int) -> tuple[Block, Block]:
@@ -159,7 +165,23 @@ class _Reader:
         # The picked tiles are counted off, and picked from in the same way.
         if number * tiles.n_stored // tiles.tiling.n_tiles * tiles.n_held % tiles.n_stored < tiles.n_held:
             return self._held(number, row, column)
-        store = self._store()
+        if ("no room", number) in self._notes:
+            return None
+        try:
+            return self._on_disk(number, row, column)
+        except (StorageError, OSError) as error:
+            if not is_disk_full(error):
+                raise
+            self._notes["no room", number] = True
+            self._full_hosts.add(socket.gethostname())
+            return None
+
+    def tally(self) -> Tally:
+        written = frozenset(number for number in self._met if self._notes[number])
+        return Tally(written, frozenset(self._met) - written, frozenset(self._full_hosts))
+
+    def _on_disk(self, number: int, row: int, column: int) -> Matrix | None:
+        tiles, store = self._tiles, self._store()
         is_new = number not in self._notes
         if is_new and not self._cache.reserve_disk(tiles.directory.name, store.chunk_bytes):
             return None
@@ -174,10 +196,6 @@ class _Reader:
         if is_new or not tiles.is_tallied:
             self._met.add(number)
         return tile
-
-    def tally(self) -> Tally:
-        written = frozenset(number for number in self._met if self._notes[number])
-        return Tally(written, frozenset(self._met) - written)
 
     def _held(self, number: int, row: int, column: int) -> Matrix | None:
         tiles, held = self._tiles, self._notes.setdefault("held", {})

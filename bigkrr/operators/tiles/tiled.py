@@ -196,6 +196,8 @@ class TiledMatrix(KernelMatrix):
         result: PartialProduct = self._runtime.run("sweep", make_calls, operator.add)
         if result.tally.written <= self._tally.written:  # Writing tiles says nothing about a worker's speed.
             self._balancer.observe(result.seconds)
+        for host in sorted(result.tally.full_hosts - self._tally.full_hosts):
+            logger.warning("the disk of %s is full, so some tiles are computed again in each sweep", host)
         if result.tally != Tally():
             self._tally += result.tally
         self._is_tallied |= bool(tiles.n_stored)
