@@ -13,12 +13,13 @@ import cloudpickle
 from dask.sizeof import sizeof
 from distributed import Client, Future, KilledWorker
 
-from bigkrr.errors import BigKRRError, ClusterError
+from bigkrr.errors import BigKRRError, ClusterError, StorageError
 from bigkrr.progress import Progress, logger
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.cluster import worker
-from bigkrr.runtime.cluster.connection import LOOK_SECONDS, Connection, WorkerLost
-from bigkrr.runtime.cluster.graphs import Combine, RoundGraphs
+from bigkrr.runtime.cluster.connection import LOOK_SECONDS, Connection, ConnectionLost, WorkerLost
+from bigkrr.runtime.cluster.graphs import CLEAN_UP_SECONDS, Combine, RoundGraphs
+from bigkrr.runtime.cluster.links import LinkLost
 from bigkrr.runtime.cluster.versions import incompatible_workers, require_versions
 from bigkrr.runtime.cluster.worker import Payload, least_share, measure
 from bigkrr.runtime.rounds import Call, Resources, Round, Runtime, Slot
@@ -26,9 +27,17 @@ from bigkrr.runtime.worker_cache import BlockSource
 
 ATTEMPTS = 6
 SHIPMENT_BYTES = 32_000_000
-CLEAN_UP_SECONDS = 10
 
-_LOSSES = (WorkerLost, worker.CacheLost, KilledWorker, concurrent.futures.CancelledError, OSError)
+_LOSSES = (
+    WorkerLost,
+    ConnectionLost,
+    LinkLost,
+    worker.CacheLost,
+    worker.DiskFull,
+    KilledWorker,
+    concurrent.futures.CancelledError,
+    OSError,
+)
 
 REMOTE_CALL_ATTEMPTS = 4
 
@@ -51,7 +60,8 @@ class Cluster(Runtime):
         super().__init__(budget, progress)
         self._client = client
         self._connection = Connection(client, progress)
-        self._graphs = RoundGraphs(client, self._connection)
+        self._isolated: set[str] = set()
+        self._graphs = RoundGraphs(client, self._connection, self._isolated)
         self._members: dict[str, _Member] = {}
         self._looked = -math.inf  # When the members were last compared with the scheduler's workers.
         self._refused: set[str] = set()
@@ -67,11 +77,13 @@ class Cluster(Runtime):
                     self._send_blocks(calls)
                     return self._round(label, calls, combine)
             except _LOSSES as error:
+                if isinstance(error, worker.DiskFull) and (
+                    len(self._members) == 1 or attempt == ATTEMPTS - 1
+                ):
+                    raise StorageError(str(error)) from None
                 loss = f"{type(error).__name__}: {error}"
                 logger.warning("repeating a round of %s (%s)", label, loss)
-                if isinstance(error, worker.CacheLost):
-                    self._members.pop(str(error), None)
-                self._looked = -math.inf
+                self._avoid(error)
                 time.sleep(0.2 * 2**attempt)  # Lets the scheduler learn of the loss.
         raise ClusterError(
             f"A round of {label} failed {ATTEMPTS} times in a row ({loss}). Look at the workers' logs; "
@@ -82,7 +94,10 @@ class Cluster(Runtime):
         def make_calls(slots: list[Slot]) -> list[Call]:
             return [Call(slot, measure, (self.budget, directory)) for slot in slots if slot.thread == 0]
 
-        memory, disk, page_cache = least_share(self.run("resources", make_calls), self.budget)
+        capacities = self.run("resources", make_calls)
+        if full := sorted({one.host for one in capacities if one.disk.is_full}):
+            logger.warning("the disk is full on %s", ", ".join(full))
+        memory, disk, page_cache = least_share(capacities, self.budget)
         threads = [member.threads for member in self._members.values()]
         return Resources(
             len(threads), sum(threads), memory, disk, page_cache, self.budget.free_memory(), True
@@ -116,6 +131,20 @@ class Cluster(Runtime):
         self._members.clear()
         self._graphs.close()
 
+    def _avoid(self, loss: BaseException) -> None:
+        """Keep the next attempt at a round from meeting the same loss."""
+        if isinstance(loss, worker.CacheLost):
+            self._members.pop(str(loss), None)
+        elif isinstance(loss, worker.DiskFull):
+            logger.warning("going on without worker %s", loss.address)
+            self._refused.add(loss.address)
+            self._members.pop(loss.address).hold.release()
+        elif isinstance(loss, LinkLost):
+            ends = {address for link in loss.links for address in link}
+            logger.warning("from now on, the data of %s passes through the driver", ", ".join(sorted(ends)))
+            self._isolated.update(ends)
+        self._looked = -math.inf
+
     def _clean_up(self, names: tuple[str, ...] | None) -> None:
         if self._members:
             keys = [member.anchor.key for member in self._members.values()]
@@ -132,8 +161,15 @@ class Cluster(Runtime):
 
     def _slots(self) -> list[Slot]:
         # Asking costs a round trip, and a round notices by itself if one of its workers has left.
-        while not self._members or time.monotonic() - self._looked > LOOK_SECONDS:
+        while not self._members or self._graphs.is_stale or time.monotonic() - self._looked > LOOK_SECONDS:
             present = self._connection.some_workers(self._refused)
+            if self._graphs.is_stale:
+                logger.warning(
+                    "the client has reconnected to the scheduler, and the workers' caches are lost"
+                )
+                self._members.clear()
+                self._graphs.close()
+                self._graphs = RoundGraphs(self._client, self._connection, self._isolated)
             self._members = {name: member for name, member in self._members.items() if name in present}
             if joining := {name: present[name] for name in sorted(present) if name not in self._members}:
                 self._admit(joining)
@@ -234,7 +270,7 @@ class RemoteCalls:
                         self._checked.update(workers)
                     request = self._client.run(_call, Payload(function), workers=workers, asynchronous=True)
                     (results,) = self.connection.wait([request], workers)
-            except (WorkerLost, OSError) as error:
+            except (WorkerLost, ConnectionLost, OSError) as error:
                 loss = str(error)
                 continue
             for address, result in results.items():

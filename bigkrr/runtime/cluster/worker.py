@@ -7,8 +7,8 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -20,16 +20,17 @@ from distributed import get_worker, secede
 from distributed.comm import get_address_host
 from distributed.protocol import pickle
 
-from bigkrr.errors import ClusterError, FitInterrupted
+from bigkrr.errors import BudgetError, ClusterError, FitInterrupted, StorageError
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import LEAST_ROOM, MACHINE_SHARE, Budget
 from bigkrr.runtime.machine import machine_memory, resident_bytes
 from bigkrr.runtime.waiting import is_in_reach
-from bigkrr.runtime.worker_cache import BlockLost, WorkerCache
+from bigkrr.runtime.worker_cache import BlockLost, WorkerCache, is_disk_full
 
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
 JANITOR_SECONDS = 1.0
 HOLD_SECONDS = 0.2
+FULL_BYTES = 100_000_000  # A disk with less room than this holds hardly a tile.
 
 PRIVATE_FILESYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
@@ -39,6 +40,14 @@ _caches: dict[Hashable, WorkerCache] = {}
 
 class CacheLost(Exception):
     """The worker at this address has restarted or is closing, and no longer holds what it was sent."""
+
+
+class DiskFull(Exception):
+    """A task could not write what it cannot do without."""
+
+    def __init__(self, message: str, address: str = "") -> None:
+        super().__init__(message)
+        self.address = address
 
 
 @dataclass(frozen=True)
@@ -94,9 +103,29 @@ def execute(key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any
     if (cache := _caches.get(key)) is not None:
         cache.memory, cache.disk = allowance
         # A closed cache interrupts its tasks, but that is no request to stop the fit.
-        with suppress(BlockLost, FitInterrupted), cache.running_task(), single_threaded_blas():
+        with (
+            suppress(BlockLost, FitInterrupted),
+            cache.running_task(),
+            single_threaded_blas(),
+            _naming_worker(),
+        ):
             return function(cache, *map(arrived, arguments))
     raise CacheLost(get_worker().address)
+
+
+@contextmanager
+def _naming_worker() -> Iterator[None]:
+    """Say in an error about a disk or a budget whose it is."""
+    try:
+        yield
+    except (StorageError, BudgetError, OSError) as error:
+        address = get_worker().address
+        message = f"On worker {address}, host {socket.gethostname()}: {error}"
+        if is_disk_full(error):
+            raise DiskFull(message, address) from None
+        if isinstance(error, OSError):
+            raise
+        raise type(error)(message) from None
 
 
 def merge(combine: Payload, *results: Any) -> Any:
@@ -167,6 +196,10 @@ class Disk:
     total: int
     free: int
 
+    @property
+    def is_full(self) -> bool:
+        return self.free < FULL_BYTES
+
     def may_be(self, other: "Disk") -> bool:
         """Whether two workers may share this disk. Its mounts differ in name on each host, but not in size."""
         is_apart = self.is_private and other.is_private and self.machine != other.machine
@@ -196,7 +229,7 @@ def measure(cache: WorkerCache, budget: Budget, directory: str | None) -> Capaci
 
 
 def least_share(capacities: list[Capacity], budget: Budget) -> tuple[int, int, int]:
-    """The memory, disk and page cache that every worker has at once."""
+    """The memory, disk and page cache that every worker has at once. One full disk does not limit the others."""
 
     def share(one: Capacity) -> tuple[int, int, int]:
         free = min(
@@ -207,8 +240,9 @@ def least_share(capacities: list[Capacity], budget: Budget) -> tuple[int, int, i
         memory = min(one.own_memory, max(int(MACHINE_SHARE * free), LEAST_ROOM))
         return memory, disk if budget.disk_left is None else min(disk, budget.disk_left), free
 
-    memory, disk, page_cache = map(min, zip(*map(share, capacities), strict=True))
-    return memory, disk, page_cache
+    memory, disks, page_cache = zip(*map(share, capacities), strict=True)
+    usable = [disk for disk, one in zip(disks, capacities, strict=True) if not one.disk.is_full]
+    return min(memory), min(usable or disks), min(page_cache)
 
 
 def _disk_at(directory: str) -> Disk:

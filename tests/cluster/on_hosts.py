@@ -1,0 +1,142 @@
+"""Fits that meet a fault of the network or of a disk. They run on the client's host, and return its log."""
+
+import logging
+import threading
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+
+import dask.array
+import dask.config
+import numpy as np
+import pytest
+from distributed import Client, worker_client
+
+from benchmarks.namespaces import SCHEDULER, WORKERS
+from bigkrr import ClusterError, StorageError
+from bigkrr.progress import Progress
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.connect import open_client, open_runtime
+from bigkrr.runtime.rounds import Call
+from tests.cluster.fits import X, assert_right, fit
+from tests.cluster.processes import until
+
+RESET = "tcp dport 8786 reject with tcp reset"  # Only the client learns that its connection has ended.
+
+
+@contextmanager
+def logged(patience):
+    handler = BufferingHandler(10_000)
+    logging.getLogger("bigkrr").addHandler(handler)
+    try:
+        with dask.config.set({"bigkrr.patience": patience}):
+            yield lambda: "\n".join(record.getMessage() for record in handler.buffer)
+    finally:
+        logging.getLogger("bigkrr").removeHandler(handler)
+
+
+def at_step_two(action):
+    pending = [action]
+    return lambda update: update.iteration == 2 and pending and pending.pop()()
+
+
+def quick_fit(**changes):
+    model = fit(**{"client": SCHEDULER, "rank": 150, **changes})
+    assert_right(model)
+    return model
+
+
+def fit_across_a_cut(hosts, rule):
+    with logged("2s") as log:
+        quick_fit(progress=at_step_two(lambda: hosts.cut("worker1", "worker3", rule)))
+        return log()
+
+
+def _round_on_a_large_argument(client):
+    vector = np.arange(300_000.0)
+
+    def pick(cache, vector, number):  # Being local, it spares the workers this module's imports.
+        return [vector[number]]
+
+    with logged("2s") as log, open_runtime(client, Budget(), Progress()) as runtime:
+        found = runtime.run(
+            "pick", lambda slots: [Call(s, pick, (vector, i)) for i, s in enumerate(slots)], list.__add__
+        )
+        assert found == [0, 1, 2, 3]
+        return log()
+
+
+def _round_from_a_worker():
+    with worker_client() as client:
+        return _round_on_a_large_argument(client)
+
+
+def round_across_a_cut(hosts, driver):
+    """A round that scatters its argument, and whose combination depends on the order."""
+    hosts.cut("worker1", "worker3")
+    if driver == "client":
+        return _round_on_a_large_argument(SCHEDULER)
+    with Client(SCHEDULER, set_as_default=False) as client:
+        return client.submit(_round_from_a_worker, workers=[driver], pure=False).result()
+
+
+def read_a_dask_array_across_a_cut(hosts):
+    with Client(SCHEDULER, set_as_default=False) as client, logged("2s"):
+        halves = [
+            dask.array.from_delayed(client.scatter(X / 2, workers=[worker], hash=False), X.shape, X.dtype)
+            for worker in ("worker1", "worker3")
+        ]
+        hosts.cut("worker1", "worker3")
+        with pytest.raises(ClusterError) as failure:
+            fit(halves[0] + halves[1], client=client)
+    return str(failure.value)
+
+
+def fit_across_an_outage(hosts, is_own_client):
+    """Afterwards, the scheduler must hold nothing of the fit."""
+
+    def interrupt():
+        hosts.cut("client", "scheduler", RESET)
+        client.subscribe_topic("any", print)  # A message on the client's stream, which finds it broken.
+        until(lambda: client.status == "connecting")
+        threading.Timer(1.5, hosts.repair).start()
+
+    # Dask alone would close the first after 1 s.
+    with (
+        logged("60s") as log,
+        dask.config.set({"distributed.comm.timeouts.connect": "1s" if is_own_client else "30s"}),
+        open_client(SCHEDULER) if is_own_client else Client(SCHEDULER, set_as_default=False) as client,
+    ):
+        quick_fit(client=client, progress=at_step_two(interrupt))
+        until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)), 20)
+        return log()
+
+
+def fit_until_an_outage(hosts):
+    with logged("1s"), pytest.raises(ClusterError) as failure:
+        fit(client=SCHEDULER, progress=at_step_two(lambda: hosts.cut("client", "scheduler", RESET)))
+    return str(failure.value)
+
+
+def _filling(hosts, full):
+    """A listener that fills these disks once the plan is made."""
+    pending = list(full)
+
+    def listener(update):
+        while update.phase == "preconditioning" and pending:
+            hosts.fill(pending.pop())
+
+    return listener
+
+
+def fit_on_a_full_disk(hosts, is_full_at_first, workdir):
+    if is_full_at_first:
+        hosts.fill("worker2")
+    with logged("60s") as log:
+        model = quick_fit(progress=_filling(hosts, ["worker2"]), workdir=workdir)
+        return log(), model.report_.tiles_computed
+
+
+def fit_on_full_disks(hosts):
+    with pytest.raises(StorageError) as failure:
+        fit(client=SCHEDULER, progress=_filling(hosts, WORKERS), workdir=hosts.disk / "all-full")
+    return str(failure.value)
