@@ -24,7 +24,7 @@ def test_every_route_on_six_hosts_that_leave_nothing_behind(tmp_path):
     if why := why_unavailable():
         pytest.skip(why)
     before = set(psutil.Process().children(recursive=True))
-    names = ROWS.keys() - {"tree", "auto"}  # These two take half a minute at any size, and add no route.
+    names = ROWS.keys() - {"direct", "tree", "auto"}  # These add half a minute, and no route.
     runs = run_suite(tmp_path, "--only", *names)
     assert set(psutil.Process().children(recursive=True)) <= before
     assert {run["case"] for run in runs} == names

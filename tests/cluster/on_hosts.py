@@ -12,11 +12,12 @@ import pytest
 from distributed import Client, worker_client
 
 from benchmarks.namespaces import SCHEDULER, WORKERS
-from bigkrr import ClusterError, StorageError
+from bigkrr import BudgetError, ClusterError, StorageError
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
 from bigkrr.runtime.rounds import Call
+from bigkrr.runtime.worker_cache import BlockList, WorkerCache
 from tests.cluster.fits import X, assert_right, fit
 from tests.cluster.processes import until
 
@@ -98,7 +99,7 @@ def fit_across_an_outage(hosts, is_own_client):
         hosts.cut("client", "scheduler", RESET)
         client.subscribe_topic("any", print)  # A message on the client's stream, which finds it broken.
         until(lambda: client.status == "connecting")
-        threading.Timer(1.5, hosts.repair).start()
+        threading.Timer(1.5 * is_own_client, hosts.repair).start()
 
     # Dask alone would close the first after 1 s.
     with (
@@ -128,12 +129,32 @@ def _filling(hosts, full):
     return listener
 
 
-def fit_on_a_full_disk(hosts, is_full_at_first, workdir):
+def fit_on_a_full_disk(hosts, host, is_full_at_first=False, workdir=None):
+    """On the client's host, the fit runs on threads."""
     if is_full_at_first:
-        hosts.fill("worker2")
+        hosts.fill(host)
     with logged("60s") as log:
-        model = quick_fit(progress=_filling(hosts, ["worker2"]), workdir=workdir)
+        client = None if host == "client" else SCHEDULER
+        model = quick_fit(client=client, progress=_filling(hosts, [host]), workdir=workdir)
         return log(), model.report_.tiles_computed
+
+
+def spill_rows_to_a_full_disk(hosts):
+    """Returns the number of workers that held the rows, and the error for rows that may not be spilled."""
+
+    def fetch_everywhere(name, disk):
+        runtime.allow(0, disk)
+        runtime.provide(name, BlockList([X]))
+        return runtime.run(
+            "fetch", lambda slots: [Call(slot, WorkerCache.fetch, (name, 0), [(name, 0)]) for slot in slots]
+        )
+
+    hosts.fill("worker2")
+    with open_runtime(SCHEDULER, Budget(), Progress()) as runtime:
+        found = fetch_everywhere("spilled", 10**6)
+        with pytest.raises(BudgetError) as failure:
+            fetch_everywhere("refused", 0)
+    return sum(np.array_equal(block, X) for block in found), str(failure.value)
 
 
 def fit_on_full_disks(hosts):

@@ -84,8 +84,7 @@ class Connection:
                 raise self._unreachable() from None
             if self._client.status != "running" or self.stream is not stream:
                 raise ConnectionLost(
-                    "The connection to the Dask scheduler broke, and the scheduler dropped this client's work. "
-                    "Run this again; with a workdir it resumes."
+                    "The connection to the Dask scheduler broke, so this client's tasks have to be run again."
                 ) from None
             raise
 
