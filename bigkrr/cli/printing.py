@@ -68,7 +68,7 @@ def describe_report(report: Any) -> str:
     approximation = (
         ""
         if report.distance is None
-        else f" It is approximate: on {report.n_centres:,} centres, and within about {report.distance:.2g} "
+        else f" It is approximate: on {report.approximation}, and within about {report.distance:.2g} "
         "standard deviations of the exact fit."
     )
     return (

@@ -103,8 +103,8 @@ class KernelEstimator(Parameters):
     def coef_(self) -> Matrix:
         """For the linear kernel: (n_features,), or (n_targets, n_features) as in scikit-learn's `Ridge`."""
         fit = self.model_.fit
-        if type(fit.kernel) is not Linear:
-            raise AttributeError("coef_ exists only for the linear kernel.")
+        if type(fit.kernel) is not Linear or fit.report.n_regions:
+            raise AttributeError("coef_ exists only for the linear kernel, and not by regions.")
         basis, coefficients = fit.basis, fit.coefficients
         return self.model_.shaped(
             basis.rows.read().T @ coefficients
@@ -114,6 +114,10 @@ class KernelEstimator(Parameters):
 
     @property
     def dual_coef_(self) -> Matrix:
+        if self.report_.n_regions:
+            raise AttributeError(
+                "A fit by regions has no dual_coef_: each region has coefficients of its own."
+            )
         coefficients = self.model_.fit.record.dual_coef
         return self.model_.shaped(
             read_only_view(self._primal_dual_coef() if coefficients is None else coefficients)
@@ -125,7 +129,7 @@ class KernelEstimator(Parameters):
         rows = self.model_.fit.record.rows
         if rows is None:
             raise AttributeError(
-                "X_fit_ was not saved or pickled: this model predicts without its training rows."
+                "This model has no X_fit_: it predicts without its training rows, or keeps them by region."
             )
         return read_only_view(rows.read()) if rows.in_memory else rows
 

@@ -101,8 +101,9 @@ class KernelRidge(WarmStarting, RidgeRegressor):
     fit_intercept : add an exact, unpenalised intercept
     warm_start : start each fit from the one before, as `fit` does from its `start`
     std_method : "exact"; "nearest", a quick upper bound; or "auto", which takes that only for intervals that it suits
-    route : "auto", "primal" or "dual", which are exact; or "centres", which takes time linear in the rows
+    route : "auto", "primal" or "dual", which are exact; or "centres" or "regions", in time linear in the rows
     max_distance, n_centres : on centres, the distance from the exact model to reach, or else a fixed number
+    region_size : by regions, the rows in one local solve, with its halo
     solver : "auto", "direct", "cg" or "minres", on the dual route
     gram : "auto", "zarr" to store the tiles, "recompute", or "tree" for one to three columns
     preconditioner : "auto", "low_rank", "vecchia" or "combined"

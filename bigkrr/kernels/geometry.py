@@ -1,6 +1,6 @@
 """Rows as points, for the methods that need to know which rows are near each other.
 
-`Geometry` gives approximate coordinates under any kernel, for block Vecchia's neighbour search. `Radial` gives exact
+`Geometry` gives approximate coordinates under any kernel, for neighbour searches and regions. `Radial` gives exact
 ones, for the kernels that a tree can serve.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, dense, is_sparse
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, is_sparse
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Abel, Builtin, Gaussian, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
@@ -25,30 +25,36 @@ WIDEST = 2048  # Wider rows are first summed into so many columns, with random s
 MAX_DIMENSIONS = 3
 
 
+@dataclass(frozen=True)
 class Geometry:
     """Coordinates in which rows are near where the kernel finds them alike, on axes learnt from a sample."""
 
-    def __init__(self, kernel: Kernel, sample: Block) -> None:
-        self._kernel, points = kernel, coordinates(kernel, sample)
-        self._centre = np.median(
-            points, axis=0
-        )  # An outlier would drag the mean, and the others' digits with it.
-        sizes = np.abs(points - self._centre).max(axis=1)
-        self._unit = np.median(sizes) or sizes.max() or 1.0  # Keeps squared distances inside float32's range.
-        self._axes = None
-        if points.shape[1] > MOST_AXES:  # One round of subspace iteration finds them well enough.
-            points = self._in_units(points)
-            points -= points.mean(axis=0)
-            start = points.T @ np.random.default_rng(0).standard_normal((len(points), MOST_AXES))
-            self._axes = np.linalg.qr(points.T @ (points @ np.linalg.qr(start)[0]))[0]
+    kernel: Kernel
+    centre: Vector
+    unit: float  # Keeps squared distances inside float32's range.
+    axes: Matrix | None = None
+
+    @classmethod
+    def of(cls, kernel: Kernel, sample: Block) -> "Geometry":
+        points = coordinates(kernel, sample)
+        centre = np.median(points, axis=0)  # An outlier would drag the mean, and the others' digits with it.
+        sizes = np.abs(points - centre).max(axis=1)
+        plain = cls(kernel, centre, np.median(sizes) or sizes.max() or 1.0)
+        if points.shape[1] <= MOST_AXES:
+            return plain
+        # One round of subspace iteration finds the axes well enough.
+        points = plain._in_units(points)
+        points -= points.mean(axis=0)
+        start = points.T @ np.random.default_rng(0).standard_normal((len(points), MOST_AXES))
+        return replace(plain, axes=np.linalg.qr(points.T @ (points @ np.linalg.qr(start)[0]))[0])
 
     def place(self, X: Block, dtype: Any = np.float32) -> Matrix:
-        points = self._in_units(coordinates(self._kernel, X))
-        return np.ascontiguousarray(points if self._axes is None else points @ self._axes, dtype)
+        points = self._in_units(coordinates(self.kernel, X))
+        return np.ascontiguousarray(points if self.axes is None else points @ self.axes, dtype)
 
     def _in_units(self, points: Matrix) -> Matrix:
         with np.errstate(over="ignore"):
-            return np.clip((points - self._centre) / self._unit, -FARTHEST, FARTHEST)
+            return np.clip((points - self.centre) / self.unit, -FARTHEST, FARTHEST)
 
 
 def coordinates(kernel: Kernel, X: Block) -> Matrix:
@@ -82,14 +88,19 @@ def bisect(points: Matrix, count: int) -> list[Indices]:
         if count == 1:
             return [rows]
         centred = points[rows] - points[rows].mean(axis=0)
-        direction = centred[np.einsum("ij,ij->i", centred, centred).argmax()]
-        for _ in range(3):
-            direction = centred.T @ (centred @ (direction / (np.abs(direction).max() or 1)))
         first = len(rows) * (count // 2) // count
-        order = np.argpartition(centred @ (direction / (np.abs(direction).max() or 1)), first)
+        order = np.argpartition(centred @ widest_direction(centred), first)
         return cut(rows[order[:first]], count // 2) + cut(rows[order[first:]], count - count // 2)
 
     return cut(np.arange(len(points)), count)
+
+
+def widest_direction(centred: Matrix) -> Vector:
+    """About the first principal axis of centred points, by a few power iterations. Its largest entry is ±1."""
+    direction = centred[np.einsum("ij,ij->i", centred, centred).argmax()]
+    for _ in range(3):
+        direction = centred.T @ (centred @ (direction / (np.abs(direction).max() or 1)))
+    return direction / (np.abs(direction).max() or 1)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,10 @@ class Basis(ABC):
     def gradient(self, Z: Matrix, coefficients: Matrix) -> Matrix:
         """The gradient of the weighted sum at each row of Z, as (targets, rows, columns)."""
 
+    def standalone(self) -> "Basis":
+        """The basis for a fit's pickle, which must name no scratch directory or store."""
+        return self
+
 
 @dataclass(frozen=True)
 class FeatureBasis(Basis):

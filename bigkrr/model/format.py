@@ -20,10 +20,12 @@ from bigkrr.errors import BigKRRError, InputError
 from bigkrr.kernels.features import feature_map
 from bigkrr.kernels.kernel import Precomputed
 from bigkrr.kernels.registry import kernel_from_json, kernel_to_json
-from bigkrr.model.bases import FeatureBasis, RowBasis
+from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
 from bigkrr.model.function import Fit, Record
 from bigkrr.model.link import Link
+from bigkrr.model.regions import REGIONS, RegionBasis
 from bigkrr.model.report import Report
+from bigkrr.model.segments import FileRows
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.storage.folder import Folder
@@ -44,6 +46,7 @@ _COMMON_ARRAYS = {
     "coef",
     "dual_coef",
     "rows",
+    *RegionBasis.ARRAYS,
     *(f"rows-{part}" for part in _SPARSE_PARTS),
 }
 
@@ -105,18 +108,24 @@ def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, Link
 def _fit_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
     report = Report(**description["report"])
+    own = {name: values for name, values in arrays.items() if name not in _COMMON_ARRAYS}
     if "rows-data" in arrays:
         from scipy.sparse import csr_array
 
         parts = tuple(arrays[f"rows-{part}"] for part in _SPARSE_PARTS)
         arrays["rows"] = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
-    rows = arrays.get("rows")
-    features = feature_map(kernel, n_features) if "coef" in arrays else None
-    own = {name: values for name, values in arrays.items() if name not in _COMMON_ARRAYS}
+    rows, coefficients = arrays.get("rows"), arrays["coef" if "coef" in arrays else "dual_coef"]
     record = Record(arrays.get("dual_coef"), rows, own, tuple(map(tuple, description.get("runs", ()))))
+    basis: Basis
+    if REGIONS in arrays:
+        basis = RegionBasis.from_arrays(kernel, arrays)
+    elif "coef" in arrays and (features := feature_map(kernel, n_features)):
+        basis = FeatureBasis(features)
+    else:
+        basis = RowBasis.of(kernel, rows, n_features, report)
     return Fit(
-        FeatureBasis(features) if features else RowBasis.of(kernel, rows, n_features, report),
-        arrays["coef" if features else "dual_coef"],
+        basis,
+        coefficients,
         arrays["intercept"],
         kernel,
         np.array(description["rkhs_norm"], float),
@@ -136,7 +145,10 @@ def _arrays_of(model: Fit) -> dict[str, Any]:
         **record.arrays,
     }
     if not isinstance(basis, RowBasis):
-        arrays["coef"] = model.coefficients
+        arrays |= {
+            "coef": model.coefficients,
+            **(basis.to_arrays() if isinstance(basis, RegionBasis) else {}),
+        }
     elif basis.rows.is_sparse:
         matrix = basis.rows.read()
         arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
@@ -152,7 +164,7 @@ def _write_arrays(model: Fit, folder: Folder) -> dict[str, Any]:
     arrays, checksums = _arrays_of(model), {}
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
     for name, values in arrays.items():
-        array = create_array(folder / name, values.shape, values.dtype)
+        array = create_array(folder / name, values.shape, values.dtype, whole_rows=name == REGIONS)
         checksums[name] = 0
         for span in spans(len(values), array.chunks[0]):
             array[span] = chunk = values.read(span) if isinstance(values, Rows) else values[span]
@@ -161,7 +173,10 @@ def _write_arrays(model: Fit, folder: Folder) -> dict[str, Any]:
 
 
 def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | None) -> Any:
-    """An array, or `Rows` for the training rows. Every chunk is checked now, not at the first prediction."""
+    """An array, or `Rows` for the training rows. Every chunk is checked now, not at the first prediction.
+
+    Only regions wait until they are needed. Each has a checksum of its own.
+    """
     import zarr
 
     from bigkrr.storage.zarr_arrays import open_store
@@ -170,6 +185,9 @@ def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | Non
         array = zarr.open_array(open_store(folder / path, read_only=True), mode="r")
         if list(array.shape) != shape:
             raise ValueError(f"its shape is {array.shape}, not {tuple(shape)}")
+        if path.endswith(f"/{REGIONS}"):
+            name = f"The model {folder} is damaged, or has been replaced since it was loaded:"
+            return FileRows(folder / path, "c/{}/0", array.shape, array.chunks[0], name)
         stays = path.endswith("/rows") and array.nbytes > LOADED_BYTES
         values, found = None if stays else np.empty(shape, array.dtype), 0
         for span in spans(shape[0], array.chunks[0]):

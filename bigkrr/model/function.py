@@ -68,10 +68,10 @@ class Fit(Function):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle stands alone: it names no scratch directory or store, and holds no rows that it has no use for."""
-        basis, record = self.basis, replace(self.record, training=None)
+        basis, record = self.basis.standalone(), replace(self.record, training=None)
         rows, has_deviations = record.kept_rows, self.report.solver != "newton"
         if rows is None or (isinstance(rows, MemoryRows) and (has_deviations or isinstance(basis, RowBasis))):
-            return self.__dict__ | {"record": record}
+            return self.__dict__ | {"basis": basis, "record": record}
         if not (isinstance(basis, RowBasis) and basis.rows is rows):
             return self.__dict__ | {"record": replace(record, kept_rows=None)}
         rows = rows.load()

@@ -25,5 +25,11 @@ class Report:
     objective: float | None = None  # For Newton's method: Σ w ℓ + (alpha / 2) ‖f‖²
     # "sampled rows" if the residual is a tree's or float32's, and was checked against some exact rows
     verified: str = "all rows"
-    distance: float | None = None  # On centres: an upper estimate of the distance from the exact model
+    distance: float | None = None  # On centres or regions: an estimate of the distance from the exact model
     n_centres: int | None = None
+    n_regions: int | None = None
+
+    @property
+    def approximation(self) -> str:
+        """What an approximate fit was made on, in words."""
+        return f"{self.n_regions:,} regions" if self.n_regions else f"{self.n_centres:,} centres"

@@ -94,7 +94,7 @@ def _screening(kernel: Kernel, sample: Block, K: Matrix) -> tuple[Vector, Vector
     """The last rows' variances given their nearest among the others, and given all of those."""
     if not (count := min(NEIGHBOURS, len(K) // 8)):
         return None
-    K, points = finite(K) + np.diag(1e-9 * np.diagonal(K)), Geometry(kernel, sample).place(sample)
+    K, points = finite(K) + np.diag(1e-9 * np.diagonal(K)), Geometry.of(kernel, sample).place(sample)
     distances = np.square(points[:-count]).sum(axis=1) - 2 * points[-count:] @ points[:-count].T
     rows = np.column_stack([np.argsort(distances)[:, :count], np.arange(len(K) - count, len(K))])
     try:

@@ -6,7 +6,7 @@ Each route is a package that offers a `RouteDefinition` as `DEFINITION`. To add 
 from importlib import import_module
 from typing import Any
 
-ROUTES = ("primal", "dual", "centres")  # route="auto" takes the first that suits the problem.
+ROUTES = ("primal", "dual", "centres", "regions")  # route="auto" takes the first that suits the problem.
 
 
 def route_named(name: str) -> Any:

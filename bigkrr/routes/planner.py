@@ -8,7 +8,7 @@ import numpy as np
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BudgetError, warn_caller
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.planning.plan import BATCH_TARGETS, FEW_TARGETS, MANY_ROWS, Plan
+from bigkrr.planning.plan import BATCH_TARGETS, FEW_TARGETS, Plan
 from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
 from bigkrr.progress import format_seconds, logger
 from bigkrr.routes import ROUTES, route_named
@@ -87,7 +87,7 @@ def plan_measured(
     spectrum: Spectrum,
     route: RouteDefinition | None = None,
 ) -> Plan:
-    """The quickest plan that fits. If it is measured to be long, or has too many rows, other routes make offers."""
+    """The quickest plan that fits. If it is measured to be long, or none fits, other routes make offers."""
     route = route or choose_route(problem, resources, settings)
     arguments = problem, resources, settings, rates, spectrum
 
@@ -99,7 +99,7 @@ def plan_measured(
     try:
         plan = route.plan(*arguments)
     except BudgetError as error:
-        if problem.n_samples > MANY_ROWS and (found := offers()):
+        if found := offers():
             raise BudgetError(" ".join([str(error), *found])) from None
         raise
     if plan.seconds <= LONG_SECONDS:

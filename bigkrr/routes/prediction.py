@@ -1,7 +1,7 @@
 """Predictions on a runtime, block by block. Neither the new rows nor the training rows are held whole."""
 
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import singledispatch
 
 import numpy as np
@@ -10,6 +10,7 @@ from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.kernels.engine import Engine, engine_for
 from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
+from bigkrr.model.regions import RegionBasis
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -19,6 +20,7 @@ from bigkrr.runtime.rounds import Runtime, Threads, stream, unique_name
 from bigkrr.runtime.worker_cache import WorkerCache
 
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.
+REGION_BLOCK_BYTES = 250_000_000
 TREE_BATCH = 20_000, 5_000_000  # Rows.
 
 Waves = Generator[list[Matrix], None, None]
@@ -100,6 +102,24 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
             yield [sums]
         else:
             yield from _waves_over_rows(basis, coefficients, MemoryRows(block), runtime)
+
+
+@_waves.register
+def _waves_by_regions(basis: RegionBasis, coefficients: Matrix, Z: Rows, runtime: Runtime) -> Waves:
+    """Workers that cannot read the regions would have to be sent them all, so then this process predicts."""
+    tables = basis.regions.tables
+    with ExitStack() as stack:
+        if not runtime.reaches(RowBlocks(tables, Partition.even(len(tables), len(tables)))):
+            runtime = stack.enter_context(closing(Threads(runtime.budget, runtime.progress)))
+        resources = runtime.resources()
+        most = rows_at_once(Z, coefficients.shape[1], resources.memory // resources.threads_per_worker)
+        height = min(most, max(-(-len(Z) // resources.threads), 1))
+        yield from stream(runtime, "predicting", [Z], height, _evaluate, (basis, coefficients), most_blocks=1)
+
+
+def rows_at_once(Z: Rows, n_targets: int, memory: int) -> int:
+    """The rows in a block for regions. Each block reads every region that it meets, so blocks are large."""
+    return max(min(memory // 4, REGION_BLOCK_BYTES) // (2 * Z.row_bytes + 24 * n_targets + 32), 1)
 
 
 def _evaluate(

@@ -45,7 +45,7 @@ class Route(ExitStack, ABC):
         super().__init__()
         self.data, self.kernel, self.plan = data, kernel, plan
         self.runtime, self.progress, self.tol = session.runtime, session.progress, session.settings.tol
-        self._seconds = session.seconds
+        self._session = session
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
         """Fit these targets, with a penalty each. An override may take `width` at a time, and use a `start`."""
@@ -73,6 +73,18 @@ class Route(ExitStack, ABC):
     @abstractmethod
     def to_fit(self, solution: Any) -> Fit: ...
 
+    def _solve_folder(self, Y: Rows, *content: Any) -> Folder | None:
+        """A folder in the work directory, named by the rows, the kernel, the targets and further `content`."""
+        if (key := self.data.key(self.kernel)) is None:
+            return None
+        digests = [
+            rows and fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
+            for rows in (Y, self.data.weight_rows)
+        ]
+        workdir = self._session.workdir
+        assert workdir is not None
+        return workdir / key / f"solve-{self.plan.route}-{fingerprint(*digests, *content)}"
+
     def _report(self, solution: Solution, solver: str, **details: Any) -> Report:
         plan, worst = self.plan, float(solution.residual.max())
         return Report(
@@ -86,7 +98,7 @@ class Route(ExitStack, ABC):
             converged=bool(worst <= self.tol) and solution.stop != "precision",
             stop=solution.stop,
             resumed_from=solution.resumed_from,
-            seconds=self._seconds(),
+            seconds=self._session.seconds(),
             gram=details.pop("gram", plan.gram),
             **details,
         )
@@ -151,7 +163,6 @@ class StreamingRoute(Route):
         self, session: Session, data: Prepared, kernel: Kernel, plan: Plan, rows: Rows, n_columns: int
     ) -> None:
         super().__init__(session, data, kernel, plan)
-        self._session = session
         self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
         self.passes = self.enter_context(closing(RowPasses(self.runtime, rows, n_columns, plan.threads)))
 
@@ -168,13 +179,6 @@ class StreamingRoute(Route):
 
     def _folder(self, system: LossSystem, *content: Any) -> Folder | None:
         """The folder of this solve in the work directory; `None` if nothing is kept there."""
-        if system.loss.key is None or (key := self.data.key(self.kernel)) is None:
+        if system.loss.key is None:
             return None
-        digests = [
-            rows and fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
-            for rows in (system.Y, self.data.weight_rows)
-        ]
-        name = fingerprint(*digests, system.alphas, system.loss.key, self.data.fit_intercept, *content)
-        workdir = self._session.workdir
-        assert workdir is not None
-        return workdir / key / f"solve-{self.plan.route}-{name}"
+        return self._solve_folder(system.Y, system.alphas, system.loss.key, self.data.fit_intercept, *content)

@@ -15,6 +15,7 @@ from scipy.linalg import LinAlgError, cython_blas, cython_lapack
 from bigkrr.arrays import Matrix, Vector
 
 REFLECTIONS_AT_ONCE = 32
+FEW_COLUMNS = 3
 
 
 def eigh_in_place(A: Matrix) -> tuple[Vector, Matrix]:
@@ -50,6 +51,27 @@ def solve_lower_in_place(L: Matrix, B: Matrix, transposed: bool = False) -> Matr
     n = len(L)
     _call("trsm", L.dtype, b"L", b"L", b"T" if transposed else b"N", b"N", n, B.shape[1], 1.0, L, n, B, n)
     return B
+
+
+def solve_factored_in_place(L: Matrix, B: Matrix) -> Matrix:
+    """B becomes (L Lᵀ)⁻¹B. A few columns go one by one, since the matrix routine first repacks the triangle."""
+    if B.shape[1] > FEW_COLUMNS:
+        return solve_lower_in_place(L, solve_lower_in_place(L, B), transposed=True)
+    for column in B.T:
+        for transposed in (b"N", b"T"):
+            _call("trsv", L.dtype, b"L", transposed, b"N", len(L), L, len(L), column, 1)
+    return B
+
+
+def symmetric_product(A: Matrix, B: Matrix) -> Matrix:
+    """A B, for a symmetric A."""
+    n, C = len(A), np.empty_like(B)
+    if B.shape[1] > FEW_COLUMNS:
+        _call("symm", A.dtype, b"L", b"L", *B.shape, 1.0, A, n, B, n, 0.0, C, n)
+        return C
+    for column, product in zip(B.T, C.T, strict=True):
+        _call("symv", A.dtype, b"L", n, 1.0, A, n, column, 1, 0.0, product, 1)
+    return C
 
 
 def multiply_lower_in_place(L: Matrix, B: Matrix) -> Matrix:

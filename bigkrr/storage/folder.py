@@ -127,13 +127,15 @@ class Folder:
             return int(filesystem.du(path))
         return 0
 
-    def read(self, name: str) -> bytes | None:
-        """A file's bytes, or `None` if there is no such file."""
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes | None:
+        """A file's bytes, or those in a range; `None` if there is no such file."""
         with self.explaining("read"), suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
-                return (self.path / name).read_bytes()
+                with open(f"{self.location}/{name}", "rb") as file:
+                    file.seek(start or 0)
+                    return file.read(-1 if stop is None else stop - (start or 0))
             filesystem, path = self.resolve()
-            return bytes(filesystem.cat_file(f"{path}/{name}"))
+            return bytes(filesystem.cat_file(f"{path}/{name}", start=start, end=stop))
         return None
 
     def map(self, name: str) -> bytes | mmap.mmap | None:

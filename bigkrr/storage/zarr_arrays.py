@@ -18,10 +18,16 @@ def create_array(
     dtype: Any,
     chunks: tuple[int, ...] | None = None,
     mark: dict[str, Any] | None = None,
+    whole_rows: bool = False,
 ) -> Any:
-    """A new array in an empty folder. A missing chunk reads as NaN, or as -1 among integers."""
+    """A new array in an empty folder. A missing chunk reads as NaN, or as -1 among integers.
+
+    With `whole_rows`, no chunk parts the columns, however many they are.
+    """
     import zarr
 
+    if whole_rows:
+        chunks = _even_part(shape[0], CHUNK_BYTES // (np.dtype(dtype).itemsize * shape[1])), shape[1]
     return zarr.create_array(
         open_store(folder), **array_layout(shape, dtype, chunks, mark), config={"write_empty_chunks": True}
     )

@@ -46,7 +46,7 @@ class BlockVecchia(VecchiaFactors):
         )
         sample = rows.take(drawn)
         self._peak = float(np.abs(engine.kernel.diagonal(sample)).max()) or 1.0
-        geometry = Geometry(engine.kernel, sample[:SAMPLE_ROWS])
+        geometry = Geometry.of(engine.kernel, sample[:SAMPLE_ROWS])
         points = np.concatenate([geometry.place(rows.read(span)) for span in spans(len(rows), SAMPLE_ROWS)])
         self._landmarks = (
             self._factorise_landmarks(sample[: shape.landmarks].copy()) if shape.landmarks else None

@@ -18,6 +18,7 @@ from bigkrr.routes.centres.plan import CentresPlan
 from bigkrr.routes.centres.search import CentreSearch, Shortfall
 from bigkrr.routes.planner import plan_measured
 from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.regions.plan import offer_regions
 from bigkrr.routes.route import LossSolution, LossSystem, StreamingRoute, checkpoints, history_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -154,11 +155,15 @@ class CentresRoute(StreamingRoute):
         return rates, route, plan.seconds * (1 if is_ridge else SOLVES_OF_A_LOSS[route])
 
     def _ways_out(self, shortfall: Shortfall) -> str:
-        _, route, seconds = self._exact
-        accepting = f"Set n_centres={shortfall.n_centres} to accept about that distance, or raise alpha."
+        rates, route, seconds = self._exact
+        ways = [f"Set n_centres={shortfall.n_centres} to accept about that distance, or raise alpha."]
+        if self.search.initial.scaled_loss.is_quadratic:
+            ways.append(offer_regions(self._costs.problem, self._resources, self._settings, rates))
         if seconds == math.inf:
-            return f"{accepting} The exact fit needs more memory."
-        return f'{accepting} The exact fit, route="{route}", would take about {format_seconds(seconds)}.'
+            ways.append("The exact fit needs more memory.")
+        else:
+            ways.append(f'The exact fit, route="{route}", would take about {format_seconds(seconds)}.')
+        return " ".join(filter(None, ways))
 
 
 def _packed(root: Matrix) -> Vector:

@@ -7,12 +7,13 @@ from scipy.linalg import lapack
 from scipy.linalg.blas import dtrsv
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, column_dots, spans
+from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine, finite
-from bigkrr.routes.posterior import ACCURACY, RESOLUTION
+from bigkrr.routes.posterior import ACCURACY, NOT_DEFINITE, RESOLUTION
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.nogil_lapack import cholesky_in_place, solve_lower_in_place
 
-BLOCK_ROWS = 1024
+BLOCK_ROWS, PANEL_ROWS = 1024, 256
 CANDIDATES, OUTER_CANDIDATES = 2000, 700
 MOST_ROWS, OUTER_ROWS = 50_000, 5000  # Leaving out others can only raise a variance.
 LEAST_PIVOT = 1e-11  # Of the largest.
@@ -35,7 +36,7 @@ class DenseProcess:
     def of(cls, engine: Engine, X: Block, noise: Vector, fit_intercept: bool) -> "DenseProcess | None":
         """Factorise Σ. Returns `None` if rounding leaves it without a factor."""
         L = np.empty((len(noise),) * 2).T
-        for span in spans(len(noise), BLOCK_ROWS):
+        for span in spans(len(noise), min(BLOCK_ROWS, max(len(noise) // 8, PANEL_ROWS))):
             L[span.start :, span] = finite(engine.tile(X[span], X[span.start :])).T
         L[np.diag_indices(len(L))] += noise
         rounding = np.finfo(np.float64).eps * np.sqrt(len(L)) * L.diagonal()
@@ -43,6 +44,16 @@ class DenseProcess:
             return None
         constant = solve_lower_in_place(L, np.ones((len(L), 1)))[:, 0] if fit_intercept else None
         return cls(engine, X, L, constant, rounding, bool((rounding < ACCURACY * noise).all()))
+
+    @classmethod
+    def with_jitter(cls, engine: Engine, X: Block, noise: Vector, fit_intercept: bool) -> "DenseProcess":
+        """Factorise Σ, with more noise if rounding needs it. That keeps a variance an upper bound."""
+        for share in (0, 1e-12, 1e-8):
+            if process := cls.of(
+                engine, X, noise + (share and share * engine.kernel.diagonal(X)), fit_intercept
+            ):
+                return process
+        raise InputError(NOT_DEFINITE)
 
     def variances(self, Z: Block) -> Vector:
         V, drift = self._whitened(Z)

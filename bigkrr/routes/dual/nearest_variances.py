@@ -10,12 +10,11 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, ratio, spans
-from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Geometry, bisect
 from bigkrr.progress import Progress
 from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, DenseProcess, Fitc
-from bigkrr.routes.posterior import NOT_DEFINITE, RESOLUTION
+from bigkrr.routes.posterior import RESOLUTION
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 
@@ -39,7 +38,7 @@ class NearestRows:
         self._engine, self._X, self._weights, self._fit_intercept = engine, X, weights, fit_intercept
         order = np.random.default_rng(0).permutation(np.flatnonzero(weights))
         with single_threaded_blas():  # So that any process cuts the same cells.
-            self._geometry = Geometry(engine.kernel, X.take(order[:1000]))
+            self._geometry = Geometry.of(engine.kernel, X.take(order[:1000]))
             points = np.concatenate([self._geometry.place(X.read(span), float) for span in X.spans()])[order]
             self._has_few_axes = points.shape[1] <= FEW_AXES
             self._cells = bisect(points, -(-len(points) // CELL_ROWS[not self._has_few_axes]))
@@ -124,8 +123,4 @@ class NearestRows:
 
     def _given(self, rows: Indices, alpha: float) -> DenseProcess:
         X, noise = self._X.take(rows).astype(np.float64), alpha / self._weights[rows]
-        for share in (0, 1e-12, 1e-8):  # More noise keeps it a bound.
-            jitter = share and share * self._engine.kernel.diagonal(X)
-            if process := DenseProcess.of(self._engine, X, noise + jitter, self._fit_intercept):
-                return process
-        raise InputError(NOT_DEFINITE)
+        return DenseProcess.with_jitter(self._engine, X, noise, self._fit_intercept)

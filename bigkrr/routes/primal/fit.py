@@ -147,7 +147,7 @@ class PrimalRoute(Route):
             name: np.hstack([getattr(part, name) for part in parts]) for name in by_target
         }
         worst = max(parts, key=lambda part: (part.report.stop != "tolerance", part.report.residual))
-        report = replace(worst.report, seconds=self._seconds())
+        report = replace(worst.report, seconds=self._session.seconds())
         record = Record(None, training=TrainingData(self.data.X, self.data.weight_rows, Y))
         return replace(worst, **joined, report=report, record=record)
 

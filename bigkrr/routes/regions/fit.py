@@ -1,0 +1,306 @@
+"""The route by regions, as the driver sees it: sample, shuffle the rows to shards, and solve each shard in one task."""
+
+import math
+import operator
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bigkrr.arrays import Matrix, Vector, ratio
+from bigkrr.errors import BudgetError, InputError, StorageError
+from bigkrr.kernels.geometry import Geometry
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.bases import RowBasis
+from bigkrr.model.function import Fit, Record
+from bigkrr.model.regions import RegionBasis, Regions, Splits
+from bigkrr.model.segments import Segments
+from bigkrr.progress import format_bytes, logger
+from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.regions import sampling, shards
+from bigkrr.routes.regions.local import FLOOR, MISFIT, RESIDUAL, RIGHT_SIDE, LocalSolver
+from bigkrr.routes.regions.partition import Shards
+from bigkrr.routes.regions.plan import RegionsPlan
+from bigkrr.routes.regions.sampling import Merger, Sample
+from bigkrr.routes.regions.shards import NONCE, Exchange, Layout, Shard, Shuffled
+from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
+from bigkrr.runtime.blas import single_threaded_blas
+from bigkrr.runtime.rounds import Call, Slot, stream, unique_name
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.solvers.solution import Solution, stop_reason
+from bigkrr.storage.chunks import read_record, write_record
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.lease import lease
+
+GEOMETRY_ROWS = 1024
+AXIS_NOISE = 1e-4  # Lets the axes tell rows apart that differ only where the sample is constant.
+LEAST_ROUNDS, MOST_TURNS = 8, 4  # A round gives each thread at most so many shards.
+MARGIN = 1.5  # On the change that enlarging the regions makes: far more rows would change them further.
+SHUFFLED = "shuffled-"
+
+
+class RegionsSystem(NamedTuple):
+    """Targets and penalties. A fold has `weights` of its own; it is neither kept nor checked against larger regions."""
+
+    Y: Rows
+    alphas: Vector
+    weights: Rows | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionsSolution(Solution):
+    """A solution whose coefficients and intercept are the trend's."""
+
+    basis: RegionBasis
+    misfits: Vector
+    distance: float
+
+
+class RegionsRoute(Route):
+    """Solves overlapping regions exactly. The driver holds a sample and the splits, and passes other rows on."""
+
+    plan: RegionsPlan
+    remedy = "Raise alpha or tol"
+
+    def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: RegionsPlan) -> None:
+        super().__init__(session, data, kernel, plan)
+        self._merger = Merger.of(kernel, data.X.shape[1], session.seed)
+
+    def system(self, Y: Rows, alphas: Vector) -> RegionsSystem:
+        return RegionsSystem(Y, alphas)
+
+    def solve(self, system: RegionsSystem) -> RegionsSolution:
+        Y, alphas, sizes, is_fold = system.Y, system.alphas, self.plan.sizes, system.weights is not None
+        sources = self.data.X, Y, system.weights or self.data.weight_rows
+        sample, layout = self._lay_out(sources)
+        solver = self._solver(sample, alphas)
+        content = alphas, self.data.fit_intercept, self._session.seed, sizes, len(layout.shards)
+        kept = None if is_fold else self._solve_folder(Y, *content)
+        # The checks are spread evenly over the shards.
+        n_checks = np.diff(
+            np.linspace(0.5, sizes.n_checks * (not is_fold) + 0.5, len(layout.shards) + 1) // 1
+        )
+        with self._exchange(kept, 2 * sample.n_distinct * sizes.row_bytes) as (exchange, owner):
+            done = _finished_shards(kept) if kept else {}
+            resumed, wanted = len(done), np.array([index not in done for index in range(len(layout.shards))])
+
+            def arguments(index: int) -> tuple[Any, ...]:
+                return layout, solver, sample.targets.mean, int(n_checks[index]), exchange
+
+            for index, shard in self._each_shard(shards.solve, arguments, sources, layout, wanted, exchange):
+                done[index] = shard = exchange.put_shard(index, shard) if exchange else shard
+                if kept:
+                    write_record(kept, f"shard-{index}.index", **shard.to_record())
+        parts = [done[index] for index in sorted(done)]
+        tables = Segments.joined([part.tables for part in parts], owner)
+        regions = Regions(
+            layout.geometry, layout.shards.splits.extended([part.splits for part in parts]), tables
+        )
+        if not self.plan.disk or tables.nbytes <= BLOCK_BYTES:
+            regions = replace(regions, tables=tables.load())
+        squares = np.sum([part.squares for part in parts], axis=0)
+        changes = np.vstack([part.changes for part in parts])
+        if sum(part.n_rows for part in parts) < sample.n_rows:  # Merged rows also differ from their means.
+            total = np.square(sample.targets.spread / sample.deviations)
+            within = np.maximum(total - sum(part.moments for part in parts), 0)
+            squares[MISFIT] += np.resize(within, len(alphas)) / alphas
+        distance = MARGIN * math.sqrt(changes.mean(axis=0).max()) if len(changes) else 0.0
+        return replace(self._solution(solver, regions, squares), distance=distance, resumed_from=resumed)
+
+    def gather(self, Y: Rows, anchors: Matrix) -> tuple[Sample, Regions]:
+        """The sample, and the unsolved tables of the regions that these rows lie in. The other tables are empty."""
+        sources = self.data.X, Y, self.data.weight_rows
+        sample, layout = self._lay_out(sources)
+        points = layout.geometry.place(anchors, float)
+        homes = layout.shards.splits.locate(points)
+        wanted = np.isin(np.arange(len(layout.shards)), homes)
+
+        def arguments(index: int) -> tuple[Any, ...]:
+            return layout, points[homes == index]
+
+        with self._exchange(None, 0, wanted.mean()) as (exchange, _):
+            found = dict(self._each_shard(shards.gather, arguments, sources, layout, wanted, exchange))
+        empty = Splits.none(points.shape[1]), Segments.of([sample.table[:0]])
+        subtrees, tables = zip(*(found.get(index, empty) for index in range(len(wanted))), strict=True)
+        return sample, Regions(
+            layout.geometry, layout.shards.splits.extended(subtrees), Segments.joined(tables)
+        )
+
+    def solve_gathered(self, sample: Sample, regions: Regions, alphas: Vector) -> RegionsSolution:
+        """Solve the regions that `gather` gave, perhaps for another kernel. The solution holds only inside those."""
+        solver = self._solver(sample, alphas)
+        tables = [regions.tables.segment(index) for index in range(len(regions.splits) + 1)]
+        filled = np.flatnonzero(regions.tables.sizes)
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            shares = np.array_split(filled, len(slots))
+            return [
+                Call(slot, shards.solve_tables, (solver, {index: tables[index] for index in own}))
+                for slot, own in zip(slots, shares, strict=True)
+                if len(own)
+            ]
+
+        solved = self.runtime.run("regions", make_calls, operator.or_)
+        for index, one in solved.items():
+            tables[index] = one.table
+        squares = np.sum([one.squares for one in solved.values()], axis=0)
+        return self._solution(solver, replace(regions, tables=Segments.of(tables)), squares)
+
+    def _solver(self, sample: Sample, alphas: Vector) -> LocalSolver:
+        self.progress.report("fitting the trend")
+        engine = self.plan.engine(self.kernel)
+        return LocalSolver.of(engine, sample, alphas, self.data.fit_intercept, self.plan.sizes.region)
+
+    def _solution(self, solver: LocalSolver, regions: Regions, squares: Matrix) -> RegionsSolution:
+        """The solution that these solved regions make. Its residual is that of all their systems together."""
+        residual, floor = np.sqrt(ratio(squares[[RESIDUAL, FLOOR]], squares[RIGHT_SIDE]))
+        trend = solver.trend
+        return RegionsSolution(
+            *(trend.coefficients, trend.intercept, solver.alphas, residual, floor),
+            stop_reason("stagnation", residual, floor, self.tol),
+            basis=RegionBasis(
+                RowBasis(solver.engine.kernel, MemoryRows(trend.centres), solver.n_features), regions
+            ),
+            misfits=solver.units * np.sqrt(np.maximum(squares[MISFIT], 0)),
+            distance=0.0,
+        )
+
+    def to_fit(self, solution: RegionsSolution) -> Fit:
+        basis, alphas = solution.basis, solution.alphas
+        report = self._report(
+            solution, "direct", distance=solution.distance, n_regions=len(basis.regions.splits) + 1
+        )
+        record, norms = Record(None, None, {"misfits": solution.misfits}), np.full(len(alphas), np.nan)
+        outcome = basis.centres.kernel, norms, alphas, report, history_of(solution), record
+        return Fit(basis, solution.coefficients, solution.intercept, *outcome)
+
+    def _lay_out(self, sources: Sequence[Rows | None]) -> tuple[Sample, Layout]:
+        """Draw the sample, and take the geometry and the upper splits from it."""
+        self.runtime.allow(self.plan.memory_allowance, 0)
+        sizes, found = self.plan.sizes, list[Sample]()
+        for wave in self._pass(
+            "sampling the rows", sources, sampling.draw, (self._merger, sizes.sample), sampling.joined
+        ):
+            found = sampling.joined(found, wave)
+        (sample,) = found
+        X = sample.members.X
+        with single_threaded_blas():  # So that any machine cuts the same shards.
+            geometry = Geometry.of(self.kernel, X[:GEOMETRY_ROWS])
+            if (axes := geometry.axes) is not None:
+                noise = AXIS_NOISE * np.random.default_rng(0).standard_normal(axes.shape)
+                geometry = replace(geometry, axes=axes + noise)
+            most = replace(sizes, n_rows=sample.n_distinct).shard * len(X) / sample.n_distinct
+            return sample, Layout(self._merger, geometry, Shards.of(geometry.place(X, float), most), sizes)
+
+    def _pass(
+        self,
+        phase: str,
+        sources: Sequence[Rows | None],
+        task: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        combine: Callable[[Any, Any], Any] | None = None,
+    ) -> Iterator[Any]:
+        X, row_bytes = self.data.X, self.plan.sizes.row_bytes
+        height = min(max(BLOCK_BYTES // row_bytes, 1), X.block_rows(), -(-len(X) // self.plan.threads))
+        most = max(self.plan.dealt_bytes // (height * row_bytes), 1)
+        return stream(self.runtime, phase, sources, height, task, arguments, combine, most_blocks=most)
+
+    def _each_shard(
+        self,
+        task: Callable[..., Any],
+        arguments: Callable[[int], tuple[Any, ...]],
+        sources: Sequence[Rows | None],
+        layout: Layout,
+        wanted: Vector,
+        exchange: Exchange | None,
+    ) -> Iterator[tuple[int, Any]]:
+        """Shuffle the rows to the `wanted` shards, and yield each one's number and the result of a task on it."""
+        if not wanted.any():
+            return
+        blocks = []
+        for wave in self._pass("shuffling the rows", sources, shards.deal, (layout, wanted, exchange)):
+            blocks += [exchange.put_block(block) if exchange else block for own in wave for block in own]
+        source, name = Shuffled(blocks), unique_name("shards")
+        sizes = np.sum([block.sizes for block in blocks], axis=0)
+        # Shards of like size share a round, so that no thread waits for long.
+        waiting = [index for index in np.argsort(-sizes, kind="stable").tolist() if wanted[index]]
+        turns = int(np.clip(len(waiting) // (LEAST_ROUNDS * self.plan.threads), 1, MOST_TURNS))
+        most = len(waiting)
+        if not self.runtime.reaches(source):  # Then a round's rows and results pass through the driver.
+            turns, most = (
+                1,
+                self._session.resources().driver_memory // (4 * sizes.max() * self.plan.sizes.row_bytes),
+            )
+        taken: list[int] = []
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            taken[:] = waiting[: max(min(turns * len(slots), most), 1)]
+            return [
+                Call(slot, task, (name, index, *arguments(index)), [(name, index)])
+                for index, slot in zip(taken, (slots + slots[::-1]) * turns, strict=False)
+            ]
+
+        self.runtime.provide(name, source)
+        try:
+            while waiting:
+                self.progress.report("solving regions", 1 - len(waiting) / len(wanted))
+                results = self.runtime.run("regions", make_calls)
+                del waiting[: len(taken)]
+                yield from zip(taken, results, strict=True)
+        finally:
+            self.runtime.forget(name)
+
+    @contextmanager
+    def _exchange(
+        self, kept: Folder | None, size: int, share: float = 1.0
+    ) -> Iterator[tuple[Exchange | None, Any]]:
+        """Where tasks leave their rows, or `None` for memory; and the owner of any scratch directory.
+
+        The regions take `size` bytes there, and stay. This `share` of the rows is shuffled, and is removed at the end.
+        """
+        if kept is None and not self.plan.disk:
+            yield None, None
+            return
+        budget, passing, scratch = self.runtime.budget, int(share * self.plan.sizes.stored_bytes), None
+        with ExitStack() as stack:
+            if kept is None:
+                scratch = Scratch()
+                weakref.finalize(scratch, budget.release_disk, size)
+                stack.callback(budget.release_disk, passing)
+                budget.claim_disk(size + passing, f"A fit by regions, of {format_bytes(size + passing)},")
+            else:
+                if budget.disk_left is not None and size + passing > budget.disk_left:
+                    raise BudgetError(
+                        f"A fit by regions writes {format_bytes(size + passing)}. Raise disk_limit."
+                    )
+                stack.enter_context(lease(kept, self.progress))
+                kept.remove_all([name for name in kept.names() if name.startswith(SHUFFLED)])
+            folder = kept or Folder(scratch.path)  # type: ignore[union-attr]
+            exchange = Exchange(folder / f"{SHUFFLED}{uuid.uuid4().hex}", folder, kept is not None)
+            exchange.shuffled.write(NONCE, b"\n")
+            try:
+                yield exchange, scratch
+            finally:
+                with suppress(StorageError):  # The next run removes it.
+                    exchange.shuffled.remove()
+
+
+def _finished_shards(folder: Folder) -> dict[int, Shard]:
+    """The shards that an earlier run left whole."""
+    found = {}
+    for name in (name for name in folder.names() if name.startswith("shard-") and name.endswith(".index")):
+        index = int(name.removeprefix("shard-").removesuffix(".index"))
+        if record := read_record(folder, name):
+            shard = Shard.from_record(record, folder, index)
+            try:
+                shard.tables.read()
+                found[index] = shard
+            except InputError:
+                logger.warning("shard %d in %s is damaged, and will be solved again", index, folder)
+    return found

@@ -1,0 +1,221 @@
+"""The tasks of a fit: dealing rows to shards, and solving one shard. Either may be repeated on any worker."""
+
+import uuid
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Indices, Matrix, Vector, column_dots
+from bigkrr.kernels.geometry import Geometry
+from bigkrr.model.regions import Members, Splits
+from bigkrr.model.segments import Segments, working_file
+from bigkrr.routes.regions.local import MISFIT, LocalSolver, Solved
+from bigkrr.routes.regions.partition import Shards, split
+from bigkrr.routes.regions.plan import RegionSizes
+from bigkrr.routes.regions.sampling import Merger, pooled, tables_of
+from bigkrr.runtime.waiting import is_in_reach
+from bigkrr.runtime.worker_cache import WorkerCache
+from bigkrr.storage.folder import Folder
+
+NONCE = "nonce"
+HELD_OUT_SHARE = 5  # One in so many of a checked region's own rows.
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The folders through which tasks pass rows on. A worker that cannot see them returns its rows to the driver."""
+
+    shuffled: Folder  # It has a name of this run's own, and holds a nonce.
+    solved: Folder
+    is_kept: bool
+
+    def is_seen(self, cache: WorkerCache) -> bool:
+        known, name = cache.notes("exchanges"), self.shuffled.location
+        if name not in known:
+            known[name] = is_in_reach(lambda: self.shuffled.read(NONCE) is not None, str(self.shuffled))
+        return bool(known[name])
+
+    def put_block(self, block: Segments) -> Segments:
+        return block.written(self.shuffled, uuid.uuid4().hex) if block.in_memory else block
+
+    def put_shard(self, index: int, shard: "Shard") -> "Shard":
+        if not shard.tables.in_memory:
+            return shard
+        return replace(shard, tables=shard.tables.written(self.solved, f"shard-{index}", self.is_kept))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows become points, and points shards and regions."""
+
+    merger: Merger
+    geometry: Geometry
+    shards: Shards
+    sizes: RegionSizes
+
+    def place(self, table: Matrix) -> Matrix:
+        return self.geometry.place(table[:, : self.merger.n_features], float)
+
+
+@dataclass(frozen=True)
+class Shuffled:
+    """The rows of each shard, from blocks that have a segment for each: a `BlockSource`."""
+
+    blocks: Sequence[Segments]
+    is_reused = False
+
+    def __getitem__(self, index: int) -> Matrix:
+        return np.concatenate([block.segment(index) for block in self.blocks])
+
+    def stamp(self) -> Hashable | None:
+        return max(self.blocks, key=len).stamp()
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard's regions, and sums over them that the report needs. Those have a column for each target."""
+
+    splits: Splits
+    tables: Segments
+    n_rows: int  # Its own distinct ones.
+    squares: Matrix  # By the kinds of `Solved`. The misfits are summed over the own rows.
+    moments: Vector  # The own rows' weighted squares about the targets' means, in their deviations.
+    changes: Matrix  # For each checked region: the mean squared change when it is enlarged.
+
+    def to_record(self) -> dict[str, Any]:
+        tables = {
+            "starts": self.tables.starts,
+            "checksums": self.tables.checksums,
+            "shape": self.tables.shape,
+        }
+        sums = {name: getattr(self, name) for name in ("n_rows", "squares", "moments", "changes")}
+        return vars(self.splits) | tables | sums
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any], folder: Folder, index: int) -> "Shard":
+        rows = working_file(folder, f"shard-{index}", record["shape"].tolist())
+        return cls(
+            Splits(record["directions"], record["thresholds"], record["children"]),
+            Segments(rows, record["starts"], record["checksums"]),
+            int(record["n_rows"]),
+            *(record[name] for name in ("squares", "moments", "changes")),
+        )
+
+
+def deal(
+    cache: WorkerCache,
+    blocks: Iterator[list[Block]],
+    layout: Layout,
+    wanted: Vector,
+    exchange: Exchange | None,
+) -> list[Segments]:
+    """The task that sorts some blocks' rows into a segment for each shard. Only those `wanted` get any."""
+    pieces = []
+    for table in map(layout.merger.merged, tables_of(blocks)):
+        dealt = zip(layout.shards.deal(layout.place(table)), wanted, strict=True)
+        pieces.append([table[rows if is_wanted else rows[:0]] for rows, is_wanted in dealt])
+    if not pieces:
+        return []
+    segments = [np.concatenate(own) for own in zip(*pieces, strict=True)]
+    del pieces
+    block = Segments.of(segments)
+    return [exchange.put_block(block) if exchange and exchange.is_seen(cache) else block]
+
+
+class _ShardRows:
+    """A shard's distinct rows, cut into regions."""
+
+    def __init__(self, table: Matrix, index: int, layout: Layout) -> None:
+        from bigkrr.routes.regions.halos import Halos  # With numba, which planning and predicting do without.
+
+        self.table, self._size, self._n_features = (
+            layout.merger.merged(table),
+            layout.sizes.region,
+            layout.merger.n_features,
+        )
+        points = layout.place(self.table)
+        is_own = layout.shards.splits.locate(points) == index
+        self.own = own = np.flatnonzero(is_own)
+        self.splits, leaves = split(points[own], len(own) if len(points) <= self._size else layout.sizes.own)
+        self.regions = [own[leaf] for leaf in leaves]
+        self._halos = Halos(points, self.regions, np.flatnonzero(~is_own))
+
+    def members(self, region: int, size: int | None = None) -> Matrix:
+        """The table of a region's own rows, and then of the halo that brings it to this size."""
+        own = self.table[self.regions[region]]
+        if len(own) > self._size:  # They differ only in their last digits.
+            own = pooled(own, np.arange(self._size) * len(own) // self._size, self._n_features)
+        return np.concatenate([own, self.table[self._halos.around(region, (size or self._size) - len(own))]])
+
+
+def gather(
+    cache: WorkerCache, source: str, index: int, layout: Layout, anchors: Matrix
+) -> tuple[Splits, Segments]:
+    """The task that gives the unsolved tables of a shard's regions at these points, and empty ones for the rest."""
+    rows = _ShardRows(cache.fetch(source, index), index, layout)
+    wanted = set(rows.splits.locate(anchors).tolist())
+    tables = [
+        rows.members(region) if region in wanted else rows.table[:0] for region in range(len(rows.regions))
+    ]
+    return rows.splits, Segments.of(tables)
+
+
+def solve(
+    cache: WorkerCache,
+    source: str,
+    index: int,
+    layout: Layout,
+    solver: LocalSolver,
+    means: Vector,
+    n_checks: int,
+    exchange: Exchange | None,
+) -> Shard:
+    """The task that solves a shard's regions, and checks some of them against larger ones."""
+    rows = _ShardRows(cache.fetch(source, index), index, layout)
+    random, count = np.random.default_rng([layout.merger.seed, 14, index]), len(rows.regions)
+    checked: Indices = ((np.arange(n_checks) + random.random()) * count / max(n_checks, 1)).astype(np.intp)
+    changes = []
+    for region in np.unique(checked):
+        cache.check()
+        changes.append(_change(rows, region, solver, layout.sizes.enlarged))
+    tables, squares = [], np.zeros((4, len(solver.alphas)))
+    room = np.empty(2 * min(layout.sizes.region, len(rows.table)) ** 2)
+    for region, own in enumerate(rows.regions):
+        cache.check()
+        solved = solver.solve(rows.members(region), room)
+        solved.squares[MISFIT] *= len(own)
+        tables.append(solved.table)
+        squares += solved.squares
+    _, weights, Y = Members.of(rows.table[rows.own], solver.n_features)
+    Y = (Y - means) / solver.units[: len(means)]
+    moments, found = column_dots(weights[:, None] * Y, Y), np.reshape(changes, (-1, len(solver.alphas)))
+    shard = Shard(rows.splits, Segments.of(tables), len(rows.own), squares, moments, found)
+    return exchange.put_shard(index, shard) if exchange and exchange.is_seen(cache) else shard
+
+
+def solve_tables(cache: WorkerCache, solver: LocalSolver, tables: dict[int, Matrix]) -> dict[int, Solved]:
+    """The task that solves some regions whose tables are at hand."""
+    room, solved = np.empty(2 * max(map(len, tables.values())) ** 2), {}
+    for region, table in tables.items():
+        cache.check()
+        solved[region] = solver.solve(table, room)
+    return solved
+
+
+def _change(rows: _ShardRows, region: int, solver: LocalSolver, enlarged: int) -> Vector:
+    """The mean squared change of a region's predictions at some of its own rows, held out, if its halo is enlarged.
+
+    With the same trend, the larger solve would hide that trend's error, and with none it would add an error of its own.
+    """
+    usual, larger = rows.members(region), rows.members(region, enlarged)
+    if len(larger) == len(usual):
+        return np.zeros(len(solver.alphas))
+    count = -(-min(len(rows.regions[region]), len(usual) - 1) // HELD_OUT_SHARE)
+    Z = usual[:count, : solver.n_features]
+    first, second = (
+        one.predict(one.solve(table[count:]).table, Z)
+        for one, table in ((solver, usual), (solver.with_half_trend(), larger))
+    )
+    return np.square(first - second).mean(axis=0)
