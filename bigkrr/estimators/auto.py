@@ -33,7 +33,8 @@ from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.candidates import DISTANCES
 from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
-from bigkrr.selection.learning import KernelLearning, SearchSettings, Selected
+from bigkrr.selection.learning import learn
+from bigkrr.selection.problem import SearchSettings, Selected
 
 CALIBRATING_SHARE = 0.07  # Of `max_time`. If that is too little, the intervals get one width.
 
@@ -164,11 +165,11 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        return KernelLearning(session, dataset, search).run()
+        return learn(session, dataset, search)
 
     def _keep_findings(self, selected: Selected, training: _Training) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
-        dataset, report, kernel = training.dataset, selected.fit.report, selected.fit.kernel
+        dataset, kernel = training.dataset, selected.fit.kernel
         notes = [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
@@ -183,12 +184,7 @@ class _Learning(KernelEstimator):
             notes.append(
                 f"With a long tail, so {'' if kernel.in_place else 'also '}on a logarithmic scale: {names}."
             )
-        if not selected.is_whole:
-            where = f"on {report.n_centres:,} centres" if report.n_centres else f"to {report.residual:.1e}"
-            notes.append(
-                "The time allowed no exact fit of all the rows. This model is approximate: it is the best so far, "
-                f"fitted to {report.n_samples:,} of {len(dataset.X):,} rows {where}."
-            )
+        notes += [*filter(None, [selected.comparison]), *selected.caveats]
         self._findings = {
             "columns": list(dataset.names.by_column),
             "scales": selected.scales.tolist(),
@@ -197,8 +193,8 @@ class _Learning(KernelEstimator):
             "trials": selected.trials,
             "notes": notes,
         }
-        if not selected.is_whole:
-            warn_caller(notes[-1])
+        if selected.caveats:
+            warn_caller(" ".join(selected.caveats))
 
     def _learnable(self, session: Session, dataset: Dataset, given: Any) -> Kernel:
         """The kernel that learning starts from. A gamma of 1 stands for one that suits the rows."""
@@ -235,7 +231,8 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
     Parameters
     ----------
     kernel : "auto"; or a kernel whose scales and weights are to be learnt, or a list of those to choose from
-    max_time : seconds for the whole fit. If they allow no exact fit, it warns, and keeps the best model so far.
+    max_time : seconds for the whole fit. If they allow no exact fit, it warns, and fits all the rows approximately.
+    route : by default exact; but where that is too dear, it warns, and takes the better of regions and centres
     split : the rows to validate on: "shuffled", the last ("ordered" or "time"), or "blocks" of a map
 
     The others are those of `KernelRidge`, but by default there is an intercept.
@@ -260,11 +257,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
             seen = observations_of(fit, fitted, self.fit_intercept)
             calibration = Calibration.of(held_out, None) if held_out else None
             with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
-                calibration = calibration_of(timed, fit, seen, held_out)
-        share = fit.report.n_samples / len(dataset.X)  # Below 1 if the time allowed no fit of all the rows.
-        seen = seen._replace(
-            n_rows=round(share * seen.n_rows), log_weight_sum=share * (seen.log_weight_sum or 0)
-        )
+                calibration = calibration_of(timed, selected.validated or fit, seen, held_out)
         model = self._model_of(
             _final_fit(selected, len(given.X)),
             X if frame is None else Encoded(frame, training.encoding),
@@ -298,9 +291,8 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
 
 
 def _final_fit(selected: Selected, n_rows: int) -> Fit:
-    """The selected fit. A whole one reports all `n_rows`, since it accounts for copies and rows of no weight too."""
-    fit = selected.fit
-    return replace(fit, report=replace(fit.report, n_samples=n_rows)) if selected.is_whole else fit
+    """The selected fit. It reports all `n_rows`, since it accounts for copies and rows of no weight too."""
+    return replace(selected.fit, report=replace(selected.fit.report, n_samples=n_rows))
 
 
 def _without(dataset: Dataset, groups: Vector | None, rows: Indices) -> tuple[Dataset, Vector | None]:

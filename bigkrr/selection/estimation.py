@@ -85,7 +85,7 @@ class TrainingSample:
         return [Subset(self.X[own], Y[np.searchsorted(places, own)], weights[own]) for own in chosen]
 
     def _near(self, places: Indices, kernel: Kernel, count: int) -> list[Indices]:
-        geometry = Geometry(kernel, self.X[places[:1000]])
+        geometry = Geometry.of(kernel, self.X[places[:1000]])
         points = np.vstack([geometry.place(self.X[places[span]]) for span in spans(len(places), 2000)])
         return [places[own] for own in bisect(points, count)]
 
@@ -98,6 +98,8 @@ class Learner:
 
     def __init__(self, sample: TrainingSample, excluded: Sequence[Indices], pilot: KernelFamily) -> None:
         self._sample, self._excluded, self._pilot = sample, excluded, pilot
+        # Where a large table's own neighbours are at hand, these stand in for the sample's.
+        self.near_subsets: Callable[[Link], list[Subset]] | None = None
         # These are by the fold, and whether the link is a logarithm.
         self._chosen: dict[tuple[int | None, bool], list[Indices]] = {}
         self._pilots: dict[tuple[int | None, bool], Estimate] = {}
@@ -114,19 +116,17 @@ class Learner:
         sample, pilot, key = self._sample, self._pilot, (fold, bool(link.is_log.any()))
         places = np.arange(len(sample.rows)) if fold is None else sample.places_without(self._excluded[fold])
 
-        def estimated(chosen: list[Indices], family: KernelFamily, start: Estimate, steps: int) -> Estimate:
-            subsets = sample.subsets(places, chosen, link)
+        def estimated(subsets: list[Subset], family: KernelFamily, start: Estimate, steps: int) -> Estimate:
             return maximise(family.parametrised, subsets, start, family.prior_deviation, steps, goes_on)
 
         if key not in self._chosen:
-            first = estimated(
-                sample.choose_subsets(places, None), pilot, initial_estimate(pilot), PILOT_STEPS
-            )
-            self._pilots[key] = first
+            subsets = sample.subsets(places, sample.choose_subsets(places, None), link)
+            first = self._pilots[key] = estimated(subsets, pilot, initial_estimate(pilot), PILOT_STEPS)
             self._chosen[key] = sample.choose_subsets(places, pilot.parametrised.kernel(first.theta))
-        estimate = estimated(
-            self._chosen[key], family, start or self._start(family, self._pilots[key]), STEPS
+        subsets = (self.near_subsets and self.near_subsets(link)) or sample.subsets(
+            places, self._chosen[key], link
         )
+        estimate = estimated(subsets, family, start or self._start(family, self._pilots[key]), STEPS)
         if family is pilot:
             self._pilots[key] = estimate
         return estimate

@@ -151,7 +151,11 @@ class Trial:
     values: Matrix  # Of the function, at all the scored rows.
     errors: Matrix  # Squared and weighted. A constant's have mean 1.
     seconds: float
-    is_series: bool  # Whether the scored rows follow each other in a series.
+    evaluator: "HoldoutEvaluator"  # Only the trials of one can be compared.
+
+    @property
+    def is_series(self) -> bool:
+        return self.evaluator.holdouts[0].is_series
 
     @property
     def error(self) -> float:
@@ -237,14 +241,14 @@ class HoldoutEvaluator(ExitStack):
             raise
 
     def held_out(self, trial: Trial, is_refitted: bool) -> list[HeldOut]:
-        """A sample of a trial's errors. Unless it `is_refitted`, its model is kept, which is the first fold's."""
+        """A sample of a trial's errors. Unless it `is_refitted` exactly, only those of its own fit."""
         errors, parts, first = trial.hyperparameters.link.to_function(self._Y) - trial.values, [], 0
         random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
         for holdout, X in pairs if is_refitted else pairs[:1]:
             own = np.sort(random.permutation(len(X))[:CALIBRATION_ROWS])
-            counts = np.ones(len(self._dataset.X), np.uint8)
-            counts[holdout.excluded] = 0
-            parts.append(HeldOut(X.take(own), errors[first + own], counts if is_refitted else None))
+            if (counts := np.ones(len(self._dataset.X), np.uint8) if is_refitted else None) is not None:
+                counts[holdout.excluded] = 0
+            parts.append(HeldOut(X.take(own), errors[first + own], counts))
             first += len(X)
         return parts if self._Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
 
@@ -288,8 +292,7 @@ class HoldoutEvaluator(ExitStack):
         if not np.isfinite(errors).all():
             return None
         score = self._accuracy(predictions) if self.has_classes else 1 - float(errors.mean())
-        is_series = self.holdouts[0].is_series
-        return Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, is_series)
+        return Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, self)
 
     def _accuracy(self, predictions: Matrix) -> float:
         assert self._class_weights is not None

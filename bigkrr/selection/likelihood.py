@@ -43,6 +43,7 @@ class Estimate:
     noise: float  # Alpha, for a row of weight 1.
     cost: float = math.inf  # Nats a row, with the prior's.
     error: float = 1.0  # Of a row that is left out of its subset, in standard deviations.
+    gain: float = 0.0  # By which the cost fell from that of the starting point.
 
 
 class _Stop(Exception):
@@ -86,7 +87,7 @@ def maximise(
         )
         cost = (cost + precisions @ point**2 / 2 + SCALE_PRICE * kernel.is_column_scale.sum()) / n_rows
         if cost < best.cost:
-            best = Estimate(theta.copy(), noise, cost, error)
+            best = Estimate(theta.copy(), noise, cost, error, costs[0] - cost if costs else 0.0)
         costs.append(best.cost)
         is_flat = len(costs) > 2 * PATIENCE and costs[-1 - PATIENCE] - best.cost < WORTHWHILE
         if len(costs) >= steps or (is_flat and cost - best.cost < WORTHWHILE):

@@ -1,8 +1,8 @@
-"""The steps of the learning that validate: `choose` a kernel family, `adjust` it, or for lack of time `fall_back`."""
+"""The steps of the learning that validate: `choose` a kernel family, and `adjust` it."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,9 @@ from bigkrr.data.encoding.tails import bounds_of
 from bigkrr.errors import ConvergenceError
 from bigkrr.kernels.builtin import Abel, Laplacian
 from bigkrr.kernels.kernel import within
+from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
+from bigkrr.model.regions import RegionBasis
 from bigkrr.progress import Progress
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.estimation import Learner, initial_estimate
@@ -32,15 +34,12 @@ CLOSE = 1.04  # A runner-up's squared error is at most so many times the winner'
 ALPHA_STEP, SCALE_STEP = 3.0, 1.6
 MOST_SCALE_STEPS = 5
 
-FIRST_CENTRES = 128
-PROBE_SHARE = 0.08  # Of the time left, for the last fit by which each approximation is judged.
-LAST_SHARE = 0.6
-
 
 class Trials:
     """Learns and validates within the deadline, reports progress, and records each trial and the best so far."""
 
     best: Trial
+    has_chosen = False  # Whether all the families have been compared.
 
     def __init__(
         self,
@@ -53,8 +52,8 @@ class Trials:
     ) -> None:
         self.evaluator, self.deadline = evaluator, deadline  # The deadline may be brought forward.
         self.records: list[dict[str, Any]] = []  # The estimator's `trials_`.
-        self._score_name = "R²" if scoring == "r2" else scoring.replace("_", " ")
-        self._progress, self._learner, self._began = progress, learner, time.monotonic()
+        self.score_name = "R²" if scoring == "r2" else scoring.replace("_", " ")
+        self._progress, self.learner, self._began = progress, learner, time.monotonic()
         self._seconds, self._steps, self._planned_steps = max(deadline - self._began, 1e-9), 0, n_steps
         self._learning_seconds = LEARNING_SHARE * self._seconds
 
@@ -70,7 +69,7 @@ class Trials:
             return time.monotonic() - began < self._learning_seconds / 2
 
         with self.step(f"learning {family.name}", is_counted=not fold):
-            estimate = self._learner.learn(family, link, fold, goes_on, start)
+            estimate = self.learner.learn(family, link, fold, goes_on, start)
         self._learning_seconds -= time.monotonic() - began
         return estimate
 
@@ -85,11 +84,15 @@ class Trials:
     def validate(
         self, hyperparameters: Hyperparameters, rows: int, deadline: float | None = None, **settings: Any
     ) -> Trial | None:
-        """Run and record a trial on at most so many rows. It becomes the best if its error is the least."""
+        """Run and record a trial on at most so many rows. It becomes the best if its evaluator has had no better."""
         with self.step(f"validating {hyperparameters.family.name}"):
             trial = self.evaluator.evaluate(hyperparameters, rows, deadline or self.deadline, **settings)
         if trial is not None:
-            if not self.records or trial.error < self.best.error:
+            if (
+                not self.records
+                or trial.evaluator is not self.best.evaluator
+                or trial.error < self.best.error
+            ):
                 self.best = trial
             self.records.append(
                 {
@@ -99,6 +102,7 @@ class Trials:
                     "alpha": float(np.median(trial.fit.alphas)),
                     "rows": trial.fit.report.n_samples,
                     "centres": trial.fit.report.n_centres,
+                    "regions": trial.fit.report.n_regions and _solved_regions(trial.fit),
                     "score": trial.score,
                 }
             )
@@ -123,7 +127,7 @@ class Trials:
     @contextmanager
     def step(self, phase: str, is_counted: bool = True) -> Iterator[None]:
         """Show a phase as one step of the whole, with the best score so far."""
-        note = f"best {self._score_name} {self.best.score:.4g}" if self.records else None
+        note = f"best {self.score_name} {self.best.score:.4g}" if self.records else None
         used = 0 if math.isinf(self._seconds) else min((time.monotonic() - self._began) / self._seconds, 0.99)
         fraction = max(self._steps / max(self._planned_steps, self._steps + 2), used)
         # With more rows than the kernels are compared on, the last steps take nearly all the time.
@@ -132,6 +136,11 @@ class Trials:
         ):
             yield
         self._steps += is_counted
+
+
+def _solved_regions(fit: Fit) -> int:
+    assert isinstance(fit.basis, RegionBasis)
+    return int(np.count_nonzero(fit.basis.regions.tables.sizes))
 
 
 def _winner(trials: list[Trial], standard_errors: float = EVIDENT / 2) -> Trial:
@@ -176,7 +185,8 @@ def choose(
             validated.append(first)
         elif not (trusts_likelihood and estimate.cost > least_cost + UNLIKELY):
             validated.append(trials.validate_solvable(trials.learn_all_folds(family, link, estimate), rows))
-    best = _winner(validated)
+    best = trials.best = _winner(validated)
+    trials.has_chosen = True
     others = sorted((one for one in validated if one is not best), key=lambda one: one.error)
     return [best, *(one for one in others[:1] if one.error < CLOSE * best.error)]
 
@@ -268,35 +278,3 @@ def _on_all_rows(trials: Trials, hyperparameters: Hyperparameters) -> Trial | No
     trials.require_time(leader.seconds)
     trial, trials.best = trials.validate(hyperparameters, trials.evaluator.n_training), leader
     return trial
-
-
-def fall_back(trials: Trials, leader: Trial) -> None:
-    """Approximate a fit that would take too long: by some centres for all the rows, or exactly on some rows.
-
-    Both grow while the time allows; theirs rises at most with the square of their size. `trials` keeps the best.
-    """
-    n_rows, deadline, given = trials.evaluator.n_training, trials.deadline, leader.hyperparameters
-
-    def on_centres(size: int) -> Trial | None:
-        return trials.validate(given, n_rows, route="centres", n_centres=size, solver="auto", gram="auto")
-
-    def on_rows(size: int) -> Trial | None:
-        return trials.validate(given, size)
-
-    def grown(way: Callable[[int], Trial | None], trial: Trial, share: float) -> Trial:
-        while True:
-            size = trial.fit.report.n_centres or trial.fit.report.n_samples
-            growth = math.sqrt(max(share * (deadline - time.monotonic()), 0) / trial.seconds)
-            if growth < 1.2 or size >= n_rows:
-                return trial
-            larger = way(min(int(size * min(growth, 4)), n_rows))
-            if not larger or larger.error > trial.error or (larger.fit.report.n_centres or math.inf) <= size:
-                return trial
-            trial = larger
-
-    ways = [(on_rows, grown(on_rows, leader, PROBE_SHARE))]
-    if first := on_centres(FIRST_CENTRES):
-        ways.append((on_centres, grown(on_centres, first, PROBE_SHARE)))
-    # The better way goes on first, and the other gets what time is then left.
-    for way, trial in sorted(ways, key=lambda pair: pair[1].error):
-        grown(way, trial, LAST_SHARE)

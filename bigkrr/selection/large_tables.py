@@ -1,0 +1,163 @@
+"""The learning where an exact fit is too dear: on a few whole regions, and with an approximate fit of all the rows."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from bigkrr.arrays import Vector
+from bigkrr.model.link import Link
+from bigkrr.selection.approximations import Approximation
+from bigkrr.selection.holdouts import Holdout, Hyperparameters, OutOfTime, Trial, session_until
+from bigkrr.selection.likelihood import Subset
+from bigkrr.selection.problem import FIRST_ROWS, MARGIN, LearningProblem, Selected
+from bigkrr.selection.regions import GatheredRegions, RegionEvaluator, dense_holdout
+from bigkrr.selection.steps import Trials, adjust
+
+CHOOSING_REGIONS, SCORING_REGIONS = 48, 256
+LEARNING_REGIONS = 32  # Of each gathering.
+MOST_GATHERINGS = 3  # After the first.
+SETTLED = 0.03  # Nats a row. A kernel that gains less on its own regions would cut much the same ones again.
+PROBE_ROWS = 12  # For each centre.
+CENTRES_ROWS = 300_000  # With more, a thousand centres gain next to nothing.
+
+TOO_DEAR = "An exact fit of so many rows would take far longer."
+NO_MEMORY = "The memory allowed no exact fit of all the rows."
+NO_TIME = "The time allowed no exact fit of all the rows."
+CUT_SHORT = "The time allowed only part of the search for a kernel."
+
+
+def learn(problem: LearningProblem, reason: str) -> Selected:
+    """Choose a kernel on the regions that the pilot family cuts, and `finish`."""
+    is_shuffled, seed = problem.settings.is_shuffled, problem.session.seed
+    holdout = dense_holdout(len(problem.dataset.X), seed) if is_shuffled else problem.holdouts()[0]
+    trials = problem.new_trials([holdout])
+    with trials.evaluator, suppress(OutOfTime):
+        if (way := problem.approximation(problem.unlearnt())).route != "regions":
+            problem.choose(trials, problem.comparison_rows)
+            return finish(problem, trials, holdout, reason)
+        pilot = trials.learn_all_folds(problem.pilot, problem.link)
+        if math.isfinite(problem.settings.deadline):
+            trials.best = trials.validate_solvable(pilot, FIRST_ROWS)
+        gathered = _gather(problem, trials, holdout, pilot, way, CHOOSING_REGIONS)
+        with _evaluator(problem, trials, gathered, way) as evaluator:
+            problem.choose(trials, evaluator.n_training)
+        return finish(problem, trials, holdout, reason)
+    return last_fit(problem, trials, reason)
+
+
+def finish(
+    problem: LearningProblem, trials: Trials, holdout: Holdout, reason: str, importances: Vector | None = None
+) -> Selected:
+    """Refine the best hyperparameters, validate them by regions and on centres alone, and fit in the better way."""
+    way, comparison, route = problem.approximation(trials.best.hyperparameters), "", "regions"
+    trials.deadline = problem.settings.deadline - MARGIN * way.seconds
+    with suppress(OutOfTime):
+        if way.route != "regions":
+            _on_centres(problem, trials, way, CENTRES_ROWS)
+        else:
+            gathered, leader = _relearn(problem, trials, holdout, way)
+            with _evaluator(problem, trials, gathered.first(CHOOSING_REGIONS), way) as evaluator:
+                leader = adjust(
+                    trials, [trials.validate_solvable(leader, evaluator.n_training)], True
+                ).hyperparameters
+            with _evaluator(problem, trials, gathered, way) as evaluator:
+                by_regions = trials.validate_solvable(leader, evaluator.n_training)
+                if problem.session.settings.route != "regions" and (other := _rival(problem, trials)):
+                    route = trials.best.fit.report.route
+                    comparison = (
+                        f"On the validation rows, {trials.score_name} is {by_regions.score:.4g} by regions, "
+                        f"and {other.score:.4g} on {other.fit.report.approximation} alone."
+                    )
+    return replace(last_fit(problem, trials, reason, importances, route), comparison=comparison)
+
+
+def last_fit(
+    problem: LearningProblem,
+    trials: Trials,
+    reason: str,
+    importances: Vector | None = None,
+    route: str = "regions",
+) -> Selected:
+    """Fit all the rows, as well as the time left allows. There has to be a model, so no deadline stops this fit."""
+    best = trials.best
+    way = problem.approximation(best.hyperparameters, 1 / MARGIN, route)
+    allowed = max(2 * way.seconds, (problem.settings.deadline - time.monotonic()) / MARGIN)
+    is_exact = reason == NO_TIME and problem.exact_seconds(trials, best.hyperparameters) <= allowed
+    fit = problem.fit(best.hyperparameters, math.inf, None if is_exact else way)
+    caveats = [CUT_SHORT] * (not trials.has_chosen)
+    if not is_exact and (reason == NO_TIME or problem.session.settings.route == "auto"):
+        caveats.append(
+            f"{reason} This model is approximate: it fits all the rows on {fit.report.approximation}, at an "
+            f"estimated distance of {fit.report.distance:.2g} standard deviations from the exact one."
+        )
+    selected = problem.selected(trials, fit, importances, best.evaluator.held_out(best, False))
+    return replace(selected, validated=best.fit, caveats=caveats)
+
+
+def _gather(
+    problem: LearningProblem,
+    trials: Trials,
+    holdout: Holdout,
+    leader: Hyperparameters,
+    way: Approximation,
+    count: int,
+) -> GatheredRegions:
+    """So many regions, as the leader's kernel cuts them. From now on the learning sees some of those too."""
+    with (
+        trials.step("gathering regions"),
+        session_until(way.applied(problem.session), trials.deadline) as session,
+    ):
+        gathered = GatheredRegions.of(session, problem.dataset, holdout, leader, count)
+    earlier, few = trials.learner.near_subsets, gathered.first(LEARNING_REGIONS)
+
+    def subsets(link: Link) -> list[Subset]:
+        return few.subsets(problem.mean_weight, link) + (earlier(link) if earlier else [])
+
+    trials.learner.near_subsets = subsets
+    return gathered
+
+
+def _evaluator(
+    problem: LearningProblem, trials: Trials, gathered: GatheredRegions, way: Approximation
+) -> RegionEvaluator:
+    """Have the trials validate on these regions."""
+    trials.evaluator = RegionEvaluator(
+        gathered, *problem.evaluating([gathered.holdout], way.applied(problem.session))
+    )
+    return trials.evaluator
+
+
+def _relearn(
+    problem: LearningProblem, trials: Trials, holdout: Holdout, way: Approximation
+) -> tuple[GatheredRegions, Hyperparameters]:
+    """The best hyperparameters, learnt again until they agree with the regions that they cut; and those regions.
+
+    A kernel may find rows alike that were in different regions when it was learnt. Only its own regions show that.
+    """
+    leader = trials.best.hyperparameters
+    for _ in range(MOST_GATHERINGS):
+        gathered = _gather(problem, trials, holdout, leader, way, SCORING_REGIONS)
+        estimate = trials.learn(leader.family, leader.link, 0, leader.estimates[0])
+        leader = replace(leader, estimates=(estimate,))
+        if estimate.gain < SETTLED:
+            break
+    return gathered, leader
+
+
+def _rival(problem: LearningProblem, trials: Trials) -> Trial | None:
+    """The best hyperparameters on centres alone. `trials` keeps the better of the two.
+
+    A probe on few rows comes first. More rows can only take away the error of estimating so many coefficients.
+    """
+    leader = trials.best
+    way = problem.approximation(leader.hyperparameters, route="centres")
+    probe = _on_centres(problem, trials, way, PROBE_ROWS * way.changes["n_centres"])
+    if probe and probe.error * (1 - 1 / PROBE_ROWS) < leader.error:
+        return _on_centres(problem, trials, way, CENTRES_ROWS) or probe
+    return probe
+
+
+def _on_centres(problem: LearningProblem, trials: Trials, way: Approximation, rows: int) -> Trial | None:
+    rows = min(rows, trials.evaluator.n_training, 3 * problem.most_rows)
+    return trials.validate(trials.best.hyperparameters, rows, **way.changes)

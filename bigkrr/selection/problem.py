@@ -1,0 +1,192 @@
+"""One learning of a kernel: what is asked, what is found, and the steps that its exact and approximate ways share."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.tails import linked, suggest_link
+from bigkrr.errors import BudgetError
+from bigkrr.kernels.kernel import Kernel
+from bigkrr.model.calibration import HeldOut
+from bigkrr.model.function import Fit
+from bigkrr.model.link import Link
+from bigkrr.planning.problem import Request
+from bigkrr.routes.fitting import fit_ridge
+from bigkrr.routes.planner import plan_fit
+from bigkrr.routes.prediction import predict
+from bigkrr.routes.session import Session
+from bigkrr.rows.sources import MemoryRows
+from bigkrr.selection.approximations import Approximation, Approximations
+from bigkrr.selection.candidates import families_for, suits_tree, winsorising_limits
+from bigkrr.selection.estimation import Learner, TrainingSample, initial_estimate, rows_in_memory
+from bigkrr.selection.holdouts import (
+    COMPARISON_ROWS,
+    Holdout,
+    HoldoutEvaluator,
+    Hyperparameters,
+    Trial,
+    make_holdouts,
+    session_until,
+)
+from bigkrr.selection.importance import importances_of, scales_of
+from bigkrr.selection.steps import Trials, choose
+
+FIRST_ROWS = 500  # Of the trial that stands in if the time is very short.
+MARGIN = 1.3  # On a fit's planned time.
+LAST_SHARE = 0.5  # Of the time left, at most, is kept for an approximate fit of all the rows.
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    """What the caller asks of the learning."""
+
+    kernels: dict[str, Kernel] | None  # By default the usual ones.
+    may_warp: bool
+    class_weights: Vector | None  # Of each class in the score; `None` for a regression.
+    scoring: str
+    fit_intercept: bool
+    split: str
+    groups: Vector | None
+    deadline: float  # On the monotonic clock.
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.split == "shuffled" and self.groups is None
+
+
+@dataclass(frozen=True)
+class Selected:
+    """The learnt model, which has all the rows, and what was found on the way."""
+
+    fit: Fit
+    link: Link  # From that fit's values to the targets.
+    family: str  # In words.
+    score: float | None  # R², or the accuracy, on the validation rows.
+    trials: list[dict[str, Any]]
+    scales: Vector
+    importances: Vector
+    held_out: list[HeldOut] = field(default_factory=list)
+    validated: Fit | None = None  # The fit that made those errors, unless `fit` is the same on more rows.
+    comparison: str = ""  # Of regions and centres, in words.
+    caveats: Sequence[str] = ()  # How it falls short, unasked, of an exact fit after a whole search.
+
+
+class LearningProblem:
+    """A dataset with its sample, its link and the kernel families that are worth trying on it."""
+
+    def __init__(self, session: Session, dataset: Dataset, settings: SearchSettings) -> None:
+        self.session, self.dataset, self.settings = session, dataset, settings
+        session.progress.report("sampling")
+        self.most_rows = rows_in_memory(dataset, session)
+        self.sample = sample = TrainingSample.of(dataset, self.most_rows, session.seed)
+        self.mean_weight, self._columns = float(sample.weights.mean()), list(dataset.names.by_column.values())
+        has_classes = settings.class_weights is not None
+        self.link = Link.identity(sample.Y.shape[1]) if has_classes else suggest_link(dataset.Y, sample.Y)
+        Y, n_rows = self.link.to_function(sample.Y), len(dataset.X)
+        self.pilot, self.families = families_for(settings.kernels, sample.X, Y, n_rows, settings.may_warp)
+        self.has_tree = suits_tree(sample.X, n_rows)
+        # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
+        self.trusts_likelihood = settings.is_shuffled and not self.has_tree
+        self.comparison_rows = min(COMPARISON_ROWS, 3 * self.most_rows)
+        self.approximations = Approximations(session, dataset)
+
+    # Trials.
+
+    def holdouts(self) -> list[Holdout]:
+        settings = self.settings
+        return make_holdouts(self.dataset, settings.groups, settings.split, self.session.seed, self.most_rows)
+
+    def evaluating(self, holdouts: list[Holdout], session: Session | None = None) -> tuple[Any, ...]:
+        """The arguments of an evaluator."""
+        intercept, class_weights = self.settings.fit_intercept, self.settings.class_weights
+        return session or self.session, self.dataset, holdouts, intercept, class_weights, self.mean_weight
+
+    def unlearnt(self, n_folds: int = 1) -> Hyperparameters:
+        return Hyperparameters(self.pilot, self.link, (initial_estimate(self.pilot),) * n_folds)
+
+    def new_trials(self, holdouts: list[Holdout]) -> Trials:
+        """With a deadline, time is kept for a last fit, and a small model of unlearnt scales is the first trial."""
+        deadline, start = self.settings.deadline, self.unlearnt(len(holdouts))
+        learner = Learner(self.sample, [holdout.excluded for holdout in holdouts], self.pilot)
+        evaluator, n_steps = HoldoutEvaluator(*self.evaluating(holdouts)), 2 * len(self.families) + 8
+        deadline -= MARGIN * self.approximation(start).seconds if math.isfinite(deadline) else 0
+        trials = Trials(self.session.progress, learner, evaluator, deadline, n_steps, self.settings.scoring)
+        if math.isfinite(deadline):
+            with evaluator:
+                trials.validate_solvable(start, FIRST_ROWS, math.inf)
+        return trials
+
+    def choose(self, trials: Trials, rows: int) -> list[Trial]:
+        """The finalists among the families, as fits of so many rows show them."""
+        is_dense = self.has_tree or rows > COMPARISON_ROWS  # Then outlying rows have neighbours of their own.
+        may_clip = self.settings.may_warp and not is_dense and self.link.is_log.any()
+        limits = winsorising_limits(self.sample.X) if may_clip else []
+        return choose(trials, self.pilot, self.families, self.link, limits, rows, self.trusts_likelihood)
+
+    # Fits of all the rows.
+
+    def alphas(self, hyperparameters: Hyperparameters) -> Vector:
+        return hyperparameters.alphas(self.mean_weight, self.dataset.Y.shape[1])
+
+    def approximation(
+        self, hyperparameters: Hyperparameters, share: float = LAST_SHARE, route: str = "regions"
+    ) -> Approximation:
+        """The best approximate fit in this share of the time that is left."""
+        seconds = share * (self.settings.deadline - time.monotonic())
+        return self.approximations.best(
+            hyperparameters.kernel(), self.alphas(hyperparameters), seconds, route
+        )
+
+    def exact_seconds(self, trials: Trials, hyperparameters: Hyperparameters) -> float:
+        """The planned time of the exact fit. Without a deadline it does not matter, and is 0."""
+        if math.isinf(self.settings.deadline):
+            return 0.0
+        kernel, request = hyperparameters.kernel(), Request(self.alphas(hyperparameters))
+        with suppress(BudgetError), trials.step("planning", is_counted=False):
+            return plan_fit(self.session, self.dataset, kernel, request, None).seconds
+        return math.inf
+
+    def fit(self, hyperparameters: Hyperparameters, deadline: float, way: Approximation | None = None) -> Fit:
+        link, kernel, alphas = hyperparameters.link, hyperparameters.kernel(), self.alphas(hyperparameters)
+        dataset = replace(self.dataset, Y=linked(self.dataset.Y, link))
+        with session_until(way.applied(self.session) if way else self.session, deadline) as session:
+            return fit_ridge(session, dataset, kernel, alphas, self.settings.fit_intercept)
+
+    # Findings.
+
+    def selected(
+        self, trials: Trials, fit: Fit, importances: Vector | None, held_out: list[HeldOut]
+    ) -> Selected:
+        best = trials.best
+        if importances is None:
+            with trials.step("weighing the columns"):
+                importances = self.importances(fit, best.evaluator)
+        link, family = best.hyperparameters.link, str(best.hyperparameters.family)
+        return Selected(
+            fit, link, family, best.score, trials.records, self.scales(fit), importances, held_out
+        )
+
+    def scales(self, model: Fit) -> Vector:
+        return scales_of(model.kernel, self.sample.X, self._columns)
+
+    def importances(self, model: Fit, evaluator: HoldoutEvaluator | None = None) -> Vector:
+        """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
+
+        def predicted(X: Block) -> Matrix:
+            return predict(model, MemoryRows(X), self.session.runtime)
+
+        X, deadline = self.sample.X, math.inf
+        if evaluator is not None:
+            held_out, now = evaluator.X[0], time.monotonic()
+            if len(held_out) >= 100:
+                rows = np.random.default_rng(0).permutation(len(held_out))[:1000]
+                X = held_out.take(rows).astype(np.float64)
+            deadline = now + max(self.settings.deadline - now, 1) / 5
+        return importances_of(predicted, X, self._columns, self.scales(model), deadline)
