@@ -66,6 +66,15 @@ class Waves:
         return map(self.block, self.spans)
 
 
+class Ripples(Waves):
+    """`Waves`, plus detail in three of the columns that is too fine for a few thousand centres."""
+
+    def block(self, rows: slice) -> np.ndarray:
+        values = super().block(rows)
+        values[:, -1] += np.sin(9 * values[:, :3]).prod(axis=1)
+        return values
+
+
 def write_parquet(table: Table | Waves, folder: Path) -> Path:
     from pyarrow import parquet
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ class Trial:
     verbose: bool = False
     is_map: bool = False  # Then bigkrr warms its tree, and also predicts as many rows as it fitted.
     keeps_fitted: bool = False  # Then the record has the fitted values, which the oracle computes.
+    keeps_predicted: bool = False  # Then the record has the predictions of the test rows.
+    saved: Path | None = None  # Where the model is saved, once it has been timed.
     timer: Callable[[Case, Data, Any], Record] | None = None  # Times something other than a fit.
 
 
@@ -112,6 +115,9 @@ def _warm_up(trial: Trial, data: Data, client: Any) -> None:
         X, y = data.X[: 4 * WARM_ROWS], data.y[: 4 * WARM_ROWS]
         _estimator(replace(easy, options={"route": "centres", "n_centres": 200}), client).fit(X, y)
         return
+    if trial.options.get("route") == "regions":
+        _estimator(easy, client).fit(data.X[: 8 * WARM_ROWS], data.y[: 8 * WARM_ROWS])
+        return
     choices: list[dict[str, Any]] = [{}]
     if trial.case.n > WARM_ROWS and trial.case.kernel != "linear":
         # Between them, every loop that a larger fit may use, on every worker.
@@ -137,8 +143,13 @@ def _measure(trial: Trial, data: Data, client: Any, warm: bool) -> Record:
         result |= {"report": asdict(model.report_), "history": model.history_}
         result |= _predict_as_many(model, trial, data) if trial.is_map else {}
         result |= {} if warm else _plan(model, data, False)
+        result |= {"distance": model.report_.distance} if model.report_.distance is not None else {}
+    if trial.keeps_predicted:
+        result["_predicted"] = predicted.tolist()
+    if trial.saved:
+        model.save(trial.saved)
     if hasattr(model, "centres_"):
-        result |= {"n_centres": model.report_.n_centres, "distance": model.report_.distance}
+        result["n_centres"] = model.report_.n_centres
         if trial.keeps_fitted:
             result["_fitted"] = oracle.product(trial.case, data.X, model.centres_, model.dual_coef_).tolist()
     elif trial.case.kernel == "linear" and hasattr(model, "coef_") and trial.case.p <= 10_000:

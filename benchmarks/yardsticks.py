@@ -1,7 +1,7 @@
 """The units of time in which some targets are stated."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import combinations_with_replacement
 from typing import Any
@@ -15,6 +15,7 @@ from benchmarks.processes import Record
 SWEEP_ROWS = 61_440  # A longer sweep is timed on this many rows, and scaled by n².
 SWEEPS = 5
 PLAIN_TASKS = 16
+FACTORISATIONS = 300
 
 
 def sweep(case: Case, data: Data, client: Any, most_rows: int = SWEEP_ROWS) -> Record:
@@ -53,6 +54,32 @@ def centres_pass(n_centres: int, case: Case, data: Data, client: Any) -> Record:
         "seconds": min(times) * case.n / len(data.X),
         "why": f"timed on {len(data.X):,} rows, scaled by n",
     }
+
+
+def factorisations(count: int, side: int, case: Case, data: Data, client: Any) -> Record:
+    """So many float64 Cholesky factorisations by LAPACK, shared among all the cores, and nothing else.
+
+    One thread times a few while the other cores do the same, and their median is scaled.
+    """
+    from dask.system import CPU_COUNT
+
+    with ProcessPoolExecutor(CPU_COUNT) as pool:
+        seconds = np.median(list(pool.map(_factorise, [side] * CPU_COUNT)))
+    return {"seconds": float(seconds) * count / CPU_COUNT, "why": f"timed on {FACTORISATIONS} a core, scaled"}
+
+
+def _factorise(side: int) -> list[float]:
+    from scipy.linalg import lapack
+    from threadpoolctl import threadpool_limits
+
+    matrix, room, times = np.eye(side, order="F") + 0.5, np.empty((side, side), order="F"), []
+    with threadpool_limits(1):
+        for _ in range(FACTORISATIONS):
+            room[...] = matrix
+            start = time.perf_counter()
+            lapack.dpotrf(room, lower=True, clean=False, overwrite_a=True)
+            times.append(time.perf_counter() - start)
+    return times
 
 
 def numpy_sweep(case: Case, data: Data, client: Any) -> Record:

@@ -63,7 +63,7 @@ def _fresh(kind: str, bench: Bench, options: Namespace) -> None:
 
     start = partial(python, FIRST_ANSWER, path, json.dumps(row))
     answer, modules = json.loads(start())
-    floor, ours = _least_times([partial(python, FLOOR), start], bench.by_size(1, 5, 11), 1)
+    floor, ours = least_times([partial(python, FLOOR), start], bench.by_size(1, 5, 11), 1)
     expected = model.predict(rows)
     is_same = answer == expected.tolist() if kind == "classifier" else np.allclose(answer, expected, 1e-9)
     records = [
@@ -114,7 +114,7 @@ def _time_one_row(folder: Path, rounds: int, case: Case, data: Data, client: Any
     # The two solves agree only to their tolerance.
     expected = [oracle.product(case, row[None], data.X, one.dual_coef_) for one in (model, on_table, model)]
     error = max(abs(call() / right - 1).item() for call, right in zip(calls, expected, strict=True))
-    times = zip(("seconds", "dict_seconds", "numpy_seconds"), _least_times(calls, rounds, 20), strict=True)
+    times = zip(("seconds", "dict_seconds", "numpy_seconds"), least_times(calls, rounds, 20), strict=True)
     return {**dict(times), "error": error}
 
 
@@ -139,7 +139,7 @@ def _bare_product(case: Case, X: np.ndarray, c: np.ndarray) -> Callable[[np.ndar
     }[case.kernel]
 
 
-def _least_times(calls: list[Callable[[], Any]], rounds: int, number: int) -> list[float]:
+def least_times(calls: list[Callable[[], Any]], rounds: int, number: int) -> list[float]:
     """They take turns, so that a busy machine slows them alike."""
     times = [[timeit.timeit(call, number=number) / number for call in calls] for _ in range(rounds)]
     return np.min(times, axis=0).tolist()
