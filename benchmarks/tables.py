@@ -27,7 +27,7 @@ def title(record: Record) -> str:
     who = " ".join(filter(None, [record["contender"], record.get("label")]))
     if "workers" in record:
         who += f" on {record['workers']}"
-    shape = f" {record['n']:,}×{record['p']:,} {record['kernel']}" if "n" in record else ""
+    shape = f" {record['n']:,}×{record['p']:,} {record['kernel']}" if "p" in record else ""
     return f"{record['case']}{shape}, {who}"
 
 

@@ -33,6 +33,7 @@ ROWS = {
     "tiles": Row((500, 30_000, 100_000), 8, GAUSSIAN | {"solver": "cg", "gram": "recompute"}),
     "tree": Row((500, 200_000, 2_000_000), 2, {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"}),
     "centres": Row((500, 500_000, 10_000_000), 8, GAUSSIAN | {"route": "centres", "n_centres": 500}),
+    "regions": Row((500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}),
     "auto": Row((40, 2_500, 25_000), 8, {}, "AutoJob"),
 }
 

@@ -15,6 +15,7 @@ SECTIONS = {
     "reading": "Reading text",
     "rows": "Rows",
     "model": "The model",
+    "route": "Exact or approximate",
     "solving": "Solving",
     "resources": "Resources",
     "output": "Output",

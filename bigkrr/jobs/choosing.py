@@ -27,7 +27,7 @@ from bigkrr.kernels.sphere import Sphere, has_sphere
 ESTIMATOR_OPTIONS = (
     *(
         name
-        for name in in_groups("model", "solving")
+        for name in in_groups("model", "route", "solving")
         if name not in ("intercept", "max_time", "warm_start", "std_method", *LOSS_OPTIONS)
     ),
     *("memory_limit", "disk_limit", "storage_options", "random_state"),

@@ -15,7 +15,7 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.routes import ROUTES
 from bigkrr.runtime.waiting import parse_seconds
 
-Group = Literal["columns", "reading", "rows", "model", "solving", "resources", "output"]
+Group = Literal["columns", "reading", "rows", "model", "route", "solving", "resources", "output"]
 
 
 @dataclass(frozen=True)
@@ -231,15 +231,16 @@ OPTIONS = {option.name: option for option in (
     Option("kernel_params", "model", MAPPING, 'Further kernel parameters, such as {"nu": 2.5}.'),
     Option("intercept", "model", SWITCH, "Fit an unpenalised intercept.", True),
 
-    Option("route", "solving", _one_of("auto", *ROUTES), "Solve exactly for features or for "
+    Option("route", "route", _one_of("auto", *ROUTES), "Solve exactly for features or for "
            "rows; or approximately, on a few centres or region by region. With fit, auto is always exact.", "auto",
            sets_accuracy=True),
-    Option("max_distance", "solving", NUMBER, "With --route centres: how far the fitted values may be from the "
+    Option("max_distance", "route", NUMBER, "With --route centres: how far the fitted values may be from the "
            "exact ones, as a share of the target's standard deviation.", 0.01, sets_accuracy=True),
-    Option("n_centres", "solving", _whole(1), "With --route centres: so many, whatever the distance.",
+    Option("n_centres", "route", _whole(1), "With --route centres: so many, whatever the distance.",
            sets_accuracy=True),
-    Option("region_size", "solving", _whole(2), "With --route regions: the rows in one local solve, with its halo.",
+    Option("region_size", "route", _whole(2), "With --route regions: the rows in one local solve, with its halo.",
            1000, sets_accuracy=True),
+
     Option("solver", "solving", _one_of("auto", "direct", "cg", "minres"), "On the dual route.", "auto"),
     Option("gram", "solving", _one_of("auto", "zarr", "recompute", "tree"), "Store the Gram tiles, recompute them, "
            "or use a tree, which serves one to three columns.", "auto"),

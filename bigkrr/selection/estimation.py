@@ -25,6 +25,9 @@ WHOLE_ROWS = 600  # So few are one subset.
 WIDE_ROWS, WIDE_SUBSETS = 400, 2
 NEAR_ROWS, NEAR_SUBSETS = 200, 24
 FIRST_NOISE = 0.05
+SHORT_START, SHORT_NOISE = 2.3, 0.3  # Of a second search, from scales that are ten times as short.
+NOTHING_LEARNT = 0.9  # An error of so many standard deviations.
+EVIDENT_GAIN = 0.02  # Nats a row.
 PILOT_STEPS, STEPS = 20, 40
 
 
@@ -123,11 +126,19 @@ class Learner:
             subsets = sample.subsets(places, sample.choose_subsets(places, None), link)
             first = self._pilots[key] = estimated(subsets, pilot, initial_estimate(pilot), PILOT_STEPS)
             self._chosen[key] = sample.choose_subsets(places, pilot.parametrised.kernel(first.theta))
-        subsets = (self.near_subsets and self.near_subsets(link)) or sample.subsets(
-            places, self._chosen[key], link
-        )
+        near = self.near_subsets and self.near_subsets(link)
+        subsets = near or sample.subsets(places, self._chosen[key], link)
         estimate = estimated(subsets, family, start or self._start(family, self._pilots[key]), STEPS)
         if family is pilot:
+            is_scale, is_doubtful = (
+                pilot.parametrised.is_column_scale,
+                near or estimate.error > NOTHING_LEARNT,
+            )
+            if start is None and is_doubtful and is_scale.any() and len(places) > WIDE_SUBSETS * WHOLE_ROWS:
+                # From long scales, quick ripples look like noise, and that is a local optimum.
+                other = estimated(subsets, pilot, Estimate(SHORT_START * is_scale, SHORT_NOISE), PILOT_STEPS)
+                if other.cost < estimate.cost - EVIDENT_GAIN:
+                    estimate = estimated(subsets, pilot, other, STEPS)
             self._pilots[key] = estimate
         return estimate
 

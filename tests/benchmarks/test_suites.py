@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bigkrr
@@ -221,6 +222,16 @@ def test_tables(suite):
     runs, checks = suite("tables", "--only", "housing", "signal-empty*")
     assert [run["status"] for run in runs[:2]] == ["skipped", "ok"]
     assert checks["empty cells: R²"]["value"] > 0.85
+
+
+def test_large(suite, folder):
+    table = cases.waves(400).load()
+    pd.DataFrame(table.X[:, :2], columns=["a", "b"]).assign(uwnd=table.y).to_parquet(folder / "winds.parquet")
+    rows = "beijing", "winds", "exact-protein", "speed"
+    runs, checks = suite("large", "--one-process", "--cases", folder, "--files", folder, "--only", *rows)
+    assert [run["case"] for run in runs if run["status"] == "skipped"] == ["beijing"]
+    assert checks["protein: regions / exact, test RMSE"]["value"] == pytest.approx(1, abs=0.2)
+    assert [name for name, check in checks.items() if check["value"] is None and "LightGBM" not in name] == []
 
 
 def test_refits(suite, folder):

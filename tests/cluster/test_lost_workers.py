@@ -146,6 +146,16 @@ def test_a_fit_on_centres_survives_a_killed_worker(cluster, count):
     np.testing.assert_allclose(model.dual_coef_, expected, atol=1e-7)
 
 
+@pytest.mark.parametrize("label", ["shuffling", "regions"])
+def test_a_fit_by_regions_survives_a_killed_worker(cluster, label):
+    rows, y, new = oracle.sample(30_000)
+    model = KernelRidge(0.1, kernel="abel", gamma=0.6, route="regions", region_size=60)
+    expected, victim = model.fit(rows, y).predict(new), doom_one(cluster, label, 1)
+    model.set_params(client=cluster.client).fit(rows, y)
+    assert victim.poll() == -signal.SIGKILL
+    np.testing.assert_allclose(model.predict(new), expected, atol=1e-9)
+
+
 @pytest.mark.parametrize(("label", "count"), [("neighbours", 1), ("tree", 3), ("precondition", 3)])
 def test_a_fit_through_the_tree_survives_a_killed_worker(cluster, label, count):
     rows, y, _ = oracle.sample(20_000, p=2)

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import zarr
 
+from bigkrr import KernelRidge, Predictor
+from tests import oracle
 from tests.cluster.fits import X, Y, assert_right, chunk_files, fit
 from tests.cluster.processes import Processes
 
@@ -53,3 +55,21 @@ def test_the_driver_sends_the_rows_and_the_worker_keeps_its_tiles(s3, tmp_path, 
             model = fit(stored, client=cluster.client, workdir=workdir, storage_options=keys, tile_size=300)
             assert len(chunk_files(tmp_path, "**/bigkrr-work/*/gram-*/c/*/*")) == 3
     assert_right(model, rows, Y)
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_regions_are_shuffled_kept_and_served_through_the_store(s3, tmp_path, monkeypatch, is_seen):
+    keys, url = {"key": s3["key"], "secret": s3["secret"]}, f"s3://bucket/{tmp_path.name}"
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3["endpoint_url"]})
+    rows, y, new = oracle.sample(17_000)
+    model = KernelRidge(0.1, kernel="abel", gamma=0.6, route="regions", region_size=100)
+    expected = model.fit(rows, y).predict(new)
+    with endpoint("403") as port:
+        theirs = {"FSSPEC_S3_ENDPOINT_URL": s3["endpoint_url"] if is_seen else f"http://127.0.0.1:{port}"}
+        with Processes(tmp_path, environment=theirs | {"DASK_BIGKRR__PATIENCE": "2s"}) as cluster:
+            cluster.scale(1)
+            model.set_params(client=cluster.client, workdir=f"{url}/work", storage_options=keys)
+            assert model.fit(rows, y).predict(new) == pytest.approx(expected, abs=1e-9)
+            assert model.fit(rows, y).report_.resumed_from == 3
+            model.save(f"{url}/model")
+    assert Predictor(f"{url}/model", keys).predict(new) == pytest.approx(expected, abs=1e-9)

@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from unittest.mock import Mock
 
 import dask.array as da
 import numpy as np
@@ -16,7 +15,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from bigkrr import (
     AutoKernelRidge,
     AutoKernelRidgeClassifier,
-    BudgetError,
     InputError,
     KernelRidge,
     Predictor,
@@ -24,9 +22,7 @@ from bigkrr import (
 )
 from bigkrr.data.dataset import Dataset
 from bigkrr.kernels import Gaussian, Linear
-from bigkrr.routes.planner import plan_fit
 from bigkrr.rows.conversion import as_rows
-from bigkrr.selection import learning
 from bigkrr.selection.holdouts import make_holdouts
 from tests import oracle
 
@@ -188,22 +184,20 @@ def test_a_raw_frame_and_text_labels(make, tmp_path):
     assert Predictor(tmp_path / "model").predict({"x": 2, "side": "N"}).tolist() == ["top"]
 
 
-def test_too_little_time_gives_a_model_and_says_what_it_is():
+def test_too_little_time_gives_a_model_of_all_the_rows_and_says_what_it_is():
     rows, target = problem(3000)
-    with pytest.warns(UserWarning, match="approximate.* 500 of 3,000 rows"):
+    with pytest.warns(UserWarning, match="only part of the search"):
         model = AutoKernelRidge(max_time=1e-3).fit(rows, target)
     assert model.score(Z, y_new) > 0.3
-    assert model.report_.n_samples == 500
+    assert model.report_.n_samples == 3000
 
 
-def test_where_the_exact_fit_has_no_room_centres_are_tried(monkeypatch):
-    monkeypatch.setattr(learning, plan_fit.__name__, Mock(side_effect=BudgetError))
-    with pytest.warns(UserWarning, match="approximate.* 480 of 600 rows"):
-        model = AutoKernelRidge(kernel="rbf", max_time=1e4).fit(*problem(600))
-    assert any(trial["centres"] for trial in model.trials_)
-    assert ("centres" in model.notes_[-1]) == (model.report_.route == "centres")
-    assert model.score(Z, y_new) > 0.98
-    assert model.predict_interval(Z).shape == (len(Z), 2)
+def test_quick_ripples_are_not_taken_for_noise():
+    rows = np.random.default_rng(0).random((5000, 4))
+    target = np.sin(40 * rows[:, 0]) * np.cos(31 * rows[:, 1])
+    assert (
+        AutoKernelRidge(kernel="rbf").fit(rows[:4000], target[:4000]).score(rows[4000:], target[4000:]) > 0.97
+    )
 
 
 def test_ample_time_changes_nothing():

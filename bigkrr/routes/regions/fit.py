@@ -167,7 +167,7 @@ class RegionsRoute(Route):
             basis=RegionBasis(
                 RowBasis(solver.engine.kernel, MemoryRows(trend.centres), solver.n_features), regions
             ),
-            misfits=solver.units * np.sqrt(np.maximum(squares[MISFIT], 0)),
+            misfits=solver.units * np.sqrt(np.maximum(squares[MISFIT], 0) + trend.norms**2),
             distance=0.0,
         )
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from bigkrr.arrays import EPSILON, Matrix, Vector, column_dots, spans
+from bigkrr.arrays import EPSILON, Matrix, Vector, column_dots, column_norms, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.formula import Operands
@@ -36,10 +36,11 @@ class Trend:
     centres: Matrix
     coefficients: Matrix
     intercept: Vector
+    norms: Vector  # In the kernel's space, and in the targets' deviations.
 
     @classmethod
     def zero(cls, sample: Sample, n_columns: int) -> "Trend":
-        return cls(sample.members.X[:1].copy(), np.zeros((1, n_columns)), np.zeros(n_columns))
+        return cls(sample.members.X[:1].copy(), np.zeros((1, n_columns)), *np.zeros((2, n_columns)))
 
     @classmethod
     def of(cls, engine: Engine, sample: Sample, alphas: Vector, fit_intercept: bool) -> "Trend":
@@ -64,7 +65,8 @@ class Trend:
                 factor = linalg.cho_factor(gram + np.diag(penalties))
                 point[:, alphas == alpha] = linalg.cho_solve(factor, point[:, alphas == alpha])
         intercept = np.resize(mean, len(alphas)) + point[0]
-        return cls(centres.functions.centres, centres.space.on_functions(point), intercept)
+        norms = column_norms(point[1:]) / np.resize(sample.deviations, len(alphas))
+        return cls(centres.functions.centres, centres.space.on_functions(point), intercept, norms)
 
 
 class Solved(NamedTuple):
