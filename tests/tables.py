@@ -23,6 +23,13 @@ def make_sales(n=40, seed=0):
     return frame
 
 
+def make_large_sales():
+    """Several pieces' worth, each of which meets the towns in another order. A price tells its row."""
+    frame = make_sales(360_000)
+    frame.loc[:120_000, "town"] = frame.town[:120_001].replace("Bergen", "Tromsø")
+    return frame.assign(price=frame.price + frame.index * 1e-7, day=np.arange(len(frame)) * 7 // 9000 % 97)
+
+
 def sales_features(frame, training=None):
     """What the encoding should give, worked out with pandas."""
     training = frame if training is None else training

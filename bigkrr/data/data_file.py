@@ -1,11 +1,12 @@
 """One file of data, wherever it is stored; and what it is, told by its first bytes or else by its name."""
 
 import lzma
+import os
 import re
 import zipfile
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -121,6 +122,26 @@ class DataFile:
             elif compression is not None:
                 content = stack.enter_context(compr[compression](content, mode="rb"))
             yield content, stored
+
+
+def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
+    """A value that is equal in any process that sees these files as this one does; `None` if only this one can."""
+    stamps: list[Hashable] = []
+    for number, file in enumerate(files):
+        protocols = getattr(file.filesystem, "protocol", ())
+        try:
+            if "file" in protocols:
+                status = os.stat(file.path)
+                stamps.append((status.st_size, status.st_mtime_ns))
+            elif not file.place.is_object_store or "::" in file.place.location or not protocols:
+                return None
+            elif (
+                number == 0 or file.place is not files[number - 1].place
+            ):  # A store shows all the same files.
+                stamps.append(zlib.crc32(file.head(None)))
+        except (OSError, InputError):
+            return None
+    return tuple(stamps)
 
 
 def partitions_in(path: str) -> Partitions:

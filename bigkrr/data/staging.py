@@ -1,7 +1,9 @@
 """Collect a stream of row blocks: in memory while they fit, and in zarr once they do not."""
 
 import threading
+import uuid
 import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,10 @@ from bigkrr.storage.folder import Folder
 from bigkrr.storage.zarr_arrays import create_array
 
 MEMORY_SHARE = 0.15  # Joining the blocks at the end holds them twice.
+MINOR_SHARE = 0.03  # For each stage of some parts but the largest.
+STAGED_BLOCK_BYTES = 8_000_000  # At least; smaller blocks are slow to store.
+
+Part = dict[str, Block]  # The same rows of several matrices, by their names.
 
 
 class StagedRows(StackedRows):
@@ -35,23 +41,26 @@ class StagedRows(StackedRows):
 class Stage:
     """Collects the blocks of one matrix or vector, from any thread and in any order."""
 
-    def __init__(self, budget: Budget, name: str = "X", share: float = MEMORY_SHARE) -> None:
+    def __init__(self, budget: Budget, name: str = "X", share: float = MEMORY_SHARE, free: int = 0) -> None:
+        """It may take a `share` of the `free` memory, which by default is what the budget leaves now."""
         self._name = name
         self._budget = budget
-        self._memory = share * budget.free_memory()
-        self._held: dict[int, Block] = {}
-        self._stored: dict[int, Rows] = {}
-        self._bytes, self._dtype = 0, np.dtype(np.float32)
+        self._memory = share * (free or budget.free_memory())
+        self.blocks: dict[Any, Rows] = {}  # By their order.
+        self._held: dict[Any, Block] = {}
+        self._bytes = 0
+        self._dtypes: dict[Any, np.dtype] = {}  # As they came: they may be stored in a narrower one.
         self._scratch: Scratch | None = None
         self._lock = threading.Lock()
 
-    def put(self, order: int, block: Block) -> None:
-        """Add a block, which the caller then leaves unchanged. Blocks are joined by rising `order`."""
+    def put(self, order: Any, block: Block) -> None:
+        """Add a block, which the caller then leaves unchanged. A second one of the same `order` is ignored."""
         rows = MemoryRows(block, self._name)
         with self._lock:
-            self._held[order] = block
+            if order in self.blocks:
+                return
+            self.blocks[order], self._held[order], self._dtypes[order] = rows, block, rows.dtype
             self._bytes += rows.nbytes
-            self._dtype = np.promote_types(self._dtype, rows.dtype) if len(rows) else self._dtype
             if self._bytes <= self._memory or rows.is_sparse:
                 return
             self._scratch = self._scratch or Scratch()
@@ -59,21 +68,24 @@ class Stage:
         while waiting:
             self._store(*waiting.popitem(), self._scratch)
 
-    def finish(self) -> Rows:
-        pieces = [piece for _, piece in sorted({**self._held, **self._stored}.items())]
-        filled = [piece for piece in pieces if piece.shape[0]]
-        if not filled:
+    def finish(self, orders: Sequence[Any] | None = None, joins: bool = True) -> Rows:
+        """The blocks of these `orders`, or all by rising order. Unless it `joins` them, those in memory stay apart."""
+        orders = [order for order in orders or sorted(self.blocks) if len(self.blocks[order])]
+        if not orders:
             raise InputError(f"{self._name} is empty: it has no rows.")
-        widths = {piece.shape[1:] for piece in filled}
+        filled, held = [self.blocks[order] for order in orders], self._held
+        widths = {rows.shape[1 : 2 - rows.is_vector] for rows in filled}
         if len(widths) > 1:
             raise InputError(f"The blocks of {self._name} differ in their columns: {sorted(widths)}.")
-        self._held, self._stored = {}, {}
+        self._held, self.blocks = {}, {}
         if self._scratch is not None:
-            return StagedRows(filled, self._name, self._scratch, self._dtype)
-        join = sparse.vstack if sparse.issparse(filled[0]) else np.concatenate
-        return MemoryRows(join(filled), self._name)
+            dtype = np.result_type(*{self._dtypes[order] for order in orders})
+            return StagedRows(filled, self._name, self._scratch, dtype)
+        if joins:
+            return MemoryRows(_joined([held[order] for order in orders]), self._name)
+        return StackedRows(filled, self._name)
 
-    def _store(self, order: int, block: Block, scratch: Scratch) -> None:
+    def _store(self, order: Any, block: Block, scratch: Scratch) -> None:
         if not len(block):
             return
         block, folder = (
@@ -83,9 +95,77 @@ class Stage:
         weakref.finalize(scratch, self._budget.release_disk, block.nbytes)
         self._budget.claim_disk(block.nbytes, self._name)
         with folder.explaining("write"):
-            array = create_array(folder / f"rows-{order}", block.shape, block.dtype)
+            array = create_array(folder / f"rows-{uuid.uuid4().hex}", block.shape, block.dtype)
             array[...] = block
-        self._stored[order] = ZarrRows(array, self._name)
+        self.blocks[order] = ZarrRows(array, self._name)
+
+
+class Stages:
+    """One `Stage` for each member of some parts."""
+
+    def __init__(self, budget: Budget, share: float = MEMORY_SHARE, free: int = 0) -> None:
+        self._budget, self._share, self._free = budget, share, free
+        self._stages: dict[str, Stage] = {}
+        self._whole: set[Any] = set()
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def title(member: str) -> str:
+        return member.replace("weights", "sample_weight")
+
+    def __contains__(self, order: Any) -> bool:
+        return order in self._whole
+
+    def put(self, order: Any, part: Part) -> None:
+        with self._lock:
+            largest = max(part, key=lambda member: part[member].size)
+            for member in part.keys() - self._stages.keys():
+                share = self._share if member == largest else MINOR_SHARE
+                self._stages[member] = Stage(self._budget, self.title(member), share, self._free)
+        for member, block in part.items():
+            self._stages[member].put(order, block)
+        self._whole.add(order)
+
+    def get(self, member: str, order: Any) -> Rows:
+        return self._stages[member].blocks[order]
+
+    def finish(self, orders: Sequence[Any] | None = None, joins: bool = True) -> dict[str, Rows]:
+        """Each member's rows. `joins` is for X; the others are always joined."""
+        return {name: stage.finish(orders, joins or name != "X") for name, stage in self._stages.items()}
+
+
+class Joiner:
+    """Joins consecutive parts until they are large enough to store."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Part] = []
+        self._bytes = 0
+
+    def put(self, part: Part) -> list[Part]:
+        """The part that this one completes, if any."""
+        self._waiting.append(part)
+        self._bytes += sum(MemoryRows(block).nbytes for block in part.values())
+        return self.rest() if self._bytes >= STAGED_BLOCK_BYTES else []
+
+    def rest(self) -> list[Part]:
+        parts, self._waiting, self._bytes = self._waiting, [], 0
+        return (
+            parts
+            if len(parts) < 2
+            else [{name: _joined([part[name] for part in parts]) for name in parts[0]}]
+        )
+
+
+def joined_parts(parts: Iterable[Part]) -> Iterator[Part]:
+    """The rows of these parts, in parts that are large enough to store. None is empty."""
+    joiner = Joiner()
+    for part in parts:
+        yield from joiner.put(part) if part["X"].shape[0] else ()
+    yield from joiner.rest()
+
+
+def _joined(blocks: list[Block]) -> Block:
+    return sparse.vstack(blocks) if sparse.issparse(blocks[0]) else np.concatenate(blocks)
 
 
 def _narrowed(block: Matrix) -> Matrix:

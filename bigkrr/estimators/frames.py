@@ -18,6 +18,7 @@ from bigkrr.data.encoding.from_table import learn_table
 from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling
+from bigkrr.data.readers import Readers
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
 from bigkrr.data.tables.table import Batch, Table
@@ -70,7 +71,11 @@ def encode_frame(
     sampling = Sampling(seed=session.seed, order=split, is_grouped=groups is not None)
     with _naming_the_job():
         data = learn_table(
-            _Widened(table, beside), roles, Scaling(), sampling, session.runtime.budget, session.progress
+            _Widened(table, beside),
+            roles,
+            Scaling(),
+            sampling,
+            Readers(session.runtime.budget, session.progress),
         )
     assert isinstance(data.encoding, TableEncoding)
     return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))
@@ -126,7 +131,7 @@ class _Widened(Table):
         super().__init__(table.name, [*table.columns.names, *further])
         self._table, self._further, self.options = table, further, table.options
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         stop = 0
         with closing(self._table.batches([name for name in names if name not in self._further])) as batches:
             for batch in batches:

@@ -30,6 +30,7 @@ from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
+from bigkrr.data.readers import Readers
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.cells import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
@@ -66,6 +67,10 @@ class Inputs:
     @cached_property
     def budget(self) -> Budget:
         return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
+
+    @cached_property
+    def readers(self) -> Readers:
+        return Readers(self.budget, Progress(), self.client)
 
     def read_options(self, **of_model: Any) -> ReadOptions:
         return ReadOptions(**{option: self.settings[option] for option in in_groups("reading")}, **of_model)
@@ -191,9 +196,10 @@ class Inputs:
                 f"Name the column of {source.name} to predict with --target. "
                 f"{suggest('', source.columns.names)}"
             )
-        if isinstance(like, TableEncoding):
-            return reuse_encoding(source, roles, scaling, like, sampling, self.budget, self.progress)
-        return learn_table(source, roles, scaling, sampling, self.budget, self.progress)
+        with self.readers.telling(self.progress):
+            if isinstance(like, TableEncoding):
+                return reuse_encoding(source, roles, scaling, like, sampling, self.readers)
+            return learn_table(source, roles, scaling, sampling, self.readers)
 
     def _examples(self, source: ArraySource, roles: Roles, needs_target: bool) -> Examples:
         for option in COLUMN_OPTIONS:
@@ -315,4 +321,6 @@ def open_context(
         client = stack.enter_context(open_client(settings["scheduler"], **cluster))
         if settings["progress"]:
             listeners.insert(0, stack.enter_context(display()))
-        yield Inputs(settings, client, Progress(tell)), tell
+        inputs = Inputs(settings, client, Progress(tell))
+        stack.callback(inputs.readers.close)
+        yield inputs, tell

@@ -7,14 +7,15 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO
 
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, is_sparse, spans
 from bigkrr.errors import StorageError
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import BlockMap, Rows, map_blocks
+from bigkrr.rows.views import Submatrix
 
 SAMPLE_ROWS = 1_000_000  # More rows are searched in partitions of about so many.
 MOST_PARTITIONS = 200  # Each is an open file.
@@ -60,14 +61,14 @@ class Copies:
         return values
 
 
-def find_copies(X: Rows, Y: Rows, coded: Sequence[int] = ()) -> Copies | None:
+def find_copies(X: Rows, Y: Rows, coded: Sequence[int] = (), mapper: BlockMap = map_blocks) -> Copies | None:
     """The copies among these rows, or `None`. The columns `coded` of X hold the codes of levels.
 
     Rows that agree by chance, as those of a few categories do, are no copies. Many rows are partitioned by the
     hash of their features. The first partition decides whether there are copies, and only then are all searched.
     """
     n_partitions = min(-(-len(X) // SAMPLE_ROWS), MOST_PARTITIONS)
-    rows, features = _first_partition(X, n_partitions)
+    rows, features = _first_partition(X, n_partitions, mapper)
     if not _has_ties(features):
         return None
     targets = _hashes_at(Y, rows)
@@ -86,7 +87,7 @@ def find_copies(X: Rows, Y: Rows, coded: Sequence[int] = ()) -> Copies | None:
     dtype = np.int32 if len(X) < 2**31 else np.intp
     parts = [
         own[_Ties(features, targets).copies(multiple, by_chance)].astype(dtype)
-        for own, features, targets in _partitions(X, Y, n_partitions)
+        for own, features, targets in _partitions(X, Y, n_partitions, mapper)
     ]
     repeats = np.concatenate([part[0] for part in parts])
     repeats.sort()
@@ -123,17 +124,21 @@ class _Ties:
         return pairs[:, np.argsort(pairs[0])]
 
 
-def _first_partition(X: Rows, n_partitions: int) -> tuple[Indices, Vector]:
+def _first_partition(X: Rows, n_partitions: int, mapper: BlockMap) -> tuple[Indices, Vector]:
     """The rows of one partition, and their hashes. It is drawn by hash, so it has all of a row's copies or none."""
     rows, hashes = [np.zeros(0, np.intp)], [np.zeros(0, np.uint64)]
-    for span in X.spans():
-        block = _hashes_of(X.read(span))
-        chosen = np.flatnonzero(block % n_partitions == 0)
-        rows.append(span.start + chosen)
-        hashes.append(block[chosen])
+    found = mapper(X, partial(_in_first_partition, n_partitions))
+    for span, (places, own) in zip(X.spans(), found, strict=True):
+        rows.append(span.start + places)
+        hashes.append(own)
         if sum(map(len, rows)) > 2 * len(X) / n_partitions:  # Very many rows have the same features.
             break
     return np.concatenate(rows), np.concatenate(hashes)
+
+
+def _in_first_partition(n_partitions: int, block: Block) -> tuple[Indices, Vector]:
+    hashes = _hashes_of(block)
+    return (places := np.flatnonzero(hashes % n_partitions == 0)), hashes[places]
 
 
 def _hashes_at(Y: Rows, rows: Indices) -> Vector:
@@ -145,7 +150,7 @@ def _hashes_at(Y: Rows, rows: Indices) -> Vector:
     return hashes
 
 
-def _partitions(X: Rows, Y: Rows, count: int) -> Iterator[Matrix]:
+def _partitions(X: Rows, Y: Rows, count: int, mapper: BlockMap) -> Iterator[Matrix]:
     """Each partition's row numbers, above the hashes of their features and targets. They wait in temporary files.
 
     A partition that very many equal rows have swollen comes in pieces, each of which then keeps an original.
@@ -156,7 +161,7 @@ def _partitions(X: Rows, Y: Rows, count: int) -> Iterator[Matrix]:
     with ExitStack() as stack:
         try:
             files = [stack.enter_context(tempfile.TemporaryFile(dir=directory)) for _ in range(count)]
-            _deal(X, Y, files)
+            _deal(X, Y, files, mapper)
         except OSError as error:
             raise StorageError(
                 f"Cannot write to {directory}, to look for copies of rows: {error.strerror}. "
@@ -168,11 +173,11 @@ def _partitions(X: Rows, Y: Rows, count: int) -> Iterator[Matrix]:
                 yield records.reshape(-1, 3).T
 
 
-def _deal(X: Rows, Y: Rows, files: Sequence[IO[bytes]]) -> None:
-    for span in spans(len(X), min(X.block_rows(), Y.block_rows())):
-        numbers, features = np.arange(span.start, span.stop, dtype=np.uint64), _hashes_of(X.read(span))
+def _deal(X: Rows, Y: Rows, files: Sequence[IO[bytes]], mapper: BlockMap) -> None:
+    for span, features in zip(X.spans(), mapper(X, _hashes_of), strict=True):
+        numbers = np.arange(span.start, span.stop, dtype=np.uint64)
         partitions = (features % len(files)).astype(np.uint8)
-        records = np.column_stack([numbers, features, _hashes_of(Y.read(span))])
+        records = np.column_stack([numbers, features, row_hashes(Submatrix(Y, span))])
         ends = np.cumsum(np.bincount(partitions, minlength=len(files)))[:-1]
         for file, own in zip(
             files, np.split(records[np.argsort(partitions, kind="stable")], ends), strict=True

@@ -2,7 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -92,6 +92,15 @@ class Rows(ABC):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
         return np.asarray(self.load().read(), dtype)
+
+
+# Gives a function's result for each of the `spans` of a matrix, in order, wherever it has run.
+BlockMap = Callable[[Rows, Callable[[Block], Any]], Iterable[Any]]
+
+
+def map_blocks(rows: Rows, function: Callable[[Block], Any]) -> Iterator[Any]:
+    """The `BlockMap` that runs in the calling thread."""
+    return (function(rows.read(span)) for span in rows.spans())
 
 
 class DerivedRows(Rows):

@@ -1,7 +1,8 @@
 """Rows that are made from other rows as they are read: subsets, stacks and scaled columns."""
 
 from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from bigkrr.arrays import Block, Indices, Vector, dense, spans
 from bigkrr.rows.sources import EVERYTHING, DerivedRows, Rows
 
 EXCLUDED_AT_ONCE = 1_000_000
+MARKED_AT_ONCE = 65_536
+
+Marks = Callable[[int, int], Vector]  # Whether each row from a start to a stop is marked.
 
 
 def remaining(places: Indices, excluded: Indices) -> Indices:
@@ -17,6 +21,43 @@ def remaining(places: Indices, excluded: Indices) -> Indices:
     for span in spans(len(excluded), EXCLUDED_AT_ONCE):
         rows += np.searchsorted(excluded[span] - np.arange(span.start, span.stop), places, "right")
     return rows
+
+
+def by_run(starts: Indices, indices: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each run of rows that holds some of these, with their places among them. `starts` ends with the last's end."""
+    order = np.argsort(indices, kind="stable")
+    cuts = np.searchsorted(indices[order], starts)
+    return ((run, order[cuts[run] : cuts[run + 1]]) for run in np.flatnonzero(np.diff(cuts)).tolist())
+
+
+class MarkedRows(DerivedRows):
+    """The rows of a matrix whose mark is the `wanted` one. It holds no number for each row."""
+
+    def __init__(self, rows: Rows, marks: Marks, wanted: bool) -> None:
+        self._marks, self._wanted = marks, wanted
+        self._edges = np.append(np.arange(0, len(rows), MARKED_AT_ONCE), len(rows))
+        counts = (np.count_nonzero(marks(*ends) == wanted) for ends in pairwise(self._edges.tolist()))
+        self._starts = np.cumsum([0, *counts])
+        super().__init__(rows, shape=(self._starts[-1], *rows.shape[1 : 2 - rows.is_vector]))
+        self.chunk_rows = 1
+
+    def take(self, indices: Indices) -> Block:
+        return self._rows.take(self._numbers(indices))
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        numbers = self._numbers(np.arange(rows.start, rows.stop))
+        first, end = (int(numbers[0]), int(numbers[-1]) + 1) if len(numbers) else (0, 0)
+        if self.is_sparse or end - first <= 2 * max(len(numbers), self._rows.block_rows()):
+            return self._rows.read(slice(first, end), columns)[numbers - first]
+        return self._rows.take(numbers)[:, columns]  # The rows in between could exhaust the memory.
+
+    def _numbers(self, places: Indices) -> Indices:
+        numbers = np.empty(len(places), np.intp)
+        for run, own in by_run(self._starts, places):
+            first, end = self._edges[run : run + 2].tolist()
+            chosen = np.flatnonzero(self._marks(first, end) == self._wanted)
+            numbers[own] = first + chosen[places[own] - self._starts[run]]
+        return numbers
 
 
 class RemainingRows(DerivedRows):
@@ -74,6 +115,11 @@ class Submatrix(Rows):
         columns = EVERYTHING if len(across) == self._whole.shape[1] else slice(across.start, across.stop)
         read = self._whole.read if self._has_check else self._whole._read
         return read(slice(down.start, down.stop), columns)
+
+    def take(self, indices: Indices) -> Block:
+        if self.shape[1] < self._whole.shape[1] or not self._has_check:
+            return super().take(indices)
+        return self._whole.take(self._rows.start + np.asarray(indices, np.intp))
 
     def stamp(self) -> Hashable | None:
         return self._whole.stamp()

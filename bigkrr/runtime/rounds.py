@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import dask.config
 import dask.threaded
 
-from bigkrr.arrays import spans
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import Rows
@@ -111,6 +110,16 @@ def unique_name(label: str) -> str:
     return f"{label}-{uuid.uuid4().hex}"
 
 
+def next_wave(waiting: list[int], n_slots: int, each: int, in_order: bool) -> list[list[int]]:
+    """Up to `each` of the waiting blocks for each slot: the first ones, or else the first of its share of them all.
+
+    With shares, a worker meets the same rows in every pass, however they are cut, and finds them in its caches.
+    """
+    window = waiting[: each * n_slots] if in_order else waiting
+    shares = Partition.even(len(window), 1).deal(min(n_slots, len(window)))
+    return [window[share.start : share.stop][:each] for share in shares]
+
+
 def stream(
     runtime: Runtime,
     phase: str,
@@ -124,7 +133,7 @@ def stream(
 ) -> Iterator[Any]:
     """Run `task(cache, blocks, *arguments)`, where `blocks` yields one block of each source at a time.
 
-    Yields each wave's results in the order of the rows, or their combination.
+    Yields each wave's results in the order of the rows, or their combination, which must not depend on the order.
     """
     partition = Partition.even(next(len(rows) for rows in sources if rows is not None), block_rows)
     named = {
@@ -133,7 +142,7 @@ def stream(
     }
     present = {name: source for name, source in named.items() if source is not None}
     names = tuple(name if name in present else None for name in named)
-    n_blocks, done, dealt = len(partition), 0, 0
+    n_blocks, waiting, dealt = len(partition), list(range(len(partition))), list[list[int]]()
     each = most_blocks
     for name, source in present.items():
         runtime.provide(name, source)
@@ -142,11 +151,7 @@ def stream(
             each = min(each, max(room // (block_rows * source.rows.row_bytes), 1))
 
     def make_calls(slots: list[Slot]) -> list[Call]:
-        nonlocal dealt
-        dealt = min(n_blocks - done, each * len(slots))
-        assignments = (
-            range(done + span.start, done + span.stop) for span in spans(dealt, -(-dealt // len(slots)))
-        )
+        dealt[:] = next_wave(waiting, len(slots), each, in_order=combine is None)
         return [
             Call(
                 slot,
@@ -154,14 +159,14 @@ def stream(
                 arguments,
                 [*needs, *((name, i) for name in present for i in assigned)],
             )
-            for slot, assigned in zip(slots, assignments, strict=False)
+            for slot, assigned in zip(slots, dealt, strict=False)
         ]
 
     try:
-        while done < n_blocks:
-            runtime.progress.report(phase, done / n_blocks)
+        while waiting:
+            runtime.progress.report(phase, 1 - len(waiting) / n_blocks)
             yield runtime.run(phase.split()[0], make_calls, combine)
-            done += dealt
+            waiting = sorted(set(waiting).difference(*dealt))
     finally:
         runtime.forget(*present)
 
@@ -169,7 +174,7 @@ def stream(
 def _with_blocks(
     task: Callable[..., Any],
     names: tuple[str | None, ...],
-    assigned: range,
+    assigned: list[int],
     cache: WorkerCache,
     *arguments: Any,
 ) -> Any:

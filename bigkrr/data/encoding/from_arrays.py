@@ -14,7 +14,7 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.matrices import ArrayEncoding, FilledRows
 from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples, Part, Sampling
+from bigkrr.data.encoding.sampling import Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import (
     Scaling,
@@ -24,7 +24,7 @@ from bigkrr.data.encoding.training import (
     order_labels,
     sorted_levels,
 )
-from bigkrr.data.staging import Stage
+from bigkrr.data.staging import Part, Stage
 from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, Levels, NewLevels, are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import Names

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from bigkrr.data.encoding.enriching import Enrichment, describe_derived, enrich
 from bigkrr.data.encoding.identifiers import find_ids, may_be_id
 from bigkrr.data.encoding.missing_codes import find_code
 from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.pieces import read_table
 from bigkrr.data.encoding.respellings import Respellings
 from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
 from bigkrr.data.encoding.scanning import Roles, TableScan
@@ -29,15 +31,14 @@ from bigkrr.data.encoding.training import (
     order_labels,
     recoding,
 )
+from bigkrr.data.readers import Readers
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.header import MAX_COLUMNS
 from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
-from bigkrr.progress import Progress
 from bigkrr.rows.copies import Copies, find_copies
-from bigkrr.rows.sources import EVERYTHING, DerivedRows, Rows
-from bigkrr.runtime.budget import Budget
+from bigkrr.rows.sources import EVERYTHING, BlockMap, DerivedRows, Rows
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
 MOST_NAMES_IN_A_NOTE = 30
@@ -45,6 +46,8 @@ DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 IDLE = "many levels that say nothing of the target"
 
 CACHED_CELLS, LEAST_ROWS = 64_000, 2000
+
+Statistics = tuple[Moments, dict[int, Vector]]  # And for each text column, the rows with each spelling.
 
 
 class Choice(NamedTuple):
@@ -54,31 +57,32 @@ class Choice(NamedTuple):
 
 
 def learn_table(
-    table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, budget: Budget, progress: Progress
+    table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, passes: Readers
 ) -> TrainingSet:
     """Read the table once and stage its values. The features are made from those as they are read."""
-    staged = StagedTable(TableScan(table, roles), sampling, budget, progress)
+    staged = StagedTable(TableScan(table, roles), sampling, passes)
     return staged.encode(staged.choose(scaling))
 
 
 class StagedTable:
     """A table's values, with each spelling of text as a code of its own, and what they show of its columns."""
 
-    def __init__(self, scan: TableScan, sampling: Sampling, budget: Budget, progress: Progress) -> None:
-        self.scan, self.sampling, self._budget, self._progress = scan, sampling, budget, progress
-        readers, name = scan.features, scan.table.name
-        named_as_ids = [index for index, reader in enumerate(readers) if may_be_id(reader.name)]
-
-        def copies_in(X: Rows, y: Rows) -> Copies | None:
-            """A copy may have an ID of its own."""
-            texts = [index for index, reader in enumerate(readers) if reader.kind == "text"]
-            return find_copies(_Blanked(X, named_as_ids) if named_as_ids else X, y, texts)
-
-        self.train, self._test, self._n_rows = sampling.split(scan.parts(progress), budget, name, copies_in)
+    def __init__(self, scan: TableScan, sampling: Sampling, passes: Readers) -> None:
+        self.scan, self.sampling, self._passes, self._on_workers = scan, sampling, passes, False
+        budget, name = passes.budget, scan.table.name
+        passes.progress.report("reading", 0)
+        if sampling.thins_as_it_reads:
+            parts = scan.parts(partial(passes.progress.report, "reading"))
+            split = sampling.split(parts, budget, name, self._copies_in)
+        else:
+            self.scan, whole, self._on_workers = read_table(scan, passes)
+            split = sampling.divide(whole, budget, name, self._copies_in)
+        scan, (self.train, self._test, self._n_rows) = self.scan, split
+        readers = scan.features
         values = StagedValues(self.train.X, list(range(len(readers))), {})
-        self.moments, counts = _measure(values, readers, progress)
-        keys = sorted({*counts, *named_as_ids})
-        sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed)
+        self.moments, counts = self._measure()
+        keys = sorted({*counts, *self._named_as_ids()})
+        sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed, self._mapper)
         self.ids = list(find_ids(scan.table, readers, scan.named, self.moments, sample))
         self._refuse_codes([*counts, *self.ids])
         respellings, labels = Respellings(scan, sample, self.ids), None
@@ -96,6 +100,29 @@ class StagedTable:
                 self._texts[index] = self._text_column(index, levels, count)
         self._notes = respellings.notes
 
+    @property
+    def _mapper(self) -> BlockMap:
+        return partial(self._passes.map_rows, self._on_workers, None)
+
+    def _measure(self) -> Statistics:
+        readers, phase = self.scan.features, "measuring columns"
+        self._passes.progress.report(phase, 0)
+        sizes = {i: len(reader.levels.spellings) for i, reader in enumerate(readers) if reader.kind == "text"}
+        found = self._passes.map_rows(
+            self._on_workers, phase, self.train.X, partial(_measured, sizes), _merged
+        )
+        moments = Moments(len(readers), np.array([reader.is_single for reader in readers]))
+        return reduce(_merged, found, (moments, {index: np.zeros(size) for index, size in sizes.items()}))
+
+    def _named_as_ids(self) -> list[int]:
+        return [index for index, reader in enumerate(self.scan.features) if may_be_id(reader.name)]
+
+    def _copies_in(self, X: Rows, y: Rows) -> Copies | None:
+        """A copy may have an ID of its own."""
+        texts = [index for index, reader in enumerate(self.scan.features) if reader.kind == "text"]
+        blank = self._named_as_ids()
+        return find_copies(_Blanked(X, blank) if blank else X, y, texts, self._mapper)
+
     def choose(self, scaling: Scaling) -> Choice:
         scan, roles, readers = self.scan, self.scan.roles, self.scan.features
         left_out: dict[str, list[str]] = defaultdict(list)
@@ -112,7 +139,7 @@ class StagedTable:
         rich = Enrichment()
         if columns and not roles.lat_lon:
             if roles.is_rich:
-                self._progress.report("choosing features")
+                self._passes.progress.report("choosing features")
             listing, named = list(columns.values()), [] if roles.is_rich else [*scan.categorical, *roles.kept]
             one_hot = named if roles.target else [column.name for column in listing]
             rich = enrich(listing, self.sample(listing, list(columns)), self.sampling.order, roles, one_hot)
@@ -170,7 +197,7 @@ class StagedTable:
         """A sample of the values of these columns, which are the staged ones `used`."""
         values = StagedValues(self.train.X, used, self._recodes(columns, used))
         keys = [index for index, column in enumerate(columns) if len(column.levels) > MAX_LEVELS]
-        return RowSample(values, self.train, keys, self.scan.has_labels, self.sampling.seed)
+        return RowSample(values, self.train, keys, self.scan.has_labels, self.sampling.seed, self._mapper)
 
     def encode(self, choice: Choice) -> TrainingSet:
         encoding, used, rich = choice
@@ -178,7 +205,8 @@ class StagedTable:
 
         def encoded(examples: Examples, out_of_fold: Enrichment | None = None) -> Examples:
             X: Rows = EncodedRows(StagedValues(examples.X, used, recodes), encoding, out_of_fold)
-            X = X.load() if X.nbytes <= MEMORY_SHARE * self._budget.free_memory() else X
+            if not self._on_workers and X.nbytes <= MEMORY_SHARE * self._passes.budget.free_memory():
+                X = self._passes.load(X)
             X.names = encoding.feature_names
             return replace(examples, X=X)
 
@@ -197,7 +225,7 @@ class StagedTable:
         offsets, scales = scaling.of(moments, [reader.name for reader in readers])
         for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
             has_gaps, text = moments.count[index] < len(self.train.X), self._texts.get(index)
-            is_constant = len(text.levels) == 1 if text else is_constant
+            is_constant = len(text.levels) == 1 if text else is_constant and not reader.levels.are_unique
             if roles.lat_lon:  # Even a constant one is needed, and neither has a mean.
                 yield Column(reader.name, spelling=reader.spelling)
             elif index in self.ids:
@@ -243,7 +271,8 @@ class StagedTable:
         if scan.targets and not scan.has_labels:
             searches.insert(0, (scan.targets, [part.y for part in parts], None, []))
         for readers, rows, ranges, others in searches:
-            if code := find_code(rows, real, ranges, others, EMPTY if readers is scan.features else np.nan):
+            empty = EMPTY if readers is scan.features else np.nan
+            if code := find_code(rows, real, ranges, others, empty, self._mapper):
                 reader = readers[code.column]
                 with closing(scan.table.batches([reader.name])) as batches:
                     for batch in batches:
@@ -260,24 +289,25 @@ class _Blanked(DerivedRows):
         super().__init__(rows)
         self._is_shown = ~np.isin(np.arange(rows.shape[1]), blank)
 
+    def take(self, indices: Indices) -> Block:
+        return self._rows.take(indices) * self._is_shown
+
     def _read(self, rows: slice, columns: slice) -> Block:
         return self._rows.read(rows, columns) * self._is_shown[columns]
 
 
-def _measure(
-    staged: Rows, readers: list[ColumnReader], progress: Progress
-) -> tuple[Moments, dict[int, Vector]]:
-    """Each column's moments, and for text the number of rows with each spelling."""
-    moments = Moments(len(readers), np.array([reader.is_single for reader in readers]))
-    counts = {i: np.zeros(len(r.levels.spellings)) for i, r in enumerate(readers) if r.kind == "text"}
-    for span in staged.spans():
-        values = staged.read(span)
-        moments.add(values)
-        for index, count in counts.items():
-            codes = values[:, index]
-            count += np.bincount(codes[codes >= 0].astype(np.intp), minlength=len(count))
-        progress.report("measuring columns", span.stop / len(staged))
-    return moments, counts
+def _measured(n_spellings: dict[int, int], staged: Matrix) -> Statistics:
+    values = np.array(
+        staged, order="F"
+    )  # However the block was stored: sums depend on that in their last bits.
+    np.copyto(values, np.nan, where=values == EMPTY)
+    codes = {index: values[values[:, index] >= 0, index].astype(np.intp) for index in n_spellings}
+    return Moments.of(values), {i: np.bincount(codes[i], minlength=size) for i, size in n_spellings.items()}
+
+
+def _merged(first: Statistics, later: Statistics) -> Statistics:
+    first[0].merge(later[0])
+    return first[0], {index: counts + later[1][index] for index, counts in first[1].items()}
 
 
 def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment) -> Iterator[str]:
@@ -349,6 +379,9 @@ class StagedValues(Rows):
     @property
     def row_bytes(self) -> int:
         return self.staged.row_bytes
+
+    def stamp(self) -> Hashable | None:
+        return self.staged.stamp()
 
     def take(self, indices: Indices) -> Matrix:
         return self.recoded(self.staged.take(indices))

@@ -2,16 +2,17 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, dense
+from bigkrr.arrays import Block, Indices, Matrix, dense
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import EMPTY
 from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import BlockMap, Rows, map_blocks
 
 LAST_DAY = 253_402_214_400  # 9999-12-31, in seconds.
 NINES = [10.0**digits - last for digits in range(3, 11) for last in (1, 0.1, 0.01)[: 1 + 2 * (digits < 7)]]
@@ -95,7 +96,15 @@ class CodeFinder:
         self._others.add(values)
         for index, known in enumerate(self._distinct):
             if len(known) <= FEW_VALUES:
-                self._distinct[index] = np.union1d(known, values[~np.isnan(values[:, index]), index])
+                self._distinct[index] = np.union1d(known, values[~np.isnan(values[:, index]), index])[
+                    : FEW_VALUES + 1
+                ]
+
+    def merge(self, later: "CodeFinder") -> None:
+        self._seen |= later._seen
+        self._others.merge(later._others)
+        for index, known in enumerate(self._distinct):
+            self._distinct[index] = np.union1d(known, later._distinct[index])[: FEW_VALUES + 1]
 
     def _continues_ladder(self, column: int, code: float) -> bool:
         """Whether a code is the next of a few positive values that grow by large factors."""
@@ -135,24 +144,31 @@ def find_code(
     ranges: Matrix | None = None,
     skipped: Iterable[int] = (),
     empty: float = np.nan,
+    mapper: BlockMap = map_blocks,
 ) -> Code | None:
     """The first code in the columns of these matrices. Known `ranges` of the first one spare a pass over it."""
     ends = [] if ranges is None else [ranges.T]
     for rows in parts[ranges is not None :]:
-        ends += (_ends(rows.read(span), empty) for span in rows.spans())
+        ends += mapper(rows, partial(_ends, empty))
     is_suspect: Any = are_among(np.concatenate(ends), CODES).any(axis=0)
     is_suspect[list(skipped)] = False
     if not len(suspects := np.flatnonzero(is_suspect)):
         return None
     finder = CodeFinder(len(suspects), real_values, empty)
     for rows in parts:
-        for span in rows.spans():
-            finder.add(dense(rows.read(span)[:, suspects]))
+        for found in mapper(rows, partial(_searched, suspects, real_values, empty)):
+            finder.merge(found)
     code = finder.found()
     return code and code._replace(column=int(suspects[code.column]))
 
 
-def _ends(block: Matrix, empty: float) -> Matrix:
+def _searched(columns: Indices, real_values: Sequence[str], empty: float, block: Block) -> CodeFinder:
+    finder = CodeFinder(len(columns), real_values, empty)
+    finder.add(dense(block[:, columns]))
+    return finder
+
+
+def _ends(empty: float, block: Matrix) -> Matrix:
     if isinstance(block, np.ndarray):
         return np.array([block.min(axis=0, initial=np.inf, where=block != empty), block.max(axis=0)])
     return np.array([end(axis=0).toarray().ravel() for end in (block.min, block.max)])

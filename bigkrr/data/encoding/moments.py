@@ -43,23 +43,36 @@ class Moments:
         is_close = (deviation <= rounding) & (width <= RANGE_IN_DEVIATIONS * rounding)
         return ~(width > 0) | is_close | _has_lost_digits(ends, width, size)
 
-    def add(self, block: Block) -> None:
+    @classmethod
+    def of(cls, block: Block) -> "Moments":
+        moments = cls(block.shape[1])
         if not block.shape[0]:
-            return
+            return moments
         with np.errstate(over="ignore", invalid="ignore"):
-            count, mean, squares = _of_sparse(block) if is_sparse(block) else _of_dense(block)
-            share = ratio(count, self.count + count)
-            step = mean - self.mean
-            self.squares += squares + step * (step * self.count * share)
-            self.mean += step * share
-            self.count += count
-        for end, extreme in zip(self.ranges.T, (np.fmin, np.fmax), strict=True):
+            moments.count, moments.mean, moments.squares = (_of_sparse if is_sparse(block) else _of_dense)(
+                block
+            )
+        for end, extreme in zip(moments.ranges.T, (np.fmin, np.fmax), strict=True):
             if is_sparse(block):
                 extreme.at(end, block.indices, block.data.astype(np.float64))
                 has_zeros = np.bincount(block.indices, minlength=len(end)) < block.shape[0]
                 extreme(end, 0, out=end, where=has_zeros)
             else:
-                extreme(end, _extremes(extreme, block), out=end)
+                end[:] = _extremes(extreme, block)
+        return moments
+
+    def add(self, block: Block) -> None:
+        self.merge(Moments.of(block))
+
+    def merge(self, later: "Moments") -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            share = ratio(later.count, self.count + later.count)
+            step = later.mean - self.mean
+            self.squares += later.squares + step * (step * self.count * share)
+            self.mean += step * share
+            self.count += later.count
+        for end, other, extreme in zip(self.ranges.T, later.ranges.T, (np.fmin, np.fmax), strict=True):
+            extreme(end, other, out=end)
 
 
 def _extremes(extreme: np.ufunc, block: Matrix) -> Vector:

@@ -10,6 +10,7 @@ from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
 from bigkrr.data.encoding.sampling import Sampling
 from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import Scaling, TrainingSet
+from bigkrr.data.readers import Readers
 from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.spelling import MAX_LEVELS, Levels
 from bigkrr.data.tables.table import ReadOptions, Table
@@ -23,15 +24,14 @@ def reuse_encoding(
     scaling: Scaling,
     like: TableEncoding,
     sampling: Sampling,
-    budget: Budget,
-    progress: Progress,
+    passes: Readers,
 ) -> TrainingSet:
     """The rows in the earlier encoding, if it loses nothing that a fresh one has; and otherwise in the fresh one.
 
     That one is made of the same columns, and in the same way, as the earlier one was.
     """
     roles, scaling = _as_before(table, roles, scaling, like)
-    staged = StagedTable(TableScan(table, roles, like.columns), sampling, budget, progress)
+    staged = StagedTable(TableScan(table, roles, like.columns), sampling, passes)
     fresh = staged.choose(scaling)
     places = {reader.name: index for index, reader in enumerate(staged.scan.features)}
     used = [places.get(table.columns.find(name), -1) if name in table.columns else -1 for name in like.names]
@@ -64,7 +64,7 @@ def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> Training
     """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
     table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
     roles = Roles(lat_lon=like.names * like.lat_lon)
-    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), budget, Progress())
+    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Readers(budget, Progress()))
     return replace(data, encoding=replace(data.encoding, target=like.target))  # type: ignore[type-var]
 
 

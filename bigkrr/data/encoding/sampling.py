@@ -8,22 +8,19 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bigkrr.arrays import Block, Matrix, Vector, dense, spans
-from bigkrr.data.staging import MEMORY_SHARE, Stage
+from bigkrr.arrays import Matrix, Vector, dense, spans
+from bigkrr.data.staging import MEMORY_SHARE, MINOR_SHARE, Joiner, Part, Stages, joined_parts
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import MemoryRows, Rows
-from bigkrr.rows.views import StackedRows, Submatrix
+from bigkrr.rows.views import MarkedRows, Marks, StackedRows, Submatrix
 from bigkrr.runtime.budget import Budget
 
 # Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
 EMPTY = float(np.finfo(np.float32).min)
-STAGED_BLOCK_BYTES = 12_000_000
-MINOR_SHARE = 0.03  # Of the free memory, for each stage of a split but the largest.
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
 CopyFinder = Callable[[Rows, Rows], Copies | None]
-Part = dict[str, Block]  # The same rows of each member of `Examples`, by its name.
 PATCHES = 100
 LEAST_ROWS = 10  # In a patch, on average.
 SAMPLE_ROWS = 2000
@@ -38,8 +35,10 @@ class Examples:
     weights: Rows | None = None
     groups: Rows | None = None  # A number for each row. Those with the same one are never parted.
 
-    def only(self, span: slice) -> "Examples":
-        return Examples(**{name: rows and Submatrix(rows, span) for name, rows in vars(self).items()})
+    def viewed(self, view: Callable[[Rows], Rows]) -> "Examples":
+        """This view of each member; a copy of it, for one that is in memory."""
+        views = {name: view(rows) for name, rows in vars(self).items() if rows is not None}
+        return Examples(**{name: rows.load() if rows.in_memory else rows for name, rows in views.items()})
 
     def parts(self) -> Iterator[Part]:
         members = {name: rows for name, rows in vars(self).items() if rows is not None}
@@ -50,6 +49,11 @@ class Examples:
             }
 
 
+Split = tuple[
+    Examples, Examples | None, int
+]  # The training rows, the held-out rows, and how many there were.
+
+
 @dataclass(frozen=True)
 class Sampling:
     holdout: float | None = None
@@ -58,44 +62,58 @@ class Sampling:
     order: str = "shuffled"  # Or "blocks". Any other holds out the last rows.
     is_grouped: bool = False
 
+    @property
+    def thins_as_it_reads(self) -> bool:
+        """Whether only a sample is staged. The last rows, and a group's size, are known only at the end."""
+        return bool(self.max_rows) and (not self.holdout or self._is_random)
+
+    @property
+    def _is_random(self) -> bool:
+        return not self.is_grouped and self.order == "shuffled"
+
     def split(
         self, parts: Iterable[Part], budget: Budget, name: str, find: CopyFinder = find_copies
-    ) -> tuple[Examples, Examples | None, int]:
-        """The training rows, the held-out rows, and how many rows there were.
-
-        The copies that `find` finds of a row stay together with it.
-        """
-        parts, fraction = _filled(parts, name), self.holdout
-        if fraction and (self.is_grouped or self.order != "shuffled"):
-            stages = _Stages(budget)  # The last rows, and a group's size, are known only at the end.
-            for part in parts:
-                stages.put(part)
-            whole = stages.finish()
-            marks = self._marks(whole, find(whole.X, whole.y), fraction)
-            n_rows, cut = len(marks), int(marks.argmax())
-            if whole.X.staged_bytes and not self.max_rows and cut and marks[cut:].all():
-                return (
-                    whole.only(slice(cut)),
-                    whole.only(slice(cut, None)),
-                    n_rows,
-                )  # With no second copy on disk.
-            return self._dealt(whole.parts(), marks, budget, name)
-        train, test, n_rows = self._dealt(parts, None, budget, name)
+    ) -> Split:
+        """Stage these parts, and `divide` them."""
+        if not self.thins_as_it_reads:
+            return self.divide(staged(parts, budget, name), budget, name, find)
+        train, test, n_rows = self._thinned(filter(_size, parts), None, budget, name)
         if test is not None:
             whole = _stacked(train, test)
             if copies := find(whole.X, whole.y):
                 marks = self._marks(whole, copies, len(test.X) / len(whole.X))
-                train, test, _ = self._dealt(whole.parts(), marks, budget, name)
+                train, test, _ = self._thinned(whole.parts(), marks, budget, name)
         return train, test, n_rows
 
-    def _dealt(
-        self, parts: Iterable[Part], marks: Vector | None, budget: Budget, name: str
-    ) -> tuple[Examples, Examples | None, int]:
-        """Stage the training and the held-out rows. Without `marks`, the latter are drawn as the rows go by."""
+    def divide(self, whole: Examples, budget: Budget, name: str, find: CopyFinder = find_copies) -> Split:
+        """Hold rows out, with no second copy on disk. The copies that `find` finds of a row stay together with it."""
+        n_rows = len(whole.X)
+        if not self.holdout:
+            return whole, None, n_rows
+        copies = find(whole.X, whole.y)
+        rule: Marks = partial(held_out, fraction=self.holdout, seed=self.seed)
+        if copies or not self._is_random:
+            marks = self._marks(whole, copies, self.holdout)
+            if self.max_rows:
+                return self._thinned(whole.parts(), marks, budget, name)
+            if (cut := int(marks.argmax())) and marks[cut:].all():
+                train, test = (partial(Submatrix, rows=span) for span in (slice(cut), slice(cut, None)))
+                return whole.viewed(train), whole.viewed(test), n_rows
+            rule = partial(_unpacked, np.packbits(marks))
+        sides = [whole.viewed(partial(MarkedRows, marks=rule, wanted=is_held)) for is_held in (False, True)]
+        self._require_both(len(sides[0].X), len(sides[1].X), name)
+        return sides[0], sides[1], n_rows
+
+    def _require_both(self, n_train: int, n_test: int, name: str) -> None:
+        require_rows(n_train + n_test, name)
+        if self.holdout and not (n_train and n_test):
+            raise InputError(f"{name} has {n_train + n_test} row(s), too few for --holdout {self.holdout}.")
+
+    def _thinned(self, parts: Iterable[Part], marks: Vector | None, budget: Budget, name: str) -> Split:
+        """Stage samples of the training and the held-out rows. Without `marks`, those are drawn as the rows go by."""
+        assert self.max_rows
         train = _Sample(self.max_rows, [self.seed, 1], budget)
-        test = _Sample(
-            self.max_rows and max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget, MINOR_SHARE
-        )
+        test = _Sample(max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget, MINOR_SHARE)
         n_rows = 0
         for part in parts:
             start, n_rows = n_rows, n_rows + _size(part)
@@ -106,8 +124,7 @@ class Sampling:
                 test.put(_select(part, is_held))
                 part = _select(part, ~is_held)
             train.put(part)
-        if self.holdout and not (train.n_rows and test.n_rows):
-            raise InputError(f"{name} has {n_rows} row(s), too few for --holdout {self.holdout}.")
+        self._require_both(train.n_rows, test.n_rows, name)
         return train.finish(), test.finish() if self.holdout else None, n_rows
 
     def _marks(self, whole: Examples, copies: Copies | None, fraction: float) -> Vector:
@@ -125,6 +142,25 @@ class Sampling:
         return copies.spread(
             held_out_whole(copies.n_rows - len(copies.repeats), groups, fraction, order, self.seed)
         )
+
+
+def staged(parts: Iterable[Part], budget: Budget, name: str, joins: bool = True) -> Examples:
+    """All the rows of these parts. Unless it `joins` them, blocks of X that are in memory stay apart."""
+    stages, n_rows = Stages(budget), 0
+    for order, part in enumerate(joined_parts(parts)):
+        stages.put(order, part)
+        n_rows += _size(part)
+    require_rows(n_rows, name)
+    return Examples(**stages.finish(joins=joins))
+
+
+def require_rows(n_rows: int, name: str) -> None:
+    if not n_rows:
+        raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
+
+
+def _unpacked(bits: Vector, start: int, stop: int) -> Vector:
+    return np.unpackbits(bits[start // 8 : -(-stop // 8)])[start % 8 :][: stop - start].view(bool)
 
 
 def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[Vector | None, str]:
@@ -181,73 +217,41 @@ def held_out(start: int, stop: int, fraction: float, seed: int) -> Vector:
 class _Sample:
     """Keeps the `size` rows with the least random keys, and stages only rows that may yet be among them."""
 
-    def __init__(
-        self, size: int | None, seed: list[int], budget: Budget, share: float = MEMORY_SHARE
-    ) -> None:
+    def __init__(self, size: int, seed: list[int], budget: Budget, share: float = MEMORY_SHARE) -> None:
         self.n_rows = 0
-        self._size, self._new_stages = size, partial(_Stages, budget, share)
+        self._size, self._new_stages = size, partial(Stages, budget, share)
         self._random = np.random.default_rng(seed)
         self._least = np.empty(0)
         self._keys: list[Vector] = []
-        self._stages = self._new_stages()
+        self._stages, self._joiner = self._new_stages(), Joiner()
 
     def put(self, part: Part) -> None:
         self.n_rows += _size(part)
-        if self._size is not None:
-            keys = self._random.random(_size(part))
-            self._least = np.append(self._least, keys)
-            if len(self._least) > self._size:
-                self._least = np.partition(self._least, self._size - 1)[: self._size]
-            may_stay = keys <= self._least.max(initial=0)
-            self._keys.append(keys[may_stay])
-            part = _select(part, may_stay)
-        self._stages.put(part)
+        keys = self._random.random(_size(part))
+        self._least = np.append(self._least, keys)
+        if len(self._least) > self._size:
+            self._least = np.partition(self._least, self._size - 1)[: self._size]
+        may_stay = keys <= self._least.max(initial=0)
+        self._keys.append(keys[may_stay])
+        for joined in self._joiner.put(_select(part, may_stay)):
+            self._stages.put(len(self._keys), joined)
 
     def finish(self) -> Examples:
-        examples = self._stages.finish()
-        if self._size is None or len(examples.X) <= self._size:
+        for joined in self._joiner.rest():
+            self._stages.put(len(self._keys), joined)
+        examples = Examples(**self._stages.finish())
+        if len(examples.X) <= self._size:
             return examples
-        stays = np.concatenate(self._keys) <= self._least.max()
-        stages, start = self._new_stages(), 0
-        for part in examples.parts():
-            stages.put(_select(part, stays[start : start + _size(part)]))
-            start += _size(part)
-        return stages.finish()
+        stays, stages = np.concatenate(self._keys) <= self._least.max(), self._new_stages()
+        for order, part in enumerate(joined_parts(_kept(examples.parts(), stays))):
+            stages.put(order, part)
+        return Examples(**stages.finish())
 
 
-class _Stages:
-    """One `Stage` for each member of the parts, fed with blocks that are large enough to store."""
-
-    def __init__(self, budget: Budget, share: float = MEMORY_SHARE) -> None:
-        self._budget, self._share = budget, share
-        self._stages: dict[str, Stage] = {}
-        self._waiting: list[Part] = []
-        self._bytes = self._order = 0
-
-    def put(self, part: Part) -> None:
-        self._waiting.append(part)
-        self._bytes += sum(MemoryRows(block).nbytes for block in part.values())
-        if self._bytes >= STAGED_BLOCK_BYTES:
-            self._flush()
-
-    def finish(self) -> Examples:
-        self._flush()
-        return Examples(**{name: stage.finish() for name, stage in self._stages.items()})
-
-    def _flush(self) -> None:
-        first = self._waiting[0] if self._waiting else {}
-        for name in first:
-            if name not in self._stages:
-                is_largest = name == max(first, key=lambda member: first[member].size)
-                title, share = (
-                    name.replace("weights", "sample_weight"),
-                    self._share if is_largest else MINOR_SHARE,
-                )
-                self._stages[name] = Stage(self._budget, title, share)
-            blocks = [part[name] for part in self._waiting]
-            join = sparse.vstack if sparse.issparse(blocks[0]) else np.concatenate
-            self._stages[name].put(self._order, blocks[0] if len(blocks) == 1 else join(blocks))
-        self._waiting, self._bytes, self._order = [], 0, self._order + 1
+def _kept(parts: Iterable[Part], stays: Vector) -> Iterator[Part]:
+    stop = 0
+    for part in parts:
+        yield _select(part, stays[stop : (stop := stop + _size(part))])
 
 
 def _stacked(first: Examples, second: Examples) -> Examples:
@@ -267,14 +271,6 @@ def _select(part: Part, chosen: Vector) -> Part:
 
 def _size(part: Part) -> int:
     return part["X"].shape[0]
-
-
-def _filled(parts: Iterable[Part], name: str) -> Iterator[Part]:
-    filled = filter(_size, parts)
-    if (first := next(filled, None)) is None:
-        raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
-    yield first
-    yield from filled
 
 
 def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Vector:

@@ -1,8 +1,9 @@
 """The one pass over a training table: each column's role, its cells as values, and what is amiss."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +13,17 @@ from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.drift import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.encoding import Column, places_of
 from bigkrr.data.encoding.identifiers import are_codes, have_letters, may_be_id
-from bigkrr.data.encoding.sampling import EMPTY, Part
+from bigkrr.data.encoding.sampling import EMPTY
+from bigkrr.data.staging import Part
 from bigkrr.data.tables.cells import ColumnReader, new_reader
-from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, NewLevels, is_symbol, level_key
+from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, MAX_UNIQUE_LEVELS, NewLevels, is_symbol, level_key
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
-from bigkrr.progress import Progress
 
 LEAST_ROWS_FOR_PATTERNS = 10  # Fewer rows may add up to the last one by chance.
+COUNTS = ("n_rows", "n_without_target", "n_incomplete", "n_impossible", "n_weightless", "n_empty", "_sums")
+
+Recodes = dict[str, dict[int, Vector]]  # By member and column: the table's code for each of a piece's.
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ class Roles:
 
 
 class TableScan:
-    """Reads a table once, as parts (feature values, targets, weights), and counts what it meets."""
+    """Reads a table once, as parts (feature values, targets, weights), and counts what it meets.
+
+    To read the pieces of a table side by side, `settle` a scan, `fork` it for each, and `merge` them in order.
+    """
 
     def __init__(self, table: Table, roles: Roles, earlier: Sequence[Column] = ()) -> None:
         """`earlier` says how an earlier fit has read some of the features."""
@@ -104,27 +111,90 @@ class TableScan:
         ]
         self._weights = [new_reader(table, name, "number") for name in weights]
         self._groups = [new_reader(table, name, "text", sys.maxsize) for name in groups]
+        self._has_begun = self._has_looked_ahead = False
+        self._count_afresh()
+
+    def _count_afresh(self) -> None:
         self._group_codes: dict[str, int] = {}
         self._group_of_spelling = np.zeros(0)
         self.n_rows = self.n_without_target = self.n_incomplete = self.n_impossible = self.n_weightless = 0
-        self.n_empty = np.zeros(len(names), np.intp)
-        self._sums = np.zeros(len(names) + len(targets))
+        self.n_empty = np.zeros(len(self.features), np.intp)
+        self._sums = np.zeros(len(self.features) + len(self.targets))
         self._last_row = np.full(len(self._sums), -np.inf)
         self._last_place = ""
-        self._has_looked_ahead = False
+
+    @property
+    def readers(self) -> list[ColumnReader[NewLevels]]:
+        return [*self.features, *self.targets, *self._weights, *self._groups]
 
     @property
     def has_labels(self) -> bool:
         return any(reader.kind == "text" for reader in self.targets)
 
-    def parts(self, progress: Progress) -> Iterator[Part]:
-        readers = [*self.features, *self.targets, *self._weights, *self._groups]
-        progress.report("reading", 0)
-        with closing(self.table.batches(list(dict.fromkeys(reader.name for reader in readers)))) as batches:
+    def parts(
+        self, tell: Callable[[float | None], None], piece: range | None = None
+    ) -> Generator[Part, None, None]:
+        """The rows of one piece, or else of the whole table. `tell` gets the fraction that is read."""
+        names = list(dict.fromkeys(reader.name for reader in self.readers))
+        with closing(self.table.batches(names, piece)) as batches:
             for batch in batches:
                 if (weighted := self._weighted(batch)).n_rows:
                     yield self._read(weighted)
-                progress.report("reading", batch.fraction)
+                tell(batch.fraction)
+        if piece is None:
+            self.finish()
+
+    def settle(self) -> int:
+        """Read the first rows, for the columns' kinds and spellings. Returns how many levels those have shown."""
+        with closing(self.parts(lambda _: None, range(len(self.table.section_bytes)))) as parts:
+            for _ in parts:
+                if self.n_rows > 2 * MAX_UNIQUE_LEVELS or not any(
+                    r.levels.may_be_unique for r in self.features
+                ):
+                    break
+        return sum(len(reader.levels.spellings) for reader in self.readers if not reader.levels.are_unique)
+
+    def fork(self) -> "TableScan":
+        """A scan that keeps what this one has settled, and has counted nothing."""
+        twin = copy(self)
+        twin.features, twin.targets, twin._weights, twin._groups = (
+            [reader.fork() for reader in some]
+            for some in (self.features, self.targets, self._weights, self._groups)
+        )
+        twin._count_afresh()
+        return twin
+
+    def detached(self) -> "TableScan":
+        """The scan without its table, fit only to be merged."""
+        for reader in self.readers:
+            reader.detach()
+        del self.table
+        return self
+
+    def agrees(self, piece: "TableScan") -> bool:
+        """Whether the next piece has been read as this scan would have read it."""
+        return all(map(ColumnReader.agrees, self.readers, piece.readers))
+
+    def merge(self, piece: "TableScan") -> Recodes:
+        """Add what the next piece has met, and return how its codes become this scan's."""
+        for name in COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(piece, name))
+        if piece.n_rows:
+            self._last_row, self._last_place = piece._last_row, piece._last_place
+        codes, known = list(map(ColumnReader.merge, self.readers, piece.readers)), self._group_codes
+        self._require_few_labels()
+        members = {
+            "X": codes[: len(self.features)],
+            "y": codes[len(self.features) :][: len(self.targets)],
+            "groups": [np.array([known.setdefault(group, len(known)) for group in piece._group_codes])],
+        }
+        return {
+            name: {index: own for index, own in enumerate(columns) if (own != np.arange(len(own))).any()}
+            for name, columns in members.items()
+        }
+
+    def finish(self) -> None:
+        """Refuse what only the whole table shows to be wrong."""
         for reader in (*self.features, *self.targets):
             reader.finish()
         if self.n_weightless and not self.n_rows:
@@ -134,7 +204,7 @@ class TableScan:
         self._refuse_totals()
 
     def _read(self, batch: Batch) -> Part:
-        for index, reader in enumerate([] if self.n_rows else self.features):
+        for index, reader in enumerate([] if self._has_begun else self.features):
             if reader.kind is None and may_be_id(reader.name) and have_letters(batch.cells[reader.name]):
                 self.features[index] = new_reader(self.table, reader.name, "text")  # 536365 beside C536379.
         values = _stack([reader.read(batch) for reader in self.features])
@@ -143,8 +213,8 @@ class TableScan:
         else:
             y = np.zeros((batch.n_rows, 1))
         self._check_kinds(batch, y)
-        if not self.n_rows:
-            values = self._find_codes_among_numbers(batch, values, y)
+        if not self._has_begun:
+            values, self._has_begun = self._find_codes_among_numbers(batch, values, y), True
         self._watch(values, y[:, : len(self.targets)], batch)
         is_kept: Any = ~np.isnan(y).any(axis=1)
         self.n_rows += batch.n_rows
@@ -222,6 +292,10 @@ class TableScan:
                     f", read as {reader.kind}, but a target must hold numbers",
                     "Choose another --target.",
                 )
+        self._require_few_labels()
+
+    def _require_few_labels(self) -> None:
+        for reader in self.targets:
             if reader.levels.overflowed:
                 raise InputError(
                     f'{self.table.name}: column "{reader.name}" has more than the limit of '

@@ -14,7 +14,7 @@ from bigkrr.data.staging import Stage
 from bigkrr.data.tables.spelling import UNSEEN, Levels, level_key
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies, row_hashes
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.sources import BlockMap, MemoryRows, Rows
 from bigkrr.rows.views import remaining
 from bigkrr.runtime.budget import Budget
 
@@ -111,17 +111,24 @@ class RowSample:
     """
 
     def __init__(
-        self, source: Rows, train: Examples, keys: Sequence[int], has_labels: bool, seed: int
+        self,
+        source: Rows,
+        train: Examples,
+        keys: Sequence[int],
+        has_labels: bool,
+        seed: int,
+        mapper: BlockMap,
     ) -> None:
         self.train, self.has_labels = train, has_labels
-        self._source, self._keys = source, list(keys)
+        self._source, self._keys, self._mapper = source, list(keys), mapper
         self.random = np.random.default_rng([seed, 3])
         self._size = min(SAMPLE_ROWS, max(SAMPLE_BYTES // (train.X.row_bytes + train.y.row_bytes), 100))
 
     @cached_property
     def copies(self) -> Copies | None:
         """Rows that hold little but a level repeat because the level does, and are no copies."""
-        if (copies := find_copies(self._source, self.train.y, self._keys)) is None or not self._keys:
+        copies = find_copies(self._source, self.train.y, self._keys, self._mapper)
+        if copies is None or not self._keys:
             return copies
         first = remaining(np.arange(min(copies.n_rows - len(copies.repeats), self._size)), copies.repeats)
         values = np.nan_to_num(self._source.take(first), nan=EMPTY)

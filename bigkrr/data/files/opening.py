@@ -2,14 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
-from bigkrr.data.data_file import DataFile
+from bigkrr.data.data_file import DataFile, stamp_of
 from bigkrr.data.files.array_files import ArraySource, LibsvmSource, open_arrays
 from bigkrr.data.files.workbooks import sheets_of
 from bigkrr.data.tables.header import NUMBERED, name_key, named_among
@@ -32,20 +35,15 @@ def open_files(
     files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
 ) -> Table | ArraySource:
     """The table or arrays in these files. `wanted` are the columns that the user or a model names."""
-
-    def open_text(file: DataFile) -> Table:
-        return TextTable(file, wanted, options, budget)
-
+    reading: dict[str, Any] = {"wanted": wanted, "options": options, "budget": budget}
     kind = "text" if files[0].kind == "libsvm" and options.delimiter else files[0].kind
     if kind == "parquet":
-        return UnnestedTable(
-            joined(lambda file: ParquetTable(file, wanted, options, budget), files, wanted), wanted
-        )
+        return UnnestedTable(joined(partial(ParquetTable, **reading), files, wanted), wanted)
     if kind == "xlsx":
-        options = replace(options, delimiter=",", decimal=".", thousands=None, encoding=None)
-        files = [sheet for file in files for sheet in sheets_of(file, wanted, open_text)]
+        reading["options"] = replace(options, delimiter=",", decimal=".", thousands=None, encoding=None)
+        files = [sheet for file in files for sheet in sheets_of(file, wanted, partial(TextTable, **reading))]
     if kind in ("text", "empty", "xlsx"):
-        return joined(open_text, files, wanted)
+        return joined(partial(TextTable, **reading), files, wanted)
     return LibsvmSource(files, budget) if kind == "libsvm" else open_arrays(files, budget)
 
 
@@ -87,15 +85,44 @@ class JoinedTable(Table):
     def reading(self) -> dict[str, Any]:
         return self._first.reading
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        return read_ahead(self._batches(names))
+    @property
+    def section_bytes(self) -> list[int]:
+        return [size for sizes in self._sections for size in sizes]
 
-    def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        for number, file in enumerate(self._files):
+    def stamp(self) -> Hashable | None:
+        return stamp_of(self._files)
+
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
+        return read_ahead(self._batches(names, sections), sections)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tables": {}}  # A worker opens only the files that it reads.
+
+    @cached_property
+    def _sections(self) -> list[list[int]]:
+        """The sizes of each file's sections. A text file need not be opened for that."""
+        return [
+            [file.size()] if self.is_text else self._table(number).section_bytes
+            for number, file in enumerate(self._files)
+        ]
+
+    def _files_of(self, sections: range | None) -> Iterator[tuple[int, range | None]]:
+        """The numbers of the files that hold these sections, each with its own numbers for them."""
+        if sections is None:
+            yield from ((number, None) for number in range(len(self._files)))
+            return
+        starts = list(accumulate(map(len, self._sections), initial=0))
+        for number in range(bisect_right(starts, sections.start) - 1, bisect_right(starts, sections[-1])):
+            first, end = starts[number : number + 2]
+            yield number, range(max(sections.start - first, 0), min(sections.stop, end) - first)
+
+    def _batches(self, names: Sequence[str], sections: range | None) -> Generator[Batch, None, None]:
+        for number, own in self._files_of(sections):
+            file = self._files[number]
             if number < self._start or not _has_rows(table := self._table(number)):
                 continue
             stored, values = self._spelled(table, names), file.all_partitions
-            with closing(table.batches(list(stored.values()))) as batches:
+            with closing(table.batches(list(stored.values()), own)) as batches:
                 for batch in batches:
                     cells = {
                         name: batch.cells[stored[name]]

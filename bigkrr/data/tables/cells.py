@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -100,6 +101,37 @@ class ColumnReader(Generic[L]):
             n_numbers > MAX_LEVELS and len(spellings) - n_numbers <= FEW_WORDS
         ):
             raise self._error(*self._first_text, " among numbers")
+
+    def fork(self: "ColumnReader[NewLevels]") -> "ColumnReader[NewLevels]":
+        """A reader for one piece of the table. It keeps what has been settled, and counts afresh."""
+        twin = copy(self)
+        twin.levels, twin._excess_of_numbers = self.levels.fork(), 0.0
+        return twin
+
+    def agrees(self: "ColumnReader[NewLevels]", piece: "ColumnReader[NewLevels]") -> bool:
+        """Whether the next piece has read its cells as this reader would have."""
+        if None in (self.kind, piece.kind):
+            return self.kind is None or not self.levels.doubtful
+        ours, theirs = self.spelling, piece.spelling
+        marks = (ours.decimal, theirs.decimal), (ours.date_order, theirs.date_order)
+        return (
+            (self.kind, ours.unit) == (piece.kind, theirs.unit)
+            and all(None in pair or pair[0] == pair[1] for pair in marks)
+            and self.levels.agrees(piece.levels)
+        )
+
+    def merge(self: "ColumnReader[NewLevels]", piece: "ColumnReader[NewLevels]") -> Vector:
+        """Take on what the next piece has found, and return the code here of each of its spellings."""
+        settled = {name: value for name, value in vars(piece.spelling).items() if value}
+        self.kind, self.spelling = self.kind or piece.kind, replace(self.spelling, **settled)
+        self.is_single |= piece.is_single
+        self._excess_of_numbers += piece._excess_of_numbers
+        self._first_text = self._first_text or piece._first_text
+        return self.levels.merge(piece.levels)
+
+    def detach(self) -> None:
+        """Let go of the table, so that the reader's findings can travel without it."""
+        del self._table
 
     def settle_kind(self, batch: Batch) -> None:
         """Take the kind from cells further on, for a column that has been empty so far."""

@@ -21,6 +21,7 @@ from bigkrr.data.tables.nested import UnnestedTable, batch_rows, is_nested
 from bigkrr.data.tables.spelling import NO_VALUE
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, row_place
 from bigkrr.errors import InputError
+from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows
 from bigkrr.storage.folder import Folder
 
@@ -45,7 +46,7 @@ class FrameTable(UnnestedTable):
         super().__init__(_StoredFrame(frame, wanted, options or ReadOptions(), client, budget), wanted)
         self._named = keys_of(wanted)
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         for batch in super().batches(names):
             for name, cells in batch.cells.items():
                 is_text = pa.types.is_string(cells.type) and name_key(name) not in self._named
@@ -72,7 +73,7 @@ class _StoredFrame(Table):
         self.options, self._frame, self._client, self._budget = options, frame, client, budget
         self.columns.nested = [self.columns.names[position] for position in _nested_positions(frame)]
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
         start = 0
         for part in self._parts():
@@ -95,7 +96,11 @@ class _StoredFrame(Table):
         if not is_dask_frame(self._frame):
             yield self._frame
         elif self._client is not None:
-            yield from (future.result() for future in self._futures)
+            from bigkrr.runtime.cluster.connection import Connection
+
+            connection = Connection(self._client, Progress())
+            for future in self._futures:
+                yield from connection.wait([self._client.gather(future, asynchronous=True)], needed=None)
         else:
             folder = self._spilled.path
             yield from (
@@ -141,7 +146,7 @@ class ArrayTable(Table):
         super().__init__(rows.name, names or [""] * rows.shape[1])
         self._rows = rows
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         for span in spans(len(self._rows), batch_rows(self._rows.shape[1])):
             block = dense(self._rows.read(span))
             cells = {name: pa.array(block[:, self.columns.positions[name]]) for name in names}

@@ -1,7 +1,7 @@
 """Columns that hold several values. A list of numbers gives the columns e[0], e[1], …, and a struct p.x, p.y, …"""
 
 import shlex
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -61,19 +61,29 @@ class UnnestedTable(Table):
     def reading(self) -> dict[str, Any]:
         return self._table.reading | ({"lengths": self._lengths} if self._lengths else {})
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    @property
+    def section_bytes(self) -> list[int]:
+        return [
+            size * len(self.columns.names) // len(self._table.columns.names)
+            for size in self._table.section_bytes
+        ]
+
+    def stamp(self) -> Hashable | None:
+        return self._table.stamp()
+
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         for name in names:
             if self._lengths.get(name, 0) > MOST_LENGTH and not self.options.features:
                 raise InputError(
                     f'{self.name}: column "{name}" holds {self._lengths[name]:,} numbers in a row, and the limit is '
                     f"{MOST_LENGTH:,}. Save it as a matrix, or leave it out with --drop {shlex.quote(name)}."
                 )
-        return self._batches(names) if self._parents.keys() & names else self._table.batches(names)
+        return (self._batches if self._parents.keys() & names else self._table.batches)(names, sections)
 
-    def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
+    def _batches(self, names: Sequence[str], sections: range | None) -> Generator[Batch, None, None]:
         roots = list(dict.fromkeys(map(self._root, names)))
         size = batch_rows(sum(len(self.columns.elements.get(root, [root])) for root in roots))
-        with closing(self._table.batches(roots)) as batches:
+        with closing(self._table.batches(roots, sections)) as batches:
             for batch in batches:
                 for span in spans(batch.n_rows, size):
                     cells = {root: batch.cells[root][span] for root in roots}

@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import date
 from functools import partial
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from bigkrr.data.data_file import DataFile
+from bigkrr.data.data_file import DataFile, stamp_of
 from bigkrr.data.tables.header import named_among
 from bigkrr.data.tables.nested import batch_rows, is_nested
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, read_ahead, row_place
@@ -44,6 +44,8 @@ class ParquetTable(Table):
         self.options, self._file, self._budget = options, file, budget
         with _open(file) as reader:
             schema, self.n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
+            groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
+            self._group_rows = [group.num_rows for group in groups]
         index = (schema.pandas_metadata or {}).get("index_columns", ())
         self._counted = range_index(schema, self.n_rows)
         fields = [*(name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)), *self._counted]
@@ -55,17 +57,26 @@ class ParquetTable(Table):
         if unused:
             self.notes.append(f"Left out, as pandas' index: {', '.join(unused)}. --features can name it.")
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        return read_ahead(self._batches({name: self._fields[self.columns.positions[name]] for name in names}))
+    @property
+    def section_bytes(self) -> list[int]:
+        return [8 * len(self._fields) * n_rows for n_rows in self._group_rows]
 
-    def _batches(self, fields: dict[str, str]) -> Generator[Batch, None, None]:
-        file, start = self._file, 0
+    def stamp(self) -> Hashable | None:
+        return stamp_of([self._file])
+
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
+        fields = {name: self._fields[self.columns.positions[name]] for name in names}
+        groups = range(len(self._group_rows)) if sections is None else sections
+        return read_ahead(self._batches(fields, groups), sections)
+
+    def _batches(self, fields: dict[str, str], groups: range) -> Generator[Batch, None, None]:
+        file, start = self._file, sum(self._group_rows[: groups.start])
         with _open(file) as reader:
             decoders, held = (
                 _decoders(reader, file.name, self.options.numbers),
                 set(reader.schema_arrow.names),
             )
-            for stored, n_rows in self._read(reader, [field for field in fields.values() if field in held]):
+            for stored, n_rows in self._read(reader, [one for one in fields.values() if one in held], groups):
                 for field in self._counted.keys() & fields.values():
                     stored[field] = pa.array(self._counted[field][start : start + n_rows], pa.int64())
                 stored = {
@@ -83,7 +94,9 @@ class ParquetTable(Table):
                 )
                 start += n_rows
 
-    def _read(self, reader: Any, fields: list[str]) -> Iterator[tuple[dict[str, pa.Array], int]]:
+    def _read(
+        self, reader: Any, fields: list[str], groups: range
+    ) -> Iterator[tuple[dict[str, pa.Array], int]]:
         metadata, room = reader.metadata, MEMORY_SHARE * self._budget.free_memory()
         lists = tuple(f"{field}." for field in fields if field.strip() in self.columns.nested)
         leaves = (
@@ -91,7 +104,7 @@ class ParquetTable(Table):
             if lists
             else []
         )
-        for group in range(metadata.num_row_groups):
+        for group in groups:
             sizes = metadata.row_group(group)
             n_elements = sum(sizes.column(leaf).num_values for leaf in leaves) // max(sizes.num_rows, 1)
             read = partial(

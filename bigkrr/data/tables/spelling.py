@@ -142,19 +142,53 @@ class NewLevels(Levels):
         self.limit, self._real = limit, set(real_values)
         self.overflowed = False
         self.are_unique = False  # Whether so many cells have all differed that no more are looked at.
-        self.doubtful: list[str] = []  # The levels that a text file may have meant as empty cells.
-        self._n_cells = 0
+        self._words: dict[
+            str, bool | None
+        ] = {}  # Whether a word such as NA is a level; `None` while in doubt.
+        self._earlier: list[str] = []  # Levels of the rows above a piece, which help to decide that.
+        self._n_cells = 0.0
+
+    @property
+    def doubtful(self) -> list[str]:
+        """The levels that a text file may have meant as empty cells."""
+        return [word for word, is_level in self._words.items() if is_level and word in self._exact]
+
+    @property
+    def may_be_unique(self) -> bool:
+        """Whether nearly all cells have differed so far, though too few for `are_unique`."""
+        is_open = not self.are_unique and self.limit <= MAX_KNOWN_LEVELS  # Groups have no limit.
+        return is_open and len(self.spellings) > 0.99 * self._n_cells
 
     def read(self, text: Any, is_typed: bool = False) -> Vector:
         if self.are_unique:
             return np.full(len(text), float(UNSEEN))
         codes = super().read(text, is_typed)
-        self._n_cells += int(np.count_nonzero(codes >= 0))
-        is_many = (
-            MAX_UNIQUE_LEVELS < len(self.spellings) <= self.limit <= MAX_KNOWN_LEVELS
-        )  # Groups have no limit.
-        self.are_unique = is_many and len(self.spellings) > 0.99 * self._n_cells
+        self._n_cells += np.count_nonzero(codes >= 0)
+        self.are_unique = self.may_be_unique and len(self.spellings) > MAX_UNIQUE_LEVELS
         return codes
+
+    def fork(self) -> "NewLevels":
+        """Levels for one piece of a table. They number their spellings afresh, and keep what has been decided."""
+        twin = NewLevels(self.limit, (), self._real)
+        twin._absent = self._absent
+        # Once some rows have been read, a piece alone cannot tell whether the column's cells all differ.
+        twin.are_unique, twin._n_cells = self.are_unique, np.inf if self._n_cells else 0
+        twin._words = {word: is_level for word, is_level in self._words.items() if is_level is not None}
+        twin._earlier = (self._earlier + self.spellings)[:MAX_NAMED_LEVELS]
+        return twin
+
+    def agrees(self, piece: "NewLevels") -> bool:
+        """Whether the next piece has taken words such as NA as these levels do."""
+        return all(self._words.get(word) in (None, is_level) for word, is_level in piece._words.items())
+
+    def merge(self, piece: "NewLevels") -> Vector:
+        """Add the next piece's spellings, and return the code here of each."""
+        for spelling in piece.spellings:
+            self._learn(spelling)
+        self._words |= piece._words
+        self.overflowed |= piece.overflowed
+        self.are_unique |= piece.are_unique
+        return np.array([self._exact.get(spelling, UNSEEN) for spelling in piece.spellings], np.int32)
 
     def _codes(self, cells: list[str], is_typed: bool) -> list[float]:
         words = []
@@ -166,10 +200,12 @@ class NewLevels(Levels):
             else:
                 self._learn(cell)
         for word in dict.fromkeys(words):
-            if _is_among_codes(word, self.spellings):
+            if self._words.get(word) is None:
+                known = self._earlier + self.spellings
+                self._words[word] = _is_among_codes(word, known) if known else None
+            if self._words[word]:
                 self._learn(word)
-                self.doubtful.append(word)
-            elif self.spellings:
+            elif self._words[word] is not None:
                 self._exact[word] = np.nan
         return [self._exact.get(cell, np.nan if cell in words else UNSEEN) for cell in cells]
 

@@ -2,7 +2,7 @@
 
 import codecs
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ from bigkrr.errors import InputError
 T = TypeVar("T")
 
 SAMPLE_CELLS = 500
+# Fixed, not taken from the cluster: a fit resumes only on the very same numbers.
+PIECE_BYTES = 4_000_000
 REMEMBERED_FLAGS = (
     "delimiter",
     "thousands",
@@ -109,7 +111,10 @@ class Batch:
 
 
 class Table(ABC):
-    """Rows that can be read in order, more than once."""
+    """Rows that can be read in order, more than once.
+
+    A *section* can be read alone: a row group of Parquet, or a text file. A *piece* is the sections of one task.
+    """
 
     options = ReadOptions()
     favours_point = True  # Whether 1.234 is a fraction when nothing else tells.
@@ -141,12 +146,35 @@ class Table(ABC):
         rows = zip(*(map(str, cells.to_pylist()) for cells in batch.cells.values()), strict=True)
         return names if len(set(rows)) == batch.n_rows else []
 
+    @property
+    def section_bytes(self) -> list[int]:
+        """The size of each section: that of its text, or of its cells as float64."""
+        return [0]
+
+    def stamp(self) -> Hashable | None:
+        """A value that is equal in any process that sees the same files; `None` if only this one can read them."""
+        return None
+
+    def pieces(self) -> list[range]:
+        """The sections in runs that are worth a task. There are none if the table is better read in one go."""
+        pieces, first, size = [], 0, 0
+        for section, own in enumerate(sizes := self.section_bytes if self.stamp() is not None else []):
+            if (size := size + own) >= PIECE_BYTES or section == len(sizes) - 1:
+                pieces.append(range(first, section + 1))
+                first, size = section + 1, 0
+        return pieces if len(pieces) > 1 else []
+
     @abstractmethod
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        """All rows of the columns with these exact names. No batch is empty."""
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
+        """The columns with these exact names: all rows, or those of one of the `pieces`. No batch is empty."""
 
 
-def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
+def read_ahead(batches: Generator[Batch, None, None], sections: range | None) -> Generator[Batch, None, None]:
+    """The batches, read on a second thread. Not so those of some `sections`: other tasks have the other cores."""
+    return _in_advance(batches) if sections is None else batches
+
+
+def _in_advance(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """Make each item in another thread while the caller works on the one before."""
     with closing(items), ThreadPoolExecutor(1, "bigkrr-read") as pool:
         coming = pool.submit(next, items, None)

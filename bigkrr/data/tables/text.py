@@ -81,8 +81,12 @@ class TextTable(Table):
             reading["skipped"] = _checksum(self._head(self._file, self.options)[0])
         return reading
 
-    def batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
-        return read_ahead(self._batches(names))
+    @property
+    def section_bytes(self) -> list[int]:
+        return [self._file.size()]
+
+    def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
+        return read_ahead(self._batches(names), sections)
 
     def _batches(self, names: Sequence[str]) -> Generator[Batch, None, None]:
         file, layout, size = self._file, self._layout, self._file.size()

@@ -1,0 +1,115 @@
+"""Who reads a job's table: the workers, if they all see its files, and otherwise this process's threads."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bigkrr.arrays import Block, Matrix
+from bigkrr.data.tables.parquet import OPEN_COLUMN_BYTES
+from bigkrr.data.tables.table import Table
+from bigkrr.progress import Progress
+from bigkrr.rows.sources import MemoryRows, Rows, map_blocks
+from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.connect import new_runtime
+from bigkrr.runtime.mapping import Tasks, map_rows, map_tasks
+from bigkrr.runtime.rounds import Runtime
+from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
+
+LEAST_BYTES = 12_000_000  # The driver reads a smaller table in the time of a few rounds.
+TASK_BYTES = 128_000_000  # Of a table, for one thread in one round.
+READER_BYTES = 120_000_000  # What a thread holds of a batch, in all its forms.
+
+
+class Readers:
+    """Runs a job's passes over a table. The workers keep what they have read until it is closed."""
+
+    def __init__(self, budget: Budget, progress: Progress, client: Any = None) -> None:
+        self.budget, self.progress = budget, progress
+        self._cluster = None if client is None else new_runtime(client, budget, progress)
+        self._turn = threading.Lock()
+
+    @contextmanager
+    def telling(self, progress: Progress) -> Iterator[None]:
+        """Tell this listener, but no longer: later rounds serve a fit, which has a progress of its own."""
+        self.progress.follow(progress)
+        try:
+            yield
+        finally:
+            self.progress.follow(Progress())
+
+    def close(self) -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster is not None:
+            cluster.close()
+
+    @property
+    def has_cluster(self) -> bool:
+        return self._cluster is not None
+
+    def workers_read(self, table: Table, source: BlockSource) -> bool:
+        """Whether the table is worth the cluster's rounds, and every worker sees the storage of this source."""
+        cluster = self._cluster
+        return cluster is not None and sum(table.section_bytes) >= LEAST_BYTES and cluster.reaches(source)
+
+    @contextmanager
+    def runtime(self, on_workers: bool) -> Iterator[Runtime]:
+        if on_workers and self._cluster is not None:
+            yield self._cluster
+        else:
+            with closing(new_runtime(None, self.budget, self.progress)) as threads:
+                yield threads
+
+    def map_rows(
+        self,
+        on_workers: bool,
+        phase: str | None,
+        rows: Rows,
+        function: Callable[[Block], Any],
+        combine: Any = None,
+    ) -> Iterator[Any]:
+        """With its first two arguments, a `BlockMap`."""
+        if not on_workers and len(rows) <= rows.block_rows():
+            yield from map_blocks(rows, function)
+            return
+        with self.runtime(on_workers) as runtime:
+            yield from map_rows(runtime, phase, rows, function, combine, in_order=not on_workers)
+
+    def fetch(self, tasks: Tasks, count: int) -> list[Any]:
+        """The results of a task for each piece, in one round. Any thread of a fit may ask."""
+        with self._turn, self.runtime(True) as runtime:
+            return list(map_tasks(runtime, None, tasks, count, count, in_order=False))
+
+    def load(self, rows: Rows) -> Rows:
+        """A copy of a dense matrix in memory, which the threads fill."""
+        own = list(rows.spans())
+        if len(own) == 1:
+            return rows.load()
+        array = np.empty(rows.shape, rows.dtype)
+        with self.runtime(False) as threads:
+            list(
+                map_tasks(
+                    threads, None, Tasks(partial(_fill, array, rows, own), rows.stamp), len(own), len(own)
+                )
+            )
+        loaded = MemoryRows(array, rows.name)
+        loaded.is_checked = True
+        return loaded
+
+
+def map_pieces(
+    runtime: Runtime, phase: str, table: Table, tasks: Tasks, count: int, in_order: bool
+) -> Generator[Any, None, None]:
+    """The results of a task for each of the table's pieces, on as many threads as have memory to read one."""
+    needed = READER_BYTES + OPEN_COLUMN_BYTES * len(table.columns.names)
+    threads = max(runtime.resources().memory // needed, 1)
+    each = max(TASK_BYTES * count // sum(table.section_bytes), 1)
+    return map_tasks(runtime, phase, tasks, count, each, in_order, threads)
+
+
+def _fill(array: Matrix, rows: Rows, own: list[slice], cache: WorkerCache, index: int) -> None:
+    cache.check()
+    array[own[index]] = rows.read(own[index])
