@@ -3,9 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from bigkrr.data.tables.table import PIECE_BYTES
 from bigkrr.jobs.inputs import Inputs
 from bigkrr.jobs.options import read_settings
 from bigkrr.progress import Progress
+
+PADDING = "x" * 1000  # In a column that is dropped, so that few rows fill a piece.
 
 
 def make_sales(n=40, seed=0):
@@ -61,3 +64,14 @@ def write(folder, text, name="table.csv"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode() if isinstance(text, str) else text)
     return path
+
+
+def write_pieces(folder, *columns, **cells):
+    """A text file for each list of cells, which repeat down its column v until the file is a piece."""
+    for number, own in enumerate(columns):
+        lines = [f"{own[i % len(own)]};{i % 7}.5;{i % 11};{PADDING}\n" for i in range(PIECE_BYTES // 1000)]
+        for line, cell in cells.get(f"in_{number}", {}).items():
+            lines[line - 2] = f"{cell};0.5;1;\n"
+        write(folder, "v;x;y;pad\n" + "".join(lines), f"part-{number}.csv")
+    assert len(inputs().open(folder).pieces()) == len(columns)
+    return folder

@@ -50,6 +50,10 @@ class Readers:
     def has_cluster(self) -> bool:
         return self._cluster is not None
 
+    def n_threads(self) -> int:
+        with self.runtime(on_workers=True) as runtime:
+            return runtime.resources().threads
+
     def workers_read(self, table: Table, source: BlockSource) -> bool:
         """Whether the table is worth the cluster's rounds, and every worker sees the storage of this source."""
         cluster = self._cluster
@@ -57,6 +61,7 @@ class Readers:
 
     @contextmanager
     def runtime(self, on_workers: bool) -> Iterator[Runtime]:
+        """The cluster, if there is one and the work is to run `on_workers`; and otherwise threads."""
         if on_workers and self._cluster is not None:
             yield self._cluster
         else:

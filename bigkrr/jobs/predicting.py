@@ -1,18 +1,16 @@
 """Run a saved model over new data a batch at a time, and write its predictions beside the `--keep` columns."""
 
-import json
-import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import parquet
 
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
-from bigkrr.data.data_file import DataFile
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
@@ -21,20 +19,26 @@ from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
-from bigkrr.data.tables.cells import as_text
-from bigkrr.data.tables.parquet import as_periods, period_frequency
-from bigkrr.data.tables.spelling import are_among, codes_in
-from bigkrr.data.tables.table import Batch, Table, as_array, range_index
+from bigkrr.data.tables.spelling import Spelling, are_among, codes_in
+from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.loading import load
 from bigkrr.estimators.regressor import Regressor, RidgeRegressor
 from bigkrr.jobs.inputs import Inputs, as_matrix, locations_of, open_context
+from bigkrr.jobs.kept_columns import KeptColumns
 from bigkrr.jobs.options import JobSettings
-from bigkrr.model.model import Model
+from bigkrr.jobs.prediction_parts import PieceOutcome, write_in_parts
+from bigkrr.model.bases import FeatureBasis, RowBasis
+from bigkrr.model.function import Fit, Record
+from bigkrr.model.model import Model, codes_of
 from bigkrr.progress import Listener
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.storage.folder import Folder, Location
+
+MOST_SENT_ROWS = (
+    20_000  # Of a model that goes whole to each task. A larger one shares out each batch's sums instead.
+)
 
 
 @contextmanager
@@ -65,14 +69,39 @@ class AppliedModel:
         self.is_vector = model.is_vector or self.target.labels is not None
         self.n_rows = 0  # Those read so far, with the rows of bare separators.
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
+        self.spellings: list[Spelling] = []  # What the cells of a table have settled.
         self._evaluate = estimator.predict_encoded
+        self._report: Callable[[float | None], None] = partial(inputs.progress.report, "predicting")
         self._names = list(
             self._encoding.names if self._encoding else getattr(estimator, "feature_names_in_", ())
         )
         unknown = np.full(model.n_features, np.nan)
-        self.drift = DriftCheck(
-            self._encoding.expected if self._encoding else Expected(None, unknown, unknown)
+        self._expected = self._encoding.expected if self._encoding else Expected(None, unknown, unknown)
+        self.drift = DriftCheck(self._expected)
+
+    def for_tasks(self, n_pieces: int) -> "AppliedModel | None":
+        """A copy that pickles and predicts in its own thread, if a task for each piece is the quicker way."""
+        model, basis = self._estimator.model_, self._estimator.model_.fit.basis
+        is_small = type(basis) is RowBasis and basis.rows.in_memory and len(basis.rows) <= MOST_SENT_ROWS
+        if not n_pieces or self.extra_names:
+            return None
+        if not (
+            isinstance(basis, FeatureBasis) or (is_small and n_pieces >= self.inputs.readers.n_threads())
+        ):
+            return None
+        twin, model = (
+            copy(self),
+            replace(model, fit=replace(model.fit, record=Record(None)), calibration=None),
         )
+        del twin.inputs, twin._estimator, twin._tell, twin._report
+        twin._evaluate = partial(_predict_here, model)
+        return twin
+
+    def forked(self, check: Callable[[], None]) -> "AppliedModel":
+        """A copy that has counted nothing, and calls `check` after each batch."""
+        twin = copy(self)
+        twin.n_rows, twin.drift, twin._report = 0, DriftCheck(self._expected), lambda _: check()
+        return twin
 
     def add_columns(self, extra: str) -> None:
         """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
@@ -134,12 +163,12 @@ class AppliedModel:
         return self._as_table(source) if isinstance(encoding, TableEncoding) and not source.names else source
 
     def predict(
-        self, source: Table | ArraySource, others: Sequence[str] = ()
+        self, source: Table | ArraySource, others: Sequence[str] = (), piece: range | None = None
     ) -> Iterator[tuple[Matrix, Batch | None]]:
-        """Predictions in the order of the rows, each block beside its batch if the source is a table."""
+        """Predictions in the order of the rows, each block beside its batch if the source is a table or its `piece`."""
         blocks: Iterator[tuple[Matrix, Batch | None]]
         if isinstance(source, Table):
-            blocks = self._of_table(source, others)
+            blocks = self._of_table(source, others, piece)
         elif isinstance(self._encoding, TableEncoding):
             blocks = self._of_table(self._as_table(source), ())
         else:
@@ -149,7 +178,8 @@ class AppliedModel:
                 0 if batch is None or batch.gaps is None else int(batch.gaps.sum())
             )
             yield predicted, batch
-        self.drift.warn()
+        if piece is None:
+            self.drift.warn()
 
     def _as_table(self, source: ArraySource) -> Table:
         return self._encoding.as_table(source.get("X"), self.options.na_values)
@@ -160,19 +190,22 @@ class AppliedModel:
             len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
         ):
             yield self._evaluate(self._scaled(X.read(span)))
-            self.inputs.progress.report("predicting", span.stop / len(X))
+            self._report(span.stop / len(X))
 
-    def _of_table(self, table: Table, others: Sequence[str]) -> Iterator[tuple[Matrix, Batch]]:
+    def _of_table(
+        self, table: Table, others: Sequence[str], piece: range | None = None
+    ) -> Iterator[tuple[Matrix, Batch]]:
         encoding = self._encoding
         if not isinstance(encoding, TableEncoding):
             encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
         reader = ValueReader(encoding, table, self.drift if encoding is self._encoding else None)
-        with closing(table.batches(list(dict.fromkeys([*reader.names, *others])))) as batches:
+        with closing(table.batches(list(dict.fromkeys([*reader.names, *others])), piece)) as batches:
             for batch in batches:
                 values = reader.read(batch)
                 blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
                 yield np.concatenate([self._evaluate(self._scaled(block)) for block in blocks]), batch
-                self.inputs.progress.report("predicting", batch.fraction)
+                self._report(batch.fraction)
+        self.spellings = reader.spellings
 
     def _scaled(self, block: Block) -> Block:
         encoding = self._encoding
@@ -199,6 +232,11 @@ class AppliedModel:
             f"{table.name} has {len(table.data_names)} columns, but the model was fitted on an array, "
             f"and takes {self._n_features} in the same order."
         )
+
+
+def _predict_here(model: Model, Z: Block) -> Matrix:
+    values = model.decision_function(Z, Fit.predict)
+    return values if model.classes is None else codes_of(values)
 
 
 def _target_of(model: Model) -> Target:
@@ -249,115 +287,75 @@ def predict_to_file(
         locations = locations_of(data) if keep_types else None
         typed = find_files(locations, settings["storage_options"]) if locations else []
         kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
-        with closing(_prediction_tables(applied, source, kept)) as tables:
-            write_predictions(tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"])
+        if doubled := set(_names_of(applied)) & set(kept.names):
+            raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
+
+        def write(tables: Generator[Any, None, None]) -> None:
+            with closing(tables):
+                write_predictions(
+                    tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"]
+                )
+
+        if not (isinstance(source, Table) and _written_in_parts(applied, source, kept, out, write)):
+            write(_prediction_tables(applied, source, kept))
         return {"n_samples": applied.n_rows, **applied.drift.counts()}
 
 
+def _written_in_parts(
+    applied: AppliedModel, table: Table, kept: KeptColumns, out: Folder, write: Callable[[Any], None]
+) -> bool:
+    """Whether a task for each piece of the table has predicted it, and `write` has joined their parts."""
+    if (light := applied.for_tasks(len(pieces := table.pieces()))) is None:
+        return False
+    if kept.names:
+        with closing(table.batches(kept.names, range(pieces[-1].stop))) as batches:
+            kept.of(next(batches, None))  # The first rows settle the types.
+    task, empty = partial(_predict_piece, light, table, kept), _table_of(applied, kept, None, None)
+    with applied.inputs.readers.telling(applied.inputs.progress):
+        outcomes = write_in_parts(applied.inputs.readers, table, task, out, empty, write)
+    for outcome in outcomes:
+        applied.n_rows += outcome.n_rows
+        applied.drift.merge(outcome.drift)
+    applied.drift.warn()
+    return bool(outcomes)
+
+
+def _predict_piece(
+    light: AppliedModel,
+    table: Table,
+    kept: KeptColumns,
+    piece: range,
+    check: Callable[[], None],
+    write: Callable[[Iterator[pa.Table]], int],
+) -> PieceOutcome:
+    applied = light.forked(check)
+    size = write(_prediction_tables(applied, table, kept, piece))
+    return PieceOutcome(size, applied.n_rows, applied.drift, applied.spellings)
+
+
 def _prediction_tables(
-    applied: AppliedModel, source: Table | ArraySource, kept: "KeptColumns"
+    applied: AppliedModel, source: Table | ArraySource, kept: KeptColumns, piece: range | None = None
 ) -> Generator[pa.Table, None, None]:
-    names = [f"{name}_pred" for name in applied.target.names] + applied.extra_names
-    n_targets = len(applied.target.names)
-    if doubled := set(names) & set(kept.names):
-        raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
-
-    def table_of(batch: Batch | None, values: Matrix) -> pa.Table:
-        columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
-        return pa.table(
-            [*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names], metadata=kept.metadata
-        )
-
-    for predicted, batch in applied.predict(source, kept.names):
-        table, places = (
-            table_of(batch, predicted.reshape(len(predicted), -1).T),
-            row_positions(batch, len(predicted)),
-        )
+    for predicted, batch in applied.predict(source, kept.names, piece):
+        table, places = _table_of(applied, kept, batch, predicted), row_positions(batch, len(predicted))
         if places[-1] >= len(table):
             rows = np.full(places[-1] + 1, -1)
             rows[places] = np.arange(len(table))
             table = table.take(pa.array(rows, mask=rows < 0))
         yield table
-    if not applied.n_rows:
-        yield table_of(None, np.empty((len(names), 0)))
+    if not applied.n_rows and piece is None:
+        yield _table_of(applied, kept, None, None)
 
 
-class KeptColumns:
-    """The columns that `--keep` copies: as text, or with the types that they have in the `typed` files.
-
-    A text file that is written holds only numbers and text.
-    """
-
-    def __init__(self, names: Sequence[str], typed: Sequence[DataFile], writes_text: bool) -> None:
-        self.names = names
-        self._writes_text = writes_text
-        files = [file for file in typed if names and file.kind == "parquet"]
-        self._stored, schema = _first_cells(files, names)
-        self._periods = {field.name.strip(): period_frequency(field) for field in schema}
-        pandas = schema.pandas_metadata or {}
-        described = {str(one.get("field_name")).strip(): one for one in pandas.get("columns", ())}
-        # Only from this does pandas know a column to be, say, Int64 and not float64.
-        columns = [described[n] | {"name": n, "field_name": n} for n in self._stored if n in described]
-        self.metadata = {"pandas": json.dumps({"index_columns": [], "columns": columns})} if columns else None
-        self._types: dict[str, pa.DataType] = {}
-        for name in names:
-            if name not in self._stored and _is_integer_partition(name, files, described.get(name, {})):
-                self._stored[name], self._types[name] = pa.nulls(0, pa.int64()), pa.int64()
-
-    def of(self, batch: Batch | None) -> list[pa.Array]:
-        """The kept columns of a batch; without one, columns of no rows."""
-        if batch is None:
-            stored = (self._stored.get(name, pa.array([], pa.string())) for name in self.names)
-            empty = (as_array(getattr(cells, "storage", cells)[:0]) for cells in stored)
-            return list(map(self._copy, self.names, empty))
-        try:
-            return [self._copy(name, batch.cells[name]) for name in self.names]
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise InputError(
-                f"{batch.place(0)}: a --keep column has another type than in the first file: {error}\n"
-                "Leave out --keep-types to copy it as text."
-            ) from None
-
-    def _copy(self, name: str, cells: pa.Array) -> pa.Array:
-        stored, dtype = self._stored.get(name), self._types.setdefault(name, cells.type)
-        is_number = pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype)
-        if stored is None or pa.types.is_null(dtype) or (self._writes_text and not is_number):
-            return as_text(cells)
-        cells = cells.cast(dtype)
-        if not self._writes_text and (frequency := self._periods.get(name)):
-            return as_periods(frequency, cells)
-        if self._writes_text or as_array(stored).type != dtype:
-            return cells
-        if not pa.types.is_dictionary(stored.type):
-            return cells.cast(stored.type)
-        # In their order.
-        levels = pa.concat_arrays([as_array(stored.dictionary), cells.drop_null()]).unique()
-        return pa.DictionaryArray.from_arrays(pc.index_in(cells, levels), levels).cast(stored.type)
+def _names_of(applied: AppliedModel) -> list[str]:
+    return [f"{name}_pred" for name in applied.target.names] + applied.extra_names
 
 
-def _first_cells(files: Sequence[DataFile], names: Sequence[str]) -> tuple[dict[str, pa.Array], pa.Schema]:
-    """The first row of these columns as Parquet stores them, or no row if there is none; and its file's schema."""
-    cells: dict[str, pa.Array] = {}
-    schema = pa.schema([])
-    if files and (logged := files[0].schema):
-        return {f.name.strip(): pa.nulls(0, f.type) for f in logged if f.name.strip() in names}, logged
-    for file in files:
-        with file.open() as (content, _):
-            reader = parquet.ParquetFile(content)
-            schema = reader.schema_arrow if len(reader.schema_arrow) else schema
-            fields = [field for field in reader.schema_arrow if field.name.strip() in names]
-            row = next(reader.iter_batches(1, columns=[field.name for field in fields]), None)
-            counted = range_index(schema, reader.metadata.num_rows)
-        cells |= {name.strip(): pa.nulls(0, pa.int64()) for name in counted if name.strip() in names}
-        cells |= {f.name.strip(): pa.nulls(0, f.type) if row is None else row[f.name] for f in fields}
-        if row is not None:
-            break
-    return cells, schema
-
-
-def _is_integer_partition(name: str, files: Sequence[DataFile], described: dict[str, Any]) -> bool:
-    """Whether a partition column holds integers: its folders spell them, and no schema calls it text."""
-    values = [value for file in files if (value := file.all_partitions.get(name)) is not None]
-    if described.get("pandas_type") in ("unicode", "object"):
-        return False
-    return bool(values) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", str(value)) for value in values)
+def _table_of(
+    applied: AppliedModel, kept: KeptColumns, batch: Batch | None, predicted: Matrix | None
+) -> pa.Table:
+    """The output's rows for a batch; without predictions, its columns with no rows."""
+    names, n_targets = _names_of(applied), len(applied.target.names)
+    values = np.empty((len(names), 0)) if predicted is None else predicted.reshape(len(predicted), -1).T
+    columns = [*applied.target.decode(values[:n_targets]), *values[n_targets:]]
+    return pa.table([*kept.of(batch), *map(pa.array, columns)], [*kept.names, *names], metadata=kept.metadata)

@@ -23,6 +23,7 @@ from bigkrr.jobs.plots import Comparison
 from bigkrr.jobs.predicting import AppliedModel, open_model, row_positions
 from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import Rows
+from bigkrr.rows.views import Submatrix
 from bigkrr.storage.folder import Location
 
 USUAL_LEVEL = 0.95
@@ -98,7 +99,7 @@ class Coverage:
         }
 
 
-def score_holdout(predict: Callable[[Block], Matrix], data: TrainingSet, seconds: float) -> Scores:
+def score_holdout(predict: Callable[[Block | Rows], Matrix], data: TrainingSet, seconds: float) -> Scores:
     """The scores on held-out rows, and under "baseline" those of the training mean or commonest label.
 
     If all the rows would take more than these seconds, a random sample is scored.
@@ -108,13 +109,13 @@ def score_holdout(predict: Callable[[Block], Matrix], data: TrainingSet, seconds
     model, baseline = Scorer(target), Scorer(target)
     constant, end = _best_constant(data.train.y, target), time.monotonic() + seconds
 
-    def score(block: Block, actual: Matrix) -> None:
+    def score(block: Block | Rows, actual: Matrix) -> None:
         model.add(actual, predict(block))
         baseline.add(actual, np.broadcast_to(constant, actual.shape))
 
     if math.isinf(seconds):
-        for span in X.spans():
-            score(X.read(span), y.read(span))
+        for span in y.spans():  # The rows go unread, so that the workers read those that they can.
+            score(Submatrix(X, span), y.read(span))
         return {**model.scores(), "baseline": baseline.scores()}
     order, size = np.random.default_rng(0).permutation(len(X)), FIRST_SCORED_ROWS
     while size > 0 and len(rows := np.sort(order[model.n_samples : model.n_samples + size])):

@@ -64,6 +64,13 @@ def whole_file(target: Folder, overwrite: bool = True) -> Iterator[Folder]:
 
 
 @contextmanager
+def parts_beside(target: Folder) -> Iterator[Folder]:
+    """Yield a hidden folder for the parts that `target` will be joined from. It is removed as a draft is."""
+    with target.explaining("write"), claim(_draft_folder(target)) as writer:
+        yield writer.draft
+
+
+@contextmanager
 def whole_node(target: Folder, format_name: str, overwrite: bool = True) -> Iterator[Folder]:
     """Yield the place at which to create a model or a zarr array. On success it becomes `target`."""
 

@@ -6,10 +6,12 @@ import subprocess
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError, Job
+from tests.cli.running import bigkrr
 from tests.tables import make_large_sales, sales_features
 
 JOB = {"target": "price", "drop": ["day"], "kernel": "linear", "alpha": 2.0}
@@ -67,9 +69,20 @@ def test_no_row_is_sent_and_the_model_still_has_them(cluster, frame, folder):
     assert_array_equal(pickle.loads(pickle.dumps(model)).predict(frame[:5]), model.predict(frame[:5]))
 
 
+def test_the_workers_predict_and_write_parts_that_the_driver_joins(cluster, frame, folder, tmp_path):
+    model, before = Job(frame[100_000:130_000], **JOB, out=tmp_path / "model").run(), received(cluster)
+    bigkrr(f"predict {tmp_path}/model {folder} --out {tmp_path}/out.csv --scheduler {cluster.address}")
+    assert_allclose(pd.read_csv(tmp_path / "out.csv").price_pred, model.predict(frame), rtol=1e-9, atol=1e-9)
+    assert received(cluster) == before
+    assert "bigkrr-predicting" in cluster.client.run_on_scheduler(
+        lambda dask_scheduler: list(dask_scheduler.task_prefixes)
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out.csv", "sales"]
+
+
 def test_text_in_an_object_store(cluster, frame, s3, tmp_path):
     store, before = fsspec.filesystem("s3", **s3), received(cluster)
-    frame = frame[:3000].assign(day="x" * 4500)
+    frame = frame[-3000:].assign(day="x" * 4500)
     for number, start in enumerate(range(0, len(frame), 1000)):
         text = frame[start : start + 1000].to_csv(index=False)
         store.pipe_file(f"bucket/{tmp_path.name}/part-{number}.csv", text.encode())

@@ -105,6 +105,19 @@ class DriftCheck:
             if len(rows) >= values.shape[1] > 1:
                 self._n_empty_rows += int(np.isnan(values).all(axis=1).sum())
 
+    def merge(self, later: "DriftCheck") -> None:
+        """Add the counts of the rows that follow these."""
+        self.n_rows += later.n_rows
+        self._n_empty_rows += later._n_empty_rows
+        for index, example in later.unseen_examples.items():
+            self.unseen_examples[index] = self.unseen_examples.get(index) or example
+        if later.is_unusual:
+            self._begin_counting()
+            self._empty += later._empty
+            self._outside += later._outside
+            self._far += later._far
+            np.copyto(self._example, later._example, where=later._far > 0)
+
     def counts(self) -> dict[str, dict[str, int]]:
         """The cells of each fault, by column."""
         kinds: dict[str, dict[str, int]] = {"empty_cells": {}, "unseen_levels": {}, "out_of_range": {}}
@@ -140,13 +153,16 @@ class DriftCheck:
         if (is_outside := (values.data < low) | (values.data > high)).any():
             self._count(values.data[is_outside], values.indices[is_outside])
 
+    def _begin_counting(self) -> None:
+        if not self.is_unusual:
+            self.is_unusual, n_columns = True, len(self._expected.mean)
+            self._empty, self._outside, self._far = np.zeros((3, n_columns), np.intp)
+            self._example = np.zeros(n_columns)
+
     def _count(self, cells: Vector, columns: Vector) -> None:
         """Count cells that are empty or outside their range."""
         low, high = self._expected.far
-        if not self.is_unusual:
-            self.is_unusual = True
-            self._empty, self._outside, self._far = np.zeros((3, len(low)), np.intp)
-            self._example = np.zeros(len(low))
+        self._begin_counting()
         is_empty, is_far = np.isnan(cells), (cells < low[columns]) | (cells > high[columns])
         for tally, chosen in ((self._empty, is_empty), (self._outside, ~is_empty), (self._far, is_far)):
             tally += np.bincount(columns[chosen], minlength=len(low))

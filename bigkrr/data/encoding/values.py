@@ -56,6 +56,11 @@ class ValueReader:
         self.names = [reader.name for reader in self._readers]
         self.drift = drift or DriftCheck(encoding.expected)
 
+    @property
+    def spellings(self) -> list[Spelling]:
+        """What the cells have settled so far."""
+        return [reader.spelling for reader in self._readers]
+
     def read(self, batch: "Batch") -> Matrix:
         values = np.empty((batch.n_rows, len(self._readers)), order="F")
         for index, (column, reader) in enumerate(zip(self._columns, self._readers, strict=True)):

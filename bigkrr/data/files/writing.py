@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -14,8 +15,8 @@ from pyarrow import csv, parquet
 
 from bigkrr.arrays import spans
 from bigkrr.data.staging import Stage
-from bigkrr.errors import InputError
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.errors import InputError, StorageError
+from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import require_replaceable
@@ -23,7 +24,8 @@ from bigkrr.storage.outputs import require_absent, require_creatable, whole_file
 from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+TABLE_SUFFIXES = (*DELIMITERS, ".parquet")
 ARRAY_SUFFIXES = (".npy", ".zarr")
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
@@ -57,7 +59,7 @@ def write_predictions(
 ) -> None:
     """Write all of at least one batch, which may have no rows, or nothing.
 
-    In an array, the one column of a vector has no axis.
+    In a text file, a later batch may be the bytes of `read_part`. In an array, the one column of a vector has no axis.
     """
     suffix = suffix_of(out)
     if suffix in ARRAY_SUFFIXES:
@@ -77,7 +79,39 @@ def write_predictions(
                 for batch in batches:
                     writer.write_table(batch.cast(first.schema))
         else:
-            _write_text(batches, file, "\t" if suffix == ".tsv" else ",")
+            names = as_inert_text(pa.array(first.column_names)).to_pylist()
+            file.write(f"{DELIMITERS[suffix].join(map(_quoted_if_needed, names))}\n".encode())
+            for batch in batches:
+                file.write(batch if isinstance(batch, bytes) else _as_lines(batch, DELIMITERS[suffix]))
+
+
+def write_part(batches: Iterable[pa.Table], part: Folder, suffix: str) -> int:
+    """Write some rows of an output with this suffix, as its lines or as Arrow's streams, and return their bytes."""
+    with part.explaining("write"), part.create() as file:
+        for batch in batches:
+            if suffix in DELIMITERS:
+                file.write(_as_lines(batch, DELIMITERS[suffix]))
+            else:
+                with pa.ipc.new_stream(
+                    file, batch.schema
+                ) as writer:  # One each, since their types may differ.
+                    writer.write_table(batch)
+        return file.tell()
+
+
+def read_part(part: Folder, size: int, suffix: str) -> Iterator[Any]:
+    """The batches in a part that had this size when it was written. It is then removed."""
+    filesystem, path = part.resolve()
+    with part.explaining("read"), filesystem.open(path, "rb") as file:
+        if suffix in DELIMITERS:
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+        while suffix not in DELIMITERS and file.tell() < size:
+            yield pa.ipc.open_stream(file).read_all()
+        if file.tell() != size:
+            raise StorageError(
+                f"{part} has {file.tell():,} of the {size:,} bytes that were written. Run this again."
+            )
+    part.remove()
 
 
 def as_inert_text(cells: pa.Array) -> pa.Array:
@@ -88,17 +122,12 @@ def as_inert_text(cells: pa.Array) -> pa.Array:
     return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
 
-def _write_text(batches: Iterator[pa.Table], file: IO[bytes], delimiter: str) -> None:
-    for index, batch in enumerate(batches):
-        if index == 0:
-            names = as_inert_text(pa.array(batch.column_names)).to_pylist()
-            file.write(f"{delimiter.join(map(_quoted_if_needed, names))}\n".encode())
-        columns = [_as_csv_cells(cells) for cells in batch.columns]
-        options = csv.WriteOptions(include_header=False, delimiter=delimiter)
-        text = io.BytesIO()
-        csv.write_csv(pa.table(columns, batch.column_names), text, options)
-        is_gappy = len(columns) == 1 and columns[0].null_count  # Readers skip a blank line.
-        file.write(re.sub(rb"(?m)^\n", b'""\n', text.getvalue()) if is_gappy else text.getvalue())
+def _as_lines(batch: pa.Table, delimiter: str) -> bytes:
+    columns, text = [_as_csv_cells(cells) for cells in batch.columns], io.BytesIO()
+    options = csv.WriteOptions(include_header=False, delimiter=delimiter)
+    csv.write_csv(pa.table(columns, batch.column_names), text, options)
+    is_gappy = len(columns) == 1 and columns[0].null_count  # Readers skip a blank line.
+    return re.sub(rb"(?m)^\n", b'""\n', text.getvalue()) if is_gappy else text.getvalue()
 
 
 def _as_csv_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -112,18 +112,14 @@ class ColumnReader(Generic[L]):
         """Whether the next piece has read its cells as this reader would have."""
         if None in (self.kind, piece.kind):
             return self.kind is None or not self.levels.doubtful
-        ours, theirs = self.spelling, piece.spelling
-        marks = (ours.decimal, theirs.decimal), (ours.date_order, theirs.date_order)
-        return (
-            (self.kind, ours.unit) == (piece.kind, theirs.unit)
-            and all(None in pair or pair[0] == pair[1] for pair in marks)
-            and self.levels.agrees(piece.levels)
-        )
+        is_alike = self.kind == piece.kind and self.spelling.joined(piece.spelling) is not None
+        return is_alike and self.levels.agrees(piece.levels)
 
     def merge(self: "ColumnReader[NewLevels]", piece: "ColumnReader[NewLevels]") -> Vector:
         """Take on what the next piece has found, and return the code here of each of its spellings."""
-        settled = {name: value for name, value in vars(piece.spelling).items() if value}
-        self.kind, self.spelling = self.kind or piece.kind, replace(self.spelling, **settled)
+        if self.kind is None:
+            self.kind, self.spelling = piece.kind, piece.spelling
+        self.spelling = self.spelling.joined(piece.spelling) or self.spelling
         self.is_single |= piece.is_single
         self._excess_of_numbers += piece._excess_of_numbers
         self._first_text = self._first_text or piece._first_text

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -40,6 +40,12 @@ class Spelling:
     unit: str | None = None
     date_order: str | None = None
     orders_points: bool = False  # 01.02.2024 follows `date_order` too, and is not taken as day first.
+
+    def joined(self, later: "Spelling") -> "Spelling | None":
+        """What these cells and some later ones show together; `None` if they have been read in different ways."""
+        settled = {name: value for name, value in vars(later).items() if value}
+        agrees = all(getattr(self, name) in (None, False, value) for name, value in settled.items())
+        return replace(self, **settled) if agrees and self.unit == later.unit else None
 
 
 def quoted(cell: str) -> str:

@@ -7,22 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError
-from bigkrr.data.tables.table import PIECE_BYTES
 from tests.budgets import tight_limit
-from tests.tables import inputs, learn, make_large_sales, sales_features, write
-
-PADDING = "x" * 1000  # In a column that is dropped, so that few rows fill a piece.
-
-
-def write_pieces(folder, *columns, **cells):
-    """A text file for each list of cells, which repeat down its column v until the file is a piece."""
-    for number, own in enumerate(columns):
-        lines = [f"{own[i % len(own)]};{i % 7}.5;{i % 11};{PADDING}\n" for i in range(PIECE_BYTES // 1000)]
-        for line, cell in cells.get(f"in_{number}", {}).items():
-            lines[line - 2] = f"{cell};0.5;1;\n"
-        write(folder, "v;x;y;pad\n" + "".join(lines), f"part-{number}.csv")
-    assert len(inputs().open(folder).pieces()) == len(columns)
-    return folder
+from tests.tables import inputs, learn, make_large_sales, sales_features, write_pieces
 
 
 def column_v(folder, **options):
