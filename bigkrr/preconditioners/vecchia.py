@@ -1,29 +1,30 @@
 """The one driver of both Vecchia preconditioners: sparse inverse Cholesky factors of S K S + αI.
 
 There is a factor for each pair of weights and penalty. It is cut into parts, which workers build, keep and apply.
-`block_vecchia` and `tree_vecchia` say what a part is, and what the driver does before and after the workers.
+`block_vecchia` and `tree_vecchia` say what a part is, and how the parts are applied.
 """
 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector
-from bigkrr.errors import BudgetError, StorageError
+from bigkrr.arrays import Indices, Matrix, Vector, as_view
+from bigkrr.errors import BudgetError
 from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
 from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache
 from bigkrr.solvers.newton import SoftmaxSystem
 from bigkrr.solvers.system import Preconditioner, RidgeSystem, System
+from bigkrr.solvers.vectors import LOCAL, Vectors, VectorSpace, dots, zeros_like
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "Vecchia factor", "version": 1}
 PARTS_A_ROUND = 8  # For each thread, while building.
 LEAST_PENALTY = 1e-30  # Of the largest weight. It keeps the factor inside float32's range.
-ATTEMPTS = 6
 
 ByPart = dict[tuple[str, int], Matrix]  # By a factor's name and a part's number.
 Stage = tuple[float, float]  # For the progress: the fraction of all the work before a factor, and its own.
@@ -42,6 +43,7 @@ class VecchiaFactor:
 class VecchiaFactors(ABC):
     """Builds the factors that each system needs, and builds again whatever the workers lose of them."""
 
+    space: VectorSpace = LOCAL  # Of the vectors that `solve` takes.
     width: int  # The entries in a row of a factor.
     is_low_precision: bool
     _peak: float  # The largest k(x, x).
@@ -75,11 +77,22 @@ class VecchiaFactors(ABC):
             self._build(factor, (done / len(new), 1 / len(new)))
         return factors
 
+    def solve_columns(self, factors: list[VecchiaFactor], kinds: Indices, R: Vectors) -> Vectors:
+        """`solve`, with the factor `factors[kinds[j]]` for column j."""
+        used = np.unique(kinds).tolist()
+        if len(used) == 1:
+            return self.solve([(factors[used[0]], R)])[0]
+        solved = self.solve([(factors[kind], R[:, kinds == kind]) for kind in used])
+        joined = zeros_like(R)
+        for kind, Z in zip(used, solved, strict=True):
+            joined[:, kinds == kind] = Z
+        return joined
+
     def close(self) -> None:
         self._free(set(self._built))
 
     @abstractmethod
-    def solve(self, problems: list[tuple[VecchiaFactor, Matrix]]) -> list[Matrix]:
+    def solve(self, problems: list[tuple[VecchiaFactor, Vectors]]) -> list[Vectors]:
         """About (S K S + αI)⁻¹ R for each factor and R."""
 
     @abstractmethod
@@ -122,33 +135,6 @@ class VecchiaFactors(ABC):
         self._runtime.forget(source)
         return total
 
-    def _apply_parts(
-        self,
-        factors: list[VecchiaFactor],
-        task: Callable[..., ByPart],
-        arguments: tuple[Any, ...],
-        vector: Callable[[str, int], Matrix],
-    ) -> ByPart:
-        """Run `task(cache, *arguments, vectors)` on each part's `vector`. A task leaves out the parts that it lacks."""
-        names = list(dict.fromkeys(factor.name for factor in factors))
-
-        def make_calls(slots: list[Slot]) -> list[Call]:
-            return [
-                Call(slot, task, (*arguments, {(name, i): vector(name, i) for name in names for i in parts}))
-                for slot, parts in zip(slots, self._assign(slots), strict=True)
-                if parts
-            ]
-
-        for _ in range(ATTEMPTS):
-            results = self._runtime.run("precondition", make_calls)
-            found = {key: value for result in results for key, value in result.items()}
-            if len(found) == len(names) * self._n_parts:
-                return found
-            for factor in factors:  # The workers have changed.
-                self._built[factor.name] = factor
-                self._build(factor, None)
-        raise StorageError("The workers keep losing the preconditioner. Look at their logs and their disks.")
-
     def _free(self, names: set[str]) -> None:
         if names:
             self._runtime.forget(*names)
@@ -182,31 +168,36 @@ class _ByColumn:
         self._own = factors.factors_for(
             [(system.roots[:, int(group)], float(alpha)) for group, alpha in pairs]
         )
-        self._constants: list[Vector] = []
-        if system.fit_intercept:
-            self._constants = [
-                Z[:, 0] for Z in factors.solve([(one, one.roots[:, None]) for one in self._own])
-            ]
+        self._constants: list[tuple[Vectors, Vectors]] = []  # For each factor, √w and its solution.
 
-    def apply(self, R: Matrix, columns: Indices) -> Matrix:
-        kinds = self._kinds[columns]
-        used = np.unique(kinds).tolist()
-        parts = [R] if len(used) == 1 else [R[:, kinds == kind] for kind in used]
-        solved = self._factors.solve(
-            [(self._own[kind], part) for kind, part in zip(used, parts, strict=True)]
-        )
-        for kind, part, Z in zip(used, parts, solved, strict=True) if self._has_intercept else ():
+    def apply(self, R: Vectors, columns: Indices) -> Vectors:
+        return self._factors.space.apply(partial(self._apply, self._kinds[columns]), R)
+
+    def _apply(self, kinds: Indices, R: Vectors) -> Vectors:
+        factors = self._factors
+        if not self._has_intercept:
+            return factors.solve_columns(self._own, kinds, R)
+        if not (self._constants and factors.space.holds(self._constants[0][0])):
+            roots = [factors.space.scatter(one.roots[:, None]) for one in self._own]
+            solved = factors.solve(list(zip(self._own, roots, strict=True)))
+            self._constants = list(zip(roots, solved, strict=True))
+        corrections = []
+        for kind in np.unique(kinds).tolist():
+            (root, constant), chosen = (
+                self._constants[kind],
+                as_view(np.flatnonzero(kinds == kind), len(kinds)),
+            )
+            part = R[:, chosen]
+            corrections.append(
+                (kind, chosen, dots((constant, part), (constant, root), (root, part), (root, root)))
+            )
+        Z = factors.solve_columns(self._own, kinds, R)
+        for kind, chosen, (across, length, along, square) in corrections:
             # The inverse among the vectors orthogonal to √w. Along it, the system is α.
-            factor, constant = self._own[kind], self._constants[kind]
-            roots = factor.roots
-            Z -= np.outer(constant, constant @ part / (constant @ roots))
-            Z += np.outer(roots, roots @ part / (factor.alpha * (roots @ roots)))
-        if len(used) == 1:
-            return solved[0]
-        joined = np.empty(R.shape)
-        for kind, Z in zip(used, solved, strict=True):
-            joined[:, kinds == kind] = Z
-        return joined
+            root, constant = self._constants[kind]
+            Z[:, chosen] -= constant * (across / length)
+            Z[:, chosen] += root * (along / (self._own[kind].alpha * square))
+        return Z
 
 
 class _ByClass:
@@ -225,8 +216,9 @@ class _ByClass:
     def apply(self, R: Matrix, columns: Indices) -> Matrix:
         whole = R.reshape(self._idle.shape)
         curved = self._curved(whole)
-        solved = self._factors.solve([(factor, curved[:, [one]]) for one, factor in enumerate(self._own)])
-        return (self._curved(np.hstack(solved)) + (whole - curved) / self._system.alphas[0]).reshape(R.shape)
+        solve = partial(self._factors.solve_columns, self._own, np.arange(len(self._own)))
+        solved = self._factors.space.apply(solve, curved)
+        return (self._curved(solved) + (whole - curved) / self._system.alphas[0]).reshape(R.shape)
 
     def _curved(self, U: Matrix) -> Matrix:
         return self._system._project(U - self._idle * (self._idle * U).sum(axis=1, keepdims=True))

@@ -71,6 +71,8 @@ Round = Callable[[list[Slot]], list[Call]]
 class Runtime(ABC):
     """Runs rounds of tasks, on threads or on a cluster."""
 
+    may_lose_workers = False
+
     def __init__(self, budget: Budget, progress: Progress) -> None:
         self.budget, self.progress = budget, progress
 
@@ -81,6 +83,10 @@ class Runtime(ABC):
         `make_calls` gets the slots, a worker's together, and is called again if the workers change. `combine`
         must not alter its arguments.
         """
+
+    def run_directly(self, label: str, make_calls: Round) -> list[Any]:
+        """Like `run`, in less time, for calls that share no large argument. On a cluster they are no Dask tasks."""
+        return list(self.run(label, make_calls))
 
     @abstractmethod
     def resources(self, directory: str | None = None) -> Resources:

@@ -5,17 +5,29 @@ residual that is recomputed in float64. A cycle that gains nothing ends float32,
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view
 from bigkrr.progress import logger
 from bigkrr.solvers.krylov import ConjugateGradient, KrylovMethod, Minres, NegativeCurvature, SystemOperator
 from bigkrr.solvers.solution import DualSolution, Fallback, Stop
 from bigkrr.solvers.system import KernelOperator, Preconditioner, System
+from bigkrr.solvers.vectors import (
+    ATTEMPTS,
+    LOCAL,
+    Vectors,
+    VectorsLost,
+    VectorSpace,
+    are_nonzero,
+    norms,
+    rowwise,
+    space_of,
+    zeros_like,
+)
 
 MAX_ITER = 20_000
 MARGIN = 0.9  # Aim a little below tol, so that the true residual passes too.
@@ -46,12 +58,21 @@ class Hint(NamedTuple):
 
 @dataclass
 class Iterate:
-    """The solve's state, which stays valid if it is interrupted."""
+    """The solve's state, which stays valid if it is interrupted. X is a matrix before and after the solve."""
 
-    X: Matrix
+    X: Vectors
     n_iter: int = 0
     residual: float = 1.0  # The worst column's, relative.
     hint: Hint | None = None
+    _checkpoint: tuple[Matrix, int] = field(init=False, repr=False)
+
+    def checkpoint(self) -> Matrix:
+        """X as a matrix in this process, which is also kept for `roll_back`."""
+        self._checkpoint = space_of(self.X).gather(self.X), self.n_iter
+        return self._checkpoint[0]
+
+    def roll_back(self) -> None:
+        self.X, self.n_iter = self._checkpoint
 
 
 def solve(
@@ -62,25 +83,41 @@ def solve(
     iterate: Iterate,
     taken: Fallback = Fallback.FLOAT64,
     observe: Callable[[Iterate], None] = lambda _: None,
+    space: VectorSpace = LOCAL,
 ) -> DualSolution:
-    """Solve from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with."""
-    first, history = iterate.n_iter, []
+    """Solve from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with.
+
+    The steps are taken on vectors of `space`. If it loses them, the solve goes on from its last checkpoint.
+    """
+    first, history, losses = iterate.n_iter, [], list[int]()
     last, own_tol = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.error_share)
 
     def record(iterate: Iterate) -> None:
         history.append((iterate.n_iter, iterate.residual))
         observe(iterate)
+        if space.is_checkpoint_due():
+            iterate.checkpoint()
 
     while True:
-        matrix = _SystemMatrix(
-            operator, system, partial(preconditioner, taken), Fallback.FLOAT64 not in taken
-        )
         method = Minres if Fallback.MINRES in taken else ConjugateGradient
         try:
-            stop = refine(matrix, method(matrix, iterate.X.shape), system, iterate, own_tol, last, record)
+            iterate.X, scattered = space.scatter(iterate.checkpoint()), system.scattered(space)
+            matrix = _SystemMatrix(
+                operator, scattered, partial(preconditioner, taken), Fallback.FLOAT64 not in taken
+            )
+            stop = refine(matrix, method(matrix, iterate.X), scattered, iterate, own_tol, last, record)
+            iterate.X, products = iterate.checkpoint(), space.gather(matrix.products)
+        except VectorsLost:
+            iterate.roll_back()
+            losses.append(iterate.n_iter)
+            if losses.count(iterate.n_iter) == ATTEMPTS:
+                raise
+            logger.warning("the workers have changed, so the solve goes on from iteration %d", iterate.n_iter)
+            history[:] = history[: iterate.n_iter - first]
+            continue
         except NegativeCurvature:
             if operator.invalidate():
-                iterate.X[...] = 0
+                iterate.X = np.zeros(iterate.X.shape)
                 continue
             if goal.is_definite:
                 raise
@@ -90,7 +127,7 @@ def solve(
         if not matrix.is_low_precision and Fallback.FLOAT64 not in taken:
             logger.info("float32 products stalled, so float64 took over")
             taken |= Fallback.FLOAT64
-        solution = system.solution(iterate.X, matrix.products, operator.sizes, stop, goal.tol)
+        solution = system.solution(iterate.X, products, operator.sizes, stop, goal.tol)
         if solution.stop == "stagnation" and matrix.preconditioner.is_low_precision:
             taken |= Fallback.PRECISE_FACTOR
         elif solution.stop == "stagnation" and operator.tighten(1e-3):
@@ -142,20 +179,20 @@ class _SystemMatrix:
         self.is_low_precision = is_low_precision
 
     @cached_property
-    def products(self) -> Matrix:
-        return np.zeros(self._system.right_side.shape)
+    def products(self) -> Vectors:
+        return zeros_like(self._system.right_side)
 
     @cached_property
     def preconditioner(self) -> Preconditioner:
         """The preconditioner, made at its first use, since a resumed solve may be done already."""
         return self._make()
 
-    def precondition(self, R: Matrix, columns: Indices) -> Matrix:
+    def precondition(self, R: Vectors, columns: Indices) -> Vectors:
         if len(columns) == len(self._system.alphas):  # All are about to change, and a row's bytes count.
             vars(self).pop("products", None)
         return self.preconditioner.apply(R, columns)
 
-    def apply(self, V: Matrix, columns: Indices) -> Matrix:
+    def apply(self, V: Vectors, columns: Indices) -> Vectors:
         product = self._operator.matmul(
             self._system.lift(V, columns), "low" if self.is_low_precision else "full"
         )
@@ -163,12 +200,16 @@ class _SystemMatrix:
         product += self._system.alphas[columns] * V
         return product
 
-    def apply_exactly(self, V: Matrix, columns: Indices) -> Matrix:
+    def apply_exactly(self, V: Vectors, columns: Indices) -> Vectors:
         product = self._operator.matmul(self._system.lift(V, columns))
-        self.products[:, columns] = product.reshape(V.shape)
+        self.products[:, columns] = rowwise(_shaped_like, product, V)
         product = self._system.lower(product, columns)
         product += self._system.alphas[columns] * V
         return product
+
+
+def _shaped_like(product: Matrix, V: Matrix) -> Matrix:
+    return product.reshape(V.shape)
 
 
 def refine(
@@ -182,14 +223,13 @@ def refine(
 ) -> Stop:
     """Improve `iterate` in place. On return, the operator's last exact product of each column is of that X."""
     X, B = iterate.X, system.right_side
-    scale = np.ldexp(
-        1.0, np.frexp(column_norms(B))[1]
-    )  # The method's dot products would leave float64's range.
+    (sizes,) = norms(B)
+    scale = np.ldexp(1.0, np.frexp(sizes)[1])  # The method's dot products would leave float64's range.
     residual = np.zeros(len(scale))
 
-    def verify(columns: Indices) -> Matrix:
+    def verify(columns: Indices) -> Vectors:
         chosen = as_view(columns, len(scale))
-        if X[:, chosen].any():
+        if are_nonzero(X[:, chosen]).any():
             R = operator.apply_exactly(X[:, chosen], columns)
             np.subtract(B[:, chosen], R, out=R)
         else:
@@ -220,17 +260,18 @@ def refine(
         return estimate
 
     active = np.arange(len(scale))
-    X[:, ~B.any(axis=0)] = 0
+    X[:, sizes == 0] = 0
     hint, iterate.hint, keep_directions = iterate.hint, None, False
     noise = None  # That of R, until it is verified.
-    if hint is not None and (system.errors(hint.R) > CLEAR * max(tol, hint.noise)).all():
-        R, noise = hint
+    if hint is not None:
+        R = space_of(X).scatter(hint.R)
         residual[:] = system.errors(R)
-        iterate.residual = float(residual.max())
+    if hint is not None and (residual > CLEAR * max(tol, hint.noise)).all():
+        noise, iterate.residual = hint.noise, float(residual.max())
     else:
         R = verify(active)
     del hint
-    if not iterate.n_iter and (is_astray := X.any(axis=0) & (residual > system.errors(B))).any():
+    if not iterate.n_iter and (is_astray := are_nonzero(X) & (residual > system.errors(B))).any():
         X[:, is_astray] = 0  # A start that is worse than none.
         R[:, is_astray] = verify(active[is_astray])
     while True:

@@ -15,8 +15,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_dots, column_norms, compact, ratio
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms, compact, ratio
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, stop_reason
+from bigkrr.solvers.vectors import Vectors, VectorSpace, dots, norms, rowwise
 
 # "low" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
 Accuracy = Literal["low", "full", "verified"]
@@ -36,7 +37,7 @@ class KernelOperator(Protocol):
     def sizes(self) -> Vector:
         """s, with |Kᵢⱼ| about sᵢ sⱼ on average. It tells how a product is rounded."""
 
-    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix: ...
+    def matmul(self, V: Vectors, accuracy: Accuracy = "verified") -> Vectors: ...
 
     def invalidate(self) -> bool:
         """Discard whatever may have made K seem indefinite, and say whether there was any."""
@@ -57,7 +58,7 @@ class Preconditioner(Protocol):
     rank: int
     is_low_precision: bool  # Whether its own rounding could stall a solve.
 
-    def apply(self, R: Matrix, columns: Indices) -> Matrix:
+    def apply(self, R: Vectors, columns: Indices) -> Vectors:
         """A positive definite approximation of the inverse, for these columns of one system."""
 
 
@@ -147,9 +148,13 @@ class System(ABC):
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
         """Judge unknowns U, given the float64 products K S P U and the operator's `sizes`."""
 
-    def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
+    def scattered(self, space: VectorSpace) -> "System":
+        """The system whose `right_side`, `lift`, `lower` and `errors` are for vectors of this space."""
+        return self
+
+    def errors(self, R: Vectors, columns: Columns = ALL) -> Vector:
         """The relative size of each column of residuals, which a solve has to bring under `tol`."""
-        return ratio(column_norms(R), self._scale[columns])
+        return ratio(next(norms(R)), self._scale[columns])
 
     def effect_of(self, errors: Matrix) -> Vector:
         """How much these errors in K c change each relative residual."""
@@ -211,13 +216,19 @@ class RidgeSystem(System):
         centred = self.Y - self.means(self.Y) if self.fit_intercept else self.Y
         return self.lower(centred)
 
-    def lift(self, U: Matrix, columns: Columns = ALL) -> Matrix:
+    def scattered(self, space: VectorSpace) -> System:
+        moved, of_all_rows = replace(self), ["_scale", "_is_unweighted"] + ["_bulk"] * self.has_targets
+        vars(moved).update({name: getattr(self, name) for name in of_all_rows})
+        vars(moved).update(roots=space.scatter(self.roots), right_side=space.scatter(self.right_side))
+        return moved
+
+    def lift(self, U: Vectors, columns: Columns = ALL) -> Vectors:
         roots = self._roots_of(columns)
-        C = self._project(U.astype(np.float64), roots)
+        C = self._project(rowwise(np.array, U, np.float64), roots)
         C *= roots
         return C
 
-    def lower(self, V: Matrix, columns: Columns = ALL) -> Matrix:
+    def lower(self, V: Vectors, columns: Columns = ALL) -> Vectors:
         roots = self._roots_of(columns)
         return self._project(roots * V, roots)
 
@@ -247,18 +258,15 @@ class RidgeSystem(System):
                 products -= sums @ sums.T / weights.sum()
             yield products
 
-    def errors(self, R: Matrix, columns: Columns = ALL) -> Vector:
-        plain = super().errors(R, columns)
-        return (
-            np.maximum(plain, self._as_targets(R, columns) / self._bulk.median[columns])
-            if self.has_targets
-            else plain
-        )
+    def errors(self, R: Vectors, columns: Columns = ALL) -> Vector:
+        if not self.has_targets:
+            return super().errors(R, columns)
+        plain, as_targets = self._norms(R, columns)
+        return np.maximum(ratio(plain, self._scale[columns]), as_targets / self._bulk.median[columns])
 
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
-        R = self.residuals(U, products)
-        residual, bulk = ratio(column_norms(R), self._scale), self._as_targets(R)
-        del R
+        plain, bulk = self._norms(self.residuals(U, products), ALL)
+        residual = ratio(plain, self._scale)
         C = self.lift(U)
         rounding = FLOOR_FACTOR * column_norms(sizes[:, None] * C)
         noise = column_norms(sizes[:, None] * self.roots)[self.groups] * rounding
@@ -278,27 +286,29 @@ class RidgeSystem(System):
 
     @cached_property
     def _bulk(self) -> TargetSpread:
-        norms = np.empty((2, len(self.alphas)))
+        spreads = np.empty((2, len(self.alphas)))
         for group, weights in enumerate(self.weights.T):
-            norms[:, self.groups == group] = TargetSpread.of(
+            spreads[:, self.groups == group] = TargetSpread.of(
                 self.Y[:, as_view(np.flatnonzero(self.groups == group), len(self.groups))], weights > 0
             )
-        return TargetSpread(*norms)
+        return TargetSpread(*spreads)
 
     @cached_property
     def _is_unweighted(self) -> bool:
         return bool(((self.weights == 0) | (self.weights == 1)).all())
 
-    def _as_targets(self, R: Matrix, columns: Columns = ALL) -> Vector:
-        """The norm of the change in y that would leave no residual."""
-        return column_norms(R if self._is_unweighted else ratio(R, self._roots_of(columns)))
+    def _norms(self, R: Vectors, columns: Columns) -> list[Vector]:
+        """The norms of the residuals, and of the changes in y that would leave none."""
+        if self._is_unweighted:
+            return [*norms(R)] * 2
+        return [*norms(R, rowwise(ratio, R, self._roots_of(columns)))]
 
-    def _roots_of(self, columns: Columns) -> Matrix:
+    def _roots_of(self, columns: Columns) -> Vectors:
         return self.roots if self.roots.shape[1] == 1 else self.roots[:, self.groups[columns]]
 
-    def _project(self, V: Matrix, roots: Matrix) -> Matrix:
+    def _project(self, V: Vectors, roots: Vectors) -> Vectors:
         """Apply P to V, in place."""
         if self.fit_intercept:
-            along = column_dots(np.broadcast_to(roots, V.shape), V) / column_dots(roots, roots)
-            V -= compact(roots) * along
+            along, squares = dots((roots, V), (roots, roots))
+            V -= rowwise(compact, roots) * (along / squares)
         return V

@@ -28,6 +28,19 @@ def doom(cluster, address, *when):
     cluster.client.run(install, workers=[address])
 
 
+def kill_at_call(count, dask_worker):
+    """Kill this worker as it begins its `count`th remote call from now."""
+    run, calls = dask_worker.handlers["run"], []
+
+    async def watched(comm, **message):
+        calls.append(None)
+        if len(calls) == count:
+            threading.Timer(0.001, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        return await run(comm, **message)
+
+    dask_worker.handlers["run"] = watched
+
+
 def kill_at_tile(count):
     """Kill this process as it is about to put its `count`th tile in place."""
     renamed = []

@@ -12,12 +12,13 @@ import pytest
 from distributed import Client, worker_client
 
 from benchmarks.namespaces import SCHEDULER, WORKERS
-from bigkrr import BudgetError, ClusterError, StorageError
+from bigkrr import BudgetError, ClusterError, KernelRidge, StorageError
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
 from bigkrr.runtime.rounds import Call
 from bigkrr.runtime.worker_cache import BlockList, WorkerCache
+from tests import oracle
 from tests.cluster.fits import X, assert_right, fit
 from tests.cluster.processes import until
 
@@ -109,6 +110,22 @@ def fit_across_an_outage(hosts, is_own_client):
     ):
         quick_fit(client=client, progress=at_step_two(interrupt))
         until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)), 20)
+        return log()
+
+
+def tree_fit_across_an_outage(hosts):
+    def interrupt():
+        hosts.cut("client", "scheduler", RESET)
+        client.subscribe_topic("any", print)
+        until(lambda: client.status == "connecting")
+        hosts.repair()
+
+    rows, y, _ = oracle.sample(12_000, p=2)
+    with logged("60s") as log, open_client(SCHEDULER) as client:
+        model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=client)
+        c = model.set_params(progress=at_step_two(interrupt)).fit(rows, y).dual_coef_
+        residual = y[::20] - oracle.gram(rows[::20], rows, "abel", gamma=2) @ c - 1e-3 * c[::20]
+        assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[::20])
         return log()
 
 

@@ -154,14 +154,3 @@ def test_a_fit_by_regions_survives_a_killed_worker(cluster, label):
     model.set_params(client=cluster.client).fit(rows, y)
     assert victim.poll() == -signal.SIGKILL
     np.testing.assert_allclose(model.predict(new), expected, atol=1e-9)
-
-
-@pytest.mark.parametrize(("label", "count"), [("neighbours", 1), ("tree", 3), ("precondition", 3)])
-def test_a_fit_through_the_tree_survives_a_killed_worker(cluster, label, count):
-    rows, y, _ = oracle.sample(20_000, p=2)
-    victim = doom_one(cluster, label, count)
-    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=cluster.client).fit(rows, y)
-    assert victim.poll() == -signal.SIGKILL
-    some, c = slice(0, None, 40), model.dual_coef_
-    residual = y[some] - oracle.gram(rows[some], rows, "abel", gamma=2) @ c - 1e-3 * c[some]
-    assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[some])

@@ -33,6 +33,12 @@ def test_a_client_reconnects_and_the_scheduler_keeps_nothing(run, is_own_client)
     assert "has reconnected" in run(on_hosts.fit_across_an_outage, is_own_client)
 
 
+def test_a_tree_goes_on_after_an_outage(run):
+    log = run(on_hosts.tree_fit_across_an_outage)
+    assert "has reconnected" in log
+    assert "goes on from iteration" in log
+
+
 def test_an_outage_that_outlasts_the_patience_is_an_error(run):
     assert "scheduler does not answer, after 1" in run(on_hosts.fit_until_an_outage)
 

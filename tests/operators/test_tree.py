@@ -1,5 +1,6 @@
 """The tree's product against a dense one, on points that are hard to sort into boxes."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -12,12 +13,13 @@ from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tiles.tiled import TiledMatrix
-from bigkrr.operators.tree.multipole import ThreadPool, TreeProduct, sources_of
-from bigkrr.operators.tree.tree_matrix import TreeMatrix
+from bigkrr.operators.tree.multipole import TreeProduct, sources_of
+from bigkrr.operators.tree.tree_matrix import TreeMatrix, sums_at
 from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
+from bigkrr.runtime.block_vectors import BlockSpace
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, Iterate, solve
@@ -49,15 +51,26 @@ def gram(Z, X, kind, scales):
 
 
 def through_tree(kernel, X, Z, V, error, client=None, in_float32=False, memory=10**9):
-    out = np.zeros((len(X if Z is None else Z), V.shape[1]))
-    with open_runtime(client, Budget(), Progress()) as runtime, closing(ThreadPool.of(runtime)) as crew:
+    with ExitStack() as stack:
+        runtime = stack.enter_context(open_runtime(client, Budget(), Progress()))
         runtime.allow(memory, 10**9)
-        for sources in sources_of(Radial.of(kernel, X.shape[1]), X):
-            with closing(
-                TreeProduct(runtime, crew, sources, sources.tree if Z is None else sources.tree_of(Z))
-            ) as product:
-                product.add_to(out, V, error, in_float32)
-    return out
+        pool, fields = (
+            stack.enter_context(ThreadPoolExecutor(2)),
+            sources_of(Radial.of(kernel, X.shape[1]), X),
+        )
+        if Z is not None:
+            return sum(sums_at(Z, sources, V, error, runtime, 3, pool) for sources in fields)
+        space = stack.enter_context(closing(space_on(runtime, X)))
+        out = space.scatter(np.zeros(V.shape))
+        for sources in fields:
+            product = stack.enter_context(closing(TreeProduct(space, pool, sources, sources.tree)))
+            product.add_to(out, space.scatter(V), error, in_float32)
+        return space.gather(out)
+
+
+def space_on(runtime, X):
+    """Three strips, whose borders cut through the boxes and through crowds of equal points."""
+    return BlockSpace(runtime, np.argsort(X[:, 0]), Partition.even(len(X), -(-len(X) // 3)))
 
 
 def rms(values):
@@ -121,7 +134,9 @@ def solved(radial_of, kind, caplog):
         tiles = TiledMatrix(
             runtime, RowBlocks(MemoryRows(X), Partition.even(2500, 1250)), Engine(Abel(2), compiled=True)
         )
-        matrix = stack.enter_context(kind(runtime, tiles, Radial.of(radial_of, 2), X, 1e-6, 1, 0))
+        matrix = stack.enter_context(
+            kind(space_on(runtime, X), tiles, Radial.of(radial_of, 2), X, 2, 1e-6, 1, 0)
+        )
         woodbury = Woodbury(DenseFactor(K, 600), system)
         solution = solve(system, matrix, lambda _: woodbury, Goal(1e-6), Iterate(np.zeros((2500, 1))))
     assert oracle.residual(K, y, 0.05, solution.coefficients[:, 0]) <= 1.1 * solution.residual[0] <= 1.1e-6
@@ -130,8 +145,8 @@ def solved(radial_of, kind, caplog):
 
 def test_too_coarse_an_order_is_found_out_and_raised(caplog):
     class Careless(TreeMatrix):
-        def __init__(self, runtime, tiles, radial, points, tol, gain, seed):
-            super().__init__(runtime, tiles, radial, points, 1e4 * tol, gain, seed)
+        def __init__(self, space, tiles, radial, points, threads, tol, gain, seed):
+            super().__init__(space, tiles, radial, points, threads, 1e4 * tol, gain, seed)
 
     assert not solved(Abel(2), Careless, caplog).is_given_up
     assert "times the error allowed" in caplog.text

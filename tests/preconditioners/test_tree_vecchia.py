@@ -13,9 +13,12 @@ from scipy.special import softmax
 from bigkrr.errors import BudgetError
 from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.geometry import Radial
+from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
 from bigkrr.preconditioners.tree_vecchia.sizing import expected_iterations
 from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 from bigkrr.progress import Progress
+from bigkrr.rows.blocks import Partition
+from bigkrr.runtime.block_vectors import BlockSpace
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
 from bigkrr.solvers.newton import SoftmaxHessian, SoftmaxSystem
@@ -46,12 +49,15 @@ KERNELS = {
 
 
 @contextmanager
-def vecchia_on(X, kernel, client=None, memory=10**9, disk=10**9, listener=None):
+def vecchia_on(X, kernel, client=None, memory=10**9, disk=10**9, listener=None, n_blocks=3):
     with open_runtime(client, Budget(), Progress(listener)) as runtime:
         runtime.allow(memory, disk)
-        with closing(
-            TreeVecchia(runtime, X, Radial.of(kernel, X.shape[1]).terms, np.arange(len(X)))
-        ) as vecchia:
+        terms, blocks = Radial.of(kernel, X.shape[1]).terms, Partition.even(len(X), -(-len(X) // n_blocks))
+        tree = Hierarchy(X, terms, blocks)
+        with (
+            closing(BlockSpace(runtime, tree.order, blocks)) as space,
+            closing(TreeVecchia(space, tree, X, terms)) as vecchia,
+        ):
             yield vecchia
 
 
@@ -129,9 +135,10 @@ def test_it_is_symmetric_and_definite(n, cloud, alpha):
     assert np.linalg.eigvalsh(inverse)[0] > (0 if alpha > 1e-10 else -1e-13 * inverse.max())
 
 
-def test_branches_join_up():
-    X, system = LARGE[:6000], ridge(6000, 1e-3)
-    with vecchia_on(X, Abel(2)) as vecchia:
+@pytest.mark.parametrize("n_blocks", [1, 13])
+def test_branches_join_up(n_blocks):
+    X, system = LARGE[:4000], ridge(4000, 1e-3)
+    with vecchia_on(X, Abel(2), n_blocks=n_blocks) as vecchia:
         assert iterations(KERNELS["abel"][1](X), system, vecchia.for_system(system)) <= 14
 
 

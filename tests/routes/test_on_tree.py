@@ -62,6 +62,13 @@ def test_weights_an_intercept_and_a_penalty_for_each_target(where):
         assert_allclose(model.predict(X)[:, target], K @ c + b, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize("size", [1e-290, 1e290])
+def test_targets_near_the_ends_of_float64(size):
+    model = KernelRidge(0.01, **ABEL, gram="tree").fit(X, size * y)
+    assert model.report_.gram == "tree"
+    assert oracle.residual(K, y, 0.01, model.dual_coef_ / size) <= 1e-6
+
+
 def test_an_outlier_does_not_hide_the_trees_error():
     rows, target = np.vstack([X, [999, 999]]), np.append(y, 1e6)
     model = KernelRidge(0.01, **ABEL, gram="tree").fit(sparse.csr_array(rows), target)

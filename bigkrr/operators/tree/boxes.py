@@ -5,7 +5,6 @@ A box of level L has the side 2^L. All but the root lie on one grid, so the boxe
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -108,13 +107,6 @@ class Tree:
         firsts = self.leaf_ends[np.concatenate([leaves[:4], leaves[-4:]])]
         rows = np.flatnonzero(np.isin(self.slots, firsts, kind="table"))
         return rows[np.unique(self.slots[rows], return_index=True)[1]]
-
-    def cut(self, n_parts: int) -> list[tuple[int, int]]:
-        """Runs of leaves with about equally many points."""
-        ends = np.unique(
-            np.searchsorted(self.leaf_ends, np.linspace(0, self.leaf_ends[-1], n_parts + 1))
-        ).tolist()
-        return list(pairwise(ends))
 
 
 @compiled

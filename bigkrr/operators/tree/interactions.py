@@ -1,14 +1,15 @@
-"""The interaction lists: which boxes act on which, for one piece of the work.
+"""The interaction lists: which boxes act on which, for one block of rows.
 
 A *group* is a leaf's points, or a box's nodes. Within a tree or a piece, the groups of points are numbered first.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix
+from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.operators.tree.boxes import Boxes, Tree
 
@@ -31,7 +32,7 @@ class BoxLevel(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """All the geometry that the sums at some leaves take. It does not depend on their accuracy."""
+    """All the geometry that the sums at a block's rows take. It does not depend on their accuracy."""
 
     points: Matrix  # (d, n_points)
     leaf_ends: Indices
@@ -40,10 +41,12 @@ class Piece(NamedTuple):
     near: Matrix  # (target group, source group, whether the two act on each other), by target.
     far: list[tuple[int, Matrix]]  # By level: the same with a code for their offset, by that code.
     box_levels: list[BoxLevel]  # From the top down.
-    own: slice  # The points whose sums are wanted.
+    slots: Indices  # For each row, its point.
+    given: Indices  # The groups whose charges it has a part of, and other pieces need.
+    taken: Indices  # The groups whose charges it needs from outside.
 
     def __sizeof__(self) -> int:
-        return self.points.nbytes + self.near.nbytes + sum(pairs.nbytes for _, pairs in self.far)
+        return sum(one.nbytes for one in (self.points, self.near, self.slots, *(p for _, p in self.far)))
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,9 @@ class InteractionLists:
     def n_leaves(self) -> int:
         return int(self.boxes.leaves[self._root, 1])
 
-    def box_levels(self, first: int, last: int) -> list[BoxLevel]:
-        """The boxes above these leaves, level by level."""
+    def box_levels(self, is_used: Vector) -> list[BoxLevel]:
+        """These boxes, which include their ancestors, level by level."""
         boxes, box_levels = self.boxes, []
-        is_used = (boxes.leaves[:, 0] < last) & (boxes.leaves[:, 1] > first)
         used = np.flatnonzero(is_used & (boxes.levels <= self.top))
         for parents in np.split(used, np.flatnonzero(np.diff(boxes.levels[used])) + 1) if len(used) else ():
             start, stop = boxes.children[parents].T
@@ -87,18 +89,22 @@ class InteractionLists:
             )
         return box_levels
 
-    def piece(self, first: int, last: int, reach: float) -> tuple[Piece, Indices]:
-        """The piece for these leaves of the targets; and the sources' number of each of its groups, or −1."""
+    def piece(self, rows: Indices, reach: float) -> tuple[Piece, Indices]:
+        """The piece for these rows of the targets; and the sources' number of each of its groups, or −1.
+
+        It has all the points in their leaves. It gives the groups above those, and takes all the sources' groups.
+        """
         boxes, n_leaves, n_sources = self.boxes, self.n_leaves, self.sources.n_leaves
-        skipped = n_leaves - self.targets.n_leaves
-        pairs, box_levels = (
-            self._pairs(first + skipped, last + skipped, reach),
-            self.box_levels(first + skipped, last + skipped),
-        )
-        is_used = np.zeros(n_leaves + len(boxes.levels), bool)
-        is_used[first + skipped : last + skipped] = True
-        for groups in (pairs[:, 0], pairs[:, 1], *(box_level.parents for box_level in box_levels)):
-            is_used[groups] = True
+        skipped, points = n_leaves - self.targets.n_leaves, self.targets.slots[rows]
+        own, is_used = self._leaves_of_points[points], np.zeros(n_leaves + len(boxes.levels), bool)
+        is_used[skipped:][own] = True
+        before = np.append(0, is_used[:n_leaves].cumsum())
+        wanted = before[boxes.leaves[:, 1]] - before[boxes.leaves[:, 0]]
+        pairs, box_levels = self._pairs(wanted, reach), self.box_levels(wanted > 0)
+        for box_level in box_levels:
+            is_used[box_level.parents] = True
+        given = np.flatnonzero(is_used)
+        is_used[pairs[:, :2]] = True
         numbers, groups = np.cumsum(is_used) - 1, np.flatnonzero(is_used)
         leaves, with_nodes = groups[groups < n_leaves], groups[groups >= n_leaves] - n_leaves
         parts = [
@@ -110,6 +116,8 @@ class InteractionLists:
         pairs[:, :2] = numbers[pairs[:, :2]]
         near = pairs[pairs[:, 3] == NEAR, :3]
         far = [(one.level, pairs[(pairs[:, 3] != NEAR) & (levels == one.level)]) for one in box_levels]
+        is_source = np.concatenate([leaves < n_sources, with_nodes < len(self.sources.boxes.levels)])
+        shifts = leaf_ends[numbers[skipped:n_leaves]] - self.targets.leaf_ends[:-1]
         piece = Piece(
             np.hstack([points for points, _ in parts]),
             leaf_ends,
@@ -122,9 +130,10 @@ class InteractionLists:
                 if len(each)
             ],
             [box_level.renumbered(numbers) for box_level in box_levels],
-            slice(int(leaf_ends[numbers[first + skipped]]), int(leaf_ends[numbers[last + skipped - 1] + 1])),
+            (points + shifts[own]).astype(np.int32),
+            numbers[given],
+            np.flatnonzero(is_source),
         )
-        is_source = np.concatenate([leaves < n_sources, with_nodes < len(self.sources.boxes.levels)])
         return piece, np.where(is_source, np.concatenate([leaves, n_sources + with_nodes]), -1)
 
     @property
@@ -132,31 +141,30 @@ class InteractionLists:
         """The number of the targets' root box."""
         return len(self.boxes.levels) - len(self.targets.boxes.levels)
 
-    def _pairs(self, first: int, last: int, reach: float) -> Matrix:
+    @cached_property
+    def _leaves_of_points(self) -> Indices:
+        return np.repeat(np.arange(self.targets.n_leaves, dtype=np.int32), np.diff(self.targets.leaf_ends))
+
+    def _pairs(self, wanted: Indices, reach: float) -> Matrix:
+        """The pairs that act on some leaves, of which each box has `wanted`."""
         d, count = self.boxes.centres.shape[1], 0
-        arguments = *self.boxes, self._root, self.n_leaves, first, last, self.top, reach, FEW_POINTS[d]
-        pairs = np.empty((6**d * (last - first) + 64, 4), np.int32)
+        arguments = *self.boxes, self._root, self.n_leaves, wanted, self.top, reach, FEW_POINTS[d]
+        pairs = np.empty((6**d * wanted[self._root] + 64, 4), np.int32)
         while (count := _traverse(*arguments, pairs)) > len(pairs):
             pairs = np.empty((count, 4), np.int32)
         return pairs[:count]
 
 
 def _points(tree: Tree, leaves: Indices) -> tuple[Matrix, Indices]:
-    counts = np.diff(tree.leaf_ends)[leaves]
-    points = np.empty((len(tree.points), counts.sum()))
-    gather(tree.points, tree.leaf_ends, leaves, np.append(0, counts.cumsum()), points)
-    return points, counts
+    return tree.points.take(places_of(leaves, tree.leaf_ends), axis=1), np.diff(tree.leaf_ends)[leaves]
 
 
-@compiled
-def gather(values: Matrix, ends: Indices, groups: Indices, new_ends: Indices, out: Matrix) -> None:
-    """Copy these groups' columns side by side. A negative group is left as it is."""
-    for row in range(len(values)):
-        for index, group in enumerate(groups):
-            if group >= 0:
-                source, target = values[row, ends[group] : ends[group + 1]], out[row, new_ends[index] :]
-                for column in range(len(source)):
-                    target[column] = source[column]
+def places_of(groups: Indices, ends: Indices) -> Indices:
+    """The places of these groups, one after another. Group g has those from `ends[g]` to `ends[g + 1]`."""
+    sizes = ends[groups + 1] - ends[groups]
+    places = np.repeat(ends[groups + 1] - sizes.cumsum(), sizes)
+    places += np.arange(len(places))
+    return places
 
 
 @compiled
@@ -168,8 +176,7 @@ def _traverse(
     counts: Indices,
     root: int,
     n_leaves: int,
-    first: int,
-    last: int,
+    wanted: Indices,
     top: int,
     reach: float,
     few: int,
@@ -182,7 +189,7 @@ def _traverse(
     d, count, waiting = centres.shape[1], 0, [(root, 0)]
     while waiting:
         target, source = waiting.pop()
-        if leaves[target, 0] >= last or leaves[target, 1] <= first:
+        if not wanted[target]:
             continue
         target_side, source_side = 2.0 ** float(levels[target]), 2.0 ** float(levels[source])
         side, gap, squares, code = min(target_side, source_side), 0.0, 0.0, 0
@@ -232,8 +239,8 @@ def _traverse(
         row = leaves[target, 0] if target_by_points else n_leaves + target
         column = leaves[source, 0] if source_by_points else n_leaves + source
         is_far = not (target_by_points or source_by_points) and gap <= 2 * side
-        is_mutual = target != source and min(leaves[target, 0], leaves[source, 0]) >= first
-        is_mutual &= max(leaves[target, 1], leaves[source, 1]) <= last
+        is_mutual = target != source and wanted[target] == leaves[target, 1] - leaves[target, 0]
+        is_mutual &= wanted[source] == leaves[source, 1] - leaves[source, 0]
         if is_mutual and (code < SIDE**d // 2 if is_far else column < row):
             continue
         if count < len(pairs):

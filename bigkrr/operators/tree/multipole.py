@@ -1,14 +1,14 @@
-"""One field's sums over its sources: charges go up the tree on the driver, and workers each finish a piece.
+"""One field's sums over its sources, for each block of rows on its worker.
 
-Going up is a small part of the work. Done here, it leaves one round a product, and tasks that need only their own
-points, their neighbours' and a few nodes.
+Each block takes its own charges up the tree. The driver adds up those that several blocks need, which lie along
+their borders and near the root. Then each block finishes its sums.
 """
 
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +18,13 @@ from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
 from bigkrr.operators.tree.boxes import Tree
 from bigkrr.operators.tree.expansions import Expansion, Field
-from bigkrr.operators.tree.interactions import InteractionLists, Piece, gather
+from bigkrr.operators.tree.interactions import BoxLevel, InteractionLists, Piece, places_of
 from bigkrr.operators.tree.summing import Groups
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
-from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
-from bigkrr.runtime.worker_cache import BlockList, WorkerCache
+from bigkrr.runtime.block_vectors import MOST_ROWS, BlockSpace, BlockVectors, Borders, Fetched, Here
+from bigkrr.runtime.rounds import Runtime, unique_name
+from bigkrr.runtime.worker_cache import BlockList
 
-PIECE_POINTS = 400_000  # At most. A piece's points, charges and sums then take a few tens of MB.
-LEAST_POINTS = 4000
-SHARED_PARENTS = 64  # Fewer boxes are not worth another thread.
 SHIFT_ROUNDING = 1000  # Times the field's resolution.
 
 
@@ -36,12 +34,12 @@ def columns_at_once(n_rows: int) -> int:
 
 def driver_bytes(n_rows: int, dimensions: int) -> int:
     """The driver's memory for one tree with its pieces. Charges and sums count among the solver's vectors."""
-    return n_rows * (12 + 20 * dimensions) + 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
+    return n_rows * (16 + 20 * dimensions) + 10**6 * {1: 1, 2: 10, 3: 200}[dimensions]
 
 
 def task_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:
     return (
-        min(n_rows, PIECE_POINTS) * (16 * dimensions + 64 * min(n_columns, columns_at_once(n_rows)))
+        min(n_rows, 3 * MOST_ROWS // 2) * (16 * dimensions + 64 * min(n_columns, columns_at_once(n_rows)))
         + 2 * 10**7
     )
 
@@ -70,21 +68,9 @@ class Expansions:
         return sum(one.weights.nbytes for one in self.by_level)
 
 
-class ThreadPool(NamedTuple):
-    """A pool for the driver's own share of the work, and the number of threads on all the workers."""
-
-    threads: int
-    own_threads: int
-    executor: ThreadPoolExecutor
-
-    @classmethod
-    def of(cls, runtime: Runtime) -> "ThreadPool":
-        resources = runtime.resources()
-        own = allowed_threads() if resources.is_cluster else resources.threads
-        return cls(resources.threads, own, ThreadPoolExecutor(own, "bigkrr-tree"))
-
-    def close(self) -> None:
-        self.executor.shutdown(cancel_futures=True)
+def driver_pool(threads: int, runtime: Runtime) -> ThreadPoolExecutor:
+    """Threads for the driver's own share of the work. Without a cluster, they are the runtime's `threads`."""
+    return ThreadPoolExecutor(allowed_threads() if runtime.may_lose_workers else threads, "bigkrr-tree")
 
 
 def sources_of(radial: Radial, points: Matrix) -> list["Sources"]:
@@ -113,7 +99,6 @@ class Sources:
         self._crowds = np.maximum.reduceat(
             tree.boxes.counts, np.flatnonzero(np.diff(levels, prepend=levels[0] + 1))
         )
-        self._box_levels = InteractionLists.of(tree, tree, self.top).box_levels(0, tree.n_leaves)
         self._expansions: dict[tuple[float, int], Expansion] = {}
         self._lock = threading.Lock()
 
@@ -136,116 +121,140 @@ class Sources:
             )
         return Expansions(self.top, tuple(self._expansions[error, level] for level in levels))
 
-    def charges(self, V: Matrix, expansions: Expansions, pool: ThreadPool) -> tuple[Matrix, Indices]:
-        """The charges at every point and node, and where each group's charges end."""
+    def groups(self, expansions: Expansions) -> Groups:
         tree = self.tree
-        groups = expansions.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
-        charges = np.zeros((V.shape[1], groups.ends[-1]))
-        _scatter(_plain(V), tree.slots, charges)
-        for level, parents, ends, members in reversed(self._box_levels):
-            degree, nodes, weights = expansions[level]
-            parts = spans(
-                len(parents) * bool(nodes.size), max(-(-len(parents) // pool.own_threads), SHARED_PARENTS)
-            )
-            assignments = [(parents[part], ends[part.start : part.stop + 1]) for part in parts]
-            rest = members, 2.0**level, degree, weights, charges
-            others = [
-                pool.executor.submit(summing.ascend, groups, *assigned, *rest) for assigned in assignments[1:]
-            ]
-            for assigned in assignments[:1]:
-                summing.ascend(groups, *assigned, *rest)
-            for other in others:
-                other.result()
-        return charges, groups.ends
+        return expansions.groups(tree.points, tree.leaf_ends, tree.boxes.centres, tree.boxes.levels)
+
+    def charges(self, V: Matrix, expansions: Expansions) -> Matrix:
+        """The charges at every point and node."""
+        everywhere = np.ones(len(self.tree.boxes.levels), bool)
+        box_levels = InteractionLists.of(self.tree, self.tree, self.top).box_levels(everywhere)
+        with single_threaded_blas():
+            return _ascend(self.groups(expansions), box_levels, self.tree.slots, expansions, V)
 
 
 class TreeProduct:
-    """Σ k(z, x) v(x) at some targets, which may be the sources themselves."""
+    """Σ k(z, x) v(x) at targets z, which are the rows of `space`.
 
-    def __init__(self, runtime: Runtime, pool: ThreadPool, sources: Sources, targets: Tree) -> None:
-        self._runtime, self._pool, self._sources, self._targets = runtime, pool, sources, targets
-        n, interactions = targets.points.shape[1], InteractionLists.of(sources.tree, targets, sources.top)
-        each = max(
-            -(-n // (PIECE_POINTS * pool.threads)), 2 if pool.threads > 1 else 1
-        )  # Two even out their costs.
-        cuts = targets.cut(min(each * pool.threads, 1 + n // LEAST_POINTS))
-        made = list(
-            pool.executor.map(lambda cut: interactions.piece(cut[0], cut[1], sources.field.reach), cuts)
-        )
-        self._pieces, self._numbers = BlockList(piece for piece, _ in made), [numbers for _, numbers in made]
-        self._expansion_sets, self._errors = BlockList(), list[float]()
-        self._names = unique_name("pieces"), unique_name("expansions")
-        runtime.provide(self._names[0], self._pieces)
-        runtime.provide(self._names[1], self._expansion_sets)
+    If they are the sources, v is a vector of that space too. Otherwise it is a matrix, which goes up the tree here.
+    """
 
-    def add_to(self, out: Matrix, V: Matrix, error: float, is_low_precision: bool = False) -> None:
-        """Add the sums to `out`. `error` is about that of a sum over random unit charges."""
-        for columns in spans(V.shape[1], columns_at_once(max(len(V), len(out)))):
-            _collect(
-                self._sums(V[:, columns], error, np.float32 if is_low_precision else np.float64),
-                self._targets.slots,
-                out,
-                columns.start,
-            )
-
-    def _sums(self, V: Matrix, error: float, dtype: Any) -> Matrix:
-        with single_threaded_blas():
-            if error not in self._errors:
-                self._expansion_sets.append(
-                    self._sources.expansions(error, int(self._targets.boxes.levels[-1]), self._pool.executor)
+    def __init__(self, space: BlockSpace, pool: ThreadPoolExecutor, sources: Sources, targets: Tree) -> None:
+        self._space, self._pool, self._sources = space, pool, sources
+        self._lowest, self._is_square = int(targets.boxes.levels[-1]), targets is sources.tree
+        lists = InteractionLists.of(sources.tree, targets, sources.top)
+        made = list(pool.map(lambda span: lists.piece(space.order[span], sources.field.reach), space.blocks))
+        users, givers = np.zeros((2, sources.tree.n_leaves + len(sources.tree.boxes.levels)), np.int32)
+        for piece, numbers in made if self._is_square else ():
+            users[numbers[piece.taken]] += 1
+            givers[numbers[piece.given]] += 1
+        self._is_shared = users > 1 if self._is_square else np.ones(len(users), bool)
+        pieces, self._given, self._taken = BlockList(), list[Indices](), list[Indices]()
+        for piece, numbers in made:
+            given, taken = piece.given[:0], piece.taken
+            if self._is_square:
+                given = piece.given[self._is_shared[numbers[piece.given]]]
+                taken = np.setdiff1d(
+                    taken, piece.given[givers[numbers[piece.given]] == 1], assume_unique=True
                 )
-                self._errors.append(error)
-            number = self._errors.index(error)
-            expansions = self._expansion_sets[number]
-            charges, ends = self._sources.charges(V, expansions, self._pool)
-        shares = []
-        for piece, numbers in zip(self._pieces, self._numbers, strict=True):
-            own_ends = expansions.groups(*piece[:4]).ends
-            shares.append(np.zeros((len(charges), own_ends[-1])))
-            gather(charges, ends, numbers, own_ends, shares[-1])
-        del charges
+            pieces.append(piece._replace(given=given, taken=taken))
+            self._given.append(numbers[given])
+            self._taken.append(numbers[taken])
+        self._expansions, self._borders = BlockList(), dict[float, tuple[int, Borders]]()
+        self._names = unique_name("pieces"), unique_name("expansions")
+        space.runtime.provide(self._names[0], pieces)
+        space.runtime.provide(self._names[1], self._expansions)
 
-        def make_calls(slots: list[Slot]) -> list[Call]:
-            needs = [[(self._names[0], index), (self._names[1], number)] for index in range(len(shares))]
-            field = self._sources.field
-            return [
-                Call(slots[index % len(slots)], _finish, (field, *needs[index], share, dtype), needs[index])
-                for index, share in enumerate(shares)
-            ]
-
-        sums = self._runtime.run("tree", make_calls)
-        shares.clear()
-        return np.hstack(sums)
+    def add_to(self, out: BlockVectors, V: Any, error: float, is_low_precision: bool = False) -> None:
+        """Add the sums to `out`. `error` is about that of a sum over random unit charges."""
+        space, (number, borders) = self._space, self._at_accuracy(error)
+        geometry = Fetched(self._names[0]), Fetched(self._names[1], number)
+        for columns in spans(V.shape[1], columns_at_once(max(V.shape[0], out.shape[0]))):
+            if self._is_square:
+                own = space.compute(0, _own_charges, *geometry, V[:, columns])
+                taken = borders.exchange(space.collect(_given_charges, *geometry, own))
+            else:
+                own, taken = (
+                    None,
+                    borders.deal(self._sources.charges(V[:, columns], self._expansions[number])),
+                )
+            arguments = self._sources.field, *geometry, own, taken, is_low_precision, out[:, columns]
+            space.update(_finish, Here, *arguments)
+            del own, taken, arguments  # The workers free these charges before they make the next.
 
     def close(self) -> None:
-        self._runtime.forget(*self._names)
+        self._space.runtime.forget(*self._names)
+
+    def _at_accuracy(self, error: float) -> tuple[int, Borders]:
+        """The number of the expansions for this error, and the borders among their charges."""
+        if error not in self._borders:
+            with single_threaded_blas():
+                expansions = self._sources.expansions(error, self._lowest, self._pool)
+            ends = np.append(0, np.cumsum(np.diff(self._sources.groups(expansions).ends) * self._is_shared))
+            given, taken = ([places_of(one, ends) for one in lists] for lists in (self._given, self._taken))
+            self._borders[error] = len(self._expansions), Borders(int(ends[-1]), given, taken)
+            self._expansions.append(expansions)
+        return self._borders[error]
+
+
+def _groups_of(piece: Piece, expansions: Expansions) -> Groups:
+    return Groups(*map(_plain, expansions.groups(*piece[:4])))
+
+
+def _ascend(
+    groups: Groups, box_levels: list[BoxLevel], slots: Indices, expansions: Expansions, V: Matrix
+) -> Matrix:
+    """The charges that stand for V at the points in `slots`, and at the nodes of the boxes above them."""
+    charges = np.zeros((V.shape[1], groups.ends[-1]))
+    _scatter(_plain(V), _plain(slots), charges)
+    for level, *box_level in reversed(box_levels):
+        degree, nodes, weights = expansions[level]
+        if nodes.size:
+            summing.ascend(groups, *map(_plain, box_level), 2.0**level, degree, _plain(weights), charges)
+    return charges
+
+
+def _own_charges(piece: Piece, expansions: Expansions, V: Matrix) -> Matrix:
+    return _ascend(_groups_of(piece, expansions), piece.box_levels, piece.slots, expansions, V)
+
+
+def _given_charges(piece: Piece, expansions: Expansions, charges: Matrix) -> Matrix:
+    return charges.take(places_of(piece.given, _groups_of(piece, expansions).ends), axis=1)
 
 
 def _finish(
-    cache: WorkerCache,
+    here: Here,
     field: Field,
-    piece_at: tuple[str, int],
-    expansions_at: tuple[str, int],
-    charges: Matrix,
-    dtype: Any,
-) -> Matrix:
-    """One piece's sums: far pairs, near pairs, and then down the tree."""
-    piece: Piece = cache.fetch(*piece_at)
-    expansions: Expansions = cache.fetch(*expansions_at)
-    groups, charges = Groups(*map(_plain, expansions.groups(*piece[:4]))), _plain(charges)
-    sums = np.zeros(charges.shape)
+    piece: Piece,
+    expansions: Expansions,
+    own: Matrix | None,
+    taken: Matrix,
+    is_low_precision: bool,
+    out: Matrix,
+) -> None:
+    """Add one piece's sums to `out`: near pairs, far pairs, and then down the tree. It takes over its `own` charges."""
+    groups = _groups_of(piece, expansions)
+    charges = np.zeros((len(taken), groups.ends[-1])) if own is None else own
+    charges[:, places_of(piece.taken, groups.ends)] = taken
+    scale = column_peaks(charges.T)  # Keeps tiny and huge columns inside float32's range.
+    charges /= np.where(scale > 0, scale, 1)[:, None]
+    for dtype in (np.float32, np.float64)[not is_low_precision :]:
+        sums = np.zeros(charges.shape)
+        for term in field.terms:
+            summing.add_near(term, groups, _plain(piece.near), charges, sums, dtype)
+        if np.isfinite(sums).all():
+            break
     for term in field.terms:
         for level, pairs in piece.far:
-            cache.check()
+            here.cache.check()
             summing.add_far(
                 term, expansions[level].nodes, 2.0**level, groups.ends, _plain(pairs), charges, sums
             )
-        summing.add_near(term, groups, _plain(piece.near), charges, sums, dtype)
     for level, *box_level in piece.box_levels:
         degree, nodes, weights = expansions[level]
         if nodes.size:
             summing.descend(groups, *map(_plain, box_level), 2.0**level, degree, _plain(weights), sums)
-    return sums[:, piece.own].copy()
+    out += sums.take(piece.slots, axis=1).T * scale
 
 
 def _plain(array: Any) -> Any:
@@ -258,10 +267,3 @@ def _scatter(V: Matrix, slots: Indices, charges: Matrix) -> None:
     for column in range(len(charges)):
         for row in range(len(slots)):
             charges[column, slots[row]] += V[row, column]
-
-
-@compiled
-def _collect(sums: Matrix, slots: Indices, out: Matrix, first: int) -> None:
-    for column in range(len(sums)):
-        for row in range(len(slots)):
-            out[row, first + column] += sums[column, slots[row]]

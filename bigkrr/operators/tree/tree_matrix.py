@@ -2,24 +2,29 @@
 
 import math
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, dense, ratio, spans
 from bigkrr.kernels.engine import Engine, engine_for, finite
 from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Radial
 from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
-from bigkrr.operators.tree.multipole import ThreadPool, TreeProduct, sources_of
-from bigkrr.progress import Progress, logger
-from bigkrr.rows.sources import Rows
+from bigkrr.operators.tree.multipole import Sources, TreeProduct, driver_pool, sources_of
+from bigkrr.progress import logger
+from bigkrr.rows.blocks import Partition
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.rounds import Runtime
+from bigkrr.runtime.block_vectors import BlockSpace, BlockVectors, Fetched, Here, cut_into_blocks
+from bigkrr.runtime.rounds import Runtime, unique_name
 from bigkrr.solvers.system import Accuracy
+from bigkrr.solvers.vectors import Vectors, despite_losses, norms, space_of, zeros_like
 
 CALIBRATION_ROWS = 32
 ERROR_SHARE = 0.03  # Of tol: the verifying product's aim. Its levels' errors add up to a few times that.
@@ -28,6 +33,7 @@ LOW_ACCURACY_ERROR = 3e-4  # Of the product: enough for one refinement cycle of 
 
 FINEST = 1e-15  # Of the kernel's peak. Below it, an expansion resolves only rounding.
 TILE_ENTRIES = 2_000_000
+EXACT_ROWS = 50_000  # In one part of the driver's exact sums.
 
 FITTED_ROWS = 64  # Their fitted values set the accuracy of predictions.
 CHECKED_ENTRIES = 300  # For each new row: then the check costs a fraction of the product.
@@ -41,6 +47,7 @@ FINE = 1000  # Times the finest error.
 class TreeMatrix(KernelMatrix, ExitStack):
     """K by the fast multipole method, at an accuracy that follows from `tol`.
 
+    It multiplies the vectors of `space` where they are, and sends a matrix there and back.
     Errors are in proportion to the vector, and matter in proportion to the product. *Gain* is their ratio.
     """
 
@@ -48,10 +55,11 @@ class TreeMatrix(KernelMatrix, ExitStack):
 
     def __init__(
         self,
-        runtime: Runtime,
+        space: BlockSpace,
         tiles: KernelMatrix,
         radial: Radial,
         points: Matrix,
+        threads: int,
         tol: float,
         gain: float,
         seed: int,
@@ -59,24 +67,23 @@ class TreeMatrix(KernelMatrix, ExitStack):
         """`tiles` is the same matrix, to go back to. `gain` is a first guess."""
         KernelMatrix.__init__(self, tiles.rows, tiles.engine)
         ExitStack.__init__(self)
+        self._space, runtime = space, space.runtime
         self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
         self._peak = sum(term.factor for term in radial.terms)
-        self._pool = pool = self.enter_context(closing(ThreadPool.of(runtime)))
-        self._progress.report("building the tree")
-        self._sources = sources_of(radial, points)
-        self._products = [
-            self.enter_context(closing(TreeProduct(runtime, pool, one, one.tree))) for one in self._sources
-        ]
-        self._extremes = np.concatenate(
-            [extreme_rows(points), *(one.tree.extreme_rows() for one in self._sources)]
+        pool, sources = (
+            self.enter_context(driver_pool(threads, runtime)),
+            sources_of(radial, points),
         )
+        self._products = [
+            self.enter_context(closing(TreeProduct(space, pool, one, one.tree))) for one in sources
+        ]
+        self._extremes = np.concatenate([extreme_rows(points), *(one.tree.extreme_rows() for one in sources)])
+        self._X, self._rows_at = dense(self.rows.read()), Fetched(unique_name("rows"))
+        runtime.provide(self._rows_at.name, _RowsInBlocks(self._X, space.order, space.blocks))
+        self.callback(runtime.forget, self._rows_at.name)
         self._low_accuracy_error, self._first_error = LOW_ACCURACY_ERROR / gain, ERROR_SHARE * tol / gain
         self._error: float | None = None  # Of the verifying product. It only ever falls.
         self.is_given_up = False
-
-    @property
-    def order(self) -> Indices:
-        return self._sources[0].tree.order
 
     @property
     def checks_every_row(self) -> bool:
@@ -89,32 +96,22 @@ class TreeMatrix(KernelMatrix, ExitStack):
     def typical(self) -> tuple[float, float]:
         return self._tiles.typical()
 
-    def matmul(self, V: Matrix, accuracy: Accuracy = "verified") -> Matrix:
-        if self.is_given_up:
-            return self._tiles.matmul(V, "full" if accuracy == "low" else accuracy)
-        scale = np.abs(V).max(axis=0)  # Keeps tiny and huge columns inside float32's range.
-        V, product = ratio(V, scale), np.zeros(V.shape)
-        if accuracy == "verified":
-            self._calibrate(V)
-        error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
-        is_low_precision = accuracy == "low"
-        for each in self._products:
-            each.add_to(
-                product,
-                V,
-                max(error, self._low_accuracy_error) if is_low_precision else error,
-                is_low_precision,
-            )
-        if is_low_precision and not np.isfinite(product).all():
-            return self.matmul(V * scale, "full")
-        return np.multiply(finite(product), scale, out=product)
+    def matmul(self, V: Vectors, accuracy: Accuracy = "verified") -> Vectors:
+        if not self.is_given_up:
+            return self._space.apply(partial(self._multiply, accuracy), V)
+        space = space_of(V)
+        return space.scatter(self._tiles.matmul(space.gather(V), "full" if accuracy == "low" else accuracy))
 
     def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
         if self.is_given_up:
             return None
         self._progress.report("checking exact rows")
         sampled = self._sample(SAMPLED_ROWS)
-        return estimated_errors(C, products, sampled, self._extremes, lambda rows: self._exactly(rows, C))
+
+        def exactly(rows: Indices) -> Matrix:
+            return despite_losses(lambda: self._exactly(rows, self._space.scatter(C)))
+
+        return estimated_errors(C, products, sampled, self._extremes, exactly)
 
     def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         error = self._error or self._first_error
@@ -133,11 +130,26 @@ class TreeMatrix(KernelMatrix, ExitStack):
     def _finest(self) -> float:
         return FINEST * self._peak
 
-    def _calibrate(self, V: Matrix) -> None:
+    def _multiply(self, accuracy: Accuracy, V: BlockVectors) -> BlockVectors:
+        if accuracy == "verified":
+            self._calibrate(V)
+        error = (self._error or self._first_error) * (1 if accuracy == "verified" else COARSER)
+        product, is_low_precision = zeros_like(V), accuracy == "low"
+        for each in self._products:
+            each.add_to(
+                product,
+                V,
+                max(error, self._low_accuracy_error) if is_low_precision else error,
+                is_low_precision,
+            )
+        self._space.update(finite, product)
+        return product
+
+    def _calibrate(self, V: BlockVectors) -> None:
         """Make the verifying product fine enough for this vector."""
-        rows = self._sample(CALIBRATION_ROWS)
-        sizes = column_norms(self._exactly(rows, V)) * np.sqrt(len(V) / len(rows))
-        gain = float(ratio(column_norms(V), sizes).max())
+        rows, lengths = self._sample(CALIBRATION_ROWS), norms(V)
+        sizes = column_norms(self._exactly(rows, V)) * np.sqrt(len(self.rows) / len(rows))
+        gain = float(ratio(next(lengths), sizes).max())
         wanted = max(ERROR_SHARE * self._tol / gain, self._finest) if gain else self._first_error
         if self._error is None or wanted < self._error / 2:
             self._error = _rounded_down(wanted)
@@ -146,8 +158,26 @@ class TreeMatrix(KernelMatrix, ExitStack):
         n = len(self.rows)
         return np.sort(np.random.default_rng([self._seed, count]).choice(n, min(count, n), replace=False))
 
-    def _exactly(self, rows: Indices, V: Matrix) -> Matrix:
-        return exact_sums(self.engine, self.rows.take(rows), self.rows, V, self._pool, self._progress)
+    def _exactly(self, rows: Indices, V: BlockVectors) -> Matrix:
+        """These rows of K @ V, entry by entry, from the training rows and not from the tree's points."""
+        parts = self._space.collect(_exact_block, Here, self.engine, self._X[rows], self._rows_at, V)
+        return sum(parts, np.zeros(1))
+
+
+@dataclass(frozen=True)
+class _RowsInBlocks:
+    """The training rows in the blocks of a space: a `BlockSource`."""
+
+    X: Matrix
+    order: Indices
+    blocks: Partition
+    is_reused: bool = True
+
+    def __getitem__(self, index: int) -> Matrix:
+        return self.X.take(self.order[self.blocks.span(index)], axis=0)
+
+    def stamp(self) -> None:
+        return None
 
 
 def _rounded_down(error: float) -> float:
@@ -155,19 +185,41 @@ def _rounded_down(error: float) -> float:
     return 2.0 ** math.floor(math.log2(max(error, 1e-300)))
 
 
-def exact_sums(engine: Engine, Z: Block, X: Rows, V: Matrix, pool: ThreadPool, progress: Progress) -> Matrix:
-    """k(Z, X) @ V, entry by entry, on this machine's threads."""
+def _exact_sums(engine: Engine, Z: Block, X: Block, V: Matrix, check: Callable[[], None]) -> Matrix:
+    """k(Z, X) @ V, entry by entry."""
+    sums, vectors = np.zeros((Z.shape[0], V.shape[1])), np.ascontiguousarray(V)
+    for span in spans(len(vectors), TILE_ENTRIES // Z.shape[0]):
+        check()
+        engine.multiply(Z, X[span], Operands(vectors[span], sums))
+    return sums
 
-    def part(rows: slice) -> Matrix:
-        sums, block, vectors = np.zeros((Z.shape[0], V.shape[1])), X.read(rows), np.ascontiguousarray(V[rows])
-        for span in spans(len(vectors), TILE_ENTRIES // Z.shape[0]):
-            engine.multiply(Z, block[span], Operands(vectors[span], sums))
-        progress.pulse()
-        return sums
 
-    with single_threaded_blas():
-        size = min(-(-len(X) // pool.own_threads), 100_000)
-        return sum(pool.executor.map(part, spans(len(X), size)), np.zeros(1))
+def _exact_block(here: Here, engine: Engine, Z: Block, X: Block, V: Matrix) -> Matrix:
+    return _exact_sums(engine, Z, X, V, here.cache.check)
+
+
+def sums_at(
+    points: Matrix,
+    sources: Sources,
+    C: Matrix,
+    error: float,
+    runtime: Runtime,
+    threads: int,
+    pool: ThreadPoolExecutor,
+) -> Matrix:
+    """One field's sums at new points, through a tree of those."""
+    targets = sources.tree_of(points)
+    with (
+        closing(BlockSpace(runtime, targets.order, cut_into_blocks(len(points), threads))) as space,
+        closing(TreeProduct(space, pool, sources, targets)) as product,
+    ):
+
+        def attempt() -> Matrix:
+            sums = space.scatter(np.zeros((len(points), C.shape[1])))
+            product.add_to(sums, C, error)
+            return space.gather(sums)
+
+        return despite_losses(attempt)
 
 
 class TreePredictor:
@@ -190,8 +242,8 @@ class TreePredictor:
         self._sources = sources_of(self._radial, self._radial.points(X))
         self._finest = FINEST * sum(term.factor for term in self._radial.terms)
         sample = self._X.take(np.random.default_rng(0).choice(n, min(FITTED_ROWS, n), replace=False))
-        with closing(ThreadPool.of(runtime)) as pool:
-            fitted = exact_sums(self._engine, sample, self._X, coefficients, pool, runtime.progress)
+        with driver_pool(runtime.resources().threads, runtime) as pool:
+            fitted = self._exactly(sample, pool, runtime)
         # Against the spread of the ordinary fitted values, as far as float64 resolves that.
         spread = np.quantile(np.abs(fitted - np.median(fitted, axis=0)), 0.75, axis=0)
         self._allowed = np.maximum(basis.tolerance * spread, 100 * self._finest * column_norms(coefficients))
@@ -207,16 +259,23 @@ class TreePredictor:
             return None
         count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
         rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
-        with closing(ThreadPool.of(runtime)) as pool:
-            exact = exact_sums(self._engine, Z[rows], self._X, self._C, pool, runtime.progress)
+        threads = runtime.resources().threads
+        with driver_pool(threads, runtime) as pool:
+            exact = self._exactly(Z[rows], pool, runtime)
             while True:
                 sums, error = np.zeros((m, self._C.shape[1])), self._error
                 for sources in self._sources:
-                    with closing(TreeProduct(runtime, pool, sources, sources.tree_of(points))) as product:
-                        product.add_to(sums, self._C, error)
+                    sums += sums_at(points, sources, self._C, error, runtime, threads, pool)
                 excess = ratio(column_norms(sums[rows] - exact) / np.sqrt(len(rows)), self._allowed).max()
                 if excess <= 1:
                     return sums
                 if not (error > self._finest and np.isfinite(excess)):
                     return None
                 self._error = _rounded_down(error / (4 * excess))
+
+    def _exactly(self, Z: Block, pool: ThreadPoolExecutor, runtime: Runtime) -> Matrix:
+        def part(rows: slice) -> Matrix:
+            return _exact_sums(self._engine, Z, self._X.read(rows), self._C[rows], runtime.progress.pulse)
+
+        with single_threaded_blas():
+            return sum(pool.map(part, spans(len(self._X), EXACT_ROWS)), np.zeros(1))

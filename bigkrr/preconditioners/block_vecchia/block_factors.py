@@ -1,11 +1,13 @@
 """Block Vecchia as the driver sees it. A factor's parts are batches of supernodes, and its top is I + HᵀH."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from bigkrr.arrays import EPSILON, Block, Matrix, spans
+from bigkrr.errors import StorageError
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.preconditioners.block_vecchia import supernodes as tasks
@@ -20,6 +22,7 @@ OWN_SHARE = 4  # One member in so many is the supernode's own.
 BATCH_ROWS = 2560
 SAMPLE_ROWS = 1024
 LANDMARK_JITTER = 1e-8
+ATTEMPTS = 6
 
 
 class BlockShape(NamedTuple):
@@ -92,6 +95,33 @@ class BlockVecchia(VecchiaFactors):
         if self._landmarks is not None:
             core.flat[:: len(core) + 1] += 1 + 100 * EPSILON * np.trace(core)
             factor.top = linalg.cho_factor(core, lower=True, check_finite=False)
+
+    def _apply_parts(
+        self,
+        factors: list[VecchiaFactor],
+        task: Callable[..., ByPart],
+        arguments: tuple[Any, ...],
+        vector: Callable[[str, int], Matrix],
+    ) -> ByPart:
+        """Run `task(cache, *arguments, vectors)` on each part's `vector`. A task leaves out the parts that it lacks."""
+        names = list(dict.fromkeys(factor.name for factor in factors))
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            return [
+                Call(slot, task, (*arguments, {(name, i): vector(name, i) for name in names for i in parts}))
+                for slot, parts in zip(slots, self._assign(slots), strict=True)
+                if parts
+            ]
+
+        for _ in range(ATTEMPTS):
+            results = self._runtime.run("precondition", make_calls)
+            found = {key: value for result in results for key, value in result.items()}
+            if len(found) == len(names) * self._n_parts:
+                return found
+            for factor in factors:  # The workers have changed.
+                self._built[factor.name] = factor
+                self._build(factor, None)
+        raise StorageError("The workers keep losing the preconditioner. Look at their logs and their disks.")
 
     def _assign(self, slots: list[Slot]) -> list[range]:
         return _split(self._n_parts, len(slots))

@@ -5,7 +5,7 @@ strength · f(position) + unit noise. A merge rotates its two children into a pa
 dominates, the parent is their weighted mean, and so has less of it. Elsewhere it is just one of the two.
 
 A *supernode* is a small subtree whose shortest merges happen together, and share one regression. Supernodes are
-numbered in the order in which they merge, from fine to coarse. A *branch* is a part that a worker can treat alone.
+numbered in the order in which they merge, from fine to coarse. A *branch* is what one block of rows needs of the tree.
 """
 
 import math
@@ -18,6 +18,9 @@ from numpy.typing import NDArray
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Term
+from bigkrr.preconditioners.tree_vecchia.sizing import SHAPES
+from bigkrr.rows.blocks import Partition
+from bigkrr.runtime.block_vectors import Borders
 
 HALO_REACH = 2.0  # A branch sees into a node that is nearer than this many of the node's diagonals.
 MERGED_SHARE = 0.5
@@ -87,65 +90,107 @@ def descend(children: Nodes, rotations: Matrix, values: Matrix) -> None:
             values[column, children[node, 1]] += rotations[node, 1] * value
 
 
-@compiled
-def add_at(values: Matrix, nodes: Nodes, terms: Matrix) -> None:
-    for column in range(len(values)):
-        for place in range(len(nodes)):
-            values[column, nodes[place]] += terms[column, place]
-
-
-@compiled
-def unsort(values: Matrix, order: Nodes, scale: float, out: Matrix) -> None:
-    """Put the leaves' values, scaled, in their rows of `out`."""
-    n_merges = len(order) - 1
-    for leaf in range(len(order)):
-        for column in range(len(values)):
-            out[order[leaf], column] = scale * values[column, n_merges + leaf]
-
-
 class Branch(NamedTuple):
-    """The whole tree, pruned to what some supernodes need."""
+    """The whole tree, pruned to a block's rows and what its supernodes need."""
 
     children: Nodes  # (n_merges, 2)
     times: Nodes  # The supernode of each merge.
     supernodes: Nodes  # (n_supernodes, 2): its number, and its top node.
-    leaves: Nodes  # Their nodes in the whole tree: the branch's own rows, and ever larger cells around them.
+    leaves: Nodes  # Their nodes in the whole tree: the block's own rows, and ever larger cells around them.
+
+
+class BranchNodes(NamedTuple):
+    """The nodes of a branch at which values come and go."""
+
+    own: Nodes  # For each of the block's rows, its leaf.
+    given: Nodes  # Those that hold some of its rows, and are leaves of other branches.
+    taken: Nodes  # The leaves that hold other blocks' rows.
+
+    def __sizeof__(self) -> int:
+        return sum(nodes.nbytes for nodes in self)
 
 
 class Hierarchy:
-    """Which rows merge and when, and the cut of that tree into branches. `points` are reordered in place."""
+    """Which rows merge and when, and a branch for each block. `order` lists the rows, and the blocks cut that."""
 
-    def __init__(self, points: Matrix, order: Indices, supernode_size: int, branch_rows: int) -> None:
-        n_merges = len(points) - 1
-        self.order = order.astype(np.int32)
+    def __init__(self, points: Matrix, terms: Sequence[Term], blocks: Partition) -> None:
+        # Near is measured as the kernel does, where it falls fastest.
+        falls = np.sqrt(sum(term.factor * term.scale * np.square(term.stretch) for term in terms))
+        self.stretch = np.maximum(falls / falls.max(), 1e-9) if falls.any() else np.ones(len(falls))
+        n_merges, stretched = len(points) - 1, np.multiply(points, self.stretch, order="C")
+        self.blocks = blocks
+        self.order: Indices = np.arange(len(points), dtype=np.int32)
         self.children = np.empty((n_merges, 2), np.int32)
         boxes, sizes = np.empty((n_merges, 2, points.shape[1])), np.empty(n_merges)
-        counts = np.empty(n_merges, np.int32)
-        _split(points, self.order, self.children, boxes, sizes, counts)
-        _put_central_first(points, self.children, boxes)
-        times, tops = _schedule(self.children, sizes, supernode_size, MERGED_SHARE)
+        firsts, counts = np.empty((2, n_merges), np.int32)
+        _split(stretched, self.order, self.children, boxes, sizes, firsts, counts)
+        _put_central_first(stretched, self.children, boxes)
+        del stretched
+        times, tops = _schedule(self.children, sizes, SHAPES[points.shape[1]][1], MERGED_SHARE)
 
-        large = np.flatnonzero(counts > branch_rows)
-        roots = np.sort(self.children[large].ravel()) if len(large) else np.zeros(1, np.int32)
-        roots = roots[roots < n_merges]
-        roots = roots[counts[roots] <= branch_rows]
-        owners = np.where(counts[tops] > branch_rows, len(roots), np.searchsorted(roots, tops, "right") - 1)
+        owners = blocks.locate(firsts[tops])[0]
         by_owner = np.argsort(owners, kind="stable").astype(np.int32)
-        self.branches: list[Branch] = []
-        for root, own in zip([*roots, 0], np.split(by_owner, np.cumsum(np.bincount(owners))), strict=False):
-            if len(own):
-                children, merges, leaves = _prune(self.children, boxes, sizes, times, int(root), int(own[0]))
-                supernodes = np.column_stack([own, np.searchsorted(merges, tops[own])]).astype(np.int32)
-                self.branches.append(Branch(children, times[merges], supernodes, leaves))
+        ends = np.cumsum(np.bincount(owners, minlength=len(blocks)))
+        self.branches, merged = list[Branch](), []
+        for rows, own in zip(blocks, np.split(by_owner, ends), strict=False):
+            # A supernode that reaches into the next block sees around its top, and the rest around their subtrees.
+            across = own[firsts[tops[own]] + counts[tops[own]] > rows.stop]
+            centres = [(root, own[0]) for root in _subtrees(self.children, firsts, counts, rows)]
+            centres += zip(tops[across], across, strict=True)
+            tree = self.children, boxes, sizes, times, firsts, counts
+            children, merges, leaves = _prune(
+                *tree, rows.start, rows.stop, np.array(centres, np.int32).reshape(-1, 2)
+            )
+            supernodes = np.column_stack([own, np.searchsorted(merges, tops[own])]).astype(np.int32)
+            self.branches.append(Branch(children, times[merges], supernodes, leaves))
+            merged.append(merges)
+        self.nodes, self.borders = _connect(self.branches, merged, blocks, firsts, counts)
+
+
+def _subtrees(children: Nodes, firsts: Nodes, counts: Nodes, rows: slice) -> list[int]:
+    """The merges at the top of the largest subtrees within these rows."""
+    found, waiting = [], [0]
+    while waiting:
+        if (node := waiting.pop()) < len(children):
+            first, end = firsts[node], firsts[node] + counts[node]
+            if rows.start <= first and end <= rows.stop:
+                found.append(node)
+            elif first < rows.stop and end > rows.start:
+                waiting += children[node].tolist()
+    return found
+
+
+def _connect(
+    branches: list[Branch], merged: list[Nodes], blocks: Partition, firsts: Nodes, counts: Nodes
+) -> tuple[list[BranchNodes], Borders]:
+    """Each branch's nodes, and their borders: a node's value is the sum of what each block's rows give it."""
+    n_merges, is_shared = len(firsts), np.zeros(2 * len(firsts) + 1, bool)
+
+    def are_own(leaves: Nodes, rows: slice) -> Vector:
+        return (leaves >= n_merges + rows.start) & (leaves < n_merges + rows.stop)
+
+    for branch, rows in zip(branches, blocks, strict=True):
+        is_shared[branch.leaves[~are_own(branch.leaves, rows)]] = True
+    shared, nodes, given, taken = np.flatnonzero(is_shared), [], [], []
+    for (*_, leaves), merges, rows in zip(branches, merged, blocks, strict=True):
+        is_own, whole = are_own(leaves, rows), np.concatenate([merges, leaves])
+        own = np.empty(rows.stop - rows.start, np.int32)
+        own[leaves[is_own] - (n_merges + rows.start)] = len(merges) + np.flatnonzero(is_own)
+        has_own = (firsts[merges] < rows.stop) & (firsts[merges] + counts[merges] > rows.start)
+        gives = np.flatnonzero(np.concatenate([has_own, is_own]) & is_shared[whole])
+        takes = len(merges) + np.flatnonzero(~is_own)
+        nodes.append(BranchNodes(own, gives.astype(np.int32), takes.astype(np.int32)))
+        given.append(np.searchsorted(shared, whole[gives]))
+        taken.append(np.searchsorted(shared, whole[takes]))
+    return nodes, Borders(len(shared), given, taken)
 
 
 @compiled
 def _split(
-    points: Matrix, order: Nodes, children: Nodes, boxes: Matrix, sizes: Matrix, counts: Nodes
+    points: Matrix, order: Nodes, children: Nodes, boxes: Matrix, sizes: Matrix, firsts: Nodes, counts: Nodes
 ) -> None:
     """Halve each box across its longest side. A subtree's merges are consecutive."""
     n_merges, dimensions = len(children), points.shape[1]
-    firsts = np.empty(n_merges, np.int32)
     for node in range(n_merges):
         if node == 0:
             firsts[0], counts[0] = 0, len(points)
@@ -235,26 +280,34 @@ def _schedule(children: Nodes, sizes: Matrix, supernode_size: int, share: float)
 
 @compiled
 def _prune(
-    children: Nodes, boxes: Matrix, sizes: Matrix, times: Nodes, root: int, earliest: int
+    children: Nodes,
+    boxes: Matrix,
+    sizes: Matrix,
+    times: Nodes,
+    firsts: Nodes,
+    counts: Nodes,
+    start: int,
+    stop: int,
+    centres: Nodes,
 ) -> tuple[Nodes, Nodes, Nodes]:
-    """The tree near `root` from the time `earliest` on: its children, and what its merges and leaves were."""
+    """The tree above the rows from `start` to `stop`, and near each of `centres`, a node and the time from which on.
+
+    Returns its children, and what its merges and leaves were.
+    """
     merges, stack = [np.int32(0)], [np.int32(0)]
     merges.pop()
     while stack:
         node = stack.pop()
-        if node >= len(children) or times[node] < earliest:
+        if node >= len(children):
             continue
-        gap = 0.0
-        for axis in range(boxes.shape[2]):
-            gap += (
-                max(
-                    boxes[node, 0, axis] - boxes[root, 1, axis],
-                    boxes[root, 0, axis] - boxes[node, 1, axis],
-                    0.0,
-                )
-                ** 2
-            )
-        if gap <= HALO_REACH**2 * sizes[node]:
+        is_kept = firsts[node] < stop and firsts[node] + counts[node] > start
+        for index in range(0 if is_kept else len(centres)):
+            centre, gap = centres[index, 0], 0.0
+            for axis in range(boxes.shape[2]):
+                below = boxes[centre, 0, axis] - boxes[node, 1, axis]
+                gap += max(boxes[node, 0, axis] - boxes[centre, 1, axis], below, 0.0) ** 2
+            is_kept |= times[node] >= centres[index, 1] and gap <= HALO_REACH**2 * sizes[node]
+        if is_kept:
             merges.append(node)
             stack.append(max(children[node, 0], children[node, 1]))
             stack.append(min(children[node, 0], children[node, 1]))
@@ -264,7 +317,7 @@ def _prune(
         np.empty(count, np.int32),
         np.empty(count + 1, np.int32),
     )
-    n_leaves = count + 1
+    n_leaves, leaves[0] = count + 1, 0  # A single row has no merge to name it.
     for place in range(count - 1, -1, -1):  # The stack holds the merges that still lack a parent.
         node = kept[place] = merges[place]
         lower = int(children[node, 1] < children[node, 0])

@@ -8,12 +8,10 @@ import numpy as np
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.formula import Profile
 from bigkrr.kernels.geometry import Term
+from bigkrr.runtime.block_vectors import MOST_ROWS
 
 # By dimension: a supernode's members, and how many of them may be its own.
 SHAPES = {1: (16, 10), 2: (64, 24), 3: (64, 24)}
-BRANCH_ROWS = 1 << 17
-LEAST_BRANCH_ROWS = 1 << 12
-BRANCHES = 8  # At least, so that threads have equal shares.
 # How fast the iterations grow with the digits resolved, and the power of the distance at which smoothness ends.
 SMOOTHNESS = {
     Profile.MATERN_1: (0.046, 1),
@@ -23,29 +21,25 @@ SMOOTHNESS = {
 }
 
 
-def branch_rows(n_rows: int) -> int:
-    return min(max(n_rows // BRANCHES, LEAST_BRANCH_ROWS), BRANCH_ROWS)
-
-
 def driver_bytes(n: int) -> int:
     """The driver's memory for the tree and one factor's rotations. The rest fits in the solver's vectors."""
-    return 52 * n
+    return 56 * n
 
 
 def task_bytes(n: int, d: int, n_columns: int) -> int:
     """One thread's memory, for a branch and its halo."""
-    return min(2 * branch_rows(n), n) * max(200 + 4 * SHAPES[d][0], 48 * n_columns)
+    return min(MOST_ROWS * 9 // 8, n) * max(200 + 4 * SHAPES[d][0], 48 * n_columns)
 
 
 def kept_bytes(n: int, d: int, n_systems: int) -> int:
     """What all the workers together keep, or spill. A system is one penalty with one set of weights."""
     width, supernode_size = SHAPES[d]
-    return n * (20 + 13 * width // supernode_size + n_systems * (4 * width + 10))
+    return n * (24 + 13 * width // supernode_size + n_systems * (4 * width + 10))
 
 
 def build_seconds(n: int, n_systems: int) -> float:
     """The time to build the factors, on one thread."""
-    return n * (1.2e-6 + 0.9e-6 * n_systems)
+    return n * (0.9e-6 + 0.9e-6 * n_systems)
 
 
 def apply_seconds(n: int, n_columns: int) -> float:

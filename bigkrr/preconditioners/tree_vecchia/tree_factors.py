@@ -1,97 +1,96 @@
-"""Tree Vecchia's driver and tasks. A factor's parts are branches, and its top is the whole tree's rotations."""
+"""Tree Vecchia's driver and tasks. A factor's parts are branches, one for each block of the vectors.
+
+Each block merges its own rows. The driver adds up the nodes that other branches see, and later what comes back.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, spans
+from bigkrr.arrays import Matrix, release_freed_memory, spans
 from bigkrr.kernels.geometry import Term
 from bigkrr.preconditioners.tree_vecchia import hierarchy, regressions
-from bigkrr.preconditioners.tree_vecchia.sizing import SHAPES, branch_rows
-from bigkrr.preconditioners.vecchia import ByPart, Stage, VecchiaFactor, VecchiaFactors, frozen, held, hold
-from bigkrr.runtime.rounds import Runtime, Slot, unique_name
-from bigkrr.runtime.worker_cache import WorkerCache
+from bigkrr.preconditioners.tree_vecchia.hierarchy import BranchNodes, Hierarchy
+from bigkrr.preconditioners.tree_vecchia.sizing import SHAPES
+from bigkrr.preconditioners.vecchia import Stage, VecchiaFactor, VecchiaFactors, frozen, held, hold
+from bigkrr.runtime.block_vectors import BlockSpace, Fetched, Here
+from bigkrr.runtime.rounds import Slot, unique_name
+from bigkrr.runtime.worker_cache import BlockList, WorkerCache
+from bigkrr.solvers.vectors import Vectors, VectorsLost
 
 SUPERNODES_AT_ONCE = 4096
 
 
+class _Top(NamedTuple):
+    """What the driver keeps of a factor."""
+
+    epoch: (
+        str  # That of the space in which it was built. The workers may have lost an earlier one's branches.
+    )
+    root_precision: float
+
+
 class TreeVecchia(VecchiaFactors):
-    """Vecchia's factors for a radial kernel on `points`, which `order` lists along a space-filling curve."""
+    """Vecchia's factors for a radial kernel on `points`. The blocks of `space` are those of the hierarchy."""
 
     is_low_precision = False
+    space: BlockSpace
 
-    def __init__(self, runtime: Runtime, points: Matrix, terms: Sequence[Term], order: Indices) -> None:
-        super().__init__(runtime)
+    def __init__(self, space: BlockSpace, tree: Hierarchy, points: Matrix, terms: Sequence[Term]) -> None:
+        super().__init__(space.runtime)
+        self.space, self._tree, self._n_parts = space, tree, len(tree.branches)
         self._points, self._peak = points, sum(term.factor for term in terms) or 1.0
-        # Near is measured as the kernel does, where it falls fastest.
-        falls = np.sqrt(sum(term.factor * term.scale * np.square(term.stretch) for term in terms))
-        self._stretch = np.maximum(falls / falls.max(), 1e-9) if falls.any() else np.ones(len(falls))
         terms = [
-            replace(term, factor=term.factor / self._peak, stretch=tuple(term.stretch / self._stretch))
+            replace(term, factor=term.factor / self._peak, stretch=tuple(term.stretch / tree.stretch))
             for term in terms
         ]
-        self.width, supernode_size = SHAPES[points.shape[1]]
+        self.width = SHAPES[points.shape[1]][0]
         self._shared = SharedPattern(unique_name("neighbours"), terms, self.width)
-        stretched = points.take(order, axis=0)
-        stretched *= self._stretch
-        self._tree = hierarchy.Hierarchy(stretched, order, supernode_size, branch_rows(len(points)))
-        self._children, self._n_parts = frozen(self._tree.children), len(self._tree.branches)
+        self._nodes = Fetched(unique_name("nodes"))
+        self._runtime.provide(self._nodes.name, BlockList(tree.nodes))
 
-    def solve(self, problems: list[tuple[VecchiaFactor, Matrix]]) -> list[Matrix]:
-        children, order, branches = self._children, self._tree.order, self._tree.branches
-        nodes = {}
-        for factor, R in problems:
-            values = nodes[factor.name] = np.empty((R.shape[1], len(children) + len(order)))
-            for column, row in zip(R.T, values, strict=True):
-                column.take(order, out=row[len(children) :], mode="clip")
-            rotations, _ = factor.top
-            hierarchy.climb(children, rotations, values)
-        products = self._apply_parts(
-            [factor for factor, _ in problems],
-            _apply_branches,
-            (self._shared,),
-            lambda name, index: nodes[name].take(branches[index].leaves, axis=1),
-        )
-        solutions = []
-        for factor, R in problems:
-            sums, (rotations, root_precision) = nodes.pop(factor.name), factor.top
-            sums[:, 0] *= root_precision
-            sums[:, 1:] = 0
-            for index, branch in enumerate(branches):
-                hierarchy.add_at(sums, branch.leaves, frozen(products.pop((factor.name, index))))
-            hierarchy.descend(children, rotations, sums)
-            solutions.append(np.empty(R.shape))
-            hierarchy.unsort(sums, order, 1 / factor.alpha, solutions[-1])
-        return solutions
+    def solve(self, problems: list[tuple[VecchiaFactor, Vectors]]) -> list[Vectors]:
+        space, borders = self.space, self._tree.borders
+        for factor, _ in problems:
+            if factor.top.epoch != space.epoch:
+                self._build(factor, None)
+        places = [(Here, self._shared.name, factor.name, self._nodes) for factor, _ in problems]
+        given = [space.collect(_merge, *place, R) for place, (_, R) in zip(places, problems, strict=True)]
+        sums = [
+            space.compute(0, _multiply, *place, R, taken, factor.top.root_precision)
+            for place, (factor, R), taken in zip(
+                places, problems, [*map(borders.exchange, given)], strict=True
+            )
+        ]
+        returned = map(borders.transposed.exchange, [space.collect(itemgetter(1), one) for one in sums])
+        return [
+            space.compute(R.shape[1], _unmerge, *place, own, others, factor.alpha)
+            for place, (factor, R), own, others in zip(places, problems, sums, returned, strict=True)
+        ]
 
     def close(self) -> None:
-        self._free({self._shared.name, *self._built})
+        self._free({self._shared.name, self._nodes.name, *self._built})
 
     def _build(self, factor: VecchiaFactor, stage: Stage | None) -> None:
-        order, n_merges = self._tree.order, len(self._children)
-        states = np.empty((n_merges + len(order), self._points.shape[1] + 1))
-        for axis, stretch in enumerate(self._stretch):
-            states[n_merges:, axis] = self._points[order, axis] * stretch
-        states[n_merges:, -1] = factor.roots[order] * np.sqrt(self._peak / factor.alpha)
-        rotations = hierarchy.merge(self._children, states, hierarchy.mean_errors(self._shared.terms))
-        factor.top = frozen(rotations), 1 / (1 + states[0, -1] ** 2)
+        tree, n_merges, epoch = self._tree, len(self._tree.children), self.space.epoch
+        states = np.empty((n_merges + len(tree.order), self._points.shape[1] + 1))
+        np.multiply(self._points.take(tree.order, axis=0), tree.stretch, out=states[n_merges:, :-1])
+        states[n_merges:, -1] = factor.roots[tree.order] * np.sqrt(self._peak / factor.alpha)
+        hierarchy.merge(frozen(tree.children), states, hierarchy.mean_errors(self._shared.terms))
+        factor.top = _Top(epoch, 1 / (1 + states[0, -1] ** 2))
 
         def inputs(index: int) -> tuple[Matrix, ...]:
-            children, times, supernodes, leaves = self._tree.branches[index]
+            children, times, supernodes, leaves = tree.branches[index]
             return children, times, supernodes, states.take(leaves, axis=0)
 
+        release_freed_memory()  # Other threads cannot reuse what this one took to build the trees.
         self._build_parts("neighbours", _build_branches, (self._shared, factor.name), inputs, stage)
 
-    def _assign(self, slots: list[Slot]) -> list[list[int]]:
-        """The branches of each slot: the largest goes first, to the slot that has least."""
-        loads = np.zeros(len(slots))
-        assigned: list[list[int]] = [[] for _ in slots]
-        sizes = np.array([len(branch.supernodes) for branch in self._tree.branches])
-        for index in np.argsort(-sizes, kind="stable").tolist():
-            assigned[least := loads.argmin()].append(index)
-            loads[least] += sizes[index]
-        return assigned
+    def _assign(self, slots: list[Slot]) -> list[range]:
+        return self.space.assign(slots)
 
 
 @dataclass(frozen=True)
@@ -130,19 +129,64 @@ def _build_branches(
     return len(indices)
 
 
-def _apply_branches(cache: WorkerCache, shared: SharedPattern, vectors: ByPart) -> ByPart:
-    """UᵀU times the leaves' values, for each factor's name and branch that this worker has."""
-    products = {}
-    for (name, index), leaves in vectors.items():
-        cache.check()
-        pattern, factor = held(cache, shared.name, index), held(cache, name, index)
-        if pattern is None or factor is None:
-            continue
-        (children, members, (starts,), _), (rotations, values) = pattern, factor
-        nodes, sums = (np.zeros((len(leaves), 2 * len(children) + 2)) for _ in range(2))
-        nodes[:, len(children) : -1] = leaves
-        hierarchy.climb(children, rotations, nodes)
-        regressions.multiply(members, starts, values, nodes, sums)
-        hierarchy.descend(children, rotations, sums)
-        products[name, index] = sums[:, len(children) : -1].copy()
-    return products
+def _branch(here: Here, pattern_name: str, name: str) -> list[Matrix]:
+    """The children, members and starts of this block's branch, and one factor's rotations and values for it."""
+    pattern, factor = (held(here.cache, one, here.block) for one in (pattern_name, name))
+    if pattern is None or factor is None:
+        raise VectorsLost
+    children, members, (starts,), _ = pattern
+    return [children, members, starts, *factor]
+
+
+def _at_nodes(children: Matrix, nodes: Matrix, values: Matrix) -> Matrix:
+    """Values at some nodes of a branch, and zero at the others and at the spare one."""
+    placed = np.zeros((len(values), 2 * len(children) + 2))
+    for row, own in zip(placed, values, strict=True):
+        row[nodes] = own
+    return placed
+
+
+def _merge(here: Here, pattern_name: str, name: str, nodes: BranchNodes, R: Matrix) -> Matrix:
+    """What the block's own rows give to the nodes that other branches see."""
+    children, _, _, rotations, _ = _branch(here, pattern_name, name)
+    merged = _at_nodes(children, nodes.own, R.T)
+    hierarchy.climb(children, rotations, merged)
+    return merged.take(nodes.given, axis=1)
+
+
+def _multiply(
+    here: Here,
+    pattern_name: str,
+    name: str,
+    nodes: BranchNodes,
+    R: Matrix,
+    taken: Matrix,
+    root_precision: float,
+) -> tuple[Matrix, Matrix]:
+    """UᵀU R for the branch's rows of U: at the block's own rows, and at the other leaves."""
+    children, members, starts, rotations, values = _branch(here, pattern_name, name)
+    merged = _at_nodes(children, nodes.own, R.T)
+    merged[:, nodes.taken] = taken
+    hierarchy.climb(children, rotations, merged)
+    sums = np.zeros(merged.shape)
+    if not here.block:
+        sums[:, 0] = root_precision * merged[:, 0]
+    regressions.multiply(members, starts, values, merged, sums)
+    hierarchy.descend(children, rotations, sums)
+    return sums.take(nodes.own, axis=1), sums.take(nodes.taken, axis=1)
+
+
+def _unmerge(
+    here: Here,
+    pattern_name: str,
+    name: str,
+    nodes: BranchNodes,
+    own: tuple[Matrix, Matrix],
+    returned: Matrix,
+    alpha: float,
+) -> Matrix:
+    """The block's rows of the result: its own branch's sums, and what the others return to its nodes."""
+    children, _, _, rotations, _ = _branch(here, pattern_name, name)
+    sums = _at_nodes(children, nodes.given, returned)
+    hierarchy.descend(children, rotations, sums)
+    return np.divide((own[0] + sums.take(nodes.own, axis=1)).T, alpha, order="C")

@@ -31,7 +31,7 @@ from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import with_rounding_error
 from bigkrr.routes.dual.operators import OPERATORS, DenseOperator, Workspace
 from bigkrr.routes.dual.plan import DualPlan
-from bigkrr.routes.dual.preconditioners import PRECONDITIONERS, Need
+from bigkrr.routes.dual.preconditioners import PRECONDITIONERS, Need, TreeVecchiaSource
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route, State, checkpoints, history_of
 from bigkrr.routes.session import Session
@@ -43,6 +43,7 @@ from bigkrr.solvers.direct import EIGEN_ALPHAS
 from bigkrr.solvers.iterative import CLEAR, FLOAT32_GAIN, Goal, Hint, Iterate
 from bigkrr.solvers.solution import DualSolution, Fallback, require_convergence
 from bigkrr.solvers.system import Preconditioner, RidgeSystem, System
+from bigkrr.solvers.vectors import LOCAL, VectorSpace
 from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder
 
@@ -167,14 +168,13 @@ class DualRoute(Route):
         with (
             single_threaded_blas(),  # Its idle threads would spin on the cores that the tasks need.
             checkpoints(
-                folder, self.progress, lambda: {"X": iterate.X, "n_iter": iterate.n_iter}, restore
+                folder, self.progress, lambda: {"X": iterate.checkpoint(), "n_iter": iterate.n_iter}, restore
             ) as save,
         ):
             if unknowns is not None and not iterate.n_iter:
                 iterate.hint = self._hint(system, unknowns, new_share)
-            solution = iterative.solve(
-                system, self.matrix, preconditioner, goal, iterate, self._fallbacks, partial(observe, save)
-            )
+            how = self._fallbacks, partial(observe, save), self._space_for(system)
+            solution = iterative.solve(system, self.matrix, preconditioner, goal, iterate, *how)
         self._fallbacks = solution.fallbacks
         return solution
 
@@ -202,6 +202,12 @@ class DualRoute(Route):
 
     def to_fit(self, solution: DualSolution) -> Fit:
         return self._to_fit(solution, self._norms(solution))
+
+    def _space_for(self, system: System) -> VectorSpace:
+        """The solver's vectors stay on the workers if the operator, the preconditioner and the system all allow it."""
+        if isinstance(self.preconditioners, TreeVecchiaSource) and isinstance(system, RidgeSystem):
+            return self.preconditioners.operator.space
+        return LOCAL
 
     def _hint(self, system: System, U: Matrix, new_share: float) -> Hint | None:
         """The start's residual from a float32 product, if the new rows alone leave more than one cycle's work."""

@@ -20,6 +20,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.blas import blas_for
+from bigkrr.runtime.block_vectors import BlockSpace, cut_into_blocks
 from bigkrr.runtime.worker_cache import ChunkDirectory
 from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.solution import DualSolution
@@ -29,6 +30,7 @@ from bigkrr.storage.workdir import LAYOUT
 
 if TYPE_CHECKING:  # It loads the compiler, which small fits never do.
     from bigkrr.operators.tree.tree_matrix import TreeMatrix
+    from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
 
 
 class Workspace(ExitStack):
@@ -124,11 +126,25 @@ class TreeOperator:
     def matrix(self) -> "TreeMatrix":
         from bigkrr.operators.tree.tree_matrix import TreeMatrix
 
-        space = self.workspace
+        work, plan = self.workspace, self.workspace.plan
         matrix = TreeMatrix(
-            space.runtime, space.tiles, self.radial, self.points(), space.tol, space.plan.gain, space.seed
+            self.space, work.tiles, self.radial, self.points(), plan.threads, work.tol, plan.gain, work.seed
         )
-        return space.enter_context(matrix)
+        return work.enter_context(matrix)
+
+    @cached_property
+    def hierarchy(self) -> "Hierarchy":
+        """The preconditioner's tree. Its order of the rows gives compact blocks, which suit any multipole tree."""
+        from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
+
+        self.workspace.runtime.progress.report("building the tree")
+        blocks = cut_into_blocks(len(self.workspace.rows), self.workspace.plan.threads)
+        return Hierarchy(self.points(), self.radial.terms, blocks)
+
+    @cached_property
+    def space(self) -> BlockSpace:
+        space = BlockSpace(self.workspace.runtime, self.hierarchy.order, self.hierarchy.blocks)
+        return self.workspace.enter_context(closing(space))
 
     @cached_property
     def radial(self) -> Radial:

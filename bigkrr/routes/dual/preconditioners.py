@@ -107,7 +107,7 @@ class TreeVecchiaSource:
         from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 
         space, tree = self.workspace, self.operator
-        factors = TreeVecchia(space.runtime, tree.points(), tree.radial.terms, tree.matrix.order)
+        factors = TreeVecchia(tree.space, tree.hierarchy, tree.points(), tree.radial.terms)
         return space.enter_context(closing(factors))
 
     def for_system(self, system: System, need: Need) -> Preconditioner:

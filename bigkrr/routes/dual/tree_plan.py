@@ -14,13 +14,19 @@ from bigkrr.progress import format_bytes
 from bigkrr.routes.dual.costs import FLOAT32_LIMIT, SLACK, Costs, Footprint
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
 from bigkrr.routes.settings import Settings
+from bigkrr.runtime.block_vectors import count_blocks
 from bigkrr.runtime.rounds import Resources
+from bigkrr.solvers.krylov import ConjugateGradient, Minres
 
 # By dimension. The work for each row is in float64 kernel entries, which scales it to the machine and the kernel.
 FLOAT32_ENTRIES = {1: 150, 2: 350, 3: 2000}
 FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
 SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
-SORTING_SECONDS = 2e-7  # For each row.
+DRIVER_SECONDS = 8e-7  # For each row: sorting it into both trees, sending it, and judging the solution.
+STEP_ROUNDS = 8  # Of a step whose vectors stay on the workers.
+DIRECT_ROUND_SHARE = 0.2  # Of the time of a round of Dask tasks.
+BORDER_BYTES = 3500  # That pass the driver in a step, for each row on one side of a block.
+WORKER_VECTORS = 4  # For each column, beside the solver's: the charges at points and nodes, and the weights.
 LEAST_TILE = 1024  # Room is kept for such tiles, to go back to.
 FURTHER_COLUMN = 0.45  # Of the first column's time.
 FLOAT32_GAIN, PRECISE_GAIN = (
@@ -44,7 +50,19 @@ class TreeCosts(Costs):
     @property
     def build(self) -> float:
         threads = min(self.resources.threads_per_worker, 4)
-        return SETUP_SECONDS[self._dimensions] / threads + SORTING_SECONDS * self.problem.n_samples
+        return SETUP_SECONDS[self._dimensions] / threads + DRIVER_SECONDS * self.problem.n_samples
+
+    @property
+    def exchanges(self) -> float:
+        """The seconds of one step's rounds and borders, and of its arithmetic on vectors that stay on the workers."""
+        resources, n, d = self.resources, self.problem.n_samples, self._dimensions
+        arithmetic = 480 * n * self._columns / self.rates.read_bytes / resources.threads
+        if not resources.is_cluster:
+            return STEP_ROUNDS * self.rates.round_seconds + arithmetic
+        n_blocks = count_blocks(n, resources.threads)
+        borders = BORDER_BYTES * (n_blocks - 1) * (n / n_blocks) ** (1 - 1 / d) * self._columns
+        rounds = STEP_ROUNDS * DIRECT_ROUND_SHARE * self.rates.round_seconds
+        return rounds + arithmetic + borders / resources.bandwidth
 
     @property
     def _dimensions(self) -> int:
@@ -124,10 +142,22 @@ def plan_tree(
 
 
 def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
-    """The plan with the tree Vecchia preconditioner; none if that fits neither in memory nor on disk."""
+    """The plan with the tree Vecchia preconditioner; none if the workers have no room for it and the vectors."""
     problem, resources, n = costs.problem, costs.resources, costs.problem.n_samples
     assert problem.radial is not None
-    at_once = min(problem.n_systems, bare.right_sides_at_once)
+    method = Minres if bare.solver == "minres" else ConjugateGradient
+    # On threads, the vectors are counted as the driver's already.
+    column = 8 * n * (method.VECTORS + WORKER_VECTORS) * resources.is_cluster // resources.workers
+    if column > bare.memory_allowance:
+        return []
+    columns = min(bare.right_sides_at_once, max(bare.memory_allowance // max(2 * column, 1), 1))
+    bare = replace(
+        bare,
+        right_sides_at_once=columns,
+        memory=bare.memory + columns * column,
+        memory_allowance=bare.memory_allowance - columns * column,
+    )
+    at_once = min(problem.n_systems, columns)
     kept = vecchia.kept_bytes(n, problem.radial.dimensions, at_once) // resources.workers
     spilled = max(kept - bare.memory_allowance, 0)
     if spilled > bare.disk_allowance:
@@ -141,7 +171,7 @@ def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
     shares = {
         "arithmetic": costs.build + costs.checks + iterations * costs.sweep,
         "the preconditioner": building + applying,
-        "traffic through the driver": iterations * costs.traffic,
+        "traffic through the driver": iterations * costs.exchanges,
     }
     plan = replace(
         bare,

@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -51,10 +52,13 @@ class _Member:
     hold: Future
     held: set[tuple[str, int]] = field(default_factory=set)
     reads_itself: dict[str, bool] = field(default_factory=dict)
+    is_open: bool = False  # Whether a task has found its cache.
 
 
 class Cluster(Runtime):
     """Rounds on a `distributed` cluster: it pins tasks to workers, and sends them the blocks that they lack."""
+
+    may_lose_workers = True
 
     def __init__(self, client: Client, budget: Budget, progress: Progress) -> None:
         super().__init__(budget, progress)
@@ -70,12 +74,18 @@ class Cluster(Runtime):
         self._has_begun = False
 
     def run(self, label: str, make_calls: Round, combine: Combine | None = None) -> Any:
+        return self._repeat(label, make_calls, partial(self._round, combine=combine))
+
+    def run_directly(self, label: str, make_calls: Round) -> list[Any]:
+        return list(self._repeat(label, make_calls, self._direct_round))
+
+    def _repeat(self, label: str, make_calls: Round, run: Callable[[str, list[Call]], Any]) -> Any:
         for attempt in range(ATTEMPTS):
             try:
                 with self._connection.explaining():
                     calls = make_calls(self._slots())
                     self._send_blocks(calls)
-                    return self._round(label, calls, combine)
+                    return run(label, calls)
             except _LOSSES as error:
                 if isinstance(error, worker.DiskFull) and (
                     len(self._members) == 1 or attempt == ATTEMPTS - 1
@@ -239,7 +249,35 @@ class Cluster(Runtime):
 
     def _round(self, label: str, calls: list[Call], combine: Combine | None = None) -> Any:
         caches = {address: member.anchor for address, member in self._members.items()}
-        return self._graphs.run(label, calls, caches, self._allowance, combine)
+        results = self._graphs.run(label, calls, caches, self._allowance, combine)
+        for call in calls:
+            self._members[call.slot.worker].is_open = True
+        return results
+
+    def _direct_round(self, label: str, calls: list[Call]) -> Any:
+        """A round of remote calls, which the scheduler only passes on. Tasks take five times as long to start."""
+        if not all(self._members[call.slot.worker].is_open for call in calls):
+            return self._round(label, calls)
+        by_worker = defaultdict(list)
+        for call in calls:
+            by_worker[call.slot.worker].append(Payload((call.function, call.arguments)))
+        requests = [
+            self._client.run(
+                worker.execute_directly,
+                self._members[address].anchor.key,
+                self._allowance,
+                own,
+                workers=[address],
+                asynchronous=True,
+            )
+            for address, own in by_worker.items()
+        ]
+        answers = {k: iter(v) for one in self._connection.wait(requests, by_worker) for k, v in one.items()}
+        results = [next(answers[call.slot.worker]) for call in calls]
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results
 
 
 class RemoteCalls:

@@ -1,6 +1,7 @@
 """The worker's side of a run: its cache, the tasks that it runs, and the memory and disk that it may use."""
 
 import asyncio
+import logging
 import math
 import os
 import shutil
@@ -10,7 +11,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,7 @@ def open_cache() -> Hashable:
     worker = get_worker()
     key = worker.get_current_task()
     cache = WorkerCache(home=worker.local_directory)
+    logging.getLogger("distributed.worker").addFilter(_is_worth_logging)
     if _caches.setdefault(key, cache) is cache:
         threading.Thread(target=_close_when_released, args=(worker, key), daemon=True).start()
     return key
@@ -92,6 +94,27 @@ def hold() -> None:
 
 
 def execute(key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any) -> Any:
+    return _execute(get_worker().address, key, allowance, call, *sent)
+
+
+async def execute_directly(
+    key: Hashable, allowance: tuple[int, int], calls: list[Payload], dask_worker: Any
+) -> list[Any]:
+    """Run calls on the threads that the worker has for tasks. Returns each one's result or error."""
+    loop, work = asyncio.get_running_loop(), partial(_execute, dask_worker.address, key, allowance)
+    try:
+        running = [loop.run_in_executor(dask_worker.executor, work, call) for call in calls]
+    except RuntimeError:  # Its threads have been shut down.
+        return [CacheLost(dask_worker.address)] * len(calls)
+    return await asyncio.gather(*running, return_exceptions=True)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Dask logs each remote call, and a solve makes several in each step."""
+    return record.args != (execute_directly.__name__,)
+
+
+def _execute(address: str, key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any) -> Any:
     large = [value.open() if isinstance(value, Payload) else value for value in sent]
 
     def arrived(value: Any) -> Any:
@@ -107,19 +130,18 @@ def execute(key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any
             suppress(BlockLost, FitInterrupted),
             cache.running_task(),
             single_threaded_blas(),
-            _naming_worker(),
+            _naming_worker(address),
         ):
             return function(cache, *map(arrived, arguments))
-    raise CacheLost(get_worker().address)
+    raise CacheLost(address)
 
 
 @contextmanager
-def _naming_worker() -> Iterator[None]:
+def _naming_worker(address: str) -> Iterator[None]:
     """Say in an error about a disk or a budget whose it is."""
     try:
         yield
     except (StorageError, BudgetError, OSError) as error:
-        address = get_worker().address
         message = f"On worker {address}, host {socket.gethostname()}: {error}"
         if is_disk_full(error):
             raise DiskFull(message, address) from None
