@@ -19,6 +19,7 @@ PATIENCE_SECONDS = 120
 LOOPBACK = "127.0.0.1"
 BUCKET = "bucket"
 PRELOADED = ["benchmarks.suites.faults", "bigkrr.jobs.job", "bigkrr.runtime.cluster.driver", "zarr", "s3fs"]
+PRELOADED += ["bigkrr.operators.tree.tree_matrix", "bigkrr.preconditioners.tree_vecchia.tree_factors"]
 FORKS = multiprocessing.get_context("forkserver")
 
 

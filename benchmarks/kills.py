@@ -18,9 +18,10 @@ class Scenario(NamedTuple):
     victim: str  # "driver", "worker", or "detached" for the driver of a detached job.
     runtime: str  # "threads" or "cluster"
     store: str  # "local" or "s3"
+    job: str = "tiles"  # Or "tree" or "regions".
 
     def __str__(self) -> str:
-        return "-".join(self)
+        return "-".join(self).removesuffix("-tiles")
 
 
 class JobRun:
@@ -81,7 +82,7 @@ class JobRun:
 
     def resume(self) -> None:
         """A cluster makes up for a worker, and for a driver that it ran. Any other job is run again."""
-        victim, runtime, _ = self._scenario
+        victim, runtime, *_ = self._scenario
         if victim == "driver" or (victim == "detached" and runtime == "threads"):
             self._process.join(PATIENCE_SECONDS)
             until(lambda: not (status := self._status()) or status.state == "dead", "the status to say dead")

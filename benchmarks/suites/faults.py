@@ -15,22 +15,40 @@ from benchmarks.forks import Forks
 from benchmarks.kills import JobRun, Scenario
 from benchmarks.processes import Crash, Record
 
-CASE = cases.waves(480, alpha=0.1, tol=1e-9)
-SOLVING = {"solver": "cg", "gram": "zarr", "tile_size": 160, "rank": 160}
+# Each job's case, and its options. The tree has two blocks of rows, and the regions have several shards.
+JOBS: dict[str, tuple[cases.Case, dict[str, Any]]] = {
+    "tiles": (
+        cases.waves(480, alpha=0.1, tol=1e-9),
+        {"solver": "cg", "gram": "zarr", "tile_size": 160, "rank": 160},
+    ),
+    "tree": (
+        cases.clusters(5000, kernel="abel", gamma=1, alpha=0.1, tol=1e-9),
+        {"gram": "tree", "preconditioner": "vecchia"},
+    ),
+    "regions": (cases.waves(8000, kernel="abel", gamma=0.3), {"route": "regions", "region_size": 60}),
+}
 MOST_DIFFERENCE = 1e-6
 MOST_LATE_KILLS = 40  # In a row.
 # The quicker scenarios get more of the kills.
 SHARES = {
-    Scenario("driver", "threads", "local"): 80,
-    Scenario("driver", "threads", "s3"): 20,
-    Scenario("driver", "cluster", "local"): 30,
-    Scenario("driver", "cluster", "s3"): 8,
-    Scenario("worker", "cluster", "local"): 32,
-    Scenario("worker", "cluster", "s3"): 10,
-    Scenario("detached", "threads", "local"): 6,
+    Scenario("driver", "threads", "local"): 44,
+    Scenario("driver", "threads", "s3"): 12,
+    Scenario("driver", "cluster", "local"): 16,
+    Scenario("driver", "cluster", "s3"): 5,
+    Scenario("worker", "cluster", "local"): 20,
+    Scenario("worker", "cluster", "s3"): 6,
+    Scenario("detached", "threads", "local"): 5,
     Scenario("detached", "threads", "s3"): 3,
-    Scenario("detached", "cluster", "local"): 8,
+    Scenario("detached", "cluster", "local"): 6,
     Scenario("detached", "cluster", "s3"): 3,
+    Scenario("driver", "threads", "local", "tree"): 14,
+    Scenario("driver", "cluster", "local", "tree"): 6,
+    Scenario("worker", "cluster", "local", "tree"): 20,
+    Scenario("detached", "cluster", "local", "tree"): 4,
+    Scenario("driver", "threads", "local", "regions"): 16,
+    Scenario("driver", "cluster", "local", "regions"): 6,
+    Scenario("worker", "cluster", "local", "regions"): 10,
+    Scenario("worker", "cluster", "s3", "regions"): 4,
 }
 SCENARIOS = {str(scenario): scenario for scenario in SHARES}
 
@@ -48,13 +66,13 @@ def run(bench: Bench, options: Namespace) -> None:
         )
     chosen = [SCENARIOS[name] for name in select(SCENARIOS, options.only)]
     wanted = options.kills or bench.by_size(len(chosen), 25, 200)
-    data, path = CASE.load(), bench.scratch / "data.npz"
-    np.savez(path, X=data.X, y=data.y)
-    keys = {"data": path, "standardize": False, "intercept": False, **CASE.parameters, **SOLVING}
     random = np.random.default_rng(options.seed)
     with Forks(bench.scratch) as forks:
         for scenario, count in _shared_out(wanted, chosen).items():
-            for outcome in _kills(partial(JobRun, scenario, keys, forks, bench.scratch), count, random):
+            (case, solving), path = JOBS[scenario.job], bench.scratch / f"{scenario.job}.npz"
+            np.savez(path, X=(data := case.load()).X, y=data.y)
+            keys = {"data": path, "standardize": False, "intercept": False, **case.parameters, **solving}
+            for outcome in _kills(partial(JobRun, scenario, keys, forks, bench.scratch), case, count, random):
                 label = f"killed at {outcome['moment']:.2f} s: {outcome['phase']}"
                 bench.add({"contender": "bigkrr", "case": str(scenario), "label": label}, outcome)
     kills = [record for record in bench.records if record["phase"] is not None]
@@ -82,24 +100,31 @@ def _shared_out(n_kills: int, scenarios: list[Scenario]) -> Counter[Scenario]:
     return counts
 
 
-def _kills(start: Callable[[], JobRun], count: int, random: np.random.Generator) -> Iterator[Record]:
+def _kills(
+    start: Callable[[], JobRun], case: cases.Case, count: int, random: np.random.Generator
+) -> Iterator[Record]:
     """One kill in each of `count` equal parts of the job's time."""
     with start() as whole:
         whole.await_end()
-        seconds, expected = time.monotonic() - whole.began, _answer(whole.model())
-    if oracle.dual_residual(CASE, CASE.load(), expected[0], CASE.n)["residual"] > 2 * CASE.tol:
+        seconds, expected = time.monotonic() - whole.began, _answer(whole.model(), case)
+    if (
+        expected[1:]
+        and oracle.dual_residual(case, case.load(), expected[1], case.n)["residual"] > 2 * case.tol
+    ):
         raise SystemExit("The uninterrupted model is itself wrong.")
     for part in range(count):
         for _ in range(MOST_LATE_KILLS):
             began, moment = time.monotonic(), seconds * (part + random.random()) / count
-            outcome = _kill(start, moment, int(random.integers(2)), expected)
+            outcome = _kill(start, case, moment, int(random.integers(2)), expected)
             if outcome["phase"] is not None or outcome["status"] != "ok":
                 yield outcome | {"seconds": time.monotonic() - began}
                 break
-            seconds *= 0.95  # It came too late.
+            seconds = min(0.95 * seconds, moment)  # It came too late.
 
 
-def _kill(start: Callable[[], JobRun], moment: float, which_worker: int, expected: Any) -> Record:
+def _kill(
+    start: Callable[[], JobRun], case: cases.Case, moment: float, which_worker: int, expected: Any
+) -> Record:
     from bigkrr import BigKRRError
 
     outcome: Record = {"moment": moment, "phase": None, "status": "ok"}
@@ -111,7 +136,7 @@ def _kill(start: Callable[[], JobRun], moment: float, which_worker: int, expecte
             job.resume()
             job.await_end()
             model = job.model()
-            pairs = zip(_answer(model), expected, strict=True)
+            pairs = zip(_answer(model, case), expected, strict=True)
             difference = float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
     except (BigKRRError, Crash, TimeoutError) as error:
         return outcome | {"status": "failed", "why": str(error)}
@@ -121,5 +146,7 @@ def _kill(start: Callable[[], JobRun], moment: float, which_worker: int, expecte
     return outcome | {"difference": difference}
 
 
-def _answer(model: Any) -> tuple[np.ndarray, np.ndarray]:
-    return model.dual_coef_, model.predict(CASE.load().X_test)
+def _answer(model: Any, case: cases.Case) -> list[np.ndarray]:
+    """The model's predictions and, unless it is of regions, its coefficients."""
+    predictions = model.predict(case.load().X_test)
+    return [predictions] if model.report_.route == "regions" else [predictions, model.dual_coef_]

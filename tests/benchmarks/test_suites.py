@@ -131,7 +131,7 @@ def test_against_a_release_that_takes_more_memory(suite, folder):
 
 
 def test_faults(suite):
-    scenarios = ["driver-threads-s3", "worker-cluster-local", "detached-cluster-local"]
+    scenarios = ["driver-threads-s3", "worker-cluster-local-regions", "detached-cluster-local"]
     runs, checks = suite("faults", "--only", *scenarios)
     assert [run["case"] for run in runs] == scenarios
     assert checks["of those, with the uninterrupted model"]["value"] == 3
