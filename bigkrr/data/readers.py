@@ -16,7 +16,7 @@ from bigkrr.rows.sources import MemoryRows, Rows, map_blocks
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import new_runtime
 from bigkrr.runtime.mapping import Tasks, map_rows, map_tasks
-from bigkrr.runtime.rounds import Runtime
+from bigkrr.runtime.rounds import Resources, Runtime
 from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
 
 LEAST_BYTES = 12_000_000  # The driver reads a smaller table in the time of a few rounds.
@@ -30,6 +30,7 @@ class Readers:
     def __init__(self, budget: Budget, progress: Progress, client: Any = None) -> None:
         self.budget, self.progress = budget, progress
         self._cluster = None if client is None else new_runtime(client, budget, progress)
+        self._resources: Resources | None = None
         self._turn = threading.Lock()
 
     @contextmanager
@@ -50,9 +51,13 @@ class Readers:
     def has_cluster(self) -> bool:
         return self._cluster is not None
 
-    def n_threads(self) -> int:
-        with self.runtime(on_workers=True) as runtime:
-            return runtime.resources().threads
+    def resources(self, on_workers: bool) -> Resources:
+        """What is free now on threads, or was on the cluster before it read anything."""
+        with self.runtime(on_workers) as runtime:
+            if runtime is not self._cluster:
+                return runtime.resources()
+            self._resources = self._resources or runtime.resources()
+            return self._resources
 
     def workers_read(self, table: Table, source: BlockSource) -> bool:
         """Whether the table is worth the cluster's rounds, and every worker sees the storage of this source."""
@@ -81,11 +86,13 @@ class Readers:
             yield from map_blocks(rows, function)
             return
         with self.runtime(on_workers) as runtime:
-            yield from map_rows(runtime, phase, rows, function, combine, in_order=not on_workers)
+            yield from map_rows(
+                runtime, phase, rows, function, combine, not on_workers, self._threads(on_workers)
+            )
 
-    def fetch(self, tasks: Tasks, count: int) -> list[Any]:
-        """The results of a task for each piece, in one round. Any thread of a fit may ask."""
-        with self._turn, self.runtime(True) as runtime:
+    def run(self, on_workers: bool, tasks: Tasks, count: int) -> list[Any]:
+        """The results of so many tasks, in one round. Any thread of a fit may ask."""
+        with self._turn, self.runtime(on_workers) as runtime:
             return list(map_tasks(runtime, None, tasks, count, count, in_order=False))
 
     def load(self, rows: Rows) -> Rows:
@@ -94,25 +101,25 @@ class Readers:
         if len(own) == 1:
             return rows.load()
         array = np.empty(rows.shape, rows.dtype)
-        with self.runtime(False) as threads:
-            list(
-                map_tasks(
-                    threads, None, Tasks(partial(_fill, array, rows, own), rows.stamp), len(own), len(own)
-                )
-            )
+        tasks = Tasks(partial(_fill, array, rows, own), rows.stamp)
+        with self.runtime(False) as runtime:
+            list(map_tasks(runtime, None, tasks, len(own), len(own), threads=self._threads(False)))
         loaded = MemoryRows(array, rows.name)
         loaded.is_checked = True
         return loaded
 
+    def map_pieces(
+        self, on_workers: bool, phase: str, table: Table, tasks: Tasks, count: int, in_order: bool
+    ) -> Generator[Any, None, None]:
+        """The results of a task for each of the table's pieces, as `map_tasks` gives them."""
+        threads = self._threads(on_workers, OPEN_COLUMN_BYTES * len(table.columns.names))
+        each = max(TASK_BYTES * count // sum(table.section_bytes), 1)
+        with self.runtime(on_workers) as runtime:
+            yield from map_tasks(runtime, phase, tasks, count, each, in_order, threads)
 
-def map_pieces(
-    runtime: Runtime, phase: str, table: Table, tasks: Tasks, count: int, in_order: bool
-) -> Generator[Any, None, None]:
-    """The results of a task for each of the table's pieces, on as many threads as have memory to read one."""
-    needed = READER_BYTES + OPEN_COLUMN_BYTES * len(table.columns.names)
-    threads = max(runtime.resources().memory // needed, 1)
-    each = max(TASK_BYTES * count // sum(table.section_bytes), 1)
-    return map_tasks(runtime, phase, tasks, count, each, in_order, threads)
+    def _threads(self, on_workers: bool, further_bytes: int = 0) -> int:
+        """How many threads of a worker have the memory to read at once."""
+        return max(self.resources(on_workers).memory // (READER_BYTES + further_bytes), 1)
 
 
 def _fill(array: Matrix, rows: Rows, own: list[slice], cache: WorkerCache, index: int) -> None:

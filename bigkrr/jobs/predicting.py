@@ -86,7 +86,8 @@ class AppliedModel:
         if not n_pieces or self.extra_names:
             return None
         if not (
-            isinstance(basis, FeatureBasis) or (is_small and n_pieces >= self.inputs.readers.n_threads())
+            isinstance(basis, FeatureBasis)
+            or (is_small and n_pieces >= self.inputs.readers.resources(on_workers=True).threads)
         ):
             return None
         twin, model = (

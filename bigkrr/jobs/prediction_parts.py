@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bigkrr.data.encoding.drift import DriftCheck
 from bigkrr.data.files.writing import DELIMITERS, read_part, suffix_of, write_part
-from bigkrr.data.readers import Readers, map_pieces
+from bigkrr.data.readers import Readers
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import BigKRRError, InputError
@@ -77,10 +77,10 @@ def write_in_parts(
         tasks = Tasks(partial(_run, task, pieces, folder, suffix), partial(_stamp, table, folder))
         if readers.has_cluster and not readers.workers_read(table, tasks):
             return []  # The workers then still do the sums.
-        runtime = stack.enter_context(readers.runtime(on_workers=True))
-        found = stack.enter_context(
-            closing(map_pieces(runtime, "predicting", table, tasks, len(pieces), True))
+        found = readers.map_pieces(
+            readers.has_cluster, "predicting", table, tasks, len(pieces), in_order=True
         )
+        stack.callback(found.close)
         try:
             write(batches(found))
         except _InDoubt:

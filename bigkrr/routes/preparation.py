@@ -23,11 +23,13 @@ from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
 from bigkrr.routes.session import Session
 from bigkrr.rows.guarding import GuardedRows
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
-from bigkrr.rows.views import NumberedRows, ScaledRows
+from bigkrr.rows.views import NumberedRows, ScaledRows, Submatrix
+from bigkrr.runtime.mapping import map_rows
 from bigkrr.runtime.rounds import Resources
 from bigkrr.storage.chunks import fingerprint, fingerprint_rows
 
 RESTAGED_BYTES = 40_000_000  # In one block.
+HASHED_ROWS = 300_000  # At most, by the driver alone.
 ASYMMETRY = 1e-5
 
 
@@ -104,8 +106,15 @@ class Prepared:
         if self._workdir is None or (name := kernel_key(kernel)) is None:
             return None
         if type(X := self.rows_for(kernel)) not in self._digests:
-            self._digests[type(X)] = fingerprint_rows(map(X.read, X.spans()), X.shape)
+            self._digests[type(X)] = self.digest(X)
         return fingerprint(self._digests[type(X)], name)
+
+    def digest(self, rows: Rows) -> str:
+        """A name for a matrix. That of a tall one is made of its blocks' names, each found where it is read."""
+        if len(rows) <= HASHED_ROWS or rows.is_sparse:
+            return fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
+        evenly_cut = Submatrix(rows)  # Its blocks do not follow the chunks of any store.
+        return fingerprint(*map_rows(self._runtime, None, evenly_cut, fingerprint, in_order=False))
 
     def measure(self, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
         self._runtime.progress.report("planning")

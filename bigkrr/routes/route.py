@@ -22,7 +22,7 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.losses import Loss, Squared
 from bigkrr.solvers.solution import Solution, require_convergence
-from bigkrr.storage.chunks import fingerprint, fingerprint_rows, read_record, write_record
+from bigkrr.storage.chunks import fingerprint, read_record, write_record
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.lease import lease
 
@@ -77,10 +77,7 @@ class Route(ExitStack, ABC):
         """A folder in the work directory, named by the rows, the kernel, the targets and further `content`."""
         if (key := self.data.key(self.kernel)) is None:
             return None
-        digests = [
-            rows and fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
-            for rows in (Y, self.data.weight_rows)
-        ]
+        digests = [rows and self.data.digest(rows) for rows in (Y, self.data.weight_rows)]
         workdir = self._session.workdir
         assert workdir is not None
         return workdir / key / f"solve-{self.plan.route}-{fingerprint(*digests, *content)}"

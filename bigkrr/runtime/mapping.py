@@ -75,6 +75,7 @@ def map_rows(
     function: Callable[[Block], Any],
     combine: Callable[[Any, Any], Any] | None = None,
     in_order: bool = True,
+    threads: float = math.inf,
 ) -> Generator[Any, None, None]:
     """The function's result for each of the rows' `spans`, in order; or their combination for each run of those.
 
@@ -84,7 +85,7 @@ def map_rows(
     run = min(-(-len(own) // LEAST_RUNS), LONGEST_RUN) if combine else 1
     tasks = Tasks(partial(_of_blocks, function, combine, RowBlocks(rows, own), run), rows.stamp)
     each = max(READ_BYTES // (run * rows.block_rows() * rows.row_bytes), 1)
-    return map_tasks(runtime, phase, tasks, -(-len(own) // run), each, in_order)
+    return map_tasks(runtime, phase, tasks, -(-len(own) // run), each, in_order, threads)
 
 
 def _of_blocks(

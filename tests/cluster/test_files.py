@@ -39,8 +39,13 @@ def assert_right(model, frame):
 
 
 def received(cluster):
-    """A count for each worker, which rises when the driver sends it blocks."""
-    return cluster.client.run(lambda dask_worker: str(dask_worker.state.log).count("bigkrr-send"))
+    """A count that rises when the driver sends blocks to a worker."""
+
+    def count(dask_scheduler):
+        tasks = dask_scheduler.task_prefixes.get("bigkrr-send")
+        return tasks.state_counts["memory"] if tasks else 0
+
+    return cluster.client.run_on_scheduler(count)
 
 
 def start_blind_worker(cluster, folder):
@@ -48,7 +53,8 @@ def start_blind_worker(cluster, folder):
         pytest.skip("this machine cannot hide a folder from a process")
     hiding = [*UNSHARE, "sh", "-c", f'mount -t tmpfs none {folder} && exec "$@"', "sh"]
     name = cluster.start_worker(prefix=hiding)
-    return name, cluster.scale(len(cluster.workers))[name]
+    cluster.scale(len(cluster.workers))
+    return name
 
 
 def test_the_workers_read_and_the_model_is_that_of_threads(cluster, folder):
@@ -78,6 +84,12 @@ def test_the_workers_predict_and_write_parts_that_the_driver_joins(cluster, fram
         lambda dask_scheduler: list(dask_scheduler.task_prefixes)
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out.csv", "sales"]
+
+
+def test_threads_resume_what_the_workers_have_read_and_solved(cluster, folder, tmp_path):
+    options = JOB | {"route": "centres", "n_centres": 8, "workdir": tmp_path / "work"}
+    first, second = (Job(folder, **options, client=client).run().report_ for client in (cluster.client, None))
+    assert (first.resumed_from, second.resumed_from) == (0, first.n_iter)
 
 
 def test_text_in_an_object_store(cluster, frame, s3, tmp_path):
@@ -118,17 +130,17 @@ def test_a_file_that_changes_under_a_fit_is_refused(cluster, frame, folder):
 
 
 def test_a_worker_that_does_not_see_the_files_is_sent_its_share(cluster, frame, folder):
-    blind = []
+    blind, before = [], received(cluster)
 
     def add(update):
         if update.phase == "measuring columns" and not blind:
-            blind.extend(start_blind_worker(cluster, folder))
+            blind.append(start_blind_worker(cluster, folder))
 
     try:
         assert_right(Job(folder, **JOB, client=cluster.client).run(add), frame)
-        assert (before := received(cluster))[blind[1]]
+        assert (late := received(cluster)) > before
         assert_right(Job(folder, **JOB, client=cluster.client).run(), frame)  # Now the driver reads alone.
-        assert any(count > before[name] for name, count in received(cluster).items() if name != blind[1])
+        assert received(cluster) > late
     finally:
         if blind:
             cluster.kill(blind[0])

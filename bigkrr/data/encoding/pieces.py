@@ -18,14 +18,14 @@ import numpy as np
 from bigkrr.arrays import Block, Indices, Matrix, Vector
 from bigkrr.data.encoding.sampling import Examples, require_rows, staged
 from bigkrr.data.encoding.scanning import Recodes, TableScan
-from bigkrr.data.readers import Readers, map_pieces
-from bigkrr.data.staging import Part, Stages, joined_parts
+from bigkrr.data.readers import Readers
+from bigkrr.data.staging import MEMORY_SHARE, Part, Stages, joined_parts
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.rows.guarding import checksum
 from bigkrr.rows.sources import DerivedRows, Rows
 from bigkrr.rows.views import by_run
 from bigkrr.runtime.budget import Budget
-from bigkrr.runtime.mapping import Tasks, map_tasks
+from bigkrr.runtime.mapping import Tasks
 from bigkrr.runtime.worker_cache import WorkerCache
 
 MOST_CODES = 5_000_000  # In the recodes of all the pieces, which travel with the rows.
@@ -65,7 +65,7 @@ class Pieces:
         self._first, self.ranges, self.readers = first, ranges, readers
         self.rescans: dict[int, TableScan] = {}  # For the pieces that the first scan reads wrongly.
         self.blocks: list[list[BlockSummary]] = []
-        self._token, self._budget, self.memory = uuid.uuid4().hex, readers.budget, 0
+        self._token, self._budget, self.workers_memory = uuid.uuid4().hex, readers.budget, 0
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_store"} | {"readers": None}
@@ -73,9 +73,8 @@ class Pieces:
     @property
     def store(self) -> _Store:
         with _finding:
-            self._store = _stores.setdefault(
-                self._token, _stores.get(self._token) or _Store(self._budget, self.memory)
-            )
+            memory = self.workers_memory if self.readers is None else 0  # The driver measures its own.
+            self._store = _stores[self._token] = _stores.get(self._token) or _Store(self._budget, memory)
             return self._store
 
     def stamp(self) -> Hashable | None:
@@ -130,21 +129,24 @@ def read_table(scan: TableScan, readers: Readers) -> tuple[TableScan, Examples, 
     pieces, scan, recodes = Pieces(first, ranges, readers), first.fork(), []
     tasks = Tasks(pieces.scan, pieces.stamp)
     on_workers = readers.workers_read(table, tasks)
-    with readers.runtime(on_workers) as runtime:
-        pieces.memory = runtime.resources().memory
-        found = map_pieces(runtime, "reading", table, tasks, len(ranges), in_order=not on_workers)
-        with closing(found):
-            for piece, outcome in enumerate(found):
-                if isinstance(outcome, InputError) or not scan.agrees(outcome[0]):
-                    pieces.rescans[piece] = scan.fork()
-                    again = Tasks(partial(_scan_of, pieces, piece), pieces.stamp)
-                    (outcome,) = map_tasks(runtime, None, again, 1, 1)
-                if isinstance(outcome, InputError):
-                    raise outcome
-                recodes.append(scan.merge(outcome[0]))
-                pieces.blocks.append(outcome[1])
+    resources = readers.resources(on_workers)
+    pieces.workers_memory = resources.memory
+    with closing(
+        readers.map_pieces(on_workers, "reading", table, tasks, len(ranges), not on_workers)
+    ) as found:
+        for piece, outcome in enumerate(found):
+            if isinstance(outcome, InputError) or not scan.agrees(outcome[0]):
+                pieces.rescans[piece] = scan.fork()
+                (outcome,) = readers.run(on_workers, Tasks(partial(_scan_of, pieces, piece), pieces.stamp), 1)
+            if isinstance(outcome, InputError):
+                raise outcome
+            recodes.append(scan.merge(outcome[0]))
+            pieces.blocks.append(outcome[1])
     scan.finish()
-    return scan, _examples(pieces, recodes, table.name, on_workers), on_workers
+    whole = _examples(pieces, recodes, table.name, on_workers)
+    if on_workers and (share := whole.X.nbytes // resources.workers) > MEMORY_SHARE * resources.memory:
+        readers.budget.staged.append(share)  # Each worker has so much less of `disk_limit` for the fit.
+    return scan, whole, on_workers
 
 
 def _scan_of(pieces: Pieces, piece: int, cache: WorkerCache, _: int) -> Any:
@@ -213,7 +215,9 @@ class _WorkerRows(Rows):
         is_here = all(pieces.key(*self._places[run]) in held for run in wanted)
         if is_here or not may_ask or pieces.readers is None or not pieces.readers.has_cluster:
             return ((run, self._of_block(run, own)) for run, own in wanted.items())
-        found = pieces.readers.fetch(Tasks(partial(self._of_piece, wanted), self.stamp), len(pieces.ranges))
+        found = pieces.readers.run(
+            True, Tasks(partial(self._of_piece, wanted), self.stamp), len(pieces.ranges)
+        )
         return (pair for own in found for pair in own)
 
     def _of_piece(self, wanted: dict[int, Any], cache: WorkerCache, piece: int) -> list[tuple[int, Matrix]]:

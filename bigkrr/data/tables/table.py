@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +17,6 @@ from bigkrr.arrays import Indices
 from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.parsing import present, proven_decimal
 from bigkrr.errors import InputError
-
-T = TypeVar("T")
 
 SAMPLE_CELLS = 500
 # Fixed, not taken from the cluster: a fit resumes only on the very same numbers.
@@ -171,16 +169,14 @@ class Table(ABC):
 
 def read_ahead(batches: Generator[Batch, None, None], sections: range | None) -> Generator[Batch, None, None]:
     """The batches, read on a second thread. Not so those of some `sections`: other tasks have the other cores."""
-    return _in_advance(batches) if sections is None else batches
-
-
-def _in_advance(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """Make each item in another thread while the caller works on the one before."""
-    with closing(items), ThreadPoolExecutor(1, "bigkrr-read") as pool:
-        coming = pool.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = pool.submit(next, items, None)
-            yield item
+    with closing(batches), ThreadPoolExecutor(1, "bigkrr-read") as pool:
+        if sections is None:
+            coming = pool.submit(next, batches, None)
+            while (batch := coming.result()) is not None:
+                coming = pool.submit(next, batches, None)
+                yield batch
+        else:
+            yield from batches
     pa.default_memory_pool().release_unused()  # What Arrow's allocator keeps would count against the fit.
 
 
