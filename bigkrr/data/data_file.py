@@ -18,6 +18,7 @@ from urllib.parse import unquote
 from fsspec.compression import compr
 
 from bigkrr.errors import InputError
+from bigkrr.storage.chunks import fingerprint
 from bigkrr.storage.folder import Folder
 
 Partitions = dict[str, Any]  # Text or `None` from the name of a folder; an Arrow scalar from a table's log.
@@ -128,12 +129,14 @@ def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
     """A value that is equal in any process that sees these files as this one does; `None` if only this one can."""
     stamps: list[Hashable] = []
     for number, file in enumerate(files):
-        protocols = getattr(file.filesystem, "protocol", ())
+        is_stored = (
+            hasattr(file.filesystem, "protocol") and "::" not in file.place.location
+        )  # Unlike a sheet.
         try:
-            if "file" in protocols:
+            if is_stored and file.place.is_local:
                 status = os.stat(file.path)
                 stamps.append((status.st_size, status.st_mtime_ns))
-            elif not file.place.is_object_store or "::" in file.place.location or not protocols:
+            elif not (is_stored and file.place.is_object_store):
                 return None
             elif (
                 number == 0 or file.place is not files[number - 1].place
@@ -141,7 +144,7 @@ def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
                 stamps.append(zlib.crc32(file.head(None)))
         except (OSError, InputError):
             return None
-    return tuple(stamps)
+    return fingerprint(*stamps)
 
 
 def partitions_in(path: str) -> Partitions:

@@ -107,7 +107,7 @@ def score_holdout(predict: Callable[[Block | Rows], Matrix], data: TrainingSet, 
     assert data.test is not None
     target, X, y = data.encoding.target, data.test.X, data.test.y
     model, baseline = Scorer(target), Scorer(target)
-    constant, end = _best_constant(data.train.y, target), time.monotonic() + seconds
+    constant, end = _best_constant(data), time.monotonic() + seconds
 
     def score(block: Block | Rows, actual: Matrix) -> None:
         model.add(actual, predict(block))
@@ -130,12 +130,13 @@ def score_holdout(predict: Callable[[Block | Rows], Matrix], data: TrainingSet, 
     return {**model.scores(), "baseline": baseline.scores()}
 
 
-def _best_constant(y: Rows, target: Target) -> Vector:
+def _best_constant(data: TrainingSet) -> Vector:
+    y, target = data.train.y, data.encoding.target
     if target.labels is not None:
         return np.array([count_codes(y, len(target.labels)).argmax()])
     moments = Moments(y.shape[1])
-    for span in y.spans():
-        moments.add(y.read(span))
+    for of_block in data.mapper(y, Moments.of):
+        moments.merge(of_block)
     return moments.mean
 
 

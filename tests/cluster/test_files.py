@@ -43,7 +43,7 @@ def received(cluster):
 
     def count(dask_scheduler):
         tasks = dask_scheduler.task_prefixes.get("bigkrr-send")
-        return tasks.state_counts["memory"] if tasks else 0
+        return 0 if tasks is None else tasks.state_counts["memory"]
 
     return cluster.client.run_on_scheduler(count)
 

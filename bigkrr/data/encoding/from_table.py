@@ -210,7 +210,9 @@ class StagedTable:
             X.names = encoding.feature_names
             return replace(examples, X=X)
 
-        return TrainingSet(encoded(self.train, rich), self._test and encoded(self._test), encoding)
+        return TrainingSet(
+            encoded(self.train, rich), self._test and encoded(self._test), encoding, mapper=self._mapper
+        )
 
     def _recodes(self, columns: Sequence[Column], used: list[int]) -> dict[int, Vector]:
         return {

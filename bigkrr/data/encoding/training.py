@@ -14,7 +14,7 @@ from bigkrr.data.staging import Stage
 from bigkrr.data.tables.spelling import UNSEEN, Levels, level_key
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies, row_hashes
-from bigkrr.rows.sources import BlockMap, MemoryRows, Rows
+from bigkrr.rows.sources import BlockMap, MemoryRows, Rows, map_blocks
 from bigkrr.rows.views import remaining
 from bigkrr.runtime.budget import Budget
 
@@ -30,6 +30,7 @@ class TrainingSet:
     test: Examples | None
     encoding: Encoding
     is_encoded_as_before: bool = False  # Whether the features are those of an earlier model.
+    mapper: BlockMap = map_blocks  # For passes over these rows, where they are held.
 
 
 @dataclass(frozen=True)

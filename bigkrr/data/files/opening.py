@@ -106,12 +106,16 @@ class JoinedTable(Table):
             for number, file in enumerate(self._files)
         ]
 
+    @cached_property
+    def _first_sections(self) -> list[int]:
+        return list(accumulate(map(len, self._sections), initial=0))
+
     def _files_of(self, sections: range | None) -> Iterator[tuple[int, range | None]]:
         """The numbers of the files that hold these sections, each with its own numbers for them."""
         if sections is None:
             yield from ((number, None) for number in range(len(self._files)))
             return
-        starts = list(accumulate(map(len, self._sections), initial=0))
+        starts = self._first_sections
         for number in range(bisect_right(starts, sections.start) - 1, bisect_right(starts, sections[-1])):
             first, end = starts[number : number + 2]
             yield number, range(max(sections.start - first, 0), min(sections.stop, end) - first)

@@ -64,7 +64,7 @@ class UnnestedTable(Table):
     @property
     def section_bytes(self) -> list[int]:
         return [
-            size * len(self.columns.names) // len(self._table.columns.names)
+            size * len(self.columns.names) // max(len(self._table.columns.names), 1)
             for size in self._table.section_bytes
         ]
 

@@ -27,6 +27,9 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 BUFFER_BYTES = 65_536
 OPEN_COLUMN_BYTES = 2_500_000  # A column that is being read holds its dictionary and a page.
 MEMORY_SHARE = 0.2
+MANY_GROUPS = (
+    100  # The footer of more is kept, since parsing it for each piece would take as long as the piece.
+)
 
 Decoder = Callable[[pa.Array], pa.Array]
 
@@ -41,7 +44,7 @@ class ParquetTable(Table):
     """
 
     def __init__(self, file: DataFile, wanted: Collection[str], options: ReadOptions, budget: Budget) -> None:
-        self.options, self._file, self._budget = options, file, budget
+        self.options, self._file, self._budget, self._footer = options, file, budget, None
         with _open(file) as reader:
             schema, self.n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
             groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
@@ -61,6 +64,9 @@ class ParquetTable(Table):
     def section_bytes(self) -> list[int]:
         return [8 * len(self._fields) * n_rows for n_rows in self._group_rows]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_footer": None}
+
     def stamp(self) -> Hashable | None:
         return stamp_of([self._file])
 
@@ -71,7 +77,9 @@ class ParquetTable(Table):
 
     def _batches(self, fields: dict[str, str], groups: range) -> Generator[Batch, None, None]:
         file, start = self._file, sum(self._group_rows[: groups.start])
-        with _open(file) as reader:
+        with _open(file, self._footer) as reader:
+            if len(self._group_rows) > MANY_GROUPS:
+                self._footer = reader.metadata
             decoders, held = (
                 _decoders(reader, file.name, self.options.numbers),
                 set(reader.schema_arrow.names),
@@ -148,11 +156,12 @@ class ParquetTable(Table):
 
 
 @contextmanager
-def _open(file: DataFile) -> Iterator[Any]:
+def _open(file: DataFile, footer: Any = None) -> Iterator[Any]:
     try:
         with file.open() as (content, _):
             yield parquet.ParquetFile(
                 content,
+                metadata=footer,
                 buffer_size=BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,

@@ -26,13 +26,19 @@ def sales(tmp_path_factory):
 
 
 @pytest.mark.parametrize("is_staged", [False, True])
-def test_row_groups_give_the_features_that_pandas_does(sales, is_staged):
+def test_row_groups_give_the_features_that_pandas_does(sales, tmp_path, is_staged):
     frame, path = sales
-    limit = tight_limit() - 100_000_000 if is_staged else None
-    data = learn(path, target="price", holdout=0.25, drop=["day"], memory_limit=limit)
+    if is_staged:  # Constants take room among the values, and give no feature.
+        frame.assign(**dict.fromkeys("abcdefghijkl", 0.1)).to_parquet(
+            path := tmp_path / "wide.parquet", row_group_size=90_000
+        )
+    reader = inputs(
+        target="price", holdout=0.25, drop=["day"], memory_limit=tight_limit() if is_staged else None
+    )
+    data = reader.training_set(path, False)
     is_held = frame.price.isin(data.test.y.read()[:, 0])
     assert is_held.sum() == len(frame) // 4
-    assert bool(data.train.X.staged_bytes) == is_staged
+    assert bool(reader.budget.staged) == is_staged
     assert_allclose(data.train.X.read(), sales_features(frame[~is_held]), atol=1e-9)
     rows = np.random.default_rng(0).integers(is_held.sum(), size=100)
     assert_allclose(data.test.X.take(rows), sales_features(frame[is_held], frame[~is_held])[rows], atol=1e-9)
@@ -89,7 +95,7 @@ def test_the_first_fault_is_named_with_its_file_line_and_column(tmp_path, thread
 def test_a_fault_in_a_later_row_group_is_named_by_its_row_in_the_file(sales, tmp_path):
     frame = sales[0].assign(area=sales[0].area.mask(sales[0].index == 250_007, np.inf))
     frame[:100].to_parquet(tmp_path / "a.parquet")
-    frame.to_parquet(tmp_path / "b.parquet", row_group_size=50_000)
+    frame.to_parquet(tmp_path / "b.parquet", row_group_size=3000)
     with pytest.raises(InputError, match=r'b.parquet, row 250008: column "area" holds "inf"'):
         learn(tmp_path, target="price")
 
