@@ -196,7 +196,8 @@ def test_quick_ripples_are_not_taken_for_noise():
     rows = np.random.default_rng(0).random((5000, 4))
     target = np.sin(40 * rows[:, 0]) * np.cos(31 * rows[:, 1])
     assert (
-        AutoKernelRidge(kernel="rbf").fit(rows[:4000], target[:4000]).score(rows[4000:], target[4000:]) > 0.97
+        AutoKernelRidge(kernel="matern").fit(rows[:4000], target[:4000]).score(rows[4000:], target[4000:])
+        > 0.97
     )
 
 
