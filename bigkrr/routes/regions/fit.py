@@ -207,7 +207,8 @@ class RegionsRoute(Route):
         combine: Callable[[Any, Any], Any] | None = None,
     ) -> Iterator[Any]:
         X, row_bytes = self.data.X, self.plan.sizes.row_bytes
-        height = min(max(BLOCK_BYTES // row_bytes, 1), X.block_rows(), -(-len(X) // self.plan.threads))
+        height = max(min(BLOCK_BYTES, self.plan.dealt_bytes) // row_bytes, 1)
+        height = min(height, X.block_rows(), -(-len(X) // self.plan.threads))
         most = max(self.plan.dealt_bytes // (height * row_bytes), 1)
         return stream(self.runtime, phase, sources, height, task, arguments, combine, most_blocks=most)
 
@@ -240,10 +241,12 @@ class RegionsRoute(Route):
         taken: list[int] = []
 
         def make_calls(slots: list[Slot]) -> list[Call]:
-            taken[:] = waiting[: max(min(turns * len(slots), most), 1)]
+            busy = [slot for slot in slots if slot.thread < self.plan.shards_at_once]
+            count = turns * len(slots) if len(busy) == len(slots) else len(busy)
+            taken[:] = waiting[: max(min(count, most), 1)]
             return [
                 Call(slot, task, (name, index, *arguments(index)), [(name, index)])
-                for index, slot in zip(taken, (slots + slots[::-1]) * turns, strict=False)
+                for index, slot in zip(taken, (busy + busy[::-1]) * turns, strict=False)
             ]
 
         self.runtime.provide(name, source)

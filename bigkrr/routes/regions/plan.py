@@ -16,7 +16,6 @@ from bigkrr.planning.plan import DISK_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE
 from bigkrr.planning.problem import Problem, Rates
 from bigkrr.progress import format_seconds
 from bigkrr.routes.settings import Settings
-from bigkrr.rows.sources import BLOCK_BYTES
 from bigkrr.runtime.rounds import Resources
 
 NOT_DEFINITE = 'The kernel is not positive definite, so regions cannot approximate it. Leave route at "auto".'
@@ -29,6 +28,7 @@ LEAST_REGIONS, LEAST_SHARDS = 4, 16  # In a shard; and in a fit, unless its shar
 SAMPLED_ROWS = 100  # For each shard, at least.
 CHECKS, CHECK_SHARE = (12, 32), 0.015  # Of the regions.
 ENLARGED, MOST_ADDED = 2.5, 2000
+DEALT_COPIES, MOST_DEALING_BYTES = 8, 500_000_000  # In one task of the shuffle.
 
 CHOLESKY_EFFICIENCY = 0.65
 HALO_FLOPS = 24  # For each pair of rows in a region, and each axis.
@@ -83,6 +83,7 @@ class RegionsPlan(Plan):
 
     sizes: RegionSizes = field(repr=False)
     dealt_bytes: int = field(repr=False)  # Of the rows in one task of the shuffle.
+    shards_at_once: int = field(repr=False)  # In one process: one for each thread, if the memory allows.
 
     def _method(self) -> dict[str, str]:
         return {"regions": f"about {self.n_regions:,}, each of {self.sizes.region:,} rows with its halo"}
@@ -96,9 +97,13 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     point_bytes = 8 * min(2 * problem.n_features, MOST_AXES)
     matrices = 16 * min(sizes.enlarged, n) ** 2
     shard = min(2.3 * sizes.shard, n) * (3 * row_bytes + 3 * point_bytes + 16 * problem.n_features)
-    task = int(max(matrices + shard, 8 * min(BLOCK_BYTES, n * row_bytes)))
+    task = int(max(shard, matrices + shard / 3))  # Cutting a shard into regions takes copies of it.
     driver = min(sizes.sample, n) * (4 * row_bytes + 3 * point_bytes) + 3 * sizes.n_regions * point_bytes
-    worker = threads * task + driver * (not resources.is_cluster)
+    room = int(USABLE * resources.memory) - driver * (not resources.is_cluster)
+    at_once = int(np.clip(room // task, 1, threads))
+    dealing = min(room // threads, max(task, min(resources.memory // threads // 4, MOST_DEALING_BYTES)))
+    worker = max(at_once * task, threads * min(dealing, DEALT_COPIES * n * row_bytes))
+    worker += driver * (not resources.is_cluster)
     if worker > USABLE * resources.memory or driver > USABLE * resources.driver_memory:
         what, free = (
             f"A fit by regions of {sizes.region:,} rows",
@@ -118,14 +123,15 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
         problem.n_features,
         resources.workers,
         resources.threads,
-        _seconds(problem, sizes, rates, resources) + 2 * disk / DISK_BYTES / resources.workers,
+        _seconds(problem, sizes, rates, resources.workers * at_once) + 2 * disk / DISK_BYTES / resources.workers,
         worker + 2 * sizes.stored_bytes * is_held,
         disk,
         n_regions=sizes.n_regions,
         compiled=sizes.n_regions * min(sizes.region, n) ** 2 > WORTH_COMPILING,
         memory_allowance=max(int(USABLE * resources.memory) - worker, 0),
         sizes=sizes,
-        dealt_bytes=max(task, min(resources.memory // threads // 4, 500_000_000)) // 8,
+        dealt_bytes=dealing // DEALT_COPIES,
+        shards_at_once=at_once,
     )
 
 
@@ -158,7 +164,7 @@ def _require_suitable(problem: Problem, settings: Settings) -> None:
         raise InputError(f"region_size is {settings.region_size:,}, and the limit is {MOST_REGION_ROWS:,}.")
 
 
-def _seconds(problem: Problem, sizes: RegionSizes, rates: Rates, resources: Resources) -> float:
+def _seconds(problem: Problem, sizes: RegionSizes, rates: Rates, threads: int) -> float:
     flops, entry = rates.flops["float64"], rates.fill_seconds or rates.entry_seconds["float64"]
 
     def solving(rows: int) -> float:
@@ -173,5 +179,5 @@ def _seconds(problem: Problem, sizes: RegionSizes, rates: Rates, resources: Reso
     shared += sizes.n_rows * (ROW_SECONDS + NUMBER_SECONDS * sizes.row_bytes / 8)
     n_shards = math.ceil(sizes.n_rows / sizes.shard)
     trend = min(TREND_ROWS, sizes.n_rows) * TREND_CENTRES * (entry + 4 * TREND_CENTRES / flops)
-    turns = math.ceil(n_shards / resources.threads)
+    turns = math.ceil(n_shards / threads)
     return FIXED_SECONDS + trend + shared * turns / n_shards + (turns + 4) * rates.round_seconds
