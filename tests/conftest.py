@@ -1,3 +1,6 @@
+import os
+
+import dask.config
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
@@ -15,6 +18,9 @@ settings.register_profile(
 settings.load_profile("quick")
 # Hypothesis would also draw the constants of whichever modules are loaded, so that no seed could repeat a run.
 providers._get_local_constants = lambda: providers._local_constants
+# The tests' data is small, and would never reach a cluster's workers.
+os.environ["DASK_BIGKRR__SEND_ALL"] = "True"
+dask.config.refresh()
 
 
 def pytest_collection_modifyitems(items):

@@ -68,8 +68,8 @@ def describe_report(report: Any) -> str:
     approximation = (
         ""
         if report.distance is None
-        else f" It is approximate: on {report.approximation}, and within about {report.distance:.2g} "
-        "standard deviations of the exact fit."
+        else f" It is approximate: on {report.approximation}, at an estimated {report.distance:.2g} "
+        "standard deviations from the exact fit."
     )
     return (
         f"Fitted {report.n_samples:,} rows × {report.n_features:,} features "

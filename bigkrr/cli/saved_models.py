@@ -155,7 +155,8 @@ def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None
     if learning:
         say(describe_learning(fitted, MOST_COLUMNS))
     say(describe_report(fitted.report_))
-    say(f"Intercept: {describe_value(fitted.intercept_)}. RKHS norm: {describe_value(fitted.rkhs_norm_)}.")
+    norm = "" if fitted.report_.n_regions else f" RKHS norm: {describe_value(fitted.rkhs_norm_)}."
+    say(f"Intercept: {describe_value(fitted.intercept_)}.{norm}")
 
 
 def _in_effect(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -72,6 +72,11 @@ def save_fit(
         description = json.loads(json.dumps(description, allow_nan=False))
         mark = {"format": FORMAT, "version": VERSION, "sha256": _digest(description), "model": description}
         write_marked_group(draft, mark)
+    if isinstance(model.basis, RegionBasis):
+        tables = model.basis.regions.tables
+        if isinstance(tables.rows, FileRows) and tables.rows.folder.parent.parent.location == target.location:
+            # It has replaced the files that it was reading.
+            tables.rows = _read_array(target, f"{name}/{REGIONS}", list(tables.shape), None)
 
 
 def load_fit(folder: Folder) -> tuple[Fit, Link | None, dict[str, Any]]:

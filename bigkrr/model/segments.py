@@ -25,22 +25,22 @@ class FileRows(Rows):
 
     def __init__(self, folder: Folder, pattern: str, shape: Sequence[int], height: int, name: str) -> None:
         super().__init__(shape, STORED, name)
-        self._folder, self._pattern, self._height = folder, pattern, max(height, 1)
+        self.folder, self._pattern, self._height = folder, pattern, max(height, 1)
 
     def _read(self, rows: slice, columns: slice) -> Matrix:
         parts, start = [], rows.start
         while start < rows.stop:
             number, first = divmod(start, self._height)
             count, file = min(rows.stop - start, self._height - first), self._pattern.format(number)
-            content = self._folder.read(file, first * self.row_bytes, (first + count) * self.row_bytes)
+            content = self.folder.read(file, first * self.row_bytes, (first + count) * self.row_bytes)
             if content is None or len(content) != count * self.row_bytes:
-                raise InputError(f"{self.name} {self._folder / file} is missing, or too short.")
+                raise InputError(f"{self.name} {self.folder / file} is missing, or too short.")
             parts.append(content)
             start += count
         return np.frombuffer(b"".join(parts), STORED).reshape(-1, self.shape[1])[:, columns]
 
     def stamp(self) -> Hashable | None:
-        return self._folder.read(self._pattern.format(0), 0, STAMP_BYTES) if len(self) else b""
+        return self.folder.read(self._pattern.format(0), 0, STAMP_BYTES) if len(self) else b""
 
 
 class Segments(Rows):
@@ -103,7 +103,13 @@ class Segments(Rows):
 
 def working_file(folder: Folder, file: str, shape: Sequence[int]) -> FileRows:
     """The rows that `Segments.written` left in this file."""
-    return FileRows(folder, file, shape, shape[0], "A fit's own files are damaged, or out of reach:")
+    return FileRows(
+        folder,
+        file,
+        shape,
+        shape[0],
+        "A fit's own files are damaged or out of reach, so it must be run again:",
+    )
 
 
 def _checksum(segment: Matrix) -> int:

@@ -21,7 +21,7 @@ from bigkrr.kernels.registry import is_builtin
 from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.rounds import Call, Runtime, Slot
+from bigkrr.runtime.rounds import CLUSTER_ROUND_SECONDS, Call, Runtime, Slot
 from bigkrr.runtime.scratch import scratch_parent
 from bigkrr.runtime.worker_cache import WorkerCache
 
@@ -31,7 +31,6 @@ TRIAL_ROWS = 32
 NEIGHBOURS = 64
 SAMPLE_SECONDS = 0.2  # A kernel written in Python gets a smaller sample.
 TAIL_POWER = 0.6  # Of the mean over rows; it matched the true traces best on several real tables.
-CLUSTER_ROUND_SECONDS = 0.04
 USUAL_REACH = 100.0  # The `Engine.reach` at which float32 products are timed.
 
 _machine_rates: Rates | None = None

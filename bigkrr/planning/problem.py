@@ -13,6 +13,12 @@ from bigkrr.planning.plan import Plan
 ANY_RANK = 1 << 30
 
 
+def entry_flops(n_features: int, row_bytes: int, is_builtin: bool) -> float:
+    """The cost of one kernel entry, in operations of a large matrix product."""
+    is_sparse = row_bytes < 4 * n_features
+    return (36 + 3 * min(n_features, row_bytes // 4)) * (1 if is_builtin and not is_sparse else 10)
+
+
 class KeptLayout(NamedTuple):
     """How an earlier run on the same rows and kernel cut and rounded its tiles."""
 
@@ -69,6 +75,15 @@ class Problem:
     disk_taken: int = 0  # Of disk_limit, by other fits: in the work directory, or open beside this one.
     kept_layout: KeptLayout | None = None
     radial: Radial | None = None  # If a tree can serve the kernel and the columns.
+
+    @property
+    def entry_flops(self) -> float:
+        return entry_flops(self.n_features, self.row_bytes, self.is_builtin)
+
+    @property
+    def dual_flops(self) -> float:
+        """A rough count of an exact dual fit's operations: those of ten products with K."""
+        return 10 * self.n_samples**2 * (self.entry_flops + 2 * self.n_columns)
 
     @property
     def is_worth_compiling(self) -> bool:

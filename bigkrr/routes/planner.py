@@ -19,6 +19,7 @@ from bigkrr.routes.settings import Projection, Settings
 from bigkrr.runtime.rounds import Resources
 
 LONG_SECONDS = 3600  # A longer exact fit says what an approximation would take.
+FIT_ROUNDS = 25  # In a small fit on a cluster.
 
 
 def choose_route(
@@ -30,15 +31,27 @@ def choose_route(
     return next(route for route in map(route_named, ROUTES) if route.suits(problem, resources, settings))
 
 
+def placed(session: Session, problem: Problem, request: Request) -> Session:
+    """The session; or one on the driver's threads, if it has the rows and would finish before they were sent."""
+    if not (problem.rows_in_memory and problem.is_builtin):
+        return session
+    flops, n = problem.dual_flops, problem.n_samples
+    if problem.width and request.route is None and session.settings.route in ("auto", "primal"):
+        flops = min(flops, 2 * n * problem.width * (problem.width + problem.n_columns))
+    runtime = session.runtime.for_work(flops, n * problem.row_bytes, FIT_ROUNDS)
+    return session if runtime is session.runtime else replace(session, runtime=runtime)
+
+
 def open_route(
     session: Session, data: Prepared, kernel: Kernel, request: Request, is_quiet: bool = False
 ) -> Any:
     """Plan a `Route` and open it. Unless it `is_quiet`, it warns if a fit could be made much quicker."""
+    session = placed(session, data.problem(kernel, request), request)
     settings, resources = session.settings, session.resources()
     definition = choose_route(data.problem(kernel, request), resources, settings, request.route)
     problem = definition.prepare_problem(session, data, kernel, request, may_write=True)
     if (plan := definition.plan_unmeasured(problem, resources, settings)) is None:
-        rates, spectrum = data.measure(kernel, problem.is_worth_compiling)
+        rates, spectrum = data.measure(session.runtime, kernel, problem.is_worth_compiling)
         # The resources are asked for again, now that the rows and the compiler are in memory.
         plan = plan_measured(problem, session.resources(), settings, rates, spectrum, definition)
         logger.info("plan:\n%s", plan.describe())
@@ -56,8 +69,10 @@ def plan_fit(
     fit_intercept: bool = False,
 ) -> Plan:
     """The plan of a fit, without the fit. Its time rests on measured rates even where a fit would not measure."""
-    settings, resources, data = session.settings, session.resources(), Prepared.of(session, dataset, False)
-    n_targets = len(request.alphas)
+    data, n_targets = Prepared.of(session, dataset, False), len(request.alphas)
+    if projection is None:
+        session = placed(session, data.problem(kernel, request), request)
+    settings, resources = session.settings, session.resources()
     if not request.further_vectors:
         request = request.at_once(targets_at_once(session, data, kernel, n_targets))
     problem = data.problem(kernel, request)
@@ -67,7 +82,9 @@ def plan_fit(
     if projection is None:
         problem = route.prepare_problem(session, data, kernel, request, may_write=False)
     unmeasured = route.plan_unmeasured(problem, resources, settings)
-    rates, spectrum = data.measure(kernel, unmeasured.compiled if unmeasured else problem.is_worth_compiling)
+    rates, spectrum = data.measure(
+        session.runtime, kernel, unmeasured.compiled if unmeasured else problem.is_worth_compiling
+    )
     problem = route.refined(problem, kernel, spectrum.sample, fit_intercept)
     if projection is None:
         resources = session.resources()

@@ -8,9 +8,11 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, spans
 from bigkrr.kernels.engine import Engine, engine_for
+from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import BLOCK_BYTES, TILE_ROWS, Basis, RowBasis, TreeBasis, expand
 from bigkrr.model.function import Function
 from bigkrr.model.regions import RegionBasis
+from bigkrr.planning.problem import entry_flops
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -20,6 +22,7 @@ from bigkrr.runtime.rounds import Runtime, Threads, stream, unique_name
 from bigkrr.runtime.worker_cache import WorkerCache
 
 WAVE_ENTRIES = 2_000_000_000  # In one task: a few seconds, so that progress shows.
+ROUNDS = 8  # In a small prediction on a cluster.
 REGION_BLOCK_BYTES = 250_000_000
 TREE_BATCH = 20_000, 5_000_000  # Rows.
 
@@ -43,7 +46,10 @@ def predict_here(model: Function, Z: Rows) -> Matrix:
 def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
     """Rows of Z and their predictions, in order."""
     model.require_features(None if Z.is_vector else Z.shape[1])
-    done = 0
+    done, basis = 0, model.basis
+    if Z.in_memory and isinstance(basis, RowBasis) and basis.rows.in_memory and is_builtin(basis.kernel):
+        each = entry_flops(basis.n_features, Z.row_bytes, True) + 2 * len(model.intercept)
+        runtime = runtime.for_work(len(Z) * len(model.coefficients) * each, Z.nbytes, ROUNDS)
     with closing(_waves(model.basis, np.ascontiguousarray(model.coefficients), Z, runtime)) as waves:
         for part in (part for wave in waves for part in wave):
             yield slice(done, done + len(part)), model.from_sums(part)

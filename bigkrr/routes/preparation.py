@@ -25,7 +25,7 @@ from bigkrr.rows.guarding import GuardedRows
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.rows.views import NumberedRows, ScaledRows, Submatrix
 from bigkrr.runtime.mapping import map_rows
-from bigkrr.runtime.rounds import Resources
+from bigkrr.runtime.rounds import Resources, Runtime
 from bigkrr.storage.chunks import fingerprint, fingerprint_rows
 
 RESTAGED_BYTES = 40_000_000  # In one block.
@@ -43,7 +43,7 @@ class Prepared:
             where = "this process's threads" if session.client is None else "the active client"
             warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
         if session.settings.n_centres and session.settings.route != "centres":
-            warn_caller('n_centres has no effect without route="centres", so this fit is exact.')
+            warn_caller('n_centres has no effect without route="centres".')
         self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
         self._guarded: Rows | None = None
         # By the class of the rows as a kernel sees them.
@@ -116,12 +116,12 @@ class Prepared:
         evenly_cut = Submatrix(rows)  # Its blocks do not follow the chunks of any store.
         return fingerprint(*map_rows(self._runtime, None, evenly_cut, fingerprint, in_order=False))
 
-    def measure(self, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
-        self._runtime.progress.report("planning")
+    def measure(self, runtime: Runtime, kernel: Kernel, compiled: bool) -> tuple[Rates, Spectrum]:
+        runtime.progress.report("planning")
         if type(X := self.rows_for(kernel)) not in self._samples:
             self._samples[type(X)] = sample_of(X, self._seed)
         sample = self._samples[type(X)]
-        rates, spectrum = measure(self._runtime, engine_for(kernel, math.inf if compiled else 0), sample)
+        rates, spectrum = measure(runtime, engine_for(kernel, math.inf if compiled else 0), sample)
         return rates, replace(spectrum, sample=sample)
 
     def problem(self, kernel: Kernel, request: Request) -> Problem:

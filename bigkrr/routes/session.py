@@ -10,7 +10,7 @@ from typing import Any
 from bigkrr.data.dataset import Dataset, make_dataset
 from bigkrr.progress import Progress, track
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.connect import new_runtime, open_client, open_runtime
+from bigkrr.runtime.connect import open_client, open_runtime
 from bigkrr.runtime.rounds import Resources, Runtime
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.workdir import open_workdir
@@ -43,7 +43,7 @@ class Session:
         """A copy of the session that need not be closed: what its runtime keeps goes with the last reference."""
         progress = Progress()
         progress.follow(self.progress)
-        return replace(self, runtime=new_runtime(self.client, self.runtime.budget, progress))
+        return replace(self, runtime=self.runtime.another(progress))
 
     def take_over(self, later: "Session") -> bool:
         """Send progress to a later session. Returns whether that has the same cluster and settings."""

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from bigkrr.errors import InputError, suggest
-from bigkrr.planning.measure import CLUSTER_ROUND_SECONDS
 from bigkrr.planning.problem import Problem, Rates
 from bigkrr.routes import ROUTES, route_named
 from bigkrr.runtime.budget import INTERPRETER_BYTES, LEAST_ROOM, Budget, Size, parse_size
-from bigkrr.runtime.rounds import Resources
+from bigkrr.runtime.rounds import CLUSTER_ROUND_SECONDS, Resources
 from bigkrr.storage.folder import Folder, Location
 
 CHOICES = {

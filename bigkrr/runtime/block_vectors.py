@@ -168,7 +168,7 @@ class BlockSpace(VectorSpace):
             self._queue.append(_Operation(None, (), V.number))
 
     def is_checkpoint_due(self) -> bool:
-        return self.runtime.may_lose_workers and (self._has_grown or time.monotonic() > self._due)
+        return self.runtime.is_cluster and (self._has_grown or time.monotonic() > self._due)
 
     def assign(self, slots: list[Slot]) -> list[range]:
         """The blocks of each slot. They stay where they are for an epoch, which ends if one of those slots is gone."""

@@ -22,6 +22,11 @@ from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.machine import machine_memory
 from bigkrr.runtime.worker_cache import BlockSource, WorkerCache
 
+# What is assumed where nothing has been measured.
+BANDWIDTH = 1.25e9  # Bytes a second on one link.
+CLUSTER_ROUND_SECONDS = 0.04
+THREAD_FLOPS = 3e10  # A second, in float64.
+
 READ_BYTES = 256_000_000  # In one task that reads its rows itself.
 SENT_BYTES = 24_000_000  # In one task whose rows are sent, and wait in the worker's memory.
 
@@ -58,7 +63,7 @@ class Resources:
     page_cache: int  # What the system can hold of files, beyond `memory`.
     driver_memory: int
     is_cluster: bool = False
-    bandwidth: float = 1.25e9  # Bytes a second on one link.
+    bandwidth: float = BANDWIDTH
 
     @property
     def threads_per_worker(self) -> int:
@@ -71,10 +76,23 @@ Round = Callable[[list[Slot]], list[Call]]
 class Runtime(ABC):
     """Runs rounds of tasks, on threads or on a cluster."""
 
-    may_lose_workers = False
+    is_cluster = False
 
     def __init__(self, budget: Budget, progress: Progress) -> None:
         self.budget, self.progress = budget, progress
+
+    @property
+    def local_threads(self) -> int:
+        """How many threads work in this process may use."""
+        return allowed_threads()
+
+    def for_work(self, flops: float, n_bytes: int, rounds: int) -> "Runtime":
+        """The runtime for work on data that this process holds: this one, or threads if sending takes longer."""
+        return self
+
+    @abstractmethod
+    def another(self, progress: Progress) -> "Runtime":
+        """A runtime on the same threads or workers, with caches of its own."""
 
     @abstractmethod
     def run(self, label: str, make_calls: Round, combine: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -215,6 +233,13 @@ class Threads(Runtime):
                     self.close()  # Dask returns at the first failure, and leaves the other tasks running.
                     raise
         return results if combine is None else reduce(combine, results)
+
+    @property
+    def local_threads(self) -> int:
+        return len(self._slots)
+
+    def another(self, progress: Progress) -> Runtime:
+        return Threads(self.budget, progress, self.local_threads)
 
     def resources(self, directory: str | None = None) -> Resources:
         memory = self.budget.free_memory()

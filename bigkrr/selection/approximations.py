@@ -11,7 +11,6 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.problem import Rates, Request
 from bigkrr.routes import route_named
-from bigkrr.routes.centres.plan import CentreCosts
 from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
@@ -39,7 +38,7 @@ class Approximation(NamedTuple):
         return str(self.changes["route"])
 
 
-class Approximations:
+class ApproximationPlanner:
     """Plans approximate fits of one dataset."""
 
     def __init__(self, session: Session, dataset: Dataset) -> None:
@@ -55,7 +54,7 @@ class Approximations:
             return False
         problem = self._data.problem(kernel, Request(alphas))
         allowed = EXACT_FLOPS if self.best(kernel, alphas).route == "regions" else WIDE_EXACT_FLOPS
-        if n**2 * CentreCosts(problem, settings.tol).entry_flops <= allowed:
+        if n**2 * problem.entry_flops <= allowed:
             return False
         if problem.width or (problem.radial and n <= TREE_ROWS[min(width, len(TREE_ROWS)) - 1]):
             with suppress(InputError):
@@ -68,12 +67,12 @@ class Approximations:
     ) -> Approximation:
         """The largest approximation that is planned to take at most so long, or else the quickest.
 
-        It is on this route if that can serve, and otherwise on centres.
+        It is on this route if that can serve, and otherwise on centres. Failing both, a few rows are fitted exactly.
         """
         session, settings = self._session, self._session.settings
         problem, rates = self._data.problem(kernel, Request(alphas)), Rates()
         if math.isfinite(seconds):
-            rates = self._data.measure(kernel, problem.is_worth_compiling)[0]
+            rates = self._data.measure(session.runtime, kernel, problem.is_worth_compiling)[0]
         routes = (
             [settings.route]
             if settings.route in ("regions", "centres")
@@ -107,7 +106,9 @@ class Approximations:
                     refusals.append(error)
             if found:
                 return next((one for one in found if one.seconds <= seconds), found[-1])
-        raise refusals[-1]
+        if settings.route == "auto" and problem.n_samples <= EXACT_ROWS:  # Very wide rows, in little memory.
+            return Approximation({"route": "auto"}, 0.0)
+        raise refusals[0]
 
     @staticmethod
     def _quiet(session: Session) -> Session:

@@ -1,7 +1,11 @@
 """Estimate the parameters of several kernel families on the same subsets of rows, so that likelihoods compare."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +17,8 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.link import Link
 from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.routes.session import Session
+from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.rows.sources import MemoryRows
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.likelihood import Estimate, Subset, maximise
 
@@ -28,6 +34,7 @@ FIRST_NOISE = 0.05
 SHORT_START, SHORT_NOISE = 2.3, 0.3  # Of a second search, from scales that are ten times as short.
 NOTHING_LEARNT = 0.9  # An error of so many standard deviations.
 EVIDENT_GAIN = 0.02  # Nats a row.
+ENTRY_FLOPS = 500  # For an entry of the kernel matrix and its gradient, in NumPy.
 PILOT_STEPS, STEPS = 20, 40
 
 
@@ -93,54 +100,115 @@ class TrainingSample:
         return [places[own] for own in bisect(points, count)]
 
 
+class Task(NamedTuple):
+    """A family to learn without one fold's held-out rows, or with `fold=None` on all the rows."""
+
+    family: KernelFamily
+    fold: int | None
+    start: Estimate | None = None
+
+
+class _Search(NamedTuple):
+    """One maximisation of a family's likelihood."""
+
+    family: KernelFamily
+    subsets: list[Subset]
+    start: Estimate
+    steps: int
+
+    @property
+    def flops(self) -> float:
+        return self.steps * sum(ENTRY_FLOPS * len(one.Y) ** 2 + 2 * len(one.Y) ** 3 for one in self.subsets)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(MemoryRows(one.X).nbytes + one.Y.nbytes for one in self.subsets)
+
+
+def _maximise(seconds: float, session: Session, search: _Search) -> Estimate:
+    (family, subsets, start, steps), deadline = search, time.monotonic() + seconds
+
+    def goes_on() -> bool:
+        session.progress.pulse()
+        return time.monotonic() < deadline
+
+    threads = session.runtime.local_threads
+    return maximise(family.parametrised, subsets, start, family.prior_deviation, steps, goes_on, threads)
+
+
 class Learner:
     """Maximises the likelihood of kernel families on a sample, without the rows that a fold has `excluded`.
 
     The `pilot` family is learnt first, on random rows. It tells which rows are near, and where the others start.
     """
 
-    def __init__(self, sample: TrainingSample, excluded: Sequence[Indices], pilot: KernelFamily) -> None:
-        self._sample, self._excluded, self._pilot = sample, excluded, pilot
-        # Where a large table's own neighbours are at hand, these stand in for the sample's.
-        self.near_subsets: Callable[[Link], list[Subset]] | None = None
+    def __init__(
+        self, session: Session, sample: TrainingSample, excluded: Sequence[Indices], pilot: KernelFamily
+    ) -> None:
+        self._session, self._sample, self._excluded, self._pilot = session, sample, excluded, pilot
         # These are by the fold, and whether the link is a logarithm.
         self._chosen: dict[tuple[int | None, bool], list[Indices]] = {}
         self._pilots: dict[tuple[int | None, bool], Estimate] = {}
+        self._neighbours: list[Callable[[Link], list[Subset]]] = []
 
-    def learn(
-        self,
-        family: KernelFamily,
-        link: Link,
-        fold: int | None,
-        goes_on: Callable[[], bool],
-        start: Estimate | None = None,
-    ) -> Estimate:
-        """Estimate a family's parameters without one fold's held-out rows, or with `fold=None` on all the rows."""
-        sample, pilot, key = self._sample, self._pilot, (fold, bool(link.is_log.any()))
-        places = np.arange(len(sample.rows)) if fold is None else sample.places_without(self._excluded[fold])
+    def add_neighbours(self, subsets: Callable[[Link], list[Subset]]) -> None:
+        """From now on, learn on subsets of a large table's own neighbours, in place of the sample's."""
+        self._neighbours.insert(0, subsets)
 
-        def estimated(subsets: list[Subset], family: KernelFamily, start: Estimate, steps: int) -> Estimate:
-            return maximise(family.parametrised, subsets, start, family.prior_deviation, steps, goes_on)
+    def learn(self, tasks: Sequence[Task], link: Link, seconds: float = math.inf) -> list[Estimate]:
+        """Estimate the parameters for each task, in about so many seconds for all. No task waits for another's."""
+        sample, pilot, is_log = self._sample, self._pilot, bool(link.is_log.any())
+        deadline = time.monotonic() + seconds
+        places = {
+            fold: np.arange(len(sample.rows)) if fold is None else sample.places_without(self._excluded[fold])
+            for _, fold, _ in tasks
+        }
+        new = [fold for fold in places if (fold, is_log) not in self._pilots]
+        wide = (sample.subsets(places[one], sample.choose_subsets(places[one], None), link) for one in new)
+        searches = [_Search(pilot, own, initial_estimate(pilot), PILOT_STEPS) for own in wide]
+        for fold, first in zip(new, self._maximised(searches, deadline), strict=True):
+            self._pilots[fold, is_log] = first
+        near = [subset for make in self._neighbours for subset in make(link)]
+        subsets = {fold: near or self._of_sample(fold, own, link) for fold, own in places.items()}
+        searches = [
+            _Search(family, subsets[fold], start or self._start(family, self._pilots[fold, is_log]), STEPS)
+            for family, fold, start in tasks
+        ]
+        estimates = self._maximised(searches, deadline)
+        for index, (family, fold, start) in enumerate(tasks):
+            if family is pilot:
+                is_doubtful = near or estimates[index].error > NOTHING_LEARNT
+                if start is None and is_doubtful and len(places[fold]) > WIDE_SUBSETS * WHOLE_ROWS:
+                    estimates[index] = self._from_short_scales(searches[index], estimates[index], deadline)
+                self._pilots[fold, is_log] = estimates[index]
+        return estimates
 
-        if key not in self._chosen:
-            subsets = sample.subsets(places, sample.choose_subsets(places, None), link)
-            first = self._pilots[key] = estimated(subsets, pilot, initial_estimate(pilot), PILOT_STEPS)
-            self._chosen[key] = sample.choose_subsets(places, pilot.parametrised.kernel(first.theta))
-        near = self.near_subsets and self.near_subsets(link)
-        subsets = near or sample.subsets(places, self._chosen[key], link)
-        estimate = estimated(subsets, family, start or self._start(family, self._pilots[key]), STEPS)
-        if family is pilot:
-            is_scale, is_doubtful = (
-                pilot.parametrised.is_column_scale,
-                near or estimate.error > NOTHING_LEARNT,
+    def _of_sample(self, fold: int | None, places: Indices, link: Link) -> list[Subset]:
+        """Subsets of the sample: random ones, and ones that the pilot first found near."""
+        if (key := (fold, bool(link.is_log.any()))) not in self._chosen:
+            kernel = self._pilot.parametrised.kernel(self._pilots[key].theta)
+            self._chosen[key] = self._sample.choose_subsets(places, kernel)
+        return self._sample.subsets(places, self._chosen[key], link)
+
+    def _from_short_scales(self, search: _Search, found: Estimate, deadline: float) -> Estimate:
+        """The better of an estimate and a second one. From long scales, quick ripples look like noise."""
+        if not (is_scale := search.family.parametrised.is_column_scale).any():
+            return found
+        short = search._replace(start=Estimate(SHORT_START * is_scale, SHORT_NOISE), steps=PILOT_STEPS)
+        (other,) = self._maximised([short], deadline)
+        if other.cost < found.cost - EVIDENT_GAIN:
+            return min(
+                other, *self._maximised([search._replace(start=other)], deadline), key=lambda one: one.cost
             )
-            if start is None and is_doubtful and is_scale.any() and len(places) > WIDE_SUBSETS * WHOLE_ROWS:
-                # From long scales, quick ripples look like noise, and that is a local optimum.
-                other = estimated(subsets, pilot, Estimate(SHORT_START * is_scale, SHORT_NOISE), PILOT_STEPS)
-                if other.cost < estimate.cost - EVIDENT_GAIN:
-                    estimate = estimated(subsets, pilot, other, STEPS)
-            self._pilots[key] = estimate
-        return estimate
+        return found
+
+    def _maximised(self, searches: list[_Search], deadline: float) -> list[Estimate]:
+        """The searches' results. Each has an even share of the time."""
+        session, flops = self._session, sum(search.flops for search in searches)
+        function = partial(_maximise, (deadline - time.monotonic()) / max(len(searches), 1))
+        if searches and is_worth_sending(session, flops, sum(search.nbytes for search in searches)):
+            return side_by_side(session, "learning", function, searches)
+        return [function(session, search) for search in searches]
 
     def _start(self, family: KernelFamily, pilot: Estimate) -> Estimate:
         """A starting point that has the pilot's scales for the columns."""

@@ -7,6 +7,9 @@ opens a route for each.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +26,11 @@ from bigkrr.routes.planner import open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
-from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Validation
+from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Scores, Validation
 from bigkrr.runtime.rounds import Resources
 
+SHARED_ROWS, SHARED_BYTES = 10_000, 32_000_000  # With more, one kernel's tiles keep all the workers busy.
 KEPT_SHARE = 0.25  # Of the free memory and disk, at most, stays with open routes while another is opened.
 
 
@@ -64,6 +69,24 @@ class FoldEvaluator:
         if id(kernel) not in self._routes:
             self._open(kernel, alphas)
         return self._validations[id(kernel)]
+
+    def scores_side_by_side(self, kernels: Sequence[Kernel], alphas: Vector) -> list[Scores] | None:
+        """Each kernel's scores, from one worker each; `None` if the rows are too many, or not worth sending."""
+        session, (X, Y, weights) = self._session, (self._data.X, self._Y, self._data.weight_rows)
+        flops = len(kernels) * self._data.problem(kernels[0], Request(alphas)).dual_flops * len(self._folds)
+        is_small = len(X) <= SHARED_ROWS and X.nbytes + Y.nbytes <= SHARED_BYTES
+        if (
+            len(kernels) < 2
+            or not is_small
+            or session.workdir
+            or not is_worth_sending(session, flops, X.nbytes)
+        ):
+            return None
+        dataset = Dataset(X.load(), Y.load(), weights and weights.load())
+        arguments = dataset, self._folds, self._scoring, self._data.fit_intercept
+        found = side_by_side(session, "trials", partial(_scores_alone, arguments, alphas), kernels)
+        self._out_of_fold.update({id(kernel): own for kernel, (_, own) in zip(kernels, found, strict=True)})
+        return [scores for scores, _ in found]
 
     def replanned(self, kernel: Kernel, alphas: Vector) -> Validation:
         """`validation`, with an iterative route planned again: near float64's limit, each alpha needs its own plan."""
@@ -110,3 +133,12 @@ class FoldEvaluator:
 
     def _forget_closed(self) -> None:
         self._validations = {key: self._validations[key] for key in self._routes}
+
+
+def _scores_alone(
+    arguments: tuple[Any, ...], alphas: Vector, session: Session, kernel: Kernel
+) -> tuple[Scores, FoldPredictions]:
+    """One kernel's scores and out-of-fold predictions, by an evaluator of its own."""
+    validation = FoldEvaluator(session, *arguments).validation(kernel, alphas)
+    with validation.route:
+        return validation.scores_of_all(alphas, None), validation.fold_predictions

@@ -23,6 +23,7 @@ from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.progress import logger
 from bigkrr.routes.session import Session
+from bigkrr.routes.validation import Scores
 from bigkrr.selection.evaluator import FoldEvaluator
 from bigkrr.selection.gamma import median_gamma
 
@@ -48,6 +49,14 @@ class Candidate:
     kernel: Kernel
     scores: dict[float, Matrix] = field(default_factory=dict)  # By alpha: (n_folds, n_targets or 1).
     pruned: set[float] = field(default_factory=set)
+
+    def record(self, alphas: Vector, scores: Scores) -> None:
+        if not np.isfinite(scores.values).all():
+            raise InputError(
+                "The score of a fold is NaN or infinite. Choose another scoring, or larger folds."
+            )
+        self.scores.update(zip(alphas.tolist(), scores.values, strict=True))
+        self.pruned.update(alphas[scores.is_pruned].tolist())
 
     def mean(self, alpha: float) -> Vector:
         return self.scores[alpha].mean(axis=0)
@@ -95,6 +104,7 @@ class GridSearch:
     ) -> None:
         self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
         self._grid, self._evaluator, self._prune = grid, evaluator, prune
+        self._is_on_cluster = session.runtime.is_cluster
         self.candidates: list[Candidate] = []
         self.edges: dict[str, list[float]] = {}  # By parameter: best values that have nothing beyond them.
 
@@ -104,7 +114,7 @@ class GridSearch:
 
     def run(self) -> None:
         grid, limits = self._grid, {}
-        for index, kernel in enumerate(grid.kernels):
+        for index, kernel in enumerate(() if self._try_side_by_side() else grid.kernels):
             if not takes_gamma(kernel):
                 self._try(index, 0, None, None)
             elif grid.gammas is None:
@@ -166,6 +176,24 @@ class GridSearch:
         )
         return candidate
 
+    def _try_side_by_side(self) -> bool:
+        """Score a whole grid, with a candidate to a worker, if that pays. A walk's steps depend on each other."""
+        grid = self._grid
+        if grid.alphas is None or grid.gammas is None or not self._is_on_cluster:
+            return False
+        candidates = [
+            Candidate(index, place, gamma, grid.make_kernel(kernel, gamma))
+            for index, kernel in enumerate(grid.kernels)
+            for place, gamma in enumerate(grid.gammas if takes_gamma(kernel) else [None])
+        ]
+        alphas = np.array(list(dict.fromkeys(grid.alphas)))
+        with self._progress.within(f"trying {len(candidates)} kernels"):
+            found = self._evaluator.scores_side_by_side([one.kernel for one in candidates], alphas)
+        for candidate, scores in zip(candidates, found or (), strict=False):
+            candidate.record(alphas, scores)
+            self.candidates.append(candidate)
+        return found is not None
+
     def _fraction(self) -> float:
         """The share of the candidates that have been tried. A walk's length is a guess."""
         grid, done = self._grid, len(self.candidates)
@@ -223,13 +251,7 @@ class GridSearch:
         # In a walk, each target may find its best alpha in another try, so no try can lose as a whole.
         rivals = [] if is_walk and validation.scoring.per_target else self.candidates
         bar = max((other.score for other in rivals if not other.is_pruned), default=-np.inf)
-        scores = validation.scores_of_all(alphas, bar if self._prune else None)
-        if not np.isfinite(scores.values).all():
-            raise InputError(
-                "The score of a fold is NaN or infinite. Choose another scoring, or larger folds."
-            )
-        candidate.scores.update(zip(alphas.tolist(), scores.values, strict=True))
-        candidate.pruned.update(alphas[scores.is_pruned].tolist())
+        candidate.record(alphas, validation.scores_of_all(alphas, bar if self._prune else None))
 
 
 def _is_gain(score: float, earlier: float) -> bool:

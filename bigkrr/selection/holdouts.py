@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,15 @@ from bigkrr.model.calibration import MOST_TARGETS, HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.model import codes_of
-from bigkrr.planning.problem import Request
+from bigkrr.planning.problem import Request, entry_flops
 from bigkrr.progress import Progress, Update, logger
 from bigkrr.routes.planner import open_route
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
+from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows, remaining
-from bigkrr.runtime.connect import open_runtime
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.evaluator import OpenRoutes
 from bigkrr.selection.likelihood import Estimate
@@ -109,7 +110,7 @@ def session_until(session: Session, deadline: float) -> Iterator[Session]:
         if time.monotonic() > deadline:
             raise OutOfTime("The time is up.")
 
-    with open_runtime(session.client, session.runtime.budget, Progress(listen, is_logged=False)) as runtime:
+    with closing(session.runtime.another(Progress(listen, is_logged=False))) as runtime:
         yield replace(session, runtime=runtime)
 
 
@@ -224,11 +225,7 @@ class HoldoutEvaluator(ExitStack):
         self, hyperparameters: Hyperparameters, most_rows: int, deadline: float, **settings: Any
     ) -> Trial | None:
         """Fit at most so many rows for each fold, with these changes to the settings. `None` if a solve falls short."""
-        given = self._session.settings
-        if given.route == "centres" and not given.n_centres and most_rows < self.n_training:
-            # Whether centres come near enough shows only on all the rows.
-            settings.setdefault("route", "auto")
-        arguments = hyperparameters, most_rows, deadline, settings
+        arguments = hyperparameters, most_rows, deadline, self._changes(most_rows) | settings
         try:
             if self._routes and self._planned and self._planned[0].shares_plan_with(hyperparameters):
                 is_direct = all(route.plan.solver == "direct" for route in self._routes.values())
@@ -239,6 +236,35 @@ class HoldoutEvaluator(ExitStack):
         except BaseException:
             self.close()
             raise
+
+    def is_worth_sharing(self, n_trials: int, most_rows: int) -> bool:
+        """Whether trials on so many rows are small enough for one worker each, and together worth sending."""
+        X, rows = self._dataset.X, min(most_rows, self.n_training)
+        flops = 10 * rows**2 * entry_flops(X.shape[1], X.row_bytes, True) * len(self.holdouts) * n_trials
+        is_sent = is_worth_sending(self._session, flops, (rows + len(self._Y)) * X.row_bytes * n_trials)
+        return n_trials > 1 and most_rows <= COMPARISON_ROWS and is_sent
+
+    def evaluate_side_by_side(
+        self, candidates: Sequence[Hyperparameters], most_rows: int, deadline: float
+    ) -> list[Trial | None]:
+        """`evaluate` each candidate on a worker, which is sent only the sampled and the scored rows."""
+        sampled = [self._sampled(fold, most_rows) for fold in range(len(self.holdouts))]
+        kept = np.unique(np.concatenate([*sampled, *(holdout.scored for holdout in self.holdouts)]))
+        holdouts = [
+            Holdout(np.flatnonzero(~np.isin(kept, rows)), np.searchsorted(kept, one.scored), one.is_series)
+            for rows, one in zip(sampled, self.holdouts, strict=True)
+        ]
+        X, Y, weights = self._dataset.X, self._dataset.Y, self._dataset.weights
+        dataset = Dataset(_taken(X, kept), _taken(Y, kept), weights and _taken(weights, kept))
+        arguments = dataset, holdouts, self._fit_intercept, self._class_weights, self._mean_weight
+        function = partial(_evaluate_alone, arguments, most_rows, self._changes(most_rows))
+        with session_until(self._session, deadline) as session:
+            found = side_by_side(session, "trials", function, candidates)
+        return [
+            trial
+            and replace(trial, hyperparameters=replace(one, link=trial.hyperparameters.link), evaluator=self)
+            for one, trial in zip(candidates, found, strict=True)
+        ]
 
     def held_out(self, trial: Trial, is_refitted: bool) -> list[HeldOut]:
         """A sample of a trial's errors. Unless it `is_refitted` exactly, only those of its own fit."""
@@ -251,6 +277,12 @@ class HoldoutEvaluator(ExitStack):
             parts.append(HeldOut(X.take(own), errors[first + own], counts))
             first += len(X)
         return parts if self._Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
+
+    def _changes(self, most_rows: int) -> dict[str, Any]:
+        """The changes to the settings for a sample. Whether centres come near enough shows only on all the rows."""
+        given = self._session.settings
+        is_open = given.route == "centres" and not given.n_centres
+        return {"route": "auto"} if is_open and most_rows < self.n_training else {}
 
     def _trial(
         self,
@@ -346,10 +378,28 @@ class HoldoutEvaluator(ExitStack):
         if size == count and most_rows > COMPARISON_ROWS:
             return tuple(rows and RemainingRows(rows, excluded) for rows in sources)
         if fold not in self._samples or len(self._samples[fold][0]) != size:
-            places = np.random.default_rng([self._session.seed, 7]).choice(count, size, replace=False)
-            indices = remaining(np.sort(places), excluded)
+            indices = self._sampled(fold, most_rows)
             self._samples[fold] = tuple(rows and _taken(rows, indices) for rows in sources)
         return self._samples[fold]
+
+    def _sampled(self, fold: int, most_rows: int) -> Indices:
+        """The rising numbers of at most so many of a fold's training rows."""
+        excluded, random = self.holdouts[fold].excluded, np.random.default_rng([self._session.seed, 7])
+        count = len(self._dataset.X) - len(excluded)
+        return remaining(np.sort(random.choice(count, min(count, most_rows), replace=False)), excluded)
+
+
+def _evaluate_alone(
+    arguments: tuple[Any, ...],
+    most_rows: int,
+    changes: dict[str, Any],
+    session: Session,
+    candidate: Hyperparameters,
+) -> Trial | None:
+    """One trial by an evaluator of its own, which stays behind."""
+    with HoldoutEvaluator(session, *arguments) as evaluator:
+        trial = evaluator.evaluate(candidate, most_rows, math.inf, **changes)
+    return trial and replace(trial, evaluator=None)  # type: ignore[arg-type]
 
 
 def _taken(rows: Rows, indices: Indices) -> Rows:

@@ -4,13 +4,13 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from bigkrr.arrays import Vector
-from bigkrr.model.link import Link
 from bigkrr.selection.approximations import Approximation
+from bigkrr.selection.estimation import NOTHING_LEARNT
 from bigkrr.selection.holdouts import Holdout, Hyperparameters, OutOfTime, Trial, session_until
-from bigkrr.selection.likelihood import Subset
-from bigkrr.selection.problem import FIRST_ROWS, MARGIN, LearningProblem, Selected
+from bigkrr.selection.problem import FIRST_ROWS, TIME_MARGIN, LearningProblem, Selected
 from bigkrr.selection.regions import GatheredRegions, RegionEvaluator, dense_holdout
 from bigkrr.selection.steps import Trials, adjust
 
@@ -33,14 +33,14 @@ def learn(problem: LearningProblem, reason: str) -> Selected:
     holdout = dense_holdout(len(problem.dataset.X), seed) if is_shuffled else problem.holdouts()[0]
     trials = problem.new_trials([holdout])
     with trials.evaluator, suppress(OutOfTime):
-        if (way := problem.approximation(problem.unlearnt())).route != "regions":
+        if (approximation := problem.approximation(problem.unlearnt())).route != "regions":
             problem.choose(trials, problem.comparison_rows)
             return finish(problem, trials, holdout, reason)
-        pilot = trials.learn_all_folds(problem.pilot, problem.link)
-        if math.isfinite(problem.settings.deadline):
+        pilot = trials.learn_pilot(problem.pilot, problem.link)
+        if math.isfinite(problem.settings.deadline) and pilot.estimates[0].error <= NOTHING_LEARNT:
             trials.best = trials.validate_solvable(pilot, FIRST_ROWS)
-        gathered = _gather(problem, trials, holdout, pilot, way, CHOOSING_REGIONS)
-        with _evaluator(problem, trials, gathered, way) as evaluator:
+        gathered = _gather(problem, trials, holdout, pilot, approximation, CHOOSING_REGIONS)
+        with _evaluator(problem, trials, gathered, approximation) as evaluator:
             problem.choose(trials, evaluator.n_training)
         return finish(problem, trials, holdout, reason)
     return last_fit(problem, trials, reason)
@@ -50,21 +50,23 @@ def finish(
     problem: LearningProblem, trials: Trials, holdout: Holdout, reason: str, importances: Vector | None = None
 ) -> Selected:
     """Refine the best hyperparameters, validate them by regions and on centres alone, and fit in the better way."""
-    way, comparison, route = problem.approximation(trials.best.hyperparameters), "", "regions"
-    trials.deadline = problem.settings.deadline - MARGIN * way.seconds
+    approximation, comparison, route = problem.approximation(trials.best.hyperparameters), "", "regions"
+    trials.deadline = problem.settings.deadline - TIME_MARGIN * approximation.seconds
     with suppress(OutOfTime):
-        if way.route != "regions":
-            _on_centres(problem, trials, way, CENTRES_ROWS)
-        else:
-            gathered, leader = _relearn(problem, trials, holdout, way)
-            with _evaluator(problem, trials, gathered.first(CHOOSING_REGIONS), way) as evaluator:
+        if approximation.route == "centres":
+            _on_centres(problem, trials, approximation, CENTRES_ROWS)
+        elif approximation.route == "regions":
+            gathered, leader = _relearn(problem, trials, holdout, approximation)
+            with _evaluator(problem, trials, gathered.first(CHOOSING_REGIONS), approximation) as evaluator:
                 leader = adjust(
                     trials, [trials.validate_solvable(leader, evaluator.n_training)], True
                 ).hyperparameters
-            with _evaluator(problem, trials, gathered, way) as evaluator:
+            with _evaluator(problem, trials, gathered, approximation) as evaluator:
                 by_regions = trials.validate_solvable(leader, evaluator.n_training)
-                if problem.session.settings.route != "regions" and (other := _rival(problem, trials)):
-                    route = trials.best.fit.report.route
+                if problem.session.settings.route != "regions" and (
+                    other := _on_centres_alone(problem, trials)
+                ):
+                    route = trials.best.fit.report.route  # Of the trial with the lower error.
                     comparison = (
                         f"On the validation rows, {trials.score_name} is {by_regions.score:.4g} by regions, "
                         f"and {other.score:.4g} on {other.fit.report.approximation} alone."
@@ -81,11 +83,16 @@ def last_fit(
 ) -> Selected:
     """Fit all the rows, as well as the time left allows. There has to be a model, so no deadline stops this fit."""
     best = trials.best
-    way = problem.approximation(best.hyperparameters, 1 / MARGIN, route)
-    allowed = max(2 * way.seconds, (problem.settings.deadline - time.monotonic()) / MARGIN)
+    approximation = problem.approximation(best.hyperparameters, 1 / TIME_MARGIN, route)
+    allowed = max(2 * approximation.seconds, (problem.settings.deadline - time.monotonic()) / TIME_MARGIN)
     is_exact = reason == NO_TIME and problem.exact_seconds(trials, best.hyperparameters) <= allowed
-    fit = problem.fit(best.hyperparameters, math.inf, None if is_exact else way)
+    is_exact |= approximation.route == "auto"
+    fit = problem.fit(best.hyperparameters, math.inf, None if is_exact else approximation)
     caveats = [CUT_SHORT] * (not trials.has_chosen)
+    if (validated := best.fit.report.n_samples) < min(CENTRES_ROWS, best.evaluator.n_training / 2):
+        caveats.append(
+            f"Its score and intervals are those of a fit of {validated:,} rows, which is likely worse."
+        )
     if not is_exact and (reason == NO_TIME or problem.session.settings.route == "auto"):
         caveats.append(
             f"{reason} This model is approximate: it fits all the rows on {fit.report.approximation}, at an "
@@ -100,36 +107,31 @@ def _gather(
     trials: Trials,
     holdout: Holdout,
     leader: Hyperparameters,
-    way: Approximation,
+    approximation: Approximation,
     count: int,
 ) -> GatheredRegions:
     """So many regions, as the leader's kernel cuts them. From now on the learning sees some of those too."""
     with (
         trials.step("gathering regions"),
-        session_until(way.applied(problem.session), trials.deadline) as session,
+        session_until(approximation.applied(problem.session), trials.deadline) as session,
     ):
         gathered = GatheredRegions.of(session, problem.dataset, holdout, leader, count)
-    earlier, few = trials.learner.near_subsets, gathered.first(LEARNING_REGIONS)
-
-    def subsets(link: Link) -> list[Subset]:
-        return few.subsets(problem.mean_weight, link) + (earlier(link) if earlier else [])
-
-    trials.learner.near_subsets = subsets
+    trials.learner.add_neighbours(partial(gathered.first(LEARNING_REGIONS).subsets, problem.mean_weight))
     return gathered
 
 
 def _evaluator(
-    problem: LearningProblem, trials: Trials, gathered: GatheredRegions, way: Approximation
+    problem: LearningProblem, trials: Trials, gathered: GatheredRegions, approximation: Approximation
 ) -> RegionEvaluator:
     """Have the trials validate on these regions."""
     trials.evaluator = RegionEvaluator(
-        gathered, *problem.evaluating([gathered.holdout], way.applied(problem.session))
+        gathered, *problem.evaluating([gathered.holdout], approximation.applied(problem.session))
     )
     return trials.evaluator
 
 
 def _relearn(
-    problem: LearningProblem, trials: Trials, holdout: Holdout, way: Approximation
+    problem: LearningProblem, trials: Trials, holdout: Holdout, approximation: Approximation
 ) -> tuple[GatheredRegions, Hyperparameters]:
     """The best hyperparameters, learnt again until they agree with the regions that they cut; and those regions.
 
@@ -137,27 +139,31 @@ def _relearn(
     """
     leader = trials.best.hyperparameters
     for _ in range(MOST_GATHERINGS):
-        gathered = _gather(problem, trials, holdout, leader, way, SCORING_REGIONS)
-        estimate = trials.learn(leader.family, leader.link, 0, leader.estimates[0])
+        gathered = _gather(problem, trials, holdout, leader, approximation, SCORING_REGIONS)
+        estimate = trials.learn_one(leader.family, leader.link, 0, leader.estimates[0])
         leader = replace(leader, estimates=(estimate,))
         if estimate.gain < SETTLED:
             break
     return gathered, leader
 
 
-def _rival(problem: LearningProblem, trials: Trials) -> Trial | None:
+def _on_centres_alone(problem: LearningProblem, trials: Trials) -> Trial | None:
     """The best hyperparameters on centres alone. `trials` keeps the better of the two.
 
     A probe on few rows comes first. More rows can only take away the error of estimating so many coefficients.
     """
     leader = trials.best
-    way = problem.approximation(leader.hyperparameters, route="centres")
-    probe = _on_centres(problem, trials, way, PROBE_ROWS * way.changes["n_centres"])
+    approximation = problem.approximation(leader.hyperparameters, route="centres")
+    if approximation.route != "centres":
+        return None
+    probe = _on_centres(problem, trials, approximation, PROBE_ROWS * approximation.changes["n_centres"])
     if probe and probe.error * (1 - 1 / PROBE_ROWS) < leader.error:
-        return _on_centres(problem, trials, way, CENTRES_ROWS) or probe
+        return _on_centres(problem, trials, approximation, CENTRES_ROWS) or probe
     return probe
 
 
-def _on_centres(problem: LearningProblem, trials: Trials, way: Approximation, rows: int) -> Trial | None:
+def _on_centres(
+    problem: LearningProblem, trials: Trials, approximation: Approximation, rows: int
+) -> Trial | None:
     rows = min(rows, trials.evaluator.n_training, 3 * problem.most_rows)
-    return trials.validate(trials.best.hyperparameters, rows, **way.changes)
+    return trials.validate(trials.best.hyperparameters, rows, **approximation.changes)

@@ -22,7 +22,7 @@ from bigkrr.model.calibration import HeldOut
 from bigkrr.routes.session import Session
 from bigkrr.selection import large_tables
 from bigkrr.selection.approximations import asks_for_exact
-from bigkrr.selection.estimation import Learner
+from bigkrr.selection.estimation import Learner, Task
 from bigkrr.selection.holdouts import (
     COMPARISON_ROWS,
     SMALL_BYTES,
@@ -32,7 +32,7 @@ from bigkrr.selection.holdouts import (
     other_fifths,
 )
 from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, TOO_DEAR
-from bigkrr.selection.problem import MARGIN, LearningProblem, SearchSettings, Selected
+from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
 from bigkrr.selection.steps import Trials, adjust
 
 LEAST_ROWS = 10  # With fewer, nothing is held out.
@@ -45,7 +45,7 @@ def learn(session: Session, dataset: Dataset, settings: SearchSettings) -> Selec
     if len(problem.sample.rows) < LEAST_ROWS:
         return _without_validation(problem)
     start = problem.unlearnt()
-    if problem.approximations.are_needed(start.kernel(), problem.alphas(start)):
+    if problem.planner.are_needed(start.kernel(), problem.alphas(start)):
         return large_tables.learn(problem, TOO_DEAR)
     try:
         return _exactly(problem)
@@ -67,7 +67,7 @@ def _exactly(problem: LearningProblem) -> Selected:
         finalists = problem.choose(trials, n_rows if problem.has_tree else problem.comparison_rows)
         with trials.step("weighing the columns"):
             importances = problem.importances(finalists[0].fit, evaluator)
-        seconds = MARGIN * problem.exact_seconds(trials, finalists[0].hyperparameters)
+        seconds = TIME_MARGIN * problem.exact_seconds(trials, finalists[0].hyperparameters)
         if time.monotonic() + seconds < last_start:
             trials.deadline -= 2 * seconds
             leader = adjust(trials, finalists, problem.has_tree or evaluator.n_training <= MANY_ROWS)
@@ -82,7 +82,9 @@ def _exactly(problem: LearningProblem) -> Selected:
 def _without_validation(problem: LearningProblem) -> Selected:
     """Learn and fit the first family."""
     family, link = problem.families[0], problem.link
-    estimate = Learner(problem.sample, [], problem.pilot).learn(family, link, None, lambda: True)
+    (estimate,) = Learner(problem.session, problem.sample, [], problem.pilot).learn(
+        [Task(family, None)], link
+    )
     model = problem.fit(Hyperparameters(family, link, (estimate,)), math.inf)
     return Selected(model, link, str(family), None, [], problem.scales(model), problem.importances(model))
 
@@ -117,5 +119,5 @@ def _relearnt(trials: Trials, hyperparameters: Hyperparameters) -> Hyperparamete
     noise = math.exp(np.mean([math.log(one.noise) for one in estimates]))
     estimate = replace(estimates[0], theta=theta, noise=noise)
     with suppress(OutOfTime):
-        estimate = trials.learn(hyperparameters.family, hyperparameters.link, None, estimate)
+        estimate = trials.learn_one(hyperparameters.family, hyperparameters.link, None, estimate)
     return replace(hyperparameters, estimates=(estimate,))

@@ -14,7 +14,7 @@ from scipy import optimize
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots
 from bigkrr.kernels.engine import finite
-from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
+from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.selection.parametrised import ParametrisedKernel, Pullback
 from bigkrr.solvers.nogil_lapack import cholesky_in_place, invert_in_place
 
@@ -65,6 +65,7 @@ def maximise(
     prior_deviation: float,
     steps: int,
     goes_on: Callable[[], bool],
+    threads: int = 1,
 ) -> Estimate:
     """Maximise the likelihood times the prior by L-BFGS, in at most `steps` evaluations, while it `goes_on`.
 
@@ -95,7 +96,7 @@ def maximise(
         return cost, (gradient + precisions * point) / n_rows
 
     point = np.append(start.theta, np.clip(math.log(start.noise), *NOISE))
-    with single_threaded_blas(), ThreadPoolExecutor(allowed_threads()) as pool, suppress(_Stop):
+    with single_threaded_blas(), ThreadPoolExecutor(threads) as pool, suppress(_Stop):
         bounds = [(-BOUND, BOUND)] * kernel.size + [NOISE]
         # The first step of a bounded search is as long as the gradient, which is short in these units.
         optimize.minimize(

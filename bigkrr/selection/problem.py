@@ -23,7 +23,7 @@ from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
-from bigkrr.selection.approximations import Approximation, Approximations
+from bigkrr.selection.approximations import Approximation, ApproximationPlanner
 from bigkrr.selection.candidates import families_for, suits_tree, winsorising_limits
 from bigkrr.selection.estimation import Learner, TrainingSample, initial_estimate, rows_in_memory
 from bigkrr.selection.holdouts import (
@@ -39,7 +39,7 @@ from bigkrr.selection.importance import importances_of, scales_of
 from bigkrr.selection.steps import Trials, choose
 
 FIRST_ROWS = 500  # Of the trial that stands in if the time is very short.
-MARGIN = 1.3  # On a fit's planned time.
+TIME_MARGIN = 1.3  # On a fit's planned time.
 LAST_SHARE = 0.5  # Of the time left, at most, is kept for an approximate fit of all the rows.
 
 
@@ -95,7 +95,7 @@ class LearningProblem:
         # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
         self.trusts_likelihood = settings.is_shuffled and not self.has_tree
         self.comparison_rows = min(COMPARISON_ROWS, 3 * self.most_rows)
-        self.approximations = Approximations(session, dataset)
+        self.planner = ApproximationPlanner(session, dataset)
 
     # Trials.
 
@@ -114,9 +114,9 @@ class LearningProblem:
     def new_trials(self, holdouts: list[Holdout]) -> Trials:
         """With a deadline, time is kept for a last fit, and a small model of unlearnt scales is the first trial."""
         deadline, start = self.settings.deadline, self.unlearnt(len(holdouts))
-        learner = Learner(self.sample, [holdout.excluded for holdout in holdouts], self.pilot)
+        learner = Learner(self.session, self.sample, [holdout.excluded for holdout in holdouts], self.pilot)
         evaluator, n_steps = HoldoutEvaluator(*self.evaluating(holdouts)), 2 * len(self.families) + 8
-        deadline -= MARGIN * self.approximation(start).seconds if math.isfinite(deadline) else 0
+        deadline -= TIME_MARGIN * self.approximation(start).seconds if math.isfinite(deadline) else 0
         trials = Trials(self.session.progress, learner, evaluator, deadline, n_steps, self.settings.scoring)
         if math.isfinite(deadline):
             with evaluator:
@@ -140,23 +140,25 @@ class LearningProblem:
     ) -> Approximation:
         """The best approximate fit in this share of the time that is left."""
         seconds = share * (self.settings.deadline - time.monotonic())
-        return self.approximations.best(
-            hyperparameters.kernel(), self.alphas(hyperparameters), seconds, route
-        )
+        return self.planner.best(hyperparameters.kernel(), self.alphas(hyperparameters), seconds, route)
 
     def exact_seconds(self, trials: Trials, hyperparameters: Hyperparameters) -> float:
         """The planned time of the exact fit. Without a deadline it does not matter, and is 0."""
         if math.isinf(self.settings.deadline):
             return 0.0
         kernel, request = hyperparameters.kernel(), Request(self.alphas(hyperparameters))
-        with suppress(BudgetError), trials.step("planning", is_counted=False):
+        with suppress(BudgetError), trials.step("planning", 0):
             return plan_fit(self.session, self.dataset, kernel, request, None).seconds
         return math.inf
 
-    def fit(self, hyperparameters: Hyperparameters, deadline: float, way: Approximation | None = None) -> Fit:
+    def fit(
+        self, hyperparameters: Hyperparameters, deadline: float, approximation: Approximation | None = None
+    ) -> Fit:
         link, kernel, alphas = hyperparameters.link, hyperparameters.kernel(), self.alphas(hyperparameters)
         dataset = replace(self.dataset, Y=linked(self.dataset.Y, link))
-        with session_until(way.applied(self.session) if way else self.session, deadline) as session:
+        with session_until(
+            approximation.applied(self.session) if approximation else self.session, deadline
+        ) as session:
             return fit_ridge(session, dataset, kernel, alphas, self.settings.fit_intercept)
 
     # Findings.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, dense, spans
+from bigkrr.arrays import Block, Indices, Vector, dense, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
@@ -52,9 +52,10 @@ class GatheredRegions:
     training: Dataset
     sample: Sample
     regions: Regions
-    numbers: Indices  # Of the gathered regions, in random order.
+    numbers: Indices  # Of the regions of random held-out rows, so a crowded one is there many times.
     holdout: Holdout  # Its scored rows are those in these regions.
     homes: Indices  # The region of each scored row.
+    shares: Vector  # Of the held-out rows, in each region.
 
     @classmethod
     def of(
@@ -75,21 +76,23 @@ class GatheredRegions:
         for span in spans(len(excluded), height):
             session.progress.pulse()
             homes[span] = regions.locate(X.take(excluded[span]))
-        inside = np.sort(
-            random.permutation(np.flatnonzero(regions.tables.sizes[homes]))[: min(2 * MOST_ROWS, height)]
-        )
-        numbers = np.array(list(dict.fromkeys(regions.locate(anchors))))
-        return cls(
-            training, sample, regions, numbers, replace(holdout, scored=excluded[inside]), homes[inside]
-        )
+        shares = np.bincount(homes, minlength=len(regions.tables.sizes)) / len(homes)
+        inside = np.flatnonzero(regions.tables.sizes[homes])
+        inside = inside[_evenly(excluded[inside], _chances(shares[homes[inside]], len(anchors)), 0)]
+        inside = np.sort(random.permutation(inside)[: min(2 * MOST_ROWS, height)])
+        numbers, scored = regions.locate(anchors), replace(holdout, scored=excluded[inside])
+        return cls(training, sample, regions, numbers, scored, homes[inside], shares)
 
     def first(self, count: int) -> "GatheredRegions":
-        """Only so many of the regions."""
+        """Only the regions of the first so many draws."""
         tables, kept = self.regions.tables, self.numbers[:count]
         segments = [self.sample.table[:0]] * len(tables.sizes)
         for number in kept:
             segments[number] = tables.segment(number)
         regions, is_scored = replace(self.regions, tables=Segments.of(segments)), np.isin(self.homes, kept)
+        shares = self.shares[self.homes[is_scored]]
+        chances = _chances(shares, len(kept)) / _chances(shares, len(self.numbers))
+        is_scored[is_scored] = _evenly(self.holdout.scored[is_scored], chances, len(kept))
         holdout = replace(self.holdout, scored=self.holdout.scored[is_scored])
         return replace(self, regions=regions, numbers=kept, holdout=holdout, homes=self.homes[is_scored])
 
@@ -122,6 +125,20 @@ class GatheredRegions:
         return found
 
 
+def _chances(shares: Vector, n_draws: int) -> Vector:
+    """The chance that a region with this share of the rows is among those of so many random rows."""
+    return 1 - (1 - shares) ** n_draws
+
+
+def _evenly(rows: Indices, chances: Vector, seed: int) -> Vector:
+    """Which rows to keep, so that those that were drawn with a higher chance are not scored more often.
+
+    Many rows with equal features crowd one region, which is then always drawn.
+    """
+    usual = np.quantile(np.unique(chances), 0.75) if len(rows) else 0
+    return row_uniforms(rows, [seed, 17]) * chances <= usual
+
+
 class _BothWays(DerivedRows):
     """Targets, and beside them the same through a link."""
 
@@ -139,6 +156,10 @@ class RegionEvaluator(HoldoutEvaluator):
     def __init__(self, gathered: GatheredRegions, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._gathered = gathered
+
+    def is_worth_sharing(self, n_trials: int, most_rows: int) -> bool:
+        """No: the regions of a single trial keep all the workers busy."""
+        return False
 
     def _fit(
         self, session: Session, hyperparameters: Hyperparameters, fold: int, most_rows: int

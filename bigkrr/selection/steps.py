@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from bigkrr.model.link import Link
 from bigkrr.model.regions import RegionBasis
 from bigkrr.progress import Progress
 from bigkrr.selection.candidates import KernelFamily
-from bigkrr.selection.estimation import Learner, initial_estimate
+from bigkrr.selection.estimation import Learner, Task, initial_estimate
 from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutEvaluator, Hyperparameters, OutOfTime, Trial
 from bigkrr.selection.likelihood import Estimate
 
@@ -57,67 +58,81 @@ class Trials:
         self._seconds, self._steps, self._planned_steps = max(deadline - self._began, 1e-9), 0, n_steps
         self._learning_seconds = LEARNING_SHARE * self._seconds
 
-    def learn(
+    def learn(self, tasks: Sequence[Task], link: Link) -> list[Estimate]:
+        """Maximise the tasks' likelihoods. They leave at least one task's share of the time for learning."""
+        if not tasks:
+            return []
+        self.require_time(0)
+        began, names = time.monotonic(), dict.fromkeys(task.family.name for task in tasks)
+        with self.step(f"learning {', '.join(names)}", sum(not task.fold for task in tasks)):
+            estimates = self.learner.learn(
+                tasks, link, self._learning_seconds * len(tasks) / (len(tasks) + 1)
+            )
+        self._learning_seconds -= time.monotonic() - began
+        return estimates
+
+    def learn_one(
         self, family: KernelFamily, link: Link, fold: int | None, start: Estimate | None = None
     ) -> Estimate:
-        """Maximise a family's likelihood for one fold, in at most half of the time that is left for learning."""
-        self.require_time(0)
-        began = time.monotonic()
-
-        def goes_on() -> bool:
-            self._progress.pulse()
-            return time.monotonic() - began < self._learning_seconds / 2
-
-        with self.step(f"learning {family.name}", is_counted=not fold):
-            estimate = self.learner.learn(family, link, fold, goes_on, start)
-        self._learning_seconds -= time.monotonic() - began
-        return estimate
+        return self.learn([Task(family, fold, start)], link)[0]
 
     def learn_all_folds(
-        self, family: KernelFamily, link: Link, first: Estimate | None = None
-    ) -> Hyperparameters:
-        """Learn a family for each fold. The `first` fold's estimate may be known."""
-        first = first or self.learn(family, link, 0)
-        later = [self.learn(family, link, fold) for fold in range(1, len(self.evaluator.holdouts))]
-        return Hyperparameters(family, link, (first, *later))
+        self, families: Sequence[tuple[KernelFamily, Estimate]], link: Link
+    ) -> list[Hyperparameters]:
+        """Learn families for each fold after the first, whose estimate is given."""
+        folds = range(1, len(self.evaluator.holdouts))
+        later = iter(self.learn([Task(family, fold) for family, _ in families for fold in folds], link))
+        return [
+            Hyperparameters(family, link, (first, *islice(later, len(folds)))) for family, first in families
+        ]
+
+    def learn_pilot(self, pilot: KernelFamily, link: Link) -> Hyperparameters:
+        return self.learn_all_folds([(pilot, self.learn_one(pilot, link, 0))], link)[0]
 
     def validate(
         self, hyperparameters: Hyperparameters, rows: int, deadline: float | None = None, **settings: Any
     ) -> Trial | None:
-        """Run and record a trial on at most so many rows. It becomes the best if its evaluator has had no better."""
+        """Run and record a trial on at most so many rows."""
         with self.step(f"validating {hyperparameters.family.name}"):
             trial = self.evaluator.evaluate(hyperparameters, rows, deadline or self.deadline, **settings)
-        if trial is not None:
-            if (
-                not self.records
-                or trial.evaluator is not self.best.evaluator
-                or trial.error < self.best.error
-            ):
-                self.best = trial
-            self.records.append(
-                {
-                    "kernel": str(hyperparameters.family),
-                    "logarithm": bool(hyperparameters.link.is_log.any()),
-                    "stretch": hyperparameters.scale_factor,
-                    "alpha": float(np.median(trial.fit.alphas)),
-                    "rows": trial.fit.report.n_samples,
-                    "centres": trial.fit.report.n_centres,
-                    "regions": trial.fit.report.n_regions and _solved_regions(trial.fit),
-                    "score": trial.score,
-                }
-            )
-        return trial
+        return trial and self._record(trial)
+
+    def validate_all(self, candidates: Sequence[Hyperparameters], rows: int) -> list[Trial]:
+        """`validate_solvable` for each candidate. Where that is quicker, the workers take one each."""
+        if not self.evaluator.is_worth_sharing(len(candidates), rows):
+            return [self.validate_solvable(one, rows) for one in candidates]
+        with self.step("validating the kernels", len(candidates)):
+            found = self.evaluator.evaluate_side_by_side(candidates, rows, self.deadline)
+        return [
+            self._record(trial) if trial else self.validate_solvable(_more_penalised(one), rows)
+            for one, trial in zip(candidates, found, strict=True)
+        ]
 
     def validate_solvable(
         self, hyperparameters: Hyperparameters, rows: int, deadline: float | None = None
     ) -> Trial:
         """`validate`, with the penalty raised until the folds can be solved well."""
         while (trial := self.validate(hyperparameters, rows, deadline)) is None:
-            if np.min(hyperparameters.alpha_factor) * hyperparameters.estimates[0].noise > ALPHAS[1]:
-                raise ConvergenceError(
-                    f"The kernel {hyperparameters.family} cannot be solved with any alpha. Choose another."
-                )
-            hyperparameters = replace(hyperparameters, alpha_factor=30 * hyperparameters.alpha_factor)
+            hyperparameters = _more_penalised(hyperparameters)
+        return trial
+
+    def _record(self, trial: Trial) -> Trial:
+        """Record a trial. It becomes the best if its evaluator has had no better."""
+        if not self.records or trial.evaluator is not self.best.evaluator or trial.error < self.best.error:
+            self.best = trial
+        hyperparameters, report = trial.hyperparameters, trial.fit.report
+        self.records.append(
+            {
+                "kernel": str(hyperparameters.family),
+                "logarithm": bool(hyperparameters.link.is_log.any()),
+                "stretch": hyperparameters.scale_factor,
+                "alpha": float(np.median(trial.fit.alphas)),
+                "rows": report.n_samples,
+                "centres": report.n_centres,
+                "regions": report.n_regions and _solved_regions(trial.fit),
+                "score": trial.score,
+            }
+        )
         return trial
 
     def require_time(self, seconds: float) -> None:
@@ -125,8 +140,8 @@ class Trials:
             raise OutOfTime("The time is up.")
 
     @contextmanager
-    def step(self, phase: str, is_counted: bool = True) -> Iterator[None]:
-        """Show a phase as one step of the whole, with the best score so far."""
+    def step(self, phase: str, count: int = 1) -> Iterator[None]:
+        """Show a phase as so many steps of the whole, with the best score so far."""
         note = f"best {self.score_name} {self.best.score:.4g}" if self.records else None
         used = 0 if math.isinf(self._seconds) else min((time.monotonic() - self._began) / self._seconds, 0.99)
         fraction = max(self._steps / max(self._planned_steps, self._steps + 2), used)
@@ -135,7 +150,16 @@ class Trials:
             phase, fraction, note, is_even=self.evaluator.n_training <= COMPARISON_ROWS
         ):
             yield
-        self._steps += is_counted
+        self._steps += count
+
+
+def _more_penalised(hyperparameters: Hyperparameters) -> Hyperparameters:
+    """What to try after a solve has fallen short."""
+    if np.min(hyperparameters.alpha_factor) * hyperparameters.estimates[0].noise > ALPHAS[1]:
+        raise ConvergenceError(
+            f"The kernel {hyperparameters.family} cannot be solved with any alpha. Choose another."
+        )
+    return replace(hyperparameters, alpha_factor=30 * hyperparameters.alpha_factor)
 
 
 def _solved_regions(fit: Fit) -> int:
@@ -165,26 +189,24 @@ def choose(
     It also decides for a forecast, where a kernel with a rough term goes first: a smooth one continues every slope.
     """
     links = [link, bounds_of(link)] if link.is_log.any() else [link]
-    by_link = [trials.validate_solvable(trials.learn_all_folds(pilot, one), rows) for one in links]
+    by_link = [trials.validate_solvable(trials.learn_pilot(pilot, one), rows) for one in links]
     first = _winner(by_link, 1.5 * EVIDENT)
-    link, validated = first.hyperparameters.link, []
+    link = first.hyperparameters.link
     if link.is_log.any() and limits and (clipped := _winsorised(trials, first, limits, rows)):
         families = [
             clipped.hyperparameters.family if one is pilot else one.clipped(limits) for one in families
         ]
         first, pilot = clipped, clipped.hyperparameters.family
-    pairs = [
-        (family, first.hyperparameters.estimates[0] if family is pilot else trials.learn(family, link, 0))
-        for family in families
-    ]
+    learnt = iter(trials.learn([Task(family, 0) for family in families if family is not pilot], link))
+    pairs = [(one, first.hyperparameters.estimates[0] if one is pilot else next(learnt)) for one in families]
     least_cost = min(estimate.cost for _, estimate in pairs)
     if trusts_likelihood or first.is_series:
         pairs.sort(key=lambda pair: pair[1].cost - UNLIKELY * (first.is_series and _has_rough_term(pair[0])))
-    for family, estimate in pairs:
-        if family is pilot:
-            validated.append(first)
-        elif not (trusts_likelihood and estimate.cost > least_cost + UNLIKELY):
-            validated.append(trials.validate_solvable(trials.learn_all_folds(family, link, estimate), rows))
+    if trusts_likelihood:
+        pairs = [pair for pair in pairs if pair[0] is pilot or not pair[1].cost > least_cost + UNLIKELY]
+    rivals = trials.learn_all_folds([pair for pair in pairs if pair[0] is not pilot], link)
+    found = iter(trials.validate_all(rivals, rows))
+    validated = [first if family is pilot else next(found) for family, _ in pairs]
     best = trials.best = _winner(validated)
     trials.has_chosen = True
     others = sorted((one for one in validated if one is not best), key=lambda one: one.error)
@@ -198,7 +220,7 @@ def _winsorised(trials: Trials, plain: Trial, limits: list[Any], rows: int) -> T
     meets such a row, so this trial does not have to win.
     """
     given, family = plain.hyperparameters, plain.hyperparameters.family.clipped(limits)
-    estimate = trials.learn(family, given.link, 0, given.estimates[0])
+    estimate = trials.learn_one(family, given.link, 0, given.estimates[0])
     if estimate.cost > given.estimates[0].cost + TAIL_PRICE:
         return None
     estimates = estimate, *given.estimates[1:]

@@ -27,7 +27,10 @@ from bigkrr import (
 )
 from bigkrr.kernels import Abel, Gaussian, Laplacian, Matern, Periodic
 from bigkrr.model.regions import Members
-from bigkrr.routes.regions.partition import Shards, split
+from bigkrr.model.segments import Segments
+from bigkrr.routes.regions.partition import ShardTree, split
+from bigkrr.routes.regions.sampling import Merger
+from bigkrr.routes.regions.shards import Shuffled
 from bigkrr.storage.folder import Folder
 from tests import oracle
 from tests.budgets import tight_limit
@@ -117,6 +120,30 @@ def test_it_comes_near_the_exact_fit_and_says_about_how_near(kernel):
     assert model.report_.n_regions == 30
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_distance_finds_detail_in_one_corner(seed):
+    random = np.random.default_rng(0)
+    X, Z = np.split(random.random((7000, 5)), [5000])
+    y = np.sin(9 * X).prod(axis=1) * (X[:, :2] < 0.2).all(axis=1)
+    exact = KernelRidge(1e-4, kernel="rbf", gamma=2.0).fit(X, y).predict(Z)
+    model = by_regions(kernel="rbf", gamma=2.0, alpha=1e-4, region_size=100, random_state=seed).fit(X, y)
+    assert 0.4 < model.report_.distance / (rms(model.predict(Z) - exact) / y.std()) < 3
+
+
+def test_a_shard_merges_its_copies_as_it_reads_them():
+    points = np.column_stack([np.arange(50.0), np.ones(50), np.arange(50.0)])
+    rows = Shuffled([Segments.of([points])] * 40, Merger(1, slice(None), 0), 60)[0]
+    assert len(rows) <= 110
+    assert np.bincount(rows[:, 0].astype(int), rows[:, 1]).tolist() == [40] * 50
+
+
+def test_a_loaded_model_survives_being_saved_over_itself(tmp_path):
+    X, y, Z, _ = rough(600)
+    (model := by_regions().fit(X, y)).save(tmp_path / "model")
+    (loaded := bigkrr.load(tmp_path / "model")).save(tmp_path / "model")
+    assert loaded.predict(Z) == pytest.approx(model.predict(Z))
+
+
 def test_halos_reach_across_the_borders_of_shards():
     random = np.random.default_rng(0)
     x = np.sort(random.uniform(0, 100, 20_000))
@@ -151,7 +178,7 @@ def test_splits_lead_each_point_to_its_leaf_and_shards_hold_their_own(p, n, most
     assert [np.flatnonzero(splits.locate(points) == leaf).tolist() for leaf in range(len(leaves))] == [
         sorted(own) for own in leaves
     ]
-    for own, dealt in zip(leaves, Shards.of(points, most).deal(points), strict=True):
+    for own, dealt in zip(leaves, ShardTree.of(points, most).deal(points), strict=True):
         assert set(own) <= set(dealt)
         assert len(dealt) <= 2 * len(own) + 7**2
 
@@ -322,6 +349,8 @@ def test_a_plan_gives_the_cost_and_a_long_exact_fit_names_regions():
     small, large = (by_regions(region_size=1000).plan(X, y, rows=rows) for rows in (10**7, 10**8))
     assert (small.route, small.n_regions, large.n_regions) == ("regions", 20_000, 200_000)
     assert "20,000, each of 1,000 rows" in small.describe()
+    with pytest.raises(BudgetError, match="of disk"):
+        by_regions(disk_limit="1GB").plan(X, y, rows=10**9)
     exact = by_regions(route="auto")
     assert 'route="regions"' in exact.plan(X, y, rows=5 * 10**6, workers=2).alternative
     with pytest.raises(BudgetError, match='route="regions"'):

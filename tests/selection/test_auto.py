@@ -192,6 +192,7 @@ def test_too_little_time_gives_a_model_of_all_the_rows_and_says_what_it_is():
     assert model.report_.n_samples == 3000
 
 
+@pytest.mark.slow
 def test_quick_ripples_are_not_taken_for_noise():
     rows = np.random.default_rng(0).random((5000, 4))
     target = np.sin(40 * rows[:, 0]) * np.cos(31 * rows[:, 1])

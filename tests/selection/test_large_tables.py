@@ -41,6 +41,7 @@ def test_it_learns_on_regions_and_fits_every_row(tmp_path):
     assert again.predict(Z) == pytest.approx(model.predict(Z))
 
 
+@pytest.mark.slow
 def test_classes_weights_and_a_skewed_target():
     (X, y), (Z, truth) = rough(5000, noise=0), rough(1000, 1, noise=0)
     weights = np.random.default_rng(0).integers(0, 3, 5000)
@@ -50,6 +51,16 @@ def test_classes_weights_and_a_skewed_target():
     skewed = AutoKernelRidge(kernel="matern", **SMALL).fit(X, np.exp(3 * y))
     assert {trial["logarithm"] for trial in skewed.trials_} == {True, False}
     assert skewed.score(Z, np.exp(3 * truth)) > 0.9
+
+
+@pytest.mark.slow
+def test_a_frequent_point_counts_in_the_intervals_as_in_the_table():
+    random = np.random.default_rng(0)
+    X = random.random((44_000, 4)) * (random.random((44_000, 1)) > 0.2)
+    y = X[:, 0] + np.where(X.any(axis=1), 0.5, 0.02) * random.normal(size=len(X))
+    model = AutoKernelRidge(kernel="matern", route="regions", region_size=30).fit(X[4000:], y[4000:])
+    low, high = model.predict_interval(X[:4000]).T
+    assert np.mean((low < y[:4000]) & (y[:4000] < high)) == pytest.approx(0.95, abs=0.03)
 
 
 @pytest.mark.parametrize("split", ["shuffled", "time"])

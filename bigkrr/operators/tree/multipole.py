@@ -70,7 +70,7 @@ class Expansions:
 
 def driver_pool(threads: int, runtime: Runtime) -> ThreadPoolExecutor:
     """Threads for the driver's own share of the work. Without a cluster, they are the runtime's `threads`."""
-    return ThreadPoolExecutor(allowed_threads() if runtime.may_lose_workers else threads, "bigkrr-tree")
+    return ThreadPoolExecutor(allowed_threads() if runtime.is_cluster else threads, "bigkrr-tree")
 
 
 def sources_of(radial: Radial, points: Matrix) -> list["Sources"]:

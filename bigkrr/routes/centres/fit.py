@@ -140,7 +140,7 @@ class CentresRoute(StreamingRoute):
     @cached_property
     def _exact(self) -> tuple[Rates, str, float]:
         """Measured rates, and the route and seconds of the quickest exact fit."""
-        rates, spectrum = self.data.measure(self.kernel, self.plan.compiled)
+        rates, spectrum = self.data.measure(self.runtime, self.kernel, self.plan.compiled)
         settings, problem = (
             replace(self._settings, route="auto", solver="auto", gram="auto"),
             self._costs.problem,

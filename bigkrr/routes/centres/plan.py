@@ -34,15 +34,6 @@ class CentreCosts:
     problem: Problem
     tol: float
 
-    @property
-    def entry_flops(self) -> float:
-        """The cost of one kernel entry, in operations of a large matrix product."""
-        problem = self.problem
-        is_sparse = problem.row_bytes < 4 * problem.n_features
-        return (36 + 3 * min(problem.n_features, problem.row_bytes // 4)) * (
-            1 if problem.is_builtin and not is_sparse else 10
-        )
-
     def pool_rows(self, count: int) -> int:
         """The rows that a survey draws of each of its three kinds. With overlaps, they are 2 to 3 times this."""
         return 1024 + count
@@ -94,7 +85,7 @@ class CentreCosts:
         return count_grams(self.problem.n_classes, count)
 
     def _solve_flops(self, count: int, rows: int, tol: float) -> float:
-        entry = self.entry_flops + 4 * self.problem.n_columns
+        entry = self.problem.entry_flops + 4 * self.problem.n_columns
         return 2 * rows * count**2 + self.passes(count, rows, tol) * self.problem.n_samples * count * entry
 
 

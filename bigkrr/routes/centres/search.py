@@ -83,7 +83,7 @@ class CentreSearch:
         self.statistics = TargetStatistics.take(passes, seed)
         self.initial = InitialPoint.of(self.statistics, loss, fit_intercept)
         rows = self.statistics.sample.rows[:0]
-        none = Centres.of(engine, rows.indices, rows.X, costs.entry_flops)
+        none = Centres.of(engine, rows.indices, rows.X, costs.problem.entry_flops)
         self.current = SearchState(none, self.statistics.sample, self.initial.start(0))
         self._latest: Minimiser | None = None
 
@@ -175,7 +175,9 @@ class CentreSearch:
             self._passes.take(np.concatenate([saved["centres"], saved["pool"]])),
             len(saved["centres"]),
         )
-        centres = Centres.of(self._engine, saved["centres"], rows.X[:count].copy(), self._costs.entry_flops)
+        centres = Centres.of(
+            self._engine, saved["centres"], rows.X[:count].copy(), self._costs.problem.entry_flops
+        )
         tries = tuple((int(count), distance) for count, distance in saved["tries"].tolist())
         n_iter, n_draws, is_final = saved["counts"].tolist()
         pool = Sample(rows[count:], saved["chances"])

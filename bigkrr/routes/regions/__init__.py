@@ -1,11 +1,11 @@
 """The route by regions: many small, overlapping exact solves, in time linear in the rows. It is approximate.
 
 A rough kernel is nearly local, so the rows far from a point hardly change the fit there. What they do change, a trend
-on a few centres takes up. Its record has one array: "misfits" estimates √(yᵀΣ⁻¹y) for each target.
+on a few centres takes up. Its record has one array: "misfits" estimates √(objective / α) for each target.
 """
 
 from bigkrr.data.dataset import Dataset
-from bigkrr.errors import InputError
+from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Fit
 from bigkrr.planning.plan import Plan
@@ -53,6 +53,8 @@ class ByRegions(RouteDefinition):
     def open(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: RegionsPlan
     ) -> Route:
+        if session.settings.max_distance != Settings.max_distance and session.settings.route == "regions":
+            warn_caller("max_distance has no effect on regions. A larger region_size lowers their distance.")
         return RegionsRoute(session, data, kernel, plan)
 
     def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:

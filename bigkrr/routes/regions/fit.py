@@ -23,10 +23,10 @@ from bigkrr.progress import format_bytes, logger
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.regions import sampling, shards
 from bigkrr.routes.regions.local import FLOOR, MISFIT, RESIDUAL, RIGHT_SIDE, LocalSolver
-from bigkrr.routes.regions.partition import Shards
-from bigkrr.routes.regions.plan import RegionsPlan
+from bigkrr.routes.regions.partition import ShardTree
+from bigkrr.routes.regions.plan import WITH_BORDER, RegionsPlan
 from bigkrr.routes.regions.sampling import Merger, Sample
-from bigkrr.routes.regions.shards import NONCE, Exchange, Layout, Shard, Shuffled
+from bigkrr.routes.regions.shards import NONCE, Exchange, Layout, Shuffled, SolvedShard
 from bigkrr.routes.route import Route, history_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
@@ -41,7 +41,9 @@ from bigkrr.storage.lease import lease
 GEOMETRY_ROWS = 1024
 AXIS_NOISE = 1e-4  # Lets the axes tell rows apart that differ only where the sample is constant.
 LEAST_ROUNDS, MOST_TURNS = 8, 4  # A round gives each thread at most so many shards.
-MARGIN = 1.5  # On the change that enlarging the regions makes: far more rows would change them further.
+DISTANCE_FACTOR = (
+    1.5  # On the change that enlarging the regions makes: far more rows would change them further.
+)
 SHUFFLED = "shuffled-"
 
 
@@ -105,13 +107,13 @@ class RegionsRoute(Route):
         if not self.plan.disk or tables.nbytes <= BLOCK_BYTES:
             regions = replace(regions, tables=tables.load())
         squares = np.sum([part.squares for part in parts], axis=0)
-        changes = np.vstack([part.changes for part in parts])
         if sum(part.n_rows for part in parts) < sample.n_rows:  # Merged rows also differ from their means.
             total = np.square(sample.targets.spread / sample.deviations)
             within = np.maximum(total - sum(part.moments for part in parts), 0)
             squares[MISFIT] += np.resize(within, len(alphas)) / alphas
-        distance = MARGIN * math.sqrt(changes.mean(axis=0).max()) if len(changes) else 0.0
-        return replace(self._solution(solver, regions, squares), distance=distance, resumed_from=resumed)
+        return replace(
+            self._solution(solver, regions, squares), distance=_distance(parts), resumed_from=resumed
+        )
 
     def gather(self, Y: Rows, anchors: Matrix) -> tuple[Sample, Regions]:
         """The sample, and the unsolved tables of the regions that these rows lie in. The other tables are empty."""
@@ -196,7 +198,7 @@ class RegionsRoute(Route):
                 noise = AXIS_NOISE * np.random.default_rng(0).standard_normal(axes.shape)
                 geometry = replace(geometry, axes=axes + noise)
             most = replace(sizes, n_rows=sample.n_distinct).shard * len(X) / sample.n_distinct
-            return sample, Layout(self._merger, geometry, Shards.of(geometry.place(X, float), most), sizes)
+            return sample, Layout(self._merger, geometry, ShardTree.of(geometry.place(X, float), most), sizes)
 
     def _pass(
         self,
@@ -227,8 +229,11 @@ class RegionsRoute(Route):
         blocks = []
         for wave in self._pass("shuffling the rows", sources, shards.deal, (layout, wanted, exchange)):
             blocks += [exchange.put_block(block) if exchange else block for own in wave for block in own]
-        source, name = Shuffled(blocks), unique_name("shards")
-        sizes = np.sum([block.sizes for block in blocks], axis=0)
+        source, name = (
+            Shuffled(blocks, layout.merger, int(WITH_BORDER * layout.sizes.shard)),
+            unique_name("shards"),
+        )
+        sizes = np.minimum(np.sum([block.sizes for block in blocks], axis=0), 2 * source.most_rows)
         # Shards of like size share a round, so that no thread waits for long.
         waiting = [index for index in np.argsort(-sizes, kind="stable").tolist() if wanted[index]]
         turns = int(np.clip(len(waiting) // (LEAST_ROUNDS * self.plan.threads), 1, MOST_TURNS))
@@ -294,13 +299,22 @@ class RegionsRoute(Route):
                     exchange.shuffled.remove()
 
 
-def _finished_shards(folder: Folder) -> dict[int, Shard]:
+def _distance(parts: list[SolvedShard]) -> float:
+    """The estimated distance from the exact model. Unchecked shards change as the others do, for their misfit."""
+    if not (checked := [part for part in parts if not np.isnan(part.changes).any()]):
+        return 0.0
+    whole, seen = (sum(max(part.squares[MISFIT].sum(), 1e-300) for part in own) for own in (parts, checked))
+    changes = np.sum([part.changes for part in checked], axis=0) * (whole / seen)
+    return DISTANCE_FACTOR * math.sqrt(changes.max() / sum(part.n_rows for part in parts))
+
+
+def _finished_shards(folder: Folder) -> dict[int, SolvedShard]:
     """The shards that an earlier run left whole."""
     found = {}
     for name in (name for name in folder.names() if name.startswith("shard-") and name.endswith(".index")):
         index = int(name.removeprefix("shard-").removesuffix(".index"))
         if record := read_record(folder, name):
-            shard = Shard.from_record(record, folder, index)
+            shard = SolvedShard.from_record(record, folder, index)
             try:
                 shard.tables.read()
                 found[index] = shard

@@ -64,7 +64,7 @@ def _threshold(heights: Vector, below: int, slack: float) -> float | None:
 
 
 @dataclass(frozen=True)
-class Shards:
+class ShardTree:
     """The upper splits, with the reach of each node's border.
 
     A point's squared distance from a cell is taken as the sum of those from the hyperplanes that it is beyond.
@@ -74,7 +74,7 @@ class Shards:
     reaches: Vector  # By node: the largest such distance in its border.
 
     @classmethod
-    def of(cls, sample: Matrix, most: float) -> "Shards":
+    def of(cls, sample: Matrix, most: float) -> "ShardTree":
         """Shards of at most so many of the sample's points, whose borders have as many again."""
         splits = split(sample, most)[0]
         shards = cls(splits, np.full(2 * len(splits) + 1, np.inf))

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bigkrr.errors import InputError
+from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.kernels.geometry import MOST_AXES, WIDEST
 from bigkrr.planning.plan import DISK_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE, Plan, refusal
 from bigkrr.planning.problem import Problem, Rates
-from bigkrr.progress import format_seconds
+from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.rounds import Resources
 
@@ -25,6 +25,7 @@ MOST_REGION_ROWS = 12_000
 TREND_CENTRES, TREND_ROWS = 300, 20_000
 SHARD_ROWS, SHARD_BYTES = (8000, 64_000), 12_000_000  # Own rows.
 LEAST_REGIONS, LEAST_SHARDS = 4, 16  # In a shard; and in a fit, unless its shards would be too small.
+WITH_BORDER = 2.3  # A shard's rows over its own.
 SAMPLED_ROWS = 100  # For each shard, at least.
 CHECKS, CHECK_SHARE = (12, 32), 0.015  # Of the regions.
 ENLARGED, MOST_ADDED = 2.5, 2000
@@ -96,8 +97,8 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     sizes, threads = RegionSizes(settings.region_size, n, row_bytes), resources.threads_per_worker
     point_bytes = 8 * min(2 * problem.n_features, MOST_AXES)
     matrices = 16 * min(sizes.enlarged, n) ** 2
-    shard = min(2.3 * sizes.shard, n) * (3 * row_bytes + 3 * point_bytes + 16 * problem.n_features)
-    task = int(max(shard, matrices + shard / 3))  # Cutting a shard into regions takes copies of it.
+    shard = min(WITH_BORDER * sizes.shard, n) * (3 * row_bytes + 3 * point_bytes + 16 * problem.n_features)
+    task = int(max(shard, matrices + shard / 2))  # Cutting a shard into regions takes copies of it.
     driver = min(sizes.sample, n) * (4 * row_bytes + 3 * point_bytes) + 3 * sizes.n_regions * point_bytes
     room = int(USABLE * resources.memory) - driver * (not resources.is_cluster)
     at_once = int(np.clip(room // task, 1, threads))
@@ -109,12 +110,19 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
             f"A fit by regions of {sizes.region:,} rows",
             min(resources.memory, resources.driver_memory),
         )
-        raise refusal(what, max(worker, driver), free, ", or lower region_size", resources.is_cluster)
+        advice = ", or lower region_size" * (matrices > driver)  # Smaller regions need more splits.
+        raise refusal(what, max(worker, driver), free, advice, resources.is_cluster)
     spare = USABLE * resources.driver_memory - (driver if resources.is_cluster else worker)
     is_held = not resources.is_cluster and 2 * sizes.stored_bytes <= min(
         LOADED_SHARE * resources.memory, spare
     )
     disk = 0 if is_held else 2 * sizes.stored_bytes
+    if disk > resources.disk * resources.workers:
+        raise BudgetError(
+            f"A fit by regions needs about {format_bytes(disk)} of disk, and "
+            f"{format_bytes(resources.disk * resources.workers)} may be used. Raise disk_limit or memory_limit, or "
+            "point DASK_TEMPORARY_DIRECTORY at a larger disk."
+        )
     return RegionsPlan(
         "regions",
         "direct",
@@ -123,7 +131,8 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
         problem.n_features,
         resources.workers,
         resources.threads,
-        _seconds(problem, sizes, rates, resources.workers * at_once) + 2 * disk / DISK_BYTES / resources.workers,
+        _seconds(problem, sizes, rates, resources.workers * at_once)
+        + 2 * disk / DISK_BYTES / resources.workers,
         worker + 2 * sizes.stored_bytes * is_held,
         disk,
         n_regions=sizes.n_regions,

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, column_dots
+from bigkrr.arrays import Block, Matrix, Vector, column_dots
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.model.regions import Members, Splits
 from bigkrr.model.segments import Segments, working_file
 from bigkrr.routes.regions.local import MISFIT, LocalSolver, Solved
-from bigkrr.routes.regions.partition import Shards, split
+from bigkrr.routes.regions.partition import ShardTree, split
 from bigkrr.routes.regions.plan import RegionSizes
 from bigkrr.routes.regions.sampling import Merger, pooled, tables_of
 from bigkrr.runtime.waiting import is_in_reach
@@ -20,7 +20,7 @@ from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.storage.folder import Folder
 
 NONCE = "nonce"
-HELD_OUT_SHARE = 5  # One in so many of a checked region's own rows.
+HELD_OUT_ONE_IN = 5  # Of a checked region's own rows.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Exchange:
     def put_block(self, block: Segments) -> Segments:
         return block.written(self.shuffled, uuid.uuid4().hex) if block.in_memory else block
 
-    def put_shard(self, index: int, shard: "Shard") -> "Shard":
+    def put_shard(self, index: int, shard: "SolvedShard") -> "SolvedShard":
         if not shard.tables.in_memory:
             return shard
         return replace(shard, tables=shard.tables.written(self.solved, f"shard-{index}", self.is_kept))
@@ -48,11 +48,11 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Layout:
-    """How rows become points, and points shards and regions."""
+    """What all the tasks of a fit share: the row merger, the kernel's coordinates, the shard tree and the sizes."""
 
     merger: Merger
     geometry: Geometry
-    shards: Shards
+    shards: ShardTree
     sizes: RegionSizes
 
     def place(self, table: Matrix) -> Matrix:
@@ -64,17 +64,24 @@ class Shuffled:
     """The rows of each shard, from blocks that have a segment for each: a `BlockSource`."""
 
     blocks: Sequence[Segments]
+    merger: Merger
+    most_rows: int  # That a shard is expected to have, once equal rows are merged.
     is_reused = False
 
     def __getitem__(self, index: int) -> Matrix:
-        return np.concatenate([block.segment(index) for block in self.blocks])
+        pile: list[Matrix] = []
+        for block in self.blocks:
+            pile.append(block.segment(index))
+            if sum(map(len, pile[1:])) > self.most_rows:  # Each block may repeat the same points.
+                pile = [self.merger.merged(np.concatenate(pile))]
+        return np.concatenate(pile)
 
     def stamp(self) -> Hashable | None:
         return max(self.blocks, key=len).stamp()
 
 
 @dataclass(frozen=True)
-class Shard:
+class SolvedShard:
     """A shard's regions, and sums over them that the report needs. Those have a column for each target."""
 
     splits: Splits
@@ -82,7 +89,9 @@ class Shard:
     n_rows: int  # Its own distinct ones.
     squares: Matrix  # By the kinds of `Solved`. The misfits are summed over the own rows.
     moments: Vector  # The own rows' weighted squares about the targets' means, in their deviations.
-    changes: Matrix  # For each checked region: the mean squared change when it is enlarged.
+    changes: (
+        Vector  # An estimate of the own rows' summed squared change, if the regions were enlarged; or NaN.
+    )
 
     def to_record(self) -> dict[str, Any]:
         tables = {
@@ -94,7 +103,7 @@ class Shard:
         return vars(self.splits) | tables | sums
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], folder: Folder, index: int) -> "Shard":
+    def from_record(cls, record: dict[str, Any], folder: Folder, index: int) -> "SolvedShard":
         rows = working_file(folder, f"shard-{index}", record["shape"].tolist())
         return cls(
             Splits(record["directions"], record["thresholds"], record["children"]),
@@ -171,27 +180,32 @@ def solve(
     means: Vector,
     n_checks: int,
     exchange: Exchange | None,
-) -> Shard:
+) -> SolvedShard:
     """The task that solves a shard's regions, and checks some of them against larger ones."""
     rows = _ShardRows(cache.fetch(source, index), index, layout)
-    random, count = np.random.default_rng([layout.merger.seed, 14, index]), len(rows.regions)
-    checked: Indices = ((np.arange(n_checks) + random.random()) * count / max(n_checks, 1)).astype(np.intp)
-    changes = []
-    for region in np.unique(checked):
-        cache.check()
-        changes.append(_change(rows, region, solver, layout.sizes.enlarged))
-    tables, squares = [], np.zeros((4, len(solver.alphas)))
-    room = np.empty(2 * min(layout.sizes.region, len(rows.table)) ** 2)
+    room, solved = np.empty(2 * min(layout.sizes.region, len(rows.table)) ** 2), []
     for region, own in enumerate(rows.regions):
         cache.check()
-        solved = solver.solve(rows.members(region), room)
-        solved.squares[MISFIT] *= len(own)
-        tables.append(solved.table)
-        squares += solved.squares
+        solved.append(solver.solve(rows.members(region), room))
+        solved[-1].squares[MISFIT] *= len(own)
+    del room
+    squares, tables = np.array([one.squares for one in solved]), Segments.of([one.table for one in solved])
+    del solved
+    # Regions are checked in proportion to their misfit: where there is much to fit, more rows change most.
+    shares = np.maximum(squares[:, MISFIT].sum(axis=1), 1e-300)
+    shares, random = shares / shares.sum(), np.random.default_rng([layout.merger.seed, 14, index])
+    checked = np.searchsorted(
+        np.cumsum(shares[:-1]), (np.arange(n_checks) + random.random()) / max(n_checks, 1)
+    )
+    changes = np.full(len(solver.alphas), 0 if n_checks else np.nan)
+    for region, count in zip(*np.unique(checked, return_counts=True), strict=True):
+        cache.check()
+        weight = len(rows.regions[region]) * count / (n_checks * shares[region])
+        changes = changes + weight * _change(rows, region, solver, layout.sizes.enlarged)
     _, weights, Y = Members.of(rows.table[rows.own], solver.n_features)
     Y = (Y - means) / solver.units[: len(means)]
-    moments, found = column_dots(weights[:, None] * Y, Y), np.reshape(changes, (-1, len(solver.alphas)))
-    shard = Shard(rows.splits, Segments.of(tables), len(rows.own), squares, moments, found)
+    moments = column_dots(weights[:, None] * Y, Y)
+    shard = SolvedShard(rows.splits, tables, len(rows.own), squares.sum(axis=0), moments, changes)
     return exchange.put_shard(index, shard) if exchange and exchange.is_seen(cache) else shard
 
 
@@ -212,7 +226,7 @@ def _change(rows: _ShardRows, region: int, solver: LocalSolver, enlarged: int) -
     usual, larger = rows.members(region), rows.members(region, enlarged)
     if len(larger) == len(usual):
         return np.zeros(len(solver.alphas))
-    count = -(-min(len(rows.regions[region]), len(usual) - 1) // HELD_OUT_SHARE)
+    count = -(-min(len(rows.regions[region]), len(usual) - 1) // HELD_OUT_ONE_IN)
     Z = usual[:count, : solver.n_features]
     first, second = (
         one.predict(one.solve(table[count:]).table, Z)

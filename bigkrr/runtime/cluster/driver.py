@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
+import dask.config
 from dask.sizeof import sizeof
 from distributed import Client, Future, KilledWorker
 
@@ -23,7 +24,17 @@ from bigkrr.runtime.cluster.graphs import CLEAN_UP_SECONDS, Combine, RoundGraphs
 from bigkrr.runtime.cluster.links import LinkLost
 from bigkrr.runtime.cluster.versions import incompatible_workers, require_versions
 from bigkrr.runtime.cluster.worker import Payload, least_share, measure
-from bigkrr.runtime.rounds import Call, Resources, Round, Runtime, Slot
+from bigkrr.runtime.rounds import (
+    BANDWIDTH,
+    CLUSTER_ROUND_SECONDS,
+    THREAD_FLOPS,
+    Call,
+    Resources,
+    Round,
+    Runtime,
+    Slot,
+    Threads,
+)
 from bigkrr.runtime.worker_cache import BlockSource
 
 ATTEMPTS = 6
@@ -58,7 +69,7 @@ class _Member:
 class Cluster(Runtime):
     """Rounds on a `distributed` cluster: it pins tasks to workers, and sends them the blocks that they lack."""
 
-    may_lose_workers = True
+    is_cluster = True
 
     def __init__(self, client: Client, budget: Budget, progress: Progress) -> None:
         super().__init__(budget, progress)
@@ -72,6 +83,17 @@ class Cluster(Runtime):
         self._sources: dict[str, BlockSource] = {}
         self._allowance = (0, 0)
         self._has_begun = False
+        self._threads: Threads | None = None  # For work that is not worth sending.
+
+    def for_work(self, flops: float, n_bytes: int, rounds: int) -> Runtime:
+        sending = n_bytes / BANDWIDTH + rounds * CLUSTER_ROUND_SECONDS
+        if dask.config.get("bigkrr.send-all", False) or flops / THREAD_FLOPS / self.local_threads > sending:
+            return self
+        self._threads = self._threads or Threads(self.budget, self.progress)
+        return self._threads
+
+    def another(self, progress: Progress) -> Runtime:
+        return Cluster(self._client, self.budget, progress)
 
     def run(self, label: str, make_calls: Round, combine: Combine | None = None) -> Any:
         return self._repeat(label, make_calls, partial(self._round, combine=combine))
@@ -135,6 +157,8 @@ class Cluster(Runtime):
         self._clean_up(names)
 
     def close(self) -> None:
+        if self._threads is not None:
+            self._threads.close()
         self._clean_up(None)
         for member in self._members.values():
             member.hold.release()  # A traceback could keep it, and so its worker, for long.
