@@ -9,9 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from benchmarks import large_files, namespaces
 from benchmarks.bench import Bench, add_only_option, ratio, select
 from benchmarks.processes import Crash, Record
+from benchmarks.slow_link import slow_link
 
 SERIAL_SHARE = 0.15
 BYTES_GROWTH = 2
@@ -36,17 +39,21 @@ ROWS = {
     "regions": Row((500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}),
     "auto": Row((40, 2_500, 25_000), 8, {}, "AutoJob"),
 }
+BEIJING = Row((400, 100_000, 392_029), 15, {}, "AutoJob")
+NAMES = *ROWS, "auto-beijing", "slow-link"
+ROUND_TRIP, SLOW_BYTES = 0.04, 50e6 / 8
 
 
 def add_options(parser: ArgumentParser) -> None:
-    add_only_option(parser, ROWS)
+    add_only_option(parser, NAMES)
+    parser.add_argument("--files", type=Path, metavar="DIR", help="holds beijing.parquet")
     parser.add_argument(
         "--shared", type=Path, metavar="DIR", help="write the data in this folder, which the workers see too"
     )
 
 
 def run(bench: Bench, options: Namespace) -> None:
-    names = select(ROWS, options.only)
+    names = select(NAMES, options.only)
     if bench.scheduler is None and (why := namespaces.why_unavailable()):
         for name in names:
             bench.add({"contender": "bigkrr", "case": name}, {"status": "skipped", "why": why})
@@ -56,27 +63,56 @@ def run(bench: Bench, options: Namespace) -> None:
         if bench.scheduler is None:
             _, on_client = stack.enter_context(namespaces.open_hosts(bench.scratch / "hosts"))
         for name in names:
-            _run_row(bench, name, on_client, options.shared or bench.scratch)
+            if name == "slow-link":
+                _run_far_away(bench, on_client, options.shared or bench.scratch)
+            elif name in ROWS or (options.files and (options.files / "beijing.parquet").exists()):
+                _run_row(bench, name, on_client, options)
+            else:
+                bench.add(
+                    {"contender": "bigkrr", "case": name}, {"status": "skipped", "why": "it needs --files"}
+                )
 
 
-def _run_row(bench: Bench, name: str, on_client: namespaces.OnClient, parent: Path) -> None:
+def _run_row(bench: Bench, name: str, on_client: namespaces.OnClient, options: Namespace) -> None:
     """Fit a tenth of the rows, and then all of them."""
-    row, records = ROWS[name], []
+    row, records = ROWS.get(name, BEIJING), []
     size, address = bench.by_size(*row.sizes), bench.scheduler or namespaces.SCHEDULER
     for n in (max(size // 10, 10), size):
         heading = {"contender": "bigkrr", "case": name, "n": n, "p": row.columns, "options": row.options}
         heading["kernel"] = row.options.get("kernel", "learnt")
-        table = large_files.Waves(n)
-        table.p = row.columns
-        with TemporaryDirectory(prefix="bigkrr-bench-", dir=parent) as folder:
-            files = large_files.write_parquet(table, Path(folder).absolute())
+        with TemporaryDirectory(prefix="bigkrr-bench-", dir=options.shared or bench.scratch) as folder:
+            if row is BEIJING:
+                table = pd.read_parquet(options.files / "beijing.parquet")[:n].rename(columns={"PM25": "y"})
+                table.to_parquet(files := Path(folder, "table.parquet").absolute(), row_group_size=50_000)
+            else:
+                files = _write_waves(n, row.columns, folder)
             is_cold = not records and bench.size != "tiny"
-            try:
-                outcome = on_client(partial(_count_job, row, files, address, is_cold))
-            except Crash as crash:
-                outcome = {"status": "failed", "why": str(crash).strip().splitlines()[-1]}
-        records.append(bench.add(heading, outcome))
+            records.append(bench.add(heading, _outcome(on_client, _count_job, row, files, address, is_cold)))
     _check(bench, name, *records)
+
+
+def _run_far_away(bench: Bench, on_client: namespaces.OnClient, parent: Path) -> None:
+    """`auto` on a small table: with no cluster, and with the client behind a slow link."""
+    n, address, records = bench.by_size(40, 2_500, 2_500), bench.scheduler or namespaces.SCHEDULER, []
+    with TemporaryDirectory(prefix="bigkrr-bench-", dir=parent) as folder:
+        files = _write_waves(n, 8, folder)
+        for label, scheduler in (("no cluster", None), ("40 ms, 50 Mbit/s", address)):
+            heading = {"contender": "bigkrr", "case": "slow-link", "label": label}
+            records.append(bench.add(heading, _outcome(on_client, _time_auto, files, scheduler)))
+    bench.check("slow-link: time / that without a cluster", ratio(*records[::-1]), most=1.5)
+
+
+def _write_waves(n: int, columns: int, folder: str) -> Path:
+    table = large_files.Waves(n)
+    table.p = columns
+    return large_files.write_parquet(table, Path(folder).absolute())
+
+
+def _outcome(on_client: namespaces.OnClient, function: Any, *arguments: Any) -> Record:
+    try:
+        return on_client(partial(function, *arguments))
+    except Crash as crash:
+        return {"status": "failed", "why": str(crash).strip().splitlines()[-1]}
 
 
 def _check(bench: Bench, name: str, tenth: Record, whole: Record) -> None:
@@ -117,3 +153,15 @@ def _count_job(row: Row, files: Path, address: str, is_cold: bool) -> Record:
     record = count_hosts(address, fit)
     own = next(iter(record["hosts"].values()))
     return {"status": "ok", "client_bytes": own["bytes_sent"] + own["bytes_received"], **record}
+
+
+def _time_auto(files: Path, address: str | None) -> Record:
+    """The time of a second run, since the first loads modules and compiled loops."""
+    from bigkrr import AutoJob
+
+    with ExitStack() as stack:
+        address = address and stack.enter_context(slow_link(address, ROUND_TRIP, SLOW_BYTES))
+        for _ in range(2):
+            start = time.perf_counter()
+            AutoJob(files, target="y", scheduler=address).run()
+        return {"status": "ok", "seconds": time.perf_counter() - start}

@@ -81,7 +81,7 @@ class GatheredRegions:
         inside = inside[_evenly(excluded[inside], _chances(shares[homes[inside]], len(anchors)), 0)]
         inside = np.sort(random.permutation(inside)[: min(2 * MOST_ROWS, height)])
         numbers, scored = regions.locate(anchors), replace(holdout, scored=excluded[inside])
-        return cls(training, sample, regions, numbers, scored, homes[inside], shares)
+        return cls(training, sample, regions, numbers, scored, homes[inside].astype(np.intp), shares)
 
     def first(self, count: int) -> "GatheredRegions":
         """Only the regions of the first so many draws."""

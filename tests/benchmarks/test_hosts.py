@@ -3,12 +3,13 @@
 import json
 import os
 
+import dask.config
 import psutil
 import pytest
 
 from benchmarks.__main__ import main
 from benchmarks.namespaces import why_unavailable
-from benchmarks.suites.hosts import ROWS
+from benchmarks.suites.hosts import NAMES, ROWS
 from bigkrr.routes import ROUTES
 
 
@@ -51,8 +52,16 @@ def test_a_given_cluster_on_one_host_is_counted_once(tmp_path, client):
     assert os.listdir(tmp_path) == ["out"]
 
 
+def test_a_slow_link_carries_a_fit(tmp_path, client):
+    with dask.config.set({"bigkrr.send-all": False}):
+        runs = run_suite(
+            tmp_path, "--scheduler", client.scheduler.address, "--only", "slow-link", "auto-beijing"
+        )
+    assert [run["status"] for run in runs] == ["skipped", "ok", "ok"]
+
+
 def test_without_the_programs_it_is_skipped_with_a_reason(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     runs = run_suite(tmp_path)
-    assert [run["status"] for run in runs] == ["skipped"] * len(ROWS)
+    assert [run["status"] for run in runs] == ["skipped"] * len(NAMES)
     assert all("needs" in run["why"] for run in runs)
