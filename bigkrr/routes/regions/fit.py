@@ -156,8 +156,14 @@ class RegionsRoute(Route):
 
     def _solver(self, sample: Sample, alphas: Vector) -> LocalSolver:
         self.progress.report("fitting the trend")
-        engine = self.plan.engine(self.kernel)
-        return LocalSolver.of(engine, sample, alphas, self.data.fit_intercept, self.plan.sizes.region)
+        arguments = (
+            self.plan.engine(self.kernel),
+            sample,
+            alphas,
+            self.data.fit_intercept,
+            self.plan.sizes.region,
+        )
+        return self.runtime.run("trend", lambda slots: [Call(slots[0], shards.make_solver, arguments)])[0]
 
     def _solution(self, solver: LocalSolver, regions: Regions, squares: Matrix) -> RegionsSolution:
         """The solution that these solved regions make. Its residual is that of all their systems together."""

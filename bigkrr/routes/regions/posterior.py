@@ -1,22 +1,22 @@
 """The Gaussian process behind a fit by regions: at each row, that of its region's rows alone."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
 from bigkrr.errors import InputError
-from bigkrr.kernels.engine import engine_for
+from bigkrr.kernels.engine import Engine, engine_for
 from bigkrr.model.function import Fit
 from bigkrr.model.regions import Members, RegionBasis
 from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, DenseProcess
 from bigkrr.routes.posterior import Posterior, WeightSummary
-from bigkrr.routes.prediction import rows_at_once
+from bigkrr.routes.prediction import ROUNDS, rows_at_once
 from bigkrr.routes.regions.local import MOST_NOISE
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
-from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
+from bigkrr.runtime.rounds import SENT_BYTES, Call, Slot
+from bigkrr.runtime.worker_cache import WorkerCache
 
+MOST_REGIONS = 50  # In one task.
 NOT_JOINT = 'Regions are solved apart, so they give no {}. Fit exactly, or with route="centres".'
 
 
@@ -41,25 +41,34 @@ class RegionsPosterior(Posterior):
             self._model.kernel, min(len(Z), len(regions.splits) + 1) * size**2 + len(Z) * size
         )
 
-        def fill(block: Block, out: Matrix, region: int, places: Indices) -> None:
-            X, weights, _ = Members.of(regions.tables.segment(region)[:-1], basis.n_features)
-            for index, alpha in enumerate(self._alphas):
-                noise = alpha / np.maximum(weights, alpha / MOST_NOISE)
-                process = DenseProcess.with_jitter(
-                    engine, np.ascontiguousarray(X), noise, self._fit_intercept
-                )
-                for own in (places[span] for span in spans(len(places), BLOCK_ROWS)):
-                    out[own, index] = process.variances(dense(block[own]).astype(np.float64))
+        flops = min(len(Z), len(regions.splits) + 1) * size**3 + len(Z) * size**2
+        runtime = session.runtime.for_work(flops, Z.nbytes, ROUNDS)
+        resources, process = runtime.resources(), (engine, self._alphas, self._fit_intercept)
+        threads = max(resources.memory // (32 * size * (size + BLOCK_ROWS)), 1)
+        each = int(
+            np.clip(SENT_BYTES // (size * regions.tables.row_bytes * resources.threads), 1, MOST_REGIONS)
+        )
 
-        memory = session.runtime.budget.free_memory()
-        threads = int(np.clip(memory // (32 * size * (size + BLOCK_ROWS)), 1, allowed_threads()))
-        with single_threaded_blas(), ThreadPoolExecutor(threads) as pool:
-            for span in spans(len(Z), rows_at_once(Z, len(self._alphas), memory)):
-                block, out = Z.read(span), variances[span]
-                groups = regions.group(block)
-                for done, _ in enumerate(pool.map(lambda pair: fill(block, out, *pair), groups.items())):  # noqa: B023
-                    share = (span.start + len(out) * done / len(groups)) / len(Z)
-                    session.progress.report("standard deviations", share)
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            busy = [slot for slot in slots if slot.thread < threads]
+            taken[:] = waiting[: each * len(busy)]
+            pairs = [(regions.tables.segment(region)[:-1], block[places]) for region, places in taken]
+            shares = spans(len(pairs), -(-len(pairs) // len(busy)))
+            return [
+                Call(slot, _variances, (*process, pairs[own]))
+                for slot, own in zip(busy, shares, strict=False)
+            ]
+
+        taken: list[tuple[int, Indices]] = []
+        for span in spans(len(Z), rows_at_once(Z, len(self._alphas), resources.driver_memory)):
+            block = Z.read(span)
+            count = len(waiting := list(regions.group(block).items()))
+            while waiting:
+                done = span.stop - (span.stop - span.start) * len(waiting) / count
+                session.progress.report("standard deviations", done / len(Z))
+                found = np.vstack(runtime.run("variances", make_calls))
+                variances[span][np.concatenate([places for _, places in taken])] = found
+                del waiting[: len(taken)]
         return variances
 
     def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
@@ -70,3 +79,20 @@ class RegionsPosterior(Posterior):
 
     def _misfits(self) -> Vector:
         return self._model.record.arrays["misfits"]
+
+
+def _variances(
+    cache: WorkerCache, engine: Engine, alphas: Vector, has_intercept: bool, pairs: list[tuple[Matrix, Block]]
+) -> Matrix:
+    """The task that gives the variances at some rows, each group of which comes with the table of its region."""
+    parts = []
+    for table, Z in pairs:
+        cache.check()
+        (X, weights, _), Z = Members.of(table, Z.shape[1]), dense(Z).astype(np.float64)
+        parts.append(part := np.empty((len(Z), len(alphas))))
+        for index, alpha in enumerate(alphas):
+            noise = alpha / np.maximum(weights, alpha / MOST_NOISE)
+            process = DenseProcess.with_jitter(engine, np.ascontiguousarray(X), noise, has_intercept)
+            for span in spans(len(Z), BLOCK_ROWS):
+                part[span, index] = process.variances(Z[span])
+    return np.vstack(parts)

@@ -1,4 +1,4 @@
-"""The tasks of a fit: dealing rows to shards, and solving one shard. Either may be repeated on any worker."""
+"""The tasks of a fit: dealing rows to shards, fitting the trend, and solving regions. Any may be repeated on any worker."""
 
 import uuid
 from collections.abc import Hashable, Iterator, Sequence
@@ -207,6 +207,11 @@ def solve(
     moments = column_dots(weights[:, None] * Y, Y)
     shard = SolvedShard(rows.splits, tables, len(rows.own), squares.sum(axis=0), moments, changes)
     return exchange.put_shard(index, shard) if exchange and exchange.is_seen(cache) else shard
+
+
+def make_solver(cache: WorkerCache, *arguments: Any) -> LocalSolver:
+    """The task that fits the trend. Its arguments are those of `LocalSolver.of`."""
+    return LocalSolver.of(*arguments)
 
 
 def solve_tables(cache: WorkerCache, solver: LocalSolver, tables: dict[int, Matrix]) -> dict[int, Solved]:
