@@ -1,4 +1,4 @@
-"""The tasks of a fit: dealing rows to shards, fitting the trend, and solving regions. Any may be repeated on any worker."""
+"""The tasks of a fit: dealing rows, fitting the trend, and solving regions. Any worker may repeat them."""
 
 import uuid
 from collections.abc import Hashable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_dots
+from bigkrr.arrays import Block, Matrix, Vector, column_dots, release_freed_memory
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.model.regions import Members, Splits
 from bigkrr.model.segments import Segments, working_file
@@ -150,6 +150,7 @@ class _ShardRows:
         self.splits, leaves = split(points[own], len(own) if len(points) <= self._size else layout.sizes.own)
         self.regions = [own[leaf] for leaf in leaves]
         self._halos = Halos(points, self.regions, np.flatnonzero(~is_own))
+        release_freed_memory()  # Each thread's allocator would keep its temporaries, beside the matrices.
 
     def members(self, region: int, size: int | None = None) -> Matrix:
         """The table of a region's own rows, and then of the halo that brings it to this size."""
@@ -191,6 +192,7 @@ def solve(
     del room
     squares, tables = np.array([one.squares for one in solved]), Segments.of([one.table for one in solved])
     del solved
+    release_freed_memory()
     # Regions are checked in proportion to their misfit: where there is much to fit, more rows change most.
     shares = np.maximum(squares[:, MISFIT].sum(axis=1), 1e-300)
     shares, random = shares / shares.sum(), np.random.default_rng([layout.merger.seed, 14, index])
