@@ -16,14 +16,12 @@ TABLE = f"--target arr_delay --features {FEATURES} --missing drop"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.demo", description=__doc__)
-    parser.add_argument("--rows", type=int, default=8_000, help="training rows for the learnt kernel")
+    parser.add_argument("--rows", type=int, default=20_000, help="training rows for the exact fit")
     rows = parser.parse_args(arguments).rows
     steps = {
-        f"A learnt kernel, on {rows:,} flights": (
-            f"auto flights.csv.zip {TABLE} --max-rows {rows} --holdout 0.2 --out learnt.zarr"
-        ),
-        f"That kernel on {2 * rows:,} flights, with two worker processes and the Gram matrix in zarr": (
-            f"fit flights.csv.zip {TABLE} --kernel learnt.zarr --max-rows {2 * rows} --holdout 0.2 --workers 2 "
+        "A learnt kernel, on all the flights": f"auto flights.csv.zip {TABLE} --holdout 0.2 --out learnt.zarr",
+        f"That kernel exactly, on {rows:,} flights, with two worker processes and the Gram matrix in zarr": (
+            f"fit flights.csv.zip {TABLE} --kernel learnt.zarr --max-rows {rows} --holdout 0.2 --workers 2 "
             "--gram zarr --solver cg --out dual.zarr"
         ),
         "The primal route: all the flights, a quadratic kernel, one pass over the rows": (

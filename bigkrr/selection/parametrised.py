@@ -11,12 +11,12 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense, is_sparse
 from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern, RationalQuadratic
-from bigkrr.kernels.engine import Engine
+from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.kernel import Kernel, Mapped, Product, Scaled, Sum
 
 Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
 
-COMPILED_ROWS = 150
+REPEATS = 900  # About how often one learning computes a subset's kernel matrix.
 OF_SQUARES = Gaussian, RationalQuadratic  # Their gamma multiplies a squared distance.
 DIFFERENCE_STEP = 1e-4
 
@@ -57,7 +57,7 @@ class Fixed(ParametrisedKernel):
         return np.zeros(0, bool)
 
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
-        return Engine(self.given).tile(X, X), lambda G: np.zeros(0)
+        return engine_for(self.given).tile(X, X), lambda G: np.zeros(0)
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         return self.given
@@ -91,10 +91,10 @@ class Distance(ParametrisedKernel):
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
         if is_sparse(X):  # It has one scale, so columns of zeros change nothing.
             X = dense(X[:, np.union1d(X.indices, [0])])
-        U, is_compiled = (X - X[0]) * self.scales(theta), len(X) >= COMPILED_ROWS
+        U = (X - X[0]) * self.scales(theta)
 
         def tile(kernel: Kernel) -> Matrix:
-            return Engine(kernel, compiled=is_compiled).tile(U, U)
+            return _gram(kernel, U)
 
         K = tile(replace(self.base, gamma=1.0))
 
@@ -109,6 +109,10 @@ class Distance(ParametrisedKernel):
             return np.concatenate([[by_column.sum()], by_column if self.per_column else ()])
 
         return K, pullback
+
+
+def _gram(kernel: Kernel, X: Block) -> Matrix:
+    return engine_for(kernel, REPEATS * X.shape[0] ** 2).tile(X, X)
 
 
 def _negative_slope(base: Any, K: Matrix, tile: Callable[[Kernel], Matrix]) -> Matrix:
@@ -153,9 +157,7 @@ class VariedField(ParametrisedKernel):
             kernels = (
                 self._at(theta[0] + step).kernel(theta[1:]) for step in (DIFFERENCE_STEP, -DIFFERENCE_STEP)
             )
-            above, below = (
-                float(np.vdot(G, Engine(one, compiled=len(K) >= COMPILED_ROWS).tile(X, X))) for one in kernels
-            )
+            above, below = (float(np.vdot(G, _gram(one, X))) for one in kernels)
             return (above - below) / (2 * DIFFERENCE_STEP)
 
         return K, lambda G: np.append(slope(G), pullback(G))

@@ -118,10 +118,10 @@ def test_a_long_sweep_is_scaled_and_says_so():
 
 
 def test_the_demo_scores_each_step_and_leaves_nothing(tmp_path, monkeypatch, capfd):
-    pd.read_csv(cases.flights_file(), nrows=2000).to_csv(data := tmp_path / "few.csv.zip", index=False)
+    pd.read_csv(cases.flights_file(), nrows=400).to_csv(data := tmp_path / "few.csv.zip", index=False)
     monkeypatch.setattr(demo, "flights_file", lambda: data)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert demo.main(["--rows", "100"]) == 0
+    assert demo.main(["--rows", "200"]) == 0
     output = capfd.readouterr().out
     assert "Fitted 200 rows" in output
     assert output.count("Held out, ") == 3
