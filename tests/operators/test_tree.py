@@ -24,6 +24,7 @@ from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.system import RidgeSystem
+from bigkrr.solvers.vectors import space_of
 from tests import oracle
 
 SHAPES = {
@@ -122,6 +123,18 @@ def test_sums_with_different_stretches_and_many_columns(where, in_float32):
     assert rms(found[:200] - K @ V) < (3e-5 if in_float32 else 2e-7)
 
 
+class OnDriver:
+    """A preconditioner of matrices, for the vectors of any space."""
+
+    is_low_precision = False
+
+    def __init__(self, preconditioner):
+        self._preconditioner = preconditioner
+
+    def apply(self, R, columns):
+        return space_of(R).scatter(self._preconditioner.apply(space_of(R).gather(R), columns))
+
+
 def solved(radial_of, kind, caplog):
     """With a tree that may be made for another kernel than the exact rows'."""
     X, y, _ = oracle.sample(2500, p=2)
@@ -135,10 +148,12 @@ def solved(radial_of, kind, caplog):
             runtime, RowBlocks(MemoryRows(X), Partition.even(2500, 1250)), Engine(Abel(2), compiled=True)
         )
         matrix = stack.enter_context(
-            kind(space_on(runtime, X), tiles, Radial.of(radial_of, 2), X, 2, 1e-6, 1, 0)
+            kind(space := space_on(runtime, X), tiles, Radial.of(radial_of, 2), X, 2, 1e-6, 1, 0)
         )
-        woodbury = Woodbury(DenseFactor(K, 600), system)
-        solution = solve(system, matrix, lambda _: woodbury, Goal(1e-6), Iterate(np.zeros((2500, 1))))
+        woodbury = OnDriver(Woodbury(DenseFactor(K, 600), system))
+        solution = solve(
+            system, matrix, lambda _: woodbury, Goal(1e-6), Iterate(np.zeros((2500, 1))), space=space
+        )
     assert oracle.residual(K, y, 0.05, solution.coefficients[:, 0]) <= 1.1 * solution.residual[0] <= 1.1e-6
     return matrix
 

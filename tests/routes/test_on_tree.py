@@ -69,6 +69,14 @@ def test_targets_near_the_ends_of_float64(size):
     assert oracle.residual(K, y, 0.01, model.dual_coef_ / size) <= 1e-6
 
 
+def test_a_warm_start_on_several_blocks():
+    rows, target, _ = oracle.sample(4400, p=2)
+    model = KernelRidge(0.1, **ABEL, gram="tree", preconditioner="vecchia", warm_start=True)
+    c = model.fit(rows[:4000], target[:4000]).fit(rows, target).dual_coef_
+    assert oracle.residual(oracle.gram(rows, rows, **ABEL), target, 0.1, c) <= 1e-6
+    assert model.fit(rows, target).report_.n_iter == 1
+
+
 def test_an_outlier_does_not_hide_the_trees_error():
     rows, target = np.vstack([X, [999, 999]]), np.append(y, 1e6)
     model = KernelRidge(0.01, **ABEL, gram="tree").fit(sparse.csr_array(rows), target)

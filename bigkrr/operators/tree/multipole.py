@@ -7,7 +7,7 @@ their borders and near the root. Then each block finishes its sums.
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -120,6 +120,12 @@ class Sources:
                 zip([(error, level) for level in new], executor.map(expansion, new), strict=True)
             )
         return Expansions(self.top, tuple(self._expansions[error, level] for level in levels))
+
+    def drop_points(self) -> None:
+        """Free the points and their rows, once pieces hold them. Only `charges` and new products need them here."""
+        self.tree = replace(
+            self.tree, points=self.tree.points[:, :0].copy(), slots=self.tree.slots[:0].copy()
+        )
 
     def groups(self, expansions: Expansions) -> Groups:
         tree = self.tree

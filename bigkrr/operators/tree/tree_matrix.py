@@ -78,6 +78,8 @@ class TreeMatrix(KernelMatrix, ExitStack):
             self.enter_context(closing(TreeProduct(space, pool, one, one.tree))) for one in sources
         ]
         self._extremes = np.concatenate([extreme_rows(points), *(one.tree.extreme_rows() for one in sources)])
+        for one in sources:
+            one.drop_points()
         self._X, self._rows_at = dense(self.rows.read()), Fetched(unique_name("rows"))
         runtime.provide(self._rows_at.name, _RowsInBlocks(self._X, space.order, space.blocks))
         self.callback(runtime.forget, self._rows_at.name)

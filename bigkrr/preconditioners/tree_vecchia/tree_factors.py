@@ -76,9 +76,12 @@ class TreeVecchia(VecchiaFactors):
 
     def _build(self, factor: VecchiaFactor, stage: Stage | None) -> None:
         tree, n_merges, epoch = self._tree, len(self._tree.children), self.space.epoch
+        release_freed_memory()  # What building the trees took, which neither other threads nor large arrays reuse.
         states = np.empty((n_merges + len(tree.order), self._points.shape[1] + 1))
-        np.multiply(self._points.take(tree.order, axis=0), tree.stretch, out=states[n_merges:, :-1])
-        states[n_merges:, -1] = factor.roots[tree.order] * np.sqrt(self._peak / factor.alpha)
+        for span in tree.blocks:
+            rows, leaves = tree.order[span], states[n_merges:][span]
+            leaves[:, :-1] = self._points.take(rows, axis=0) * tree.stretch
+            leaves[:, -1] = factor.roots[rows] * np.sqrt(self._peak / factor.alpha)
         hierarchy.merge(frozen(tree.children), states, hierarchy.mean_errors(self._shared.terms))
         factor.top = _Top(epoch, 1 / (1 + states[0, -1] ** 2))
 
@@ -86,7 +89,6 @@ class TreeVecchia(VecchiaFactors):
             children, times, supernodes, leaves = tree.branches[index]
             return children, times, supernodes, states.take(leaves, axis=0)
 
-        release_freed_memory()  # Other threads cannot reuse what this one took to build the trees.
         self._build_parts("neighbours", _build_branches, (self._shared, factor.name), inputs, stage)
 
     def _assign(self, slots: list[Slot]) -> list[range]:
