@@ -143,7 +143,7 @@ class RegionsRoute(Route):
         def make_calls(slots: list[Slot]) -> list[Call]:
             shares = np.array_split(filled, len(slots))
             return [
-                Call(slot, shards.solve_tables, (solver, {index: tables[index] for index in own}))
+                Call(slot, shards.solve_tables, (solver, [(index, tables[index]) for index in own]))
                 for slot, own in zip(slots, shares, strict=True)
                 if len(own)
             ]

@@ -216,10 +216,12 @@ def make_solver(cache: WorkerCache, *arguments: Any) -> LocalSolver:
     return LocalSolver.of(*arguments)
 
 
-def solve_tables(cache: WorkerCache, solver: LocalSolver, tables: dict[int, Matrix]) -> dict[int, Solved]:
+def solve_tables(
+    cache: WorkerCache, solver: LocalSolver, tables: list[tuple[int, Matrix]]
+) -> dict[int, Solved]:
     """The task that solves some regions whose tables are at hand."""
-    room, solved = np.empty(2 * max(map(len, tables.values())) ** 2), {}
-    for region, table in tables.items():
+    room, solved = np.empty(2 * max(len(table) for _, table in tables) ** 2), {}
+    for region, table in tables:
         cache.check()
         solved[region] = solver.solve(table, room)
     return solved

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
 from functools import partial, reduce
 from itertools import count, groupby
 from typing import Any
@@ -12,6 +13,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from distributed import Client, Future
 
 from bigkrr.progress import in_background
+from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.cluster import worker
 from bigkrr.runtime.cluster.connection import Connection
 from bigkrr.runtime.cluster.links import PROBE_SECONDS, LinkWatch
@@ -123,9 +125,9 @@ class RoundGraphs:
         for call in calls:
             for argument in call.arguments:
                 for value in argument.values() if isinstance(argument, dict) else [argument]:
-                    if sizeof(value) > SHARED_BYTES:
+                    if id(value) in users or _size(value) > SHARED_BYTES:
                         users.setdefault(id(value), (value, []))[1].append(call.slot.worker)
-        if sum(sizeof(value) * len(addresses) for value, addresses in users.values()) <= INLINE_BYTES:
+        if sum(_size(value) * len(addresses) for value, addresses in users.values()) <= INLINE_BYTES:
             inline: StandIns = {identity: Payload(value) for identity, (value, _) in users.items()}
             return defaultdict(lambda: inline), []
 
@@ -179,6 +181,17 @@ class RoundGraphs:
         futures, kept = self._client.get(graph, [wanted, keepers], sync=False, fifo_timeout=0)
         self._keepers |= {future.key[0]: future for future in kept}
         return list(futures)
+
+
+def _size(value: Any) -> int:
+    """An argument's bytes. Dask's `sizeof` does not look inside dataclasses, partial functions or `Rows`."""
+    if isinstance(value, MemoryRows):
+        return value.nbytes
+    if is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, item.name) for item in fields(value)]
+    elif isinstance(value, partial):
+        value = value.args
+    return sum(map(_size, value)) if isinstance(value, list | tuple) else int(sizeof(value))
 
 
 def _release(client: str, suffix: str, dask_scheduler: Any) -> None:
