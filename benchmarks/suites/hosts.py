@@ -1,6 +1,7 @@
 """Each route on separate hosts: the bytes and processor time of the client, the scheduler and each worker."""
 
 import time
+import uuid
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -27,6 +28,7 @@ class Row(NamedTuple):
     columns: int
     options: dict[str, Any]
     job: str = "Job"
+    has_workdir: bool = False  # Beside the files, where all the hosts see it.
 
 
 GAUSSIAN = {"kernel": "rbf", "gamma": 0.05, "alpha": 0.1}
@@ -36,7 +38,9 @@ ROWS = {
     "tiles": Row((500, 30_000, 100_000), 8, GAUSSIAN | {"solver": "cg", "gram": "recompute"}),
     "tree": Row((500, 200_000, 2_000_000), 2, {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"}),
     "centres": Row((500, 500_000, 10_000_000), 8, GAUSSIAN | {"route": "centres", "n_centres": 500}),
-    "regions": Row((500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}),
+    "regions": Row(
+        (500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}, has_workdir=True
+    ),
     "auto": Row((40, 2_500, 25_000), 8, {}, "AutoJob"),
 }
 BEIJING = Row((400, 100_000, 392_029), 15, {}, "AutoJob")
@@ -143,7 +147,8 @@ def _count_job(row: Row, files: Path, address: str, is_cold: bool) -> Record:
     from benchmarks.host_counts import count_hosts
 
     def fit() -> Record:
-        job = getattr(bigkrr, row.job)(files, target="y", scheduler=address, **row.options)
+        workdir = files.with_name(uuid.uuid4().hex) if row.has_workdir else None
+        job = getattr(bigkrr, row.job)(files, target="y", scheduler=address, workdir=workdir, **row.options)
         start = time.perf_counter()
         report = job.run().report_
         return {"seconds": time.perf_counter() - start, "report": asdict(report), "residual": report.residual}

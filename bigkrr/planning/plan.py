@@ -3,8 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Self
 
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.engine import Engine, engine_for
@@ -17,6 +17,7 @@ USABLE = 0.85  # Of the free memory; the allocator wastes some.
 LOADED_SHARE = 0.25  # Of the free memory: rows that take less are loaded.
 DISK_BYTES = 1.2e9  # A second, for one machine, past the page cache. Assumed: measuring it takes too long.
 BLAS_EFFICIENCY = 0.75
+DRIVER_BYTES = 2.7e8  # A second, that a driver passes on between workers. The suite `hosts` measures it.
 FIXED_SECONDS = 0.002  # Checking the parameters and the data's shape.
 MANY_ROWS = 1_000_000  # With more, a refusal names the limit of a near-linear method.
 FEW_TARGETS = 256  # So many are always solved together.
@@ -88,6 +89,11 @@ class Plan:
                 "This is a projection from a sample and from this machine's rates, not a measurement."
             )
         return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+    def with_serial(self, seconds: float) -> Self:
+        """This plan with so much more time, which the driver and the scheduler take however many workers there are."""
+        limit = "the driver" if seconds > self.seconds else self.limited_by
+        return replace(self, seconds=self.seconds + seconds, limited_by=limit)
 
     def _method(self) -> dict[str, str]:
         """The lines of `describe` that only this route has."""

@@ -21,6 +21,13 @@ def test_a_cluster_that_is_only_described():
     assert starved["limited_by"] == "traffic through the driver"
 
 
+def test_regions_without_a_work_directory_wait_for_the_driver(tmp_path):
+    sizes = "--rows 1e8 --columns 8 --kernel abel --route regions --workers 64 --cores 16"
+    passed_on, shared = plan(sizes), plan(f"{sizes} --workdir {tmp_path}")
+    assert passed_on["limited_by"] == "the driver"
+    assert passed_on["seconds"] > shared["seconds"] + 100
+
+
 def test_more_rows_like_these(tmp_path):
     np.savez(tmp_path / "few.npz", X=np.random.default_rng(0).random((300, 3)), y=np.arange(300))
     assert plan(f"{tmp_path}/few.npz")["solver"] == "direct"

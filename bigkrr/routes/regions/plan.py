@@ -12,7 +12,7 @@ import numpy as np
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.kernels.geometry import MOST_AXES, WIDEST
-from bigkrr.planning.plan import DISK_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE, Plan, refusal
+from bigkrr.planning.plan import DISK_BYTES, DRIVER_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE, Plan, refusal
 from bigkrr.planning.problem import Problem, Rates
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.routes.settings import Settings
@@ -34,6 +34,7 @@ DEALT_COPIES, MOST_DEALING_BYTES = 8, 500_000_000  # In one task of the shuffle.
 CHOLESKY_EFFICIENCY = 0.65
 HALO_FLOPS = 24  # For each pair of rows in a region, and each axis.
 ROW_SECONDS, NUMBER_SECONDS, REGION_SECONDS = 3e-6, 1.5e-7, 1e-3  # Sampling, dealing and splitting.
+DRIVER_ROW_SECONDS = 1e-6  # On a cluster, with a work directory.
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,9 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
             f"{format_bytes(resources.disk * resources.workers)} may be used. Raise disk_limit or memory_limit, or "
             "point DASK_TEMPORARY_DIRECTORY at a larger disk."
         )
+    # Without a folder that all see, the rows come to the driver, go to their shards, and come back solved.
+    passed = 3 * sizes.stored_bytes * (settings.workdir is None)
+    serial = (passed / DRIVER_BYTES + n * DRIVER_ROW_SECONDS) * resources.is_cluster
     return RegionsPlan(
         "regions",
         "direct",
@@ -141,7 +145,7 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
         sizes=sizes,
         dealt_bytes=dealing // DEALT_COPIES,
         shards_at_once=at_once,
-    )
+    ).with_serial(serial)
 
 
 def offer_regions(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> str:
