@@ -15,6 +15,7 @@ from bigkrr.routes.regions.local import MISFIT, LocalSolver, Solved
 from bigkrr.routes.regions.partition import ShardTree, split
 from bigkrr.routes.regions.plan import RegionSizes
 from bigkrr.routes.regions.sampling import Merger, pooled, tables_of
+from bigkrr.runtime.blas import limited_blas
 from bigkrr.runtime.waiting import is_in_reach
 from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.storage.folder import Folder
@@ -172,6 +173,7 @@ def gather(
     return rows.splits, Segments.of(tables)
 
 
+@limited_blas(1)  # Even alone: on such small matrices, BLAS's threads mostly wait for each other.
 def solve(
     cache: WorkerCache,
     source: str,
