@@ -65,6 +65,13 @@ def test_a_work_directory_and_its_gram_store(stored):
     assert oracle.residual(K, y, 0.5, model.dual_coef_) <= 1e-6
 
 
+def test_a_work_directory_of_version_1_keeps_its_names_for_tall_rows(stored):
+    rows = np.arange(300_001.0)[:, None] % 7
+    model = bigkrr.KernelRidge(kernel="rbf", gamma=0.5, route="centres", n_centres=2, workdir=stored / "work")
+    model.fit(rows, rows[:, 0])
+    assert (stored / "work" / "340eab7212385bbe5a2963caa80d55c1").is_dir()  # As the release names it.
+
+
 @pytest.mark.parametrize("name", ["learnt", "learnt-classes", "centres", "tuned"])
 def test_models_of_version_2_give_the_answers_that_their_release_gave(name):
     folder = Path(__file__).parent / "fixtures" / "version-2"

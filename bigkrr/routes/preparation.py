@@ -27,6 +27,7 @@ from bigkrr.rows.views import NumberedRows, ScaledRows, Submatrix
 from bigkrr.runtime.mapping import map_rows
 from bigkrr.runtime.rounds import Resources, Runtime
 from bigkrr.storage.chunks import fingerprint, fingerprint_rows
+from bigkrr.storage.workdir import names_by_blocks
 
 RESTAGED_BYTES = 40_000_000  # In one block.
 HASHED_ROWS = 300_000  # At most, by the driver alone.
@@ -111,7 +112,8 @@ class Prepared:
 
     def digest(self, rows: Rows) -> str:
         """A name for a matrix. That of a tall one is made of its blocks' names, each found where it is read."""
-        if len(rows) <= HASHED_ROWS or rows.is_sparse:
+        assert self._workdir is not None
+        if len(rows) <= HASHED_ROWS or rows.is_sparse or not names_by_blocks(self._workdir):
             return fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
         evenly_cut = Submatrix(rows)  # Its blocks do not follow the chunks of any store.
         return fingerprint(*map_rows(self._runtime, None, evenly_cut, fingerprint, in_order=False))

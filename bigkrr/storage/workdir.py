@@ -18,7 +18,7 @@ from bigkrr.storage.marks import (
 )
 
 FORMAT = "work directory"
-VERSION = 1
+VERSION = 2
 MARK = {"format": FORMAT, "version": VERSION}
 RUNS = "runs"  # The folder of the jobs' status files.
 LAYOUT = "layout.json"  # In each fit's folder.
@@ -37,6 +37,11 @@ def open_workdir(location: Location, options: Mapping[str, Any] | None) -> Folde
     else:
         write_marked_group(folder, MARK)
     return folder
+
+
+def names_by_blocks(folder: Folder) -> bool:
+    """Whether this work directory names a tall matrix by its blocks' digests. Version 1 hashes the whole."""
+    return (read_mark(folder) or MARK).get("version") != 1
 
 
 def _has_lost_its_mark(folder: Folder) -> bool:
