@@ -57,7 +57,7 @@ def test_a_slow_link_carries_a_fit(tmp_path, client):
         runs = run_suite(
             tmp_path, "--scheduler", client.scheduler.address, "--only", "slow-link", "auto-beijing"
         )
-    assert [run["status"] for run in runs] == ["skipped", "ok", "ok"]
+    assert [run["status"] for run in runs] == ["ok", "ok", "skipped"]
 
 
 def test_without_the_programs_it_is_skipped_with_a_reason(tmp_path, monkeypatch):

@@ -28,6 +28,11 @@ def test_regions_without_a_work_directory_wait_for_the_driver(tmp_path):
     assert passed_on["seconds"] > shared["seconds"] + 100
 
 
+def test_the_serial_share_bounds_what_more_workers_gain():
+    large = plan("--rows 1e9 --columns 20 --route centres --n-centres 500 --workers 64 --cores 16")
+    assert large["limited_by"] == "the driver"
+
+
 def test_more_rows_like_these(tmp_path):
     np.savez(tmp_path / "few.npz", X=np.random.default_rng(0).random((300, 3)), y=np.arange(300))
     assert plan(f"{tmp_path}/few.npz")["solver"] == "direct"

@@ -167,7 +167,7 @@ def test_a_folder_of_somebody_elses_or_from_a_newer_release_is_refused(work, tmp
     with pytest.raises(InputError, match="not a bigkrr work directory"):
         fit(workdir=tmp_path)
     mark = json.loads((work / "zarr.json").read_text())
-    mark["attributes"]["bigkrr"]["version"] = 2
+    mark["attributes"]["bigkrr"]["version"] = 3
     (work / "zarr.json").write_text(json.dumps(mark))
     with pytest.raises(InputError, match="newer bigkrr"):
         fit(workdir=work)

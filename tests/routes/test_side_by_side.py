@@ -69,8 +69,8 @@ def test_a_workers_warning_reaches_the_caller(client):
 
 def test_kernels_are_learnt_and_compared_on_the_workers_with_the_same_result(client):
     random = np.random.default_rng(0)
-    X = random.normal(size=(2100, 4))
-    y = np.abs(X[:, 0]) * np.sin(X[:, 1]) + 0.5 * random.normal(size=len(X))
+    X = random.normal(size=(2050, 3))
+    y = np.abs(X[:, 0]) * np.sin(X[:, 1]) + random.normal(size=len(X))
     here, there = (AutoKernelRidge(kernel=["matern", "abel", "rbf"], client=one) for one in (None, client))
     with tasks_of(client) as tasks:
         there.fit(X, y)

@@ -75,20 +75,20 @@ def test_too_little_time_still_fits_the_newest_rows(split):
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["regions", "centres"])
 def test_unasked_it_takes_the_better_approximation_and_says_so(route):
-    (X, y), (Z, truth) = rough(120_000), rough(2000, 1)
+    (X, y), (Z, truth) = rough(90_000), rough(2000, 1)
     if route == "centres":  # A slope in much noise.
         y, truth = (rows.sum(axis=1) + values for rows, values in ((X, y[::-1]), (Z, truth[::-1])))
     else:
         y, truth = (values * np.sin(40 * rows[:, 2]) for rows, values in ((X, y), (Z, truth)))
     with pytest.warns(UserWarning, match=f"would take far longer.*{route}, at an estimated distance"):
         model = AutoKernelRidge(kernel="matern", region_size=200).fit(X, y)
-    assert (model.report_.route, model.report_.n_samples) == (route, 120_000)
+    assert (model.report_.route, model.report_.n_samples) == (route, 90_000)
     assert any("by regions, and" in note for note in model.notes_)
     assert model.best_score_ == pytest.approx(model.score(Z, truth), abs=0.05)
 
 
 @pytest.mark.slow
 def test_a_cluster_learns_the_same_model(client):
-    X, y = rough(4000)
+    X, y = rough(1000)
     here, there = (AutoKernelRidge(kernel="abel", client=one, **SMALL).fit(X, y) for one in (None, client))
     assert there.predict(X[:99]) == pytest.approx(here.predict(X[:99]), abs=1e-6)

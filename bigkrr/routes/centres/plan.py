@@ -5,7 +5,7 @@ measurement. So the same seed gives the same model on any machine that has room 
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
@@ -24,6 +24,7 @@ FIRST_CENTRES = 128
 MOST_GROWTH = 2.5
 CHECKED_ROWS = 500  # Of each kind, at least.
 CHEAP_FLOPS = 3e10  # A Hessian that costs less is summed over all the rows.
+SERIAL_SHARE = 0.046  # Of all the processor time on a cluster, as the suite `hosts` measures it.
 NOISE = 1.0  # Of the target's deviation, as planned for.
 
 
@@ -140,6 +141,8 @@ def plan_centres(
             f"within {settings.max_distance:g}; how many that takes depends on the target too."
         )
     worker = costs.memory(most, resources)[1]
+    alone = replace(resources, workers=1, threads=1, is_cluster=False)
+    work = rounds * costs.round_seconds(count, settings.tol, replace(rates, round_seconds=0), alone)
     return CentresPlan(
         "centres",
         "cg",
@@ -157,7 +160,7 @@ def plan_centres(
         memory_allowance=max(int(USABLE * resources.memory) - worker, resources.memory // 8),
         disk_allowance=resources.disk,
         costs=costs,
-    )
+    ).with_serial(SERIAL_SHARE * work * resources.is_cluster)
 
 
 def offer_centres(

@@ -11,6 +11,7 @@ from bigkrr.solvers.descent import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 
 MAX_WIDTH = 20_000  # Features.
+SERIAL_SHARE = 0.08  # Of all the processor time on a cluster, as the suite `hosts` measures it.
 QR_EFFICIENCY = 0.55
 QR_COLUMNS = 200  # Its slow panels cost as much as so many more operations for each entry.
 
@@ -110,4 +111,6 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
         seconds,
         memory,
     )
-    return replace(plan, limited_by="reading the rows" if reading > arithmetic else "arithmetic")
+    plan = replace(plan, limited_by="reading the rows" if reading > arithmetic else "arithmetic")
+    work = arithmetic * resources.threads + n * problem.row_bytes / DISK_BYTES
+    return plan.with_serial(SERIAL_SHARE * work * resources.is_cluster)
