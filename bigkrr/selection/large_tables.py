@@ -15,7 +15,8 @@ from bigkrr.selection.regions import GatheredRegions, RegionEvaluator, dense_hol
 from bigkrr.selection.steps import Trials, adjust
 
 CHOOSING_REGIONS, SCORING_REGIONS = 48, 256
-LEARNING_REGIONS = 32  # Of each gathering.
+LEARNING_REGIONS = 32, 96  # Of the first gathering; and of each later one, if the memory allows.
+LEARNING_BYTES = 25_000_000  # Of free memory, for each of those.
 MOST_GATHERINGS = 3  # After the first.
 SETTLED = 0.03  # Nats a row. A kernel that gains less on its own regions would cut much the same ones again.
 PROBE_ROWS = 12  # For each centre.
@@ -116,7 +117,10 @@ def _gather(
         session_until(approximation.applied(problem.session), trials.deadline) as session,
     ):
         gathered = GatheredRegions.of(session, problem.dataset, holdout, leader, count)
-    trials.learner.add_neighbours(partial(gathered.first(LEARNING_REGIONS).subsets, problem.mean_weight))
+    resources, (least, most) = problem.session.resources(), LEARNING_REGIONS
+    affordable = min(resources.memory, resources.driver_memory) // LEARNING_BYTES
+    few = gathered.first(least if count == CHOOSING_REGIONS else max(min(affordable, most), least))
+    trials.learner.add_neighbours(partial(few.subsets, problem.mean_weight))
     return gathered
 
 
