@@ -99,6 +99,7 @@ def test_the_released_models():
 def test_nothing_heavy_is_imported(tmp_path):
     for kernel in oracle.KERNELS:
         KernelRidge(kernel=kernel).fit(X, Y).save(tmp_path / f"array-{kernel}")
+    KernelRidge(kernel="abel", route="regions", region_size=10).fit(X, Y).save(tmp_path / "regions")
     Job(TABLE, target="grade", loss="logistic", out=tmp_path / "table").run()
     program = f"""
 import sys, pathlib, bigkrr

@@ -16,6 +16,7 @@ from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.kernels.gradients import gradient
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.metrics import FEW_ROWS
 from bigkrr.model.bases import TILE_ROWS, Basis, RowBasis
 from bigkrr.model.segments import Segments
 from bigkrr.rows.sources import MemoryRows
@@ -121,6 +122,9 @@ class RegionBasis(Basis):
         engine = engine_for(self.centres.kernel, Z.shape[0] * self.region_size)
         for region, places in self.regions.group(Z).items():
             X, C, intercept = self._local(region)
+            if Z.shape[0] <= FEW_ROWS:  # Without SciPy, whose import would outlast the answer.
+                sums[places] += engine.prepare(X)(dense(Z[places])) @ C + intercept
+                continue
             for own in (places[span] for span in spans(len(places), TILE_ROWS // 2)):
                 local = np.tile(intercept, (len(own), 1))
                 engine.multiply(dense(Z[own]), X, Operands(C, local))
