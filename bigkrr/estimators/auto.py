@@ -33,7 +33,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.candidates import DISTANCES
 from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
-from bigkrr.selection.learning import learn
+from bigkrr.selection.learning import learn, placed_for_learning
 from bigkrr.selection.problem import SearchSettings, Selected
 
 CALIBRATING_SHARE = 0.07  # Of `max_time`. If that is too little, the intervals get one width.
@@ -249,6 +249,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._opened(rows, y, sample_weight) as (session, given):
+            session = placed_for_learning(session, given)
             training = self._distinct_rows(X, frame, session, given, groups)
             dataset, selected = training.dataset, self._select(session, training, began)
             fit, held_out = selected.fit, selected.held_out
@@ -280,6 +281,7 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._coded(rows, y, sample_weight) as (session, given, classes, values):
+            session = placed_for_learning(session, given)
             training = self._distinct_rows(X, frame, session, given, groups)
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)

@@ -19,6 +19,8 @@ import numpy as np
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BudgetError
 from bigkrr.model.calibration import HeldOut
+from bigkrr.planning.problem import entry_flops
+from bigkrr.routes.planner import FIT_ROUNDS
 from bigkrr.routes.session import Session
 from bigkrr.selection import large_tables
 from bigkrr.selection.approximations import asks_for_exact
@@ -35,8 +37,16 @@ from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, TOO_DEAR
 from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
 from bigkrr.selection.steps import Trials, adjust
 
+PRODUCTS = 100  # With K, in a whole learning.
 LEAST_ROWS = 10  # With fewer, nothing is held out.
 MANY_ROWS = 30_000  # With more, and no tree, a fit of all the rows is too dear to spend on a small gain.
+
+
+def placed_for_learning(session: Session, dataset: Dataset) -> Session:
+    """The session; or, for a table so small that its many rounds would take longer than its fits, one on threads."""
+    X, n_targets = dataset.X, dataset.Y.shape[1]
+    flops = PRODUCTS * len(X) ** 2 * (entry_flops(X.shape[1], X.row_bytes, True) + 2 * n_targets)
+    return replace(session, runtime=session.runtime.for_work(flops, X.nbytes, FIT_ROUNDS))
 
 
 def learn(session: Session, dataset: Dataset, settings: SearchSettings) -> Selected:
