@@ -87,6 +87,14 @@ def ratio(numerator: Vector, denominator: Vector) -> Vector:
     )
 
 
+def places_of(groups: Indices, ends: Indices) -> Indices:
+    """The places of these groups, one after another. Group g has those from `ends[g]` to `ends[g + 1]`."""
+    sizes = ends[groups + 1] - ends[groups]
+    places = np.repeat(ends[groups + 1] - sizes.cumsum(), sizes)
+    places += np.arange(len(places))
+    return places
+
+
 def release_freed_memory() -> None:
     """Give freed memory back to the system. glibc keeps it for reuse, and it counts as resident."""
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):

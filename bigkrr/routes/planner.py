@@ -46,9 +46,10 @@ def open_route(
     session: Session, data: Prepared, kernel: Kernel, request: Request, is_quiet: bool = False
 ) -> Any:
     """Plan a `Route` and open it. Unless it `is_quiet`, it warns if a fit could be made much quicker."""
-    session = placed(session, data.problem(kernel, request), request)
+    problem = data.problem(kernel, request)
+    session = placed(session, problem, request)
     settings, resources = session.settings, session.resources()
-    definition = choose_route(data.problem(kernel, request), resources, settings, request.route)
+    definition = choose_route(problem, resources, settings, request.route)
     problem = definition.prepare_problem(session, data, kernel, request, may_write=True)
     if (plan := definition.plan_unmeasured(problem, resources, settings)) is None:
         rates, spectrum = data.measure(session.runtime, kernel, problem.is_worth_compiling)

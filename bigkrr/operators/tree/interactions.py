@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.arrays import Indices, Matrix, Vector, places_of
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.operators.tree.boxes import Boxes, Tree
 
@@ -157,14 +157,6 @@ class InteractionLists:
 
 def _points(tree: Tree, leaves: Indices) -> tuple[Matrix, Indices]:
     return tree.points.take(places_of(leaves, tree.leaf_ends), axis=1), np.diff(tree.leaf_ends)[leaves]
-
-
-def places_of(groups: Indices, ends: Indices) -> Indices:
-    """The places of these groups, one after another. Group g has those from `ends[g]` to `ends[g + 1]`."""
-    sizes = ends[groups + 1] - ends[groups]
-    places = np.repeat(ends[groups + 1] - sizes.cumsum(), sizes)
-    places += np.arange(len(places))
-    return places
 
 
 @compiled

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, column_peaks, spans
+from bigkrr.arrays import EPSILON, Indices, Matrix, column_peaks, places_of, spans
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
 from bigkrr.operators.tree.boxes import Tree
 from bigkrr.operators.tree.expansions import Expansion, Field
-from bigkrr.operators.tree.interactions import BoxLevel, InteractionLists, Piece, places_of
+from bigkrr.operators.tree.interactions import BoxLevel, InteractionLists, Piece
 from bigkrr.operators.tree.summing import Groups
 from bigkrr.runtime.blas import allowed_threads, single_threaded_blas
 from bigkrr.runtime.block_vectors import MOST_ROWS, BlockSpace, BlockVectors, Borders, Fetched, Here

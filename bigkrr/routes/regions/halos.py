@@ -6,7 +6,7 @@ outliers without neighbours, which adds half to the excess error.
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, spans
+from bigkrr.arrays import Indices, Matrix, Vector, places_of, spans
 from bigkrr.kernels.compiled.compiling import compiled
 
 GROUP_POINTS = 64  # At most.
@@ -24,23 +24,18 @@ class Halos:
         self._points, self._regions = points, regions
         self._order = np.concatenate([*regions, border])
         ends = np.cumsum([*map(len, regions), len(border)])
-        self._starts = np.flatnonzero(_group(points, self._order, ends))
-        self._sizes, self._owners = (
-            np.diff(self._starts, append=len(points)),
-            np.searchsorted(ends, self._starts, "right"),
-        )
-        self._centres = np.add.reduceat(points[self._order], self._starts) / self._sizes[:, None]
+        starts = np.flatnonzero(_group(points, self._order, ends))
+        self._ends, self._owners = np.append(starts, len(points)), np.searchsorted(ends, starts, "right")
+        self._centres = np.add.reduceat(points[self._order], starts) / np.diff(self._ends)[:, None]
 
     def around(self, region: int, count: int) -> Indices:
         """So many rows from outside a region, or all that there are."""
         own, groups = self._points[self._regions[region]], np.flatnonzero(self._owners != region)
         if count < 1 or not len(groups):
             return groups[:0]
-        wanted = CANDIDATES * count * len(self._sizes) // len(self._points) + 2
+        wanted = CANDIDATES * count * len(self._centres) // len(self._points) + 2
         groups = _nearest(own, self._centres, groups, wanted)
-        sizes = self._sizes[groups]
-        places = np.repeat(self._starts[groups] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
-        return _nearest(own, self._points, self._order[places], count)
+        return _nearest(own, self._points, self._order[places_of(groups, self._ends)], count)
 
 
 def _nearest(own: Matrix, points: Matrix, candidates: Indices, count: int) -> Indices:

@@ -117,7 +117,7 @@ class LocalSolver:
         solved[:n, : self.n_features + 1] = table[:, : self.n_features + 1]
         squares = np.empty((4, len(self.alphas)))
         for alpha in np.unique(self.alphas):
-            own, noise = self.alphas == alpha, alpha / np.maximum(weights, alpha / MOST_NOISE)
+            own, noise = self.alphas == alpha, noise_of(alpha, weights)
             rounding = _factorise(K, noise, factor) + FLOOR_FACTOR * np.trace(K)
             C, intercept = self._coefficients(factor, R[:, own])
             residual = R[:, own] - intercept - symmetric_product(K, C) - noise[:, None] * C
@@ -151,6 +151,11 @@ class LocalSolver:
         )
         shift = solved[:, 1:].sum(axis=0) / solved[:, 0].sum() * self.fit_intercept
         return np.asfortranarray(solved[:, 1:] - solved[:, :1] * shift), start + shift
+
+
+def noise_of(alpha: float, weights: Vector) -> Vector:
+    """What a region's system adds to the diagonal of its kernel matrix."""
+    return alpha / np.maximum(weights, alpha / MOST_NOISE)
 
 
 def _factorise(K: Matrix, noise: Vector, factor: Matrix) -> float:

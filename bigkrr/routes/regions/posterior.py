@@ -10,7 +10,7 @@ from bigkrr.model.regions import Members, RegionBasis
 from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, DenseProcess
 from bigkrr.routes.posterior import Posterior, WeightSummary
 from bigkrr.routes.prediction import ROUNDS, rows_at_once
-from bigkrr.routes.regions.local import MOST_NOISE
+from bigkrr.routes.regions.local import noise_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.rounds import SENT_BYTES, Call, Slot
@@ -37,12 +37,9 @@ class RegionsPosterior(Posterior):
             raise InputError("Regions do not know their rows by number, so they cannot leave a fold out.")
         basis, variances = self._basis, np.empty((len(Z), len(self._alphas)))
         regions, size = basis.regions, int(basis.regions.tables.sizes.max())
-        engine = engine_for(
-            self._model.kernel, min(len(Z), len(regions.splits) + 1) * size**2 + len(Z) * size
-        )
-
-        flops = min(len(Z), len(regions.splits) + 1) * size**3 + len(Z) * size**2
-        runtime = session.runtime.for_work(flops, Z.nbytes, ROUNDS)
+        entries = min(len(Z), len(regions.splits) + 1) * size**2 + len(Z) * size
+        engine = engine_for(self._model.kernel, entries)
+        runtime = session.runtime.for_work(entries * size, Z.nbytes, ROUNDS)
         resources, process = runtime.resources(), (engine, self._alphas, self._fit_intercept)
         threads = max(resources.memory // (32 * size * (size + BLOCK_ROWS)), 1)
         each = int(
@@ -91,7 +88,7 @@ def _variances(
         (X, weights, _), Z = Members.of(table, Z.shape[1]), dense(Z).astype(np.float64)
         parts.append(part := np.empty((len(Z), len(alphas))))
         for index, alpha in enumerate(alphas):
-            noise = alpha / np.maximum(weights, alpha / MOST_NOISE)
+            noise = noise_of(alpha, weights)
             process = DenseProcess.with_jitter(engine, np.ascontiguousarray(X), noise, has_intercept)
             for span in spans(len(Z), BLOCK_ROWS):
                 part[span, index] = process.variances(Z[span])
