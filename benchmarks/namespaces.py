@@ -185,5 +185,5 @@ def _serve() -> Iterator[Record]:
     while sys.stdin.buffer.peek():
         try:
             yield {"result": pickle.load(sys.stdin.buffer)()}
-        except Exception:
+        except BaseException:  # pytest's failures are no Exception, and would end the client for later tests.
             yield {"error": traceback.format_exc()}

@@ -175,6 +175,7 @@ def spill_rows_to_a_full_disk(hosts):
 
 
 def fit_on_full_disks(hosts):
+    """Its kernel is new to the workers. They would reuse the factor of an earlier fit, and need no room."""
     with pytest.raises(StorageError) as failure:
-        fit(client=SCHEDULER, progress=_filling(hosts, WORKERS), workdir=hosts.disk / "all-full")
+        fit(client=SCHEDULER, progress=_filling(hosts, WORKERS), workdir=hosts.disk / "all-full", gamma=0.9)
     return str(failure.value)
