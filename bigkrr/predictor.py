@@ -11,6 +11,7 @@ from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
 from bigkrr.model.bases import TreeBasis
+from bigkrr.model.calibration import checked_level
 from bigkrr.model.function import Fit
 from bigkrr.model.model import Model
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
@@ -27,6 +28,7 @@ class Predictor:
     def __init__(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
         self._model, saved = Model.load(Folder(path, storage_options), encoding_from_json)
         self._kind, self._names = saved["class"], saved["feature_names"]
+        self._std_method, self._uncertainty = saved["parameters"].get("std_method", "auto"), None
         self.classes_ = self._model.labels
 
     def predict(self, rows: Any) -> Matrix:
@@ -35,9 +37,42 @@ class Predictor:
 
     def predict_proba(self, rows: Any) -> Matrix:
         """The probabilities: (rows, classes), in the order of `classes_`."""
-        if self._kind != "KernelLogisticRegression":
-            raise InputError(f"Only a logistic model has probabilities, and this is a {self._kind}.")
+        if not self._model.has_probabilities:
+            raise InputError(
+                f"This {self._kind} has no probabilities. Fit its classes with auto, or with the logistic loss."
+            )
         return np.exp(self._model.log_probabilities(self._features(rows), _evaluate))
+
+    def predict_interval(self, rows: Any, level: float = 0.95) -> Matrix:
+        """Bounds that hold a new observation with this chance: (rows, 2), or (rows, targets, 2).
+
+        Those of a model of `auto` cost a few predictions. Others may take a solve, and import Dask for it.
+        """
+        model, Z = self._model, self._features(rows)
+        if model.classes is not None:
+            raise InputError("A model of classes has no intervals. Ask for its probabilities.")
+        if model.calibration is None or model.calibration.deviations == "posterior":
+            return model.shaped(self._interval_by_posterior(as_rows(Z), level))
+        quantiles, values, deviations = (
+            model.calibration.quantiles(checked_level(level)),
+            _evaluate(model.fit, Z),
+            1.0,
+        )
+        if model.calibration.deviations and len(values):
+            deviations = model.neighbour_deviations(Z if type(Z) is np.ndarray else as_rows(Z).read())
+        return model.shaped(model.interval(values, quantiles, deviations))
+
+    def _interval_by_posterior(self, Z: Rows, level: float) -> Matrix:
+        from bigkrr.routes.session import open_session
+        from bigkrr.routes.settings import Settings
+        from bigkrr.routes.uncertainty import Uncertainty
+
+        self._uncertainty = uncertainty = self._uncertainty or Uncertainty(self._model)
+        quantiles = uncertainty.quantiles(level)
+        if not len(Z):
+            return np.empty((0, self._model.n_targets, 2))
+        with open_session(Settings()) as session:
+            return uncertainty.interval(session, Z, quantiles, self._std_method)
 
     def decision_function(self, rows: Any) -> Matrix:
         """A classifier's scores, or a regressor's predictions."""

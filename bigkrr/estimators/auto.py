@@ -16,18 +16,19 @@ from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
-from bigkrr.estimators.classifiers import Classifier
+from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.estimators.uncertainty import calibration_of, observations_of
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
 from bigkrr.model.function import Fit
+from bigkrr.model.probabilities import UNCALIBRATED
 from bigkrr.routes.session import Session
+from bigkrr.routes.uncertainty import calibration_of, observations_of
 from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
@@ -89,6 +90,11 @@ class _Learning(KernelEstimator):
     def feature_importances_(self) -> Vector:
         """How much the predictions change when each column is shuffled. They add up to 1."""
         return np.array(self._by_column("importances"))
+
+    @property
+    def pairs_(self) -> list[tuple[str, str]]:
+        """The pairs of columns that have a kernel term of their own."""
+        return [tuple(pair) for pair in self._finding("pairs")]
 
     @property
     def best_score_(self) -> float | None:
@@ -173,6 +179,11 @@ class _Learning(KernelEstimator):
         notes = [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
+        pairs = [[dataset.names.columns[own[0]] for own in pair] for pair in selected.family.pairs]
+        if pairs:
+            notes.append(f"Pairs of columns with a term of their own: {'; '.join(map(' and '.join, pairs))}.")
+        for _ in pairs:
+            kernel = kernel.left  # type: ignore[attr-defined]
         if isinstance(kernel, Clipped):
             names, kernel = (
                 listed([dataset.names.features[limit[0]] for limit in kernel.limits]),
@@ -189,6 +200,7 @@ class _Learning(KernelEstimator):
             "columns": list(dataset.names.by_column),
             "scales": selected.scales.tolist(),
             "importances": selected.importances.tolist(),
+            "pairs": pairs,
             "score": selected.score,
             "trials": selected.trials,
             "notes": notes,
@@ -218,7 +230,7 @@ class _Learning(KernelEstimator):
         return {"findings": self._findings}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._findings = saved["findings"]
+        self._findings = {"pairs": []} | saved["findings"]  # Version 2 has none.
 
 
 @dataclass(eq=False, repr=False)
@@ -239,11 +251,11 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
     Attributes
     ----------
-    kernel_, alpha_, columns_, scales_, feature_importances_, best_score_, scoring_, trials_, notes_,
+    kernel_, alpha_, columns_, scales_, feature_importances_, pairs_, best_score_, scoring_, trials_, notes_,
     and those of `KernelRidge`
     """
 
-    _learns_amplitude = True
+    _is_learnt = True
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
@@ -256,9 +268,9 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
             link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
             seen = observations_of(fit, fitted, self.fit_intercept)
-            calibration = Calibration.of(held_out, None) if held_out else None
+            calibration = Calibration.of(held_out) if held_out else None
             with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
-                calibration = calibration_of(timed, selected.validated or fit, seen, held_out)
+                calibration = calibration_of(timed, selected.validated or fit, seen, held_out, is_learnt=True)
         model = self._model_of(
             _final_fit(selected, len(given.X)),
             X if frame is None else Encoded(frame, training.encoding),
@@ -274,8 +286,11 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class AutoKernelRidgeClassifier(_Learning, Classifier):
-    """`KernelRidgeClassifier` that learns as `AutoKernelRidge` does, with the same parameters and class_weight."""
+class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
+    """`KernelRidgeClassifier` that learns as `AutoKernelRidge` does, with the same parameters and class_weight.
+
+    It is validated by log-loss, and its probabilities are calibrated on the validation rows.
+    """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
@@ -288,7 +303,8 @@ class AutoKernelRidgeClassifier(_Learning, Classifier):
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
             selected = self._select(session, training, began, own)
         X = X if frame is None else Encoded(frame, training.encoding)
-        self._adopt_classes(_final_fit(selected, len(given.X)), X, classes)._keep_findings(selected, training)
+        fit, probabilities = _final_fit(selected, len(given.X)), selected.probabilities or UNCALIBRATED
+        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(selected, training)
         return self
 
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.utils.metaestimators import available_if
 
 from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.data.dataset import Dataset
@@ -104,8 +105,28 @@ class Classifier(ClassifierMixin, KernelEstimator):
             weights = weigh_classes(self.class_weight, classes, dataset.Y, values, dataset.weights)
             yield session, replace(dataset, Y=signs_of(dataset.Y, values), weights=weights), classes
 
-    def _adopt_classes(self, fit: Fit, X: Any, classes: Vector) -> Self:
-        return self._adopt(self._model_of(fit, X, None, None, is_vector=len(classes) == 2, classes=classes))
+    def _adopt_classes(self, fit: Fit, X: Any, classes: Vector, **parts: Any) -> Self:
+        model = self._model_of(fit, X, None, None, is_vector=len(classes) == 2, classes=classes, **parts)
+        return self._adopt(model)
+
+
+def _has_probabilities(classifier: Classifier) -> bool:
+    if classifier.__sklearn_is_fitted__() and not classifier.model_.has_probabilities:
+        raise AttributeError("This model was saved without probabilities. Fit it again.")
+    return True
+
+
+class ProbabilisticClassifier(Classifier):
+    """The base of the classifiers that give probabilities."""
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> Any:
+        """The probabilities: (n_samples, n_classes), in the order of `classes_`."""
+        return np.exp(self.predict_log_proba(X))
+
+    @available_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Any:
+        return self.model_.log_probabilities(self._features(X), self._evaluate)
 
 
 @dataclass(eq=False, repr=False)
@@ -160,7 +181,7 @@ class KernelRidgeClassifier(WarmStarting, _FixedClassifier):
         return self._adopt_classes(fit, X, classes)
 
 
-class KernelLogisticRegression(_FixedClassifier):
+class KernelLogisticRegression(_FixedClassifier, ProbabilisticClassifier):
     """Minimises −Σ w log p(y | x) + (alpha / 2) ‖f‖² by Newton's method; multinomial for more than two classes.
 
     Parameters
@@ -171,13 +192,6 @@ class KernelLogisticRegression(_FixedClassifier):
 
     The others are those of `KernelRidge`, but by default the kernel is "rbf" and there is an intercept.
     """
-
-    def predict_proba(self, X: Any) -> Any:
-        """The probabilities: (n_samples, n_classes), in the order of `classes_`."""
-        return np.exp(self.predict_log_proba(X))
-
-    def predict_log_proba(self, X: Any) -> Any:
-        return self.model_.log_probabilities(self._features(X), self._evaluate)
 
     @property
     def gradient_norm_(self) -> float:

@@ -16,15 +16,15 @@ from bigkrr.arrays import Matrix, dense, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.estimators.uncertainty import Uncertainty, checked_method
 from bigkrr.kernels.metrics import FEW_ROWS
-from bigkrr.model.calibration import MOST_ROWS, HeldOut
+from bigkrr.model.calibration import MOST_ROWS
 from bigkrr.model.model import Model
 from bigkrr.progress import Progress
 from bigkrr.routes.folds import Squares
 from bigkrr.routes.prediction import predict, predict_in_parts
 from bigkrr.routes.session import open_session
 from bigkrr.routes.settings import require_count
+from bigkrr.routes.uncertainty import Uncertainty, checked_method
 from bigkrr.rows.conversion import as_rows, is_dask, is_zarr
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
@@ -37,7 +37,7 @@ GRADIENT_ROWS = 256
 class Regressor(RegressorMixin, KernelEstimator):
     """The base of every regressor."""
 
-    _learns_amplitude: ClassVar[bool] = False
+    _is_learnt: ClassVar[bool] = False
 
     def predict(self, X: Any) -> Any:
         """The predictions: a NumPy array for data in memory, and a lazy Dask array for Dask or zarr."""
@@ -92,8 +92,8 @@ class Regressor(RegressorMixin, KernelEstimator):
             most = min(MOST_ROWS, CALIBRATION_BYTES // row_bytes + 100, len(dataset.X))
             rows = np.sort(np.random.default_rng(session.seed).choice(len(dataset.X), most, replace=False))
             Z, Y = dataset.X.take(rows), dense(dataset.Y.take(rows))
-            errors = model.errors(MemoryRows(Z), Y, partial(predict, runtime=session.runtime))
-            calibration = self._uncertainty.calibration(session, [HeldOut(Z, errors)])
+            held_out = model.held_out(Z, Y, predict(model.fit, MemoryRows(Z), session.runtime))
+            calibration = self._uncertainty.calibration(session, [held_out])
         return self._adopt(replace(model, calibration=calibration))
 
     @property
@@ -122,7 +122,7 @@ class Regressor(RegressorMixin, KernelEstimator):
         """The intervals of features that are not lazy, as (rows, targets, 2)."""
         quantiles = self._uncertainty.quantiles(level)
         if np.shape(Z)[:1] == (0,):
-            return np.empty((0, len(quantiles), 2))
+            return np.empty((0, self.model_.n_targets, 2))
         with self._opened_rows(Z) as (session, rows):
             return self._uncertainty.interval(session, rows, quantiles, method)
 
@@ -144,7 +144,7 @@ class Regressor(RegressorMixin, KernelEstimator):
         return self._kept_uncertainty
 
     def _adopt(self, model: Model) -> Self:
-        self._kept_uncertainty = Uncertainty(model, self._learns_amplitude)
+        self._kept_uncertainty = Uncertainty(model, self._is_learnt)
         return super()._adopt(model)
 
 

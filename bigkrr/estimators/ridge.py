@@ -12,7 +12,6 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.parameters import is_median, penalties, projection_of
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.estimators.uncertainty import observations_of
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.kernels.registry import is_on_sphere
 from bigkrr.model.function import Fit
@@ -22,6 +21,7 @@ from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.gram_file import write_gram
 from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.session import Session
+from bigkrr.routes.uncertainty import observations_of
 from bigkrr.runtime.budget import Size
 from bigkrr.storage.folder import Location
 

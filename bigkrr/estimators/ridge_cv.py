@@ -23,9 +23,9 @@ from bigkrr.estimators.cv_conventions import (
 from bigkrr.estimators.inputs import as_encoded
 from bigkrr.estimators.parameters import from_json, penalties, to_json
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.estimators.uncertainty import calibration_of, observations_of
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
+from bigkrr.routes.uncertainty import calibration_of, observations_of
 from bigkrr.selection.evaluator import FoldEvaluator
 from bigkrr.selection.grid_search import LEAST_ALPHA, Candidate, Grid, GridSearch
 

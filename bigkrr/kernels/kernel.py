@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -241,6 +242,37 @@ class Warped(Mapped):
                 whole[..., warp.column] *= slope
             else:
                 whole[..., warp.column] += slope * G[..., place]
+        return whole
+
+
+@dataclass(frozen=True)
+class Piecewise(Mapped):
+    """`kernel` on rows in which some columns go through piecewise-linear maps, which are flat beyond their knots.
+
+    `maps` holds (column, rising knots, values there) for each.
+    """
+
+    maps: Any
+
+    def __post_init__(self) -> None:
+        maps = ((int(column), *(tuple(map(float, part)) for part in parts)) for column, *parts in self.maps)
+        object.__setattr__(self, "maps", tuple(maps))
+
+    @cached_property
+    def _arrays(self) -> list[tuple[int, Vector, Vector]]:
+        return [(column, np.array(knots), np.array(values)) for column, knots, values in self.maps]
+
+    def map(self, X: Block) -> Block:
+        mapped = np.array(dense(X), np.float64)
+        for column, knots, values in self._arrays:
+            mapped[:, column] = np.interp(mapped[:, column], knots, values)
+        return mapped
+
+    def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        whole = G.copy()
+        for column, knots, values in self._arrays:
+            slopes = np.pad(np.diff(values) / np.diff(knots), 1)
+            whole[..., column] *= slopes[np.searchsorted(knots, X[:, column], "right")]
         return whole
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, is_sparse
 from bigkrr.errors import InputError, suggest
 from bigkrr.kernels import builtin
-from bigkrr.kernels.kernel import Clipped, Kernel, On, Precomputed, Product, Scaled, Sum, Warped
+from bigkrr.kernels.kernel import Clipped, Kernel, On, Piecewise, Precomputed, Product, Scaled, Sum, Warped
 from bigkrr.kernels.sphere import Sphere
 
 NAMED: dict[str, Any] = {
@@ -51,6 +51,7 @@ _STORABLE = {
     "on": On,
     "warped": Warped,
     "clipped": Clipped,
+    "piecewise": Piecewise,
 }
 _SHAPES: dict[type, tuple[str, str]] = {
     builtin.Matern: ("Matérn", "nu"),

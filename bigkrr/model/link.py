@@ -1,6 +1,7 @@
 """From the fitted function to a target that is skewed or bounded."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,13 @@ class Link:
         """The inverse of `to_function`: for a draw or a quantile, which are no means."""
         return replace(self, factor=np.ones(len(self.factor))).to_target(F)
 
-    def interval(self, F: Matrix, reach: Matrix) -> tuple[Matrix, Matrix]:
-        """The ends of f ± reach in the target's units. Where f is past a bound, they reach inwards from that."""
-        F = np.clip(F, self.to_function(self.low), self.to_function(self.high))
-        return self.to_value(F - reach), self.to_value(F + reach)
+    def interval(self, F: Matrix, offsets: Matrix) -> Matrix:
+        """A stack of f + offset in the target's units. Where f is past a bound, they reach inwards from that."""
+        return self.to_value(np.clip(F, *self._bounds) + offsets)
+
+    @cached_property
+    def _bounds(self) -> tuple[Vector, Vector]:
+        return self.to_function(self.low), self.to_function(self.high)
 
     def slope(self, F: Matrix) -> Matrix:
         """The derivative of the prediction in f, before the bounds."""
@@ -60,8 +64,8 @@ class Link:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            name: [v if np.isfinite(v) else None for v in vector.tolist()]
-            for name, vector in vars(self).items()
+            field.name: [v if np.isfinite(v) else None for v in getattr(self, field.name).tolist()]
+            for field in fields(self)
         }
 
     @classmethod

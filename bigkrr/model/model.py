@@ -6,17 +6,19 @@ Estimators, jobs and `Predictor` all predict through `Model`. They differ only i
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector
-from bigkrr.model.calibration import Calibration
+from bigkrr.arrays import Block, Indices, Matrix, Vector
+from bigkrr.model.calibration import Calibration, HeldOut
 from bigkrr.model.format import load_fit, save_fit
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
+from bigkrr.model.neighbours import variances_for
+from bigkrr.model.probabilities import ClassCalibration, log_softmax
 from bigkrr.storage.folder import Folder
 
 # Gives a fit's values at the features Z, as (rows, targets): in this thread, on a runtime, or as a Dask array.
@@ -59,6 +61,7 @@ class Model:
     )
     calibration: Calibration | None = None
     observations: Observations | None = None  # Only regression with the squared loss has them.
+    probabilities: ClassCalibration | None = None  # Turns a ridge classifier's scores into logits.
 
     @property
     def n_features(self) -> int:
@@ -67,6 +70,11 @@ class Model:
     @property
     def n_targets(self) -> int:
         return len(self.fit.intercept)
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether it is a logistic model, or a ridge classifier with calibrated scores."""
+        return self.classes is not None and (bool(self.probabilities) or self.fit.report.solver == "newton")
 
     @cached_property
     def labels(self) -> Vector | None:
@@ -87,25 +95,47 @@ class Model:
         return self.shaped(values if self.link is None else _by_block(self.link.to_target, values))
 
     def log_probabilities(self, Z: Any, evaluate: Evaluate) -> Any:
-        """A logistic model's log-probabilities, as (rows, classes)."""
-        return _by_block(_log_softmax, evaluate(self.fit, Z))
+        """The log-probabilities, as (rows, classes), of a model that `has_probabilities`."""
+        function = self.probabilities.log_probabilities if self.probabilities else log_softmax
+        return _by_block(function, evaluate(self.fit, Z))
 
-    def interval(
-        self, Z: Any, evaluate: Evaluate, quantiles: Vector, deviations: Callable[[Any], Matrix]
-    ) -> Matrix:
-        """The ends of f ± quantiles · deviations(Z) in the targets' units, as (rows, targets, 2).
+    def interval(self, values: Matrix, quantiles: Matrix, deviations: Matrix | float) -> Matrix:
+        """The intervals about the function's values, as (rows, targets, 2), from a low and a high quantile."""
+        offsets = quantiles[:, None] * deviations
+        if self.calibration is not None:
+            offsets = offsets * self.calibration.spread(values, offsets)
+        return np.moveaxis(self.link.interval(values, offsets) if self.link else values + offsets, 0, 2)
 
-        A calibration that is not scaled gives all the rows one width, and takes no deviations.
-        """
-        values, reach = evaluate(self.fit, Z), quantiles
-        if self.calibration is None or self.calibration.is_scaled:
-            reach = quantiles * deviations(Z)
-        ends = self.link.interval(values, reach) if self.link else (values - reach, values + reach)
-        return np.stack(ends, axis=2)
+    def neighbour_deviations(self, Z: Block, kept: Indices | None = None) -> Matrix:
+        """The deviations of new observations given their nearest rows, or the nearest of those that are `kept`."""
+        variances = self._neighbour_variances if kept is None else variances_for(self.fit.basis, kept)
+        noise, kinds = self._distinct_noise
+        return np.sqrt(variances(Z, noise) + noise)[:, kinds]
 
-    def errors(self, Z: Any, Y: Matrix, evaluate: Evaluate) -> Matrix:
-        """The errors of the fitted function on its own scale, which is where intervals are calibrated."""
-        return (self.link.to_function(Y) if self.link else Y) - evaluate(self.fit, Z)
+    @property
+    def noise(self) -> Vector:
+        """The variance of a new observation about the function, where the prior's is that of the kernel."""
+        seen, weights = self.observations, self.fit.record.arrays.get("weights")
+        assert seen is not None
+        weight = seen.mean_weight or (1.0 if weights is None else weights[weights > 0].mean())
+        return self.fit.alphas / (weight * seen.multiplicity)
+
+    @cached_property
+    def _distinct_noise(self) -> tuple[Vector, Indices]:
+        return np.unique(self.noise, return_inverse=True)
+
+    @cached_property
+    def _neighbour_variances(self) -> Callable[[Block, Vector], Matrix]:
+        return variances_for(self.fit.basis)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            field.name: getattr(self, field.name) for field in fields(self)
+        }  # Without what it has prepared.
+
+    def held_out(self, Z: Block, Y: Matrix, values: Matrix) -> HeldOut:
+        """The errors of these values on the function's own scale, which is where intervals are calibrated."""
+        return HeldOut(Z, values, (self.link.to_function(Y) if self.link else Y) - values)
 
     def gradient(self, Z: Matrix) -> Matrix:
         """The predictions' slopes in the raw columns, as (targets, rows, columns). At a bound they are zero."""
@@ -125,6 +155,8 @@ class Model:
         state = {} if self.classes is None else _classes_to_json(self.classes)
         if self.calibration is not None:
             state["calibration"] = self.calibration.to_json()
+        if self.probabilities is not None:
+            state["probabilities"] = self.probabilities.to_json()
         if (seen := self.observations) is not None:
             state |= {
                 "has_intercept": seen.has_intercept,
@@ -162,6 +194,7 @@ class Model:
             _classes_from_json(state) if "classes" in state else None,
             Calibration.from_json(state["calibration"]) if "calibration" in state else None,
             observations,
+            ClassCalibration.from_json(state["probabilities"]) if "probabilities" in state else None,
         )
         return model, saved
 
@@ -175,13 +208,6 @@ def codes_of(scores: Matrix) -> Indices:
 
 def _labels_of(labels: Vector, scores: Matrix) -> Vector:
     return labels[codes_of(scores)]
-
-
-def _log_softmax(scores: Matrix) -> Matrix:
-    """Log-probabilities from decision values. Two classes have one column, which is positive for the second."""
-    if scores.shape[1] == 1:
-        return -np.logaddexp(0, np.hstack([scores, -scores]))
-    return scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
 
 
 def _by_block(function: Callable[[Matrix], Matrix], values: Any) -> Any:

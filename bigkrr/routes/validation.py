@@ -52,18 +52,16 @@ class CalibrationSet:
             np.concatenate([fold_predictions[fold, alpha][:, target] for fold in self.rows])
             for target, alpha in enumerate(alphas)
         ]
-        errors = dense(dataset.Y.take(rows)) - np.column_stack(by_target)
+        values = np.column_stack(by_target)
+        errors = dense(dataset.Y.take(rows)) - values
         is_used = (
             np.ones(len(rows), bool) if dataset.weights is None else dataset.weights.take(rows)[:, 0] > 0
         )
         for group in np.array_split(list(self.rows), min(len(self.rows), MOST_GROUPS)):
             own = np.arange(self._spans[group[0]].start, self._spans[group[-1]].stop)
             if len(own := own[is_used[own]]):
-                parts.append(
-                    HeldOut(
-                        self._X[own], errors[own], np.minimum.reduce([self._folds[i].train for i in group])
-                    )
-                )
+                counts = np.minimum.reduce([self._folds[i].train for i in group])
+                parts.append(HeldOut(self._X[own], values[own], errors[own], counts))
         return parts
 
     @cached_property

@@ -13,8 +13,9 @@ from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.geometry import MAX_DIMENSIONS
-from bigkrr.kernels.kernel import Clipped, Kernel, Mapped, Product, Scaled, Sum, Warp, Warped
+from bigkrr.kernels.kernel import Clipped, Kernel, Mapped, On, Product, Scaled, Sum, Warp, Warped
 from bigkrr.kernels.sphere import Sphere
+from bigkrr.selection.pairs import Pair
 from bigkrr.selection.parametrised import (
     OF_SQUARES,
     Combined,
@@ -25,6 +26,7 @@ from bigkrr.selection.parametrised import (
     VariedField,
     Weighted,
 )
+from bigkrr.selection.warps import LearntWarps, bins_for, piecewise
 
 DISTANCES = Abel, Gaussian, Laplacian, Matern, RationalQuadratic
 PERIOD_UNIT = 0.005  # A period is learnt within about 5% of the one that is given.
@@ -32,6 +34,7 @@ MOST_COLUMN_SCALES = 2000  # More share one scale.
 ABSOLUTE_COLUMNS = 128  # With more, the Laplacian kernel is far slower than the others.
 MAP_ROWS = 20_000  # With so many in up to three columns, only a kernel that a tree can serve is quick.
 SAMPLE_ROWS = 2000
+WARPED_ROWS, WARPED_COLUMNS = 2000, 512  # With fewer rows or more columns, warps fit the noise.
 FEW_ROWS = 3000  # On so few, a scale for each column may only fit the noise.
 FREE, TIED = 1.5, 0.0  # Deviations of each column's log scale about the common one.
 
@@ -43,6 +46,8 @@ class KernelFamily:
     name: str
     parametrised: ParametrisedKernel
     prior_deviation: float  # Of the prior of each column's log scale about the common one.
+    is_by_likelihood: bool = True  # Or else it is learnt by its leave-one-out error.
+    pairs: tuple[Pair, ...] = ()
 
     def __str__(self) -> str:
         return self.name + ", a scale for each column" * bool(self.parametrised.is_column_scale.any())
@@ -51,12 +56,21 @@ class KernelFamily:
         """This family, with the same parameters, on winsorised rows."""
         return replace(self, parametrised=OnMappedRows(Clipped(Gaussian(), limits), self.parametrised))
 
+    def with_pairs(self, weights: dict[Pair, float], X: Matrix) -> "KernelFamily":
+        """This family, plus an abel term on each pair. Their parameters come last, and start at these weights."""
+        total = self.parametrised
+        for (first, second), weight in weights.items():
+            term = _parametrised(On(Abel(), first + second), X[:SAMPLE_ROWS], True)
+            total = Combined(Sum, total, Weighted(term, weight))
+        return replace(self, name=f"{self.name}, with pairs", parametrised=total, pairs=tuple(weights))
+
 
 def families_for(
     kernels: dict[str, Kernel] | None, X: Block, Y: Matrix, n_rows: int, may_warp: bool
 ) -> tuple[KernelFamily, list[KernelFamily]]:
     """The pilot family, which is learnt first, and all the families from the simplest on. X and Y are a sample."""
     warps = warps_for(X[:TAIL_ROWS], Y[:TAIL_ROWS]) if may_warp else []
+    warped = [] if kernels else _warped_families(X, n_rows)
     kernels = kernels or usual_kernels(X, n_rows)
 
     def families(warps: list[Warp], in_place: bool, deviation: float, suffix: str = "") -> list[KernelFamily]:
@@ -75,7 +89,20 @@ def families_for(
     tied = families(warps, True, TIED) if n_rows <= FEW_ROWS else []
     # Where there are no column scales to tie, the tied family would repeat the free one.
     tied = [one for one, other in zip(tied, free, strict=False) if other.parametrised.is_column_scale.any()]
-    return free[0], tied + free
+    return free[0], tied + free + warped
+
+
+def _warped_families(X: Block, n_rows: int) -> list[KernelFamily]:
+    """The family that learns a warp for each column, by leave-one-out error, if the rows are enough for that."""
+    if is_sparse(X) or X.shape[1] > WARPED_COLUMNS or n_rows <= WARPED_ROWS or suits_tree(X, n_rows):
+        return []
+    name = "laplacian + matern" if X.shape[1] <= ABSOLUTE_COLUMNS else "abel"
+    kernel, bins = usual_kernels(X, n_rows)[name], bins_for(X[:TAIL_ROWS])
+    if not bins:
+        parametrised = _parametrised(kernel, X[:SAMPLE_ROWS], True)
+        return [KernelFamily(f"{name} by leave-one-out error", parametrised, FREE, False)]
+    inner = _parametrised(kernel, piecewise(kernel, bins).map(X[:SAMPLE_ROWS]), True)
+    return [KernelFamily(f"{name} of warped columns", LearntWarps(inner, bins), FREE, False)]
 
 
 def usual_kernels(X: Block, n_rows: int) -> dict[str, Kernel]:

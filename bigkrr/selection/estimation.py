@@ -19,6 +19,7 @@ from bigkrr.planning.plan import USABLE, refusal
 from bigkrr.routes.session import Session
 from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
 from bigkrr.rows.sources import MemoryRows
+from bigkrr.selection import leave_one_out
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.likelihood import Estimate, Subset, maximise
 
@@ -30,6 +31,7 @@ MOST_TARGETS = 64
 WHOLE_ROWS = 600  # So few are one subset.
 WIDE_ROWS, WIDE_SUBSETS = 400, 2
 NEAR_ROWS, NEAR_SUBSETS = 200, 24
+POOL_ROWS = 40_000  # That batches are drawn from.
 FIRST_NOISE = 0.05
 SHORT_START, SHORT_NOISE = 2.3, 0.3  # Of a second search, from scales that are ten times as short.
 NOTHING_LEARNT = 0.9  # An error of so many standard deviations.
@@ -109,7 +111,7 @@ class Task(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """One maximisation of a family's likelihood."""
+    """One search for a family's parameters."""
 
     family: KernelFamily
     subsets: list[Subset]
@@ -118,7 +120,9 @@ class _Search(NamedTuple):
 
     @property
     def flops(self) -> float:
-        return self.steps * sum(ENTRY_FLOPS * len(one.Y) ** 2 + 2 * len(one.Y) ** 3 for one in self.subsets)
+        sizes = [len(one.Y) for one in self.subsets]
+        sizes = sizes if self.family.is_by_likelihood else [leave_one_out.BATCH_ROWS] * 2
+        return self.steps * sum(ENTRY_FLOPS * size**2 + 2 * size**3 for size in sizes)
 
     @property
     def nbytes(self) -> int:
@@ -133,7 +137,8 @@ def _maximise(seconds: float, session: Session, search: _Search) -> Estimate:
         return time.monotonic() < deadline
 
     threads = session.runtime.local_threads
-    return maximise(family.parametrised, subsets, start, family.prior_deviation, steps, goes_on, threads)
+    optimise = maximise if family.is_by_likelihood else leave_one_out.minimise
+    return optimise(family.parametrised, subsets, start, family.prior_deviation, steps, goes_on, threads)
 
 
 class Learner:
@@ -170,10 +175,15 @@ class Learner:
             self._pilots[fold, is_log] = first
         near = [subset for make in self._neighbours for subset in make(link)]
         subsets = {fold: near or self._of_sample(fold, own, link) for fold, own in places.items()}
-        searches = [
-            _Search(family, subsets[fold], start or self._start(family, self._pilots[fold, is_log]), STEPS)
-            for family, fold, start in tasks
-        ]
+
+        def search(family: KernelFamily, fold: int | None, start: Estimate | None) -> _Search:
+            if family.is_by_likelihood:
+                start = start or self._start(family, self._pilots[fold, is_log])
+                return _Search(family, subsets[fold], start, STEPS)
+            pool = sample.subsets(places[fold], [places[fold][:POOL_ROWS]], link)
+            return _Search(family, pool + near, start or initial_estimate(family), leave_one_out.STEPS)
+
+        searches = [search(*task) for task in tasks]
         estimates = self._maximised(searches, deadline)
         for index, (family, fold, start) in enumerate(tasks):
             if family is pilot:

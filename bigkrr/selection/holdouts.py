@@ -16,10 +16,12 @@ from bigkrr.data.encoding.sampling import number_groups, whole_units
 from bigkrr.data.encoding.tails import linked, mean_corrected
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
+from bigkrr.model import calibration
 from bigkrr.model.calibration import MOST_TARGETS, HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.model import codes_of
+from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import Request, entry_flops
 from bigkrr.progress import Progress, Update, logger
 from bigkrr.routes.planner import open_route
@@ -39,7 +41,6 @@ MOST_ROWS = 10_000
 SMALL_TABLE = 2000  # Rows. A fifth of so few tells too little, so each fifth is held out in turn.
 SMALL_BYTES = 16_000_000  # Wider rows make five folds too slow.
 COMPARISON_ROWS = 6000  # On so many the kernels are compared.
-CALIBRATION_ROWS = 2000  # Of each hold-out.
 MOST_ITERATIONS = 200  # Hyperparameters that need more would make the final fit too slow.
 TOL_SHARE = 0.02  # Of the error that is being measured.
 WORTHWHILE = 2e-3  # Of the squared error.
@@ -150,9 +151,12 @@ class Trial:
     fit: Fit  # Of the first fold.
     score: float  # R², or the accuracy.
     values: Matrix  # Of the function, at all the scored rows.
-    errors: Matrix  # Squared and weighted. A constant's have mean 1.
+    errors: (
+        Matrix  # Weighted: squares, of which a constant's have mean 1; or for classes, one log-loss a row.
+    )
     seconds: float
     evaluator: "HoldoutEvaluator"  # Only the trials of one can be compared.
+    probabilities: ClassCalibration | None = None
 
     @property
     def is_series(self) -> bool:
@@ -192,7 +196,6 @@ class HoldoutEvaluator(ExitStack):
         super().__init__()
         self._session, self._dataset, self._fit_intercept = session, dataset, fit_intercept
         self._mean_weight, self._class_weights = mean_weight, class_weights
-        self.has_classes = class_weights is not None
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
         self._Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
@@ -266,17 +269,21 @@ class HoldoutEvaluator(ExitStack):
             for one, trial in zip(candidates, found, strict=True)
         ]
 
+    def residuals(self, trial: Trial) -> Matrix:
+        """What a trial's function leaves of the scored rows' targets."""
+        return trial.hyperparameters.link.to_function(self._Y) - trial.values
+
     def held_out(self, trial: Trial, is_refitted: bool) -> list[HeldOut]:
         """A sample of a trial's errors. Unless it `is_refitted` exactly, only those of its own fit."""
-        errors, parts, first = trial.hyperparameters.link.to_function(self._Y) - trial.values, [], 0
+        errors, parts, first = self.residuals(trial), [], 0
         random, pairs = np.random.default_rng(0), list(zip(self.holdouts, self.X, strict=True))
         for holdout, X in pairs if is_refitted else pairs[:1]:
-            own = np.sort(random.permutation(len(X))[:CALIBRATION_ROWS])
+            own = np.sort(random.permutation(len(X))[: calibration.MOST_ROWS])
             if (counts := np.ones(len(self._dataset.X), np.uint8) if is_refitted else None) is not None:
                 counts[holdout.excluded] = 0
-            parts.append(HeldOut(X.take(own), errors[first + own], counts))
+            parts.append(HeldOut(X.take(own), trial.values[first + own], errors[first + own], counts))
             first += len(X)
-        return parts if self._Y.shape[1] <= MOST_TARGETS and not self.has_classes else []
+        return parts if self._Y.shape[1] <= MOST_TARGETS and self._class_weights is None else []
 
     def _changes(self, most_rows: int) -> dict[str, Any]:
         """The changes to the settings for a sample. Whether centres come near enough shows only on all the rows."""
@@ -323,14 +330,20 @@ class HoldoutEvaluator(ExitStack):
         )
         if not np.isfinite(errors).all():
             return None
-        score = self._accuracy(predictions) if self.has_classes else 1 - float(errors.mean())
-        return Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, self)
+        score = 1 - float(errors.mean())
+        trial = Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, self)
+        return trial if self._class_weights is None else self._as_classes(trial, self._class_weights)
 
-    def _accuracy(self, predictions: Matrix) -> float:
-        assert self._class_weights is not None
+    def _as_classes(self, trial: Trial, class_weights: Vector) -> Trial:
+        """The trial, judged by the log-loss of its calibrated scores. Its score is the accuracy."""
         classes = codes_of(self._Y)
-        weights = self._weights * self._class_weights[classes]
-        return float(np.average(codes_of(predictions) == classes, weights=weights))
+        weights = self._weights * class_weights[classes]
+        probabilities = ClassCalibration.of(trial.values, classes, weights)
+        losses = -np.take_along_axis(probabilities.log_probabilities(trial.values), classes[:, None], 1)
+        logger.info("calibrated, it errs by a log-loss of %.5g", np.average(losses[:, 0], weights=weights))
+        score = float(np.average(codes_of(trial.values) == classes, weights=weights))
+        errors = losses * (weights / weights.mean())[:, None]
+        return replace(trial, score=score, errors=errors, probabilities=probabilities)
 
     def _sessions(self, deadline: float) -> tuple[Session, Session]:
         """A session to solve in and one to predict in, since predicting would reset an open route's allowances."""

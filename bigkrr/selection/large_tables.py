@@ -55,7 +55,7 @@ def finish(
     trials.deadline = problem.settings.deadline - TIME_MARGIN * approximation.seconds
     with suppress(OutOfTime):
         if approximation.route == "centres":
-            _on_centres(problem, trials, approximation, CENTRES_ROWS)
+            _on_centres(problem, trials, trials.best.hyperparameters, approximation, CENTRES_ROWS)
         elif approximation.route == "regions":
             gathered, leader = _relearn(problem, trials, holdout, approximation)
             with _evaluator(problem, trials, gathered.first(CHOOSING_REGIONS), approximation) as evaluator:
@@ -160,14 +160,21 @@ def _on_centres_alone(problem: LearningProblem, trials: Trials) -> Trial | None:
     approximation = problem.approximation(leader.hyperparameters, route="centres")
     if approximation.route != "centres":
         return None
-    probe = _on_centres(problem, trials, approximation, PROBE_ROWS * approximation.changes["n_centres"])
+    # A term for a pair is not local, so it suits centres better than regions.
+    candidate = problem.with_pairs(trials, leader) or leader.hyperparameters
+    rows = PROBE_ROWS * approximation.changes["n_centres"]
+    probe = _on_centres(problem, trials, candidate, approximation, rows)
     if probe and probe.error * (1 - 1 / PROBE_ROWS) < leader.error:
-        return _on_centres(problem, trials, approximation, CENTRES_ROWS) or probe
+        return _on_centres(problem, trials, candidate, approximation, CENTRES_ROWS) or probe
     return probe
 
 
 def _on_centres(
-    problem: LearningProblem, trials: Trials, approximation: Approximation, rows: int
+    problem: LearningProblem,
+    trials: Trials,
+    candidate: Hyperparameters,
+    approximation: Approximation,
+    rows: int,
 ) -> Trial | None:
     rows = min(rows, trials.evaluator.n_training, 3 * problem.most_rows)
-    return trials.validate(trials.best.hyperparameters, rows, **approximation.changes)
+    return trials.validate(candidate, rows, **approximation.changes)

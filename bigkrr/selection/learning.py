@@ -35,7 +35,7 @@ from bigkrr.selection.holdouts import (
 )
 from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, TOO_DEAR
 from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
-from bigkrr.selection.steps import Trials, adjust
+from bigkrr.selection.steps import EVIDENT, Trials, adjust, winner
 
 PRODUCTS = 100  # With K, in a whole learning.
 LEAST_ROWS = 10  # With fewer, nothing is held out.
@@ -75,6 +75,10 @@ def _exactly(problem: LearningProblem) -> Selected:
     last_start = trials.deadline  # Of an approximate fit.
     with trials.evaluator as evaluator, suppress(OutOfTime):
         finalists = problem.choose(trials, n_rows if problem.has_tree else problem.comparison_rows)
+        if paired := problem.with_pairs(trials, plain := finalists[0]):
+            trial = trials.validate_solvable(paired, problem.comparison_rows)
+            trials.best = winner([plain, trial], EVIDENT)
+            finalists = finalists if trials.best is plain else [trial, plain]
         with trials.step("weighing the columns"):
             importances = problem.importances(finalists[0].fit, evaluator)
         seconds = TIME_MARGIN * problem.exact_seconds(trials, finalists[0].hyperparameters)
@@ -96,7 +100,7 @@ def _without_validation(problem: LearningProblem) -> Selected:
         [Task(family, None)], link
     )
     model = problem.fit(Hyperparameters(family, link, (estimate,)), math.inf)
-    return Selected(model, link, str(family), None, [], problem.scales(model), problem.importances(model))
+    return Selected(model, link, family, None, [], problem.scales(model), problem.importances(model))
 
 
 def _held_out_errors(problem: LearningProblem, trials: Trials) -> list[HeldOut]:

@@ -19,7 +19,6 @@ from bigkrr.selection.parametrised import ParametrisedKernel, Pullback
 from bigkrr.solvers.nogil_lapack import cholesky_in_place, invert_in_place
 
 BOUND = 9.0  # Of any parameter from zero.
-SHARED_DEVIATION = 2.0  # Of the prior of a parameter that is no single column's.
 NOISE = math.log(1e-9), math.log(1e3)
 SCALE_PRICE = 2.0  # Nats for each column's scale, so that kernels with more and with fewer can be compared.
 WORTHWHILE = 2e-4  # Nats a row, over a few steps.
@@ -51,7 +50,9 @@ class _Stop(Exception):
 
 
 @dataclass(frozen=True)
-class _Terms:
+class Terms:
+    """What a subset's kernel matrix gives, with the noise added and the mean integrated out."""
+
     precision: Matrix  # Of the rows' contrasts.
     coefficients: Matrix
     log_determinant: float
@@ -72,9 +73,7 @@ def maximise(
     `prior_deviation` is that of the prior of each column's log scale, about the common one.
     """
     n_rows = sum(len(subset.Y) - 1 for subset in subsets)
-    precisions = np.append(
-        np.where(kernel.is_column_scale, prior_deviation or 1, SHARED_DEVIATION) ** -2.0, 0
-    )
+    precisions = np.append(kernel.precisions(prior_deviation), 0)
     best = Estimate(start.theta, start.noise)
     costs: list[float] = []
 
@@ -117,22 +116,22 @@ def negative_log_likelihood(
     each: Callable[..., object],
 ) -> tuple[float, Vector, float]:
     """The negative log likelihood per target, its gradient in (theta, log noise), and the leave-one-out error."""
-    terms: list[_Terms] = list(each(lambda subset: _terms(kernel, subset, theta, noise), subsets))  # type: ignore[call-overload]
+    terms: list[Terms] = list(each(lambda subset: terms_of(kernel, subset, theta, noise), subsets))  # type: ignore[call-overload]
     n_rows, n_targets = sum(len(subset.Y) - 1 for subset in subsets), subsets[0].Y.shape[1]
     squares = sum(column_dots(subset.Y, one.coefficients) for subset, one in zip(subsets, terms, strict=True))
     amplitudes = np.maximum(squares / n_rows, 1e-30)
     errors = np.vstack([one.coefficients / one.precision.diagonal()[:, None] for one in terms])
 
-    def gradient(subset: Subset, one: _Terms) -> Vector:
+    def gradient(subset: Subset, one: Terms) -> Vector:
         G, scaled = one.precision, one.coefficients / np.sqrt(n_targets * amplitudes)
         G -= scaled @ scaled.T if n_targets > 1 else scaled * scaled.T
-        return np.append(one.pullback(G), noise * (G.diagonal() / subset.weights).sum()) / 2
+        return np.append(one.pullback(G).theta, noise * (G.diagonal() / subset.weights).sum()) / 2
 
     cost = (n_rows * np.log(amplitudes).mean() + sum(one.log_determinant for one in terms)) / 2
     return cost, sum(each(gradient, subsets, terms)), float(np.sqrt(np.mean(errors**2)))  # type: ignore[call-overload]
 
 
-def _terms(kernel: ParametrisedKernel, subset: Subset, theta: Vector, noise: float) -> _Terms:
+def terms_of(kernel: ParametrisedKernel, subset: Subset, theta: Vector, noise: float) -> Terms:
     K, pullback = kernel.evaluate(theta, subset.X)
     for jitter in (1e-13, 1e-8, 1e-3, len(K)):
         A = K.copy()
@@ -144,4 +143,4 @@ def _terms(kernel: ParametrisedKernel, subset: Subset, theta: Vector, noise: flo
     P = np.where(np.tri(len(A), dtype=bool), A.T, A)
     sums = P.sum(axis=1)
     P -= sums[:, None] * (sums / sums.sum())
-    return _Terms(P, P @ subset.Y, log_determinant + math.log(max(sums.sum(), 1e-300)), pullback)
+    return Terms(P, P @ subset.Y, log_determinant + math.log(max(sums.sum(), 1e-300)), pullback)

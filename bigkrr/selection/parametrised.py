@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,20 @@ from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern, RationalQuadrati
 from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.kernel import Kernel, Mapped, Product, Scaled, Sum
 
-Pullback = Callable[[Matrix], Vector]  # From the gradient in K to that in the parameters.
-
 REPEATS = 900  # About how often one learning computes a subset's kernel matrix.
 OF_SQUARES = Gaussian, RationalQuadratic  # Their gamma multiplies a squared distance.
 DIFFERENCE_STEP = 1e-4
+SHARED_DEVIATION = 2.0  # Of the prior of a parameter that is no single column's.
+
+
+class Gradient(NamedTuple):
+    """A gradient in a kernel's parameters, and in its rows. Only distances and their combinations give the second."""
+
+    theta: Vector
+    rows: Any = math.nan
+
+
+Pullback = Callable[[Matrix], Gradient]  # From a symmetric gradient in K.
 
 
 class ParametrisedKernel(ABC):
@@ -41,6 +50,10 @@ class ParametrisedKernel(ABC):
         """A copy in which one field of the underlying kernel, such as its period, is multiplied."""
         raise NotImplementedError
 
+    def precisions(self, column_deviation: float) -> Vector:
+        """The precision of each parameter's normal prior, given the deviation of a column's log scale."""
+        return np.where(self.is_column_scale, column_deviation or 1, SHARED_DEVIATION) ** -2.0
+
     @property
     def size(self) -> int:
         return len(self.is_column_scale)
@@ -57,7 +70,7 @@ class Fixed(ParametrisedKernel):
         return np.zeros(0, bool)
 
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
-        return engine_for(self.given).tile(X, X), lambda G: np.zeros(0)
+        return engine_for(self.given).tile(X, X), lambda G: Gradient(np.zeros(0))
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         return self.given
@@ -91,22 +104,24 @@ class Distance(ParametrisedKernel):
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
         if is_sparse(X):  # It has one scale, so columns of zeros change nothing.
             X = dense(X[:, np.union1d(X.indices, [0])])
-        U = (X - X[0]) * self.scales(theta)
+        scales = self.scales(theta)
+        U = (X - X[0]) * scales
 
         def tile(kernel: Kernel) -> Matrix:
             return _gram(kernel, U)
 
         K = tile(replace(self.base, gamma=1.0))
 
-        def pullback(G: Matrix) -> Vector:
+        def pullback(G: Matrix) -> Gradient:
             if type(self.base) is Laplacian:
-                from bigkrr.selection.weighted_distances import weighted_distances
+                from bigkrr.selection.signed_sums import signed_sums
 
-                by_column = -weighted_distances(np.ascontiguousarray(U.T), G * K)
+                in_U = -2 * signed_sums(np.ascontiguousarray(U.T), G * K).T
             else:
                 H = G * _negative_slope(self.base, K, tile)
-                by_column = 4 * (column_dots(U, H @ U) - H.sum(axis=1) @ U**2)
-            return np.concatenate([[by_column.sum()], by_column if self.per_column else ()])
+                in_U = 4 * (H @ U - H.sum(axis=1)[:, None] * U)
+            by_column = column_dots(U, in_U)
+            return Gradient(np.append(by_column.sum(), by_column if self.per_column else ()), in_U * scales)
 
         return K, pullback
 
@@ -160,7 +175,7 @@ class VariedField(ParametrisedKernel):
             above, below = (float(np.vdot(G, _gram(one, X))) for one in kernels)
             return (above - below) / (2 * DIFFERENCE_STEP)
 
-        return K, lambda G: np.append(slope(G), pullback(G))
+        return K, lambda G: Gradient(np.append(slope(G), pullback(G).theta))
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         return self._at(theta[0]).kernel(theta[1:], scale_factor)
@@ -185,7 +200,12 @@ class Weighted(ParametrisedKernel):
 
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
         (K, pullback), weight = self.inner.evaluate(theta[1:], X), self.start * math.exp(theta[0])
-        return weight * K, lambda G: weight * np.append(np.vdot(G, K), pullback(G))
+
+        def weighted(G: Matrix) -> Gradient:
+            inner = pullback(G)
+            return Gradient(weight * np.append(np.vdot(G, K), inner.theta), weight * inner.rows)
+
+        return weight * K, weighted
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         return Scaled(self.inner.kernel(theta[1:], scale_factor), self.start * math.exp(theta[0]))
@@ -203,16 +223,23 @@ class Combined(ParametrisedKernel):
     def is_column_scale(self) -> Vector:
         return np.append(self.left.is_column_scale, self.right.is_column_scale)
 
+    def precisions(self, column_deviation: float) -> Vector:
+        return np.append(self.left.precisions(column_deviation), self.right.precisions(column_deviation))
+
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
         first, second = np.split(theta, [self.left.size])
         (A, of_left), (B, of_right) = self.left.evaluate(first, X), self.right.evaluate(second, X)
         if self.kind is Sum:
-            return A + B, lambda G: np.append(of_left(G), of_right(G))
-        return A * B, lambda G: np.append(of_left(G * B), of_right(G * A))
+            return A + B, lambda G: _joined(of_left(G), of_right(G))
+        return A * B, lambda G: _joined(of_left(G * B), of_right(G * A))
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         first, second = np.split(theta, [self.left.size])
         return self.kind(self.left.kernel(first, scale_factor), self.right.kernel(second, scale_factor))
+
+
+def _joined(left: Gradient, right: Gradient) -> Gradient:
+    return Gradient(np.append(left.theta, right.theta), left.rows + right.rows)
 
 
 @dataclass(frozen=True)
@@ -226,8 +253,12 @@ class OnMappedRows(ParametrisedKernel):
     def is_column_scale(self) -> Vector:
         return self.inner.is_column_scale
 
+    def precisions(self, column_deviation: float) -> Vector:
+        return self.inner.precisions(column_deviation)
+
     def evaluate(self, theta: Vector, X: Block) -> tuple[Matrix, Pullback]:
-        return self.inner.evaluate(theta, self.mapped.map(X))
+        K, pullback = self.inner.evaluate(theta, self.mapped.map(X))
+        return K, lambda G: Gradient(pullback(G).theta)
 
     def kernel(self, theta: Vector, scale_factor: float = 1.0) -> Kernel:
         return replace(self.mapped, kernel=self.inner.kernel(theta, scale_factor))

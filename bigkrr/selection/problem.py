@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, is_sparse
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import linked, suggest_link
 from bigkrr.errors import BudgetError
@@ -17,6 +17,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
+from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.planner import plan_fit
@@ -24,7 +25,7 @@ from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.selection.approximations import Approximation, ApproximationPlanner
-from bigkrr.selection.candidates import families_for, suits_tree, winsorising_limits
+from bigkrr.selection.candidates import KernelFamily, families_for, suits_tree, winsorising_limits
 from bigkrr.selection.estimation import Learner, TrainingSample, initial_estimate, rows_in_memory
 from bigkrr.selection.holdouts import (
     COMPARISON_ROWS,
@@ -36,7 +37,7 @@ from bigkrr.selection.holdouts import (
     session_until,
 )
 from bigkrr.selection.importance import importances_of, scales_of
-from bigkrr.selection.steps import Trials, choose
+from bigkrr.selection.steps import Trials, choose, with_pairs
 
 FIRST_ROWS = 500  # Of the trial that stands in if the time is very short.
 TIME_MARGIN = 1.3  # On a fit's planned time.
@@ -67,12 +68,13 @@ class Selected:
 
     fit: Fit
     link: Link  # From that fit's values to the targets.
-    family: str  # In words.
+    family: KernelFamily
     score: float | None  # R², or the accuracy, on the validation rows.
     trials: list[dict[str, Any]]
     scales: Vector
     importances: Vector
     held_out: list[HeldOut] = field(default_factory=list)
+    probabilities: ClassCalibration | None = None
     validated: Fit | None = None  # The fit that made those errors, unless `fit` is the same on more rows.
     comparison: str = ""  # Of regions and centres, in words.
     caveats: Sequence[str] = ()  # How it falls short, unasked, of an exact fit after a whole search.
@@ -130,6 +132,15 @@ class LearningProblem:
         limits = winsorising_limits(self.sample.X) if may_clip else []
         return choose(trials, self.pilot, self.families, self.link, limits, rows, self.trusts_likelihood)
 
+    def with_pairs(self, trials: Trials, trial: Trial) -> Hyperparameters | None:
+        """A trial's hyperparameters with terms for pairs of columns, if its residuals show any.
+
+        The errors of a forecast or across a gap drift together, so they would show pairs that are none.
+        """
+        if self.settings.kernels or not self.trusts_likelihood or is_sparse(self.sample.X):
+            return None
+        return with_pairs(trials, trial, self.sample.X, self._columns)
+
     # Fits of all the rows.
 
     def alphas(self, hyperparameters: Hyperparameters) -> Vector:
@@ -170,9 +181,9 @@ class LearningProblem:
         if importances is None:
             with trials.step("weighing the columns"):
                 importances = self.importances(fit, best.evaluator)
-        link, family = best.hyperparameters.link, str(best.hyperparameters.family)
+        link, family, scales = best.hyperparameters.link, best.hyperparameters.family, self.scales(fit)
         return Selected(
-            fit, link, family, best.score, trials.records, self.scales(fit), importances, held_out
+            fit, link, family, best.score, trials.records, scales, importances, held_out, best.probabilities
         )
 
     def scales(self, model: Fit) -> Vector:

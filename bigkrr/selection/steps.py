@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Vector
+from bigkrr.arrays import Block, Vector
 from bigkrr.data.encoding.tails import bounds_of
 from bigkrr.errors import ConvergenceError
 from bigkrr.kernels.builtin import Abel, Laplacian
@@ -23,6 +23,7 @@ from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.estimation import Learner, Task, initial_estimate
 from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutEvaluator, Hyperparameters, OutOfTime, Trial
 from bigkrr.selection.likelihood import Estimate
+from bigkrr.selection.pairs import screen
 
 ALPHAS = 1e-12, 1e5  # For a row of mean weight.
 LEARNING_SHARE = 0.3  # Of the time allowed.
@@ -132,6 +133,7 @@ class Trials:
                 "regions": report.n_regions and _solved_regions(trial.fit),
                 "score": trial.score,
             }
+            | ({"log_loss": trial.error} if trial.probabilities else {})
         )
         return trial
 
@@ -167,7 +169,7 @@ def _solved_regions(fit: Fit) -> int:
     return int(np.count_nonzero(fit.basis.regions.tables.sizes))
 
 
-def _winner(trials: list[Trial], standard_errors: float = EVIDENT / 2) -> Trial:
+def winner(trials: list[Trial], standard_errors: float = EVIDENT / 2) -> Trial:
     """The first trial that is not evidently worse than the one with the least error."""
     best = min(trials, key=lambda one: one.error)
     return next(one for one in trials if not best.gains_on(one, standard_errors)[0])
@@ -190,7 +192,7 @@ def choose(
     """
     links = [link, bounds_of(link)] if link.is_log.any() else [link]
     by_link = [trials.validate_solvable(trials.learn_pilot(pilot, one), rows) for one in links]
-    first = _winner(by_link, 1.5 * EVIDENT)
+    first = winner(by_link, 1.5 * EVIDENT)
     link = first.hyperparameters.link
     if link.is_log.any() and limits and (clipped := _winsorised(trials, first, limits, rows)):
         families = [
@@ -203,11 +205,15 @@ def choose(
     if trusts_likelihood or first.is_series:
         pairs.sort(key=lambda pair: pair[1].cost - UNLIKELY * (first.is_series and _has_rough_term(pair[0])))
     if trusts_likelihood:
-        pairs = [pair for pair in pairs if pair[0] is pilot or not pair[1].cost > least_cost + UNLIKELY]
+        pairs = [
+            (family, estimate)
+            for family, estimate in pairs
+            if family is pilot or not (family.is_by_likelihood and estimate.cost > least_cost + UNLIKELY)
+        ]
     rivals = trials.learn_all_folds([pair for pair in pairs if pair[0] is not pilot], link)
     found = iter(trials.validate_all(rivals, rows))
     validated = [first if family is pilot else next(found) for family, _ in pairs]
-    best = trials.best = _winner(validated)
+    best = trials.best = winner(validated)
     trials.has_chosen = True
     others = sorted((one for one in validated if one is not best), key=lambda one: one.error)
     return [best, *(one for one in others[:1] if one.error < CLOSE * best.error)]
@@ -225,7 +231,26 @@ def _winsorised(trials: Trials, plain: Trial, limits: list[Any], rows: int) -> T
         return None
     estimates = estimate, *given.estimates[1:]
     clipped = trials.validate_solvable(replace(given, family=family, estimates=estimates), rows)
-    return clipped if _winner([clipped, plain], 2 * EVIDENT) is clipped else None
+    return clipped if winner([clipped, plain], 2 * EVIDENT) is clipped else None
+
+
+def with_pairs(trials: Trials, residuals_of: Trial, X: Block, columns: list[Any]) -> Hyperparameters | None:
+    """A trial's hyperparameters, learnt again with a term for each pair of columns that its residuals show.
+
+    X is a sample, and `columns` holds each column's features.
+    """
+    given, evaluator = residuals_of.hyperparameters, residuals_of.evaluator
+    held_out = np.vstack([rows.read() for rows in evaluator.X])
+    if not (shares := screen(held_out, evaluator.residuals(residuals_of), columns)):
+        return None
+    prior = float(given.kernel().diagonal(X[:1])[0])
+    family = given.family.with_pairs({pair: prior * share for pair, share in shares.items()}, X)
+    added = np.zeros(family.parametrised.size - given.family.parametrised.size)
+    tasks = [
+        Task(family, fold, replace(estimate, theta=np.append(estimate.theta, added)))
+        for fold, estimate in enumerate(given.estimates)
+    ]
+    return Hyperparameters(family, given.link, tuple(trials.learn(tasks, given.link)))
 
 
 def _has_rough_term(family: KernelFamily) -> bool:
@@ -245,7 +270,7 @@ def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
             trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
             leader = trials.best = trials.validate_solvable(leader.hyperparameters, rows)
             for runner_up in finalists[1:] * is_thorough:
-                trials.best = _winner([leader, _on_all_rows(trials, runner_up.hyperparameters) or leader])
+                trials.best = winner([leader, _on_all_rows(trials, runner_up.hyperparameters) or leader])
         _walk_alpha(trials)
         if is_thorough and _walk_scale(trials):
             _walk_alpha(trials)
@@ -253,7 +278,7 @@ def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
 
 
 def _walk_alpha(trials: Trials) -> None:
-    """Raise, or else lower, each target's penalty while that gains. Classes are compared, so they walk together."""
+    """Raise, or else lower, each target's penalty while that gains. Classes have one error, and one penalty."""
 
     def moved(leader: Trial, factor: float, is_moved: Vector) -> Trial | None:
         factors = leader.hyperparameters.alpha_factor * np.where(is_moved, factor, 1)
@@ -268,8 +293,7 @@ def _walk_alpha(trials: Trials) -> None:
             is_walking &= (alphas >= ALPHAS[0]) & (alphas <= ALPHAS[1])
             if not is_walking.any() or not (trial := moved(leader, factor, is_walking)):
                 break
-            gains = trial.gains_on(leader, EVIDENT)
-            gains = is_walking & (gains[0] if trials.evaluator.has_classes else gains[1:])
+            gains = is_walking & trial.gains_on(leader, EVIDENT)[1:]
             if gains.any() and (gains != is_walking).any():
                 trial = moved(leader, factor, gains)
             if not (trial and gains.any()):

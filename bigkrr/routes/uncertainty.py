@@ -5,19 +5,17 @@ Nothing here knows an estimator: it takes a `Model`, and a session to compute on
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
-from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated
+from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated, checked_level
 from bigkrr.model.function import Fit
 from bigkrr.model.model import Model, Observations
 from bigkrr.routes.fitting import posterior_of
@@ -28,6 +26,7 @@ from bigkrr.rows.sources import MemoryRows, Rows
 
 STD_METHODS = "auto", "exact", "nearest"
 WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, deviations on the dual route are slow.
+NEW_ROWS = 100_000
 NO_ERROR = 1e-3  # Of the error that the Gaussian process expects.
 ONE_DEVIATION = 0.6827  # The level of an interval of one standard deviation.
 NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --holdout, or call calibrate."
@@ -36,11 +35,12 @@ NO_INTERVALS = "Intervals for this model need held-out errors. Fit it with --hol
 class Uncertainty:
     """The uncertainty of one model. Between calls it keeps the posterior, which may hold a large factor.
 
-    If the model `has_learnt_amplitude`, standard deviations are those of the prior with the likeliest amplitude.
+    If its kernel `is_learnt`, standard deviations are those of the prior with the likeliest amplitude, and calibrated
+    intervals are scaled by the nearest rows alone, so that they can be served.
     """
 
-    def __init__(self, model: Model, has_learnt_amplitude: bool = False) -> None:
-        self._model, self._has_learnt_amplitude = model, has_learnt_amplitude
+    def __init__(self, model: Model, is_learnt: bool = False) -> None:
+        self._model, self._is_learnt = model, is_learnt
 
     # Of the fitted function, without the noise.
 
@@ -87,25 +87,27 @@ class Uncertainty:
 
     # Of a new observation, with the noise.
 
-    def quantiles(self, level: float) -> Vector:
-        """The half-width of each target's interval, in deviations: calibrated, or else from Student's t."""
-        if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
-            raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
+    def quantiles(self, level: float) -> Matrix:
+        """The two ends of each target's interval, in deviations: calibrated, or else from Student's t."""
+        level = checked_level(level)
         if self._model.calibration is not None:
-            return self._model.calibration.quantiles(float(level))
+            return self._model.calibration.quantiles(level)
         if self._model.observations is None:
             raise InputError(NO_INTERVALS)
         try:
-            return self._student_quantiles(level)
+            return np.outer([-1, 1], self._student_quantiles(level))
         except InputError as error:
             raise InputError(f"{error} {NO_INTERVALS}") from None
 
-    def interval(self, session: Session, Z: Rows, quantiles: Vector, method: str = "auto") -> Matrix:
+    def interval(self, session: Session, Z: Rows, quantiles: Matrix, method: str = "auto") -> Matrix:
         """The bounds of a new observation, as (rows, targets, 2), from the `quantiles` of their level."""
-        # Calibrated scores hold only for the deviations that they were divided by.
-        method = "quick" if self._model.calibration else checked_method(method)
-        evaluate = partial(predict, runtime=session.runtime)
-        return self._model.interval(Z, evaluate, quantiles, partial(self._deviations, session, method=method))
+        model = self._model
+        values, deviations = predict(model.fit, Z, session.runtime), 1.0
+        if model.calibration is None:
+            deviations = self._deviations(session, Z, checked_method(method))
+        elif kind := model.calibration.deviations:
+            deviations = self._of_kind(kind, session, Z)
+        return model.interval(values, quantiles, deviations)
 
     def interval_needs_solves(self, session: Session) -> bool:
         """Whether an uncalibrated interval takes a solve for each new row, with the method "auto"."""
@@ -116,19 +118,21 @@ class Uncertainty:
         """The calibration that these held-out errors give. It is scaled if the model has quick deviations."""
         if not parts:
             return None
-        deviations = None
-        if self.has_quick_deviations:
-            with suppress(InputError):
-                deviations = [
-                    self._deviations(session, MemoryRows(part.X), "quick", part.counts) for part in parts
-                ]
-        calibration = Calibration.of(parts, deviations)
-        if not deviations:
-            return calibration
-        assumed = self._student_quantiles(ONE_DEVIATION)
-        # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
-        is_idle = np.median(calibration.scores, axis=0) < NO_ERROR * assumed
-        return calibration.at_least(assumed * (is_idle | are_autocorrelated(parts)))
+        has_rows = not isinstance(self._model.fit.basis, FeatureBasis)
+        kind, deviations, least = "neighbours" if self._is_learnt and has_rows else "posterior", 1.0, 0.0
+        calibration, is_drifting = Calibration.of(parts), are_autocorrelated(parts)
+        with suppress(InputError):
+            if self.has_quick_deviations:
+                assumed = self._student_quantiles(ONE_DEVIATION)
+                deviations = np.vstack(
+                    [self._of_kind(kind, session, MemoryRows(one.X), one.counts) for one in parts]
+                )
+                calibration = Calibration.of(parts, deviations, kind)
+                # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
+                least = assumed * (is_drifting | (np.median(calibration.scores, axis=0) < NO_ERROR * assumed))
+        if is_drifting or np.any(least):
+            return calibration.at_least(np.resize(least, self._model.n_targets))
+        return calibration.with_spreads(parts, deviations)
 
     @property
     def has_quick_deviations(self) -> bool:
@@ -140,12 +144,22 @@ class Uncertainty:
 
     def _deviations(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
         """The deviation of a new observation about the function, up to one factor for each target."""
-        fit, seen = self._model.fit, self._observations
         with self._kept_posterior(is_quiet=True) as posterior:
-            variances = posterior.variances(session, Z, method, counts)
-        weights = fit.record.arrays.get("weights")
-        weight = seen.mean_weight or (1.0 if weights is None else weights[weights > 0].mean())
-        return np.sqrt(variances + fit.alphas / (weight * seen.multiplicity))
+            return np.sqrt(posterior.variances(session, Z, method, counts) + self._model.noise)
+
+    def _of_kind(self, kind: str, session: Session, Z: Rows, counts: Vector | None = None) -> Matrix:
+        """The deviations that a calibration's scores are divided by. They hold for no others."""
+        if kind == "posterior":
+            return self._deviations(session, Z, "quick", counts)
+        if counts is not None and self._model.fit.report.route != "centres":
+            if self._model.fit.report.route != "dual":
+                raise InputError("Only the dual route knows its rows by number, and can leave a fold out.")
+            return self._model.neighbour_deviations(Z.read(), np.flatnonzero(counts))
+        parts = []
+        for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
+            session.progress.report("standard deviations", span.start / len(Z))
+            parts.append(self._model.neighbour_deviations(Z.read(span)))
+        return np.vstack(parts)
 
     def _student_quantiles(self, level: float) -> Vector:
         seen = self._observations
@@ -154,7 +168,7 @@ class Uncertainty:
 
     def _amplitudes(self, posterior: Posterior) -> Vector:
         """The amplitude of the prior that standard deviations are given for."""
-        if self._has_learnt_amplitude:
+        if self._is_learnt:
             return np.maximum(posterior.amplitudes(self._observations.n_rows), 1e-300)
         return np.ones(self._model.n_targets)
 
@@ -192,11 +206,11 @@ def observations_of(fit: Fit, dataset: Dataset, has_intercept: bool) -> Observat
 
 
 def calibration_of(
-    session: Session, fit: Fit, observations: Observations, parts: Sequence[HeldOut]
+    session: Session, fit: Fit, observations: Observations, parts: Sequence[HeldOut], is_learnt: bool = False
 ) -> Calibration | None:
     """The calibration of a new fit, from the errors at the rows that it was validated on."""
     with session.progress.within("calibrating the intervals"):
-        return Uncertainty(Model(fit, observations=observations)).calibration(session, parts)
+        return Uncertainty(Model(fit, observations=observations), is_learnt).calibration(session, parts)
 
 
 def checked_method(method: Any) -> str:
