@@ -13,6 +13,7 @@ from bigkrr.progress import format_seconds
 
 SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
 SCORE_NAMES |= {"balanced_accuracy": "balanced accuracy", "weighted_accuracy": "weighted accuracy"}
+SCORE_NAMES |= {"log_loss": "log-loss", "roc_auc": "ROC AUC", "average_precision": "average precision"}
 MOST_ENTRIES = 8
 
 _warnings: list[str] = []  # Not in click's context, which the threads that warn do not see.

@@ -159,9 +159,7 @@ class Job:
                 deadline.is_lifted = True  # The scoring keeps the time itself.
                 estimator.set_params(progress=self._state == "saved" and _as_scoring(tell))
                 with self.after_saving("the held-out rows were not scored"):
-                    self.holdout_scores = score_holdout(
-                        estimator.predict_encoded, data, deadline.seconds_left
-                    )
+                    self.holdout_scores = score_holdout(estimator, data, deadline.seconds_left)
         return estimator.set_params(client=self.settings["scheduler"], progress=False)
 
     def _work(self, estimator: Any) -> object:

@@ -3,26 +3,30 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_arrays import label_codes
 from bigkrr.data.encoding.missing_codes import CodeFinder
 from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.training import TrainingSet, count_codes
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
+from bigkrr.jobs.class_scores import ClassScorer, class_values
 from bigkrr.jobs.options import JobSettings
 from bigkrr.jobs.plots import Comparison
 from bigkrr.jobs.predicting import AppliedModel, open_model, row_positions
+from bigkrr.model.model import codes_of
 from bigkrr.routes.folds import Squares
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import BLOCK_BYTES, Rows
 from bigkrr.rows.views import Submatrix
 from bigkrr.storage.folder import Location
 
@@ -32,14 +36,13 @@ FIRST_SCORED_ROWS = 2000  # Of a hold-out, however little time is left.
 
 
 class Scorer:
-    """RMSE, MAE and R² of numbers, or the accuracy of label codes. Every row counts the same."""
+    """RMSE, MAE and R² of numbers. Every row counts the same."""
 
     def __init__(self, target: Target) -> None:
         self.n_samples = 0
         self._target = target
         self._squares: Squares | None = None
         self._absolutes = np.zeros(len(target.names))
-        self._right = 0
 
     def add(self, actual: Matrix, predicted: Matrix) -> None:
         actual = np.asarray(actual, np.float64)
@@ -53,12 +56,9 @@ class Scorer:
         squares = Squares.of(actual, predicted[:, None])
         self._squares = squares if self._squares is None else self._squares + squares
         self._absolutes += np.abs(errors).sum(axis=0)
-        self._right += int(np.count_nonzero(errors == 0))
 
     def scores(self) -> Scores:
         """The scores over all targets, and under "targets" for each if there are several."""
-        if self._target.labels is not None:
-            return {"n_samples": self.n_samples, "accuracy": self._right / self.n_samples}
         names = self._target.names
         scores = {"n_samples": self.n_samples, **self._of(range(len(names)))}
         if len(names) > 1:
@@ -99,43 +99,57 @@ class Coverage:
         }
 
 
-def score_holdout(predict: Callable[[Block | Rows], Matrix], data: TrainingSet, seconds: float) -> Scores:
-    """The scores on held-out rows, and under "baseline" those of the training mean or commonest label.
+def _scorer_of(
+    estimator: Any, target: Target
+) -> tuple[Scorer | ClassScorer, Callable[[Block | Rows], Matrix]]:
+    """The scorer that suits the target, and the function of encoded rows whose values it takes."""
+    if target.labels is None:
+        return Scorer(target), estimator.predict_encoded
+    scorer = ClassScorer(len(target.labels), hasattr(estimator, "predict_proba"))
+    return scorer, partial(class_values, estimator)
+
+
+def score_holdout(estimator: Any, data: TrainingSet, seconds: float) -> Scores:
+    """The scores on held-out rows, and under "baseline" those of the training mean or class frequencies.
 
     If all the rows would take more than these seconds, a random sample is scored.
     """
     assert data.test is not None
-    target, X, y = data.encoding.target, data.test.X, data.test.y
-    model, baseline = Scorer(target), Scorer(target)
-    constant, end = _best_constant(data), time.monotonic() + seconds
+    target = data.encoding.target
+    scorer, predict = _scorer_of(estimator, target)
+    if isinstance(scorer, ClassScorer):
+        counts = count_codes(data.train.y, len(target.labels or ()))
+        for block, actual in _held_out_blocks(data.test, len(counts), seconds):
+            scorer.add(actual, predict(block))
+        return {**scorer.scores(), "baseline": scorer.baseline(counts)}
+    baseline, mean = Scorer(target), _training_mean(data)
+    for block, actual in _held_out_blocks(data.test, 1, seconds):
+        scorer.add(actual, predict(block))
+        baseline.add(actual, np.broadcast_to(mean, actual.shape))
+    return {**scorer.scores(), "baseline": baseline.scores()}
 
-    def score(block: Block | Rows, actual: Matrix) -> None:
-        model.add(actual, predict(block))
-        baseline.add(actual, np.broadcast_to(constant, actual.shape))
 
+def _held_out_blocks(test: Examples, width: int, seconds: float) -> Iterator[tuple[Block | Rows, Matrix]]:
+    """Blocks of rows beside their targets, for as long as the time allows. A target has `width` predicted values."""
+    X, y, end = test.X, test.y, time.monotonic() + seconds
+    most_rows = y.block_rows(BLOCK_BYTES // width)
     if math.isinf(seconds):
-        for span in y.spans():  # The rows go unread, so that the workers read those that they can.
-            score(Submatrix(X, span), y.read(span))
-        return {**model.scores(), "baseline": baseline.scores()}
-    order, size = np.random.default_rng(0).permutation(len(X)), FIRST_SCORED_ROWS
-    while size > 0 and len(rows := np.sort(order[model.n_samples : model.n_samples + size])):
+        # The rows go unread, so that the workers read those that they can.
+        yield from ((Submatrix(X, span), y.read(span)) for span in spans(len(y), most_rows))
+        return
+    order, size, n_done = np.random.default_rng(0).permutation(len(X)), FIRST_SCORED_ROWS, 0
+    while size > 0 and len(rows := np.sort(order[n_done : n_done + size])):
         began = time.monotonic()
-        score(X.take(rows), y.take(rows))
-        now = time.monotonic()
-        size = min(int(len(rows) * min((end - now) / (now - began + 1e-9), 4)), 4 * X.block_rows())
-    if model.n_samples < len(X):
-        warn_caller(
-            f"The time allowed scoring only {model.n_samples:,} of {len(X):,} held-out rows, at random."
-        )
-    return {**model.scores(), "baseline": baseline.scores()}
+        yield X.take(rows), y.take(rows)
+        now, n_done = time.monotonic(), n_done + len(rows)
+        size = min(int(len(rows) * min((end - now) / (now - began + 1e-9), 4)), 4 * X.block_rows(), most_rows)
+    if n_done < len(X):
+        warn_caller(f"The time allowed scoring only {n_done:,} of {len(X):,} held-out rows, at random.")
 
 
-def _best_constant(data: TrainingSet) -> Vector:
-    y, target = data.train.y, data.encoding.target
-    if target.labels is not None:
-        return np.array([count_codes(y, len(target.labels)).argmax()])
-    moments = Moments(y.shape[1])
-    for of_block in data.mapper(y, Moments.of):
+def _training_mean(data: TrainingSet) -> Vector:
+    moments = Moments(data.train.y.shape[1])
+    for of_block in data.mapper(data.train.y, Moments.of):
         moments.merge(of_block)
     return moments.mean
 
@@ -150,6 +164,7 @@ def score_model(
 ) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_model(model, settings) as applied:
+        scorer, applied._evaluate = _scorer_of(applied._estimator, applied.target)
         if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
             applied.add_intervals(level or USUAL_LEVEL)
         wanted = settings["target"] or applied.target.names
@@ -158,7 +173,7 @@ def score_model(
             pairs = _pairs_in_table(applied, source, source.columns.find_all(wanted))
         else:
             pairs = _pairs_with_array(applied, source)
-        scorer, comparison = Scorer(applied.target), Comparison(applied.target) if plot else None
+        comparison = Comparison(applied.target) if plot else None
         coverage = Coverage(level or USUAL_LEVEL)
         finder = CodeFinder(len(applied.target.names), applied.options.real_values)
         for actual, predicted in pairs:
@@ -170,7 +185,8 @@ def score_model(
                 scorer.add(actual[has_target], predicted[has_target])
                 finder.add(actual[has_target])
                 if comparison:
-                    comparison.add(actual[has_target], predicted[has_target])
+                    shown = codes_of(predicted) if applied.target.labels else predicted
+                    comparison.add(actual[has_target], shown[has_target])
         if not scorer.n_samples:
             raise InputError(f"{source.name}: no row has a value for the target.")
         if not applied.target.labels and (code := finder.found()):

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,12 +53,11 @@ def test_a_hold_out_is_sampled_when_the_time_is_up():
     order = np.argsort(y[:20_000])
     rows = Examples(MemoryRows(X[order]), MemoryRows(y[order]))
     data = TrainingSet(rows, rows, ArrayEncoding(5, None, None, Target.unnamed(1)))
-    whole = score_holdout(lambda block: np.sin(block[:, 0]), data, 1e6)
+    model = SimpleNamespace(predict_encoded=lambda block: np.sin(block[:, 0]))
+    whole = score_holdout(model, data, 1e6)
     assert (whole["n_samples"], whole["rmse"]) == (
         20_000,
         pytest.approx(np.std((y - np.sin(X[:, 0]))[order]), 1e-3),
     )
     with pytest.warns(UserWarning, match="only 2,000 of 20,000"):
-        assert score_holdout(lambda block: np.sin(block[:, 0]), data, 0)["r2"] == pytest.approx(
-            whole["r2"], abs=0.01
-        )
+        assert score_holdout(model, data, 0)["r2"] == pytest.approx(whole["r2"], abs=0.01)
