@@ -1,25 +1,12 @@
 """The commands that read training data: auto, fit, tune, plan and gram."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import click
 
 from bigkrr.cli.flags import data_argument, job_flags, json_flag, own_flags, plot_flag
-from bigkrr.cli.printing import (
-    MOST_ENTRIES,
-    SCORE_NAMES,
-    describe_each_target,
-    describe_learning,
-    describe_report,
-    describe_scores,
-    describe_value,
-    learning_of,
-    say,
-    say_json,
-)
+from bigkrr.cli.printing import describe_result, say, say_json
 from bigkrr.cli.running import stops
 from bigkrr.errors import FitInterrupted, redact
 from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, LOSS_OPTIONS, OPTIONS, SEARCH_OPTIONS, in_groups
@@ -42,22 +29,14 @@ GRAM_FLAGS = [name for name in in_groups("columns", "reading", "rows", "model") 
 )
 @plot_flag("Draw the columns' importance and effects")
 @json_flag
-def auto(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any) -> None:
+def auto(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Learn the kernel, a scale for each column and the penalty, then fit and save.
 
     Start here. DATA is as for fit.
     """
     from bigkrr.jobs.auto_job import AutoJob
 
-    job = AutoJob(data, **options)
-    model = _run(job, as_json)
-    if not as_json:
-        say(describe_learning(model))
-    if plot:
-        from bigkrr.jobs.plots import plot_columns
-
-        _plot_if_possible(job, lambda: plot_columns(plot, model))
-    _finish(job, model, as_json, learning_of(model))
+    run_job(AutoJob(data, **options), as_json)
 
 
 @click.command()
@@ -71,8 +50,7 @@ def fit(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """
     from bigkrr.jobs.job import Job
 
-    job = Job(data, **options)
-    _finish(job, _run(job, as_json), as_json, {})
+    run_job(Job(data, **options), as_json)
 
 
 @click.command()
@@ -86,55 +64,14 @@ def fit(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
 )
 @plot_flag("Draw the validation curves")
 @json_flag
-def tune(data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any) -> None:
+def tune(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Choose the kernel, gamma and alpha by cross-validation, then fit and save the best.
 
     A gamma or alpha that is not listed is searched for.
     """
-    from bigkrr.jobs.plots import plot_search
     from bigkrr.jobs.tuning_job import TuningJob
 
-    job = TuningJob(data, **options)
-    model = _run(job, as_json)
-    if not as_json:
-        say(_describe_search(job.findings, job.scoring))
-    if plot:  # Before the JSON, which tells of its warnings.
-        _plot_if_possible(job, lambda: plot_search(plot, job.findings, job.scoring))
-    found = {name.removesuffix("_"): value for name, value in job.findings.items()}
-    _finish(job, model, as_json, {**found, "scoring": job.scoring})
-
-
-def _describe_search(findings: Mapping[str, Any], scoring: str) -> str:
-    """The best alpha of each of the leading kernels, and the winner as flags for fit."""
-    results, title = findings["cv_results_"], SCORE_NAMES.get(scoring, scoring)
-    leaders: dict[tuple[Any, Any], str] = {}
-    for row in results["rank_test_score"].argsort(kind="stable"):
-        parameters = results["params"][row]
-        spread = f" ± {results['std_test_score'][row]:.2g}" * (findings["n_splits_"] > 1)
-        line = f"  {title} {results['mean_test_score'][row]:.4f}{spread}  {_as_flags(parameters)}"
-        leaders.setdefault((parameters.get("kernel"), parameters.get("gamma")), line)
-    return "\n".join(
-        [
-            f"Tried {len(results['params']):,} settings on {findings['n_splits_']} fold(s). The leaders:",
-            *list(leaders.values())[:MOST_ENTRIES],
-            f"Best: {_as_flags(findings['best_params_'])}, with cross-validated {title} {findings['best_score_']:.6g}.",
-        ]
-    )
-
-
-def _as_flags(parameters: Mapping[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        if isinstance(value, str | float):
-            return value if isinstance(value, str) else f"{value:.6g}"
-        if not hasattr(value, "__len__") or isinstance(value, Mapping):
-            return describe_value(value)
-        return ",".join(map(shown, value[:MOST_ENTRIES])) + f",… ({len(value):,} in all)" * (
-            len(value) > MOST_ENTRIES
-        )
-
-    return " ".join(
-        f"--{name} {shown(parameters[name])}" for name in ("kernel", "gamma", "alpha") if name in parameters
-    )
+    run_job(TuningJob(data, **options), as_json)
 
 
 def _count(text: str) -> int:
@@ -194,10 +131,11 @@ def gram(data: tuple[str, ...], as_json: bool, **options: Any) -> None:
         say(f"Wrote the {n_rows:,} × {n_rows:,} matrix to {out}.")
 
 
-def _run(job: Any, as_json: bool) -> Any:
+def run_job(job: Any, as_json: bool) -> None:
+    """Run a job in the foreground, and print its result."""
     stops.must_wait = lambda: job.is_saving  # A model that may be saved already must not be called a failure.
     try:
-        return job.run(stops.poll, announce=partial(say, to_stderr=as_json))
+        model = job.run(stops.poll, announce=partial(say, to_stderr=as_json))
     except FitInterrupted as stop:
         way_on = (
             "Run the same command to resume."
@@ -205,30 +143,8 @@ def _run(job: Any, as_json: bool) -> Any:
             else "With --workdir, a fit can resume."
         )
         raise FitInterrupted(f"{stop} {way_on}") from None
-
-
-def _plot_if_possible(job: Any, draw: Callable[[], None]) -> None:
-    with job.after_saving("the plot was not drawn"):
-        stops.poll()
-        draw()
-
-
-def _finish(job: Any, model: Any, as_json: bool, more: dict[str, Any]) -> None:
-    """Print the result. `more` goes into the JSON."""
-    scores, out = job.holdout_scores, redact(job.settings["out"])
+    result = job.result_of(model)
     if as_json:
-        holdout = {"holdout": scores} if scores else {}
-        say_json({**asdict(model.report_), **holdout, **more, "notes": model.encoding_.notes, "out": out})
-        return
-    say(describe_report(model.report_))
-    if scores:
-        say(
-            "\n".join(
-                [
-                    f"Held out, {scores['n_samples']:,} rows: {describe_scores(scores)}",
-                    *describe_each_target(scores),
-                ]
-            )
-        )
-        say(f"Baseline, a constant prediction: {describe_scores(scores['baseline'])}")
-    say(f"Saved {out}.")
+        say_json(result)
+    else:
+        say(f"{describe_result(result)}\nSaved {result['out']}.")

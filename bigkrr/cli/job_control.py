@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from bigkrr.cli.fitting import fit
+from bigkrr.cli.fitting import run_job
 from bigkrr.cli.flags import job_flags, json_flag
-from bigkrr.cli.printing import say, say_json
+from bigkrr.cli.printing import describe_result, say, say_json, say_warning
 from bigkrr.cli.running import stops
 from bigkrr.errors import InputError, redact
-from bigkrr.jobs.job_files import read_job_file
-from bigkrr.jobs.options import OPTIONS, in_groups, read_settings
+from bigkrr.jobs.job_files import job_class, read_job_file
+from bigkrr.jobs.options import OPTIONS, in_groups
 from bigkrr.progress import Update, format_seconds, logger
 
 if TYPE_CHECKING:
@@ -37,9 +37,10 @@ CLUSTER_OPTIONS = ("workers", "scheduler", "scheduler_file")  # A job has one of
 @json_flag
 @click.pass_context
 def submit(context: click.Context, job_file: str, detach: bool, as_json: bool, **flags: Any) -> None:
-    """Run the fit that a job file describes.
+    """Run the fit, auto or tune that a job file describes.
 
-    Its keys are "data" and the long flags of fit, with underscores. A flag given here replaces the file's key.
+    Its keys are "command", "data" and that command's long flags, with underscores. A flag given here replaces
+    the file's key.
     """
     keys = read_job_file(job_file)
     given = {
@@ -47,20 +48,15 @@ def submit(context: click.Context, job_file: str, detach: bool, as_json: bool, *
         for name, value in flags.items()
         if context.get_parameter_source(name) is ParameterSource.COMMANDLINE
     }
-    if given.keys() & CLUSTER_OPTIONS:
-        keys = {name: value for name, value in keys.items() if name not in CLUSTER_OPTIONS}
-    data = keys.pop("data")
-    settings = read_settings({"progress": True, **keys}) | {n: OPTIONS[n].read(v) for n, v in given.items()}
-    # These stay unset, so that a base model can supply them.
-    settings |= dict.fromkeys(set(in_groups("model")) - keys.keys() - {"intercept"})
-    if settings["out"] is None:
+    replaced = [f"no_{name}" for name in given] + [*CLUSTER_OPTIONS] * bool(given.keys() & CLUSTER_OPTIONS)
+    keys = {"progress": True} | {name: value for name, value in keys.items() if name not in replaced} | given
+    if "out" not in keys:
         raise InputError(f'{job_file}: say where to save the model, as in out = "model.zarr".')
+    job = job_class(keys.pop("command", "fit"))(**keys)
     if not detach:
-        context.invoke(fit, data=data, as_json=as_json, **settings)
+        run_job(job, as_json)
         return
-    from bigkrr.jobs.job import Job
-
-    submission = Job(data, **settings).submit()
+    submission, settings = job.submit(), job.settings
     workdir = redact(settings["workdir"])
     if as_json:
         say_json({**asdict(submission.status()), "workdir": workdir})
@@ -90,7 +86,7 @@ def drive() -> None:
 @workdir_flags
 @json_flag
 def status(workdir: str, wait: bool, as_json: bool, **options: Any) -> None:
-    """Show how far the job in WORKDIR is, and whether it still runs."""
+    """Show how far the job in WORKDIR is, whether it still runs, and its warnings and result."""
     submission = _submission(workdir, options)
     found = submission.wait() if wait else submission.status()
     _show(found, as_json)
@@ -118,6 +114,8 @@ def _submission(workdir: str, options: dict[str, Any]) -> "Submission":
 
 
 def _show(found: "Status", as_json: bool) -> None:
+    for warning in found.warnings:
+        say_warning(warning)
     if as_json:
         say_json(asdict(found))
         return
@@ -133,14 +131,15 @@ def _show(found: "Status", as_json: bool) -> None:
     silence = format_seconds(found.seconds_silent)
     if found.state == "running":
         say(f"Process {found.pid} on {found.host}, for {format_seconds(found.seconds)}; heard {silence} ago.")
-        return
-    if found.state == "dead":
+    elif found.state == "dead":
         say(f"Process {found.pid} on {found.host} was last heard {silence} ago.")
     else:
         say(f"It ended {silence} ago, after {format_seconds(found.seconds)}.")
-    if found.state == "failed":
+    for note in found.notes:
+        say(note)
+    if found.state == "done":
+        say(describe_result(found.result or {}) + f"\nSaved {found.out}." * bool(found.out))
+    elif found.state == "failed":
         say(f"Error: {found.message}")
-    elif found.state != "done":
+    elif found.state != "running":
         say("Run or submit the job again to resume it.")
-    elif found.out:
-        say(f"Saved {found.out}.")

@@ -5,10 +5,13 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 import click
 
+from bigkrr.jobs.results import learning_of
+from bigkrr.model.report import Report
 from bigkrr.progress import format_seconds
 
 SCORE_NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "accuracy": "accuracy"}
@@ -62,7 +65,29 @@ def describe_each_target(scores: Mapping[str, Any]) -> list[str]:
     return [f"  {name}: {describe_scores(one)}" for name, one in scores.get("targets", {}).items()]
 
 
-def describe_report(report: Any) -> str:
+def describe_baseline(scores: Mapping[str, Any]) -> str:
+    return f"Baseline, a constant prediction: {describe_scores(scores['baseline'])}"
+
+
+def describe_result(result: Mapping[str, Any]) -> str:
+    """What a job found, fitted and scored. Its `result` may have been through JSON."""
+    report = Report(**{field.name: result[field.name] for field in fields(Report) if field.name in result})
+    lines = []
+    if "learnt" in result:
+        lines.append(_describe_learnt(result, MOST_ENTRIES))
+    if "cv_results" in result:
+        lines.append(_describe_search(result))
+    lines.append(describe_report(report))
+    if scores := result.get("holdout"):
+        lines += [
+            f"Held out, {scores['n_samples']:,} rows: {describe_scores(scores)}",
+            *describe_each_target(scores),
+            describe_baseline(scores),
+        ]
+    return "\n".join(lines)
+
+
+def describe_report(report: Report) -> str:
     steps = f", {report.n_iter} iterations" if report.n_iter > 1 else ""
     resumed = f" (resumed from {report.resumed_from})" if report.resumed_from else ""
     measure = "residual" if report.gradient_norm is None else "gradient norm"
@@ -79,27 +104,11 @@ def describe_report(report: Any) -> str:
     )
 
 
-def learning_of(model: Any) -> dict[str, Any]:
-    """What a model has learnt, with the columns by falling importance; nothing for one that was told its kernel."""
-    if not hasattr(model, "scales_"):
-        return {}
-    columns = zip(model.columns_, model.feature_importances_.tolist(), model.scales_.tolist(), strict=True)
-    return {
-        "kernel": model.kernel_,
-        "alpha": model.alpha_,
-        "best_score": model.best_score_,
-        "scoring": model.scoring_,
-        "columns": [
-            {"name": name, "importance": importance, "scale": scale}
-            for name, importance, scale in sorted(columns, key=lambda column: -column[1])
-        ],
-        "trials": model.trials_,
-        "learnt": model.notes_,
-    }
+def describe_learning(model: Any, most_columns: int) -> str:
+    return _describe_learnt(learning_of(model), most_columns)
 
 
-def describe_learning(model: Any, most_columns: int = MOST_ENTRIES) -> str:
-    found = learning_of(model)
+def _describe_learnt(found: Mapping[str, Any], most_columns: int) -> str:
     columns, score = found["columns"], found["best_score"]
     width = max(len("column"), *(len(one["name"]) for one in columns[:most_columns]))
     validated = "" if score is None else f", with validated {SCORE_NAMES[found['scoring']]} {score:.4g}"
@@ -114,6 +123,39 @@ def describe_learning(model: Any, most_columns: int = MOST_ENTRIES) -> str:
             ),
             *[f"  … and {len(columns) - most_columns:,} more"] * (len(columns) > most_columns),
         ]
+    )
+
+
+def _describe_search(findings: Mapping[str, Any]) -> str:
+    """The best alpha of each of the leading kernels, and the winner as flags for fit."""
+    results, title = findings["cv_results"], SCORE_NAMES.get(findings["scoring"], findings["scoring"])
+    leaders: dict[str, str] = {}
+    for row in sorted(range(len(results["params"])), key=results["rank_test_score"].__getitem__):
+        parameters = results["params"][row]
+        spread = f" ± {results['std_test_score'][row]:.2g}" * (findings["n_splits"] > 1)
+        line = f"  {title} {results['mean_test_score'][row]:.4f}{spread}  {_as_flags(parameters)}"
+        leaders.setdefault(repr([parameters.get("kernel"), parameters.get("gamma")]), line)
+    return "\n".join(
+        [
+            f"Tried {len(results['params']):,} settings on {findings['n_splits']} fold(s). The leaders:",
+            *list(leaders.values())[:MOST_ENTRIES],
+            f"Best: {_as_flags(findings['best_params'])}, with cross-validated {title} {findings['best_score']:.6g}.",
+        ]
+    )
+
+
+def _as_flags(parameters: Mapping[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        if not hasattr(value, "__len__") or isinstance(value, str | Mapping):
+            return describe_value(value)
+        return ",".join(map(shown, value[:MOST_ENTRIES])) + f",… ({len(value):,} in all)" * (
+            len(value) > MOST_ENTRIES
+        )
+
+    return " ".join(
+        f"--{name} {shown(parameters[name])}" for name in ("kernel", "gamma", "alpha") if name in parameters
     )
 
 

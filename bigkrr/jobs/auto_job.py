@@ -19,9 +19,13 @@ from bigkrr.jobs.choosing import (
 )
 from bigkrr.jobs.inputs import Deadline
 from bigkrr.jobs.job import Announcer, Job
+from bigkrr.jobs.job_files import PLOT
 from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
+from bigkrr.jobs.plots import plot_columns
+from bigkrr.jobs.results import learning_of
 from bigkrr.model.link import Link
 from bigkrr.progress import Listener, logger
+from bigkrr.storage.folder import Location
 
 SAVING_SHARE, SCORING_SHARE, TRIAL_SHARE = 0.03, 0.07, 0.4  # Of `max_time`.
 
@@ -29,9 +33,10 @@ SAVING_SHARE, SCORING_SHARE, TRIAL_SHARE = 0.03, 0.07, 0.4  # Of `max_time`.
 class AutoJob(Job):
     """All that `bigkrr auto` does. `kernel` may list the kernels to choose from."""
 
+    command = "auto"
     takes_logs = False  # Its kernel sees a long-tailed column both ways.
 
-    def __init__(self, data: Any = None, **options: Any) -> None:
+    def __init__(self, data: Any = None, *, plot: Location | None = None, **options: Any) -> None:
         for name in LEARNT_OPTIONS:
             if options.get(name) is not None and str(options[name]) != "squared":
                 raise InputError(
@@ -42,6 +47,13 @@ class AutoJob(Job):
         if any(map(is_model, self.kernels)):
             raise InputError("A model's kernel has been learnt already. Give it to fit.")
         super().__init__(data, **options, encode=own["encode"], kernel=next(iter(self.kernels), None))
+        self.settings["plot"] = PLOT.read(plot)
+
+    def result_of(self, model: Any) -> dict[str, Any]:
+        return super().result_of(model) | learning_of(model)
+
+    def _plot(self, path: str, model: Any) -> None:
+        plot_columns(path, model)
 
     def plan(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError("Learning a kernel has no single plan. Bound it with max_time.")

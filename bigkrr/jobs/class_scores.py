@@ -31,7 +31,8 @@ class RankSketch:
 
     def __init__(self, size: int) -> None:
         self._size, self._random = size, np.random.default_rng(0)
-        self._values, self._counts = np.empty(0), np.empty(0)
+        self._values: Vector = np.empty(0)
+        self._counts: Vector = np.empty(0)
         self._waiting: list[Vector] = []
         self._n_waiting = 0
 

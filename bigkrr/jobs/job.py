@@ -14,15 +14,16 @@ from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.tails import describe_link
 from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.writing import require_new
-from bigkrr.errors import BigKRRError, InputError, warn_caller
+from bigkrr.errors import BigKRRError, InputError, redact, warn_caller
 from bigkrr.estimators.inputs import Encoded, choose_link
 from bigkrr.estimators.ridge import KernelRidge
 from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_estimator, renewed, suits
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.inputs import Deadline, locations_of, open_context
-from bigkrr.jobs.job_files import anchor_paths, read_job_file
+from bigkrr.jobs.job_files import anchor_paths, job_class, read_job_file
 from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
+from bigkrr.jobs.plots import require_plottable
 from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
 from bigkrr.jobs.scores import Scores, score_holdout
 from bigkrr.model.calibration import MOST_ROWS, MOST_TARGETS
@@ -51,6 +52,7 @@ class Job:
     columns were encoded; by default those go to the log.
     """
 
+    command = "fit"
     takes_logs = True  # Whether the rich encoding takes the logarithm of a long-tailed column.
     kernels: Sequence[Any] = ()  # Those that a search chooses among.
 
@@ -70,9 +72,11 @@ class Job:
         return self._state != "fitting"
 
     @classmethod
-    def from_file(cls, path: Location, **changes: Any) -> Self:
-        """The job that a job file describes, with these keys in place of the file's."""
-        return cls(**read_job_file(path) | changes)
+    def from_file(cls, path: Location, **changes: Any) -> "Job":
+        """The job that a job file describes, with these keys in place of the file's. Its `command` sets the class."""
+        keys = read_job_file(path, changes.get("command", cls.command)) | changes
+        kind = job_class(keys.pop("command", cls.command))
+        return (cls if kind.command == cls.command else kind)(**keys)
 
     def run(self, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
         """Fit, save the model if the job has an `out`, and return it."""
@@ -80,7 +84,7 @@ class Job:
         try:
             self.check()
             if self.settings["workdir"] is None:
-                return self._fit(listener, announce)
+                return self._fit_and_plot(listener, announce)
             run = Run(
                 Folder(self.settings["workdir"], self.settings["storage_options"]), self.settings["out"]
             )
@@ -98,6 +102,8 @@ class Job:
         self._with_base_model()[0]._estimator().check_parameters()
         if self.settings["out"] is not None:
             self._require_free("model")
+        if plot := self.settings.get("plot"):
+            require_plottable(plot)
         require_apart({"data": self.data, **self.settings})
 
     def run_as(self, run: Run, listener: Listener | None = None, announce: Announcer | None = None) -> Any:
@@ -108,10 +114,23 @@ class Job:
             if listener is not None:
                 listener(update)
 
-        model = self._fit(tell, announce)
-        holdout = {"holdout": self.holdout_scores} if self.holdout_scores else {}
-        run.result = {**asdict(model.report_), **holdout, "notes": model.encoding_.notes}
+        def note(line: str) -> None:
+            run.notes.append(line)
+            (announce or logger.info)(line)
+
+        model = self._fit_and_plot(tell, note)
+        run.result = self.result_of(model)
         return model
+
+    def result_of(self, model: Any) -> dict[str, Any]:
+        """What the job's command prints with --json, for the model of the latest run."""
+        holdout, out = {"holdout": self.holdout_scores} if self.holdout_scores else {}, self.settings["out"]
+        return {
+            **asdict(model.report_),
+            **holdout,
+            "notes": model.encoding_.notes,
+            "out": out and redact(out),
+        }
 
     def anchored(self, **changes: Any) -> Self:
         """A copy with these settings, whose paths mean the same in any process."""
@@ -129,6 +148,19 @@ class Job:
             if self._state != "saved":
                 raise
             warn_caller(f"The model is saved, but {lost}. {error}")
+
+    def _fit_and_plot(self, listener: Listener | None, announce: Announcer | None) -> Any:
+        model = self._fit(listener, announce)
+        if plot := self.settings.get("plot"):
+            with self.after_saving("the plot was not drawn"):
+                if listener is not None:
+                    listener(Update("plotting"))  # It raises if a stop has been asked for.
+                self._plot(plot, model)
+        return model
+
+    def _plot(self, path: str, model: Any) -> None:
+        """Draw what was found. Only a job that has a `plot` among its settings is asked to."""
+        raise NotImplementedError
 
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
         """Read and encode, fit, calibrate, save, and score the hold-out.

@@ -7,13 +7,14 @@ import json
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError, warn_caller
+from bigkrr.jobs.run_warnings import keeping_warnings
 from bigkrr.progress import Update
 from bigkrr.runtime.waiting import patience
 from bigkrr.storage.chunks import fingerprint
@@ -53,8 +54,10 @@ class Status:
     is_restartable: bool  # Whether a cluster starts it again if it dies.
     out: str | None
     message: str | None  # Why it failed or stopped.
-    result: dict[str, Any] | None  # Once done: the report's fields, the notes, and any holdout scores.
+    result: dict[str, Any] | None  # Once done: the keys that the job's command prints with --json.
     is_total: bool = False  # Whether `seconds_left` runs to the end of the work, and not only of the phase.
+    notes: Sequence[str] = ()  # The lines that the job has announced so far.
+    warnings: Sequence[str] = ()
 
 
 def new_run_name() -> str:
@@ -70,6 +73,8 @@ class Run:
     name: str = field(default_factory=new_run_name)
     is_restartable: bool = False
     result: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+    _warnings: list[str] = field(default_factory=list)
     _latest: Update = Update("starting")  # noqa: RUF009  (It is frozen.)
     _began: float = 0.0
     _is_cancelled: bool = False
@@ -87,7 +92,7 @@ class Run:
         self._began = time.time()
         self._beat()
         try:
-            with beating(self._beat, BEAT_SECONDS):
+            with beating(self._beat, BEAT_SECONDS), keeping_warnings(self._warnings):
                 yield
         except BaseException as error:
             if not is_handed_on():
@@ -108,9 +113,11 @@ class Run:
     def _write(self, state: State, message: str | None = None) -> None:
         record = {"version": STATUS_VERSION, **heartbeat(), **asdict(self._latest), "began": self._began}
         del record["step"]
-        record |= {"state": state, "message": message, "result": self.result}
+        warnings = list(map(self.workdir.hide_secrets, self._warnings))
+        record |= {"state": state, "message": message, "notes": self.notes, "warnings": warnings}
+        record["result"] = self.result and {**self.result, "warnings": warnings}
         record |= {"out": self.out and Folder(self.out).reopenable, "is_restartable": self.is_restartable}
-        (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=float).encode())
+        (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=_for_json).encode())
 
     def _state_after(self, error: BaseException) -> State:
         if isinstance(error, FitInterrupted | KeyboardInterrupt):
@@ -120,6 +127,11 @@ class Run:
     def _describe(self, error: BaseException) -> str:
         text = str(error) if isinstance(error, BigKRRError) else f"{type(error).__name__}: {error}"
         return self.workdir.hide_secrets(text)
+
+
+def _for_json(value: Any) -> Any:
+    """NumPy's values as Python's, and a kernel as its text."""
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
 @contextmanager
@@ -166,14 +178,13 @@ def read_run(workdir: Folder, name: str) -> Status | None:
             record["state"] = "dead"
         if record["state"] != "running":
             record["seconds_left"] = None
-        record.setdefault("is_total", False)
         record |= {
             "run": name,
             "host": record["machine"].split()[0],
             "seconds": record["time"] - record["began"],
             "seconds_silent": max(time.time() - record["time"], 0.0),
         }
-        return Status(**{each.name: record[each.name] for each in fields(Status)})
+        return Status(**{each.name: record[each.name] for each in fields(Status) if each.name in record})
     return None
 
 

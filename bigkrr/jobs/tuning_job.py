@@ -24,9 +24,12 @@ from bigkrr.jobs.choosing import (
     shared_parameters,
 )
 from bigkrr.jobs.job import Job
+from bigkrr.jobs.job_files import PLOT
 from bigkrr.jobs.options import SEARCH_OPTIONS, JobSettings
+from bigkrr.jobs.plots import plot_search
 from bigkrr.model.model import codes_of
 from bigkrr.routes.dual.folds import LOOSE_TOL
+from bigkrr.storage.folder import Location
 
 NON_NEGATIVE = {"chi2", "additive_chi2"}
 
@@ -38,7 +41,9 @@ class TuningJob(Job):
     and `scoring` names their score.
     """
 
-    def __init__(self, data: Any = None, **options: Any) -> None:
+    command = "tune"
+
+    def __init__(self, data: Any = None, *, plot: Location | None = None, **options: Any) -> None:
         if options.get("lat_lon") is not None and options.get("kernel") is None:
             options["kernel"] = KERNELS_ON_SPHERE
         self.search = {name: option.read(options.pop(name, None)) for name, option in SEARCH_OPTIONS.items()}
@@ -56,6 +61,14 @@ class TuningJob(Job):
             )
         self.findings: dict[str, Any] = {}
         self.scoring = self.search["scoring"] or "r2"
+        self.settings["plot"] = PLOT.read(plot)
+
+    def result_of(self, model: Any) -> dict[str, Any]:
+        found = {name.removesuffix("_"): value for name, value in self.findings.items()}
+        return super().result_of(model) | found | {"scoring": self.scoring}
+
+    def _plot(self, path: str, model: Any) -> None:
+        plot_search(path, self.findings, self.scoring)
 
     def plan(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise InputError(
