@@ -63,3 +63,8 @@ def test_each_recipe_has_a_valid_job():
     files = list(ROOT.glob("cluster/*/job.toml"))
     assert len(files) == 5
     assert all({"data", "workdir", "out"} <= read_job_file(path).keys() for path in files)
+
+
+def test_a_plot_and_a_model_in_a_list_of_kernels_are_paths_too(tmp_path):
+    keys = read(tmp_path, 'command = "tune"\ndata = "a.csv"\nkernel = ["./old"]\nplot = "curves.png"')
+    assert (keys["kernel"], keys["plot"]) == ([f"{tmp_path}/old"], f"{tmp_path}/curves.png")
