@@ -28,7 +28,8 @@ class Predictor:
     def __init__(self, path: Location, storage_options: Mapping[str, Any] | None = None) -> None:
         self._model, saved = Model.load(Folder(path, storage_options), encoding_from_json)
         self._kind, self._names = saved["class"], saved["feature_names"]
-        self._std_method, self._uncertainty = saved["parameters"].get("std_method", "auto"), None
+        self._std_method = saved["parameters"].get("std_method", "auto")
+        self._uncertainty: Any = None
         self.classes_ = self._model.labels
 
     def predict(self, rows: Any) -> Matrix:
@@ -56,7 +57,7 @@ class Predictor:
         quantiles, values, deviations = (
             model.calibration.quantiles(checked_level(level)),
             _evaluate(model.fit, Z),
-            1.0,
+            np.ones(1),
         )
         if model.calibration.deviations and len(values):
             deviations = model.neighbour_deviations(Z if type(Z) is np.ndarray else as_rows(Z).read())

@@ -149,6 +149,25 @@ def _synthetic_limited(bench: Bench, options: Namespace) -> None:
         _under_limit(bench, large_files.write_parquet(table, folder), test, "y", table.n)
 
 
+def _pairs(bench: Bench, options: Namespace) -> None:
+    train, test = _table(bench, options, "pairs")
+    _under_limit(bench, train, test, "y", len(pd.read_parquet(train, columns=["y"])))
+    error = _command(bench, train, test, "y", "limited").get("test_rmse")
+    bench.check("pairs: R²", error and 1 - error**2 / float(test.y.var()), least=0.9)
+
+
+def _refresh(bench: Bench, options: Namespace) -> None:
+    """From a model that lacks the last 2% of the rows, beside a fresh one."""
+    train, test = _table(bench, options, "beijing")
+    table, before = pd.read_parquet(train), train.with_name("before.parquet")
+    table[: round(len(table) / 1.02)].to_parquet(before, index=False, row_group_size=250_000)
+    if earlier := _command(bench, before, test, "PM25", "earlier", "auto").get("_model"):
+        fresh = _command(bench, train, test, "PM25", "auto", "auto")
+        ours = _command(bench, train, test, "PM25", "refresh", "auto", "--warm-start", earlier)
+        bench.check("refresh / fresh, time", ratio(ours, fresh), most=0.7)
+        bench.check("refresh / fresh, test RMSE", ratio(ours, fresh, "test_rmse"), most=1.02)
+
+
 def _check_nearness(
     bench: Bench, name: str, ours: Record, exact: Record, deviation: float, most: float
 ) -> None:
@@ -226,6 +245,8 @@ ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     **{name: partial(_beside_trees, name) for name in TABLES},
     "limit-winds": _winds_limited,
     "limit-synthetic": _synthetic_limited,
+    "pairs": _pairs,
+    "refresh": _refresh,
     "exact-delays": _exact_delays,
     "exact-protein": partial(_exact, "protein", None, 0.3, 1e-3),
     "exact-flights": partial(_exact, "flights", 60_000, 0.1, 0.05),

@@ -1,5 +1,6 @@
-"""`bigkrr auto` on raw files, beside LightGBM on the same split."""
+"""`bigkrr auto` on raw files, beside CatBoost and LightGBM on the same split."""
 
+import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -13,21 +14,32 @@ import pandas as pd
 
 from benchmarks import cases
 from benchmarks.bench import Bench, add_only_option, ratio
+from benchmarks.boosting import RIVALS, scores_of, with_categories
 from benchmarks.processes import Record
 from benchmarks.signals import SIGNALS
 from benchmarks.suites.targets import MissingCase, run_rows
 
 Split = tuple[pd.DataFrame, pd.DataFrame]
 
-EARLY_STOPPED = {
-    "n_estimators": 3000,
-    "learning_rate": 0.05,
-    "num_leaves": 63,
-    "subsample": 0.8,
-    "subsample_freq": 1,
-    "colsample_bytree": 0.8,
+CLASSES = {
+    "adult": "income",
+    "bank_marketing": "deposit",
+    "churn": "churn",
+    "online_shoppers": "Revenue",
+    "electricity": "class",
+    "students_dropout": "Target",
+    "splice": "target",
+    "letter": "target",
 }
-PATIENCE = 50
+NUMBERS = {
+    "wine_quality": "quality",
+    "bike_sharing": "cnt",
+    "cpu_act": "target",
+    "house_16H": "target",
+    "ames": "Sale_Price",
+}
+UNEVEN_NOISE = "bike_sharing", "housing"
+MOST_ROWS = 20_000
 TINY_ROWS = 150
 
 
@@ -35,12 +47,13 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--cases", type=Path, metavar="DIR", help="holds NAME.npz for protein, pol and satellite"
     )
-    parser.add_argument("--files", type=Path, metavar="DIR", help="holds the housing, wine and abalone files")
+    parser.add_argument("--files", type=Path, metavar="DIR", help="holds housing, wine, abalone and tables/")
     add_only_option(parser, ROWS)
 
 
 def run(bench: Bench, options: Namespace) -> None:
     run_rows(bench, options, ROWS)
+    _check_means(bench)
 
 
 def _find(folder: Path | None, name: str) -> Path:
@@ -49,15 +62,19 @@ def _find(folder: Path | None, name: str) -> Path:
     return folder / name
 
 
-def _split(frame: pd.DataFrame, target: str) -> Split:
+def _split(frame: pd.DataFrame, target: str, most_rows: int | None = None) -> Split:
     """A random fifth is held out."""
-    frame = frame.rename(columns={target: "y"}).sample(frac=1, random_state=0)
+    frame = frame.rename(columns={target: "y"}).sample(frac=1, random_state=0)[:most_rows]
     return frame[len(frame) // 5 :], frame[: len(frame) // 5]
 
 
 def _of_file(name: str, target: str, options: Namespace, is_distinct: bool = False, **reading: Any) -> Split:
     frame = pd.read_csv(_find(options.files, name), **reading)
     return _split(frame.drop_duplicates() if is_distinct else frame, target)
+
+
+def _of_table(name: str, target: str, options: Namespace) -> Split:
+    return _split(pd.read_csv(_find(options.files, f"tables/{name}.csv.gz")), target, MOST_ROWS)
 
 
 def _of_case(name: str, options: Namespace) -> Split:
@@ -81,61 +98,70 @@ def _command(bench: Bench, name: str, split: Split, *arguments: str) -> Record:
         frame[:most].to_csv(folder / f"{part}.csv", index=False)
     heading = {"contender": "bigkrr", "case": name, "label": " ".join(arguments)}
     flags = "--target", "y", "--out", "model", "--overwrite", "--no-progress"
+    flags += ("--categorical", "y") * (name in CLASSES)
     known = next((one for one in bench.records if heading.items() <= one.items()), None)
     record = known or bench.command(heading, [*arguments, "../train.csv", *flags], folder)
     if record["status"] == "ok" and not known:
         from bigkrr import load
 
         model, test = load(folder / "bigkrr/model"), pd.read_csv(folder / "test.csv")
-        record |= _scores(test.y, model.predict(test)) | {"why": record["_output"].get("learnt", [""])[0]}
-        low, high = model.predict_interval(test).T
-        record["coverage"] = float(test.y.between(low, high).mean())
+        record |= scores_of(model, test, test.y) | {"why": record["_output"].get("learnt", [""])[0]}
+        if name not in CLASSES:
+            inside = {level: test.y.between(*model.predict_interval(test, level).T) for level in (0.8, 0.95)}
+            fifths = np.array_split(inside[0.8].to_numpy()[np.argsort(model.predict(test))], 5)
+            record |= {
+                "coverage": float(inside[0.95].mean()),
+                "fifths": [float(one.mean()) for one in fifths],
+            }
     return record
 
 
 def _boosted(bench: Bench, name: str) -> Record:
-    """The better of LightGBM's defaults and of stopping early on a tenth of the rows. Text is given as categories."""
-    if find_spec("lightgbm") is None:
-        return bench.add({"contender": "LightGBM", "case": name}, {"status": "not installed"})
-    import lightgbm
-
+    """The better of the rivals that are installed."""
     train, test = (pd.read_csv(bench.scratch / name / f"{part}.csv") for part in ("train", "test"))
-    both = pd.concat([train, test]).drop(columns="y")
-    both = both.astype(
-        {column: "category" for column in both if not pd.api.types.is_numeric_dtype(both[column])}
-    )
-    both.columns = range(both.shape[1])
-    X, Z, y, tenth, records = both[: len(train)], both[len(train) :], train.y, len(train) // 10, []
-    stopping = {
-        "eval_set": [(X[:tenth], y[:tenth])],
-        "callbacks": [lightgbm.early_stopping(PATIENCE, verbose=False)],
-    }
-    for label, parameters, first, keywords in (
-        ("defaults", {}, 0, {}),
-        ("early-stopped", EARLY_STOPPED, tenth, stopping),
-    ):
-        began = time.perf_counter()
-        model = lightgbm.LGBMRegressor(**parameters, verbose=-1).fit(X[first:], y[first:], **keywords)
-        outcome = {
-            "status": "ok",
-            "seconds": time.perf_counter() - began,
-            **_scores(test.y, model.predict(Z)),
-        }
-        records.append(bench.add({"contender": "LightGBM", "case": name, "label": label}, outcome))
-    return min(records, key=lambda record: record["test_rmse"])
-
-
-def _scores(y: pd.Series, predicted: Any) -> Record:
-    error = float(np.sqrt(np.mean((y - predicted) ** 2)))
-    return {"test_rmse": error, "r2": 1 - error**2 / float(np.var(y))}
+    X, records = with_categories(pd.concat([train, test]).drop(columns="y")), []
+    for contender, fit in RIVALS.items():
+        outcome: Record = {"status": "not installed"}
+        if find_spec(contender.lower()):
+            began, model = time.perf_counter(), fit(X[: len(train)], train.y, name in CLASSES)
+            outcome = {"status": "ok", "seconds": time.perf_counter() - began}
+            outcome |= scores_of(model, X[len(train) :], test.y)
+        records.append(bench.add({"contender": contender, "case": name}, outcome))
+    return min(records, key=lambda record: record.get("error", np.inf))
 
 
 def _beside_trees(
     name: str, make: Callable[[Namespace], Split], most: float, bench: Bench, options: Namespace
 ) -> None:
     ours = _command(bench, name, make(options), "auto")
-    bench.check(f"{name}: RMSE / LightGBM's", ratio(ours, _boosted(bench, name), "test_rmse"), most=most)
-    bench.check(f"{name}: coverage of 95% intervals", ours.get("coverage"), 0.93, 0.97)
+    ours["over_trees"] = ratio(ours, _boosted(bench, name), "error")
+    bench.check(
+        f"{name}: {'log-loss' if name in CLASSES else 'RMSE'} / the trees'", ours["over_trees"], most=most
+    )
+    if name not in CLASSES:
+        bench.check(f"{name}: coverage of 95% intervals", ours.get("coverage"), 0.93, 0.97)
+    for end in (min, max) * (name in UNEVEN_NOISE and "fifths" in ours):
+        bench.check(
+            f"{name}: {end.__name__}. coverage of 80% intervals in a fifth", end(ours["fifths"]), 0.72, 0.88
+        )
+
+
+def _check_means(bench: Bench) -> None:
+    """The geometric mean of each group of tables that has been run whole."""
+    found = {record["case"]: record["over_trees"] for record in bench.records if record.get("over_trees")}
+    for title, names, most in (("classes", CLASSES, 0.97), ("numbers", NUMBERS, 1.0)):
+        if names.keys() <= found.keys():
+            mean = statistics.geometric_mean(found[name] for name in names)
+            bench.check(f"{title}: geometric mean of the error / the trees'", mean, most=most)
+
+
+def _wide(bench: Bench, options: Namespace) -> None:
+    """Five of the columns matter."""
+    X = np.random.default_rng(0).standard_normal((2500, bench.by_size(20, 1000, 5000))).round(3)
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=X[:, :5].sum(axis=1))
+    ours = _command(bench, "wide", _split(frame, "y"), "auto")
+    bench.check("wide: seconds", ours.get("seconds"), most=60)
+    bench.check("wide: R²", ours.get("r2"))
 
 
 def _signal(name: str, bench: Bench, options: Namespace) -> None:
@@ -162,10 +188,12 @@ TABLES: dict[str, tuple[Callable[[Namespace], Split], float]] = {
     "wine": (partial(_of_file, "winequality-red.csv", "quality", is_distinct=True, sep=";"), 1),
     "abalone": (partial(_of_file, "abalone.data", "i", names=list("abcdefghi")), 1),
     "flights": (_flights, 1),
+    **{name: (partial(_of_table, name, target), 1.15) for name, target in (CLASSES | NUMBERS).items()},
 }
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     **{name: partial(_beside_trees, name, make, most) for name, (make, most) in TABLES.items()},
     **{f"signal-{name.replace(' ', '-')}": partial(_signal, name) for name in SIGNALS},
     "satellite": _satellite,
+    "wide": _wide,
     "time": _time,
 }

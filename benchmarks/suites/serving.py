@@ -89,6 +89,22 @@ def _warm(kernel: str, p: int, bench: Bench, options: Namespace) -> None:
     bench.check(f"{title}: relative error", record.get("error"), most=1e-9)
 
 
+def _intervals(n: int, bench: Bench, options: Namespace) -> None:
+    """A model of `auto`, asked for another row each time."""
+    import pandas as pd
+
+    from bigkrr import AutoJob, Predictor
+
+    X, y, X_test, _ = cases.waves(bench.by_size(100, min(n, 3_000), n)).load()
+    AutoJob(
+        pd.DataFrame(X).add_prefix("x").assign(y=y), target="y", out=(path := bench.scratch / f"auto-{n}")
+    ).run()
+    model, rows = Predictor(path), pd.DataFrame(X_test[:50]).add_prefix("x").to_dict("records")
+    passes = [lambda call=call: list(map(call, rows)) for call in (model.predict, model.predict_interval)]
+    predicting, bounding = least_times(passes, bench.by_size(2, 5, 11), 1)
+    bench.check(f"auto on {n:,} rows: an interval / a prediction", bounding / predicting, most=5)
+
+
 def _time_one_row(folder: Path, rounds: int, case: Case, data: Data, client: Any) -> Record:
     import pandas as pd
 
@@ -147,6 +163,7 @@ def least_times(calls: list[Callable[[], Any]], rounds: int, number: int) -> lis
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {
     **{f"fresh-{kind}": partial(_fresh, kind) for kind in ("array", "table", "classifier")},
+    **{f"intervals-{n}": partial(_intervals, n) for n in (500, 16_000)},
     **{
         f"warm-{kernel}-{p}": partial(_warm, kernel, p)
         for kernel in ("rbf", "abel", "matern", "laplacian", "poly")

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -11,7 +12,6 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
@@ -19,10 +19,12 @@ from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier
 from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
-from bigkrr.estimators.inputs import Encoded
+from bigkrr.estimators.inputs import Encoded, as_encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
+from bigkrr.estimators.refreshing import earlier_of, require_refreshable
 from bigkrr.estimators.regressor import RidgeRegressor
-from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped
+from bigkrr.kernels.columns import Names
+from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped, within
 from bigkrr.kernels.registry import class_of, is_on_sphere
 from bigkrr.model.calibration import Calibration
 from bigkrr.model.function import Fit
@@ -36,6 +38,7 @@ from bigkrr.selection.candidates import DISTANCES
 from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
 from bigkrr.selection.learning import learn, placed_for_learning
 from bigkrr.selection.problem import SearchSettings, Selected
+from bigkrr.selection.refresh import refresh
 
 CALIBRATING_SHARE = 0.07  # Of `max_time`. If that is too little, the intervals get one width.
 
@@ -45,7 +48,7 @@ class _Training(NamedTuple):
 
     dataset: Dataset
     groups: Vector | None
-    encoding: TableEncoding | None
+    encoding: Any
     n_copies: int
 
 
@@ -135,7 +138,7 @@ class _Learning(KernelEstimator):
         self, given: Any, frame: Any, session: Session, dataset: Dataset, groups: Any
     ) -> _Training:
         """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
-        groups, encoding = group_codes(groups, len(dataset.X)), None
+        groups, encoding = group_codes(groups, len(dataset.X)), as_encoded(given).encoding
         has_labels = isinstance(self, Classifier)
         if frame is not None:
             X, encoding = encode_frame(
@@ -143,7 +146,7 @@ class _Learning(KernelEstimator):
             )
         if dataset.weights is not None:
             dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
-        if encoding is not None:
+        if frame is not None:
             dataset = replace(dataset, X=X, given_names=None)
         elif not isinstance(given, Rows | Encoded):  # A job has looked at its own.
             refuse_missing_codes(dataset, has_labels)
@@ -156,11 +159,16 @@ class _Learning(KernelEstimator):
         return _Training(distinct, groups, encoding, len(copies.repeats))
 
     def _select(
-        self, session: Session, training: _Training, began: float, class_weights: Vector | None = None
+        self,
+        session: Session,
+        training: _Training,
+        began: float,
+        start: Any,
+        class_weights: Vector | None = None,
     ) -> Selected:
-        dataset = training.dataset
-        kernels = {_title(one): self._learnable(session, dataset, one) for one in self._kernels()}
-        are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in self._kernels())
+        dataset, given = training.dataset, self._kernels() if start is None else []
+        kernels = {_title(one): self._learnable(session, dataset, one) for one in given}
+        are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in given)
         search = SearchSettings(
             kernels or None,
             are_plain and self.gamma is None,
@@ -171,39 +179,28 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        return learn(session, dataset, search)
+        if start is None:
+            return learn(session, dataset, search)
+        require_refreshable(start, isinstance(self, Classifier))
+        return refresh(session, dataset, search, earlier_of(start, dataset, training.encoding))
 
-    def _keep_findings(self, selected: Selected, training: _Training) -> None:
+    def _keep_findings(self, selected: Selected, training: _Training, kept_pairs: list[Any]) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
-        dataset, kernel = training.dataset, selected.fit.kernel
-        notes = [f"Kernel: {selected.family}."]
+        names, notes = training.dataset.names, [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
-        pairs = [[dataset.names.columns[own[0]] for own in pair] for pair in selected.family.pairs]
+        notes += _describe_tails(selected.fit.kernel, names)
+        pairs = kept_pairs + [[names.columns[own[0]] for own in pair] for pair in selected.family.pairs]
         if pairs:
             notes.append(f"Pairs of columns with a term of their own: {'; '.join(map(' and '.join, pairs))}.")
-        for _ in pairs:
-            kernel = kernel.left  # type: ignore[attr-defined]
-        if isinstance(kernel, Clipped):
-            names, kernel = (
-                listed([dataset.names.features[limit[0]] for limit in kernel.limits]),
-                kernel.kernel,
-            )
-            notes.append(f"With a few outlying values, so winsorised at 1% and 99%: {names}.")
-        if isinstance(kernel, Warped):
-            names = listed([dataset.names.features[warp.column] for warp in kernel.warps])
-            notes.append(
-                f"With a long tail, so {'' if kernel.in_place else 'also '}on a logarithmic scale: {names}."
-            )
-        notes += [*filter(None, [selected.comparison]), *selected.caveats]
         self._findings = {
-            "columns": list(dataset.names.by_column),
+            "columns": list(names.by_column),
             "scales": selected.scales.tolist(),
             "importances": selected.importances.tolist(),
             "pairs": pairs,
             "score": selected.score,
             "trials": selected.trials,
-            "notes": notes,
+            "notes": [*notes, *filter(None, [selected.comparison]), *selected.caveats],
         }
         if selected.caveats:
             warn_caller(" ".join(selected.caveats))
@@ -257,13 +254,16 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
     _is_learnt = True
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, start: Any = None) -> Self:
+        """Learn the kernel, and fit. Rows that agree in `groups` are held out together.
+
+        With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
+        """
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._opened(rows, y, sample_weight) as (session, given):
             session = placed_for_learning(session, given)
             training = self._distinct_rows(X, frame, session, given, groups)
-            dataset, selected = training.dataset, self._select(session, training, began)
+            dataset, selected = training.dataset, self._select(session, training, began, start)
             fit, held_out = selected.fit, selected.held_out
             link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
@@ -281,7 +281,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
             calibration=calibration,
             observations=seen,
         )
-        self._adopt_ridge(model)._keep_findings(selected, training)
+        self._adopt_ridge(model)._keep_findings(selected, training, getattr(start, "pairs_", []))
         return self
 
 
@@ -292,8 +292,11 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
     It is validated by log-loss, and its probabilities are calibrated on the validation rows.
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Learn the kernel, and fit. Rows that agree in `groups` are held out together."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, start: Any = None) -> Self:
+        """Learn the kernel, and fit. Rows that agree in `groups` are held out together.
+
+        With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
+        """
         began, (frame, rows) = time.monotonic(), frame_and_rows(X)
         with self._coded(rows, y, sample_weight) as (session, given, classes, values):
             session = placed_for_learning(session, given)
@@ -301,16 +304,28 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
-            selected = self._select(session, training, began, own)
+            selected = self._select(session, training, began, start, own)
         X = X if frame is None else Encoded(frame, training.encoding)
         fit, probabilities = _final_fit(selected, len(given.X)), selected.probabilities or UNCALIBRATED
-        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(selected, training)
+        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(
+            selected, training, getattr(start, "pairs_", [])
+        )
         return self
 
 
 def _final_fit(selected: Selected, n_rows: int) -> Fit:
     """The selected fit. It reports all `n_rows`, since it accounts for copies and rows of no weight too."""
     return replace(selected.fit, report=replace(selected.fit.report, n_samples=n_rows))
+
+
+def _describe_tails(kernel: Kernel, names: Names) -> Iterator[str]:
+    for part in within(kernel):
+        if isinstance(part, Clipped):
+            own = listed([names.features[limit[0]] for limit in part.limits])
+            yield f"With a few outlying values, so winsorised at 1% and 99%: {own}."
+        if isinstance(part, Warped):
+            own = listed([names.features[warp.column] for warp in part.warps])
+            yield f"With a long tail, so {'' if part.in_place else 'also '}on a logarithmic scale: {own}."
 
 
 def _without(dataset: Dataset, groups: Vector | None, rows: Indices) -> tuple[Dataset, Vector | None]:

@@ -1,7 +1,7 @@
 """A job that learns its kernel."""
 
 from copy import copy
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.training import TrainingSet
@@ -10,6 +10,7 @@ from bigkrr.data.tables.frames import as_frame
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.inputs import Encoded
+from bigkrr.estimators.refreshing import require_refreshable
 from bigkrr.jobs.choosing import (
     KERNELS_ON_SPHERE,
     is_model,
@@ -20,13 +21,14 @@ from bigkrr.jobs.choosing import (
 from bigkrr.jobs.inputs import Deadline
 from bigkrr.jobs.job import Announcer, Job
 from bigkrr.jobs.job_files import PLOT
-from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
+from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS, JobSettings
 from bigkrr.jobs.plots import plot_columns
 from bigkrr.jobs.results import learning_of
 from bigkrr.model.link import Link
 from bigkrr.progress import Listener, logger
 from bigkrr.storage.folder import Location
 
+KEPT_OPTIONS = "split", "class_weight"
 SAVING_SHARE, SCORING_SHARE, TRIAL_SHARE = 0.03, 0.07, 0.4  # Of `max_time`.
 
 
@@ -44,8 +46,10 @@ class AutoJob(Job):
                 )
         own = {name: option.read(options.pop(name, None)) for name, option in AUTO_OPTIONS.items()}
         self.kernels = own["kernel"] or list(KERNELS_ON_SPHERE if options.get("lat_lon") else ())
+        if own["kernel"] and options.get("warm_start") is not None:
+            raise InputError("--warm-start keeps its own model's kernel. Leave out --kernel, or learn anew.")
         if any(map(is_model, self.kernels)):
-            raise InputError("A model's kernel has been learnt already. Give it to fit.")
+            raise InputError("A model's kernel has been learnt already. Give it to --warm-start, or to fit.")
         super().__init__(data, **options, encode=own["encode"], kernel=next(iter(self.kernels), None))
         self.settings["plot"] = PLOT.read(plot)
 
@@ -61,7 +65,7 @@ class AutoJob(Job):
     def _fit(self, listener: Listener | None, announce: Announcer | None) -> Any:
         """Fit as a `Job` does. A forecast needs the newest rows, so a hold-out in time is scored by its own run."""
         settings, seconds = self.settings, self.settings["max_time"]
-        if not settings["holdout"] or settings["split"] != "time":
+        if not settings["holdout"] or self._with_base_model()[0].settings["split"] != "time":
             return super()._fit(listener, announce)
         deadline, trial = Deadline(seconds), copy(self)
         if is_frame(self.data):  # It may be a stream, which can be read only once.
@@ -89,6 +93,20 @@ class AutoJob(Job):
             return AutoKernelRidge(**parameters)
         return AutoKernelRidgeClassifier(class_weight=settings["class_weight"], **parameters)
 
+    def _with_base_model(self) -> tuple[Self, Any]:
+        """A refresh also validates and weighs the rows as its base model did, unless flags say otherwise."""
+        twin, earlier = super()._with_base_model()
+        if earlier:
+            require_refreshable(earlier, hasattr(earlier, "classes_"))
+            kept = [name for name in KEPT_OPTIONS if name not in self._given and hasattr(earlier, name)]
+            twin.settings = twin.settings | {name: getattr(earlier, name) for name in kept}
+            twin.settings["route"] = self.settings["route"] if "route" in self._given else earlier.route
+        return twin, earlier
+
+    def _renewed(self, earlier: Any, data: TrainingSet, **resources: Any) -> JobSettings:
+        """The estimator carries the kernel over to the new features itself."""
+        return self._with_base_model()[0].settings
+
     def _pass_deadline(self, deadline: Deadline, estimator: Any) -> None:
         """Give the estimator the time that is left. From here on, there is always a model to return."""
         deadline.is_lifted, share = True, SAVING_SHARE + SCORING_SHARE * bool(self.settings["holdout"])
@@ -102,4 +120,6 @@ class AutoJob(Job):
     def _train(self, estimator: Any, X: Encoded, data: TrainingSet, earlier: Any = None) -> Any:
         train = data.train
         groups = None if train.groups is None else train.groups.read()[:, 0]
-        return estimator.fit(X, train.y, train.weights, groups).set_params(max_time=self.settings["max_time"])
+        return estimator.fit(X, train.y, train.weights, groups, earlier).set_params(
+            max_time=self.settings["max_time"]
+        )

@@ -289,7 +289,7 @@ AUTO_OPTIONS = {option.name: option for option in (
 )}
 # fmt: on
 LOSS_OPTIONS = ("loss", "delta", "class_weight")
-LEARNT_OPTIONS = ("alpha", "gamma", "loss", "delta", "warm_start")
+LEARNT_OPTIONS = ("alpha", "gamma", "loss", "delta")
 
 JobSettings = dict[str, Any]
 

@@ -255,3 +255,6 @@ def linear_weights(kernel: Kernel) -> Any:
     if type(kernel) is Polynomial and (kernel.degree, kernel.coef0) == (1, 0):
         return kernel.gamma if isinstance(kernel.gamma, float) else np.array(kernel.gamma)[:, None]
     return 1.0 if type(kernel) is Linear else None
+
+
+OF_SQUARES = Gaussian, RationalQuadratic  # Their gamma multiplies a squared distance.

@@ -38,7 +38,7 @@ def are_autocorrelated(parts: Sequence[HeldOut]) -> bool:
 
 
 def checked_level(level: Any) -> float:
-    if isinstance(level, bool) or not isinstance(level, Real) or not 0 < level < 1:
+    if isinstance(level, bool) or not isinstance(level, Real) or not 0 < float(level) < 1:
         raise InputError(f"level must lie between 0 and 1, as 0.95 does, not {level!r}.")
     return float(level)
 

@@ -99,7 +99,7 @@ class Model:
         function = self.probabilities.log_probabilities if self.probabilities else log_softmax
         return _by_block(function, evaluate(self.fit, Z))
 
-    def interval(self, values: Matrix, quantiles: Matrix, deviations: Matrix | float) -> Matrix:
+    def interval(self, values: Matrix, quantiles: Matrix, deviations: Any) -> Matrix:
         """The intervals about the function's values, as (rows, targets, 2), from a low and a high quantile."""
         offsets = quantiles[:, None] * deviations
         if self.calibration is not None:

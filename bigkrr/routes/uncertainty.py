@@ -102,7 +102,7 @@ class Uncertainty:
     def interval(self, session: Session, Z: Rows, quantiles: Matrix, method: str = "auto") -> Matrix:
         """The bounds of a new observation, as (rows, targets, 2), from the `quantiles` of their level."""
         model = self._model
-        values, deviations = predict(model.fit, Z, session.runtime), 1.0
+        values, deviations = predict(model.fit, Z, session.runtime), np.ones(1)
         if model.calibration is None:
             deviations = self._deviations(session, Z, checked_method(method))
         elif kind := model.calibration.deviations:
@@ -119,7 +119,11 @@ class Uncertainty:
         if not parts:
             return None
         has_rows = not isinstance(self._model.fit.basis, FeatureBasis)
-        kind, deviations, least = "neighbours" if self._is_learnt and has_rows else "posterior", 1.0, 0.0
+        kind, deviations, least = (
+            "neighbours" if self._is_learnt and has_rows else "posterior",
+            np.ones(1),
+            np.zeros(1),
+        )
         calibration, is_drifting = Calibration.of(parts), are_autocorrelated(parts)
         with suppress(InputError):
             if self.has_quick_deviations:
@@ -130,7 +134,7 @@ class Uncertainty:
                 calibration = Calibration.of(parts, deviations, kind)
                 # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
                 least = assumed * (is_drifting | (np.median(calibration.scores, axis=0) < NO_ERROR * assumed))
-        if is_drifting or np.any(least):
+        if is_drifting or least.any():
             return calibration.at_least(np.resize(least, self._model.n_targets))
         return calibration.with_spreads(parts, deviations)
 

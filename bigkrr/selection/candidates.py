@@ -10,14 +10,13 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, is_sparse, ratio
 from bigkrr.data.encoding.enriching import TAIL_ROWS
 from bigkrr.data.encoding.tails import is_straighter, limits_for, warp_for
 from bigkrr.kernels import metrics
-from bigkrr.kernels.builtin import Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
+from bigkrr.kernels.builtin import OF_SQUARES, Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.geometry import MAX_DIMENSIONS
 from bigkrr.kernels.kernel import Clipped, Kernel, Mapped, On, Product, Scaled, Sum, Warp, Warped
 from bigkrr.kernels.sphere import Sphere
 from bigkrr.selection.pairs import Pair
 from bigkrr.selection.parametrised import (
-    OF_SQUARES,
     Combined,
     Distance,
     Fixed,
@@ -51,6 +50,11 @@ class KernelFamily:
 
     def __str__(self) -> str:
         return self.name + ", a scale for each column" * bool(self.parametrised.is_column_scale.any())
+
+    @property
+    def additions(self) -> int:
+        """How many of warps and pairs it has, beyond the scales of its columns."""
+        return (not self.is_by_likelihood) + bool(self.pairs)
 
     def clipped(self, limits: list[Any]) -> "KernelFamily":
         """This family, with the same parameters, on winsorised rows."""

@@ -332,12 +332,17 @@ class HoldoutEvaluator(ExitStack):
             return None
         score = 1 - float(errors.mean())
         trial = Trial(replace(hyperparameters, link=link), model, score, values, errors, seconds, self)
-        return trial if self._class_weights is None else self._as_classes(trial, self._class_weights)
+        return trial if self._class_weights is None else self._as_classes(trial)
 
-    def _as_classes(self, trial: Trial, class_weights: Vector) -> Trial:
-        """The trial, judged by the log-loss of its calibrated scores. Its score is the accuracy."""
+    def classes(self) -> tuple[Indices, Vector]:
+        """The scored rows' classes, and their weights with those of their classes."""
+        assert self._class_weights is not None
         classes = codes_of(self._Y)
-        weights = self._weights * class_weights[classes]
+        return classes, self._weights * self._class_weights[classes]
+
+    def _as_classes(self, trial: Trial) -> Trial:
+        """The trial, judged by the log-loss of its calibrated scores. Its score is the accuracy."""
+        classes, weights = self.classes()
         probabilities = ClassCalibration.of(trial.values, classes, weights)
         losses = -np.take_along_axis(probabilities.log_probabilities(trial.values), classes[:, None], 1)
         logger.info("calibrated, it errs by a log-loss of %.5g", np.average(losses[:, 0], weights=weights))

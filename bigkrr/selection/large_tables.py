@@ -30,9 +30,7 @@ CUT_SHORT = "The time allowed only part of the search for a kernel."
 
 def learn(problem: LearningProblem, reason: str) -> Selected:
     """Choose a kernel on the regions that the pilot family cuts, and `finish`."""
-    is_shuffled, seed = problem.settings.is_shuffled, problem.session.seed
-    holdout = dense_holdout(len(problem.dataset.X), seed) if is_shuffled else problem.holdouts()[0]
-    trials = problem.new_trials([holdout])
+    trials = problem.new_trials([holdout := _holdout(problem)])
     with trials.evaluator, suppress(OutOfTime):
         if (approximation := problem.approximation(problem.unlearnt())).route != "regions":
             problem.choose(trials, problem.comparison_rows)
@@ -41,10 +39,32 @@ def learn(problem: LearningProblem, reason: str) -> Selected:
         if math.isfinite(problem.settings.deadline) and pilot.estimates[0].error <= NOTHING_LEARNT:
             trials.best = trials.validate_solvable(pilot, FIRST_ROWS)
         gathered = _gather(problem, trials, holdout, pilot, approximation, CHOOSING_REGIONS)
+        _learn_on(problem, trials, gathered, LEARNING_REGIONS[0])
         with _evaluator(problem, trials, gathered, approximation) as evaluator:
             problem.choose(trials, evaluator.n_training)
         return finish(problem, trials, holdout, reason)
     return last_fit(problem, trials, reason)
+
+
+def without_learning(problem: LearningProblem, route: str, reason: str, importances: Vector) -> Selected:
+    """Validate the problem's starting point as it is, and fit all the rows: on this route, if that can serve."""
+    trials, start = problem.new_trials([holdout := _holdout(problem)]), problem.unlearnt()
+    approximation, trials.has_chosen = problem.approximation(start, route=route), True
+    with trials.evaluator, suppress(OutOfTime):
+        if approximation.route == "regions":
+            gathered = _gather(problem, trials, holdout, start, approximation, SCORING_REGIONS)
+            with _evaluator(problem, trials, gathered, approximation) as evaluator:
+                trials.best = trials.validate_solvable(start, evaluator.n_training)
+        else:
+            trial = _on_centres(problem, trials, start, approximation, CENTRES_ROWS)
+            trials.best = trial or trials.validate_solvable(start, problem.comparison_rows)
+    return last_fit(problem, trials, reason, importances, route)
+
+
+def _holdout(problem: LearningProblem) -> Holdout:
+    if problem.settings.is_shuffled:
+        return dense_holdout(len(problem.dataset.X), problem.session.seed)
+    return problem.holdouts()[0]
 
 
 def finish(
@@ -111,17 +131,20 @@ def _gather(
     approximation: Approximation,
     count: int,
 ) -> GatheredRegions:
-    """So many regions, as the leader's kernel cuts them. From now on the learning sees some of those too."""
+    """So many regions, as the leader's kernel cuts them."""
     with (
         trials.step("gathering regions"),
         session_until(approximation.applied(problem.session), trials.deadline) as session,
     ):
-        gathered = GatheredRegions.of(session, problem.dataset, holdout, leader, count)
-    resources, (least, most) = problem.session.resources(), LEARNING_REGIONS
+        return GatheredRegions.of(session, problem.dataset, holdout, leader, count)
+
+
+def _learn_on(problem: LearningProblem, trials: Trials, gathered: GatheredRegions, most: int) -> None:
+    """Have the learning see some of these regions too: as many as the memory allows, up to `most`."""
+    resources = problem.session.resources()
     affordable = min(resources.memory, resources.driver_memory) // LEARNING_BYTES
-    few = gathered.first(least if count == CHOOSING_REGIONS else max(min(affordable, most), least))
+    few = gathered.first(max(min(affordable, most), LEARNING_REGIONS[0]))
     trials.learner.add_neighbours(partial(few.subsets, problem.mean_weight))
-    return gathered
 
 
 def _evaluator(
@@ -144,6 +167,7 @@ def _relearn(
     leader = trials.best.hyperparameters
     for _ in range(MOST_GATHERINGS):
         gathered = _gather(problem, trials, holdout, leader, approximation, SCORING_REGIONS)
+        _learn_on(problem, trials, gathered, LEARNING_REGIONS[1])
         estimate = trials.learn_one(leader.family, leader.link, 0, leader.estimates[0])
         leader = replace(leader, estimates=(estimate,))
         if estimate.gain < SETTLED:

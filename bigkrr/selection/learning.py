@@ -16,9 +16,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BudgetError
-from bigkrr.model.calibration import HeldOut
+from bigkrr.model.calibration import MOST_TARGETS
+from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import entry_flops
 from bigkrr.routes.planner import FIT_ROUNDS
 from bigkrr.routes.session import Session
@@ -31,6 +33,7 @@ from bigkrr.selection.holdouts import (
     HoldoutEvaluator,
     Hyperparameters,
     OutOfTime,
+    Trial,
     other_fifths,
 )
 from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, TOO_DEAR
@@ -60,13 +63,17 @@ def learn(session: Session, dataset: Dataset, settings: SearchSettings) -> Selec
     try:
         return _exactly(problem)
     except BudgetError:
-        if (
-            session.settings.route != "auto"
-            or asks_for_exact(session.settings)
-            or len(dataset.X) <= COMPARISON_ROWS
-        ):
+        if not may_approximate(problem):
             raise
     return large_tables.learn(problem, NO_MEMORY)
+
+
+def may_approximate(problem: LearningProblem) -> bool:
+    """Whether an approximate fit may stand in for an exact one that has no room."""
+    settings = problem.session.settings
+    return (
+        settings.route == "auto" and not asks_for_exact(settings) and len(problem.dataset.X) > COMPARISON_ROWS
+    )
 
 
 def _exactly(problem: LearningProblem) -> Selected:
@@ -85,12 +92,30 @@ def _exactly(problem: LearningProblem) -> Selected:
         if time.monotonic() + seconds < last_start:
             trials.deadline -= 2 * seconds
             leader = adjust(trials, finalists, problem.has_tree or evaluator.n_training <= MANY_ROWS)
-            evaluator.close()
-            fit = problem.fit(_relearnt(trials, leader.hyperparameters), last_start)
-            return problem.selected(trials, fit, importances, _held_out_errors(problem, trials))
+            return fit_exactly(
+                problem, trials, _relearnt(trials, leader.hyperparameters), last_start, importances
+            )
         if n_rows > COMPARISON_ROWS:
             return large_tables.finish(problem, trials, evaluator.holdouts[0], NO_TIME, importances)
     return large_tables.last_fit(problem, trials, NO_TIME, importances)
+
+
+def fit_exactly(
+    problem: LearningProblem,
+    trials: Trials,
+    best: Hyperparameters,
+    deadline: float,
+    importances: Vector | None,
+) -> Selected:
+    """The last step: all the rows are fitted, and what was held out calibrates the intervals or probabilities."""
+    trials.evaluator.close()
+    fit, validated = problem.fit(best, deadline), [trials.best, *_on_other_fifths(problem, trials)]
+    held_out = [part for trial in validated for part in trial.evaluator.held_out(trial, True)]
+    selected = problem.selected(trials, fit, importances, held_out)
+    if selected.probabilities is None:
+        return selected
+    parts = zip(*((trial.values, *trial.evaluator.classes()) for trial in validated), strict=True)
+    return replace(selected, probabilities=ClassCalibration.of(*map(np.concatenate, parts)))
 
 
 def _without_validation(problem: LearningProblem) -> Selected:
@@ -103,25 +128,23 @@ def _without_validation(problem: LearningProblem) -> Selected:
     return Selected(model, link, family, None, [], problem.scales(model), problem.importances(model))
 
 
-def _held_out_errors(problem: LearningProblem, trials: Trials) -> list[HeldOut]:
-    """The best trial's errors, to calibrate intervals.
-
-    A fifth of a few thousand rows gives a level only to a percent or so, so the other fifths are validated too.
-    """
-    X, holdouts, best = problem.dataset.X, trials.evaluator.holdouts, trials.best.hyperparameters
-    errors = trials.evaluator.held_out(trials.best, True)
+def _on_other_fifths(problem: LearningProblem, trials: Trials) -> list[Trial]:
+    """The best trial on the other rows, if they are few. A fifth of a few thousand calibrates only to a percent."""
+    X, holdouts, best = problem.dataset.X, trials.evaluator.holdouts, trials.best
     is_small = len(X) <= min(COMPARISON_ROWS, problem.most_rows) and X.nbytes <= SMALL_BYTES
-    if problem.trusts_likelihood and len(errors) == len(holdouts) == 1 and is_small:
-        others = other_fifths(holdouts[0], len(X))
-        best = replace(best, estimates=best.estimates * len(others))
-        with (
-            suppress(OutOfTime),
-            trials.step("validating on the other rows"),
-            HoldoutEvaluator(*problem.evaluating(others)) as evaluator,
-        ):
-            if trial := evaluator.evaluate(best, COMPARISON_ROWS, problem.settings.deadline):
-                errors += evaluator.held_out(trial, True)
-    return errors
+    if not (
+        problem.trusts_likelihood and len(holdouts) == 1 and is_small and best.values.shape[1] <= MOST_TARGETS
+    ):
+        return []
+    others = other_fifths(holdouts[0], len(X))
+    repeated = replace(best.hyperparameters, estimates=best.hyperparameters.estimates * len(others))
+    with (
+        suppress(OutOfTime),
+        trials.step("validating on the other rows"),
+        HoldoutEvaluator(*problem.evaluating(others)) as evaluator,
+    ):
+        return list(filter(None, [evaluator.evaluate(repeated, COMPARISON_ROWS, problem.settings.deadline)]))
+    return []
 
 
 def _relearnt(trials: Trials, hyperparameters: Hyperparameters) -> Hyperparameters:

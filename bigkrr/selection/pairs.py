@@ -22,7 +22,7 @@ LEAST_DEVIATIONS = 5.0  # and in standard deviations of what chance would.
 
 
 def screen(X: Matrix, residuals: Matrix, columns: Sequence[Sequence[int]]) -> dict[Pair, float]:
-    """The pairs whose cell means explain the held-out residuals, each with the share of their variance that it does.
+    """The pairs whose cell means explain the residuals, each with the share of their variance that it does.
 
     `columns` holds each column's features. The best pair's means are subtracted before the next is looked for.
     """

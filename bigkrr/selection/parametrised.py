@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, dense, is_sparse
-from bigkrr.kernels.builtin import Gaussian, Laplacian, Matern, RationalQuadratic
+from bigkrr.kernels.builtin import OF_SQUARES, Gaussian, Laplacian, Matern, RationalQuadratic
 from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.kernel import Kernel, Mapped, Product, Scaled, Sum
 
 REPEATS = 900  # About how often one learning computes a subset's kernel matrix.
-OF_SQUARES = Gaussian, RationalQuadratic  # Their gamma multiplies a squared distance.
 DIFFERENCE_STEP = 1e-4
 SHARED_DEVIATION = 2.0  # Of the prior of a parameter that is no single column's.
 

@@ -91,13 +91,16 @@ class LearningProblem:
         self.mean_weight, self._columns = float(sample.weights.mean()), list(dataset.names.by_column.values())
         has_classes = settings.class_weights is not None
         self.link = Link.identity(sample.Y.shape[1]) if has_classes else suggest_link(dataset.Y, sample.Y)
-        Y, n_rows = self.link.to_function(sample.Y), len(dataset.X)
-        self.pilot, self.families = families_for(settings.kernels, sample.X, Y, n_rows, settings.may_warp)
-        self.has_tree = suits_tree(sample.X, n_rows)
+        self.pilot, self.families = self._families()
+        self.has_tree = suits_tree(sample.X, len(dataset.X))
         # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
         self.trusts_likelihood = settings.is_shuffled and not self.has_tree
         self.comparison_rows = min(COMPARISON_ROWS, 3 * self.most_rows)
         self.planner = ApproximationPlanner(session, dataset)
+
+    def _families(self) -> tuple[KernelFamily, list[KernelFamily]]:
+        settings, X, Y = self.settings, self.sample.X, self.link.to_function(self.sample.Y)
+        return families_for(settings.kernels, X, Y, len(self.dataset.X), settings.may_warp)
 
     # Trials.
 

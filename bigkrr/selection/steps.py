@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Vector
+from bigkrr.arrays import Block, Vector, ratio
 from bigkrr.data.encoding.tails import bounds_of
 from bigkrr.errors import ConvergenceError
 from bigkrr.kernels.builtin import Abel, Laplacian
 from bigkrr.kernels.kernel import within
+from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.regions import RegionBasis
@@ -240,8 +241,12 @@ def with_pairs(trials: Trials, residuals_of: Trial, X: Block, columns: list[Any]
     X is a sample, and `columns` holds each column's features.
     """
     given, evaluator = residuals_of.hyperparameters, residuals_of.evaluator
-    held_out = np.vstack([rows.read() for rows in evaluator.X])
-    if not (shares := screen(held_out, evaluator.residuals(residuals_of), columns)):
+    rows, residuals, fit = list(evaluator.X), [evaluator.residuals(residuals_of)], residuals_of.fit
+    # A dual coefficient is a multiple of its row's leave-one-out residual.
+    if fit.report.route == "dual" and len(evaluator.X) == 1 and isinstance(fit.basis, RowBasis):
+        rows, residuals = [*rows, fit.basis.rows], [*residuals, fit.coefficients]
+    residuals = [ratio(part, part.std()) for part in residuals]
+    if not (shares := screen(np.vstack([part.read() for part in rows]), np.vstack(residuals), columns)):
         return None
     prior = float(given.kernel().diagonal(X[:1])[0])
     family = given.family.with_pairs({pair: prior * share for pair, share in shares.items()}, X)
@@ -264,17 +269,33 @@ def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
     With `is_thorough`, also compare the runner-up on those rows, and tune the common scale.
     """
     leader = trials.best = finalists[0]
-    rows = trials.evaluator.n_training
+    rows, runner_up = trials.evaluator.n_training, finalists[1] if is_thorough and finalists[1:] else None
     with suppress(OutOfTime), trials.evaluator.keeping_routes():
         if (compared := leader.fit.report.n_samples) < rows:
             trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
             leader = trials.best = trials.validate_solvable(leader.hyperparameters, rows)
-            for runner_up in finalists[1:] * is_thorough:
-                trials.best = winner([leader, _on_all_rows(trials, runner_up.hyperparameters) or leader])
-        _walk_alpha(trials)
+            runner_up = runner_up and _on_all_rows(trials, runner_up.hyperparameters)
+        _settle(trials, leader, runner_up or leader)
         if is_thorough and _walk_scale(trials):
             _walk_alpha(trials)
     return trials.best
+
+
+def _settle(trials: Trials, leader: Trial, runner_up: Trial) -> None:
+    """Make one of two finalists the best, with its penalty tuned.
+
+    Warps and pairs have many parameters, and cost time. So they must evidently beat the simpler kernel at its best.
+    """
+    trials.best = winner([leader, runner_up])
+    simpler, richer = sorted((leader, runner_up), key=lambda one: one.hyperparameters.family.additions)
+    is_richer = richer.hyperparameters.family.additions > simpler.hyperparameters.family.additions
+    if is_richer and simpler.error < CLOSE**2 * richer.error:
+        trials.best = simpler
+        _walk_alpha(trials)
+        if not richer.gains_on(trials.best, EVIDENT)[0]:
+            return
+        trials.best = richer
+    _walk_alpha(trials)
 
 
 def _walk_alpha(trials: Trials) -> None:

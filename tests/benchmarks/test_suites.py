@@ -204,7 +204,7 @@ def test_maps(suite, tmp_path):
 
 
 def test_serving(suite):
-    _, checks = suite("serving", "--one-process", "--only", "fresh-*", "warm-*-2")
+    _, checks = suite("serving", "--one-process", "--only", "fresh-*", "warm-*-2", "intervals-500")
     assert_answers_are_right(checks)
     assert all(check["value"] > 0 for name, check in checks.items() if "error" not in name)
 

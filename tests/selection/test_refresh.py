@@ -1,0 +1,112 @@
+"""A refresh keeps what an earlier `auto` learnt, and fits today's rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from bigkrr import AutoJob, AutoKernelRidge, AutoKernelRidgeClassifier, InputError, Job, KernelRidge
+from bigkrr.kernels import Abel, Gaussian, Laplacian, Matern
+from bigkrr.kernels.kernel import Clipped, Piecewise, Warped
+from bigkrr.kernels.renumbering import Origin, renumbered
+
+EFFECTS = {"north": 0.0, "south": 2.0, "west": -1.0, "east": 4.0, "centre": -4.0}
+
+
+def table(n, n_levels=3, seed=0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"size": random.lognormal(3, 1, n), "idle": random.normal(size=n)})
+    frame["town"] = random.choice(list(EFFECTS)[:n_levels], n)
+    return frame.assign(
+        y=np.sin(np.log(frame["size"])) * 2 + frame.town.map(EFFECTS) + random.normal(0, 0.1, n)
+    )
+
+
+@pytest.fixture(scope="module")
+def earlier(tmp_path_factory):
+    path = tmp_path_factory.mktemp("refresh") / "model"
+    return AutoJob(table(300), target="y", kernel="matern", out=path).run(), path
+
+
+def test_it_keeps_the_kernel_and_calibrates_again(earlier):
+    (before, path), rows = earlier, pd.concat([table(300), table(60, seed=1)])
+    model = AutoJob(rows, target="y", warm_start=path).run()
+    assert_allclose(model.kernel_(model.X_fit_, model.X_fit_), before.kernel_(model.X_fit_, model.X_fit_))
+    assert model.alpha_ == pytest.approx(before.alpha_)
+    assert_allclose(model.feature_importances_, before.feature_importances_)
+    assert (len(model.trials_), model.report_.n_samples, model.n_calibration_) == (1, 360, 360)
+    exact = KernelRidge(model.alpha_, kernel=model.kernel_, fit_intercept=True).fit(model.X_fit_, rows.y)
+    assert_allclose(model.predict(rows), exact.predict(model.X_fit_), atol=1e-4)
+
+
+@pytest.mark.parametrize("is_job", [True, False])
+def test_it_takes_in_new_levels(earlier, is_job):
+    """A job standardises numbers, and an estimator does not."""
+    rows, new = table(500, 5, 1), table(200, 5, 2)
+    if is_job:
+        model = AutoJob(rows, target="y", warm_start=earlier[1]).run()
+    else:
+        model = AutoKernelRidge().fit(rows.drop(columns="y"), rows.y, start=earlier[0])
+    assert len(model.trials_) == 1
+    assert np.sqrt(np.mean((model.predict(new) - new.y) ** 2)) < 0.2
+    assert_allclose(model.scales_[0], earlier[0].scales_[0], rtol=0.3)
+
+
+@pytest.mark.parametrize(
+    "route", [{"route": "centres", "n_centres": 40}, {"route": "regions", "region_size": 150}]
+)
+@pytest.mark.parametrize("kind", [AutoJob, Job])
+def test_it_keeps_an_approximate_route(route, kind):
+    before = AutoJob(table(600), target="y", kernel="abel", **route).run()
+    report = kind(table(650), target="y", warm_start=before).run().report_
+    assert (report.route, report.n_centres) == (route["route"], before.report_.n_centres)
+    assert kind(table(650), target="y", warm_start=before, route="dual").run().report_.route == "dual"
+
+
+def test_with_no_time_it_still_has_all_the_rows(earlier):
+    rows = table(7000)
+    with pytest.warns(UserWarning, match="those of a fit of 500 rows"):
+        model = AutoKernelRidge(max_time=1e-3).fit(rows.drop(columns="y"), rows.y, start=earlier[0])
+    assert model.report_.n_samples == 7000
+    assert model.score(rows.drop(columns="y"), rows.y) > 0.95
+
+
+def test_classes_may_be_new():
+    before, rows = (table(300, count).drop(columns="idle") for count in (2, 3))
+    start = AutoKernelRidgeClassifier(kernel="abel").fit(before[["size", "y"]], before.town)
+    model = AutoKernelRidgeClassifier().fit(rows[["size", "y"]], rows.town, start=start)
+    assert model.predict_proba(rows[:2]).shape == (2, 3)
+    assert model.best_score_ > 0.9
+
+
+def test_what_cannot_be_refreshed_is_refused(earlier):
+    rows = table(50)
+    with pytest.raises(InputError, match="needs a fitted model of auto"):
+        AutoJob(rows, target="y", warm_start=Job(rows, target="y").run()).run()
+    with pytest.raises(InputError, match="Leave out --kernel"):
+        AutoJob(rows, target="y", warm_start=earlier[1], kernel="rbf")
+    with pytest.raises(InputError, match="predicts numbers, and this target holds classes"):
+        AutoKernelRidgeClassifier().fit(rows[["size"]], rows.town, start=earlier[0])
+    with pytest.raises(InputError, match="no column of the earlier model"):
+        AutoKernelRidge().fit(np.eye(20), np.arange(20), start=earlier[0])
+
+
+KERNELS = [
+    Clipped(Warped(Gaussian([1, 2, 3, 0.5]) + Abel([3, 1, 2, 4]), [(1, 0.2, 0.5)], False), [(0, -0.5, 0.5)]),
+    Piecewise(2 * Laplacian([1, 2, 3]), [(2, [-1, 0, 1], [0, 3, 4])]) + Abel([1, 2]).on([2, 0]),
+    Warped(Matern([1, 2, 3]), [(0, 0.0, 1.0, 0.3, 2.0)]) * Gaussian([2.0]).on(1),
+]
+
+
+@given(st.sampled_from(KERNELS), st.permutations(range(3)), st.integers(0, 100))
+def test_a_renumbered_kernel_is_the_same_function(kernel, places, seed):
+    """The last feature is of a new column."""
+    random = np.random.default_rng(seed)
+    X, factors, shifts = random.normal(size=(6, 3)), random.uniform(0.2, 5, 3), random.normal(size=3)
+    origins = [
+        Origin(place, (place,), *map(float, own)) for place, *own in zip(places, factors, shifts, strict=True)
+    ]
+    now = np.column_stack([(X[:, places] - shifts) / factors, random.normal(size=6)])
+    assert_allclose(renumbered(kernel, [*origins, Origin(None, ())], 3)(now, now), kernel(X, X), atol=1e-7)
