@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern as OracleMatern
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold, cross_val_score
 
 import bigkrr
@@ -25,7 +26,7 @@ from bigkrr import (
     KernelRidgeCV,
     Predictor,
 )
-from bigkrr.kernels import Abel, Gaussian, Laplacian, Matern, Periodic
+from bigkrr.kernels import Abel, Cosine, Gaussian, Laplacian, Linear, Matern, Periodic
 from bigkrr.model.regions import Members
 from bigkrr.model.segments import Segments
 from bigkrr.routes.regions.partition import ShardTree, split
@@ -118,6 +119,34 @@ def test_it_comes_near_the_exact_fit_and_says_about_how_near(kernel):
     assert 0.5 * distance < model.report_.distance < 3 * distance < 0.3
     assert rms(model.predict(Z) - truth) < 1.08 * rms(exact - truth)
     assert model.report_.n_regions == 30
+
+
+@pytest.mark.parametrize(
+    ("kernel", "alpha", "fit_intercept"),
+    [
+        (Cosine(), 1.0, False),
+        (Linear() + 1e-4 * Abel(0.6), 0.1, True),
+        (Gaussian(0.02), 0.01, True),
+        (Abel(1.0).on([0]) + Abel(1.0).on([2]), 0.1, True),
+        (Abel(0.6), 1000.0, True),
+    ],
+    ids=["cosine", "nearly-linear", "wide", "additive", "large-alpha"],
+)
+def test_the_distance_counts_far_rows_where_they_matter(kernel, alpha, fit_intercept):
+    X, y, Z, _ = rough(2000)
+    X, Z = X - 1, Z - 1
+    c, b = oracle.solve(kernel(X, X), y, alpha, fit_intercept=fit_intercept)
+    model = by_regions(kernel=kernel, gamma=None, alpha=alpha, region_size=100, fit_intercept=fit_intercept)
+    distance = rms(model.fit(X, y).predict(Z) - kernel(Z, X) @ c - b) / y.std()
+    assert 0.2 < 0.9 * distance < model.report_.distance < 2.5 * distance
+
+
+def test_the_distance_counts_the_rows_outside_the_sample():
+    X, y, Z, _ = rough(60_000)
+    X, Z, weights = X - 1, Z - 1, np.random.default_rng(1).uniform(0.5, 3.5, len(X))
+    exact = Ridge(1e5, fit_intercept=False).fit(X, y - y.mean(), weights).predict(Z)
+    model = by_regions(kernel="linear", alpha=1e5).fit(X, y - y.mean(), weights)
+    assert 0.9 < model.report_.distance / (rms(model.predict(Z) - exact) / y.std()) < 2.5
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -41,9 +41,7 @@ from bigkrr.storage.lease import lease
 GEOMETRY_ROWS = 1024
 AXIS_NOISE = 1e-4  # Lets the axes tell rows apart that differ only where the sample is constant.
 LEAST_ROUNDS, MOST_TURNS = 8, 4  # A round gives each thread at most so many shards.
-DISTANCE_FACTOR = (
-    1.5  # On the change that enlarging the regions makes: far more rows would change them further.
-)
+DISTANCE_FACTOR = 1.5  # On the change that a check's further rows make: all the rows would make more.
 SHUFFLED = "shuffled-"
 
 
@@ -88,12 +86,13 @@ class RegionsRoute(Route):
         n_checks = np.diff(
             np.linspace(0.5, sizes.n_checks * (not is_fold) + 0.5, len(layout.shards) + 1) // 1
         )
+        far = self._once(shards.pool_far_rows, sample, layout, solver) if n_checks.any() else None
         with self._exchange(kept, 2 * sample.n_distinct * sizes.row_bytes) as (exchange, owner):
             done = _finished_shards(kept) if kept else {}
             resumed, wanted = len(done), np.array([index not in done for index in range(len(layout.shards))])
 
             def arguments(index: int) -> tuple[Any, ...]:
-                return layout, solver, sample.targets.mean, int(n_checks[index]), exchange
+                return layout, solver, sample.targets.mean, int(n_checks[index]), far, exchange
 
             for index, shard in self._each_shard(shards.solve, arguments, sources, layout, wanted, exchange):
                 done[index] = shard = exchange.put_shard(index, shard) if exchange else shard
@@ -156,14 +155,12 @@ class RegionsRoute(Route):
 
     def _solver(self, sample: Sample, alphas: Vector) -> LocalSolver:
         self.progress.report("fitting the trend")
-        arguments = (
-            self.plan.engine(self.kernel),
-            sample,
-            alphas,
-            self.data.fit_intercept,
-            self.plan.sizes.region,
-        )
-        return self.runtime.run("trend", lambda slots: [Call(slots[0], shards.make_solver, arguments)])[0]
+        engine, size = self.plan.engine(self.kernel), self.plan.sizes.region
+        return self._once(shards.make_solver, engine, sample, alphas, self.data.fit_intercept, size)
+
+    def _once(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        """The result of one task, on any worker."""
+        return self.runtime.run("trend", lambda slots: [Call(slots[0], task, arguments)])[0]
 
     def _solution(self, solver: LocalSolver, regions: Regions, squares: Matrix) -> RegionsSolution:
         """The solution that these solved regions make. Its residual is that of all their systems together."""

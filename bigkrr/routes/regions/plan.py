@@ -29,6 +29,7 @@ WITH_BORDER = 2.3  # A shard's rows over its own.
 SAMPLED_ROWS = 100  # For each shard, at least.
 CHECKS, CHECK_SHARE = (12, 32), 0.015  # Of the regions.
 ENLARGED, MOST_ADDED = 2.5, 2000
+FAR_ROWS = 500  # They stand for all the others in a check.
 DEALT_COPIES, MOST_DEALING_BYTES = 8, 500_000_000  # In one task of the shuffle.
 
 CHOLESKY_EFFICIENCY = 0.65
@@ -97,7 +98,7 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     n, row_bytes = problem.n_samples, 8 * (problem.n_features + 1 + problem.n_columns)
     sizes, threads = RegionSizes(settings.region_size, n, row_bytes), resources.threads_per_worker
     point_bytes = 8 * min(2 * problem.n_features, MOST_AXES)
-    matrices = 16 * min(sizes.enlarged, n) ** 2
+    matrices = 16 * min(max(sizes.enlarged, sizes.region + FAR_ROWS), n) ** 2
     shard = min(WITH_BORDER * sizes.shard, n) * (3 * row_bytes + 3 * point_bytes + 16 * problem.n_features)
     task = int(max(shard, matrices + shard / 2))  # Cutting a shard into regions takes copies of it.
     driver = min(sizes.sample, n) * (4 * row_bytes + 3 * point_bytes) + 3 * sizes.n_regions * point_bytes
@@ -186,9 +187,8 @@ def _seconds(problem: Problem, sizes: RegionSizes, rates: Rates, threads: int) -
         others = rows**2 * (4 * problem.n_columns + HALO_FLOPS * axes / 4)
         return REGION_SECONDS + (factors + others) / flops + rows * (rows / 2 + TREND_CENTRES) * entry
 
-    shared = (sizes.n_regions + sizes.n_checks) * solving(sizes.region) + sizes.n_checks * solving(
-        sizes.enlarged
-    )
+    check = solving(sizes.region) + solving(sizes.enlarged) + solving(sizes.region + FAR_ROWS)
+    shared = sizes.n_regions * solving(sizes.region) + sizes.n_checks * check
     shared += sizes.n_rows * (ROW_SECONDS + NUMBER_SECONDS * sizes.row_bytes / 8)
     n_shards = math.ceil(sizes.n_rows / sizes.shard)
     trend = min(TREND_ROWS, sizes.n_rows) * TREND_CENTRES * (entry + 4 * TREND_CENTRES / flops)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, release_freed_memory
+from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Geometry
 from bigkrr.model.regions import Members, Splits
 from bigkrr.model.segments import Segments, working_file
 from bigkrr.routes.regions.local import MISFIT, LocalSolver, Solved
 from bigkrr.routes.regions.partition import ShardTree, split
-from bigkrr.routes.regions.plan import RegionSizes
-from bigkrr.routes.regions.sampling import Merger, pooled, tables_of
+from bigkrr.routes.regions.plan import FAR_ROWS, TREND_ROWS, RegionSizes
+from bigkrr.routes.regions.sampling import Merger, Sample, pooled, tables_of
 from bigkrr.runtime.blas import limited_blas
 from bigkrr.runtime.waiting import is_in_reach
 from bigkrr.runtime.worker_cache import WorkerCache
@@ -91,7 +92,7 @@ class SolvedShard:
     squares: Matrix  # By the kinds of `Solved`. The misfits are summed over the own rows.
     moments: Vector  # The own rows' weighted squares about the targets' means, in their deviations.
     changes: (
-        Vector  # An estimate of the own rows' summed squared change, if the regions were enlarged; or NaN.
+        Vector  # An estimate of the own rows' summed squared change, if the regions had more rows; or NaN.
     )
 
     def to_record(self) -> dict[str, Any]:
@@ -182,6 +183,7 @@ def solve(
     solver: LocalSolver,
     means: Vector,
     n_checks: int,
+    far: Matrix,
     exchange: Exchange | None,
 ) -> SolvedShard:
     """The task that solves a shard's regions, and checks some of them against larger ones."""
@@ -205,7 +207,7 @@ def solve(
     for region, count in zip(*np.unique(checked, return_counts=True), strict=True):
         cache.check()
         weight = len(rows.regions[region]) * count / (n_checks * shares[region])
-        changes = changes + weight * _change(rows, region, solver, layout.sizes.enlarged)
+        changes = changes + weight * _change(rows, region, solver, layout, far)
     _, weights, Y = Members.of(rows.table[rows.own], solver.n_features)
     Y = (Y - means) / solver.units[: len(means)]
     moments = column_dots(weights[:, None] * Y, Y)
@@ -229,18 +231,38 @@ def solve_tables(
     return solved
 
 
-def _change(rows: _ShardRows, region: int, solver: LocalSolver, enlarged: int) -> Vector:
-    """The mean squared change of a region's predictions at some of its own rows, held out, if its halo is enlarged.
+def pool_far_rows(cache: WorkerCache, sample: Sample, layout: Layout, solver: LocalSolver) -> Matrix:
+    """The task that makes a few rows stand for all: one from each cell of the sample, with the cell's whole weight.
 
-    With the same trend, the larger solve would hide that trend's error, and with none it would add an error of its own.
+    Its target is the trend plus the cell's mean residual: with that weight, a single row's noise would be fitted.
     """
-    usual, larger = rows.members(region), rows.members(region, enlarged)
+    table = sample.table[:TREND_ROWS]
+    cells = split(layout.place(table), max(len(table) / FAR_ROWS, 1))[1]
+    table, starts = table[np.concatenate(cells)], np.cumsum([0, *map(len, cells[:-1])])
+    X, weights, Y = Members.of(table, solver.n_features)
+    weights *= sample.n_distinct / len(table)
+    fitted = np.zeros(Y.shape)
+    solver.engine.multiply(
+        np.ascontiguousarray(X), solver.trend.centres, Operands(solver.trend.coefficients, fitted)
+    )
+    Y += np.repeat(fitted[starts], list(map(len, cells)), axis=0) - fitted
+    return pooled(table, starts, solver.n_features)
+
+
+def _change(rows: _ShardRows, region: int, solver: LocalSolver, layout: Layout, far: Matrix) -> Vector:
+    """The mean squared change of a region's predictions at some of its own rows, held out, if it gets more rows.
+
+    It is the larger of two changes. One solve has a larger halo; with the same trend it would hide that trend's error,
+    and with none it would add an error of its own. The other has the `far` rows, which matter if a kernel is not local.
+    """
+    usual, larger = rows.members(region), rows.members(region, layout.sizes.enlarged)
     if len(larger) == len(usual):
         return np.zeros(len(solver.alphas))
+    wider = np.concatenate([usual, far[~np.isin(layout.merger.keys(far), layout.merger.keys(usual))]])
     count = -(-min(len(rows.regions[region]), len(usual) - 1) // HELD_OUT_ONE_IN)
     Z = usual[:count, : solver.n_features]
-    first, second = (
+    first, *others = (
         one.predict(one.solve(table[count:]).table, Z)
-        for one, table in ((solver, usual), (solver.with_half_trend(), larger))
+        for one, table in ((solver, usual), (solver.with_half_trend(), larger), (solver, wider))
     )
-    return np.square(first - second).mean(axis=0)
+    return np.square(first - np.array(others)).mean(axis=1).max(axis=0)
