@@ -62,6 +62,7 @@ class Plan:
     compiled: bool = field(default=False, repr=False)  # Whether the compiled kernel loops are worth loading.
     memory_allowance: int = field(default=0, repr=False)  # Bytes that each worker may keep between tasks.
     disk_allowance: int = field(default=0, repr=False)
+    busy_threads: float = field(default=math.inf, repr=False)  # In one worker, if its memory limits them.
 
     def engine(self, kernel: Kernel) -> Engine:
         """The float64 engine that this plan computes the kernel with."""

@@ -161,7 +161,8 @@ class StreamingRoute(Route):
     ) -> None:
         super().__init__(session, data, kernel, plan)
         self.runtime.allow(plan.memory_allowance, plan.disk_allowance)
-        self.passes = self.enter_context(closing(RowPasses(self.runtime, rows, n_columns, plan.threads)))
+        passes = RowPasses(self.runtime, rows, n_columns, plan.threads, plan.busy_threads)
+        self.passes = self.enter_context(closing(passes))
 
     def system(self, Y: Rows, alphas: Vector) -> LossSystem:
         return LossSystem(Y, alphas)

@@ -3,6 +3,7 @@
 Any round can be repeated, so a lost worker costs only time.
 """
 
+import math
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -154,10 +155,12 @@ def stream(
     combine: Callable[[Any, Any], Any] | None = None,
     needs: Sequence[tuple[str, int]] = (),
     most_blocks: int = 1000,
+    threads: float = math.inf,
 ) -> Iterator[Any]:
     """Run `task(cache, blocks, *arguments)`, where `blocks` yields one block of each source at a time.
 
     Yields each wave's results in the order of the rows, or their combination, which must not depend on the order.
+    Up to so many `threads` of a worker take part.
     """
     partition = Partition.even(next(len(rows) for rows in sources if rows is not None), block_rows)
     named = {
@@ -175,6 +178,7 @@ def stream(
             each = min(each, max(room // (block_rows * source.rows.row_bytes), 1))
 
     def make_calls(slots: list[Slot]) -> list[Call]:
+        slots = [slot for slot in slots if slot.thread < threads]
         dealt[:] = next_wave(waiting, len(slots), each, in_order=combine is None)
         return [
             Call(

@@ -14,9 +14,9 @@ GB = 10**9
 SPECTRUM = Spectrum((0, 64, 256, 512), (1.0, 0.4, 0.2, 0.12), 0.1)
 
 
-def plan(n, p=8, memory=16 * GB, disk=100 * GB, workers=1, settings=None, **problem):
+def plan(n, p=8, memory=16 * GB, disk=100 * GB, workers=1, settings=None, cores=2, **problem):
     entry = 6e-10 + 4e-11 * p
-    resources = Resources(workers, 2 * workers, memory, disk, 20 * GB, memory, workers > 1)
+    resources = Resources(workers, cores * workers, memory, disk, 20 * GB, memory, workers > 1)
     return plan_measured(
         Problem(n, p, 8 * p, **{"alpha": 0.1, **problem}),
         resources,
@@ -33,6 +33,23 @@ def test_routes():
     assert plan(20_000, width=165).route == "primal"
     assert plan(20_000, 40, width=12_341).route == "dual"
     assert plan(10**6).route == "dual"
+
+
+@given(
+    st.integers(1, 128), st.integers(GB // 20, 2 * GB), st.sampled_from([1, 4]), st.sampled_from([20, 300])
+)
+def test_a_tall_linear_fit_is_primal_on_the_threads_that_the_memory_allows(cores, memory, workers, p):
+    chosen = plan(7_200_000, p, memory, workers=workers, cores=cores, width=p, is_linear=True)
+    assert chosen.route == "primal"
+    assert chosen.memory <= memory
+    assert chosen.threads == cores * workers or chosen.memory > 0.4 * memory
+
+
+def test_a_wide_linear_fit_is_dual_if_the_primal_would_leave_most_threads_idle():
+    def route(memory):
+        return plan(12_000, 5000, memory, cores=16, width=5000, is_linear=True).route
+
+    assert (route(32 * GB), route(3 * GB)) == ("primal", "dual")
 
 
 def test_solvers():

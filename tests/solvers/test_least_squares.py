@@ -13,8 +13,9 @@ from numpy.testing import assert_allclose
 from scipy import linalg, sparse
 from sklearn.linear_model import Ridge
 
-from bigkrr import KernelRidge
+from bigkrr import KernelHuberRegressor, KernelRidge
 from bigkrr.solvers.nogil_lapack import reflect_in_place
+from tests.budgets import tight_limit
 
 NIST = Path("/usr/share/gretl/data/nist")
 
@@ -115,6 +116,20 @@ def test_threads_share_the_qr_pass(threads):
     assert model.report_.solver == "qr"
     assert model.model_.fit.record.runs[0][1] == 11_000 // threads
     assert_allclose(model.coef_, Ridge(1e-3, solver="svd").fit(rows, targets).coef_, rtol=1e-7, atol=1e-10)
+
+
+@pytest.mark.parametrize("kind", [KernelRidge, KernelHuberRegressor])
+def test_a_pass_takes_only_the_threads_that_the_memory_allows(kind):
+    rows = np.random.default_rng(0).normal(size=(60_000, 20))
+    targets, parameters = (
+        rows @ np.arange(20) + np.sin(99 * rows[:, 0]),
+        {"kernel": "linear", "route": "primal"},
+    )
+    expected = kind(**parameters).fit(rows, targets).coef_
+    with dask.config.set(num_workers=16):
+        model = kind(**parameters, memory_limit=tight_limit())
+        assert model.plan(rows, targets).threads < 8
+        assert_allclose(model.fit(rows, targets).coef_, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

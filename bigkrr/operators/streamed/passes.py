@@ -49,9 +49,12 @@ def stacked(blocks: Sequence[Block]) -> Block:
 class RowPasses:
     """Runs passes over X, with targets and weights that may be exchanged between passes."""
 
-    def __init__(self, runtime: Runtime, X: Rows, n_columns: int, threads: int) -> None:
-        self.runtime, self.n_rows, self.n_passes = runtime, len(X), 0
-        self._threads, self._n_columns = threads, n_columns
+    def __init__(
+        self, runtime: Runtime, X: Rows, n_columns: int, threads: int, busy_threads: float = math.inf
+    ) -> None:
+        """There are so many `threads` in all, and at most `busy_threads` in one worker."""
+        self.runtime, self.n_rows = runtime, len(X)
+        self._threads, self._busy_threads = threads, busy_threads
         size = min(X.block_rows(), max(TARGET_BYTES // (8 * n_columns), 1))
         if len(X) < 8 * size * threads:  # Then equal shares matter more than whole chunks.
             size = -(-len(X) // (threads * math.ceil(len(X) / (size * threads))))
@@ -78,6 +81,7 @@ class RowPasses:
         run = partial(_run, task, tuple(self._names), self._partition, height)
 
         def make_calls(wave: int, slots: list[Slot]) -> list[Call]:
+            slots = [slot for slot in slots if slot.thread < self._busy_threads]
             # A wave's blocks do not depend on the workers, which may change before the next.
             shares = self._partition.deal(len(slots))
             assignments = (share[(wave - share.start) % n_waves :: n_waves] for share in shares)
@@ -97,7 +101,6 @@ class RowPasses:
             if phase:
                 self.runtime.progress.report(phase, wave / n_waves)
             total = _add(total, self.runtime.run("pass", partial(make_calls, wave), _add))
-        self.n_passes += 1
         return total
 
     def close(self) -> None:

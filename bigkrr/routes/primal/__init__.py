@@ -55,6 +55,9 @@ class Primal(RouteDefinition):
     def open(self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: Plan) -> Route:
         return PrimalRoute(session, data, kernel, plan)
 
+    def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
+        return super().loss_request(session, shape, alpha)._replace(further_vectors=1)
+
     def fit_loss(
         self,
         session: Session,

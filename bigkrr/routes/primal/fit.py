@@ -189,7 +189,13 @@ class PrimalRoute(Route):
         """One pass over blocks of X, the weights, the targets and any further `columns`."""
         sources = self.data.X, self.data.weight_rows, *columns
         block_rows = self._block_rows(columns[0], design, kind)
-        return reduce(add, stream(self.runtime, phase, sources, block_rows, task, (design, kind), add))
+        return self._sum(phase, sources, block_rows, task, (design, kind), add)
+
+    def _sum(self, phase: str, sources: Any, block_rows: int, task: Any, arguments: Any, add: Any) -> Any:
+        threads = self.plan.busy_threads
+        return reduce(
+            add, stream(self.runtime, phase, sources, block_rows, task, arguments, add, threads=threads)
+        )
 
     def _block_rows(self, Y: Rows, design: Design, kind: Summaries) -> int:
         X = self.data.X
@@ -213,8 +219,7 @@ class PrimalRoute(Route):
                 weights,
                 Y,
             )
-        waves = stream(self.runtime, phase, sources, block_rows, _summarise, (system.design, kind), _added)
-        summary, total = reduce(_added, waves)
+        summary, total = self._sum(phase, sources, block_rows, _summarise, (system.design, kind), _added)
         for span in () if np.isfinite(summary.matrix).all() else X.spans():
             X.read(span)  # Raises, with the place.
         finite(summary.matrix)
@@ -237,9 +242,7 @@ class PrimalRoute(Route):
                 rows and Submatrix(rows, span, checked=False)
                 for rows in (self.data.X, self.data.weight_rows, system.Y)
             ]
-            if total != sum(
-                stream(self.runtime, "comparing the rows", sources, block_rows, _sum_up, (), operator.add)
-            ):
+            if total != self._sum("comparing the rows", sources, block_rows, _sum_up, (), operator.add):
                 return system
         kind = RFactor if kept.is_triangle else NormalEquations
         system = replace(

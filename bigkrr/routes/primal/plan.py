@@ -1,11 +1,13 @@
 """Whether the primal route applies and pays, and what it takes."""
 
+import math
 from dataclasses import replace
 
 from bigkrr.errors import InputError
-from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, refusal
+from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, largest, refusal
 from bigkrr.planning.problem import Problem, Rates
 from bigkrr.routes.settings import Settings
+from bigkrr.rows.sources import BLOCK_BYTES
 from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.descent import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
@@ -30,12 +32,18 @@ def primal_pays(problem: Problem, resources: Resources, settings: Settings) -> b
     n, width = problem.n_samples, problem.width
     if _asks_for_dual(settings) or width is None or width > MAX_WIDTH:
         return False
-    # Polynomial features cost their square for each row, and a few dozen sweeps cost about 500 n for each.
-    is_fewer = (
-        width < n if problem.is_linear else 2 * width < n and (width**2 < 500 * n or problem.alpha == 0)
+    if _primal_memory(problem, 1) > USABLE * min(resources.memory, resources.driver_memory):
+        return False
+    # The dual route would use the threads that the memory leaves idle here. Without a penalty it needs far more.
+    slowed = width * (
+        resources.threads_per_worker / _busy_threads(problem, resources) if problem.alpha else 1
     )
-    memory = min(resources.memory, resources.driver_memory)
-    return is_fewer and _primal_memory(problem, resources) <= USABLE * memory
+    # Polynomial features cost their square for each row, and a few dozen sweeps cost about 500 n for each.
+    return (
+        slowed < n
+        if problem.is_linear
+        else 2 * slowed < n and (width * slowed < 500 * n or problem.alpha == 0)
+    )
 
 
 def _asks_for_dual(settings: Settings) -> bool:
@@ -59,21 +67,29 @@ def _require_primal(problem: Problem, settings: Settings) -> None:
         )
 
 
-def _primal_memory(problem: Problem, resources: Resources) -> int:
+def _busy_threads(problem: Problem, resources: Resources) -> int:
+    """How many of a worker's threads its memory has room for; at least one."""
+    room = USABLE * resources.memory
+    return largest(1, resources.threads_per_worker, lambda count: _primal_memory(problem, count) <= room)
+
+
+def _primal_memory(problem: Problem, threads: int) -> int:
     """The bytes in a worker. Each thread has a block, its features and a summary, or several for a softmax."""
     size = (problem.width or 0) + 1
     side, rows = size + problem.n_columns, min(problem.n_samples, max(size, QR_ROWS))
-    block = min(problem.n_samples * problem.row_bytes, 8_000_000)
+    copies = 5 if problem.further_vectors else 3  # Newton's method also has the weighted features.
+    blocks = copies * min(problem.n_samples * problem.row_bytes, BLOCK_BYTES)
     further = 8 * size * side * (count_grams(problem.n_classes, problem.width or 0) - 1)
     return (
-        resources.threads_per_worker * (working_bytes(size, problem.n_columns, rows) + 3 * block + further)
+        threads * (working_bytes(size, problem.n_columns, rows) + blocks + further)
         + 8 * size * side
         + 2 * further
     )
 
 
 def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> Plan:
-    memory = _primal_memory(problem, resources)
+    busy = _busy_threads(problem, resources)
+    memory = _primal_memory(problem, busy)
     if memory > USABLE * resources.memory:
         raise refusal(
             f"The primal route with {problem.width:,} features",
@@ -82,6 +98,9 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
             ', or use route="dual"',
             resources.is_cluster,
         )
+    if is_limited := busy < resources.threads_per_worker:
+        reason += f" The memory has room for {busy} of a process's {resources.threads_per_worker} threads."
+        resources = replace(resources, threads=busy * resources.workers)
     n, size = problem.n_samples, problem.width or 0
     side = size + 2 * problem.n_columns
     flops = BLAS_EFFICIENCY * rates.flops["float64"]
@@ -110,7 +129,8 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
         resources.threads,
         seconds,
         memory,
+        limited_by="reading the rows" if reading > arithmetic else "arithmetic",
+        busy_threads=busy if is_limited else math.inf,
     )
-    plan = replace(plan, limited_by="reading the rows" if reading > arithmetic else "arithmetic")
     work = arithmetic * resources.threads + n * problem.row_bytes / DISK_BYTES
     return plan.with_serial(SERIAL_SHARE * work * resources.is_cluster)

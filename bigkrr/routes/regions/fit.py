@@ -249,7 +249,7 @@ class RegionsRoute(Route):
         taken: list[int] = []
 
         def make_calls(slots: list[Slot]) -> list[Call]:
-            busy = [slot for slot in slots if slot.thread < self.plan.shards_at_once]
+            busy = [slot for slot in slots if slot.thread < self.plan.busy_threads]
             count = turns * len(slots) if len(busy) == len(slots) else len(busy)
             taken[:] = waiting[: max(min(count, most), 1)]
             return [

@@ -86,7 +86,6 @@ class RegionsPlan(Plan):
 
     sizes: RegionSizes = field(repr=False)
     dealt_bytes: int = field(repr=False)  # Of the rows in one task of the shuffle.
-    shards_at_once: int = field(repr=False)  # In one process: one for each thread, if the memory allows.
 
     def _method(self) -> dict[str, str]:
         return {"regions": f"about {self.n_regions:,}, each of {self.sizes.region:,} rows with its halo"}
@@ -145,7 +144,7 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
         memory_allowance=max(int(USABLE * resources.memory) - worker, 0),
         sizes=sizes,
         dealt_bytes=dealing // DEALT_COPIES,
-        shards_at_once=at_once,
+        busy_threads=at_once,
     ).with_serial(serial)
 
 
