@@ -23,6 +23,7 @@ BLOCK_BYTES = 16_000_000
 TILE_ROWS = 2048
 TREE_ROWS, TREE_ENTRIES = 1000, 1e9  # With fewer, direct sums end before a tree would stand.
 LOOSEST_TREE = 5e-7
+SPARSE_PARTS = ("data", "indices", "indptr")
 
 
 class Basis(ABC):
@@ -40,6 +41,10 @@ class Basis(ABC):
     def standalone(self) -> "Basis":
         """The basis for a fit's pickle, which must name no scratch directory or store."""
         return self
+
+    def to_arrays(self) -> dict[str, Any]:
+        """What a saved model needs of the basis, besides the kernel: arrays or `Rows`, by name."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,22 @@ class RowBasis(Basis):
         return sum(
             (gradient(self.kernel, Z, X.astype(np.float64), C.T[:, None]) for X, C in blocks), np.zeros(1)
         )
+
+    def to_arrays(self) -> dict[str, Any]:
+        if not self.rows.is_sparse:
+            return {"rows": self.rows}
+        matrix = self.rows.read()
+        return {f"rows-{part}": getattr(matrix, part) for part in SPARSE_PARTS}
+
+    @staticmethod
+    def take_rows(arrays: dict[str, Any], n_features: int) -> Rows | None:
+        """The rows that `to_arrays` gave, if any. Their arrays are removed."""
+        if "rows-data" not in arrays:
+            return arrays.pop("rows", None)
+        from scipy.sparse import csr_array
+
+        parts = tuple(arrays.pop(f"rows-{part}") for part in SPARSE_PARTS)
+        return MemoryRows(csr_array(parts, shape=(len(parts[-1]) - 1, n_features)))
 
     @cached_property
     def _prepared(self) -> Callable[[Matrix], Matrix] | None:

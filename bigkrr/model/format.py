@@ -25,30 +25,18 @@ from bigkrr.model.function import Fit, Record
 from bigkrr.model.link import Link
 from bigkrr.model.regions import REGIONS, RegionBasis
 from bigkrr.model.report import Report
-from bigkrr.model.segments import FileRows
+from bigkrr.model.segments import FileRows, Segments
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.marks import METADATA, read_mark, require_readable, write_marked_group
 from bigkrr.storage.outputs import whole_node
-from bigkrr.storage.zarr_arrays import create_array
+from bigkrr.storage.zarr_arrays import create_array, open_store
 
 FORMAT = "model"
 VERSION = 3
 ARRAYS_PREFIX = "arrays-"
 LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, and are read as they are needed.
-
-_SPARSE_PARTS = ("data", "indices", "indptr")
-# All other arrays are the route's own.
-_COMMON_ARRAYS = {
-    "intercept",
-    "alphas",
-    "coef",
-    "dual_coef",
-    "rows",
-    *RegionBasis.ARRAYS,
-    *(f"rows-{part}" for part in _SPARSE_PARTS),
-}
 
 
 def save_fit(
@@ -66,17 +54,16 @@ def save_fit(
     }
     if model.record.runs:
         description["runs"] = model.record.runs
+    arrays = _arrays_of(model)
     with whole_node(target, FORMAT, overwrite) as draft:
         name = ARRAYS_PREFIX + uuid.uuid4().hex[:12]
-        description |= {"arrays": name, **_write_arrays(model, draft / name)}
+        description |= {"arrays": name, **_write_arrays(arrays, draft / name)}
         description = json.loads(json.dumps(description, allow_nan=False))
         mark = {"format": FORMAT, "version": VERSION, "sha256": _digest(description), "model": description}
         write_marked_group(draft, mark)
-    if isinstance(model.basis, RegionBasis):
-        tables = model.basis.regions.tables
-        if isinstance(tables.rows, FileRows) and tables.rows.folder.parent.parent.location == target.location:
-            # It has replaced the files that it was reading.
-            tables.rows = _read_array(target, f"{name}/{REGIONS}", list(tables.shape), None)
+    for key, values in arrays.items():
+        if isinstance(values, Segments) and values.is_read_from(target):  # Those files are gone now.
+            values.rows = _read_array(target, f"{name}/{key}", list(values.shape), None)
 
 
 def load_fit(folder: Folder) -> tuple[Fit, Link | None, dict[str, Any]]:
@@ -113,32 +100,24 @@ def _load_marked(folder: Folder, mark: dict[str, Any] | None) -> tuple[Fit, Link
 def _fit_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
     report = Report(**description["report"])
-    own = {name: values for name, values in arrays.items() if name not in _COMMON_ARRAYS}
-    if "rows-data" in arrays:
-        from scipy.sparse import csr_array
-
-        parts = tuple(arrays[f"rows-{part}"] for part in _SPARSE_PARTS)
-        arrays["rows"] = MemoryRows(csr_array(parts, shape=(len(arrays["dual_coef"]), n_features)))
-    rows, coefficients = arrays.get("rows"), arrays["coef" if "coef" in arrays else "dual_coef"]
-    record = Record(arrays.get("dual_coef"), rows, own, tuple(map(tuple, description.get("runs", ()))))
+    rows = RowBasis.take_rows(arrays, n_features)
+    intercept, alphas, dual_coef = (
+        arrays.pop("intercept"),
+        arrays.pop("alphas"),
+        arrays.pop("dual_coef", None),
+    )
     basis: Basis
     if REGIONS in arrays:
-        basis = RegionBasis.from_arrays(kernel, arrays)
+        basis = RegionBasis.take(kernel, arrays)
     elif "coef" in arrays and (features := feature_map(kernel, n_features)):
         basis = FeatureBasis(features)
     else:
         basis = RowBasis.of(kernel, rows, n_features, report)
-    return Fit(
-        basis,
-        coefficients,
-        arrays["intercept"],
-        kernel,
-        np.array(description["rkhs_norm"], float),
-        arrays["alphas"],
-        report,
-        [(iteration, residual) for iteration, residual in description["history"]],
-        record,
-    )
+    coefficients, norms = arrays.pop("coef", dual_coef), np.array(description["rkhs_norm"], float)
+    history = [(iteration, residual) for iteration, residual in description["history"]]
+    # The arrays that are left are the route's own.
+    record = Record(dual_coef, rows, arrays, tuple(map(tuple, description.get("runs", ()))))
+    return Fit(basis, coefficients, intercept, kernel, norms, alphas, report, history, record)
 
 
 def _arrays_of(model: Fit) -> dict[str, Any]:
@@ -147,30 +126,23 @@ def _arrays_of(model: Fit) -> dict[str, Any]:
         "intercept": model.intercept,
         "alphas": model.alphas,
         "dual_coef": record.dual_coef,
-        **record.arrays,
     }
+    arrays |= {**record.arrays, **basis.to_arrays()}
     if not isinstance(basis, RowBasis):
-        arrays |= {
-            "coef": model.coefficients,
-            **(basis.to_arrays() if isinstance(basis, RegionBasis) else {}),
-        }
-    elif basis.rows.is_sparse:
-        matrix = basis.rows.read()
-        arrays |= {f"rows-{part}": getattr(matrix, part) for part in _SPARSE_PARTS}
-    elif basis.rows is record.kept_rows or not isinstance(
-        model.kernel, Precomputed
-    ):  # Else it is all rows' numbers.
-        arrays["rows"] = basis.rows
+        arrays["coef"] = model.coefficients
+    elif isinstance(model.kernel, Precomputed) and basis.rows is not record.kept_rows:
+        arrays.pop("rows", None)  # They are the numbers of all the rows.
     return {name: values for name, values in arrays.items() if values is not None}
 
 
-def _write_arrays(model: Fit, folder: Folder) -> dict[str, Any]:
+def _write_arrays(arrays: dict[str, Any], folder: Folder) -> dict[str, Any]:
     """Write the arrays, and return their shapes and checksums. A chunk's own checksum does not show its place."""
-    arrays, checksums = _arrays_of(model), {}
+    checksums = dict.fromkeys(arrays, 0)
     folder.write(METADATA, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
     for name, values in arrays.items():
-        array = create_array(folder / name, values.shape, values.dtype, whole_rows=name == REGIONS)
-        checksums[name] = 0
+        array = create_array(
+            folder / name, values.shape, values.dtype, whole_rows=isinstance(values, Segments)
+        )
         for span in spans(len(values), array.chunks[0]):
             array[span] = chunk = values.read(span) if isinstance(values, Rows) else values[span]
             checksums[name] = _extended(checksums[name], chunk)
@@ -183,8 +155,6 @@ def _read_array(folder: Folder, path: str, shape: list[int], checksum: int | Non
     Only regions wait until they are needed. Each has a checksum of its own.
     """
     import zarr
-
-    from bigkrr.storage.zarr_arrays import open_store
 
     try:
         array = zarr.open_array(open_store(folder / path, read_only=True), mode="r")

@@ -6,7 +6,7 @@ A last line holds its intercepts.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -108,11 +108,6 @@ class RegionBasis(Basis):
     centres: RowBasis
     regions: Regions
 
-    ARRAYS: ClassVar = (
-        *(REGIONS, "starts", "checksums", "centres"),
-        *("origin", "unit", "axes", "directions", "thresholds", "children"),
-    )
-
     @property
     def n_features(self) -> int:  # type: ignore[override]
         return self.centres.n_features
@@ -152,18 +147,16 @@ class RegionBasis(Basis):
         return replace(self, regions=replace(self.regions, tables=self.regions.tables.load()))
 
     def to_arrays(self) -> dict[str, Any]:
-        geometry, splits, tables = self.regions.geometry, self.regions.splits, self.regions.tables
-        arrays = (
-            *(tables, tables.starts, tables.checksums, self.centres.rows),
-            *(geometry.centre, np.array([geometry.unit]), geometry.axes),
-            *(splits.directions, splits.thresholds, splits.children),
-        )
-        return dict(zip(self.ARRAYS, arrays, strict=True))
+        geometry, tables = self.regions.geometry, self.regions.tables
+        arrays = {REGIONS: tables, "starts": tables.starts, "checksums": tables.checksums}
+        axes = {"origin": geometry.centre, "unit": np.array([geometry.unit]), "axes": geometry.axes}
+        return arrays | {"centres": self.centres.rows} | axes | vars(self.regions.splits)
 
     @classmethod
-    def from_arrays(cls, kernel: Kernel, arrays: dict[str, Any]) -> "RegionBasis":
-        geometry = Geometry(kernel, arrays["origin"], float(arrays["unit"][0]), arrays.get("axes"))
-        splits = Splits(arrays["directions"], arrays["thresholds"], arrays["children"])
-        tables = Segments(arrays[REGIONS], arrays["starts"], arrays["checksums"])
-        centres = RowBasis(kernel, MemoryRows(arrays["centres"]), arrays["centres"].shape[1])
-        return cls(centres, Regions(geometry, splits, tables))
+    def take(cls, kernel: Kernel, arrays: dict[str, Any]) -> "RegionBasis":
+        """The basis that `to_arrays` gave. Its arrays are removed."""
+        take, centres = arrays.pop, MemoryRows(arrays.pop("centres"))
+        geometry = Geometry(kernel, take("origin"), float(take("unit")[0]), take("axes", None))
+        splits = Splits(take("directions"), take("thresholds"), take("children"))
+        tables = Segments(take(REGIONS), take("starts"), take("checksums"))
+        return cls(RowBasis(kernel, centres, centres.shape[1]), Regions(geometry, splits, tables))

@@ -77,6 +77,10 @@ class Segments(Rows):
         folder.write(file, np.ascontiguousarray(self.rows.read(), STORED).data, durable=durable)
         return Segments(working_file(folder, file, self.shape), self.starts, self.checksums)
 
+    def is_read_from(self, model: Folder) -> bool:
+        """Whether the rows are an array of the saved model in this folder."""
+        return isinstance(self.rows, FileRows) and self.rows.folder.parent.parent.location == model.location
+
     def load(self) -> "Segments":
         return self if self.in_memory else Segments(super().load(), self.starts, self.checksums)
 

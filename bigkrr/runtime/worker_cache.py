@@ -122,6 +122,14 @@ class WorkerCache:
         elif index not in self.notes(name) and not self.keep(name, index, block, size):
             self.notes(name)[index] = self._spill(name, index, block, size)
 
+    def sees(self, folder: Folder, read: Callable[[Folder], Any]) -> bool:
+        """Whether `read` finds anything in the folder. It asks once, since an unreachable store takes long to fail."""
+        known = self.notes("folders")
+        if folder.location not in known:
+            answer = is_in_reach(lambda: read(folder) is not None, str(folder))
+            known.setdefault(folder.location, answer)  # All the worker's threads go by the first answer.
+        return known[folder.location]
+
     def check(self) -> None:
         """Raise if the run has been stopped. Tasks call this between tiles."""
         if self._closed:
@@ -187,15 +195,6 @@ class ChunkDirectory:
         """The directory as this worker sees it. One that cannot see the work directory uses its own disk."""
         if self.workdir is None:
             return Folder(cache.scratch) / self.name
-        if cache.home is None or _sees(cache, self.workdir):
+        if cache.home is None or cache.sees(self.workdir, read_mark):
             return self.workdir / self.name
         return Folder(cache.home) / "bigkrr-work" / self.name
-
-
-def _sees(cache: WorkerCache, workdir: Folder) -> bool:
-    """Whether this worker sees the work directory. It asks once, since an unreachable store takes long to fail."""
-    known = cache.notes("work directories")
-    if workdir.location not in known:
-        answer = is_in_reach(lambda: read_mark(workdir) is not None, str(workdir))
-        known.setdefault(workdir.location, answer)  # All the worker's threads go by the first answer.
-    return known[workdir.location]

@@ -17,7 +17,6 @@ from bigkrr.routes.regions.partition import ShardTree, split
 from bigkrr.routes.regions.plan import FAR_ROWS, TREND_ROWS, RegionSizes
 from bigkrr.routes.regions.sampling import Merger, Sample, pooled, tables_of
 from bigkrr.runtime.blas import limited_blas
-from bigkrr.runtime.waiting import is_in_reach
 from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.storage.folder import Folder
 
@@ -34,10 +33,7 @@ class Exchange:
     is_kept: bool
 
     def is_seen(self, cache: WorkerCache) -> bool:
-        known, name = cache.notes("exchanges"), self.shuffled.location
-        if name not in known:
-            known[name] = is_in_reach(lambda: self.shuffled.read(NONCE) is not None, str(self.shuffled))
-        return bool(known[name])
+        return cache.sees(self.shuffled, lambda folder: folder.read(NONCE))
 
     def put_block(self, block: Segments) -> Segments:
         return block.written(self.shuffled, uuid.uuid4().hex) if block.in_memory else block

@@ -121,20 +121,22 @@ class RoundGraphs:
 
     def _pack(self, calls: list[Call]) -> tuple[dict[str | None, StandIns], list[Future]]:
         """What stands for the large arguments on each island, and the futures of those that were scattered."""
-        users: dict[int, tuple[Any, list[str]]] = {}
+        users: dict[int, tuple[Any, int, list[str]]] = {}
         for call in calls:
             for argument in call.arguments:
                 for value in argument.values() if isinstance(argument, dict) else [argument]:
-                    if id(value) in users or _size(value) > SHARED_BYTES:
-                        users.setdefault(id(value), (value, []))[1].append(call.slot.worker)
-        if sum(_size(value) * len(addresses) for value, addresses in users.values()) <= INLINE_BYTES:
-            inline: StandIns = {identity: Payload(value) for identity, (value, _) in users.items()}
+                    if id(value) not in users:
+                        users[id(value)] = value, _size(value), []
+                    users[id(value)][2].append(call.slot.worker)
+        users = {identity: entry for identity, entry in users.items() if entry[1] > SHARED_BYTES}
+        if sum(size * len(addresses) for _, size, addresses in users.values()) <= INLINE_BYTES:
+            inline: StandIns = {identity: Payload(value) for identity, (value, _, _) in users.items()}
             return defaultdict(lambda: inline), []
 
         # Each goes to one worker of an island that uses it, and the others fetch it from there.
         loads: dict[str, dict[Key, Any]] = defaultdict(dict)
         references: dict[str | None, StandIns] = defaultdict(dict)
-        for identity, (value, addresses) in users.items():
+        for identity, (value, _, addresses) in users.items():
             for address in sorted(addresses, key=lambda address: len(loads.get(address, ()))):
                 if identity not in (known := references[self._island(address)]):
                     key = self._key("argument")
