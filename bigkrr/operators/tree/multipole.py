@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, column_peaks, places_of, spans
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_peaks, places_of, spans
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
@@ -260,7 +260,7 @@ def _finish(
         degree, nodes, weights = expansions[level]
         if nodes.size:
             summing.descend(groups, *map(_plain, box_level), 2.0**level, degree, _plain(weights), sums)
-    out += sums.take(piece.slots, axis=1).T * scale
+    _gather(sums, _plain(piece.slots), scale, out)
 
 
 def _plain(array: Any) -> Any:
@@ -273,3 +273,11 @@ def _scatter(V: Matrix, slots: Indices, charges: Matrix) -> None:
     for column in range(len(charges)):
         for row in range(len(slots)):
             charges[column, slots[row]] += V[row, column]
+
+
+@compiled
+def _gather(sums: Matrix, slots: Indices, scale: Vector, out: Matrix) -> None:
+    """NumPy would make three temporaries, and a Dask worker's allocator maps new pages for each."""
+    for column in range(len(sums)):
+        for row in range(len(slots)):
+            out[row, column] += sums[column, slots[row]] * scale[column]

@@ -191,4 +191,7 @@ def _unmerge(
     children, _, _, rotations, _ = _branch(here, pattern_name, name)
     sums = _at_nodes(children, nodes.given, returned)
     hierarchy.descend(children, rotations, sums)
-    return np.divide((own[0] + sums.take(nodes.own, axis=1)).T, alpha, order="C")
+    result = sums.take(nodes.own, axis=1)
+    result += own[0]
+    result /= alpha
+    return np.ascontiguousarray(result.T)
