@@ -53,9 +53,8 @@ class Plan:
     is_projection: bool = False  # For rows or machines that were only described.
     n_centres: int = 0  # Expected.
     n_regions: int = 0
-    alternative: str = (
-        ""  # What a tree would need; what an approximation would cost, if an exact fit is long.
-    )
+    # What a tree would need; what an approximation would cost, if an exact fit is long.
+    alternative: str = ""
     preconditioner: str = "none"  # Or "low_rank", "vecchia" or "combined".
     held_tiles: int = 0  # Of the stored ones, those that stay in memory.
     # What every route's configuration has.

@@ -100,9 +100,8 @@ class Rates:
     fill_seconds: float = 0.0  # One float64 entry of a tile that is written out.
     flops: dict[str, float] = field(default_factory=lambda: {"float64": 3e10, "float32": 6e10})
     write_bytes: float = 1.5e9  # A second, into the page cache.
-    read_bytes: float = (
-        8e9  # A second, from memory. Assumed: a trial would only measure the processor's cache.
-    )
+    # A second, from memory. Assumed: a trial would only measure the processor's cache.
+    read_bytes: float = 8e9
     round_seconds: float = 5e-4  # The fixed cost of a round of tasks.
 
 

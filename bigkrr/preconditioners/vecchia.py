@@ -183,10 +183,8 @@ class _ByColumn:
             self._constants = list(zip(roots, solved, strict=True))
         corrections = []
         for kind in np.unique(kinds).tolist():
-            (root, constant), chosen = (
-                self._constants[kind],
-                as_view(np.flatnonzero(kinds == kind), len(kinds)),
-            )
+            root, constant = self._constants[kind]
+            chosen = as_view(np.flatnonzero(kinds == kind), len(kinds))
             part = R[:, chosen]
             corrections.append(
                 (kind, chosen, dots((constant, part), (constant, root), (root, part), (root, root)))

@@ -25,12 +25,8 @@ class RouteDefinition(ABC):
     """One route's planning, fitting, cross-validation and posterior. It has no state."""
 
     posterior: type[Posterior]
-    takes_offers = (
-        False  # Whether its time grows faster than the rows, so that other routes may `offer` to be quicker.
-    )
-    streams_losses = (
-        True  # Whether Newton's method runs in passes over the rows, with no vector for each row.
-    )
+    takes_offers = False  # Whether its time grows faster than the rows, so that others may `offer`.
+    streams_losses = True  # Whether Newton's method runs in passes, with no vector for each row.
 
     # Planning.
 
@@ -85,7 +81,6 @@ class RouteDefinition(ABC):
         """What Newton's method will solve, for targets of this shape."""
         return Request(np.full(shape[1], alpha), n_classes=shape[1])
 
-    @abstractmethod
     def fit_loss(
         self,
         session: Session,
@@ -95,7 +90,8 @@ class RouteDefinition(ABC):
         request: Request,
         fit_intercept: bool,
     ) -> tuple[Fit, float]:
-        """The fit of any convex loss, and the value of its objective."""
+        """The fit of any convex loss, and the value of its objective. Needless if `loss_request` raises."""
+        raise NotImplementedError
 
     @abstractmethod
     def validation(self, plan: Plan) -> type[Validation]:

@@ -78,10 +78,8 @@ def _waves_over_rows(basis: RowBasis, coefficients: Matrix, Z: Rows, runtime: Ru
         basis.partition,
         coefficients,
     )
-    needs, most = (
-        [(name, index) for index in range(len(basis.partition))],
-        max(WAVE_ENTRIES // (height * n), 1),
-    )
+    needs = [(name, index) for index in range(len(basis.partition))]
+    most = max(WAVE_ENTRIES // (height * n), 1)
     try:
         yield from stream(
             runtime, "predicting", [Z], height, _expand, arguments, needs=needs, most_blocks=most

@@ -36,9 +36,8 @@ class Route(ExitStack, ABC):
     """One kernel's way from targets to a fit. Until it is closed, it keeps what one solve has prepared for the next."""
 
     remedy = "Raise rank, alpha or tol"  # For a solve that does not converge.
-    serves_any_penalty = (
-        True  # Whether its fits do not depend on the penalties that it has solved for before.
-    )
+    # Whether its fits do not depend on the penalties that it has solved for before.
+    serves_any_penalty = True
     has_timed_plan = False  # Whether the plan's time rests on measurements, so that progress may show it.
 
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan) -> None:

@@ -100,11 +100,9 @@ class Submatrix(Rows):
             (len(self._rows), len(self._columns))[: 2 - whole.is_vector], whole.dtype, whole.name
         )
         self._whole, self._has_check = whole, checked
-        self.is_sparse, self.in_memory, self.staged_bytes = (
-            whole.is_sparse,
-            whole.in_memory,
-            whole.staged_bytes,
-        )
+        self.is_sparse = whole.is_sparse
+        self.in_memory = whole.in_memory
+        self.staged_bytes = whole.staged_bytes
 
     @property
     def row_bytes(self) -> int:

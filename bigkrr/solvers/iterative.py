@@ -144,10 +144,8 @@ def _checked(
     is_answer = system.has_targets and solution.stop in ("tolerance", "precision")
     if not is_answer or (errors := operator.error_estimate(solution.coefficients, solution.products)) is None:
         return solution
-    error_estimate, allowed = (
-        system.errors(system.lower(errors)),
-        np.maximum(operator.error_share * tol, solution.floor),
-    )
+    error_estimate = system.errors(system.lower(errors))
+    allowed = np.maximum(operator.error_share * tol, solution.floor)
     if tighten_if_needed(operator, float((error_estimate / allowed).max())):
         return None
     residual = solution.residual + error_estimate

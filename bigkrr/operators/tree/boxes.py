@@ -42,12 +42,10 @@ class Tree:
         order: Indices = np.arange(n, dtype=np.int32 if n < 2**31 else np.int64)
         level = max(math.frexp(max(points.max(), -points.min(), resolution))[1] + 1, least_root)
         corners = (np.arange(2**d)[:, None] >> np.arange(d) & 1) - 0.5
-        starts, counts, centres, is_only_child = (
-            np.zeros(1, np.intp),
-            np.array([n]),
-            np.zeros((1, d)),
-            np.ones(1, bool),
-        )
+        starts = np.zeros(1, np.intp)
+        counts = np.array([n])
+        centres = np.zeros((1, d))
+        is_only_child = np.ones(1, bool)
         scratch = np.empty_like(points), np.empty_like(order), np.empty(n, np.uint8)
         found, crowds = [], list[tuple[int, int]]()
         while len(starts):

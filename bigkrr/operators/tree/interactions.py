@@ -192,10 +192,8 @@ def _traverse(
             code = code * SIDE + int(min(max(offset / side, -3.0), 3.0)) + 3
         if squares > reach * reach:
             continue
-        is_target_leaf, is_source_leaf = (
-            children[target, 0] == children[target, 1],
-            children[source, 0] == children[source, 1],
-        )
+        is_target_leaf = children[target, 0] == children[target, 1]
+        is_source_leaf = children[source, 0] == children[source, 1]
         splits_target = not is_target_leaf and (target_side >= source_side or is_source_leaf)
         splits_source = not is_source_leaf and (source_side >= target_side or is_target_leaf)
         is_target_larger, is_source_larger = target_side > source_side, source_side > target_side

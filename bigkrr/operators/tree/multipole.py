@@ -180,10 +180,8 @@ class TreeProduct:
                 own = space.compute(0, _own_charges, *geometry, V[:, columns])
                 taken = borders.exchange(space.collect(_given_charges, *geometry, own))
             else:
-                own, taken = (
-                    None,
-                    borders.deal(self._sources.charges(V[:, columns], self._expansions[number])),
-                )
+                own = None
+                taken = borders.deal(self._sources.charges(V[:, columns], self._expansions[number]))
             arguments = self._sources.field, *geometry, own, taken, is_low_precision, out[:, columns]
             space.update(_finish, Here, *arguments)
             del own, taken, arguments  # The workers free these charges before they make the next.

@@ -349,10 +349,8 @@ def descend(
                 start, stop = groups.ends[member], groups.ends[member + 1]
                 head, tail = _polynomials(groups, parents[first + index], member, side, degree)
                 for column in range(n_columns * (stop > start)):
-                    along, target = (
-                        np.dot(series[index * n_columns + column].reshape(-1, degree).T, head),
-                        sums[column, start:stop],
-                    )
+                    along = np.dot(series[index * n_columns + column].reshape(-1, degree).T, head)
+                    target = sums[column, start:stop]
                     for order in range(degree):
                         for place in range(stop - start):
                             target[place] += along[order, place] * tail[order, place]

@@ -70,10 +70,8 @@ class TreeMatrix(KernelMatrix, ExitStack):
         self._space, runtime = space, space.runtime
         self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
         self._peak = sum(term.factor for term in radial.terms)
-        pool, sources = (
-            self.enter_context(driver_pool(threads, runtime)),
-            sources_of(radial, points),
-        )
+        pool = self.enter_context(driver_pool(threads, runtime))
+        sources = sources_of(radial, points)
         self._products = [
             self.enter_context(closing(TreeProduct(space, pool, one, one.tree))) for one in sources
         ]

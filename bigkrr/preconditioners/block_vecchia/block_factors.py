@@ -136,11 +136,9 @@ class BlockVecchia(VecchiaFactors):
             return None
 
     def _find_neighbours(self, supernodes: Supernodes, shape: BlockShape) -> list[SupernodeBatch]:
-        source, threads, total = (
-            unique_name("points"),
-            self._runtime.resources().threads,
-            len(supernodes.rows),
-        )
+        source = unique_name("points")
+        threads = self._runtime.resources().threads
+        total = len(supernodes.rows)
         runs = _split(total, min(-(-total * shape.own // (BATCH_ROWS * threads)) * threads, total))
 
         def make_calls(slots: list[Slot]) -> list[Call]:

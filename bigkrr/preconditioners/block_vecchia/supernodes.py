@@ -24,9 +24,8 @@ from bigkrr.solvers.nogil_lapack import (
     subtract_products,
 )
 
-CANDIDATE_MEMBERS = (
-    6  # The nearest supernodes are searched until they hold so many times a supernode's members.
-)
+# The nearest supernodes are searched until they hold so many times a supernode's members.
+CANDIDATE_MEMBERS = 6
 NEAR_SUPERNODE, NEAR_POINT = 2, 8  # Each point measures distances in that to its so-manyth nearest.
 GROUPS = 128
 

@@ -126,10 +126,8 @@ class PanelFactor:
             free = iter(sorted(set(range(len(self.panels.partition))).difference(*assignments.values())))
             for slot, assigned in assignments.items():
                 assigned += islice(free, shares[slot] - len(assigned))
-            self._slots, self._assignments = (
-                slots,
-                {slot: assigned for slot, assigned in assignments.items() if assigned},
-            )
+            self._slots = slots
+            self._assignments = {slot: assigned for slot, assigned in assignments.items() if assigned}
         return self._assignments
 
 

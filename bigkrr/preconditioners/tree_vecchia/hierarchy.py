@@ -312,11 +312,9 @@ def _prune(
             stack.append(max(children[node, 0], children[node, 1]))
             stack.append(min(children[node, 0], children[node, 1]))
     count = len(merges)
-    pruned, kept, leaves = (
-        np.empty((count, 2), np.int32),
-        np.empty(count, np.int32),
-        np.empty(count + 1, np.int32),
-    )
+    pruned = np.empty((count, 2), np.int32)
+    kept = np.empty(count, np.int32)
+    leaves = np.empty(count + 1, np.int32)
     n_leaves, leaves[0] = count + 1, 0  # A single row has no merge to name it.
     for place in range(count - 1, -1, -1):  # The stack holds the merges that still lack a parent.
         node = kept[place] = merges[place]

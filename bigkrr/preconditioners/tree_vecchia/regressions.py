@@ -61,10 +61,8 @@ def search(
             slots[child] = slots[place]
             if times[node] == time:
                 slots[child + 1] = width - n_details + detail
-                details[starts[supernode] + detail, 0], details[starts[supernode] + detail, 1] = (
-                    node,
-                    slots[place],
-                )
+                details[starts[supernode] + detail, 0] = node
+                details[starts[supernode] + detail, 1] = slots[place]
                 detail += 1
             else:
                 slots[child + 1] = n_filled
@@ -124,10 +122,8 @@ def _nearest(
         diagonal = 4 * (boxes[node, 3] ** 2 + boxes[node, 4] ** 2 + boxes[node, 5] ** 2)
         if diagonal > OPENING**2 * square and times[node] > time and n_queued + 2 <= QUEUE:
             for side in range(2):
-                nodes[n_queued], squares[n_queued] = (
-                    children[node, side],
-                    _square(boxes, children[node, side], top),
-                )
+                nodes[n_queued] = children[node, side]
+                squares[n_queued] = _square(boxes, children[node, side], top)
                 keys[n_queued] = keys[n_queued] & -QUEUE | n_queued
                 n_queued += 1
         else:
@@ -161,10 +157,8 @@ def _factorise(code: Code, matrix: Array, inverses: Array) -> None:
     """matrix = RᵀR, with R in its upper triangle, and the inverses of R's diagonal apart."""
     width = matrix.shape[0]
     with code.loop(width, LANES) as corner, code.loop(LANES, PANEL) as offset:
-        rows, extent = (
-            [code.index(code.index(corner, offset), i) for i in range(PANEL)],
-            code.index(width, corner, -1),
-        )
+        rows = [code.index(code.index(corner, offset), i) for i in range(PANEL)]
+        extent = code.index(width, corner, -1)
         with code.loop(extent, LANES) as step:
             column = code.index(corner, step)
             sums = [Variable(matrix.zeros(LANES)) for _ in rows]
@@ -281,10 +275,8 @@ def regress(
                 _rotate(matrix, kept, gone, cosine, sine)
                 for slot in range(width):
                     one, other = matrix[slot, kept], matrix[slot, gone]
-                    matrix[slot, kept], matrix[slot, gone] = (
-                        cosine * one + sine * other,
-                        cosine * other - sine * one,
-                    )
+                    matrix[slot, kept] = cosine * one + sine * other
+                    matrix[slot, gone] = cosine * other - sine * one
         for slot in range(width):
             for detail in range(LANES):
                 solved[slot, detail] = slot == base + detail

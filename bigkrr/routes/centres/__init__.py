@@ -9,7 +9,7 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.function import Fit
 from bigkrr.planning.plan import Plan
-from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.planning.problem import Problem, Request
 from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.centres.folds import CentresValidation
 from bigkrr.routes.centres.plan import CentresPlan, offer_centres, plan_centres
@@ -21,12 +21,12 @@ from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
-from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.losses import Loss
 
 
 class OnCentres(RouteDefinition):
     posterior = CentresPosterior
+    plan, offer = staticmethod(plan_centres), staticmethod(offer_centres)
 
     def check_settings(self, settings: Settings) -> None:
         if settings.solver not in ("auto", "cg") or settings.gram in ("zarr", "tree"):
@@ -40,21 +40,6 @@ class OnCentres(RouteDefinition):
         if isinstance(kernel, Precomputed):
             data.load_or_stage(kernel, session.resources(), may_write=False)
         return data.problem(kernel, request)
-
-    def plan(
-        self,
-        problem: Problem,
-        resources: Resources,
-        settings: Settings,
-        rates: Rates,
-        spectrum: Spectrum | None,
-    ) -> Plan:
-        return plan_centres(problem, resources, settings, rates, spectrum)
-
-    def offer(
-        self, problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
-    ) -> str:
-        return offer_centres(problem, resources, settings, rates, spectrum)
 
     def open(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: CentresPlan

@@ -141,10 +141,8 @@ class CentresRoute(StreamingRoute):
     def _exact(self) -> tuple[Rates, str, float]:
         """Measured rates, and the route and seconds of the quickest exact fit."""
         rates, spectrum = self.data.measure(self.runtime, self.kernel, self.plan.compiled)
-        settings, problem = (
-            replace(self._settings, route="auto", solver="auto", gram="auto"),
-            self._costs.problem,
-        )
+        settings = replace(self._settings, route="auto", solver="auto", gram="auto")
+        problem = self._costs.problem
         is_ridge = self.search.initial.scaled_loss.is_quadratic
         try:
             plan = plan_measured(problem, self._resources, settings, rates, spectrum)

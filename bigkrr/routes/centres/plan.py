@@ -128,10 +128,8 @@ def plan_centres(
         )
     if settings.n_centres:
         count = most = least
-        rounds, reason = (
-            1.15,
-            f"{count:,} centres were asked for; the distance from the exact model is reported.",
-        )
+        rounds = 1.15
+        reason = f"{count:,} centres were asked for; the distance from the exact model is reported."
     else:
         most = largest(least, min(n, MAX_CENTRES), fits)
         count = least if spectrum is None else _expected_count(problem, settings, spectrum, least, most)

@@ -171,10 +171,8 @@ class CentreSearch:
         }
 
     def restore(self, saved: State) -> None:
-        rows, count = (
-            self._passes.take(np.concatenate([saved["centres"], saved["pool"]])),
-            len(saved["centres"]),
-        )
+        rows = self._passes.take(np.concatenate([saved["centres"], saved["pool"]]))
+        count = len(saved["centres"])
         centres = Centres.of(
             self._engine, saved["centres"], rows.X[:count].copy(), self._costs.problem.entry_flops
         )

@@ -5,11 +5,9 @@ Its record has the training rows, and their "weights" if they had any.
 
 from dataclasses import replace
 
-from bigkrr.data.dataset import Dataset
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit
 from bigkrr.planning.plan import FEW_TARGETS, Plan, memory_beside_coefficients
-from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.planning.problem import Problem, Rates, Request
 from bigkrr.progress import logger
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.dual.fit import DualRoute
@@ -26,7 +24,6 @@ from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.rounds import Resources
-from bigkrr.solvers.losses import Loss
 
 BATCH_BYTES = 600_000_000  # At most, for one batch of many targets.
 TARGET_BYTES = 160  # For each row and each target of a batch.
@@ -36,6 +33,8 @@ class Dual(RouteDefinition):
     posterior = DualPosterior
     takes_offers = True
     streams_losses = False
+    plan = staticmethod(plan_dual)
+    loss_request, fit_loss = staticmethod(request_of_steps), staticmethod(fit_dual_loss)
 
     def suits(self, problem: Problem, resources: Resources, settings: Settings) -> bool:
         return True
@@ -60,11 +59,6 @@ class Dual(RouteDefinition):
     def plan_unmeasured(self, problem: Problem, resources: Resources, settings: Settings) -> Plan | None:
         return plan_if_direct(problem, resources, settings, Rates())
 
-    def plan(
-        self, problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
-    ) -> Plan:
-        return plan_dual(problem, resources, settings, rates, spectrum)
-
     def targets_at_once(self, problem: Problem, n_targets: int, memory: int) -> int:
         spare = memory_beside_coefficients(problem.n_samples, n_targets, memory)
         room = min(spare // 3, BATCH_BYTES) // (TARGET_BYTES * problem.n_samples)
@@ -73,29 +67,11 @@ class Dual(RouteDefinition):
     def open(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: DualPlan
     ) -> Route:
-        if (
-            other := request.other_plan
-        ) is not None:  # What that route keeps counts against the same allowance.
-            memory, disk = (
-                plan.memory_allowance + other.memory,
-                plan.disk_allowance + other.disk // other.workers,
-            )
+        if other := request.other_plan:  # What that route keeps counts against the same allowance.
+            memory = plan.memory_allowance + other.memory
+            disk = plan.disk_allowance + other.disk // other.workers
             plan = replace(plan, memory_allowance=memory, disk_allowance=disk)
         return DualRoute(session, data, kernel, plan)
-
-    def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
-        return request_of_steps(session, shape, alpha)
-
-    def fit_loss(
-        self,
-        session: Session,
-        dataset: Dataset,
-        kernel: Kernel,
-        loss: Loss,
-        request: Request,
-        fit_intercept: bool,
-    ) -> tuple[Fit, float]:
-        return fit_dual_loss(session, dataset, kernel, loss, request, fit_intercept)
 
     def validation(self, plan: Plan) -> type[Validation]:
         return DirectValidation if plan.solver == "direct" else DualValidation

@@ -33,9 +33,7 @@ class DualPlan(Plan):
     preconditioner_source: str = field(repr=False)  # A key of `PRECONDITIONERS`.
     by_columns: bool = field(repr=False)  # Whether very wide rows are read a range of columns at a time.
     right_sides_at_once: int = field(repr=False)  # Right sides in one solve.
-    typical_entries: tuple[float, float] = field(
-        default=(0.0, 0.0), repr=False
-    )  # See `KernelMatrix.typical`.
+    typical_entries: tuple[float, float] = field(default=(0.0, 0.0), repr=False)  # See `KernelMatrix`.
     is_sampled: bool = field(default=False, repr=False)  # See `SampledTiles`.
     reach: float = field(default=0.0, repr=False)  # See `Engine`.
     gain: float = field(default=1.0, repr=False)  # See `TreeMatrix`.
@@ -207,10 +205,8 @@ def _tile_size(footprint: Footprint) -> int:
 def _choose(footprint: Footprint, settings: Settings, costs: Costs, most_rank: int, stores: bool) -> _Choice:
     """The best rank and the tiles to store. The factor claims the disk first, up to half if tiles are stored."""
     problem, resources = costs.problem, costs.resources
-    tiling, disk = (
-        Tiling.even(problem.n_samples, footprint.tile_size),
-        max(resources.disk - problem.disk_taken, 0),
-    )
+    tiling = Tiling.even(problem.n_samples, footprint.tile_size)
+    disk = max(resources.disk - problem.disk_taken, 0)
     room = disk / 2 if stores and settings.rank is None else disk
 
     def memory(rank: int) -> int:

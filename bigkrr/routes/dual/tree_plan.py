@@ -90,10 +90,8 @@ def plan_tree(
     )
     solver = Footprint(problem, resources, "cg", LEAST_TILE)
     taken = tasks - solver.tasks(0) + driver * (not resources.is_cluster)  # Its tasks replace the tiles'.
-    memory, driver_memory = (
-        resources.memory - int(taken / USABLE),
-        resources.driver_memory - int(driver / USABLE),
-    )
+    memory = resources.memory - int(taken / USABLE)
+    driver_memory = resources.driver_memory - int(driver / USABLE)
     if min(USABLE * memory - solver.working(0), USABLE * driver_memory - solver.driver(0)) < 0:
         needed = max(taken + solver.working(0), driver + solver.driver(0))
         raise refusal(

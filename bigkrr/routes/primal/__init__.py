@@ -10,7 +10,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Fit
 from bigkrr.planning.plan import BATCH_TARGETS, Plan, memory_beside_coefficients
-from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.planning.problem import Problem, Request
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import PrimalRoute, may_need_qr
@@ -20,30 +20,16 @@ from bigkrr.routes.primal.plan import plan_primal, primal_pays
 from bigkrr.routes.primal.posterior import PrimalPosterior
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
-from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
-from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.losses import Loss
 
 
 class Primal(RouteDefinition):
     posterior = PrimalPosterior
-
-    def suits(self, problem: Problem, resources: Resources, settings: Settings) -> bool:
-        return primal_pays(problem, resources, settings)
+    suits, plan = staticmethod(primal_pays), staticmethod(plan_primal)
 
     def refined(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
         return replace(problem, needs_qr=may_need_qr(problem, kernel, sample, fit_intercept))
-
-    def plan(
-        self,
-        problem: Problem,
-        resources: Resources,
-        settings: Settings,
-        rates: Rates,
-        spectrum: Spectrum | None,
-    ) -> Plan:
-        return plan_primal(problem, resources, settings, rates)
 
     def targets_at_once(self, problem: Problem, n_targets: int, memory: int) -> int:
         memory_beside_coefficients(2 * self.n_coefficients(problem), n_targets, memory)

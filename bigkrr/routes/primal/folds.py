@@ -140,10 +140,8 @@ class PrimalValidation(Validation):
 
     def _predict(self, X: Block, coefficients: Matrix) -> Matrix:
         design, flat = self._system.design, coefficients.reshape(len(coefficients), -1)
-        shift, width = (
-            np.zeros(self._side - 1) if design.shift is None else design.shift,
-            design.features.width,
-        )
+        shift = np.zeros(self._side - 1) if design.shift is None else design.shift
+        width = design.features.width
         values = design.features(X) @ flat[1:] + flat[0] - shift[:width] @ flat[1:]
         return values.reshape(-1, *coefficients.shape[1:]) + shift[width:]
 

@@ -28,7 +28,7 @@ class PrimalLossRoute(StreamingRoute):
 
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, request: Request) -> None:
         resources, features = session.resources(), feature_map(kernel, data.X.shape[1])
-        plan = plan_primal(data.problem(kernel, request), resources, session.settings, Rates())
+        plan = plan_primal(data.problem(kernel, request), resources, session.settings, Rates(), None)
         assert features is not None
         room = max(resources.memory // 2 - plan.memory, resources.memory // 8)
         plan = replace(plan, memory_allowance=room, disk_allowance=resources.disk)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bigkrr.errors import InputError
 from bigkrr.planning.plan import BLAS_EFFICIENCY, DISK_BYTES, FIXED_SECONDS, USABLE, Plan, largest, refusal
-from bigkrr.planning.problem import Problem, Rates
+from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.routes.settings import Settings
 from bigkrr.rows.sources import BLOCK_BYTES
 from bigkrr.runtime.rounds import Resources
@@ -18,7 +18,9 @@ QR_EFFICIENCY = 0.55
 QR_COLUMNS = 200  # Its slow panels cost as much as so many more operations for each entry.
 
 
-def plan_primal(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> Plan:
+def plan_primal(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None
+) -> Plan:
     """The plan of a fit on explicit features. Rates affect only the expected time."""
     if settings.route == "primal":
         _require_primal(problem, settings)

@@ -4,12 +4,10 @@ A rough kernel is nearly local, so the rows far from a point hardly change the f
 on a few centres takes up. Its record has one array: "misfits" estimates √(objective / α) for each target.
 """
 
-from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit
 from bigkrr.planning.plan import Plan
-from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
+from bigkrr.planning.problem import Request
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.regions.fit import RegionsRoute
@@ -20,35 +18,17 @@ from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 from bigkrr.routes.validation import Validation
-from bigkrr.runtime.rounds import Resources
-from bigkrr.solvers.losses import Loss
-
-ONLY_SQUARES = 'route="regions" fits only the squared loss. For another, use route="centres".'
 
 
 class ByRegions(RouteDefinition):
     posterior = RegionsPosterior
+    plan, offer = staticmethod(plan_regions), staticmethod(offer_regions)
 
     def check_settings(self, settings: Settings) -> None:
         if settings.solver not in ("auto", "direct") or settings.gram in ("zarr", "tree"):
             raise InputError(
                 'route="regions" has no Gram matrix, and solves directly. Leave solver and gram at "auto".'
             )
-
-    def plan(
-        self,
-        problem: Problem,
-        resources: Resources,
-        settings: Settings,
-        rates: Rates,
-        spectrum: Spectrum | None,
-    ) -> Plan:
-        return plan_regions(problem, resources, settings, rates)
-
-    def offer(
-        self, problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
-    ) -> str:
-        return offer_regions(problem, resources, settings, rates)
 
     def open(
         self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: RegionsPlan
@@ -58,18 +38,7 @@ class ByRegions(RouteDefinition):
         return RegionsRoute(session, data, kernel, plan)
 
     def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
-        raise InputError(ONLY_SQUARES)
-
-    def fit_loss(
-        self,
-        session: Session,
-        dataset: Dataset,
-        kernel: Kernel,
-        loss: Loss,
-        request: Request,
-        fit_intercept: bool,
-    ) -> tuple[Fit, float]:
-        raise InputError(ONLY_SQUARES)
+        raise InputError('route="regions" fits only the squared loss. For another, use route="centres".')
 
     def validation(self, plan: Plan) -> type[Validation]:
         return RegionsValidation

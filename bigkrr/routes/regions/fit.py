@@ -232,20 +232,16 @@ class RegionsRoute(Route):
         blocks = []
         for wave in self._pass("shuffling the rows", sources, shards.deal, (layout, wanted, exchange)):
             blocks += [exchange.put_block(block) if exchange else block for own in wave for block in own]
-        source, name = (
-            Shuffled(blocks, layout.merger, int(WITH_BORDER * layout.sizes.shard)),
-            unique_name("shards"),
-        )
+        source = Shuffled(blocks, layout.merger, int(WITH_BORDER * layout.sizes.shard))
+        name = unique_name("shards")
         sizes = np.minimum(np.sum([block.sizes for block in blocks], axis=0), 2 * source.most_rows)
         # Shards of like size share a round, so that no thread waits for long.
         waiting = [index for index in np.argsort(-sizes, kind="stable").tolist() if wanted[index]]
         turns = int(np.clip(len(waiting) // (LEAST_ROUNDS * self.plan.threads), 1, MOST_TURNS))
         most = len(waiting)
         if not self.runtime.reaches(source):  # Then a round's rows and results pass through the driver.
-            turns, most = (
-                1,
-                self._session.resources().driver_memory // (4 * sizes.max() * self.plan.sizes.row_bytes),
-            )
+            turns = 1
+            most = self._session.resources().driver_memory // (4 * sizes.max() * self.plan.sizes.row_bytes)
         taken: list[int] = []
 
         def make_calls(slots: list[Slot]) -> list[Call]:

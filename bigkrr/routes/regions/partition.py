@@ -16,9 +16,8 @@ from bigkrr.model.regions import Splits
 DIRECTION_POINTS = 500
 TILT = 1e-4  # A slightly oblique cut parts the points of a grid evenly.
 GAP_SHARE = 0.47  # Where a threshold lies between two points. A grid may have another point halfway.
-RESOLUTION = (
-    1e-14  # Of a point's size. Projections that differ by less may change their order when they are rounded.
-)
+# Of a point's size. Projections that differ by less may change their order when they are rounded.
+RESOLUTION = 1e-14
 
 
 def split(points: Matrix, most: float) -> tuple[Splits, list[Indices]]:

@@ -13,7 +13,7 @@ from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.kernels.geometry import MOST_AXES, WIDEST
 from bigkrr.planning.plan import DISK_BYTES, DRIVER_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE, Plan, refusal
-from bigkrr.planning.problem import Problem, Rates
+from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.rounds import Resources
@@ -91,7 +91,9 @@ class RegionsPlan(Plan):
         return {"regions": f"about {self.n_regions:,}, each of {self.sizes.region:,} rows with its halo"}
 
 
-def plan_regions(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> RegionsPlan:
+def plan_regions(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None = None
+) -> RegionsPlan:
     """The plan of a fit by regions. The rates affect only its expected time."""
     _require_suitable(problem, settings)
     n, row_bytes = problem.n_samples, 8 * (problem.n_features + 1 + problem.n_columns)
@@ -107,10 +109,8 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     worker = max(at_once * task, threads * min(dealing, DEALT_COPIES * n * row_bytes))
     worker += driver * (not resources.is_cluster)
     if worker > USABLE * resources.memory or driver > USABLE * resources.driver_memory:
-        what, free = (
-            f"A fit by regions of {sizes.region:,} rows",
-            min(resources.memory, resources.driver_memory),
-        )
+        what = f"A fit by regions of {sizes.region:,} rows"
+        free = min(resources.memory, resources.driver_memory)
         advice = ", or lower region_size" * (matrices > driver)  # Smaller regions need more splits.
         raise refusal(what, max(worker, driver), free, advice, resources.is_cluster)
     spare = USABLE * resources.driver_memory - (driver if resources.is_cluster else worker)
@@ -148,10 +148,12 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     ).with_serial(serial)
 
 
-def offer_regions(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> str:
+def offer_regions(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None = None
+) -> str:
     """A sentence on what regions would cost in place of an exact fit; empty if they cannot serve."""
     try:
-        plan = plan_regions(problem, resources, settings, rates)
+        plan = plan_regions(problem, resources, settings, rates, spectrum)
     except InputError:
         return ""
     seconds = format_seconds(plan.seconds)

@@ -137,11 +137,9 @@ class _ShardRows:
     def __init__(self, table: Matrix, index: int, layout: Layout) -> None:
         from bigkrr.routes.regions.halos import Halos  # With numba, which planning and predicting do without.
 
-        self.table, self._size, self._n_features = (
-            layout.merger.merged(table),
-            layout.sizes.region,
-            layout.merger.n_features,
-        )
+        self.table = layout.merger.merged(table)
+        self._size = layout.sizes.region
+        self._n_features = layout.merger.n_features
         points = layout.place(self.table)
         is_own = layout.shards.splits.locate(points) == index
         self.own = own = np.flatnonzero(is_own)

@@ -160,10 +160,8 @@ class RoundGraphs:
 
         def merged(group: list[Key]) -> Key:
             key = self._key(f"{label}-sum")
-            tasks[key], placement[key] = (
-                Task(key, worker.merge, packed, *map(TaskRef, group)),
-                placement[group[0]],
-            )
+            tasks[key] = Task(key, worker.merge, packed, *map(TaskRef, group))
+            placement[key] = placement[group[0]]
             return key
 
         while True:
