@@ -101,11 +101,8 @@ def _fit_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     kernel, n_features = kernel_from_json(description["kernel"]), description["n_features"]
     report = Report(**description["report"])
     rows = RowBasis.take_rows(arrays, n_features)
-    intercept, alphas, dual_coef = (
-        arrays.pop("intercept"),
-        arrays.pop("alphas"),
-        arrays.pop("dual_coef", None),
-    )
+    intercept, alphas = arrays.pop("intercept"), arrays.pop("alphas")
+    dual_coef = arrays.pop("dual_coef", None)
     basis: Basis
     if REGIONS in arrays:
         basis = RegionBasis.take(kernel, arrays)

@@ -37,15 +37,11 @@ def primal_pays(problem: Problem, resources: Resources, settings: Settings) -> b
     if _primal_memory(problem, 1) > USABLE * min(resources.memory, resources.driver_memory):
         return False
     # The dual route would use the threads that the memory leaves idle here. Without a penalty it needs far more.
-    slowed = width * (
-        resources.threads_per_worker / _busy_threads(problem, resources) if problem.alpha else 1
-    )
+    slowdown = resources.threads_per_worker / _busy_threads(problem, resources) if problem.alpha else 1
+    if problem.is_linear:
+        return slowdown * width < n
     # Polynomial features cost their square for each row, and a few dozen sweeps cost about 500 n for each.
-    return (
-        slowed < n
-        if problem.is_linear
-        else 2 * slowed < n and (width * slowed < 500 * n or problem.alpha == 0)
-    )
+    return 2 * slowdown * width < n and (slowdown * width**2 < 500 * n or problem.alpha == 0)
 
 
 def _asks_for_dual(settings: Settings) -> bool:

@@ -87,9 +87,7 @@ class SolvedShard:
     n_rows: int  # Its own distinct ones.
     squares: Matrix  # By the kinds of `Solved`. The misfits are summed over the own rows.
     moments: Vector  # The own rows' weighted squares about the targets' means, in their deviations.
-    changes: (
-        Vector  # An estimate of the own rows' summed squared change, if the regions had more rows; or NaN.
-    )
+    changes: Vector  # The own rows' summed squared change, as the checks estimate it; NaN without any.
 
     def to_record(self) -> dict[str, Any]:
         tables = {
