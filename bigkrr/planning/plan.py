@@ -53,15 +53,15 @@ class Plan:
     is_projection: bool = False  # For rows or machines that were only described.
     n_centres: int = 0  # Expected.
     n_regions: int = 0
-    alternative: str = (
-        ""  # What a tree would need; what an approximation would cost, if an exact fit is long.
-    )
+    # What a tree would need; what an approximation would cost, if an exact fit is long.
+    alternative: str = ""
     preconditioner: str = "none"  # Or "low_rank", "vecchia" or "combined".
     held_tiles: int = 0  # Of the stored ones, those that stay in memory.
     # What every route's configuration has.
     compiled: bool = field(default=False, repr=False)  # Whether the compiled kernel loops are worth loading.
     memory_allowance: int = field(default=0, repr=False)  # Bytes that each worker may keep between tasks.
     disk_allowance: int = field(default=0, repr=False)
+    busy_threads: float = field(default=math.inf, repr=False)  # In one worker, if its memory limits them.
 
     def engine(self, kernel: Kernel) -> Engine:
         """The float64 engine that this plan computes the kernel with."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, column_peaks, places_of, spans
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, column_peaks, places_of, spans
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tree import summing
@@ -180,10 +180,8 @@ class TreeProduct:
                 own = space.compute(0, _own_charges, *geometry, V[:, columns])
                 taken = borders.exchange(space.collect(_given_charges, *geometry, own))
             else:
-                own, taken = (
-                    None,
-                    borders.deal(self._sources.charges(V[:, columns], self._expansions[number])),
-                )
+                own = None
+                taken = borders.deal(self._sources.charges(V[:, columns], self._expansions[number]))
             arguments = self._sources.field, *geometry, own, taken, is_low_precision, out[:, columns]
             space.update(_finish, Here, *arguments)
             del own, taken, arguments  # The workers free these charges before they make the next.
@@ -260,7 +258,7 @@ def _finish(
         degree, nodes, weights = expansions[level]
         if nodes.size:
             summing.descend(groups, *map(_plain, box_level), 2.0**level, degree, _plain(weights), sums)
-    out += sums.take(piece.slots, axis=1).T * scale
+    _gather(sums, _plain(piece.slots), scale, out)
 
 
 def _plain(array: Any) -> Any:
@@ -273,3 +271,11 @@ def _scatter(V: Matrix, slots: Indices, charges: Matrix) -> None:
     for column in range(len(charges)):
         for row in range(len(slots)):
             charges[column, slots[row]] += V[row, column]
+
+
+@compiled
+def _gather(sums: Matrix, slots: Indices, scale: Vector, out: Matrix) -> None:
+    """NumPy would make three temporaries, and a Dask worker's allocator maps new pages for each."""
+    for column in range(len(sums)):
+        for row in range(len(slots)):
+            out[row, column] += sums[column, slots[row]] * scale[column]

@@ -13,7 +13,7 @@ from bigkrr.errors import BudgetError, InputError
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.kernels.geometry import MOST_AXES, WIDEST
 from bigkrr.planning.plan import DISK_BYTES, DRIVER_BYTES, FIXED_SECONDS, LOADED_SHARE, USABLE, Plan, refusal
-from bigkrr.planning.problem import Problem, Rates
+from bigkrr.planning.problem import Problem, Rates, Spectrum
 from bigkrr.progress import format_bytes, format_seconds
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.rounds import Resources
@@ -29,6 +29,7 @@ WITH_BORDER = 2.3  # A shard's rows over its own.
 SAMPLED_ROWS = 100  # For each shard, at least.
 CHECKS, CHECK_SHARE = (12, 32), 0.015  # Of the regions.
 ENLARGED, MOST_ADDED = 2.5, 2000
+FAR_ROWS = 500  # They stand for all the others in a check.
 DEALT_COPIES, MOST_DEALING_BYTES = 8, 500_000_000  # In one task of the shuffle.
 
 CHOLESKY_EFFICIENCY = 0.65
@@ -85,19 +86,20 @@ class RegionsPlan(Plan):
 
     sizes: RegionSizes = field(repr=False)
     dealt_bytes: int = field(repr=False)  # Of the rows in one task of the shuffle.
-    shards_at_once: int = field(repr=False)  # In one process: one for each thread, if the memory allows.
 
     def _method(self) -> dict[str, str]:
         return {"regions": f"about {self.n_regions:,}, each of {self.sizes.region:,} rows with its halo"}
 
 
-def plan_regions(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> RegionsPlan:
+def plan_regions(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None = None
+) -> RegionsPlan:
     """The plan of a fit by regions. The rates affect only its expected time."""
     _require_suitable(problem, settings)
     n, row_bytes = problem.n_samples, 8 * (problem.n_features + 1 + problem.n_columns)
     sizes, threads = RegionSizes(settings.region_size, n, row_bytes), resources.threads_per_worker
     point_bytes = 8 * min(2 * problem.n_features, MOST_AXES)
-    matrices = 16 * min(sizes.enlarged, n) ** 2
+    matrices = 16 * min(max(sizes.enlarged, sizes.region + FAR_ROWS), n) ** 2
     shard = min(WITH_BORDER * sizes.shard, n) * (3 * row_bytes + 3 * point_bytes + 16 * problem.n_features)
     task = int(max(shard, matrices + shard / 2))  # Cutting a shard into regions takes copies of it.
     driver = min(sizes.sample, n) * (4 * row_bytes + 3 * point_bytes) + 3 * sizes.n_regions * point_bytes
@@ -107,10 +109,8 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
     worker = max(at_once * task, threads * min(dealing, DEALT_COPIES * n * row_bytes))
     worker += driver * (not resources.is_cluster)
     if worker > USABLE * resources.memory or driver > USABLE * resources.driver_memory:
-        what, free = (
-            f"A fit by regions of {sizes.region:,} rows",
-            min(resources.memory, resources.driver_memory),
-        )
+        what = f"A fit by regions of {sizes.region:,} rows"
+        free = min(resources.memory, resources.driver_memory)
         advice = ", or lower region_size" * (matrices > driver)  # Smaller regions need more splits.
         raise refusal(what, max(worker, driver), free, advice, resources.is_cluster)
     spare = USABLE * resources.driver_memory - (driver if resources.is_cluster else worker)
@@ -144,14 +144,16 @@ def plan_regions(problem: Problem, resources: Resources, settings: Settings, rat
         memory_allowance=max(int(USABLE * resources.memory) - worker, 0),
         sizes=sizes,
         dealt_bytes=dealing // DEALT_COPIES,
-        shards_at_once=at_once,
+        busy_threads=at_once,
     ).with_serial(serial)
 
 
-def offer_regions(problem: Problem, resources: Resources, settings: Settings, rates: Rates) -> str:
+def offer_regions(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None = None
+) -> str:
     """A sentence on what regions would cost in place of an exact fit; empty if they cannot serve."""
     try:
-        plan = plan_regions(problem, resources, settings, rates)
+        plan = plan_regions(problem, resources, settings, rates, spectrum)
     except InputError:
         return ""
     seconds = format_seconds(plan.seconds)
@@ -186,9 +188,8 @@ def _seconds(problem: Problem, sizes: RegionSizes, rates: Rates, threads: int) -
         others = rows**2 * (4 * problem.n_columns + HALO_FLOPS * axes / 4)
         return REGION_SECONDS + (factors + others) / flops + rows * (rows / 2 + TREND_CENTRES) * entry
 
-    shared = (sizes.n_regions + sizes.n_checks) * solving(sizes.region) + sizes.n_checks * solving(
-        sizes.enlarged
-    )
+    check = solving(sizes.region) + solving(sizes.enlarged) + solving(sizes.region + FAR_ROWS)
+    shared = sizes.n_regions * solving(sizes.region) + sizes.n_checks * check
     shared += sizes.n_rows * (ROW_SECONDS + NUMBER_SECONDS * sizes.row_bytes / 8)
     n_shards = math.ceil(sizes.n_rows / sizes.shard)
     trend = min(TREND_ROWS, sizes.n_rows) * TREND_CENTRES * (entry + 4 * TREND_CENTRES / flops)
