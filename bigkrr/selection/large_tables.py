@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from bigkrr.arrays import Vector
+from bigkrr.errors import BudgetError
 from bigkrr.selection.approximations import Approximation
 from bigkrr.selection.estimation import NOTHING_LEARNT
 from bigkrr.selection.holdouts import Holdout, Hyperparameters, OutOfTime, Trial, session_until
@@ -73,7 +74,7 @@ def finish(
     """Refine the best hyperparameters, validate them by regions and on centres alone, and fit in the better way."""
     approximation, comparison, route = problem.approximation(trials.best.hyperparameters), "", "regions"
     trials.deadline = problem.settings.deadline - TIME_MARGIN * approximation.seconds
-    with suppress(OutOfTime):
+    with suppress(OutOfTime, BudgetError):  # The last fit needs less memory than refining does.
         if approximation.route == "centres":
             _on_centres(problem, trials, trials.best.hyperparameters, approximation, CENTRES_ROWS)
         elif approximation.route == "regions":

@@ -31,6 +31,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2_000_000
 LEAST_REGIONS = 8
 SUBSET_ROWS = 220
 REGION_BYTES = 350_000  # Of wider regions, fewer are gathered.
+GATHERED_SHARE = 0.05  # Of the free memory. They are held several times over, and solving them takes room too.
 LOCATED_BYTES = 16_000_000
 
 
@@ -66,7 +67,8 @@ class GatheredRegions:
         training = Dataset(RemainingRows(X, excluded), RemainingRows(dataset.Y, excluded), weights)
         Y = _BothWays(training.Y, link) if link.is_log.any() else training.Y
         size = 8 * session.settings.region_size * (X.shape[1] + Y.shape[1])
-        count = max(min(count, count * REGION_BYTES // size), LEAST_REGIONS)
+        affordable = int(GATHERED_SHARE * session.resources().driver_memory) // size
+        count = max(min(count, count * REGION_BYTES // size, affordable), LEAST_REGIONS)
         random = np.random.default_rng([session.seed, 16, count])
         anchors = dense(X.take(random.permutation(holdout.scored)[:count])).astype(np.float64)
         data = Prepared.of(session, training, True)
