@@ -27,7 +27,17 @@ EXTRAS = {"delta": "delta_", "class_weight": "class_weight", "cv_score": "best_s
 @click.command()
 @click.argument("model")
 @data_argument
-@job_flags(in_groups("output"), required=["out"], out="A .csv, .tsv, .parquet, .npy or .zarr.")
+@job_flags(
+    in_groups("output"),
+    required=["out"],
+    out="A .csv, .tsv, .parquet, .npy or .zarr. For a cube, .nc and .zarr keep its grid.",
+)
+@click.option(
+    "--partition-by",
+    metavar="COLUMN",
+    multiple=True,
+    help="Write --out as a folder of Parquet files, with a subfolder for each value of these columns.",
+)
 @click.option(
     "--keep", metavar="COLUMN", multiple=True, help="Copy these columns, as text, before the predictions."
 )
@@ -47,7 +57,11 @@ EXTRAS = {"delta": "delta_", "class_weight": "class_weight", "cv_score": "best_s
 @click.option(
     "--scaled-std", is_flag=True, help="The same in the target's units, and still without the noise."
 )
-@click.option("--proba", is_flag=True, help="Add each class's probability, for a logistic model.")
+@click.option(
+    "--proba",
+    is_flag=True,
+    help="Add each class's probability, for a logistic model or a model of auto on classes.",
+)
 @job_flags(["std_method", *in_groups("reading", "resources")])
 @json_flag
 def predict(
@@ -61,7 +75,8 @@ def predict(
     if len(extras) + bool(level) > 1:
         raise click.UsageError("Give only one of --interval, --std, --scaled-std and --proba.")
     extra = next(iter(extras), None)
-    counts = predict_to_file(model, data, keep, read_settings(options), extra, keep_types, level)
+    keys = options.pop("partition_by")
+    counts = predict_to_file(model, data, keep, read_settings(options), extra, keep_types, level, keys)
     out = redact(options["out"])
     if as_json:
         say_json({**counts, "out": out})

@@ -23,6 +23,7 @@ from bigkrr.storage.folder import Folder
 
 Partitions = dict[str, Any]  # Text or `None` from the name of a folder; an Arrow scalar from a table's log.
 
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 HEAD_BYTES = 32_768
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
@@ -36,6 +37,7 @@ KINDS = {
     **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
     **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     **dict.fromkeys((".libsvm", ".svmlight"), "libsvm"),
+    **dict.fromkeys((".nc", ".nc4", ".cdf"), "netcdf"),
     ".npy": "npy",
     ".npz": "npz",
     ".zip": "zip",
@@ -43,6 +45,7 @@ KINDS = {
 SIGNATURES = {
     "parquet": rb"PAR1[^ -~\s]",
     "npy": rb"\x93NUMPY",
+    "netcdf": rb"CDF[\1\2\5]",
 }
 
 
@@ -150,7 +153,7 @@ def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
 def partitions_in(path: str) -> Partitions:
     """The key=value folders of a file's path, as Hive, Spark, Dask and Arrow write them."""
     pairs = (map(unquote, folder.split("=", 1)) for folder in path.split("/")[:-1] if "=" in folder[1:])
-    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+    return {key: None if value == NULL_PARTITION else value for key, value in pairs}
 
 
 def _convert(reader: str) -> str:
@@ -158,6 +161,7 @@ def _convert(reader: str) -> str:
 
 
 JSON, MARKUP, PICTURE = "a JSON file", "an XML or HTML file", "a PDF or an image"
+HDF5, NETCDF_4 = rb"\x89HDF", rb"_NCProperties|_Netcdf4"
 # Formats that are not read: their suffixes, their first bytes, and the way out.
 FOREIGN = {
     "a MATLAB file": (".mat", rb"MATLAB \d\.\d MAT", _convert("scipy.io.loadmat")),
@@ -167,7 +171,7 @@ FOREIGN = {
     "an R file": (".rds .rda .rdata", rb"(RDX\d\n)?X\n\0\0\0", "Save it with write.csv"),
     "an ARFF file": (".arff", rb"(?i)(\s|%[^\n]*\n)*@relation\s", _convert("scipy.io.arff.loadarff")),
     "a Matrix Market file": (".mtx", rb"%%MatrixMarket", "Convert it with scipy.io.mmread and save_npz"),
-    "an HDF5 or netCDF file": (".h5 .hdf5 .nc", rb"\x89HDF|CDF[\1\2\5]", _convert("h5py or xarray")),
+    "an HDF5 file": (".h5 .hdf5", HDF5, f"If it is NetCDF, end its name in .nc. If not: {_convert('h5py')}"),
     "an Arrow (Feather) file": (".feather .arrow", rb"ARROW1\0|FEA1\0|\xff{4}", _convert("pyarrow")),
     "an ORC file": (".orc", rb"ORC\n?[^ -~\t\r\n]", _convert("pandas.read_orc")),
     "an Avro file": (".avro", rb"Obj\x01", _convert("fastavro")),
@@ -209,6 +213,8 @@ def kind_of(name: str, head: bytes, is_compressed: bool) -> str:
             return kind
     if head.startswith(b"PK\3\4"):
         return _kind_by_name(name) or _kind_of_zip(head)
+    if re.match(HDF5, head) and (_kind_by_name(name) == "netcdf" or re.search(NETCDF_4, head)):
+        return "netcdf"
     for kind, (_, start, _) in FOREIGN.items():
         if re.match(start, head):
             return kind

@@ -115,7 +115,7 @@ def inherited(settings: JobSettings, given: Collection[str], model: Any) -> JobS
     kernel, alphas = model.kernel_, model.model_.fit.alphas.tolist()
     own: JobSettings = {"intercept": settings["intercept"] and bool(model.fit_intercept)}
     if getattr(model.encoding_, "lat_lon", False):
-        own["lat_lon"] = list(model.encoding_.names)
+        own["lat_lon"] = list(model.encoding_.names[:2])
     if "alpha" not in given:
         own["alpha"] = alphas if len(set(alphas)) > 1 else alphas[0]
     if is_model(settings["kernel"]) and (idle := sorted(KERNEL_OPTIONS.intersection(given) - {"kernel"})):
@@ -153,6 +153,8 @@ def renewed(
     if not target.names:
         return own | {"kernel": OPTIONS["kernel"].default}
     shared = {name: settings[name] for name in ("split", "memory_limit", "disk_limit", "random_state")}
+    if own["lat_lon"]:
+        shared["kernel"] = [kernel_parameter(name, own) for name in KERNELS_ON_SPHERE]
     learner = (AutoKernelRidgeClassifier if target.labels else AutoKernelRidge)(**shared, **resources)
     learner.fit(train.X, train.y, train.weights, None if train.groups is None else train.groups.read()[:, 0])
     return own | {name: inherited(settings, given, learner)[name] for name in ("kernel", "alpha")}

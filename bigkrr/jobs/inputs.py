@@ -33,7 +33,7 @@ from bigkrr.data.files.opening import open_files
 from bigkrr.data.readers import Readers
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.cells import new_reader
-from bigkrr.data.tables.containers import has_names, is_dask_frame, is_frame, is_labelled_array
+from bigkrr.data.tables.containers import has_names, is_dask_frame, is_dataset, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.header import NUMBERED
 from bigkrr.data.tables.spelling import codes_in
@@ -41,6 +41,7 @@ from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, JobSettings, in_groups
 from bigkrr.kernels.columns import columns_of
+from bigkrr.kernels.kernel import Kernel, On, within
 from bigkrr.progress import Listener, Progress, Update, display, format_seconds
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -82,6 +83,10 @@ class Inputs:
         options = self.read_options(**of_model)
         if is_labelled_array(data) and data.ndim == 2 and not any(map(NUMBERED.match, wanted)):
             data = data.to_pandas()
+        if is_dataset(data):
+            from bigkrr.data.tables.cube import CubeTable
+
+            return CubeTable(data, wanted, options)
         if is_frame(data):
             return FrameTable(data, wanted, options, self.client, self.budget)
         if (locations := locations_of(data)) is None:
@@ -135,7 +140,10 @@ class Inputs:
         # An earlier model's kernel has its columns by position, and its encoding has seen to their units.
         is_encoded = like and settings["kernel"] is earlier.kernel_
         owed = columns_of([] if is_encoded else [settings["kernel"], *rivals])
-        scale = settings["standardize"] and not (is_precomputed or lat_lon or owed.all_unscaled)
+        # The places keep their degrees anyway. Any kernel but one that chooses its columns sees all the others in km.
+        is_in_km = bool(lat_lon) and not any(map(_chooses_columns, [settings["kernel"], *rivals]))
+        keeps_units = owed.all_unscaled and not is_in_km
+        scale = settings["standardize"] and not (is_precomputed or keeps_units)
         # The chi-squared kernels are defined for non-negative values only.
         scaling = Scaling(
             scale and settings["kernel"] not in ("chi2", "additive_chi2"), scale, not is_precomputed
@@ -153,15 +161,20 @@ class Inputs:
             weight=str(weight) if isinstance(weight, str | int) else None,
             labels=labels,
             lat_lon=lat_lon,
+            is_in_km=is_in_km,
             is_rich=settings["encode"] == "rich",
-            takes_logs=takes_logs and not owed.all_unscaled,
+            takes_logs=takes_logs and not keeps_units,
             kept=owed.named,
             unscaled=owed.unscaled,
             drops_weightless=not is_precomputed,
             groups=str(groups) if isinstance(groups, str | int) else None,
         )
         at_fit = like.reading if like else {}
-        source, options = self.open(data, roles.named, at_fit=at_fit), self.read_options(at_fit=at_fit)
+        grid = {"targets": roles.target, "places": lat_lon, "is_by_time": settings["split"] == "time"}
+        source, options = (
+            self.open(data, roles.named, at_fit=at_fit, **grid),
+            self.read_options(at_fit=at_fit),
+        )
         if isinstance(source, ArraySource) and settings["y"] is None and roles.target and not source.names:
             source = ArrayTable(source.get("X"))
             source.options = options
@@ -254,6 +267,10 @@ def as_matrix(table: Table) -> Table:
     words = [entry for entry in table.options.na_values if not codes_in([entry])]
     table.options = replace(table.options, na_values=words, at_fit={})
     return table
+
+
+def _chooses_columns(kernel: Any) -> bool:
+    return isinstance(kernel, Kernel) and any(isinstance(part, On) for part in within(kernel))
 
 
 def _matrix_columns(frame: FrameTable, roles: Roles, earlier: Sequence[str]) -> list[str]:

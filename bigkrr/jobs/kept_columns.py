@@ -19,11 +19,13 @@ from bigkrr.errors import InputError
 class KeptColumns:
     """The columns that `--keep` copies: as text, or with the types that they have in the `typed` files.
 
-    A text file that is written holds only numbers and text.
+    Those of a cube keep their types. A text file that is written holds only numbers and text.
     """
 
-    def __init__(self, names: Sequence[str], typed: Sequence[DataFile], writes_text: bool) -> None:
-        self.names = names
+    def __init__(
+        self, names: Sequence[str], typed: Sequence[DataFile], writes_text: bool, is_cube: bool = False
+    ) -> None:
+        self.names, self._is_cube = names, is_cube
         self._writes_text = writes_text
         files = [file for file in typed if names and file.kind == "parquet"]
         self._stored, schema = _first_cells(files, names)
@@ -55,6 +57,8 @@ class KeptColumns:
     def _copy(self, name: str, cells: pa.Array) -> pa.Array:
         stored, dtype = self._stored.get(name), self._types.setdefault(name, cells.type)
         is_number = pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype)
+        if self._is_cube and (is_number or not self._writes_text):
+            return cells
         if stored is None or pa.types.is_null(dtype) or (self._writes_text and not is_number):
             return as_text(cells)
         cells = cells.cast(dtype)

@@ -184,11 +184,12 @@ FOLDS = Kind("two or more folds, or a fraction such as 0.2", "N|FRACTION", _fold
 OPTIONS = {option.name: option for option in (
     Option("target", "columns", NAMES, "The column to predict. Repeat it for several.", ()),
     Option("y", "columns", _passed_on("PATH"), "A file with the targets, where DATA is an array."),
-    Option("features", "columns", NAMES, "Use only these columns: repeat it, or list them with commas.", ()),
+    Option("features", "columns", NAMES, "Use only these columns, beside --lat-lon and a cube's coordinates. "
+           "Repeat it, or list them with commas.", ()),
     Option("drop", "columns", NAMES, "Leave these columns out.", ()),
     Option("categorical", "columns", NAMES, "Take these as categories, even if they hold numbers.", ()),
-    Option("lat_lon", "columns", LAT_LON, "Fit on the sphere, with only these two columns, in degrees. "
-           "Distances are in km."),
+    Option("lat_lon", "columns", LAT_LON, "Fit on the sphere, with these two columns in degrees, and distances in km. "
+           "Other columns are features only if --features names them."),
     Option("weight", "columns", _passed_on("COLUMN"), "Row weights: a column, an array member or a file."),
     Option("missing", "columns", _one_of("mean", "drop", "error"), "What to do with empty cells.", "mean"),
     Option("spellings", "columns", _one_of("auto", "merge", "keep"), "Whether levels such as Oslo and oslo are one. "

@@ -169,7 +169,8 @@ def _draw_effect(axes: Any, model: Any, X: Matrix, column: int) -> None:
     encoding, name = model.encoding_, model.columns_[column]
     if isinstance(encoding, TableEncoding):
         features = encoding.feature_names.by_column[name]
-        places, values = _in_table(encoding, encoding.names.index(name), X[:, features[0]], features)
+        first = encoding.in_km(X.copy(), -1)[:, features[0]]
+        places, values = _in_table(encoding, encoding.names.index(name), first, features)
     else:
         features, values = [column], np.quantile(X[:, [column]], EFFECT_QUANTILES, axis=0)
         offset, scale = (getattr(encoding, part, None) for part in ("offset", "scale"))

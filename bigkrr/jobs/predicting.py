@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
+from bigkrr.data.data_file import DataFile
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
@@ -18,7 +19,15 @@ from bigkrr.data.encoding.matrices import FilledRows, require_width
 from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
-from bigkrr.data.files.writing import ARRAY_SUFFIXES, require_writable, suffix_of, write_predictions
+from bigkrr.data.files.partitions import require_partitionable, write_partitions
+from bigkrr.data.files.writing import (
+    ARRAY_SUFFIXES,
+    CUBE_SUFFIXES,
+    require_writable,
+    suffix_of,
+    write_predictions,
+)
+from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.spelling import Spelling, are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
@@ -28,6 +37,7 @@ from bigkrr.estimators.regressor import Regressor, RidgeRegressor
 from bigkrr.jobs.inputs import Inputs, as_matrix, locations_of, open_context
 from bigkrr.jobs.kept_columns import KeptColumns
 from bigkrr.jobs.options import JobSettings
+from bigkrr.jobs.prediction_cubes import write_on_grid
 from bigkrr.jobs.prediction_parts import PieceOutcome, write_in_parts
 from bigkrr.model.bases import FeatureBasis, RowBasis
 from bigkrr.model.function import Fit, Record
@@ -69,6 +79,7 @@ class AppliedModel:
         self.is_vector = model.is_vector or self.target.labels is not None
         self.n_rows = 0  # Those read so far, with the rows of bare separators.
         self.extra_names: list[str] = []  # Of the columns that follow the predictions.
+        self.fills_gaps = False  # Whether a cube's cells that have no target are rows too.
         self.spellings: list[Spelling] = []  # What the cells of a table have settled.
         self._evaluate = estimator.predict_encoded
         self._report: Callable[[float | None], None] = partial(inputs.progress.report, "predicting")
@@ -122,9 +133,10 @@ class AppliedModel:
             self.extra_names = [f"{name}_std" for name in names]
             estimator.set_params(progress=self._tell)  # These solves are long enough to show their progress.
         else:
-            needed = "--loss logistic" if extra == "proba" else "a numeric target and the squared loss"
+            needed = "a model with a numeric target and the squared loss"
+            needed = "a logistic model, or a model of auto on classes" if extra == "proba" else needed
             flag, kind = extra.replace("_", "-"), type(estimator).__name__
-            raise InputError(f"--{flag} needs a model with {needed}, and this is a {kind}.")
+            raise InputError(f"--{flag} needs {needed}, and this is a {kind}.")
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
 
     def has_intervals(self, level: float) -> bool:
@@ -151,8 +163,10 @@ class AppliedModel:
     def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
         """Open the data as this model reads it. `others` are columns that are wanted beside the features."""
         encoding = self._encoding
-        of_model: dict[str, Any] = {"at_fit": self.options.at_fit}
+        of_model: dict[str, Any] = {"at_fit": self.options.at_fit, "keeps_gaps": self.fills_gaps}
         if isinstance(encoding, TableEncoding):
+            of_model["targets"] = self.inputs.settings["target"] or self.target.names
+            of_model["places"] = encoding.names[: 2 * encoding.lat_lon]
             of_model["offered"] = encoding.offered
             of_model["numbers"] = [column.name for column in encoding.columns if column.kind == "number"]
         source = self.inputs.open(data, [*self._names, *others], features=self._names, **of_model)
@@ -226,6 +240,10 @@ class AppliedModel:
         return encoding.scaled(MemoryRows(block)).read()
 
     def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
+        if table.coordinates is not None:
+            raise InputError(
+                f"{table.name} is a cube, but the model was fitted on an array, and names no columns."
+            )
         for names in (table.data_names, [name for name in table.data_names if name not in others]):
             if len(names) == self._n_features:
                 return names
@@ -262,44 +280,85 @@ def predict_to_file(
     extra: str | None = None,
     keep_types: bool = False,
     level: float | None = None,
+    partition_by: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write one prediction for each row to the settings' `out`, and return the counts of rows and odd cells.
 
     `extra` adds columns: "std", "scaled_std" or "proba". A `level` adds those of an interval.
+    With `partition_by`, `out` is a folder of Parquet files. A cube's predictions may be written as a cube.
     """
     out = Folder(settings["out"], settings["storage_options"])
     if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
         raise InputError(f"{out} is the input. Choose another path for the predictions.")
-    require_writable(out, settings["overwrite"])
+    (require_partitionable if partition_by else require_writable)(out, settings["overwrite"])
     with open_model(model, settings) as applied:
         if extra is not None:
             applied.add_columns(extra)
         if level is not None:
             applied.add_intervals(level)
-        has_text = keep or applied.target.decode(np.zeros(1)).dtype.kind == "U"
-        if has_text and suffix_of(out) in ARRAY_SUFFIXES:
-            raise InputError(
-                f"{out} can hold numbers, but not labels or --keep columns. Write .csv or .parquet."
-            )
+        applied.fills_gaps = True
+        keep = [*keep, *(key for key in partition_by if key not in _names_of(applied))]
         source = applied.open(data, keep)
-        if keep and not isinstance(source, Table):
-            raise InputError(f"--keep copies columns of a table, but {source.name} is an array.")
-        names = source.columns.find_all(keep, splits=False) if isinstance(source, Table) else []
-        locations = locations_of(data) if keep_types else None
-        typed = find_files(locations, settings["storage_options"]) if locations else []
-        kept = KeptColumns(names, typed, writes_text=suffix_of(out) != ".parquet")
-        if doubled := set(_names_of(applied)) & set(kept.names):
-            raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
-
-        def write(tables: Generator[Any, None, None]) -> None:
-            with closing(tables):
-                write_predictions(
-                    tables, out, applied.is_vector, applied.inputs.budget, settings["overwrite"]
-                )
-
-        if not (isinstance(source, Table) and _written_in_parts(applied, source, kept, out, write)):
-            write(_prediction_tables(applied, source, kept))
+        if isinstance(source, Table) and source.coordinates is not None and suffix_of(out) in CUBE_SUFFIXES:
+            columns = applied.target, _names_of(applied), extra == "scaled_std"
+            write_on_grid(applied.predict(source), source, *columns, keep, out, applied.inputs)
+        else:
+            locations = locations_of(data) if keep_types else None
+            typed = find_files(locations, settings["storage_options"]) if locations else []
+            kept = _kept_columns(applied, source, keep, typed, out, bool(partition_by))
+            keys = Columns([*kept.names, *_names_of(applied)], "The output").find_all(partition_by)
+            _write_rows(applied, source, kept, keys, out, settings["overwrite"])
         return {"n_samples": applied.n_rows, **applied.drift.counts()}
+
+
+def _kept_columns(
+    applied: AppliedModel,
+    source: Table | ArraySource,
+    keep: Sequence[str],
+    typed: Sequence[DataFile],
+    out: Folder,
+    is_partitioned: bool,
+) -> KeptColumns:
+    """The columns to copy, if `out` can hold them. A cube's rows would be lost without their coordinates."""
+    suffix, coordinates = suffix_of(out), getattr(source, "coordinates", None)
+    if suffix == ".nc":
+        raise InputError(f"{source.name} is no cube, so it has no grid for {out}. Write .csv or .parquet.")
+    if suffix in ARRAY_SUFFIXES and coordinates is not None:
+        raise InputError(
+            f"{source.name} is a cube, whose grid {out} would lose. Write .nc, .zarr or a table."
+        )
+    if suffix in ARRAY_SUFFIXES and (keep or applied.target.decode(np.zeros(1)).dtype.kind == "U"):
+        raise InputError(f"{out} can hold numbers, but not labels or --keep columns. Write .csv or .parquet.")
+    if keep and not isinstance(source, Table):
+        flag = "--partition-by takes" if is_partitioned else "--keep copies"
+        raise InputError(f"{flag} columns of a table, but {source.name} is an array.")
+    names = []
+    if isinstance(source, Table):
+        names = source.columns.find_all([*(coordinates or ()), *keep], splits=False)
+    if doubled := set(_names_of(applied)) & set(names):
+        raise InputError(f'"{doubled.pop()}" is the name of the predictions, so --keep cannot copy it.')
+    return KeptColumns(names, typed, suffix != ".parquet" and not is_partitioned, coordinates is not None)
+
+
+def _write_rows(
+    applied: AppliedModel,
+    source: Table | ArraySource,
+    kept: KeptColumns,
+    keys: Sequence[str],
+    out: Folder,
+    overwrite: bool,
+) -> None:
+    """Write a table or an array; with `keys`, a folder that is partitioned by those columns."""
+
+    def write(tables: Generator[Any, None, None]) -> None:
+        with closing(tables):
+            if keys:
+                write_partitions(tables, keys, out, applied.inputs.budget, overwrite)
+            else:
+                write_predictions(tables, out, applied.is_vector, applied.inputs.budget, overwrite)
+
+    if not (isinstance(source, Table) and _written_in_parts(applied, source, kept, out, write)):
+        write(_prediction_tables(applied, source, kept))
 
 
 def _written_in_parts(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, dense
+from bigkrr.arrays import Block, Matrix, Vector, dense
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Builtin
 from bigkrr.kernels.formula import Metric
@@ -17,10 +17,12 @@ EARTH_RADIUS = 6371.0  # km
 
 @dataclass(frozen=True)
 class Sphere(Mapped):
-    """`kernel` on two columns, latitude and longitude in degrees. Its distances are in km.
+    """`kernel` on rows that begin with a latitude and a longitude in degrees. Its distances are in km.
 
     They run straight through the Earth, which keeps every kernel positive definite. Up to 1,000 km apart, that is
     within 0.1% of the distance along the surface.
+
+    Further columns are further axes beside x, y and z, taken as km. Then `kernel` may have a gamma for each axis.
     """
 
     def __post_init__(self) -> None:
@@ -38,16 +40,20 @@ class Sphere(Mapped):
             for part in within(self.kernel)
             if not isinstance(part, Combination)
         ]
-        is_round = all(one and one.metric == Metric.SQUARED and one.period is None for one in formulas)
+        is_round = all(
+            one and one.metric == Metric.SQUARED and one.period is None and one.column_scale is None
+            for one in formulas
+        )
         if not (is_round and len(places := _places(X))):
             return self
         latitude, longitude = places[len(places) // 2]
         return _LocalFrame(self.kernel, float(latitude), float(_wrapped(longitude)))
 
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
-        (x, y, z), (latitude, longitude) = in_space(X).T, np.radians(X).T
+        (x, y, z), (latitude, longitude) = in_space(X[:, :2]).T, np.radians(X[:, :2]).T
         north = -z * np.cos(longitude), -z * np.sin(longitude), EARTH_RADIUS * np.cos(latitude)
-        return np.radians(np.einsum("tik,cki->tic", G, np.array([north, (-y, x, 0 * z)])))
+        in_degrees = np.radians(np.einsum("tik,cki->tic", G[..., :3], np.array([north, (-y, x, 0 * z)])))
+        return np.concatenate([in_degrees, G[..., 3:]], axis=2)
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class _LocalFrame(Mapped):
             np.sin(north) + math.sin(own) * inward,
             -2 * np.sin(north / 2) ** 2 - math.cos(own) * inward,
         )
-        return np.multiply(np.array(offsets).T, EARTH_RADIUS, order="C")
+        return _points(offsets, X)
 
 
 def has_sphere(kernel: Kernel) -> bool:
@@ -83,10 +89,12 @@ def _require_usable(kernel: Kernel) -> None:
         raise InputError(
             f"Sphere takes a kernel of points in space, such as Abel(gamma=0.01), not {kernel!r}."
         )
-    if isinstance(kernel, Builtin) and not isinstance(getattr(kernel, "gamma", 0.0), float):
+    gamma = getattr(kernel, "gamma", 0.0) if isinstance(kernel, Builtin) else 0.0
+    if not (isinstance(gamma, float) or (isinstance(gamma, tuple) and len(gamma) > 3)):
         raise InputError(
             f"On the sphere, gamma must be one number, but {kernel!r} has one for each column. "
-            "Distances there are in km in every direction."
+            "Distances there are in km in every direction. With further features, it may also be a list: "
+            "three times the value for places, and then one for each feature."
         )
 
 
@@ -95,10 +103,12 @@ def _wrapped(longitudes: Any) -> Any:
     return longitudes - 360 * np.floor(longitudes / 360 + 0.5)
 
 
-def _places(places: Block) -> Matrix:
-    places = np.asarray(dense(places), np.float64)
-    if places.shape[1:] != (2,):
-        raise InputError(f"Sphere takes two columns, latitude and longitude, but X has shape {places.shape}.")
+def _places(X: Block) -> Matrix:
+    """The first two columns, checked as latitudes and longitudes."""
+    X = np.asarray(dense(X))
+    if X.ndim != 2 or X.shape[1] < 2:
+        raise InputError(f"Sphere needs two columns, latitude and longitude, but X has shape {X.shape}.")
+    places = np.asarray(X[:, :2], np.float64)
     if np.count_nonzero(is_wrong := np.abs(places[:, 0]) > 90):
         raise InputError(
             f"A latitude lies between -90 and 90, but one is {places[is_wrong.argmax(), 0]:g}. "
@@ -107,11 +117,19 @@ def _places(places: Block) -> Matrix:
     return places
 
 
-def in_space(places: Block) -> Matrix:
-    """Latitudes and longitudes as points (x, y, z), in km from the Earth's centre."""
-    places = _places(places)
+def _points(directions: tuple[Vector, ...], X: Block) -> Matrix:
+    """Three coordinates on the unit sphere as km, followed by the further columns of X."""
+    further = np.asarray(dense(X))[:, 2:]
+    points = np.empty((len(further), 3 + further.shape[1]))
+    np.multiply(np.array(directions).T, EARTH_RADIUS, out=points[:, :3])
+    points[:, 3:] = further
+    return points
+
+
+def in_space(X: Block) -> Matrix:
+    """Latitudes and longitudes as points (x, y, z), in km from the Earth's centre. Further columns follow."""
+    places = _places(X)
     # One place must be one point however it is written: the abel kernel would show the rounding.
     latitude, longitude = np.radians(places[:, 0]), np.radians(places[:, 1] % 360)
     ring = np.sin(np.pi / 2 - np.abs(latitude))
-    directions = np.array([ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)])
-    return np.multiply(directions.T, EARTH_RADIUS, order="C")
+    return _points((ring * np.cos(longitude), ring * np.sin(longitude), np.sin(latitude)), X)

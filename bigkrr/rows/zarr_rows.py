@@ -87,9 +87,27 @@ def packing_of(array: Any, name: str) -> Packing | None:
         )
     if "_ARRAY_DIMENSIONS" in attributes and array.metadata.zarr_format == 2 and array.fill_value is not None:
         attributes.setdefault("_FillValue", array.fill_value)  # Where xarray keeps it in this version.
+    return _stated_packing(attributes, array.dtype, name)
+
+
+def valid_values(attributes: dict[Any, Any], dtype: np.dtype, name: str) -> tuple[float, float]:
+    """The valid range of values that xarray has unpacked, from its attributes and encoding. xarray ignores it."""
+    is_stated = any(str(key).startswith("valid_") for key in attributes)
+    if not (
+        packing := _stated_packing(attributes, attributes.get("dtype", dtype), name) if is_stated else None
+    ):
+        return -np.inf, np.inf
+    if packing.is_valid_range_unpacked or not packing.is_scaled:
+        return packing.valid
+    slack = 0.5 * (packing.dtype.kind != "f")  # Unpacking has rounded the values.
+    ends = np.add(packing.valid, [-slack, slack]) * packing.scale + packing.offset
+    return ends.min(), ends.max()
+
+
+def _stated_packing(attributes: dict[Any, Any], dtype: Any, name: str) -> Packing | None:
     attributes = {key: value for key, value in attributes.items() if key in ATTRIBUTES and value is not None}
     try:
-        return _packing(attributes, np.dtype(array.dtype)) if attributes else None
+        return _packing(attributes, np.dtype(dtype)) if attributes else None
     except (ValueError, TypeError, OverflowError):
         raise InputError(
             f"{name} has attributes that cannot be applied to its numbers: {attributes}."

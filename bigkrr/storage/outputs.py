@@ -2,23 +2,33 @@
 
 An output is written as a draft, and then published in one step. For a file or a new folder, that step is a rename.
 A zarr node that exists, or that its store cannot rename, gets the new data beside the old, and then the `zarr.json`
-that names it. Writers hold a lease for that step only.
+that names it. Writers hold a lease for that step only. Any other folder that exists is renamed away first.
 """
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from bigkrr.errors import InputError, StorageError
-from bigkrr.storage.folder import Folder
+from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder
 from bigkrr.storage.lease import Claim, claim, lease
 from bigkrr.storage.marks import DATA, METADATA, UNFINISHED, is_unused, require_replaceable
+
+ARRIVING = f".predictions{PARTIAL_SUFFIX}"  # In a folder whose files are being replaced one by one.
 
 
 def require_absent(target: Folder) -> None:
     if not is_unused(target):
         raise InputError(f"{target} already exists. Choose another path, or replace it with --overwrite.")
+
+
+def require_own(target: Folder, is_ours: Callable[[Folder], bool]) -> None:
+    """Refuse a place that holds anything but earlier predictions, or what a killed writer has left of some."""
+    if not (is_unused(target) or (target.is_dir() and (ARRIVING in target.names() or is_ours(target)))):
+        raise InputError(
+            f"{target} exists and is not a bigkrr predictions folder, so it is left as it is. Choose another path."
+        )
 
 
 def require_creatable(target: Folder, is_file: bool) -> None:
@@ -95,6 +105,56 @@ def whole_node(target: Folder, format_name: str, overwrite: bool = True) -> Iter
             finally:
                 with suppress(StorageError):  # The next writer removes it.
                     _remove_unnamed_data(target, turn)
+
+
+@contextmanager
+def whole_folder(
+    target: Folder, last: str, is_ours: Callable[[Folder], bool], overwrite: bool = True
+) -> Iterator[Folder]:
+    """Yield the place at which to create a folder of files. On success it becomes `target`.
+
+    A store that cannot rename gets the files one by one. There the file `last` is removed first and arrives last.
+    """
+    if target.is_local:  # A link stays one.
+        target = Folder(target.path.resolve())
+    home = _draft_folder(target)
+    with target.explaining("write"), claim(home) as writer:
+        new, old = writer.draft / "new", writer.draft / "old"
+        new.make_directory()
+        yield new
+        new.sync(recursive=True)
+        with lease(home, subject=target.name, may_pause=True):
+            require_own(target, is_ours)
+            if not overwrite:
+                require_absent(target)
+            writer.require_held()
+            if target.can_rename:
+                _exchange(new, target, old)
+            else:
+                _copy_in(new, target, last)
+        home.sync()
+
+
+def _exchange(new: Folder, target: Folder, old: Folder) -> None:
+    """Rename `target` to `old`, and `new` to `target`; or neither."""
+    new.set_mode(target.mode())
+    try:
+        if target.exists():
+            target.move(old)
+        new.move(target)
+    except BaseException:
+        if old.exists() and not target.exists():
+            old.move(target)
+        raise
+
+
+def _copy_in(new: Folder, target: Folder, last: str) -> None:
+    (target / ARRIVING).put(b"")
+    (target / last).remove()
+    target.remove_all([name for name in target.names() if name != ARRIVING])
+    new.move_files({name: name for name in new.files() if name != last}, target)
+    (new / last).move(target / last)
+    (target / ARRIVING).remove()
 
 
 def _draft_folder(file: Folder) -> Folder:

@@ -7,6 +7,7 @@ import pytest
 import zarr
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
+from scipy.spatial.distance import cdist
 
 from bigkrr import InputError, Job, KernelRidge, Predictor, load
 from bigkrr.cli import main
@@ -38,7 +39,7 @@ def _folder(tmp_path, monkeypatch):
 
 
 def test_fit_predict_plan_and_gram():
-    assert "Left out, as --lat-lon takes only its two columns: depth." in bigkrr(FIT)["notes"]
+    assert "Left out, as --features does not name them: depth." in bigkrr(FIT)["notes"]
     assert bigkrr("predict model new.csv --out out.npy")["warnings"] == []
     library = KernelRidge(0.1, kernel=Sphere(Abel(1e-3)), fit_intercept=True).fit(X, y)
     assert load("model").kernel_ == library.kernel_
@@ -67,6 +68,70 @@ def test_job_files_arrays_and_kernel_objects():
         Job(np.array([[0, 0], [0, -999.0]]), y=y[:2], lat_lon="0,1").run()
     with pytest.raises(InputError, match="--lat-lon"):  # It would get standardised degrees.
         Job(X, y=y, kernel=2 * Sphere(Abel(1e-3))).run()
+
+
+def with_features(train, new):
+    """The kernel between rows: a place as a point in km, and the others in the places' deviations."""
+
+    def points(table):
+        north, east = np.radians(table[["lat", "lon"]].to_numpy().T)
+        return 6371 * np.column_stack(
+            [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+        )
+
+    def features(table):
+        depth = (table.depth - train.depth.mean()) / train.depth.std(ddof=0)
+        return np.column_stack([points(table), km * depth, km * (table.sea == "a"), km * (table.sea == "b")])
+
+    km = float(f"{np.sqrt(points(train).var(axis=0).sum() / 2):.3g}")
+    return np.exp(-1e-3 * cdist(features(new), features(train)))
+
+
+def test_further_features_beside_a_periodic_longitude():
+    train = TABLE.assign(sea=["a", "b", "b"] * 40)
+    new = train[:30].assign(lat=0.9 * train.lat, lon=train.lon + 361, depth=train.depth + 0.1)
+    train.to_csv("data.csv", index=False)
+    assert bigkrr(f"{FIT} --features depth,sea,lon")["warnings"] == []
+    c, b = oracle.solve(with_features(train, train), y, 0.1, fit_intercept=True)
+    assert_allclose(Predictor("model").predict(new), with_features(train, new) @ c + b, atol=1e-8)
+    bigkrr("fit data.csv --target y --warm-start model --out again")
+    assert_allclose(load("again").predict(new), load("model").predict(new), atol=1e-5)
+    for column, name in enumerate(["lat", "lon", "depth"]):
+        above, below = (load("model").predict(new.assign(**{name: new[name] + h})) for h in (1e-5, -1e-5))
+        assert_allclose(load("model").predict_gradient(new)[:, column], (above - below) / 2e-5, atol=1e-5)
+    assert "one to three columns" in bigkrr(f"{FIT}2 --features depth --gram tree", 2)
+
+
+@pytest.mark.parametrize("command", ["tune --cv 3", "auto --split blocks"])
+def test_searches_with_further_features(command):
+    random = np.random.default_rng(0)
+    table = TABLE.assign(depth=random.uniform(0, 1e-3, 120))
+    table.assign(y=y + 3e3 * table.depth).to_csv("data.csv", index=False)
+    bigkrr(f"{command} data.csv --lat-lon lat,lon --features depth --target y --kernel rbf --out model")
+    new = table.assign(depth=table.depth.to_numpy()[::-1])
+    predicted = load("model").predict(new)
+    assert np.std(predicted - y - 3e3 * new.depth) < 0.7 * np.std(3e3 * new.depth)
+    assert_allclose(load("model").predict(new.assign(lon=new.lon - 360)), predicted, atol=1e-7)
+
+
+def test_a_learnt_kernel_gives_each_feature_a_scale_and_is_learnt_again_for_other_columns():
+    table = TABLE.assign(noise=np.random.default_rng(0).normal(size=120), sea=["a", "b"] * 60)
+    table.to_csv("data.csv", index=False)
+    bigkrr("auto data.csv --lat-lon lat,lon --features noise,sea --target y --kernel rbf --out model")
+    scales = dict(zip(load("model").columns_, load("model").scales_, strict=True))
+    assert scales["noise"] < 0.2 * scales["lat"]
+    table.assign(sea=["a", "b", "c"] * 40).to_csv("data.csv", index=False)
+    bigkrr("fit data.csv --target y --kernel ./model --out again")
+    assert isinstance(load("again").kernel_, Sphere)
+    assert load("again").n_features_in_ == 6
+
+
+def test_a_kernel_that_chooses_its_columns():
+    kernel = Sphere(Abel(1e-3)).on(["lat", "lon"]) * Abel(0.5).on("depth")
+    model = Job(TABLE, target="y", lat_lon="lat,lon", kernel=kernel).run()
+    K = np.exp(-1e-3 * oracle.chords(X, X) - 0.5 * cdist(*[(y**2 / np.std(y**2))[:, None]] * 2))
+    c, b = oracle.solve(K, y, 0.1, fit_intercept=True)
+    assert_allclose(model.predict(TABLE), K @ c + b, atol=1e-7)
 
 
 def test_the_tree():
@@ -124,8 +189,7 @@ def test_range_warnings_go_round_the_globe():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--features lat,lon,depth", 'Take "depth" out'),
-        ("--categorical depth", 'Take "depth" out'),
+        ("--categorical depth", "Name it in --features too"),
         ("--drop lon", '"lon" is in --lat-lon'),
         ("--lat-lon lon,lat", "the latitude comes first"),
         ("--lat-lon lat", "two columns"),

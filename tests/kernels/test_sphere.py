@@ -99,7 +99,7 @@ def test_names_take_gamma_in_km():
         (lambda: Sphere(ABEL), "points in space"),
         (lambda: Sphere("abel"), "takes a kernel"),
         (lambda: KernelRidge(kernel=ABEL).fit(X[:, ::-1], y), "Latitude comes first"),
-        (lambda: KernelRidge(kernel=ABEL).fit(X[:, [0, 1, 1]], y), "two columns"),
+        (lambda: KernelRidge(kernel=ABEL).fit(X[:, :1], y), "two columns"),
         (lambda: KernelRidge(kernel=ABEL).fit(X, y).predict([[91, 0]]), "one is 91"),
     ],
 )

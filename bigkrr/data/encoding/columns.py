@@ -22,6 +22,7 @@ from bigkrr.data.encoding.values import PlainReader, ValueReader
 from bigkrr.data.tables.containers import (
     has_names,
     is_dask_frame,
+    is_dataset,
     is_frame,
     is_labelled_array,
     is_records,
@@ -50,10 +51,11 @@ class TableEncoding(Encoding):
     ranges: tuple[tuple[float, float], ...] = ()  # Each column's least and greatest value at fit.
     empty_shares: tuple[float, ...] = ()  # Of each column's cells at fit.
     reading: dict[str, Any] = field(default_factory=dict)  # The reading flags that the fit was given.
-    lat_lon: bool = False  # Whether the columns are a latitude and a longitude.
+    lat_lon: bool = False  # Whether the first two columns are a latitude and a longitude.
     derived: tuple[Derived, ...] = ()  # Further features, which come last.
     replaced: tuple[int, ...] = ()  # The columns that have no others.
     is_rich: bool = False
+    km_per_unit: float = 1.0  # Multiplies the features after those two, since the sphere measures in km.
 
     @classmethod
     def plain(cls, names: Sequence[str], target: Target) -> "TableEncoding":
@@ -105,7 +107,7 @@ class TableEncoding(Encoding):
         elif is_dask_frame(Z):
             self.apply(Z._meta)  # Names a missing column now, not when the result is computed.
             return _map_partitions(partial(self.apply, warned=set()), Z, np.empty((0, self.n_features)))
-        elif (lazy := as_lazy_matrix(Z)) is not None:
+        elif not is_dataset(Z) and (lazy := as_lazy_matrix(Z)) is not None:
             self._names_by_position(lazy.shape, "X")
             chunks, nothing = (lazy.chunks[0], (self.n_features,)), np.empty((0, self.n_features))
             return lazy.map_blocks(partial(self.apply, warned=set()), chunks=chunks, meta=nothing)
@@ -142,7 +144,7 @@ class TableEncoding(Encoding):
         if np.count_nonzero(is_missing):
             np.copyto(X, filling, where=is_missing)
         if out is None and not self.derived:
-            return np.ascontiguousarray(X)
+            return self.in_km(np.ascontiguousarray(X))
         further = (
             given[one.column]
             if given and isinstance(one, LevelEffects) and one.column in given
@@ -150,9 +152,16 @@ class TableEncoding(Encoding):
             for one in self.derived
         )
         out = np.empty((len(X), self.n_features)) if out is None else out
-        return np.concatenate([X, *further], axis=1, out=out)
+        return self.in_km(np.concatenate([X, *further], axis=1, out=out))
+
+    def in_km(self, X: Matrix, power: int = 1) -> Matrix:
+        """Multiply the features after a place by this power of `km_per_unit`, in place."""
+        if self.km_per_unit != 1:
+            X[..., 2:] *= self.km_per_unit**power
+        return X
 
     def pull(self, X: Matrix, G: Matrix) -> Matrix:
+        X, G = self.in_km(np.array(X), -1), self.in_km(np.array(G))
         pulled, first = np.zeros((*G.shape[:2], len(self.columns))), 0
         for index, column in self._with_own_features:
             pulled[..., index], first = G[..., first] / column.scale, first + column.width
@@ -164,6 +173,8 @@ class TableEncoding(Encoding):
 
     def to_json(self) -> dict[str, Any]:
         stored = {"kind": "table", **asdict(replace(self, derived=()))}
+        if self.km_per_unit == 1:
+            del stored["km_per_unit"]
         if self.derived or self.is_rich:
             return stored | {"derived": [one.to_json() for one in self.derived]}
         return {
@@ -188,6 +199,7 @@ class TableEncoding(Encoding):
             tuple(map(derived_from_json, stored.get("derived", ()))),
             tuple(stored.get("replaced", ())),
             stored.get("is_rich", "derived" in stored),
+            stored.get("km_per_unit", 1.0),
         )
 
     @cached_property
@@ -231,7 +243,13 @@ class TableEncoding(Encoding):
         from bigkrr.data.tables.table import ReadOptions
 
         options = ReadOptions(at_fit=self.reading)
-        table = FrameTable(Z, self.names, options) if is_frame(Z) else self.as_table(as_rows(Z))
+        if is_dataset(Z):
+            from bigkrr.data.tables.cube import CubeTable
+
+            options = replace(options, features=self.names, targets=self.target.names, keeps_gaps=True)
+            table: Table = CubeTable(Z, self.names, options)
+        else:
+            table = FrameTable(Z, self.names, options) if is_frame(Z) else self.as_table(as_rows(Z))
         reader = ValueReader(self, table, drift)
         blocks = [self.features(reader.read(batch)) for batch in table.batches(reader.names)]
         return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, self.n_features)), *blocks])

@@ -24,8 +24,8 @@ Warned = set[tuple[int, str]]  # Columns and their faults, for the blocks of one
 
 
 def are_off_the_earth(places: Matrix) -> Matrix:
-    """Whether each cell is past the limits of its degrees. An empty one is not."""
-    return np.abs(places) > LIMITS
+    """Whether each cell of the first two columns is past the limits of its degrees. An empty one is not."""
+    return np.abs(places[:, :2]) > LIMITS
 
 
 def describe_limit(column: int) -> str:
@@ -33,7 +33,7 @@ def describe_limit(column: int) -> str:
 
 
 def require_degrees(readers: Sequence[Any], batch: Any, places: Matrix, advice: str = "") -> None:
-    """Refuse impossible degrees. `readers` are the two `ColumnReader`s that read `places` from `batch`."""
+    """Refuse impossible degrees. `readers` are the `ColumnReader`s that read `places` from `batch`."""
     for row, column in np.argwhere(are_off_the_earth(places))[:1].tolist():
         way_out = f"Correct the cell{advice}. In --lat-lon, the latitude comes first."
         raise readers[column].bad_cell(batch, row, f", {describe_limit(column)}", way_out)
@@ -96,7 +96,7 @@ class DriftCheck:
             self._add_sparse(values)
             return
         if (first := self._expected.first_longitude) is not None:
-            values = np.column_stack([values[:, 0], (values[:, 1] - first) % 360 + first])
+            values = np.column_stack([values[:, 0], (values[:, 1] - first) % 360 + first, values[:, 2:]])
         low, high = self._expected.near
         is_inside = (low <= values) & (values <= high)
         if np.count_nonzero(is_inside) < values.size:

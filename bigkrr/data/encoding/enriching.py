@@ -77,7 +77,7 @@ def enrich(
     found = Enrichment()
     limits = [MAX_NAMED_LEVELS if column.name in one_hot else MAX_LEVELS for column in columns]
     wide = [index for index, column in enumerate(columns) if len(column.levels) > limits[index]]
-    for index in range(len(columns)) if roles.is_rich else wide:
+    for index in range(len(roles.lat_lon), len(columns)) if roles.is_rich else wide:
         column, cells = columns[index], sample.values[:, index]
         is_flag = np.fmin.reduce(cells) == np.fmax.reduce(cells)  # Its own feature tells whether it is empty.
         if LEAST_EMPTY <= np.count_nonzero(np.isnan(cells)) <= len(cells) - LEAST_EMPTY and not is_flag:
@@ -141,12 +141,17 @@ def _cycles_in(seconds: Vector) -> Iterator[str]:
     if len(seconds):
         days = np.unique(seconds // DAY)
         varies = {
-            "hour": np.ptp(seconds % DAY) > 0,
+            # A monthly mean is stamped with the middle of its month, at whatever hour that is.
+            "hour": np.ptp(seconds % DAY) > 0 and not _are_monthly(seconds),
             "weekday": np.ptp(days % 7) > 0 and np.diff(days).min() < 7,
             "season": np.diff(days).min(initial=365) < 365,
         }
         turns = {cycle: np.ptp(seconds) / length for cycle, length in CYCLES.items()}
         yield from (cycle for cycle in CYCLES if varies[cycle] and turns[cycle] >= LEAST_TURNS[cycle])
+
+
+def _are_monthly(seconds: Vector) -> bool:
+    return bool(np.diff(np.unique(seconds)).min() >= 28 * DAY)
 
 
 def _folds(sample: RowSample, order: str) -> Vector:

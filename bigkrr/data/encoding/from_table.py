@@ -37,6 +37,7 @@ from bigkrr.data.tables.header import MAX_COLUMNS
 from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
+from bigkrr.kernels.sphere import in_space
 from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import EVERYTHING, BlockMap, DerivedRows, Rows
 
@@ -44,6 +45,8 @@ MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded on
 MOST_NAMES_IN_A_NOTE = 30
 DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 IDLE = "many levels that say nothing of the target"
+
+LEAST_SPREAD = 1e-3  # In km. All the rows may be at one place.
 
 CACHED_CELLS, LEAST_ROWS = 64_000, 2000
 
@@ -128,8 +131,8 @@ class StagedTable:
         left_out: dict[str, list[str]] = defaultdict(list)
         if scan.row_names:
             left_out["row names (--features keeps them)"] = scan.row_names
-        if scan.not_places:
-            left_out["as --lat-lon takes only its two columns"] = scan.not_places
+        if scan.unasked:
+            left_out["as --features does not name them"] = scan.unasked
         columns: dict[int, Column] = {}
         for index, found in enumerate(self._columns(scaling)):
             if isinstance(found, Column):
@@ -137,7 +140,7 @@ class StagedTable:
             else:
                 left_out[found].append(readers[index].name)
         rich = Enrichment()
-        if columns and not roles.lat_lon:
+        if len(columns) > len(roles.lat_lon):
             if roles.is_rich:
                 self._passes.progress.report("choosing features")
             listing, named = list(columns.values()), [] if roles.is_rich else [*scan.categorical, *roles.kept]
@@ -151,11 +154,14 @@ class StagedTable:
             raise InputError(
                 f"{scan.table.name} has no usable feature in its {len(self.train.X):,} row(s). {' '.join(reasons)}"
             )
-        if roles.lat_lon:
-            names = listed([reader.name for reader in readers])
-            choices = [f"Latitude and longitude, in degrees, with distances in km: {names}."]
-        else:
-            choices = list(_describe_columns(list(columns.values()), scaling, rich))
+        choices = list(_describe_columns(list(columns.values()), scaling, rich, len(roles.lat_lon)))
+        km_per_unit = 1.0
+        if roles.is_in_km and len(columns) > 2:
+            km_per_unit = self._spread_of_places() if scaling.scale else 1.0
+            unit = "standard deviation" if scaling.scale else "unit"
+            choices.append(
+                f"Beside the places, one {unit} of another feature is taken as {km_per_unit:,g} km."
+            )
         _warn(scan, [readers[index] for index in columns])
         encoding = TableEncoding(
             tuple(columns.values()),
@@ -165,6 +171,7 @@ class StagedTable:
             derived=tuple(rich.derived),
             replaced=tuple(rich.replaced),
             is_rich=roles.is_rich,
+            km_per_unit=km_per_unit,
         )
         if encoding.n_features > MAX_COLUMNS:
             raise InputError(
@@ -172,6 +179,12 @@ class StagedTable:
                 f"{MAX_COLUMNS:,}. Leave some text columns out with --drop or --features."
             )
         return Choice(self.described(encoding, list(columns), [*choices, *reasons]), list(columns), rich)
+
+    def _spread_of_places(self) -> float:
+        """The places' standard deviation in km, along each of a map's two directions."""
+        places = self.sample([Column(reader.name) for reader in self.scan.features[:2]], [0, 1]).values
+        spread = np.sqrt(in_space(places).var(axis=0).sum() / 2)
+        return max(float(f"{spread:.3g}"), LEAST_SPREAD)
 
     def described(self, encoding: TableEncoding, used: list[int], choices: Sequence[str]) -> TableEncoding:
         """The encoding, with what it keeps of these rows, and with notes that tell of the `choices`."""
@@ -228,7 +241,7 @@ class StagedTable:
         for index, (reader, is_constant) in enumerate(zip(readers, moments.is_constant, strict=True)):
             has_gaps, text = moments.count[index] < len(self.train.X), self._texts.get(index)
             is_constant = len(text.levels) == 1 if text else is_constant and not reader.levels.are_unique
-            if roles.lat_lon:  # Even a constant one is needed, and neither has a mean.
+            if index < len(roles.lat_lon):  # Even a constant one is needed, and neither has a mean.
                 yield Column(reader.name, spelling=reader.spelling)
             elif index in self.ids:
                 yield "as an ID (--features keeps it)"
@@ -268,8 +281,8 @@ class StagedTable:
     def _refuse_codes(self, skipped: list[int]) -> None:
         scan, parts = self.scan, [self.train, *filter(None, [self._test])]
         real = scan.table.options.real_values
+        skipped = [*skipped, *range(len(scan.roles.lat_lon))]
         searches: list[Any] = [(scan.features, [part.X for part in parts], self.moments.ranges, skipped)]
-        searches = [] if scan.roles.lat_lon else searches
         if scan.targets and not scan.has_labels:
             searches.insert(0, (scan.targets, [part.y for part in parts], None, []))
         for readers, rows, ranges, others in searches:
@@ -312,14 +325,18 @@ def _merged(first: Statistics, later: Statistics) -> Statistics:
     return first[0], {index: counts + later[1][index] for index, counts in first[1].items()}
 
 
-def _describe_columns(columns: list[Column], scaling: Scaling, rich: Enrichment) -> Iterator[str]:
+def _describe_columns(
+    columns: list[Column], scaling: Scaling, rich: Enrichment, n_places: int
+) -> Iterator[str]:
     treatment = (
         "as they are" if not scaling.scale else "standardised" if scaling.centre else "scaled, not centred"
     )
     groups: dict[str, list[str]] = defaultdict(list)
     for index, column in enumerate(columns):
         spelling = column.spelling
-        if column.kind == "text":
+        if index < n_places:
+            groups["Latitude and longitude, in degrees, with distances in km"].append(column.name)
+        elif column.kind == "text":
             is_one_hot = index not in rich.replaced
             groups["Text" + ", one-hot" * is_one_hot].append(f"{column.name} ({column.width:,} levels)")
         elif column.kind == "date":
@@ -340,7 +357,7 @@ def _describe_dropped(scan: TableScan, used: list[int]) -> Iterator[str]:
     if scan.n_without_target:
         yield f"Rows dropped for having no target: {scan.n_without_target:,}."
     if scan.n_incomplete:
-        cells = "an empty or impossible coordinate" if roles.lat_lon else "empty cells"
+        cells = "empty cells" + " or an impossible coordinate" * bool(roles.lat_lon)
         yield f"Rows dropped for having {cells}: {scan.n_incomplete:,}."
     gaps = [f"{scan.features[index].name} ({scan.n_empty[index]:,})" for index in used if scan.n_empty[index]]
     if gaps:

@@ -63,7 +63,7 @@ def reuse_encoding(
 def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> TrainingSet:
     """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
     table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
-    roles = Roles(lat_lon=like.names * like.lat_lon)
+    roles = Roles(lat_lon=like.names[:2] * like.lat_lon, is_in_km=like.km_per_unit != 1)
     data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Readers(budget, Progress()))
     return replace(data, encoding=replace(data.encoding, target=like.target))  # type: ignore[type-var]
 
@@ -73,6 +73,9 @@ def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding
     if not roles.features:
         offered = {columns.find(name) for name in like.offered or like.names if name in columns}
         named = {*columns.find_all(roles.named), *roles.kept}
+        if roles.lat_lon or table.coordinates is not None:  # There, a feature has to be named.
+            taken = columns.find_all(replace(roles, categorical=()).named)
+            roles = replace(roles, features=[n for n in columns.names if n in offered and n not in taken])
         if offered:
             roles = replace(roles, drop=[*roles.drop, *(set(columns.names) - offered - named)])
     one_hot = [
@@ -88,7 +91,7 @@ def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding
         takes_logs=roles.takes_logs
         and (not like.is_rich or any(isinstance(one, Logarithm) for one in like.derived)),
     )
-    if numbers := [column for column in like.columns if column.kind != "text"]:
+    if numbers := [column for column in like.columns[2 * like.lat_lon :] if column.kind != "text"]:
         is_scaled = any(column.offset or column.scale != 1 for column in numbers)
         scaling = Scaling(any(column.offset for column in numbers), is_scaled)
         plain = [column.name for column in numbers if is_scaled and not column.offset and column.scale == 1]
@@ -110,7 +113,7 @@ def _serves(like: TableEncoding, used: list[int], fresh: Choice, staged: StagedT
         return False
     levels = [(new.target.labels or (), like.target.labels or new.target.labels or ())]
     for index, column in zip(fresh.used, new.columns, strict=True):
-        low, high = like.ranges[places[index]] if like.ranges and not like.lat_lon else (0, 1)
+        low, high = like.ranges[places[index]] if like.ranges and index >= 2 * like.lat_lon else (0, 1)
         if column.kind == "text":
             levels.append((column.levels, like.columns[places[index]].levels))
         elif low == high and not is_constant[index]:

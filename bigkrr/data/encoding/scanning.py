@@ -38,7 +38,8 @@ class Roles:
     missing: str = "mean"
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
     groups: str | None = None
-    lat_lon: Sequence[str] = ()  # If given, the only features.
+    lat_lon: Sequence[str] = ()  # If given, the first features. The others have to be named.
+    is_in_km: bool = False  # Whether one kernel on the sphere sees those others too.
     spellings: str = "auto"  # Or "merge" or "keep", for those that differ only as Oslo and oslo do.
     drops_weightless: bool = False  # Whether rows of weight zero are left out.
     is_rich: bool = False
@@ -75,15 +76,22 @@ class TableScan:
                 f'"{doubled.pop()}" holds the --groups, so it cannot be in --target or --features.'
             )
         excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights, *groups}
-        names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
         places = [columns.find(name) for name in roles.lat_lon]
-        self.not_places = [name for name in names if places and name not in places]
-        if places:
-            _require_only_places(places, chosen, categorical - set(targets), {*targets, *dropped, *groups})
-            names = places
         kept, unscaled = (
             [columns.find(n) for n in some if n in columns] for some in (roles.kept, roles.unscaled)
         )
+        self.unasked: list[str] = []  # The columns that are features only if they are named, and are not.
+        if places or table.coordinates is not None:
+            _require_places(places, {*targets, *dropped, *groups, *categorical})
+            own = [name for name in table.coordinates or () if name not in (*weights, *groups)]
+            names = [name for name in dict.fromkeys([*places, *own, *chosen, *kept]) if name not in excluded]
+            self.unasked = [name for name in columns.names if name not in excluded and name not in names]
+            if idle := sorted(categorical.intersection(self.unasked)):
+                raise InputError(
+                    f'"{idle[0]}" is in --categorical, but is no feature. Name it in --features too.'
+                )
+        else:
+            names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
         self.roles = roles = replace(roles, kept=kept, unscaled=unscaled)
         named = {*chosen, *categorical, *places, *kept}
         unnamed = [name for name in columns.unnamed if name in names and name not in named]
@@ -99,9 +107,9 @@ class TableScan:
             new_reader(
                 table,
                 name,
-                "text" if name in as_text else "number" if places else None,
+                "text" if name in as_text else "number" if name in places else None,
                 learned=known[name].spelling if name in known else None,
-                may_drop=not places and name not in roles.kept,
+                may_drop=name not in (*places, *roles.kept),
             )
             for name in names
         ]
@@ -220,7 +228,7 @@ class TableScan:
         self.n_rows += batch.n_rows
         self.n_without_target += int(np.count_nonzero(~is_kept))
         if self.roles.lat_lon:
-            self._check_places(values, is_kept, batch)
+            self._check_places(values[:, :2], is_kept, batch)
         if (is_empty := np.isnan(values)).any():
             values[is_empty] = EMPTY
             is_kept = self._apply_missing_rule(is_empty & is_kept[:, None], is_kept, batch)
@@ -241,7 +249,7 @@ class TableScan:
             return
         places = np.where(is_kept[:, None], places, 0)
         require_degrees(self.features, batch, places, ", or give --missing drop")
-        for reader, column in zip(self.features, places.T, strict=True):
+        for reader, column in zip(self.features[:2], places.T, strict=True):
             reader.require_filled(
                 column, batch, "Every row needs a place. Fill it in, or give --missing drop."
             )
@@ -324,7 +332,7 @@ class TableScan:
     def _find_codes_among_numbers(self, batch: Batch, values: Matrix, y: Matrix) -> Matrix:
         """The first batch's values, with those of each column that holds codes read again as text."""
         for index, reader in enumerate(self.features):
-            may_be_codes = reader.kind == "number" and not self.roles.lat_lon
+            may_be_codes = reader.kind == "number" and index >= len(self.roles.lat_lon)
             if may_be_codes and are_codes(batch.cells[reader.name], index, values, y, self.roles.spellings):
                 self.features[index] = new_reader(self.table, reader.name, "text")
                 values = values.astype(np.float64, copy=False)
@@ -349,18 +357,12 @@ class TableScan:
             )
 
 
-def _require_only_places(
-    places: list[str], chosen: list[str], categorical: set[str], taken: set[str]
-) -> None:
-    if places[0] == places[1]:
+def _require_places(places: list[str], taken: set[str]) -> None:
+    if len(set(places)) < len(places):
         raise InputError(f'--lat-lon names the column "{places[0]}" twice.')
-    for name in sorted(set(places) & (taken | categorical)):
+    for name in sorted(set(places) & taken):
         raise InputError(
             f'"{name}" is in --lat-lon, so it cannot be in --target, --drop, --groups or --categorical.'
-        )
-    for name in sorted({*chosen, *categorical} - set(places)):
-        raise InputError(
-            f'With --lat-lon, its two columns are the only features. Take "{name}" out of --features and --categorical.'
         )
 
 

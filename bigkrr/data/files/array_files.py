@@ -5,13 +5,14 @@ import warnings
 import weakref
 import zipfile
 from codecs import BOM_UTF8
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property, partial
 from typing import IO, Any, cast
 
 import numpy as np
 
 from bigkrr.data.data_file import DataFile
+from bigkrr.data.tables.header import named_among
 from bigkrr.errors import BigKRRError, BudgetError, InputError, redact, suggest
 from bigkrr.progress import format_bytes
 from bigkrr.rows.sources import BLOCK_BYTES, MappedRows, MemoryRows, Rows
@@ -19,7 +20,7 @@ from bigkrr.rows.views import StackedRows
 from bigkrr.rows.zarr_rows import ZarrRows, dimensions_of, require_one_row_dimension
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
-from bigkrr.storage.folder import Folder
+from bigkrr.storage.folder import Folder, Location
 
 MEMORY_SHARE = 0.15  # A packed array larger than this part of the free memory is unpacked to disk.
 
@@ -128,17 +129,22 @@ def _load_sparse(file: DataFile, size: int, budget: Budget) -> Rows:
     return MemoryRows(matrix, file.name)
 
 
+def copy_to_scratch(content: IO[bytes], path: Location, name: str, budget: Budget) -> int:
+    """Copy a stream to a file, and return the bytes of `disk_limit` that this has claimed."""
+    with open(path, "wb") as copy:
+        while block := content.read(BLOCK_BYTES):
+            budget.claim_disk(len(block), f"The unpacked {name}")
+            with Folder(path).parent.explaining("write"):
+                copy.write(block)
+                copy.flush()
+        return copy.tell()
+
+
 def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
     scratch = Scratch()
     try:
         path = scratch.path / "array.npy"
-        with open(path, "wb") as copy:
-            while block := content.read(BLOCK_BYTES):
-                budget.claim_disk(len(block), f"The unpacked {name}")
-                with Folder(scratch.path).explaining("write"):
-                    copy.write(block)
-                    copy.flush()
-        size = path.stat().st_size
+        size = copy_to_scratch(content, path, name, budget)
         rows = MappedRows(np.lib.format.open_memmap(path, mode="r"), name)
     finally:
         scratch.close()  # The mapping keeps the bytes until it is dropped.
@@ -147,7 +153,21 @@ def _map_copy(content: IO[bytes], name: str, budget: Budget) -> Rows:
     return rows
 
 
-def _open_zarr(file: DataFile) -> ArraySource:
+def is_cube(file: DataFile, wanted: Collection[str]) -> bool:
+    """Whether a zarr store is a cube: a group that names its dimensions, has a `wanted` column, and has no matrix X."""
+    if not wanted or None in (arrays := _arrays_in(file)):
+        return False
+    if not all(dimensions_of(one) or not one.ndim for one in arrays.values()):
+        return False
+    coordinates = " ".join(str(one.attrs.get("coordinates", "")) for one in arrays.values()).split()
+    if any(arrays[key].ndim == 2 for key in arrays.keys() & {"X", "x"} - set(coordinates)):
+        return False
+    names = {*arrays, *(name for one in arrays.values() for name in dimensions_of(one) if name)}
+    return bool(named_among(sorted(names), wanted))
+
+
+def _arrays_in(file: DataFile) -> dict[Any, Any]:
+    """A group's arrays by name, or a store's one array under `None`."""
     import zarr
 
     from bigkrr.storage.zarr_arrays import open_store
@@ -159,7 +179,7 @@ def _open_zarr(file: DataFile) -> ArraySource:
             node: Any = zarr.open(store, mode="r")
             if isinstance(node, zarr.Group):
                 node = zarr.open_group(store, mode="r", use_consolidated=False)
-            arrays: dict[Any, Any] = {None: node} if isinstance(node, zarr.Array) else dict(node.arrays())
+            return {None: node} if isinstance(node, zarr.Array) else dict(node.arrays())
     except BigKRRError:
         raise
     except (ValueError, KeyError, TypeError) as error:
@@ -167,6 +187,10 @@ def _open_zarr(file: DataFile) -> ArraySource:
         if "rectilinear" in cause:
             cause = f"zarr {zarr.__version__} cannot read its rectilinear chunks. Upgrade zarr; that needs Python 3.12."
         raise InputError(f"{file.name} is not a readable zarr store: {cause}") from None
+
+
+def _open_zarr(file: DataFile) -> ArraySource:
+    arrays = _arrays_in(file)
     # A map's coordinates x and y are not the members X and y.
     axes = {name for key in arrays for name in dimensions_of(arrays[key]) if name != key}
     arrays = {

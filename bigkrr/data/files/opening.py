@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Generator, Hashable, Iterable,
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 
 from bigkrr.data.data_file import DataFile, stamp_of
-from bigkrr.data.files.array_files import ArraySource, LibsvmSource, open_arrays
+from bigkrr.data.files.array_files import ArraySource, LibsvmSource, is_cube, open_arrays
 from bigkrr.data.files.workbooks import sheets_of
 from bigkrr.data.tables.header import NUMBERED, name_key, named_among
 from bigkrr.data.tables.nested import UnnestedTable
@@ -44,7 +45,27 @@ def open_files(
         files = [sheet for file in files for sheet in sheets_of(file, wanted, partial(TextTable, **reading))]
     if kind in ("text", "empty", "xlsx"):
         return joined(partial(TextTable, **reading), files, wanted)
+    # A member's name in --weight or --groups does not make a cube of arrays.
+    if kind == "netcdf" or (kind == "zarr" and is_cube(files[0], [*options.targets, *options.features])):
+        return _open_cubes(files, **reading)
     return LibsvmSource(files, budget) if kind == "libsvm" else open_arrays(files, budget)
+
+
+def _open_cubes(
+    files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
+) -> Table:
+    require_cube_libraries(f"{files[0].name} is a cube", is_netcdf=not files[0].is_zarr)
+    from bigkrr.data.files.cube_files import NetcdfTable, ZarrCubeTable
+
+    kind = ZarrCubeTable if files[0].is_zarr else NetcdfTable
+    if len(files) > 1 and not options.at_fit:  # The later files must agree with the units of the first.
+        options = replace(options, at_fit=kind(files[0], wanted, options, budget).reading)
+    return joined(partial(kind, wanted=wanted, options=options, budget=budget), files, wanted)
+
+
+def require_cube_libraries(reason: str, is_netcdf: bool) -> None:
+    if missing := [name for name in ("xarray", "cftime", *["netCDF4"] * is_netcdf) if not find_spec(name)]:
+        raise InputError(f"{reason}, which needs {', '.join(missing)}: pip install 'bigkrr[cubes]'")
 
 
 def joined(open_file: Opener, files: Sequence[DataFile], wanted: Collection[str]) -> Table:
@@ -80,6 +101,7 @@ class JoinedTable(Table):
         self.notes, self.columns.unnamed = first.notes, first.columns.unnamed
         self.columns.nested = [name for name in nested if name in self.columns.positions]
         self._keys = {self.columns.find(key): key for key in keys}
+        self.coordinates = None if first.coordinates is None else [*first.coordinates, *self._keys]
 
     @property
     def reading(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Write a stream of predictions as CSV, Parquet, .npy or zarr."""
 
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -19,14 +20,17 @@ from bigkrr.errors import InputError, StorageError
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
-from bigkrr.storage.marks import require_replaceable
-from bigkrr.storage.outputs import require_absent, require_creatable, whole_file, whole_node
+from bigkrr.storage.marks import METADATA, read_mark
+from bigkrr.storage.outputs import require_absent, require_creatable, require_own, whole_file, whole_node
 from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 TABLE_SUFFIXES = (*DELIMITERS, ".parquet")
 ARRAY_SUFFIXES = (".npy", ".zarr")
+CUBE_SUFFIXES = (".nc", ".zarr")
+SUFFIXES = (*TABLE_SUFFIXES, *ARRAY_SUFFIXES, ".nc")
+CUBE_SOURCE = "bigkrr predictions"  # A cube's mark. NetCDF could not store a dictionary among its attributes.
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d([eE][+-]?\d+)?\s*$"
@@ -40,18 +44,32 @@ def require_new(out: Folder, overwrite: bool) -> None:
     """Refuse, before any work, an output that exists or that could not be created."""
     if not overwrite:
         require_absent(out)
-    require_creatable(out, is_file=suffix_of(out) in (*TABLE_SUFFIXES, ".npy"))
+    require_creatable(out, is_file=suffix_of(out) in (*TABLE_SUFFIXES, ".npy", ".nc"))
 
 
 def require_writable(out: Folder, overwrite: bool) -> None:
     """Refuse a place to which predictions cannot go."""
-    if suffix_of(out) not in TABLE_SUFFIXES + ARRAY_SUFFIXES:
-        raise InputError(f"{out}: --out must end in one of {', '.join(TABLE_SUFFIXES + ARRAY_SUFFIXES)}.")
+    if suffix_of(out) not in SUFFIXES:
+        raise InputError(f"{out}: --out must end in one of {', '.join(SUFFIXES)}.")
     require_new(out, overwrite)
     if suffix_of(out) == ".zarr":
-        require_replaceable(out, MARK["format"])
+        require_own(out, holds_predictions)
     elif out.is_dir():
         raise InputError(f"{out} is a folder, so it is left as it is. Choose another path.")
+
+
+def holds_predictions(store: Folder) -> bool:
+    """Whether a zarr store is an array or a cube of predictions, to which nobody has added a variable."""
+    if mark := read_mark(store):
+        return mark.get("format") == MARK["format"]
+    try:
+        attributes = json.loads(store.read(METADATA) or b"")["attributes"]
+        own = {METADATA, *attributes["variables"].split("/")}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return False
+    return attributes.get("source") == CUBE_SOURCE and all(
+        name in own or name[0] == "." for name in store.names()
+    )
 
 
 def write_predictions(

@@ -28,6 +28,10 @@ def is_series(data: Any) -> bool:
     return _is_instance(data, "pandas", "Series")
 
 
+def is_dataset(data: Any) -> bool:
+    return _is_instance(data, "xarray", "Dataset")
+
+
 def is_labelled_array(data: Any) -> bool:
     """An xarray matrix or row whose last dimension has text for labels."""
     if not _is_instance(data, "xarray", "DataArray") or data.ndim not in (1, 2):
@@ -134,7 +138,7 @@ def _is_named_row(data: Any) -> bool:
     if isinstance(data, np.void):
         return data.dtype.names is not None
     if isinstance(data, Mapping):
-        return not is_sparse(data)  # SciPy's DOK matrix is a dict.
+        return not (is_sparse(data) or is_dataset(data))  # SciPy's DOK matrix is a dict.
     return isinstance(data, tuple) and hasattr(data, "_asdict")
 
 

@@ -53,6 +53,11 @@ class ReadOptions:
     features: Sequence[str] = ()  # The columns that this model needs.
     numbers: Sequence[str] = ()  # Those of them that it takes as numbers.
     offered: Sequence[str] = ()  # All of them, and the ones that its fit left out.
+    # For a cube:
+    targets: Sequence[str] = ()  # Their dimensions are its grid.
+    places: Sequence[str] = ()  # The latitude and the longitude.
+    keeps_gaps: bool = False  # Whether a cell is a row if it has a place. Otherwise it needs the targets.
+    is_by_time: bool = False  # Whether the rows run through time last, whatever the order of the dimensions.
 
     @property
     def remembered(self) -> dict[str, Any]:
@@ -117,6 +122,7 @@ class Table(ABC):
     options = ReadOptions()
     favours_point = True  # Whether 1.234 is a fraction when nothing else tells.
     is_text = False
+    coordinates: Sequence[str] | None = None  # A cube's. They are its features, with any that are named.
 
     def __init__(self, name: str, names: Sequence[str]) -> None:
         self.name = name

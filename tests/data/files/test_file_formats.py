@@ -103,7 +103,7 @@ def to_tar(path):
             "ARFF.*loadarff",
         ),
         (lambda path: scipy.io.mmwrite(path, X), "t.mtx", "Matrix Market"),
-        (lambda path: scipy.io.netcdf_file(path, "w").close(), "t", "netCDF"),
+        (lambda path: path.write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(99)), "t", "HDF5"),
         (FRAME.to_feather, "t", "Feather"),
         (FRAME.to_orc, "t", "ORC"),
         (FRAME.to_pickle, "t.gz", "pickle"),
