@@ -15,7 +15,7 @@ from benchmarks.processes import Record, run_apart, run_here
 COADS = Path("/usr/share/ferret-vis/data/coads_climatology.cdf")  # Of Debian's ferret-datasets.
 HIDDEN_SHARE = 1 / 8
 # The months, latitudes and longitudes in a patch. A cell is 2° wide.
-PATCHES = {"monthly": (1, 5, 10), "seasonal": (3, 5, 10)}
+PATCHES = {"monthly": (1, 5, 10), "seasonal": (3, 5, 10), "lasting": (12, 5, 10)}
 NEIGHBOURS, STRETCH = 40, (4, 1, 0.5)  # SciPy's: on 4 times the month, the latitude and half the longitude.
 
 

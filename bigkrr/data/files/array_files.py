@@ -51,7 +51,10 @@ class ArraySource:
         """The member with this name, or else the only array."""
         key = self.find(wanted)
         if key is None and len(self._members) != 1:
-            raise InputError(f'{self.name} holds no array named "{wanted}". {suggest(wanted, self.names)}')
+            advice = " If it is a cube, name one of them with --target." * (wanted == "X")
+            raise InputError(
+                f'{self.name} holds no array named "{wanted}". {suggest(wanted, self.names)}{advice}'
+            )
         try:
             rows = self._members[key or next(iter(self._members))]()
         except BigKRRError:

@@ -158,9 +158,13 @@ class CubeTable(Table):
         dims += [*(dim for dim in order if dim in further), *further]
         if not (targets or others):
             dims = max((list(one.dims) for one in self.dataset.variables.values()), key=len, default=dims)
+        if not self._keys:
+            raise InputError(
+                f"{self.name} has no variables at its top. If they are in a group, open that with xarray, and save it."
+            )
         if not dims:
             raise InputError(
-                f"{self.name}: no dimension for {', '.join(targets + others) or 'any variable'}, so no rows."
+                f"{self.name}: {', '.join(targets + others or self._keys)} has no dimensions, so there is no grid."
             )
         if self.options.is_by_time:
             times = (
