@@ -45,7 +45,7 @@ def hidden_cells(shape: tuple[int, ...], patch: tuple[int, ...]) -> Any:
 def _fill(bench: Bench, case: str, path: Path, patch: tuple[int, ...]) -> None:
     import xarray as xr
 
-    folder, every = bench.scratch / case, bench.by_size(15, 3, 1)
+    folder, every = bench.scratch / case, bench.by_size(30, 3, 1)
     folder.mkdir()
     whole = xr.load_dataset(path, decode_times=False)[["SST"]].thin(COADSY=every, COADSX=every)
     true = whole.SST.to_numpy()

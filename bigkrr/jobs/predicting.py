@@ -134,7 +134,8 @@ class AppliedModel:
             estimator.set_params(progress=self._tell)  # These solves are long enough to show their progress.
         else:
             needed = "a model with a numeric target and the squared loss"
-            needed = "a logistic model, or a model of auto on classes" if extra == "proba" else needed
+            if extra == "proba":
+                needed = "a logistic model (--loss logistic) or a model of auto on classes"
             flag, kind = extra.replace("_", "-"), type(estimator).__name__
             raise InputError(f"--{flag} needs {needed}, and this is a {kind}.")
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False

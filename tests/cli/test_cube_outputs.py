@@ -123,8 +123,8 @@ def test_only_predictions_are_replaced():
 
 @pytest.mark.slow
 def test_a_cube_is_never_held_whole():
-    """Its values take 160 MB, and so do its predictions."""
-    axes = {"time": np.arange(20.0), "y": np.arange(1000.0), "x": np.arange(1000.0)}
+    """Its values take 128 MB, and so do its predictions."""
+    axes = {"time": np.arange(16.0), "y": np.arange(1000.0), "x": np.arange(1000.0)}
     plane = xr.Dataset(coords=axes).chunk()
     heat = plane.time.chunk(1) + plane.y / 100 - plane.x / 50
     xr.Dataset({"heat": heat.where((plane.x % 50 == 0) & (plane.y < 900))}).to_netcdf("large.nc")

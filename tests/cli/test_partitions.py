@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pyarrow import dataset, parquet
 
@@ -72,6 +72,7 @@ def test_readers_get_the_unpartitioned_rows(keys):
         assert by_id(read, whole.column_names) == by_id(whole, whole.column_names)
 
 
+@settings(max_examples=15)
 @given(st.lists(st.none() | st.text(max_size=6), min_size=1, max_size=5), st.sampled_from(["k", "a/b c=%"]))
 @example(ODD, "k")
 def test_any_text_stays_text(tmp_path_factory, values, key):

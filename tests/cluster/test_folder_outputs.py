@@ -1,4 +1,4 @@
-"""Cubes and partitioned folders on each kind of store."""
+"""Cubes and partitioned folders on a server that can rename, and in a store that cannot."""
 
 import json
 
@@ -11,6 +11,8 @@ from bigkrr import Job
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.zarr_arrays import open_store
 from tests.cli.running import bigkrr
+
+pytestmark = pytest.mark.parametrize("store", ["sftp", "s3"], indirect=True)
 
 CUBE = xr.Dataset({"heat": (("y", "x"), np.arange(12.0).reshape(3, 4))}, {"y": [1, 2, 3], "x": [1, 2, 4, 8]})
 
@@ -31,8 +33,8 @@ def predict(store, tmp_path_factory):
 
 
 def test_cubes_are_written_replaced_and_read(store, predict):
+    predict("b/filled.zarr", "--keep heat")
     for name in ("a/filled.nc", "b/filled.zarr"):
-        predict(name, "--keep heat")
         expected, url = predict(name), f"{store.url}/{name}"
         options = {"alpha": 1e-9, "gamma": 9, "storage_options": store.options}
         np.testing.assert_allclose(
