@@ -124,6 +124,11 @@ def test_a_learnt_kernel_gives_each_feature_a_scale_and_is_learnt_again_for_othe
     bigkrr("fit data.csv --target y --kernel ./model --out again")
     assert isinstance(load("again").kernel_, Sphere)
     assert load("again").n_features_in_ == 6
+    table.assign(sea=["a", "b", "c"] * 40, lat=table.lat / 2).to_csv("data.csv", index=False)
+    bigkrr("auto data.csv --target y --warm-start model --out refreshed")
+    before, now = load("model"), load("refreshed")
+    assert now.encoding_.km_per_unit != before.encoding_.km_per_unit
+    assert_allclose(*(one.kernel_(*[one.encoding_.apply(table)] * 2) for one in (now, before)), atol=1e-9)
 
 
 def test_a_kernel_that_chooses_its_columns():
