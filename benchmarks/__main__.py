@@ -11,6 +11,7 @@ from benchmarks.releases import ReleaseBench
 from benchmarks.suites import (
     accuracy,
     centres,
+    cubes,
     faults,
     hosts,
     large,
@@ -38,6 +39,7 @@ SUITES = {
     "accuracy": accuracy,
     "million": million,
     "maps": maps,
+    "cubes": cubes,
     "centres": centres,
     "large": large,
     "tables": raw_tables,

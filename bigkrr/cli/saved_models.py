@@ -7,6 +7,7 @@ import click
 
 from bigkrr.cli.flags import LEVEL, data_argument, job_flags, json_flag, plot_flag
 from bigkrr.cli.printing import (
+    describe_baseline,
     describe_each_target,
     describe_learning,
     describe_report,
@@ -101,7 +102,11 @@ def predict(
 @plot_flag("Draw predicted against actual values, or the confusion matrix")
 @json_flag
 def score(model: str, data: tuple[str, ...], plot: str | None, as_json: bool, **options: Any) -> None:
-    """Score MODEL on DATA: RMSE, MAE, R² and its intervals' coverage and width, or the accuracy of a classifier."""
+    """Score MODEL on DATA.
+
+    Numbers get RMSE, MAE, R² and the intervals' coverage and width. Classes get accuracy, balanced accuracy,
+    log-loss, ROC AUC and average precision.
+    """
     from bigkrr.jobs.scores import score_model
 
     level, has_intervals = options.pop("interval"), not options.pop("no_interval")
@@ -112,6 +117,8 @@ def score(model: str, data: tuple[str, ...], plot: str | None, as_json: bool, **
     say(
         "\n".join([f"{scores['n_samples']:,} rows: {describe_scores(scores)}", *describe_each_target(scores)])
     )
+    if "baseline" in scores:
+        say(describe_baseline(scores))
     if "coverage" in scores:
         say(
             f"{100 * scores['level']:g}% intervals cover {scores['coverage']:.1%}, "

@@ -35,15 +35,19 @@ def earlier_of(start: Any, dataset: Dataset, encoding: Any) -> Earlier:
         )
     places, units = {name: place for place, name in enumerate(before.features)}, _units(encoding)
     earlier_units, origins = _units(model.encoding), []
+    # It concerns only the features beside a place, and the sphere reads no factor of the place's own.
+    km = getattr(model.encoding, "km_per_unit", 1.0) / getattr(encoding, "km_per_unit", 1.0)
     for feature, column in zip(now.features, now.columns, strict=True):
         if feature not in places:
-            origins.append(Origin(None, tuple(before.by_column.get(column, ()))))
+            origins.append(Origin(None, tuple(before.by_column.get(column, ())), km))
             continue
         (offset, scale), (old_offset, old_scale) = (
             one.get(feature, (0.0, 1.0)) for one in (units, earlier_units)
         )
         origins.append(
-            Origin(places[feature], (places[feature],), scale / old_scale, (offset - old_offset) / old_scale)
+            Origin(
+                places[feature], (places[feature],), km * scale / old_scale, (offset - old_offset) / old_scale
+            )
         )
     importances = dict(zip(start.columns_, start.feature_importances_, strict=True))
     alphas, n_targets = model.fit.alphas, dataset.Y.shape[1]

@@ -12,7 +12,7 @@ import numpy as np
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import Examples
 from bigkrr.data.encoding.tails import describe_link
-from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.encoding.training import TrainingSet, count_codes
 from bigkrr.data.files.writing import require_new
 from bigkrr.errors import BigKRRError, InputError, redact, warn_caller
 from bigkrr.estimators.inputs import Encoded, choose_link
@@ -180,6 +180,9 @@ class Job:
                 encoding = replace(encoding, notes=(*encoding.notes, *notes))  # type: ignore[type-var]
             estimator = self._train(estimator, Encoded(data.train.X, encoding, link), data, earlier)
             estimator.set_params(progress=False)  # Until it is saved, no listener may cost the finished fit.
+            if labels := encoding.target.labels:
+                counts = count_codes(data.train.y, len(labels)).tolist()
+                estimator.model_ = replace(estimator.model_, class_counts=counts)
             if data.test and hasattr(estimator, "calibrate") and len(encoding.target.names) <= MOST_TARGETS:
                 self._calibrate(estimator, data.test, deadline)
             if self.settings["out"] is not None:

@@ -140,6 +140,14 @@ class AppliedModel:
             raise InputError(f"--{flag} needs {needed}, and this is a {kind}.")
         self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
 
+    @property
+    def estimator(self) -> Any:
+        return self._estimator
+
+    def evaluate_with(self, function: Callable[[Block], Matrix]) -> None:
+        """Give this function of the features in place of the predictions."""
+        self._evaluate = function
+
     def has_intervals(self, level: float) -> bool:
         return isinstance(self._estimator, Regressor) and self._estimator.has_ready_intervals(level)
 

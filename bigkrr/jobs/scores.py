@@ -164,7 +164,8 @@ def score_model(
 ) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_model(model, settings) as applied:
-        scorer, applied._evaluate = _scorer_of(applied._estimator, applied.target)
+        scorer, predict = _scorer_of(applied.estimator, applied.target)
+        applied.evaluate_with(predict)
         if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
             applied.add_intervals(level or USUAL_LEVEL)
         wanted = settings["target"] or applied.target.names
@@ -193,8 +194,11 @@ def score_model(
             raise code.error(f'{source.name}: the target "{applied.target.names[code.column]}"')
         if comparison and plot:
             comparison.plot(plot)
+        scores, counts = scorer.scores(), applied.estimator.model_.class_counts
+        if counts and isinstance(scorer, ClassScorer):
+            scores["baseline"] = scorer.baseline(np.array(counts))
         return {
-            **scorer.scores(),
+            **scores,
             **coverage.scores(),
             "n_without_target": applied.n_rows - scorer.n_samples,
             **applied.drift.counts(),

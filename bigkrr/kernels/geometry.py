@@ -128,9 +128,7 @@ class Radial:
     def of(cls, kernel: Kernel, n_columns: int) -> "Radial":
         """The kernel as a sum of radial terms. Raises `InputError`, with the reason, if a tree cannot serve it."""
         if isinstance(kernel, Mapped) and type(kernel) in (Sphere, Warped):
-            inner = cls.of(
-                kernel.kernel, kernel.map(np.zeros((1, 2 if type(kernel) is Sphere else n_columns))).shape[1]
-            )
+            inner = cls.of(kernel.kernel, kernel.map(np.zeros((1, n_columns))).shape[1])
             if inner.mapped is None:
                 return replace(inner, mapped=replace(kernel, kernel=Abel()))
         if type(kernel) is Scaled and kernel.factor >= 0:

@@ -9,6 +9,7 @@ import numpy as np
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import OF_SQUARES, Builtin
 from bigkrr.kernels.kernel import Clipped, Kernel, On, Piecewise, Product, Scaled, Sum, Warped
+from bigkrr.kernels.sphere import Sphere
 
 
 class Origin(NamedTuple):
@@ -36,6 +37,8 @@ def renumbered(kernel: Any, origins: Sequence[Origin], width: int) -> Kernel:
         return replace(kernel, kernel=renumbered(kernel.kernel, origins, width))
     if type(kernel) is On:
         return _on(kernel, origins)
+    if type(kernel) is Sphere and width > 2:
+        return _on_sphere(kernel, origins, width)
     if type(kernel) is Clipped:
         limits = [(places[at], *origins[places[at]].now(ends)) for at, *ends in kernel.limits if at in places]
         inner = renumbered(kernel.kernel, origins, width)
@@ -74,6 +77,19 @@ def _on(kernel: On, origins: Sequence[Origin]) -> Kernel:
         )
     order = sorted(own, key=lambda index: own[index].alike)
     return On(renumbered(kernel.kernel, [own[index] for index in order], len(inner)), order)
+
+
+def _on_sphere(kernel: Sphere, origins: Sequence[Origin], width: int) -> Kernel:
+    """The two columns of a place are three axes, so each further feature is one place later."""
+    if len(origins) == 2:
+        raise InputError(
+            "These rows have only the places of the earlier model. Learn anew, with no warm start."
+        )
+    further = [
+        one._replace(place=one.place and one.place + 1, alike=tuple(place + 1 for place in one.alike))
+        for one in origins[2:]
+    ]
+    return Sphere(renumbered(kernel.kernel, [*(Origin(i, (i,)) for i in range(3)), *further], width + 1))
 
 
 def _warped(kernel: Warped, origins: Sequence[Origin], width: int, places: dict[Any, int]) -> Kernel:

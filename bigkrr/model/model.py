@@ -62,6 +62,7 @@ class Model:
     calibration: Calibration | None = None
     observations: Observations | None = None  # Only regression with the squared loss has them.
     probabilities: ClassCalibration | None = None  # Turns a ridge classifier's scores into logits.
+    class_counts: list[int] | None = None  # The training rows in each class, if a job counted them.
 
     @property
     def n_features(self) -> int:
@@ -153,6 +154,8 @@ class Model:
     def save(self, target: Folder, estimator: Mapping[str, Any], overwrite: bool = True) -> None:
         """Write the model. `estimator` holds the "class", "parameters" and "state" that `load` hands back."""
         state = {} if self.classes is None else _classes_to_json(self.classes)
+        if self.class_counts is not None:
+            state["class_counts"] = self.class_counts
         if self.calibration is not None:
             state["calibration"] = self.calibration.to_json()
         if self.probabilities is not None:
@@ -195,6 +198,7 @@ class Model:
             Calibration.from_json(state["calibration"]) if "calibration" in state else None,
             observations,
             ClassCalibration.from_json(state["probabilities"]) if "probabilities" in state else None,
+            state.get("class_counts"),
         )
         return model, saved
 

@@ -14,7 +14,7 @@ from bigkrr.kernels.builtin import OF_SQUARES, Abel, Gaussian, Laplacian, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.geometry import MAX_DIMENSIONS
 from bigkrr.kernels.kernel import Clipped, Kernel, Mapped, On, Product, Scaled, Sum, Warp, Warped
-from bigkrr.kernels.sphere import Sphere
+from bigkrr.kernels.sphere import Sphere, has_sphere
 from bigkrr.selection.pairs import Pair
 from bigkrr.selection.parametrised import (
     Combined,
@@ -86,7 +86,7 @@ def families_for(
             for name, kernel in seen.items()
         ]
 
-    if suits_tree(X, n_rows):  # A tree has no room for further columns.
+    if suits_tree(X, n_rows, kernels):  # A tree has no room for further columns.
         free = families([], True, FREE) + (families(warps, True, FREE, " of logarithms") if warps else [])
         return free[0], free
     free = families(warps, False, FREE)
@@ -117,9 +117,10 @@ def usual_kernels(X: Block, n_rows: int) -> dict[str, Kernel]:
     return kernels
 
 
-def suits_tree(X: Block, n_rows: int) -> bool:
+def suits_tree(X: Block, n_rows: int, kernels: dict[str, Kernel] | None = None) -> bool:
     """Whether the rows are so many, in so few columns, that their fits go through the tree."""
-    return X.shape[1] <= MAX_DIMENSIONS and n_rows > MAP_ROWS
+    is_on_sphere = any(map(has_sphere, (kernels or {}).values()))  # Its two columns are three dimensions.
+    return X.shape[1] + is_on_sphere <= MAX_DIMENSIONS and n_rows > MAP_ROWS
 
 
 def warps_for(X: Block, Y: Matrix) -> list[Warp]:
@@ -153,9 +154,9 @@ def _parametrised(kernel: Any, X: Block, per_column: bool | None) -> Parametrise
     if type(kernel) is Scaled and kernel.factor > 0:
         return Weighted(_parametrised(kernel.kernel, X, per_column), kernel.factor)
     if isinstance(kernel, Mapped):
+        is_map = type(kernel) is Sphere and X.shape[1] == 2
         return OnMappedRows(
-            kernel,
-            _parametrised(kernel.kernel, kernel.map(X), None if type(kernel) is Sphere else per_column),
+            kernel, _parametrised(kernel.kernel, kernel.map(X), None if is_map else per_column)
         )
     if type(kernel) is Periodic:
         return VariedField(VariedField(Fixed(kernel), "gamma"), "period", PERIOD_UNIT)

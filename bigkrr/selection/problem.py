@@ -92,7 +92,7 @@ class LearningProblem:
         has_classes = settings.class_weights is not None
         self.link = Link.identity(sample.Y.shape[1]) if has_classes else suggest_link(dataset.Y, sample.Y)
         self.pilot, self.families = self._families()
-        self.has_tree = suits_tree(sample.X, len(dataset.X))
+        self.has_tree = suits_tree(sample.X, len(dataset.X), settings.kernels)
         # Across a map's gaps, or into the future, the likelier kernel often predicts worse.
         self.trusts_likelihood = settings.is_shuffled and not self.has_tree
         self.comparison_rows = min(COMPARISON_ROWS, 3 * self.most_rows)

@@ -128,7 +128,10 @@ def test_the_holdout_and_score(classes, command, tmp_path, monkeypatch):
     scores, wanted = bigkrr("score model new.csv --json"), of_model(model, new, new.kind)
     assert {name: scores[name] for name in wanted} == pytest.approx(wanted)
     assert "no training row had" in scores["warnings"][0]
+    constant = of_baseline(table.kind[:150], new.kind)
+    assert scores["baseline"] == pytest.approx({name: constant[name] for name in baseline})
     printed = bigkrr("score model new.csv")
+    assert f"Baseline, a constant prediction: accuracy {constant['accuracy']:.6g}" in printed
     assert f"ROC AUC {wanted['roc_auc']:.6g}, average precision" in printed
     assert ("log-loss" in printed) == hasattr(model, "predict_proba")
 
