@@ -99,3 +99,9 @@ def release_freed_memory() -> None:
     """Give freed memory back to the system. glibc keeps it for reuse, and it counts as resident."""
     if trim := getattr(ctypes.pythonapi, "malloc_trim", None):
         trim(0)
+
+
+def share_one_heap() -> None:
+    """Have new threads allocate from the heaps that there are. glibc cannot trim the top of a thread's own heap."""
+    if configure := getattr(ctypes.pythonapi, "mallopt", None):
+        configure(-8, 1)  # M_ARENA_MAX

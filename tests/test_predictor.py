@@ -66,7 +66,7 @@ def test_tables_by_name(target, loss, tmp_path):
     if loss == "logistic":
         assert_allclose(predictor.predict_proba(TABLE), model.predict_proba(TABLE))
     else:
-        with pytest.raises(InputError, match="Only a logistic"):
+        with pytest.raises(InputError, match="has no probabilities"):
             predictor.predict_proba(TABLE)
 
 

@@ -100,7 +100,10 @@ class AutoJob(Job):
             require_refreshable(earlier, hasattr(earlier, "classes_"))
             kept = [name for name in KEPT_OPTIONS if name not in self._given and hasattr(earlier, name)]
             twin.settings = twin.settings | {name: getattr(earlier, name) for name in kept}
-            twin.settings["route"] = self.settings["route"] if "route" in self._given else earlier.route
+            if (
+                earlier.route == "auto"
+            ):  # The estimator keeps the route itself, and warns if that is approximate.
+                twin.settings |= {name: self.settings[name] for name in ("route", "n_centres")}
         return twin, earlier
 
     def _renewed(self, earlier: Any, data: TrainingSet, **resources: Any) -> JobSettings:

@@ -33,6 +33,7 @@ ESTIMATOR_OPTIONS = (
     *("memory_limit", "disk_limit", "storage_options", "random_state"),
 )
 KERNEL_OPTIONS = {"kernel", "gamma", "degree", "coef0", "kernel_params"}
+ROUTE_OPTIONS = {"route", "solver", "gram", "preconditioner"}
 KERNELS_ON_SPHERE = ("abel", "matern", "rbf")
 MOST_NUMBERS_AS_CLASSES = 20
 # Whether the target holds classes, by loss; `None` says so of text.
@@ -120,6 +121,8 @@ def inherited(settings: JobSettings, given: Collection[str], model: Any) -> JobS
         own["alpha"] = alphas if len(set(alphas)) > 1 else alphas[0]
     if is_model(settings["kernel"]) and (idle := sorted(KERNEL_OPTIONS.intersection(given) - {"kernel"})):
         raise InputError(f"--{idle[0].replace('_', '-')} has no effect on a model's kernel. Leave it out.")
+    if settings["warm_start"] is not None and ROUTE_OPTIONS.isdisjoint(given):
+        own |= {name: value for name, value in _approximation_of(model).items() if name not in given}
     name = settings["kernel"]
     if is_model(name) or KERNEL_OPTIONS.isdisjoint(given):
         own["kernel"] = kernel
@@ -127,6 +130,17 @@ def inherited(settings: JobSettings, given: Collection[str], model: Any) -> JobS
         is_alike = class_of(name) is type(kernel.kernel if isinstance(kernel, Sphere) else kernel)
         own["gamma"] = model.gamma_ if is_alike and model.gamma_ is not None else "median"
     return settings | own
+
+
+def _approximation_of(model: Any) -> JobSettings:
+    """The settings that make a fit approximate as the model's was. An exact fit of its table could take days."""
+    report = model.report_
+    if report.route == "regions":
+        return {"route": "regions", "region_size": model.region_size}
+    if report.route == "centres":
+        count = model.n_centres if model.route == "centres" else report.n_centres
+        return {"route": "centres", "n_centres": count, "max_distance": model.max_distance}
+    return {}
 
 
 def suits(model: Any, data: TrainingSet) -> bool:

@@ -12,7 +12,7 @@ from numbers import Real
 
 from dask.utils import parse_bytes
 
-from bigkrr.arrays import release_freed_memory
+from bigkrr.arrays import release_freed_memory, share_one_heap
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.progress import format_bytes
 from bigkrr.runtime.machine import machine_memory, resident_bytes
@@ -83,6 +83,7 @@ class Budget:
     def free_memory(self) -> int:
         """What this process may still allocate. The limit covers the interpreter and all that it holds."""
         if self.memory_limit is not None:
+            share_one_heap()
             release_freed_memory()
         used = resident_bytes()
         machine = int(MACHINE_SHARE * machine_memory())

@@ -57,6 +57,9 @@ class Holdout:
     excluded: Indices
     scored: Indices
     is_series: bool = False  # Whether they follow each other in a series, so that their errors may too.
+    groups: Indices | None = (
+        None  # Of the scored rows, if whole ones are held out. A group's errors are alike.
+    )
 
 
 def make_holdouts(
@@ -86,7 +89,9 @@ def make_holdouts(
         scored = np.flatnonzero(fifths[codes] == fold)
         excluded = np.flatnonzero(fifths[codes] >= fold) if order == "time" else scored
         scored = np.sort(random.permutation(scored)[: min(most_rows, 2 * MOST_ROWS)])
-        holdouts.append(Holdout(excluded, scored, order != "shuffled"))
+        holdouts.append(
+            Holdout(excluded, scored, order != "shuffled", None if groups is None else codes[scored])
+        )
     return holdouts
 
 
@@ -172,6 +177,9 @@ class Trial:
             np.column_stack([part.mean(axis=1), part]) for part in (other.errors - self.errors, other.errors)
         )
         chance = gains.std(axis=0) / math.sqrt(len(gains))
+        if (groups := self.evaluator.groups) is not None:
+            sums = np.array([np.bincount(groups, column - column.mean()) for column in gains.T])
+            chance = np.maximum(chance, np.linalg.norm(sums, axis=1) / len(gains))
         if self.is_series and len(gains) >= BLOCKS:
             means = [block.mean(axis=0) for block in np.array_split(gains, BLOCKS)]
             chance = np.maximum(chance, BLOCK_MARGIN * np.std(means, axis=0, ddof=1) / math.sqrt(BLOCKS))
@@ -197,6 +205,8 @@ class HoldoutEvaluator(ExitStack):
         self._session, self._dataset, self._fit_intercept = session, dataset, fit_intercept
         self._mean_weight, self._class_weights = mean_weight, class_weights
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
+        groups = [holdout.groups for holdout in holdouts if holdout.groups is not None]
+        self.groups = np.concatenate(groups) if groups else None
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
         self._Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)
         self._weights = (

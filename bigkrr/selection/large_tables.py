@@ -106,6 +106,11 @@ def last_fit(
     """Fit all the rows, as well as the time left allows. There has to be a model, so no deadline stops this fit."""
     best = trials.best
     approximation = problem.approximation(best.hyperparameters, 1 / TIME_MARGIN, route)
+    if approximation.route == "centres" and best.fit.report.n_regions:  # The memory left allows no regions.
+        with suppress(OutOfTime), trials.evaluator:
+            best = trials.best = (
+                _on_centres(problem, trials, best.hyperparameters, approximation, CENTRES_ROWS) or best
+            )
     allowed = max(2 * approximation.seconds, (problem.settings.deadline - time.monotonic()) / TIME_MARGIN)
     is_exact = reason == NO_TIME and problem.exact_seconds(trials, best.hyperparameters) <= allowed
     is_exact |= approximation.route == "auto"

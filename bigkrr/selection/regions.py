@@ -31,7 +31,9 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2_000_000
 LEAST_REGIONS = 8
 SUBSET_ROWS = 220
 REGION_BYTES = 350_000  # Of wider regions, fewer are gathered.
-GATHERED_SHARE = 0.05  # Of the free memory. They are held several times over, and solving them takes room too.
+GATHERED_SHARE = (
+    0.05  # Of the free memory. They are held several times over, and solving them takes room too.
+)
 LOCATED_BYTES = 16_000_000
 
 
@@ -82,7 +84,7 @@ class GatheredRegions:
         inside = np.flatnonzero(regions.tables.sizes[homes])
         inside = inside[_evenly(excluded[inside], _chances(shares[homes[inside]], len(anchors)), 0)]
         inside = np.sort(random.permutation(inside)[: min(2 * MOST_ROWS, height)])
-        numbers, scored = regions.locate(anchors), replace(holdout, scored=excluded[inside])
+        numbers, scored = regions.locate(anchors), Holdout(excluded, excluded[inside], holdout.is_series)
         return cls(training, sample, regions, numbers, scored, homes[inside].astype(np.intp), shares)
 
     def first(self, count: int) -> "GatheredRegions":

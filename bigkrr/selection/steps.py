@@ -20,6 +20,7 @@ from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.regions import RegionBasis
 from bigkrr.progress import Progress
+from bigkrr.rows.sources import Rows
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.estimation import Learner, Task, initial_estimate
 from bigkrr.selection.holdouts import COMPARISON_ROWS, HoldoutEvaluator, Hyperparameters, OutOfTime, Trial
@@ -205,6 +206,8 @@ def choose(
     least_cost = min(estimate.cost for _, estimate in pairs)
     if trusts_likelihood or first.is_series:
         pairs.sort(key=lambda pair: pair[1].cost - UNLIKELY * (first.is_series and _has_rough_term(pair[0])))
+    else:  # Across a gap, a smooth kernel can overshoot by far more than the validation rows show.
+        pairs.sort(key=lambda pair: (pair[0].additions, not _has_rough_term(pair[0])))
     if trusts_likelihood:
         pairs = [
             (family, estimate)
@@ -241,7 +244,7 @@ def with_pairs(trials: Trials, residuals_of: Trial, X: Block, columns: list[Any]
     X is a sample, and `columns` holds each column's features.
     """
     given, evaluator = residuals_of.hyperparameters, residuals_of.evaluator
-    rows, residuals, fit = list(evaluator.X), [evaluator.residuals(residuals_of)], residuals_of.fit
+    rows, residuals, fit = list[Rows](evaluator.X), [evaluator.residuals(residuals_of)], residuals_of.fit
     # A dual coefficient is a multiple of its row's leave-one-out residual.
     if fit.report.route == "dual" and len(evaluator.X) == 1 and isinstance(fit.basis, RowBasis):
         rows, residuals = [*rows, fit.basis.rows], [*residuals, fit.coefficients]

@@ -182,7 +182,7 @@ class DualRoute(Route):
         self, solution: DualSolution, floor: Vector, effect_of: Callable[[Matrix], Vector]
     ) -> DualSolution:
         return with_rounding_error(
-            solution, floor, effect_of, self.kernel, self.rows, self.tol, self._workspace.seed
+            solution, floor, effect_of, self._workspace.kernel, self.rows, self.tol, self._workspace.seed
         )
 
     def pivot_by(self, weights: Vector) -> None:

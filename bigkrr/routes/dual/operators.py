@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.geometry import Radial
-from bigkrr.kernels.kernel import Kernel
+from bigkrr.kernels.kernel import Clipped, Kernel, Piecewise, Warped
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles.tiled import DenseMatrix, SampledTiles, TiledMatrix
 from bigkrr.planning.problem import KeptLayout
@@ -19,6 +19,7 @@ from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import Partition, RowBlocks
+from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.blas import blas_for
 from bigkrr.runtime.block_vectors import BlockSpace, cut_into_blocks
 from bigkrr.runtime.worker_cache import ChunkDirectory
@@ -32,6 +33,8 @@ if TYPE_CHECKING:  # It loads the compiler, which small fits never do.
     from bigkrr.operators.tree.tree_matrix import TreeMatrix
     from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
 
+WARPED_BYTES = 32_000_000  # With more rows, tiles are so large that warping their rows costs little.
+
 
 class Workspace(ExitStack):
     """What an operator and a preconditioner share: the rows, their tiles, and a place in the work directory.
@@ -44,6 +47,11 @@ class Workspace(ExitStack):
         self.runtime, self.seed, self.tol = session.runtime, session.seed, session.settings.tol
         self.kernel, self.plan, self.rows, key = kernel, plan, data.rows_for(kernel), data.key(kernel)
         self.place = None if key is None else ChunkDirectory(key, session.workdir)
+        is_held = self.rows.in_memory and not self.rows.is_sparse and self.rows.nbytes <= WARPED_BYTES
+        while (
+            is_held and plan.gram != "tree" and isinstance(warp := self.kernel, Piecewise | Warped | Clipped)
+        ):
+            self.kernel, self.rows = warp.kernel, MemoryRows(warp.map(self.rows.read()))  # Not for each tile.
 
     @cached_property
     def tiles(self) -> TiledMatrix:
