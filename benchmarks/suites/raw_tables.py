@@ -17,7 +17,7 @@ from benchmarks.bench import Bench, add_only_option, ratio
 from benchmarks.boosting import RIVALS, scores_of, with_categories
 from benchmarks.processes import Record
 from benchmarks.signals import SIGNALS
-from benchmarks.suites.targets import MissingCase, run_rows
+from benchmarks.suites.targets import MissingCase, add_row_options, run_rows
 
 Split = tuple[pd.DataFrame, pd.DataFrame]
 
@@ -44,9 +44,7 @@ TINY_ROWS = 150
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--cases", type=Path, metavar="DIR", help="holds NAME.npz for protein, pol and satellite"
-    )
+    add_row_options(parser)
     parser.add_argument("--files", type=Path, metavar="DIR", help="holds housing, wine, abalone and tables/")
     add_only_option(parser, ROWS)
 
