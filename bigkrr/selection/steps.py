@@ -269,10 +269,11 @@ def _has_rough_term(family: KernelFamily) -> bool:
 def adjust(trials: Trials, finalists: list[Trial], is_thorough: bool) -> Trial:
     """Tune the penalty of the best finalist on all the training rows, since a sample's is often wrong for those.
 
-    With `is_thorough`, also compare the runner-up on those rows, and tune the common scale.
+    A simpler runner-up is compared on those rows too. With `is_thorough` any is, and the common scale is tuned.
     """
     leader = trials.best = finalists[0]
-    rows, runner_up = trials.evaluator.n_training, finalists[1] if is_thorough and finalists[1:] else None
+    rivals = (one for one in finalists[1:] if is_thorough or _additions(one) < _additions(leader))
+    rows, runner_up = trials.evaluator.n_training, next(rivals, None)
     with suppress(OutOfTime), trials.evaluator.keeping_routes():
         if (compared := leader.fit.report.n_samples) < rows:
             trials.require_time(leader.seconds * (rows / compared) ** 2 / 2)
@@ -290,15 +291,18 @@ def _settle(trials: Trials, leader: Trial, runner_up: Trial) -> None:
     Warps and pairs have many parameters, and cost time. So they must evidently beat the simpler kernel at its best.
     """
     trials.best = winner([leader, runner_up])
-    simpler, richer = sorted((leader, runner_up), key=lambda one: one.hyperparameters.family.additions)
-    is_richer = richer.hyperparameters.family.additions > simpler.hyperparameters.family.additions
-    if is_richer and simpler.error < CLOSE**2 * richer.error:
+    simpler, richer = sorted((leader, runner_up), key=_additions)
+    if _additions(richer) > _additions(simpler) and simpler.error < CLOSE**2 * richer.error:
         trials.best = simpler
         _walk_alpha(trials)
         if not richer.gains_on(trials.best, EVIDENT)[0]:
             return
         trials.best = richer
     _walk_alpha(trials)
+
+
+def _additions(trial: Trial) -> int:
+    return trial.hyperparameters.family.additions
 
 
 def _walk_alpha(trials: Trials) -> None:
