@@ -21,7 +21,7 @@ from bigkrr.estimators.estimator import KernelEstimator
 from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
 from bigkrr.estimators.inputs import Encoded, as_encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
-from bigkrr.estimators.refreshing import earlier_of, require_refreshable
+from bigkrr.estimators.refreshing import earlier_of, require_refreshable, require_same_task
 from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.kernels.columns import Names
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped, within
@@ -50,6 +50,12 @@ class _Training(NamedTuple):
     groups: Vector | None
     encoding: Any
     n_copies: int
+
+    @property
+    def given(self) -> list[str]:
+        """What the rows have beside their features and targets."""
+        parts = {"groups": self.groups, "weights": self.dataset.weights}
+        return [name for name, part in parts.items() if part is not None]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -166,7 +172,7 @@ class _Learning(KernelEstimator):
         start: Any,
         class_weights: Vector | None = None,
     ) -> Selected:
-        dataset, given = training.dataset, self._kernels() if start is None else []
+        dataset, given = training.dataset, self._kernels()
         kernels = {_title(one): self._learnable(session, dataset, one) for one in given}
         are_plain = all(_is_distance(one) and not is_on_sphere(one) for one in given)
         search = SearchSettings(
@@ -179,18 +185,26 @@ class _Learning(KernelEstimator):
             training.groups,
             began + (1 - CALIBRATING_SHARE) * (self.max_time or math.inf),
         )
-        if start is None:
-            return learn(session, dataset, search)
-        require_refreshable(start, isinstance(self, Classifier))
-        return refresh(session, dataset, search, earlier_of(start, dataset, training.encoding))
+        if start is not None:
+            require_refreshable(start)
+            missing = [name for name in start._finding("given") if name not in training.given]
+            require_same_task(
+                start, isinstance(self, Classifier), dataset.Y.shape[1], training.encoding, missing
+            )
+            if earlier := earlier_of(start, dataset, training.encoding):
+                return refresh(session, dataset, search, earlier)
+        return learn(session, dataset, search)
 
-    def _keep_findings(self, selected: Selected, training: _Training, kept_pairs: list[Any]) -> None:
+    def _keep_findings(self, selected: Selected, training: _Training) -> None:
         """Record what was learnt, in numbers and in words. Warn if the model is approximate."""
         names, notes = training.dataset.names, [f"Kernel: {selected.family}."]
         if training.n_copies:
             notes.append(f"Rows that are copies of others, and count once: {training.n_copies:,}.")
         notes += _describe_tails(selected.fit.kernel, names)
-        pairs = kept_pairs + [[names.columns[own[0]] for own in pair] for pair in selected.family.pairs]
+        pairs = [
+            *selected.kept_pairs,
+            *([names.columns[own[0]] for own in pair] for pair in selected.family.pairs),
+        ]
         if pairs:
             notes.append(f"Pairs of columns with a term of their own: {'; '.join(map(' and '.join, pairs))}.")
         self._findings = {
@@ -198,6 +212,7 @@ class _Learning(KernelEstimator):
             "scales": selected.scales.tolist(),
             "importances": selected.importances.tolist(),
             "pairs": pairs,
+            "given": training.given,
             "score": selected.score,
             "trials": selected.trials,
             "notes": [*notes, *filter(None, [selected.comparison]), *selected.caveats],
@@ -227,7 +242,7 @@ class _Learning(KernelEstimator):
         return {"findings": self._findings}
 
     def _restore_state(self, saved: dict[str, Any]) -> None:
-        self._findings = {"pairs": []} | saved["findings"]  # Version 2 has none.
+        self._findings = {"pairs": [], "given": []} | saved["findings"]  # Version 2 has neither.
 
 
 @dataclass(eq=False, repr=False)
@@ -281,7 +296,7 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
             calibration=calibration,
             observations=seen,
         )
-        self._adopt_ridge(model)._keep_findings(selected, training, getattr(start, "pairs_", []))
+        self._adopt_ridge(model)._keep_findings(selected, training)
         return self
 
 
@@ -307,9 +322,7 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
             selected = self._select(session, training, began, start, own)
         X = X if frame is None else Encoded(frame, training.encoding)
         fit, probabilities = _final_fit(selected, len(given.X)), selected.probabilities or UNCALIBRATED
-        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(
-            selected, training, getattr(start, "pairs_", [])
-        )
+        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(selected, training)
         return self
 
 
@@ -323,7 +336,7 @@ def _describe_tails(kernel: Kernel, names: Names) -> Iterator[str]:
         if isinstance(part, Clipped):
             own = listed([names.features[limit[0]] for limit in part.limits])
             yield f"With a few outlying values, so winsorised at 1% and 99%: {own}."
-        if isinstance(part, Warped):
+        if isinstance(part, Warped) and part.warps:
             own = listed([names.features[warp.column] for warp in part.warps])
             yield f"With a long tail, so {'' if part.in_place else 'also '}on a logarithmic scale: {own}."
 

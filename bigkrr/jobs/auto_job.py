@@ -97,7 +97,7 @@ class AutoJob(Job):
         """A refresh also validates and weighs the rows as its base model did, unless flags say otherwise."""
         twin, earlier = super()._with_base_model()
         if earlier:
-            require_refreshable(earlier, hasattr(earlier, "classes_"))
+            require_refreshable(earlier)
             kept = [name for name in KEPT_OPTIONS if name not in self._given and hasattr(earlier, name)]
             twin.settings = twin.settings | {name: getattr(earlier, name) for name in kept}
             if (

@@ -84,7 +84,7 @@ def make_estimator(settings: JobSettings, target: Target | None = None) -> Any:
         if 2 * len(fractions) > len(target.labels):
             raise InputError(
                 f"The target is continuous, with {len(target.labels):,} values such as {fractions[0]}, so it "
-                "holds no classes. Use --loss squared or huber."
+                "holds no classes. Use --loss squared or huber, and no classifier's --warm-start."
             )
     kind = KernelLogisticRegression if loss == "logistic" else KernelRidgeClassifier
     return kind(class_weight=settings["class_weight"], **parameters)

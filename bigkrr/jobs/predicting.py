@@ -31,6 +31,7 @@ from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.spelling import Spelling, are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
+from bigkrr.estimators.classifiers import ProbabilisticClassifier
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.loading import load
 from bigkrr.estimators.regressor import Regressor, RidgeRegressor
@@ -132,6 +133,10 @@ class AppliedModel:
         elif extra != "proba" and isinstance(estimator, RidgeRegressor):
             self.extra_names = [f"{name}_std" for name in names]
             estimator.set_params(progress=self._tell)  # These solves are long enough to show their progress.
+        elif extra == "proba" and isinstance(estimator, ProbabilisticClassifier):
+            raise InputError(
+                "This model was saved without probabilities. Fit it again, or give it to auto --warm-start."
+            )
         else:
             needed = "a model with a numeric target and the squared loss"
             if extra == "proba":

@@ -105,7 +105,7 @@ class Model:
         offsets = quantiles[:, None] * deviations
         if self.calibration is not None:
             offsets = offsets * self.calibration.spread(values, offsets)
-        return np.moveaxis(self.link.interval(values, offsets) if self.link else values + offsets, 0, 2)
+        return (self.link.interval(values, offsets) if self.link else values + offsets).transpose(1, 2, 0)
 
     def neighbour_deviations(self, Z: Block, kept: Indices | None = None) -> Matrix:
         """The deviations of new observations given their nearest rows, or the nearest of those that are `kept`."""

@@ -78,6 +78,7 @@ class Selected:
     validated: Fit | None = None  # The fit that made those errors, unless `fit` is the same on more rows.
     comparison: str = ""  # Of regions and centres, in words.
     caveats: Sequence[str] = ()  # How it falls short, unasked, of an exact fit after a whole search.
+    kept_pairs: Sequence[tuple[str, str]] = ()  # Of columns, whose terms an earlier model's kernel has.
 
 
 class LearningProblem:

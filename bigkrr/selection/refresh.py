@@ -8,14 +8,14 @@ from typing import NamedTuple
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import bounds_of
-from bigkrr.errors import BudgetError
+from bigkrr.errors import BudgetError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.routes.session import Session
 from bigkrr.selection import large_tables
 from bigkrr.selection.approximations import asks_for_exact
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.holdouts import Hyperparameters, OutOfTime
-from bigkrr.selection.learning import LEAST_ROWS, fit_exactly, may_approximate
+from bigkrr.selection.learning import LEAST_ROWS, fit_exactly, learn, may_approximate
 from bigkrr.selection.likelihood import Estimate
 from bigkrr.selection.parametrised import Fixed
 from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
@@ -29,9 +29,10 @@ class Earlier(NamedTuple):
     family: str
     kernel: Kernel
     alphas: Vector
-    is_log: bool
+    is_log: Vector
     route: str
     importances: Vector
+    pairs: list[tuple[str, str]]
 
 
 class _Problem(LearningProblem):
@@ -42,7 +43,7 @@ class _Problem(LearningProblem):
     ) -> None:
         self._earlier = earlier
         super().__init__(session, dataset, settings)
-        self.link = self.link if earlier.is_log else bounds_of(self.link)
+        self.link = self.link if earlier.is_log.any() else bounds_of(self.link)
 
     def _families(self) -> tuple[KernelFamily, list[KernelFamily]]:
         family = KernelFamily(self._earlier.family, Fixed(self._earlier.kernel), 0.0)
@@ -56,7 +57,15 @@ class _Problem(LearningProblem):
 
 def refresh(session: Session, dataset: Dataset, settings: SearchSettings, earlier: Earlier) -> Selected:
     """Fit all the rows as the earlier model was. Like any learning, it approximates if time or memory are short."""
-    problem, given = _Problem(session, dataset, settings, earlier), session.settings
+    problem = _Problem(session, dataset, settings, earlier)
+    if (problem.link.is_log != earlier.is_log).any():
+        warn_caller("The earlier model's logarithm no longer suits the targets, so a kernel is learnt anew.")
+        return learn(session, dataset, settings)
+    return replace(_refitted(problem, earlier), kept_pairs=earlier.pairs)
+
+
+def _refitted(problem: _Problem, earlier: Earlier) -> Selected:
+    given = problem.session.settings
     if len(problem.sample.rows) < LEAST_ROWS:
         fit = problem.fit(problem.unlearnt(), float("inf"))
         return Selected(fit, problem.link, problem.pilot, None, [], problem.scales(fit), earlier.importances)

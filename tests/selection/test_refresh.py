@@ -1,5 +1,8 @@
 """A refresh keeps what an earlier `auto` learnt, and fits today's rows."""
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from bigkrr import AutoJob, AutoKernelRidge, AutoKernelRidgeClassifier, InputError, Job, KernelRidge
+from bigkrr import AutoJob, AutoKernelRidge, AutoKernelRidgeClassifier, InputError, Job, KernelRidge, load
 from bigkrr.kernels import Abel, Gaussian, Laplacian, Matern
 from bigkrr.kernels.kernel import Clipped, Piecewise, Warped
 from bigkrr.kernels.renumbering import Origin, renumbered
@@ -83,14 +86,63 @@ def test_classes_may_be_new():
 
 def test_what_cannot_be_refreshed_is_refused(earlier):
     rows = table(50)
-    with pytest.raises(InputError, match="needs a fitted model of auto"):
+    with pytest.raises(InputError, match="a model that auto has fitted"):
         AutoJob(rows, target="y", warm_start=Job(rows, target="y").run()).run()
     with pytest.raises(InputError, match="Leave out --kernel"):
         AutoJob(rows, target="y", warm_start=earlier[1], kernel="rbf")
     with pytest.raises(InputError, match="predicts numbers, and this target holds classes"):
         AutoKernelRidgeClassifier().fit(rows[["size"]], rows.town, start=earlier[0])
-    with pytest.raises(InputError, match="no column of the earlier model"):
-        AutoKernelRidge().fit(np.eye(20), np.arange(20), start=earlier[0])
+    with pytest.raises(InputError, match="needs size"):
+        AutoJob(rows.drop(columns="size"), target="y", warm_start=earlier[1]).run()
+    with pytest.raises(InputError, match="Give that target"):
+        AutoJob(rows.rename(columns={"y": "z"}), target="z", warm_start=earlier[1]).run()
+    with pytest.raises(InputError, match="has --lat-lon"):
+        AutoJob(
+            rows.assign(size=rows["size"] % 90), target="y", lat_lon="idle,size", warm_start=earlier[1]
+        ).run()
+
+
+@pytest.mark.parametrize("option", ["groups", "weight"])
+def test_it_does_not_go_without_groups_or_weights(option, tmp_path):
+    job = partial(AutoJob, table(100).assign(g=1 + np.arange(100) % 20), target="y")
+    job(kernel="abel", out=tmp_path / "model", **{option: "g"}).run()
+    with pytest.raises(InputError, match=f"was fitted with {option}"):
+        job(warm_start=tmp_path / "model").run()
+    assert len(job(warm_start=tmp_path / "model", **{option: "g"}).run().trials_) == 1
+
+
+@pytest.mark.parametrize("change", ["no scale for promo", "logarithm no longer suits"])
+def test_it_learns_anew_where_the_kernel_cannot_serve(change):
+    a = np.random.default_rng(0).normal(size=200)
+    rows = pd.DataFrame({"a": a, "promo": 0, "y": np.exp(1.5 * a + 0.05 * np.sin(np.arange(200)))})
+    before = AutoJob(rows, target="y", kernel="matern").run()
+    if "promo" in change:
+        rows = rows.assign(promo=np.arange(200) % 2, y=rows.y * (1 + 3 * (np.arange(200) % 2)))
+    else:
+        rows.loc[0, "y"] = -1
+    with pytest.warns(UserWarning, match=change):
+        model = AutoJob(rows, target="y", warm_start=before).run()
+    assert len(model.trials_) > 1
+    assert model.best_score_ > 0.9
+
+
+def test_one_hot_levels_stay_so_and_new_columns_are_named():
+    def shops(count):
+        shop, x = np.arange(400) % count, np.random.default_rng(0).normal(size=400)
+        return pd.DataFrame({"shop": [f"s{one}" for one in shop], "x": x, "y": x + np.sin(shop)})
+
+    before = AutoJob(shops(50), target="y", kernel="rbf").run()
+    model = AutoJob(shops(51).assign(extra=np.arange(400) % 7), target="y", warm_start=before).run()
+    assert "shop=s50" in model.encoding_.feature_names.features
+    assert "Left out, as the earlier model was not given them: extra." in model.encoding_.notes
+
+
+def test_a_released_classifier_gains_probabilities():
+    folder = Path(__file__).parents[1] / "fixtures/version-2"
+    before, new = load(folder / "learnt-classes.zarr"), pd.read_csv(folder / "new.csv")
+    assert not hasattr(before, "predict_proba")
+    model = AutoJob(folder / "table.csv", target=before.target_names_[0], warm_start=before).run()
+    assert np.mean(model.classes_[model.predict_proba(new).argmax(axis=1)] == before.predict(new)) > 0.9
 
 
 KERNELS = [

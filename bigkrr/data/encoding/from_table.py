@@ -144,7 +144,7 @@ class StagedTable:
             if roles.is_rich:
                 self._passes.progress.report("choosing features")
             listing, named = list(columns.values()), [] if roles.is_rich else [*scan.categorical, *roles.kept]
-            one_hot = named if roles.target else [column.name for column in listing]
+            one_hot = [*named, *roles.one_hot] if roles.target else [column.name for column in listing]
             rich = enrich(listing, self.sample(listing, list(columns)), self.sampling.order, roles, one_hot)
             if idle := [list(columns)[index] for index in rich.idle]:
                 left_out[IDLE] += [columns.pop(index).name for index in idle]

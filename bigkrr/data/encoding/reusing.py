@@ -12,7 +12,7 @@ from bigkrr.data.encoding.scanning import Roles, TableScan
 from bigkrr.data.encoding.training import Scaling, TrainingSet
 from bigkrr.data.readers import Readers
 from bigkrr.data.tables.frames import FrameTable
-from bigkrr.data.tables.spelling import MAX_LEVELS, Levels
+from bigkrr.data.tables.spelling import Levels
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
@@ -30,7 +30,9 @@ def reuse_encoding(
 
     That one is made of the same columns, and in the same way, as the earlier one was.
     """
-    roles, scaling = _as_before(table, roles, scaling, like)
+    dropped, (roles, scaling) = roles.drop, _as_before(table, roles, scaling, like)
+    unknown = [name for name in table.columns.names if name in roles.drop and name not in dropped]
+    notes = [f"Left out, as the earlier model was not given them: {listed(unknown)}."] * bool(unknown)
     staged = StagedTable(TableScan(table, roles, like.columns), sampling, passes)
     fresh = staged.choose(scaling)
     places = {reader.name: index for index, reader in enumerate(staged.scan.features)}
@@ -38,7 +40,7 @@ def reuse_encoding(
     if -1 in used or not _serves(like, used, fresh, staged):
         note = "Encoded afresh: the earlier model's encoding does not cover these rows."
         return staged.encode(
-            fresh._replace(encoding=replace(fresh.encoding, notes=(*fresh.encoding.notes, note)))
+            fresh._replace(encoding=replace(fresh.encoding, notes=(*fresh.encoding.notes, *notes, note)))
         )
     rich, derived = Enrichment(), like.derived
     # A row must not be given effects that its own target went into.
@@ -56,7 +58,7 @@ def reuse_encoding(
             for one in derived
         )
     note = f"Encoded as in the earlier model: {listed(like.names)}."
-    encoding = staged.described(replace(like, derived=derived), used, [note])
+    encoding = staged.described(replace(like, derived=derived), used, [*notes, note])
     return replace(staged.encode(Choice(encoding, used, rich)), is_encoded_as_before=True)
 
 
@@ -83,10 +85,10 @@ def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding
         for i, c in enumerate(like.columns)
         if c.levels and i not in like.replaced and c.name in columns
     ]
-    wide = [name for name in one_hot if len(like.columns[like.names.index(name)].levels) > MAX_LEVELS]
     roles = replace(
         roles,
-        categorical=[*roles.categorical, *wide],
+        categorical=[*roles.categorical, *one_hot],
+        one_hot=list(map(columns.find, one_hot)),
         is_rich=roles.is_rich or like.is_rich,
         takes_logs=roles.takes_logs
         and (not like.is_rich or any(isinstance(one, Logarithm) for one in like.derived)),

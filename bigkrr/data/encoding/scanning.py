@@ -34,6 +34,7 @@ class Roles:
     features: Sequence[str] = ()
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
+    one_hot: Sequence[str] = ()  # Text that keeps a feature for each level, as in an earlier model.
     weight: str | None = None
     missing: str = "mean"
     labels: bool | None = None  # Whether the target holds classes; `None` says so of text.
