@@ -1,10 +1,11 @@
-"""The Gaussian process's variance at a row given only its nearest few rows, which costs about one prediction.
+"""An approximation of the Gaussian process's variance that costs about as much as a prediction.
 
-It is an upper bound, and can be a loose one. So it only scales intervals whose level held-out errors have set.
+It conditions on a row's nearest few rows, for the short scales. For the long ones it conditions on some random
+landmarks, whose noise is so low that they stand for all the rows. It only scales intervals that have been calibrated.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,62 +16,32 @@ from bigkrr.kernels.geometry import Geometry
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import BLOCK_BYTES, Basis, RowBasis
 from bigkrr.model.regions import Members, RegionBasis
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.sources import Rows
 
 NEIGHBOURS = 15
+LANDMARKS, LANDMARK_SHARE = 96, 0.25
 ROWS_IN_TILE = 6  # Their small matrices are the diagonal blocks of one tile, which saves calls.
-TREE_AXES, TREE_ROWS = (
-    6,
-    5000,
-)  # With no more axes, and more rows, a k-d tree is quicker than all the distances.
+TREE_AXES, TREE_ROWS = 6, 5000  # With fewer axes and more rows, a k-d tree finds the neighbours.
 HELD_BYTES = 64_000_000
 TIE_BREAK = 1e-6  # Moves each row at random, so that rounding does not choose among equally near ones.
 JITTER = 1e-10
 
 
-class NeighbourVariances:
-    """Variances given the nearest of some rows, or of those among them that are `kept`."""
+class NearestSearch:
+    """Finds the nearest of some points."""
 
-    def __init__(
-        self, kernel: Kernel, rows: Rows, kept: Indices | None = None, geometry: Geometry | None = None
-    ) -> None:
-        self._kernel, self._rows = kernel, rows.load() if rows.nbytes <= HELD_BYTES else rows
-        self._kept = np.arange(len(rows)) if kept is None else kept
-        self._geometry = geometry or Geometry.of(
-            kernel, self._rows.take(self._kept[:: 1 + len(self._kept) // 1000])
-        )
-        points = np.vstack([self._geometry.place(self._rows.read(span), float) for span in rows.spans()])[
-            self._kept
-        ]
+    def __init__(self, points: Matrix) -> None:
         self._points = points + TIE_BREAK * np.random.default_rng(0).random(points.shape)
         self._half_squares = np.einsum("ij,ij->i", self._points, self._points) / 2
 
-    def __call__(self, Z: Block, noise: Vector) -> Matrix:
-        """The variances of the function, as (rows, len(noise))."""
-        height = max(BLOCK_BYTES // (8 * (NEIGHBOURS + 1) * (Z.shape[1] + NEIGHBOURS)), 1)
-        engine, parts = engine_for(self._kernel, Z.shape[0] * ROWS_IN_TILE * NEIGHBOURS**2), []
-        for span in spans(Z.shape[0], height):
-            block = dense(Z[span]).astype(np.float64)
-            nearest = self._kept[self._nearest(self._geometry.place(block, float))]
-            given = dense(self._rows.take(nearest.ravel())).reshape(*nearest.shape, -1)
-            joint = np.concatenate([given, block[:, None]], axis=1)
-            size = joint.shape[1]
-            K = np.empty((len(joint), size, size))
-            for few in spans(len(joint), ROWS_IN_TILE):
-                X, count = joint[few].reshape(-1, joint.shape[2]), few.stop - few.start
-                K[few] = np.einsum("ijik->ijk", engine.tile(X, X).reshape(count, size, count, size))
-            parts.append(np.column_stack([_conditional(K, one) for one in noise]))
-        return np.vstack(parts)
-
-    def _nearest(self, points: Matrix) -> Indices:
-        count = min(NEIGHBOURS, len(self._points))
+    def __call__(self, points: Matrix) -> Indices:
+        count, height = min(NEIGHBOURS, len(self._points)), max(BLOCK_BYTES // (16 * len(self._points)), 1)
         if self._tree is not None:
             return self._tree.query(points, count)[1]
-        blocks = (
-            points[span] for span in spans(len(points), max(BLOCK_BYTES // (16 * len(self._points)), 1))
+        distances = (
+            self._half_squares - points[span] @ self._points.T for span in spans(len(points), height)
         )
-        distances = (self._half_squares - block @ self._points.T for block in blocks)
-        return np.vstack([np.argpartition(own, count - 1)[:, :count] for own in distances])
+        return np.concatenate([np.argpartition(own, count - 1)[:, :count] for own in distances])
 
     @cached_property
     def _tree(self) -> Any:
@@ -81,27 +52,80 @@ class NeighbourVariances:
         return KDTree(self._points, balanced_tree=False, compact_nodes=False)
 
 
-def _conditional(K: Matrix, noise: float) -> Vector:
-    """For each matrix of a stack, the variance of its last value given noisy observations of the others."""
-    given, cross, prior = K[:, :-1, :-1], K[:, :-1, -1:], K[:, -1, -1]
-    ridge = noise + JITTER * np.einsum("ijj->i", given)
-    weights = np.linalg.solve(given + ridge[:, None, None] * np.eye(given.shape[1]), cross)
-    return np.maximum(prior - (weights * cross).sum(axis=(1, 2)), 0)
+class LocalProcess:
+    """The process given some landmarks among `n_rows` training rows, and then a few rows for each new one."""
+
+    def __init__(self, kernel: Kernel, landmarks: Matrix, n_rows: int) -> None:
+        self._kernel, self._landmarks, self._share = kernel, landmarks, len(landmarks) / n_rows
+        self._spectrum, self._axes = np.linalg.eigh(engine_for(kernel).tile(landmarks, landmarks))
+        self._spectrum = np.maximum(self._spectrum, JITTER * self._spectrum[-1])
+
+    def variances(self, Z: Block, neighbours: Callable[[Matrix], Block], noise: Vector) -> Matrix:
+        """The function's variances, as (rows, len(noise)). `neighbours` gives as many rows for each of a block."""
+        width = (NEIGHBOURS + 1) * (Z.shape[1] + 3 * LANDMARKS)
+        engine, parts = engine_for(self._kernel, Z.shape[0] * width), []
+        for span in spans(Z.shape[0], max(BLOCK_BYTES // (8 * width), 1)):
+            block = dense(Z[span]).astype(np.float64)
+            given = dense(neighbours(block)).reshape(len(block), -1, block.shape[1])
+            joint, size = np.concatenate([given, block[:, None]], axis=1), given.shape[1] + 1
+            K, X = np.empty((len(block), size, size)), joint.reshape(-1, block.shape[1])
+            for few in spans(len(block), ROWS_IN_TILE):
+                own, count = X[few.start * size : few.stop * size], few.stop - few.start
+                K[few] = np.einsum("ijik->ijk", engine.tile(own, own).reshape(count, size, count, size))
+            features = (engine.tile(X, self._landmarks) @ self._axes).reshape(len(block), size, -1)
+            parts.append(np.transpose([self._conditional(K, features, one) for one in noise]))
+        return np.concatenate(parts)
+
+    def _conditional(self, K: Matrix, features: Matrix, noise: float) -> Vector:
+        """For each matrix of a stack, the variance of its last value, given the landmarks and the other values."""
+        ridge = (noise + JITTER * np.einsum("ijj->i", K))[:, None, None] * np.eye(K.shape[1] - 1)
+        K = K - (features / (self._spectrum + noise * self._share)) @ features.mT
+        cross = K[:, :-1, -1:]
+        return np.maximum(
+            K[:, -1, -1] - (cross.mT @ np.linalg.solve(K[:, :-1, :-1] + ridge, cross))[:, 0, 0], 0
+        )
+
+
+class RowVariances:
+    """The variances of a fit on these rows or centres, or on those of them that are `kept`."""
+
+    def __init__(self, kernel: Kernel, rows: Rows, kept: Indices | None = None) -> None:
+        self._rows = rows = rows.load() if rows.nbytes <= HELD_BYTES else rows
+        self._kept = kept = np.arange(len(rows)) if kept is None else kept
+        sample = rows.take(np.random.default_rng(0).choice(kept, min(len(kept), 1000), replace=False))
+        self._geometry = geometry = Geometry.of(kernel, sample)
+        self._nearest = NearestSearch(
+            np.vstack([geometry.place(rows.read(s), float) for s in rows.spans()])[kept]
+        )
+        landmarks = dense(sample[: min(LANDMARKS, 1 + int(LANDMARK_SHARE * len(kept)))]).astype(np.float64)
+        self._process = LocalProcess(kernel, landmarks, len(kept))
+
+    def __call__(self, Z: Block, noise: Vector) -> Matrix:
+        return self._process.variances(Z, self._neighbours, noise)
+
+    def _neighbours(self, Z: Matrix) -> Block:
+        return self._rows.take(self._kept[self._nearest(self._geometry.place(Z, float))].ravel())
 
 
 class RegionVariances:
-    """Variances given the nearest rows of each row's own region."""
+    """The variances of a fit by regions. Neighbours are from a row's own region, and landmarks from the trend."""
 
     def __init__(self, basis: RegionBasis) -> None:
-        self._basis = basis
+        self._regions, landmarks = basis.regions, basis.centres.rows.read(slice(0, LANDMARKS))
+        self._process = LocalProcess(basis.centres.kernel, landmarks, len(landmarks))
 
     def __call__(self, Z: Block, noise: Vector) -> Matrix:
-        regions, variances = self._basis.regions, np.empty((Z.shape[0], len(noise)))
+        regions, variances = self._regions, np.empty((Z.shape[0], len(noise)))
         for region, places in regions.group(Z).items():
-            rows = MemoryRows(Members.of(regions.tables.segment(region)[:-1], Z.shape[1]).X)
-            local = NeighbourVariances(self._basis.centres.kernel, rows, None, regions.geometry)
-            variances[places] = local(Z[places], noise)
+            X = Members.of(regions.tables.segment(region)[:-1], Z.shape[1]).X
+            nearest = NearestSearch(regions.geometry.place(X, float))
+            variances[places] = self._process.variances(
+                Z[places], partial(self._neighbours, X, nearest), noise
+            )
         return variances
+
+    def _neighbours(self, X: Matrix, nearest: NearestSearch, Z: Matrix) -> Matrix:
+        return X[nearest(self._regions.geometry.place(Z, float))]
 
 
 def variances_for(basis: Basis, kept: Indices | None = None) -> Callable[[Block, Vector], Matrix]:
@@ -109,4 +133,4 @@ def variances_for(basis: Basis, kept: Indices | None = None) -> Callable[[Block,
     if isinstance(basis, RegionBasis):
         return RegionVariances(basis)
     assert isinstance(basis, RowBasis)
-    return NeighbourVariances(basis.kernel, basis.rows, kept)
+    return RowVariances(basis.kernel, basis.rows, kept)

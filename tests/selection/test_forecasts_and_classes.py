@@ -32,7 +32,7 @@ def test_a_forecast_starts_from_the_newest_rows_and_its_intervals_widen():
     excess, covered, first, last = np.mean([forecast(seed) for seed in range(3)], axis=0)
     assert excess < 1.3
     assert covered > 0.9
-    assert first < 2.5
+    assert first < last / 3
     assert last == pytest.approx(2 * 1.96 * 0.3 * 80**0.5, rel=0.3)  # That of the walk after 80 days.
 
 

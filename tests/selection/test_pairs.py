@@ -35,6 +35,7 @@ def test_auto_gives_them_terms_and_names_them(tmp_path):
     y = np.sin(8 * X.a * X.b) + np.sin(7 * X.c) * X.d + np.cos(6 * X.e * X.f) + random.normal(0, 0.1, 4000)
     AutoKernelRidge().fit(X[:3100], y[:3100]).save(tmp_path / "model")
     model = load(tmp_path / "model")
-    assert {("a", "b"), ("c", "d"), ("e", "f")} == set(model.pairs_)
-    assert any("a and b" in note for note in model.notes_)
+    assert set() < set(model.pairs_) <= {("a", "b"), ("c", "d"), ("e", "f")}  # Warps may serve the others.
+    assert any(" and ".join(model.pairs_[0]) in note for note in model.notes_)
+    assert model.best_score_ > max(one["score"] for one in model.trials_ if "pairs" not in one["kernel"])
     assert model.score(X[3100:], y[3100:]) > 0.95

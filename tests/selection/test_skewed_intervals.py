@@ -5,13 +5,14 @@ import sys
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF
+from sklearn.gaussian_process.kernels import RBF, ExpSineSquared
 
 from bigkrr import AutoKernelRidge, InputError, KernelRidge, KernelRidgeClassifier, Predictor
-from bigkrr.kernels import Gaussian
-from bigkrr.model.neighbours import NEIGHBOURS, NeighbourVariances
+from bigkrr.kernels import Gaussian, Periodic
+from bigkrr.model.neighbours import NEIGHBOURS, LocalProcess, NearestSearch, RowVariances
 from bigkrr.rows.sources import MemoryRows
 
 
@@ -63,13 +64,28 @@ def test_other_models_are_served_as_they_are_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("n", [9, 300, 6000])
-def test_variances_are_those_given_the_nearest_rows(n):
+def test_the_nearest_rows_are_found(n):
     (X, _), (Z, _) = problem(n, 0), problem(8, 1)
-    found = NeighbourVariances(Gaussian(2.0), MemoryRows(X))(Z, np.array([0.01, 0.5]))
-    for z, variances in zip(Z, found, strict=True):
-        near = X[np.argsort(np.square(X - z).sum(axis=1))[:NEIGHBOURS]]
-        for noise, variance in zip([0.01, 0.5], variances, strict=True):
-            process = GaussianProcessRegressor(RBF(0.5), alpha=noise, optimizer=None).fit(
-                near, np.zeros(len(near))
-            )
-            assert variance == pytest.approx(process.predict([z], return_std=True)[1][0] ** 2, 1e-5)
+    expected = np.argsort(cdist(Z, X))[:, :NEIGHBOURS]
+    assert_array_equal(np.sort(NearestSearch(X)(Z)), np.sort(expected))
+
+
+def test_variances_are_those_given_the_landmarks_and_the_neighbours():
+    (X, _), (Z, _) = problem(30, 0), problem(8, 1)
+    process = LocalProcess(Gaussian(2.0), X[:20], 200)
+    found = process.variances(Z, lambda block: np.tile(X[20:], (len(block), 1)), np.array([0.01, 0.5]))
+    for noise, variances in zip([0.01, 0.5], found.T, strict=True):
+        theirs = GaussianProcessRegressor(
+            RBF(0.5), alpha=np.repeat([noise / 10, noise], [20, 10]), optimizer=None
+        )
+        assert_allclose(variances, theirs.fit(X, np.zeros(30)).predict(Z, return_std=True)[1] ** 2, 1e-5)
+
+
+def test_a_smooth_forecast_has_about_the_exact_deviations():
+    """The nearest rows alone would make the last ones several times too large."""
+    X, Z = np.arange(500)[:, None] / 24, 21 + np.arange(5)[:, None]
+    kernel = 100 * Gaussian(0.5 / 30**2) + Periodic(1.0, 1.0)
+    theirs = GaussianProcessRegressor(100 * RBF(30) + ExpSineSquared(), alpha=0.01, optimizer=None)
+    exact = theirs.fit(X, np.zeros(500)).predict(Z, return_std=True)[1] ** 2
+    found = RowVariances(kernel, MemoryRows(X))(Z, np.array([0.01]))[:, 0]
+    assert_allclose(np.sqrt(found + 0.01), np.sqrt(exact + 0.01), rtol=0.1)
