@@ -58,7 +58,7 @@ class Holdout:
     scored: Indices
     is_series: bool = False  # Whether they follow each other in a series, so that their errors may too.
     groups: Indices | None = (
-        None  # Of the scored rows, if whole ones are held out. A group's errors are alike.
+        None  # Of the excluded rows, if whole ones are held out. A group's errors are alike.
     )
 
 
@@ -90,7 +90,7 @@ def make_holdouts(
         excluded = np.flatnonzero(fifths[codes] >= fold) if order == "time" else scored
         scored = np.sort(random.permutation(scored)[: min(most_rows, 2 * MOST_ROWS)])
         holdouts.append(
-            Holdout(excluded, scored, order != "shuffled", None if groups is None else codes[scored])
+            Holdout(excluded, scored, order != "shuffled", None if groups is None else codes[excluded])
         )
     return holdouts
 
@@ -205,7 +205,11 @@ class HoldoutEvaluator(ExitStack):
         self._session, self._dataset, self._fit_intercept = session, dataset, fit_intercept
         self._mean_weight, self._class_weights = mean_weight, class_weights
         self.holdouts, rows = holdouts, np.concatenate([holdout.scored for holdout in holdouts])
-        groups = [holdout.groups for holdout in holdouts if holdout.groups is not None]
+        groups = [
+            one.groups[np.searchsorted(one.excluded, one.scored)]
+            for one in holdouts
+            if one.groups is not None
+        ]
         self.groups = np.concatenate(groups) if groups else None
         self.X = [MemoryRows(dataset.X.take(holdout.scored)) for holdout in holdouts]
         self._Y = np.asarray(dense(dataset.Y.take(rows)), np.float64)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from bigkrr.selection.estimation import NOTHING_LEARNT
 from bigkrr.selection.holdouts import Holdout, Hyperparameters, OutOfTime, Trial, session_until
 from bigkrr.selection.problem import FIRST_ROWS, TIME_MARGIN, LearningProblem, Selected
 from bigkrr.selection.regions import GatheredRegions, RegionEvaluator, dense_holdout
-from bigkrr.selection.steps import Trials, adjust
+from bigkrr.selection.steps import Trials, adjust, winner
 
 CHOOSING_REGIONS, SCORING_REGIONS = 48, 256
 LEARNING_REGIONS = 32, 96  # Of the first gathering; and of each later one, if the memory allows.
@@ -42,8 +43,8 @@ def learn(problem: LearningProblem, reason: str) -> Selected:
         gathered = _gather(problem, trials, holdout, pilot, approximation, CHOOSING_REGIONS)
         _learn_on(problem, trials, gathered, LEARNING_REGIONS[0])
         with _evaluator(problem, trials, gathered, approximation) as evaluator:
-            problem.choose(trials, evaluator.n_training)
-        return finish(problem, trials, holdout, reason)
+            rivals = [one.hyperparameters for one in problem.choose(trials, evaluator.n_training)[1:]]
+        return finish(problem, trials, holdout, reason, rivals=rivals)
     return last_fit(problem, trials, reason)
 
 
@@ -69,7 +70,12 @@ def _holdout(problem: LearningProblem) -> Holdout:
 
 
 def finish(
-    problem: LearningProblem, trials: Trials, holdout: Holdout, reason: str, importances: Vector | None = None
+    problem: LearningProblem,
+    trials: Trials,
+    holdout: Holdout,
+    reason: str,
+    importances: Vector | None = None,
+    rivals: Sequence[Hyperparameters] = (),
 ) -> Selected:
     """Refine the best hyperparameters, validate them by regions and on centres alone, and fit in the better way."""
     approximation, comparison, route = problem.approximation(trials.best.hyperparameters), "", "regions"
@@ -79,6 +85,13 @@ def finish(
             _on_centres(problem, trials, trials.best.hyperparameters, approximation, CENTRES_ROWS)
         elif approximation.route == "regions":
             gathered, leader = _relearn(problem, trials, holdout, approximation)
+            for rival in rivals:  # A few regions cannot settle a close race.
+                estimate = trials.learn_one(rival.family, rival.link, 0, rival.estimates[0])
+                both = sorted(
+                    [leader, replace(rival, estimates=(estimate,))], key=lambda one: one.family.additions
+                )
+                with _evaluator(problem, trials, gathered, approximation) as evaluator:
+                    leader = winner(trials.validate_all(both, evaluator.n_training)).hyperparameters
             with _evaluator(problem, trials, gathered.first(CHOOSING_REGIONS), approximation) as evaluator:
                 leader = adjust(
                     trials, [trials.validate_solvable(leader, evaluator.n_training)], True

@@ -84,7 +84,7 @@ class GatheredRegions:
         inside = np.flatnonzero(regions.tables.sizes[homes])
         inside = inside[_evenly(excluded[inside], _chances(shares[homes[inside]], len(anchors)), 0)]
         inside = np.sort(random.permutation(inside)[: min(2 * MOST_ROWS, height)])
-        numbers, scored = regions.locate(anchors), Holdout(excluded, excluded[inside], holdout.is_series)
+        numbers, scored = regions.locate(anchors), replace(holdout, scored=excluded[inside])
         return cls(training, sample, regions, numbers, scored, homes[inside].astype(np.intp), shares)
 
     def first(self, count: int) -> "GatheredRegions":
