@@ -70,7 +70,9 @@ def _refitted(problem: _Problem, earlier: Earlier) -> Selected:
         fit = problem.fit(problem.unlearnt(), float("inf"))
         return Selected(fit, problem.link, problem.pilot, None, [], problem.scales(fit), earlier.importances)
     route = "dual" if asks_for_exact(given) else earlier.route if given.route == "auto" else given.route
-    if route in ("regions", "centres"):
+    # Centres that were asked for may have a distance to reach, so they are fitted as the settings say.
+    is_approximated = route == "regions" or (route == "centres" and given.route == "auto")
+    if is_approximated and len(problem.dataset.X) > 2 * given.region_size:
         return large_tables.without_learning(problem, route, KEPT_ROUTE, earlier.importances)
     trials = problem.new_trials(problem.holdouts())
     start, last_start = problem.unlearnt(len(trials.evaluator.holdouts)), trials.deadline

@@ -68,6 +68,13 @@ def test_it_keeps_an_approximate_route(route, kind):
     assert kind(table(650), target="y", warm_start=before, route="dual").run().report_.route == "dual"
 
 
+def test_it_keeps_the_distance_that_centres_were_to_reach():
+    before = AutoJob(table(600), target="y", kernel="rbf", route="centres", max_distance=0.02).run()
+    report = AutoJob(table(2100), target="y", warm_start=before).run().report_
+    assert report.distance <= 0.02
+    assert report.n_centres < 1000
+
+
 def test_with_no_time_it_still_has_all_the_rows(earlier):
     rows = table(7000)
     with pytest.warns(UserWarning, match="those of a fit of 500 rows"):
