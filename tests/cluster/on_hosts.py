@@ -174,8 +174,15 @@ def spill_rows_to_a_full_disk(hosts):
     return sum(np.array_equal(block, X) for block in found), str(failure.value)
 
 
-def fit_on_full_disks(hosts):
-    """Its kernel is new to the workers. They would reuse the factor of an earlier fit, and need no room."""
-    with pytest.raises(StorageError) as failure:
-        fit(client=SCHEDULER, progress=_filling(hosts, WORKERS), workdir=hosts.disk / "all-full", gamma=0.9)
+def spill_rows_to_full_disks(hosts):
+    """The block is far larger than any room that the files of earlier tests could leave when they are removed."""
+    with open_runtime(SCHEDULER, Budget(), Progress()) as runtime:
+        for worker in WORKERS:
+            hosts.fill(worker)
+        runtime.allow(0, 10**9)
+        runtime.provide("rows", BlockList([np.ones((3_000_000, 1))]))
+        with pytest.raises(StorageError) as failure:
+            runtime.run(
+                "fetch", lambda slots: [Call(slots[0], WorkerCache.fetch, ("rows", 0), [("rows", 0)])]
+            )
     return str(failure.value)

@@ -70,7 +70,9 @@ def test_a_worker_that_cannot_write_its_factor_is_left_out(run, shared_hosts):
 
 
 def test_the_error_for_the_last_full_disk_names_its_host(run):
-    assert re.search(r"host worker\d: Cannot write .* the disk is full", run(on_hosts.fit_on_full_disks))
+    assert re.search(
+        r"host worker\d: Cannot write .* the disk is full", run(on_hosts.spill_rows_to_full_disks)
+    )
 
 
 # These come last: a transfer that met a cut delays the next one until TCP tries again.
