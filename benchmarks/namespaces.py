@@ -85,10 +85,14 @@ class Hosts:
         subprocess.run([*self.prefix(host), "nft", "--file", "-"], input=rules, text=True, check=True)
 
     def fill(self, host: str) -> None:
-        """Leave no room on this host's disk, by shrinking it to what it holds."""
+        """Leave no room on this host's disk, by shrinking it to what it holds.
+
+        A worker's files get second names, so that removing those of an earlier fit frees nothing.
+        """
         self.shell(
             host,
             """echo > "$1/filler"
+            cp -al "$1/dask-scratch-space" "$(mktemp -d -p "$1" links.XXXX)" 2>/dev/null || true
             mount --no-mtab -o "remount,size=$(df -k --output=used "$1" | tail -1 | tr -d ' ')k" "$1" """,
         )
 
@@ -96,7 +100,7 @@ class Hosts:
         """Undo every `cut` and `fill`."""
         for host in ADDRESSES:
             self.shell(host, "nft 'add table ip faults; delete table ip faults'")
-            self.shell(host, f'mount --no-mtab -o remount,size={DISK_SIZE} "$1"')
+            self.shell(host, f'mount --no-mtab -o remount,size={DISK_SIZE} "$1"; rm -rf "$1"/links.*')
 
 
 OnClient = Callable[[Callable[[], Any]], Any]
