@@ -87,6 +87,11 @@ def ratio(numerator: Vector, denominator: Vector) -> Vector:
     )
 
 
+def are_binary(X: Matrix) -> Vector:
+    """Whether each column has at most two values."""
+    return ((X.min(axis=0) == X) | (X.max(axis=0) == X)).all(axis=0)
+
+
 def places_of(groups: Indices, ends: Indices) -> Indices:
     """The places of these groups, one after another. Group g has those from `ends[g]` to `ends[g + 1]`."""
     sizes = ends[groups + 1] - ends[groups]

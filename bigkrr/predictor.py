@@ -54,11 +54,8 @@ class Predictor:
             raise InputError("A model of classes has no intervals. Ask for its probabilities.")
         if model.calibration is None or model.calibration.deviations == "posterior":
             return model.shaped(self._interval_by_posterior(as_rows(Z), level))
-        quantiles, values, deviations = (
-            model.calibration.quantiles(checked_level(level)),
-            _evaluate(model.fit, Z),
-            np.ones(1),
-        )
+        quantiles = model.calibration.quantiles(checked_level(level))
+        values, deviations = _evaluate(model.fit, Z), np.ones(1)
         if model.calibration.deviations and len(values):
             deviations = model.neighbour_deviations(Z if type(Z) is np.ndarray else as_rows(Z).read())
         return model.shaped(model.interval(values, quantiles, deviations))

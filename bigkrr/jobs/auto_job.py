@@ -21,7 +21,7 @@ from bigkrr.jobs.choosing import (
 from bigkrr.jobs.inputs import Deadline
 from bigkrr.jobs.job import Announcer, Job
 from bigkrr.jobs.job_files import PLOT
-from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS, JobSettings
+from bigkrr.jobs.options import AUTO_OPTIONS, LEARNT_OPTIONS, OPTIONS
 from bigkrr.jobs.plots import plot_columns
 from bigkrr.jobs.results import learning_of
 from bigkrr.model.link import Link
@@ -37,6 +37,7 @@ class AutoJob(Job):
 
     command = "auto"
     takes_logs = False  # Its kernel sees a long-tailed column both ways.
+    renumbers_kernel = True
 
     def __init__(self, data: Any = None, *, plot: Location | None = None, **options: Any) -> None:
         for name in LEARNT_OPTIONS:
@@ -100,15 +101,9 @@ class AutoJob(Job):
             require_refreshable(earlier)
             kept = [name for name in KEPT_OPTIONS if name not in self._given and hasattr(earlier, name)]
             twin.settings = twin.settings | {name: getattr(earlier, name) for name in kept}
-            if (
-                earlier.route == "auto"
-            ):  # The estimator keeps the route itself, and warns if that is approximate.
+            if earlier.route == "auto":  # The estimator keeps the route, and warns if it is approximate.
                 twin.settings |= {name: self.settings[name] for name in ("route", "n_centres")}
         return twin, earlier
-
-    def _renewed(self, earlier: Any, data: TrainingSet, **resources: Any) -> JobSettings:
-        """The estimator carries the kernel over to the new features itself."""
-        return self._with_base_model()[0].settings
 
     def _pass_deadline(self, deadline: Deadline, estimator: Any) -> None:
         """Give the estimator the time that is left. From here on, there is always a model to return."""

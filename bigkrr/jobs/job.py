@@ -21,7 +21,7 @@ from bigkrr.jobs.choosing import TAKES_LABELS, base_model_of, inherited, make_es
 from bigkrr.jobs.detaching import detach
 from bigkrr.jobs.inputs import Deadline, locations_of, open_context
 from bigkrr.jobs.job_files import anchor_paths, job_class, read_job_file
-from bigkrr.jobs.options import OPTIONS, JobSettings, read_settings
+from bigkrr.jobs.options import OPTIONS, read_settings
 from bigkrr.jobs.overlaps import require_apart
 from bigkrr.jobs.plots import require_plottable
 from bigkrr.jobs.runs import Run, Submission, taking_turns_to_save
@@ -54,6 +54,7 @@ class Job:
 
     command = "fit"
     takes_logs = True  # Whether the rich encoding takes the logarithm of a long-tailed column.
+    renumbers_kernel = False  # Whether its estimator carries a base model's kernel over to new features.
     kernels: Sequence[Any] = ()  # Those that a search chooses among.
 
     def __init__(self, data: Any = None, **options: Any) -> None:
@@ -238,10 +239,6 @@ class Job:
         twin.settings = inherited(self.settings, self._given, earlier) if earlier else self.settings
         return twin, earlier
 
-    def _renewed(self, earlier: Any, data: TrainingSet, **resources: Any) -> JobSettings:
-        """The settings for rows whose features are not those of the base model."""
-        return renewed(self.settings, self._given, earlier, data, **resources)
-
     def plan(
         self, listener: Listener | None = None, announce: Announcer | None = None, **projection: Any
     ) -> Plan:
@@ -281,8 +278,10 @@ class Job:
             data = inputs.training_set(
                 self.data, labels, needs_target, self.takes_logs, earlier, self.kernels
             )
-            if earlier and not suits(earlier, data):
-                job.settings = self._renewed(earlier, data, client=inputs.client, progress=tell)
+            if earlier and not self.renumbers_kernel and not suits(earlier, data):
+                job.settings = renewed(
+                    self.settings, self._given, earlier, data, client=inputs.client, progress=tell
+                )
             estimator = job._estimator(data.encoding.target if needs_target else None)
             if hasattr(estimator, "std_method"):
                 estimator.set_params(std_method=self.settings["std_method"])

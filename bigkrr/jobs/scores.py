@@ -14,7 +14,7 @@ from bigkrr.data.encoding.from_arrays import label_codes
 from bigkrr.data.encoding.missing_codes import CodeFinder
 from bigkrr.data.encoding.moments import Moments
 from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.training import TrainingSet, count_codes
+from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
@@ -118,7 +118,7 @@ def score_holdout(estimator: Any, data: TrainingSet, seconds: float) -> Scores:
     target = data.encoding.target
     scorer, predict = _scorer_of(estimator, target)
     if isinstance(scorer, ClassScorer):
-        counts = count_codes(data.train.y, len(target.labels or ()))
+        counts = np.array(estimator.model_.class_counts)
         for block, actual in _held_out_blocks(data.test, len(counts), seconds):
             scorer.add(actual, predict(block))
         return {**scorer.scores(), "baseline": scorer.baseline(counts)}

@@ -119,11 +119,8 @@ class Uncertainty:
         if not parts:
             return None
         has_rows = not isinstance(self._model.fit.basis, FeatureBasis)
-        kind, deviations, least = (
-            "neighbours" if self._is_learnt and has_rows else "posterior",
-            np.ones(1),
-            np.zeros(1),
-        )
+        kind = "neighbours" if self._is_learnt and has_rows else "posterior"
+        deviations, least = np.ones(1), np.zeros(1)
         calibration, is_drifting = Calibration.of(parts), are_autocorrelated(parts)
         with suppress(InputError):
             if self.has_quick_deviations:

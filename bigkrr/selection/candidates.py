@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_norms, is_sparse, ratio
+from bigkrr.arrays import Block, Matrix, Vector, are_binary, column_norms, is_sparse, ratio
 from bigkrr.data.encoding.enriching import TAIL_ROWS
 from bigkrr.data.encoding.tails import is_straighter, limits_for, warp_for
 from bigkrr.kernels import metrics
@@ -184,7 +184,6 @@ def _distance(kernel: Any, X: Block, per_column: bool | None) -> Distance:
 
 def _inverse_spreads(X: Matrix) -> Vector:
     """One over each column's deviation. A binary column has half its range, or a rare level would weigh most."""
-    low, high = X.min(axis=0), X.max(axis=0)
-    is_binary = ((low == X) | (high == X)).all(axis=0)
-    spreads = np.where(is_binary, (high - low) / 2, column_norms(X - X.mean(axis=0)) / math.sqrt(len(X)))
+    deviations = column_norms(X - X.mean(axis=0)) / math.sqrt(len(X))
+    spreads = np.where(are_binary(X), np.ptp(X, axis=0) / 2, deviations)
     return ratio(np.ones(len(spreads)), spreads)

@@ -112,7 +112,7 @@ def fit_exactly(
     fit, validated = problem.fit(best, deadline), [trials.best, *_on_other_fifths(problem, trials)]
     held_out = [part for trial in validated for part in trial.evaluator.held_out(trial, True)]
     selected = problem.selected(trials, fit, importances, held_out)
-    if selected.probabilities is None:
+    if selected.probabilities is None or len(validated) == 1:
         return selected
     parts = zip(*((trial.values, *trial.evaluator.classes()) for trial in validated), strict=True)
     return replace(selected, probabilities=ClassCalibration.of(*map(np.concatenate, parts)))

@@ -37,8 +37,7 @@ def squared_error(
     rooted, pulled = P * np.sqrt(squares / diagonal), P @ (slopes / diagonal) / 2
     G = rooted.T @ rooted
     G -= np.hstack([pulled, C]) @ np.hstack([C, pulled]).T
-    gradient = np.append(terms.pullback(G).theta, noise * (G.diagonal() / batch.weights).sum())
-    return float(squares.sum() / 2), gradient
+    return float(squares.sum() / 2), terms.gradient(G, noise, batch.weights)
 
 
 def minimise(

@@ -58,6 +58,10 @@ class Terms:
     log_determinant: float
     pullback: Pullback
 
+    def gradient(self, G: Matrix, noise: float, weights: Vector) -> Vector:
+        """The gradient in (theta, log noise), from a symmetric one in the matrix."""
+        return np.append(self.pullback(G).theta, noise * (G.diagonal() / weights).sum())
+
 
 def maximise(
     kernel: ParametrisedKernel,
@@ -125,7 +129,7 @@ def negative_log_likelihood(
     def gradient(subset: Subset, one: Terms) -> Vector:
         G, scaled = one.precision, one.coefficients / np.sqrt(n_targets * amplitudes)
         G -= scaled @ scaled.T if n_targets > 1 else scaled * scaled.T
-        return np.append(one.pullback(G).theta, noise * (G.diagonal() / subset.weights).sum()) / 2
+        return one.gradient(G, noise, subset.weights) / 2
 
     cost = (n_rows * np.log(amplitudes).mean() + sum(one.log_determinant for one in terms)) / 2
     return cost, sum(each(gradient, subsets, terms)), float(np.sqrt(np.mean(errors**2)))  # type: ignore[call-overload]

@@ -8,7 +8,7 @@ from itertools import combinations
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector
+from bigkrr.arrays import Indices, Matrix, Vector, are_binary
 from bigkrr.kernels.geometry import widest_direction
 
 Features = tuple[int, ...]
@@ -27,7 +27,7 @@ def screen(X: Matrix, residuals: Matrix, columns: Sequence[Sequence[int]]) -> di
     `columns` holds each column's features. The best pair's means are subtracted before the next is looked for.
     """
     n_bins = min(int((len(X) / CELL_ROWS) ** 0.5), MOST_BINS)
-    is_binary = ((X.min(axis=0) == X) | (X.max(axis=0) == X)).all(axis=0)
+    is_binary = are_binary(X)
     variables = [variable for own in columns for variable in _variables(own, is_binary)]
     if n_bins < 3 or not 2 < len(variables) <= MOST_VARIABLES:
         return {}

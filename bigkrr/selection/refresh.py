@@ -78,11 +78,9 @@ def _refitted(problem: _Problem, earlier: Earlier) -> Selected:
     start, last_start = problem.unlearnt(len(trials.evaluator.holdouts)), trials.deadline
     try:
         with trials.evaluator as evaluator, suppress(OutOfTime):
-            if (
-                spare := last_start
-                - time.monotonic()
-                - (seconds := TIME_MARGIN * problem.exact_seconds(trials, start))
-            ) > 0:
+            left = last_start - time.monotonic()
+            seconds = TIME_MARGIN * problem.exact_seconds(trials, start)
+            if (spare := left - seconds) > 0:
                 rows = evaluator.n_training if spare > seconds else problem.comparison_rows
                 trials.best = trials.validate_solvable(start, rows)
                 return fit_exactly(

@@ -23,7 +23,7 @@ class Bins(NamedTuple):
 
     @classmethod
     def of(cls, column: int, values: Vector) -> "Bins":
-        """No value counts for more than one bin, so a column of mostly zeros has bins for the others."""
+        """A frequent value counts for less than its rows, so a column of mostly zeros has bins for the others."""
         distinct, counts = np.unique(values, return_counts=True)
         mass = np.minimum(counts, max(len(values) - counts.max(), 1) / 3)
         ranks = (np.cumsum(mass) - mass / 2) / mass.sum()
