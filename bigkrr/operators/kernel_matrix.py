@@ -5,16 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, spans
-from bigkrr.kernels.engine import Engine, finite
+from bigkrr.arrays import Matrix, Vector
+from bigkrr.kernels.engine import Engine
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.system import Accuracy
 
-TILE_ROWS = 2048
-
 
 class KernelMatrix(ABC):
-    """The Gram matrix of `rows`: a `KernelOperator` that also has a diagonal and columns. Its engine is float64."""
+    """The Gram matrix of `rows`: a `KernelOperator` that also has a diagonal. Its engine is float64.
+
+    The rows may be mapped already, with the engine's kernel the one inside the maps. So neither serves new rows.
+    """
 
     error_share = 0.0
 
@@ -47,10 +48,3 @@ class KernelMatrix(ABC):
         if self.engine.kernel.positive_definite and mean > 0:
             return np.sqrt(np.abs(self.diagonal) * (entry / mean))
         return np.full(len(self.rows), np.sqrt(entry))
-
-    def columns(self, Z: Block) -> Matrix:
-        """k(X, Z), for the training rows X."""
-        cross = np.empty((len(self.rows), Z.shape[0]))
-        for span in spans(len(cross), min(TILE_ROWS, self.rows.block_rows())):
-            cross[span] = self.engine.tile(self.rows.read(span), Z)
-        return finite(cross)

@@ -13,6 +13,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct
 
 from bigkrr import ConvergenceError, InputError, KernelRidge, KernelRidgeCV, load
+from bigkrr.kernels import Clipped, Gaussian, Warped
 from tests import oracle
 
 X, y, NEW = oracle.sample(120)
@@ -44,6 +45,24 @@ def test_agreement_after_saving(case, fit_intercept, tmp_path):
     theirs = process(kernel + ConstantKernel(1e7) if fit_intercept else kernel, 0.01, WEIGHTS)
     assert_allclose(std, theirs.predict(Z, return_std=True)[1], rtol=1e-3)
     assert_allclose(mean, theirs.predict(Z), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "mapped"),
+    [
+        (Warped(Gaussian(0.5), [(2, 0, 1)]), lambda A: np.column_stack([A[:, :2], np.arcsinh(A[:, 2])])),
+        (Warped(Gaussian(0.5), [(2, 0, 1)], False), lambda A: np.column_stack([A, np.arcsinh(A[:, 2])])),
+        (Clipped(Gaussian(0.5), [(2, 0.5, 1)]), lambda A: np.column_stack([A[:, :2], A[:, 2].clip(0.5, 1)])),
+    ],
+)
+def test_iterative_solves_map_the_new_rows_too(kernel, mapped, fit_intercept):
+    model = KernelRidge(0.01, kernel=kernel, fit_intercept=fit_intercept, **CG).fit(X, y)
+    prior = RBF(1) + ConstantKernel(1e5) if fit_intercept else RBF(1)
+    theirs = GaussianProcessRegressor(prior, alpha=0.01, optimizer=None).fit(mapped(X), y)
+    covariance = theirs.predict(mapped(Z), return_cov=True)[1]
+    assert_allclose(model.predict(Z, return_std=True)[1], np.sqrt(covariance.diagonal()), rtol=1e-3)
+    assert_allclose(model.predict(Z, return_cov=True)[1], covariance, atol=1e-4)
 
 
 def test_each_target_has_its_alpha_in_batches_of_lazy_rows(where):

@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, ratio, spans
 from bigkrr.errors import InputError, PrecisionWarning, warn_caller
-from bigkrr.kernels.engine import engine_for
+from bigkrr.kernels.engine import engine_for, finite
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.plan import refusal
 from bigkrr.planning.problem import Request
@@ -32,6 +32,7 @@ from bigkrr.solvers.system import RidgeSystem
 FIRST_TOL = 1e-3
 LOOSEST_TOL = 1e-6  # A tree's accuracy follows it, and a variance is a small difference of its products.
 MOST_COLUMNS = 2048
+TILE_ROWS = 2048
 OUTGROWN = 16  # A route that was planned for so many times fewer columns is planned again.
 
 
@@ -51,10 +52,8 @@ class IterativeProcess:
         for span in spans(len(Z), width):
             with route.progress.within("standard deviations", span.start / len(Z)):
                 block = Z.read(span)
-                (cross, offsets), own = (
-                    self._centred(route, block),
-                    self._kernel.diagonal(block.astype(np.float64)),
-                )
+                cross, offsets = self._centred(route, block)
+                own = self._kernel.diagonal(block.astype(np.float64))
                 for index, alpha in enumerate(alphas):
                     prior = own - 2 * offsets + self._of_mean(alpha)
                     variances[span, index] = _remaining(route, self._system(cross, alpha), prior, np.abs(own))
@@ -108,8 +107,11 @@ class IterativeProcess:
         if self._means is None:
             shares = self._shares[:, None]
             self._means = route.matrix.matmul(shares) if self._fit_intercept else np.zeros(shares.shape)
-        cross = route.matrix.columns(Z)
-        offsets = self._shares @ cross
+        X, engine = route.data.X, route.plan.engine(self._kernel)
+        cross = np.empty((len(X), Z.shape[0]))
+        for span in spans(len(X), min(TILE_ROWS, X.block_rows())):
+            cross[span] = engine.tile(X.read(span), Z)
+        offsets = self._shares @ finite(cross)
         cross -= self._means
         return cross, offsets
 
