@@ -301,3 +301,10 @@ def within(kernel: Kernel) -> Iterator[Kernel]:
     inner = (kernel.kernel,) if isinstance(kernel, Mapped) else ()
     for part in kernel.parts if isinstance(kernel, Combination) else inner:
         yield from within(part)
+
+
+def without_maps(kernel: Kernel, X: Block, kinds: Any = Mapped) -> tuple[Kernel, Block]:
+    """The kernel inside the outer maps of these `kinds`, and X through those maps. Its Gram matrix is the same."""
+    while isinstance(kernel, Mapped) and isinstance(kernel, kinds):
+        kernel, X = kernel.kernel, kernel.about(X).map(X)
+    return kernel, X

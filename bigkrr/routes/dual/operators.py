@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.geometry import Radial
-from bigkrr.kernels.kernel import Clipped, Kernel, Piecewise, Warped
+from bigkrr.kernels.kernel import Clipped, Kernel, Piecewise, Warped, without_maps
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.tiles.tiled import DenseMatrix, SampledTiles, TiledMatrix
 from bigkrr.planning.problem import KeptLayout
@@ -48,10 +48,10 @@ class Workspace(ExitStack):
         self.kernel, self.plan, self.rows, key = kernel, plan, data.rows_for(kernel), data.key(kernel)
         self.place = None if key is None else ChunkDirectory(key, session.workdir)
         is_held = self.rows.in_memory and not self.rows.is_sparse and self.rows.nbytes <= WARPED_BYTES
-        while (
-            is_held and plan.gram != "tree" and isinstance(warp := self.kernel, Piecewise | Warped | Clipped)
-        ):
-            self.kernel, self.rows = warp.kernel, MemoryRows(warp.map(self.rows.read()))  # Not for each tile.
+        warps = Piecewise, Warped, Clipped
+        if is_held and plan.gram != "tree" and isinstance(kernel, warps):
+            self.kernel, X = without_maps(kernel, self.rows.read(), warps)  # Once, and not for each tile.
+            self.rows = MemoryRows(X)
 
     @cached_property
     def tiles(self) -> TiledMatrix:

@@ -10,7 +10,7 @@ from bigkrr.arrays import EPSILON, Matrix, Vector, column_dots, column_norms, sp
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine, finite
 from bigkrr.kernels.formula import Operands
-from bigkrr.kernels.kernel import Mapped
+from bigkrr.kernels.kernel import without_maps
 from bigkrr.model.regions import Members
 from bigkrr.operators.centres import Centres
 from bigkrr.operators.streamed import sampling as streamed
@@ -137,9 +137,8 @@ class LocalSolver:
 
     def _fill(self, X: Matrix, K: Matrix) -> None:
         """The lower half of the kernel matrix, in column order."""
-        engine = self.engine
-        while isinstance(mapped := engine.kernel, Mapped):
-            engine, X = replace(engine, kernel=mapped.kernel), mapped.about(X).map(X)
+        kernel, X = without_maps(self.engine.kernel, X)
+        engine = replace(self.engine, kernel=kernel)
         for span in spans(len(X), PANEL_ROWS):
             K.T[span, span.start :] = engine.tile(X[span], X[span.start :])
 
