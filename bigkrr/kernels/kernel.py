@@ -306,5 +306,6 @@ def within(kernel: Kernel) -> Iterator[Kernel]:
 def without_maps(kernel: Kernel, X: Block, kinds: Any = Mapped) -> tuple[Kernel, Block]:
     """The kernel inside the outer maps of these `kinds`, and X through those maps. Its Gram matrix is the same."""
     while isinstance(kernel, Mapped) and isinstance(kernel, kinds):
-        kernel, X = kernel.kernel, kernel.about(X).map(X)
+        X = kernel.about(X).map(X)
+        kernel = kernel.kernel
     return kernel, X

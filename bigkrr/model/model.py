@@ -40,9 +40,13 @@ class Observations(NamedTuple):
 
     has_intercept: bool
     n_rows: int
-    mean_weight: float | None = None  # A model of release 0.1.0 records nothing of its weights.
-    log_weight_sum: float | None = None
-    multiplicity: float = 1.0  # Training rows for each distinct one.
+    mean_weight: float
+    log_weight_sum: float | None  # A model of release 0.1.0 does not record it.
+    multiplicity: float  # Training rows for each distinct one.
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        return max(self.n_rows / self.multiplicity - self.has_intercept, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,15 +54,13 @@ class Model:
     """A fitted function, with all that stands between it and the user's columns and targets."""
 
     fit: Fit
-    is_vector: bool = (
-        False  # Whether y had one dimension, or two classes. The results then lose their target axis.
-    )
+    # Whether y had one dimension, or two classes. The results then lose their target axis.
+    is_vector: bool = False
     feature_names: Vector | None = None  # Those of the frame that an estimator was given.
     encoding: ColumnEncoding | None = None
     link: Link | None = None
-    classes: Vector | None = (
-        None  # As y held them. After a job, these are the codes of the encoding's labels.
-    )
+    # As y held them. After a job, these are the codes of the encoding's labels.
+    classes: Vector | None = None
     calibration: Calibration | None = None
     observations: Observations | None = None  # Only regression with the squared loss has them.
     probabilities: ClassCalibration | None = None  # Turns a ridge classifier's scores into logits.
@@ -116,10 +118,8 @@ class Model:
     @property
     def noise(self) -> Vector:
         """The variance of a new observation about the function, where the prior's is that of the kernel."""
-        seen, weights = self.observations, self.fit.record.arrays.get("weights")
-        assert seen is not None
-        weight = seen.mean_weight or (1.0 if weights is None else weights[weights > 0].mean())
-        return self.fit.alphas / (weight * seen.multiplicity)
+        assert self.observations is not None
+        return self.fit.alphas / (self.observations.mean_weight * self.observations.multiplicity)
 
     @cached_property
     def _distinct_noise(self) -> tuple[Vector, Indices]:
@@ -130,9 +130,8 @@ class Model:
         return variances_for(self.fit.basis)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            field.name: getattr(self, field.name) for field in fields(self)
-        }  # Without what it has prepared.
+        """The fields, without what the cached properties have prepared."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def held_out(self, Z: Block, Y: Matrix, values: Matrix) -> HeldOut:
         """The errors of these values on the function's own scale, which is where intervals are calibrated."""
@@ -182,23 +181,22 @@ class Model:
     ) -> tuple["Model", dict[str, Any]]:
         """The model in this folder, and the description of the estimator that saved it."""
         fit, link, saved = load_fit(folder)
-        state, names, observations = saved["state"], saved["feature_names"], None
-        if "n_weighted" in state:
-            mean, log_sum = state.get("weights", (None, None))
-            observations = Observations(
-                state["has_intercept"], state["n_weighted"], mean, log_sum, state.get("multiplicity", 1.0)
-            )
+        state, names = saved["state"], saved["feature_names"]
+
+        def read(key: str, from_json: Callable[[Any], Any]) -> Any:
+            return from_json(state[key]) if key in state else None
+
         model = cls(
             fit,
-            saved["target_is_vector"],
-            None if names is None else np.array(names, object),
-            None if saved["encoding"] is None else read_encoding(saved["encoding"]),
-            link,
-            _classes_from_json(state) if "classes" in state else None,
-            Calibration.from_json(state["calibration"]) if "calibration" in state else None,
-            observations,
-            ClassCalibration.from_json(state["probabilities"]) if "probabilities" in state else None,
-            state.get("class_counts"),
+            is_vector=saved["target_is_vector"],
+            feature_names=None if names is None else np.array(names, object),
+            encoding=None if saved["encoding"] is None else read_encoding(saved["encoding"]),
+            link=link,
+            classes=_classes_from_json(state) if "classes" in state else None,
+            calibration=read("calibration", Calibration.from_json),
+            observations=_observations_from_json(state, fit) if "n_weighted" in state else None,
+            probabilities=read("probabilities", ClassCalibration.from_json),
+            class_counts=state.get("class_counts"),
         )
         return model, saved
 
@@ -221,6 +219,15 @@ def _by_block(function: Callable[[Matrix], Matrix], values: Any) -> Any:
     meta = function(np.empty((0, values.shape[1])))
     chunks = (values.chunks[0], *((size,) for size in meta.shape[1:]))
     return values.map_blocks(function, chunks=chunks, drop_axis=[1] * (meta.ndim == 1), meta=meta)
+
+
+def _observations_from_json(saved: Mapping[str, Any], fit: Fit) -> Observations:
+    mean, log_sum = saved.get("weights", (None, None))
+    if mean is None:  # Version 1 has only the weights themselves, and those only on the dual route.
+        weights = fit.record.arrays.get("weights", np.ones(1))
+        mean = float(weights[weights > 0].mean())
+    multiplicity = saved.get("multiplicity", 1.0)
+    return Observations(saved["has_intercept"], saved["n_weighted"], mean, log_sum, multiplicity)
 
 
 def _classes_to_json(classes: Vector) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 It conditions on a row's nearest few rows, for the short scales. For the long ones it conditions on some random
 landmarks, whose noise is so low that they stand for all the rows. It only scales intervals that have been calibrated.
+
+Saved calibrations hold scores in units of these deviations, so a change here would alter their intervals. For a bound
+on the posterior's variance, which takes hundreds of rows and SciPy, see `routes/dual/nearest_variances.py`.
 """
 
 from collections.abc import Callable

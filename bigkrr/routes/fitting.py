@@ -1,4 +1,4 @@
-"""What the layers above ask of any route: a ridge fit, a fit of another loss, cross-validation and a posterior."""
+"""What the layers above ask of any route: a ridge fit, a fit of another loss, and cross-validation."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,7 +13,6 @@ from bigkrr.planning.problem import Request
 from bigkrr.routes import route_named
 from bigkrr.routes.folds import Fold, Scoring
 from bigkrr.routes.planner import open_route, targets_at_once
-from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
@@ -89,11 +88,6 @@ def validation_of(
     """Cross-validation on an open route. It adds its predictions of the calibration set to `fold_predictions`."""
     kind = route_named(route.plan.route).validation(route.plan)
     return kind(route, Y, folds, scoring, batches, calibration_set, fold_predictions)
-
-
-def posterior_of(fit: Fit, fit_intercept: bool) -> Posterior:
-    """The Gaussian process whose mean is this ridge fit. Raises if there is none."""
-    return route_named(fit.report.route).posterior(fit, fit_intercept)
 
 
 def _loss_route(route: str) -> str:

@@ -13,19 +13,20 @@ from scipy import special
 from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, suggest, warn_caller
-from bigkrr.kernels.registry import is_builtin
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.calibration import Calibration, HeldOut, are_autocorrelated, checked_level
 from bigkrr.model.function import Fit
 from bigkrr.model.model import Model, Observations
-from bigkrr.routes.fitting import posterior_of
-from bigkrr.routes.posterior import Posterior, WeightSummary, multiplicity_of
+from bigkrr.routes import route_named
+from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
+from bigkrr.rows.copies import row_hashes
 from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.views import Submatrix
 
 STD_METHODS = "auto", "exact", "nearest"
-WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, deviations on the dual route are slow.
+DISTINCT_PER_COEFFICIENT = 20
 NEW_ROWS = 100_000
 NO_ERROR = 1e-3  # Of the error that the Gaussian process expects.
 ONE_DEVIATION = 0.6827  # The level of an interval of one standard deviation.
@@ -46,10 +47,7 @@ class Uncertainty:
 
     def posterior(self) -> Posterior:
         """A new posterior. Raises `InputError` if the model is no Gaussian process."""
-        fit, observations = self._model.fit, self._observations
-        posterior = posterior_of(fit, observations.has_intercept)
-        posterior.multiplicity = observations.multiplicity
-        return posterior
+        return self._posterior_class(self._model.fit, self._observations)
 
     def mean_and_std(self, session: Session, Z: Rows, method: str) -> Matrix:
         """Predictions and their standard deviations, as (rows, targets, 2)."""
@@ -75,15 +73,13 @@ class Uncertainty:
 
     def log_likelihood(self, session: Session) -> tuple[float, float]:
         """The log marginal likelihood of the training targets, and its standard error."""
-        seen = self._observations
         with self._kept_posterior() as posterior:
-            weights = WeightSummary(seen.n_rows, seen.mean_weight, seen.log_weight_sum)
-            return posterior.log_likelihood(session, weights, self._amplitudes(posterior))
+            return posterior.log_likelihood(session, self._amplitudes(posterior))
 
     def std_scale(self) -> Vector:
         """The factor that puts each target's standard deviations in its units."""
         posterior = self.posterior()
-        return posterior.amplitudes(self._observations.n_rows) / self._amplitudes(posterior)
+        return posterior.amplitudes() / self._amplitudes(posterior)
 
     # Of a new observation, with the noise.
 
@@ -118,30 +114,31 @@ class Uncertainty:
         """The calibration that these held-out errors give. It is scaled if the model has quick deviations."""
         if not parts:
             return None
-        has_rows = not isinstance(self._model.fit.basis, FeatureBasis)
-        kind = "neighbours" if self._is_learnt and has_rows else "posterior"
-        deviations, least = np.ones(1), np.zeros(1)
-        calibration, is_drifting = Calibration.of(parts), are_autocorrelated(parts)
-        with suppress(InputError):
-            if self.has_quick_deviations:
-                assumed = self._student_quantiles(ONE_DEVIATION)
-                deviations = np.vstack(
-                    [self._of_kind(kind, session, MemoryRows(one.X), one.counts) for one in parts]
-                )
-                calibration = Calibration.of(parts, deviations, kind)
-                # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
-                least = assumed * (is_drifting | (np.median(calibration.scores, axis=0) < NO_ERROR * assumed))
+        kind, assumed, deviations = self._expected_errors(session, parts)
+        symmetric, is_drifting = Calibration.of(parts, deviations, kind), are_autocorrelated(parts)
+        # Held-out rows that the fit has seen in other rows have no error, and say nothing of new ones.
+        least = assumed * (is_drifting | (np.median(symmetric.scores, axis=0) < NO_ERROR * assumed))
         if is_drifting or least.any():
-            return calibration.at_least(np.resize(least, self._model.n_targets))
-        return calibration.with_spreads(parts, deviations)
+            return symmetric.at_least(least)
+        return symmetric.with_spreads(parts, deviations)
 
     @property
     def has_quick_deviations(self) -> bool:
-        """Whether deviations take no longer than a fit or so. A saved linear model has no rows left to give any."""
-        fit = self._model.fit
-        n_rows, width = fit.report.n_samples, fit.basis.n_features
-        is_slow = not is_builtin(fit.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
-        return not (fit.report.route == "dual" and (is_slow or isinstance(fit.basis, FeatureBasis)))
+        """Whether deviations take no longer than a fit or so."""
+        return self._posterior_class.is_quick(self._model.fit)
+
+    def _expected_errors(
+        self, session: Session, parts: Sequence[HeldOut]
+    ) -> tuple[str | None, Vector, Matrix]:
+        """The kind of deviations, the score that the Gaussian process expects, and each held-out row's deviation."""
+        has_rows = not isinstance(self._model.fit.basis, FeatureBasis)
+        kind = "neighbours" if self._is_learnt and has_rows else "posterior"
+        with suppress(InputError):
+            if self.has_quick_deviations:
+                assumed = self._student_quantiles(ONE_DEVIATION)
+                deviations = [self._of_kind(kind, session, MemoryRows(one.X), one.counts) for one in parts]
+                return kind, assumed, np.vstack(deviations)
+        return None, np.zeros(self._model.n_targets), np.ones(1)
 
     def _deviations(self, session: Session, Z: Rows, method: str, counts: Vector | None = None) -> Matrix:
         """The deviation of a new observation about the function, up to one factor for each target."""
@@ -152,10 +149,8 @@ class Uncertainty:
         """The deviations that a calibration's scores are divided by. They hold for no others."""
         if kind == "posterior":
             return self._deviations(session, Z, "quick", counts)
-        if counts is not None and self._model.fit.report.route != "centres":
-            if self._model.fit.report.route != "dual":
-                raise InputError("Only the dual route knows its rows by number, and can leave a fold out.")
-            return self._model.neighbour_deviations(Z.read(), np.flatnonzero(counts))
+        if counts is not None and (kept := self._posterior_class.rows_of_fold(counts)) is not None:
+            return self._model.neighbour_deviations(Z.read(), kept)
         parts = []
         for span in spans(len(Z), min(NEW_ROWS, Z.block_rows())):
             session.progress.report("standard deviations", span.start / len(Z))
@@ -163,14 +158,13 @@ class Uncertainty:
         return np.vstack(parts)
 
     def _student_quantiles(self, level: float) -> Vector:
-        seen = self._observations
-        freedom = max(seen.n_rows / seen.multiplicity - seen.has_intercept, 1)
-        return special.stdtrit(freedom, (1 + level) / 2) * self.posterior().amplitudes(seen.n_rows)
+        freedom = self._observations.degrees_of_freedom
+        return special.stdtrit(freedom, (1 + level) / 2) * self.posterior().amplitudes()
 
     def _amplitudes(self, posterior: Posterior) -> Vector:
         """The amplitude of the prior that standard deviations are given for."""
         if self._is_learnt:
-            return np.maximum(posterior.amplitudes(self._observations.n_rows), 1e-300)
+            return np.maximum(posterior.amplitudes(), 1e-300)
         return np.ones(self._model.n_targets)
 
     def _pairs(self, posterior: Posterior, mean: Matrix, variances: Matrix) -> Matrix:
@@ -178,6 +172,10 @@ class Uncertainty:
         if link := self._model.link:
             mean, std = link.to_target(mean), std * link.slope(mean)
         return np.stack([mean, std], axis=2)
+
+    @property
+    def _posterior_class(self) -> type[Posterior]:
+        return route_named(self._model.fit.report.route).posterior
 
     @property
     def _observations(self) -> Observations:
@@ -200,10 +198,39 @@ class Uncertainty:
 
 def observations_of(fit: Fit, dataset: Dataset, has_intercept: bool) -> Observations:
     """What the Gaussian process of this fit needs to know of its training set."""
-    n_rows, mean, log_sum = WeightSummary.of(len(dataset.X), dataset.weights)
-    return Observations(
-        bool(has_intercept), n_rows, mean, log_sum, multiplicity_of(dataset, len(fit.coefficients))
-    )
+    n_rows, mean, log_sum = len(dataset.X), 1.0, 0.0
+    if (weights := dataset.weights) is not None:
+        n_rows, total = 0, 0.0
+        for block in map(weights.read, weights.spans()):
+            used = block[block > 0].astype(np.float64)
+            n_rows, total, log_sum = n_rows + len(used), total + used.sum(), log_sum + np.log(used).sum()
+        mean = float(total / n_rows)
+    multiplicity = _multiplicity(dataset, len(fit.coefficients))
+    return Observations(bool(has_intercept), n_rows, mean, float(log_sum), multiplicity)
+
+
+def _multiplicity(dataset: Dataset, n_coefficients: int) -> float:
+    """The number of weighted rows for each distinct one. Copies are one observation with their summed weight.
+
+    Among far more distinct rows than coefficients they hardly change an interval, so the count stops there.
+    """
+    enough = DISTINCT_PER_COEFFICIENT * n_coefficients
+
+    def among(*members: Rows) -> float:
+        count, distinct = 0, np.zeros(0, np.uint64)
+        for span in spans(len(dataset.X), max(2 * enough, 10_000)):
+            hashes = row_hashes(*(Submatrix(rows, span) for rows in members))
+            if (weights := dataset.read_weights(span)) is not None:
+                hashes = hashes[weights > 0]
+            count, distinct = count + len(hashes), np.sort(np.append(distinct, hashes))
+            repeats = np.flatnonzero(distinct[1:] == distinct[:-1])  # Quicker than `unique`.
+            distinct = np.delete(distinct, repeats)
+            if len(distinct) > enough:
+                return 1.0
+        return count / len(distinct)
+
+    # The targets alone mostly show that there are no copies.
+    return 1.0 if among(dataset.Y) == 1 else among(dataset.X, dataset.Y)
 
 
 def calibration_of(

@@ -5,16 +5,18 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, column_norms, ratio, spans
+from bigkrr.arrays import Block, Indices, Matrix, Vector, column_norms, ratio, spans
 from bigkrr.errors import InputError, PrecisionWarning, warn_caller
 from bigkrr.kernels.engine import engine_for, finite
+from bigkrr.kernels.registry import is_builtin
+from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Fit
+from bigkrr.model.model import Observations
 from bigkrr.planning.plan import USABLE, refusal
-from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, FITC_BYTES, DenseProcess, Fitc
 from bigkrr.routes.dual.iterative_variances import IterativeProcess
-from bigkrr.routes.dual.nearest_variances import NEAREST_ROW_BYTES, NearestRows
+from bigkrr.routes.dual.nearest_variances import FITC_BYTES, NEAREST_ROW_BYTES, Fitc, NearestRows
 from bigkrr.routes.dual.planner import DIRECT_ROWS
-from bigkrr.routes.posterior import IMPRECISE, MOST_JOINT_ROWS, Posterior, WeightSummary
+from bigkrr.routes.posterior import BLOCK_ROWS, IMPRECISE, MOST_JOINT_ROWS, DenseProcess, Posterior
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.blas import blas_for
@@ -22,31 +24,42 @@ from bigkrr.runtime.blas import blas_for
 QUICK_ROWS = 4000  # Up to here, a dense factor takes about a second.
 NEW_ROWS = 100_000  # At once, for the nearest rows.
 TOLERATED_EXCESS = 0.1
+WIDE_ROWS, MANY_NUMBERS = 100, 20_000_000  # Past both, even the nearest rows are slow.
 MOST_SOLVED = 2e12  # Training rows squared, times new rows: about half an hour of solves on a few cores.
 
 
 class DualPosterior(Posterior):
     """The exact posterior. It keeps its factors and its search trees from one call to the next."""
 
-    def __init__(self, model: Fit, fit_intercept: bool, counts: Vector | None = None) -> None:
-        super().__init__(model, fit_intercept)
-        assert model.record.dual_coef is not None
-        self._record, self._dual_coef = model.record, model.record.dual_coef
-        self._weights = model.record.arrays.get("weights", np.ones(len(self._dual_coef)))
+    def __init__(self, fit: Fit, observations: Observations, counts: Vector | None = None) -> None:
+        super().__init__(fit, observations)
+        assert fit.record.dual_coef is not None
+        self._record, self._dual_coef = fit.record, fit.record.dual_coef
+        self._weights = fit.record.arrays.get("weights", np.ones(len(self._dual_coef)))
         self._weights = self._weights if counts is None else self._weights * counts
         self._factors: dict[float, DenseProcess] = {}
         self._nearest: NearestRows | None = None
         self._fitcs: dict[float, Fitc | None] = {}
         self._excesses: dict[bool, float] = {}
 
+    @staticmethod
+    def is_quick(fit: Fit) -> bool:
+        n_rows, width = fit.report.n_samples, fit.basis.n_features
+        is_slow = not is_builtin(fit.kernel) or (width > WIDE_ROWS and n_rows * width > MANY_NUMBERS)
+        return not (is_slow or isinstance(fit.basis, FeatureBasis))  # A saved linear model has no rows left.
+
+    @staticmethod
+    def rows_of_fold(counts: Vector) -> Indices:
+        return np.flatnonzero(counts)
+
     def variances_at_hand(self, Z: Block) -> Matrix | None:
         n_ready = sum(factor.is_robust for factor in self._factors.values())
-        if n_ready < len(self._alphas) or Z.shape[1:] != (self._model.basis.n_features,):
+        if n_ready < len(self._alphas) or Z.shape[1:] != (self._fit.basis.n_features,):
             return None
         variances = np.column_stack(
             [self._factors[alpha].variances(Z.astype(np.float64)) for alpha in self._alphas]
         )
-        return np.maximum(finite(variances), 0)[:, self._kinds]
+        return np.maximum(finite(variances), 0)[:, self._alpha_of_target]
 
     def needs_solves(self, session: Session) -> bool:
         if self._is_factorised(session, "auto") or self._fitc(session, self._alphas[0]):
@@ -55,13 +68,11 @@ class DualPosterior(Posterior):
 
     def _misfits(self) -> Vector:
         errors = column_norms(ratio(self._dual_coef, np.sqrt(self._weights)[:, None]))
-        return np.hypot(np.sqrt(self._model.alphas) * errors, self._model.rkhs_norm)
+        return np.hypot(np.sqrt(self._fit.alphas) * errors, self._fit.rkhs_norm)
 
     def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
         if counts is not None:
-            return DualPosterior(self._model, self._fit_intercept, counts)._variances(
-                session, Z, method, None
-            )
+            return DualPosterior(self._fit, self._observations, counts)._variances(session, Z, method, None)
         if method == "nearest" and (excess := self._excess(session, has_noise=False)) > TOLERATED_EXCESS:
             warn_caller(
                 f"The nearest rows' standard deviations are typically {excess:.0%} too high, or more. "
@@ -100,8 +111,8 @@ class DualPosterior(Posterior):
             warn_caller(IMPRECISE, PrecisionWarning)
         return covariance
 
-    def _log_determinant(self, session: Session, alpha: float, weights: WeightSummary) -> tuple[float, float]:
-        process = self._dense(session, alpha, BLOCK_ROWS, is_forced=self._model.report.solver == "direct")
+    def _log_determinant(self, session: Session, alpha: float) -> tuple[float, float]:
+        process = self._dense(session, alpha, BLOCK_ROWS, is_forced=self._fit.report.solver == "direct")
         return (process.log_determinant, 0.0) if process else self._iterative.log_determinant(session, alpha)
 
     def _dense(
@@ -118,7 +129,7 @@ class DualPosterior(Posterior):
             return None
         if len(self._alphas) * needed > memory / 2:
             self._factors.clear()
-        engine = engine_for(self._model.kernel, n * (n + n_new))
+        engine = engine_for(self._fit.kernel, n * (n + n_new))
         make = partial(DenseProcess.of, engine, X.take(used).astype(np.float64), alpha / self._weights[used])
         with blas_for(n):
             if process := session.progress.wait("factorising", partial(make, self._fit_intercept)):
@@ -180,7 +191,7 @@ class DualPosterior(Posterior):
             if needed > USABLE * memory:
                 raise refusal(f"Finding the nearest of {len(X):,} rows", needed, memory)
             session.progress.report("finding the nearest rows")
-            engine = engine_for(self._model.kernel, math.inf if len(X) > QUICK_ROWS else 0)
+            engine = engine_for(self._fit.kernel, math.inf if len(X) > QUICK_ROWS else 0)
             self._nearest = NearestRows(
                 engine, X if X.in_memory else X.load(), self._weights, self._fit_intercept
             )
@@ -188,7 +199,7 @@ class DualPosterior(Posterior):
 
     @cached_property
     def _iterative(self) -> IterativeProcess:
-        return IterativeProcess(self._model.kernel, self._rows, self._weights, self._fit_intercept)
+        return IterativeProcess(self._fit.kernel, self._rows, self._weights, self._fit_intercept)
 
     @property
     def _rows(self) -> Rows:

@@ -7,7 +7,8 @@ from bigkrr.arrays import Block, Matrix, Vector, column_norms, dense, spans
 from bigkrr.errors import InputError
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Fit
-from bigkrr.routes.posterior import Posterior, WeightSummary
+from bigkrr.model.model import Observations
+from bigkrr.routes.posterior import Posterior
 from bigkrr.routes.primal.fit import SUMMARY_SIDE, Summary
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import Rows
@@ -17,16 +18,16 @@ from bigkrr.solvers.least_squares import root_of
 class PrimalPosterior(Posterior):
     """The exact posterior of Bayesian linear regression on the features."""
 
-    def __init__(self, model: Fit, fit_intercept: bool) -> None:
-        super().__init__(model, fit_intercept)
-        assert isinstance(model.basis, FeatureBasis)
-        if (summary := Summary.of(model)) is None:
+    def __init__(self, fit: Fit, observations: Observations) -> None:
+        super().__init__(fit, observations)
+        assert isinstance(fit.basis, FeatureBasis)
+        if (summary := Summary.of(fit)) is None:
             raise InputError(
                 f"On the primal route a standard deviation is kept for up to {SUMMARY_SIDE:,} features and "
                 'targets, and this model has more. Fit it with route="dual".'
             )
-        self._summary, self._features = summary, model.basis.features
-        self._size = self._summary.matrix.shape[1] - len(model.alphas)  # The unknowns.
+        self._summary, self._features = summary, fit.basis.features
+        self._size = self._summary.matrix.shape[1] - len(fit.alphas)  # The unknowns.
 
     def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
         """α φᵀ(AᵀA + αI)⁻¹φ"""
@@ -41,8 +42,8 @@ class PrimalPosterior(Posterior):
         V = self._whitened(self._root(alpha, np.arange(self._size)), Z)
         return alpha * (V.T @ V)
 
-    def _log_determinant(self, session: Session, alpha: float, weights: WeightSummary) -> tuple[float, float]:
-        return self._from_root(self._root(alpha, np.arange(self._size)).diagonal(), alpha, weights)
+    def _log_determinant(self, session: Session, alpha: float) -> tuple[float, float]:
+        return self._from_root(self._root(alpha, np.arange(self._size)).diagonal(), alpha)
 
     def _whitened(self, R: Matrix, Z: Block) -> Matrix:
         A, shift = dense(self._features(Z)), self._summary.shift
@@ -51,7 +52,7 @@ class PrimalPosterior(Posterior):
         return linalg.solve_triangular(R, A.T, trans="T")
 
     def _misfits(self) -> Vector:
-        size, alphas = self._size, self._model.alphas
+        size, alphas = self._size, self._fit.alphas
         roots = (self._root(alpha, np.r_[:size, size + target]) for target, alpha in enumerate(alphas))
         return np.concatenate([column_norms(R[size:, size:]) for R in roots]) / np.sqrt(alphas)
 

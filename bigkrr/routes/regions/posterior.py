@@ -6,9 +6,9 @@ from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
 from bigkrr.errors import InputError
 from bigkrr.kernels.engine import Engine, engine_for
 from bigkrr.model.function import Fit
+from bigkrr.model.model import Observations
 from bigkrr.model.regions import Members, RegionBasis
-from bigkrr.routes.dual.dense_variances import BLOCK_ROWS, DenseProcess
-from bigkrr.routes.posterior import Posterior, WeightSummary
+from bigkrr.routes.posterior import BLOCK_ROWS, DenseProcess, Posterior
 from bigkrr.routes.prediction import ROUNDS, rows_at_once
 from bigkrr.routes.regions.local import noise_of
 from bigkrr.routes.session import Session
@@ -17,28 +17,33 @@ from bigkrr.runtime.rounds import SENT_BYTES, Call, Slot
 from bigkrr.runtime.worker_cache import WorkerCache
 
 MOST_REGIONS = 50  # In one task.
+NO_FOLDS = "Regions do not know their rows by number, so they cannot leave a fold out."
 NOT_JOINT = 'Regions are solved apart, so they give no {}. Fit exactly, or with route="centres".'
 
 
 class RegionsPosterior(Posterior):
     """Variances given the rows of one region. Fewer rows never tell more, so each is an upper bound."""
 
-    def __init__(self, model: Fit, fit_intercept: bool) -> None:
-        super().__init__(model, fit_intercept)
-        assert isinstance(model.basis, RegionBasis)
-        self._basis = model.basis
-        if len(model.basis.regions.splits):
+    def __init__(self, fit: Fit, observations: Observations) -> None:
+        super().__init__(fit, observations)
+        assert isinstance(fit.basis, RegionBasis)
+        self._basis = fit.basis
+        if len(fit.basis.regions.splits):
             self.caveat = (
                 "Standard deviations are those of each row's region: upper bounds on the exact ones."
             )
 
+    @staticmethod
+    def rows_of_fold(counts: Vector) -> Indices:
+        raise InputError(NO_FOLDS)
+
     def _variances(self, session: Session, Z: Rows, method: str, counts: Vector | None) -> Matrix:
         if counts is not None:
-            raise InputError("Regions do not know their rows by number, so they cannot leave a fold out.")
+            raise InputError(NO_FOLDS)
         basis, variances = self._basis, np.empty((len(Z), len(self._alphas)))
         regions, size = basis.regions, int(basis.regions.tables.sizes.max())
         entries = min(len(Z), len(regions.splits) + 1) * size**2 + len(Z) * size
-        engine = engine_for(self._model.kernel, entries)
+        engine = engine_for(self._fit.kernel, entries)
         runtime = session.runtime.for_work(entries * size, Z.nbytes, ROUNDS)
         resources, process = runtime.resources(), (engine, self._alphas, self._fit_intercept)
         threads = max(resources.memory // (32 * size * (size + BLOCK_ROWS)), 1)
@@ -71,11 +76,11 @@ class RegionsPosterior(Posterior):
     def _covariance(self, session: Session, Z: Block, alpha: float) -> Matrix:
         raise InputError(NOT_JOINT.format("covariances between rows"))
 
-    def _log_determinant(self, session: Session, alpha: float, weights: WeightSummary) -> tuple[float, float]:
+    def _log_determinant(self, session: Session, alpha: float) -> tuple[float, float]:
         raise InputError(NOT_JOINT.format("likelihood of all the rows"))
 
     def _misfits(self) -> Vector:
-        return self._model.record.arrays["misfits"]
+        return self._fit.record.arrays["misfits"]
 
 
 def _variances(
