@@ -1,6 +1,7 @@
 """What a route's package has to offer, so that nothing else needs to know the route."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ class RouteDefinition(ABC):
     """One route's planning, fitting, cross-validation and posterior. It has no state."""
 
     posterior: type[Posterior]
+    validation: Callable[..., Validation]  # Takes the fields of `Validation`.
     takes_offers = False  # Whether its time grows faster than the rows, so that others may `offer`.
     streams_losses = True  # Whether Newton's method runs in passes, with no vector for each row.
+    ridge_fits_in_a_loss = 20  # Its fit of another loss takes about as long as so many ridge fits.
 
     # Planning.
 
@@ -43,7 +46,7 @@ class RouteDefinition(ABC):
         """Lay the rows out as this route needs them, on disk only if it `may_write`, and describe the problem."""
         return data.problem(kernel, request)
 
-    def refined(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
+    def refine_problem(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
         """The problem with what a sample of the rows tells of it. Only a plan without a fit asks."""
         return problem
 
@@ -60,7 +63,7 @@ class RouteDefinition(ABC):
     def offer(
         self, problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
     ) -> str:
-        """A sentence on what this route would cost in place of an exact fit that is too long or too large."""
+        """A sentence on what this route would cost in place of a long or large exact fit. Raises if it cannot serve."""
         return ""
 
     def targets_at_once(self, problem: Problem, n_targets: int, memory: int) -> int:
@@ -75,7 +78,7 @@ class RouteDefinition(ABC):
 
     @abstractmethod
     def open(self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: Any) -> Route:
-        """The route that follows this plan, for the squared loss."""
+        """The route that follows this plan."""
 
     def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
         """What Newton's method will solve, for targets of this shape."""
@@ -92,7 +95,3 @@ class RouteDefinition(ABC):
     ) -> tuple[Fit, float]:
         """The fit of any convex loss, and the value of its objective. Needless if `loss_request` raises."""
         raise NotImplementedError
-
-    @abstractmethod
-    def validation(self, plan: Plan) -> type[Validation]:
-        """The kind of cross-validation that suits this plan."""

@@ -10,7 +10,7 @@ from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.function import Fit
 from bigkrr.planning.problem import Request
-from bigkrr.routes import route_named
+from bigkrr.routes import LOSS_ROUTE, route_named
 from bigkrr.routes.folds import Fold, Scoring
 from bigkrr.routes.planner import open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
@@ -57,10 +57,18 @@ def fit_newton(
 ) -> Fit:
     """Fit any convex loss. Raises or warns if the gradient's relative norm misses `tol`; `max_iter` counts steps."""
     request = newton_request(session, dataset, kernel, alpha)
-    route = route_named(_loss_route(session.settings.route))
-    fit, objective = route.fit_loss(session, dataset, kernel, loss, request, fit_intercept)
+    definition = route_named(_loss_route(session.settings.route))
+    fit, objective = definition.fit_loss(session, dataset, kernel, loss, request, fit_intercept)
     report = replace(fit.report, solver="newton", gradient_norm=fit.report.residual, objective=objective)
     return replace(fit, report=report)
+
+
+def fit_streamed_loss(
+    session: Session, dataset: Dataset, kernel: Kernel, loss: Loss, request: Request, fit_intercept: bool
+) -> tuple[Fit, float]:
+    """`RouteDefinition.fit_loss`, for a definition that opens a `StreamingRoute` on this request."""
+    with open_route(session, Prepared.of(session, dataset, fit_intercept), kernel, request) as route:
+        return route.fit_loss(dataset.Y, request.alphas, loss)
 
 
 def newton_request(session: Session, dataset: Dataset, kernel: Kernel, alpha: float) -> Request:
@@ -86,10 +94,9 @@ def validation_of(
     fold_predictions: FoldPredictions,
 ) -> Validation:
     """Cross-validation on an open route. It adds its predictions of the calibration set to `fold_predictions`."""
-    kind = route_named(route.plan.route).validation(route.plan)
-    return kind(route, Y, folds, scoring, batches, calibration_set, fold_predictions)
+    validation = route_named(route.plan.route).validation
+    return validation(route, Y, folds, scoring, batches, calibration_set, fold_predictions)
 
 
 def _loss_route(route: str) -> str:
-    """With another loss than the squared one, "auto" is the dual route even where the kernel has few features."""
-    return "dual" if route == "auto" else route
+    return LOSS_ROUTE if route == "auto" else route

@@ -1,4 +1,4 @@
-"""Predictions as a Dask array, for rows that are one."""
+"""Predictions as a Dask array, for rows that are one. Import it late: it loads `dask.array` and zarr."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,12 +1,13 @@
 """Choosing a route, planning it and opening it. It measures only where that can change the plan."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bigkrr.data.dataset import Dataset
-from bigkrr.errors import BudgetError, warn_caller
+from bigkrr.errors import BudgetError, InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.plan import BATCH_TARGETS, FEW_TARGETS, Plan
 from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
@@ -28,10 +29,10 @@ def choose_route(
     """The route of this name, or else the settings', or else the first that suits the problem."""
     if (name := name or settings.route) != "auto":
         return route_named(name)
-    return next(route for route in map(route_named, ROUTES) if route.suits(problem, resources, settings))
+    return next(one for one in map(route_named, ROUTES) if one.suits(problem, resources, settings))
 
 
-def placed(session: Session, problem: Problem, request: Request) -> Session:
+def _session_for(session: Session, problem: Problem, request: Request) -> Session:
     """The session; or one on the driver's threads, if it has the rows and would finish before they were sent."""
     if not (problem.rows_in_memory and problem.is_builtin):
         return session
@@ -47,7 +48,7 @@ def open_route(
 ) -> Any:
     """Plan a `Route` and open it. Unless it `is_quiet`, it warns if a fit could be made much quicker."""
     problem = data.problem(kernel, request)
-    session = placed(session, problem, request)
+    session = _session_for(session, problem, request)
     settings, resources = session.settings, session.resources()
     definition = choose_route(problem, resources, settings, request.route)
     problem = definition.prepare_problem(session, data, kernel, request, may_write=True)
@@ -72,28 +73,28 @@ def plan_fit(
     """The plan of a fit, without the fit. Its time rests on measured rates even where a fit would not measure."""
     data, n_targets = Prepared.of(session, dataset, False), len(request.alphas)
     if projection is None:
-        session = placed(session, data.problem(kernel, request), request)
+        session = _session_for(session, data.problem(kernel, request), request)
     settings, resources = session.settings, session.resources()
     if not request.further_vectors:
         request = request.at_once(targets_at_once(session, data, kernel, n_targets))
     problem = data.problem(kernel, request)
     if projection is not None:
         problem, resources = projection.problem(problem), projection.resources(resources, settings.budget)
-    route = choose_route(problem, resources, settings, request.route)
+    definition = choose_route(problem, resources, settings, request.route)
     if projection is None:
-        problem = route.prepare_problem(session, data, kernel, request, may_write=False)
-    unmeasured = route.plan_unmeasured(problem, resources, settings)
+        problem = definition.prepare_problem(session, data, kernel, request, may_write=False)
+    unmeasured = definition.plan_unmeasured(problem, resources, settings)
     rates, spectrum = data.measure(
         session.runtime, kernel, unmeasured.compiled if unmeasured else problem.is_worth_compiling
     )
-    problem = route.refined(problem, kernel, spectrum.sample, fit_intercept)
+    problem = definition.refine_problem(problem, kernel, spectrum.sample, fit_intercept)
     if projection is None:
         resources = session.resources()
     else:
         rates = projection.rates(rates, resources)
-    plan = plan_measured(problem, resources, settings, rates, spectrum, route)
+    plan = plan_measured(problem, resources, settings, rates, spectrum, definition)
     seconds = plan.seconds * n_targets / len(request.alphas)
-    memory = plan.memory + 8 * (n_targets - len(request.alphas)) * route.n_coefficients(problem)
+    memory = plan.memory + 8 * (n_targets - len(request.alphas)) * definition.n_coefficients(problem)
     return replace(plan, seconds=seconds, memory=memory, is_projection=projection is not None)
 
 
@@ -103,26 +104,33 @@ def plan_measured(
     settings: Settings,
     rates: Rates,
     spectrum: Spectrum,
-    route: RouteDefinition | None = None,
+    definition: RouteDefinition | None = None,
 ) -> Plan:
     """The quickest plan that fits. If it is measured to be long, or none fits, other routes make offers."""
-    route = route or choose_route(problem, resources, settings)
+    definition = definition or choose_route(problem, resources, settings)
     arguments = problem, resources, settings, rates, spectrum
-
-    def offers() -> list[str]:
-        return [offer for name in ROUTES if (offer := route_named(name).offer(*arguments))]
-
-    if not route.takes_offers:
-        return route.plan(*arguments)
+    if not definition.takes_offers:
+        return definition.plan(*arguments)
     try:
-        plan = route.plan(*arguments)
+        plan = definition.plan(*arguments)
     except BudgetError as error:
-        if found := offers():
+        if found := offers(*arguments):
             raise BudgetError(" ".join([str(error), *found])) from None
         raise
     if plan.seconds <= LONG_SECONDS:
         return plan
-    return replace(plan, alternative=" ".join([plan.alternative, *offers()]).strip())
+    return replace(plan, alternative=" ".join([plan.alternative, *offers(*arguments)]).strip())
+
+
+def offers(
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
+) -> list[str]:
+    """A sentence from each approximate route that could serve the problem, except the one that was asked for."""
+    sentences = []
+    for name in (name for name in ROUTES if name != settings.route):
+        with suppress(InputError):
+            sentences.append(route_named(name).offer(problem, resources, settings, rates, spectrum))
+    return list(filter(None, sentences))
 
 
 def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets: int) -> int:
@@ -131,5 +139,5 @@ def targets_at_once(session: Session, data: Prepared, kernel: Kernel, n_targets:
         return n_targets
     resources = session.resources()
     problem = data.problem(kernel, Request(np.ones(min(n_targets, BATCH_TARGETS))))
-    route = choose_route(problem, resources, session.settings)
-    return route.targets_at_once(problem, n_targets, resources.driver_memory)
+    definition = choose_route(problem, resources, session.settings)
+    return definition.targets_at_once(problem, n_targets, resources.driver_memory)

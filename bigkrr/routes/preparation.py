@@ -9,7 +9,7 @@ import numpy as np
 from bigkrr.arrays import Block, Vector, spans
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.staging import Stage
-from bigkrr.errors import InputError, warn_caller
+from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Linear
 from bigkrr.kernels.engine import engine_for
 from bigkrr.kernels.features import feature_map
@@ -40,11 +40,7 @@ class Prepared:
     def __init__(self, session: Session, X: Rows, weight_rows: Rows | None, fit_intercept: bool) -> None:
         self.X, self.weight_rows, self.fit_intercept = X, weight_rows, fit_intercept
         self._runtime, self._seed, self._workdir = session.runtime, session.seed, session.settings.work_folder
-        if "client" in session.settings.lost:
-            where = "this process's threads" if session.client is None else "the active client"
-            warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
-        if session.settings.n_centres and session.settings.route != "centres":
-            warn_caller('n_centres has no effect without route="centres".')
+        session.warn_of_idle_settings()
         self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
         self._guarded: Rows | None = None
         # By the class of the rows as a kernel sees them.

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bigkrr.data.dataset import Dataset, make_dataset
+from bigkrr.errors import warn_caller
 from bigkrr.progress import Progress, track
 from bigkrr.routes.settings import Settings
 from bigkrr.runtime.connect import open_client, open_runtime
@@ -52,6 +53,14 @@ class Session:
             later.client is self.client
             and replace(later.settings, progress=self.settings.progress) == self.settings
         )
+
+    def warn_of_idle_settings(self) -> None:
+        """Warn of the settings that were given and that a fit will not follow."""
+        if "client" in self.settings.lost:
+            where = "this process's threads" if self.client is None else "the active client"
+            warn_caller(f"A pickle or a copy dropped this estimator's client, so it runs on {where}.")
+        if self.settings.n_centres and self.settings.route != "centres":
+            warn_caller('n_centres has no effect without route="centres".')
 
     def dataset(self, X: Any, y: Any, weights: Any) -> Dataset:
         return make_dataset(X, y, weights, self.runtime.budget, self.client, self.progress)

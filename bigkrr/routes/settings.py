@@ -28,7 +28,10 @@ CHOICES = {
 
 @dataclass(frozen=True)
 class Settings:
-    """The checked choices and limits that every estimator passes down to a fit."""
+    """The checked choices and limits that every estimator passes down to a fit.
+
+    A route's own parameters are checked whichever route is set, since an exact plan prices the approximations too.
+    """
 
     route: str = "auto"
     solver: str = "auto"

@@ -12,13 +12,13 @@ from bigkrr.errors import BudgetError, ConvergenceError
 from bigkrr.kernels.kernel import Kernel, Precomputed
 from bigkrr.model.bases import RowBasis
 from bigkrr.model.function import Fit, Record
-from bigkrr.planning.problem import Rates
+from bigkrr.planning.problem import Rates, Spectrum
 from bigkrr.progress import format_seconds
+from bigkrr.routes import route_named
 from bigkrr.routes.centres.plan import CentresPlan
 from bigkrr.routes.centres.search import CentreSearch, Shortfall
-from bigkrr.routes.planner import plan_measured
+from bigkrr.routes.planner import offers, plan_measured
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.regions.plan import offer_regions
 from bigkrr.routes.route import LossSolution, LossSystem, StreamingRoute, checkpoints, history_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -26,7 +26,6 @@ from bigkrr.solvers.descent import Descent
 from bigkrr.solvers.solution import Solution
 
 STD_CENTRES = 5000  # With more, what standard deviations need would dwarf the rest of the model.
-SOLVES_OF_A_LOSS = {"dual": 3, "primal": 20}  # Its fit takes about as long as so many ridge fits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,34 +133,37 @@ class CentresRoute(StreamingRoute):
         return replace(solution, coefficients=coefficients, intercept=offset + unit * solution.intercept)
 
     def _timing(self, count: int) -> tuple[float, float]:
-        rates, _, exact = self._exact
-        return self._costs.round_seconds(count, self.tol, rates, self._resources), exact
+        rates, _ = self._measured
+        return self._costs.round_seconds(count, self.tol, rates, self._resources), self._exact[1]
 
     @cached_property
-    def _exact(self) -> tuple[Rates, str, float]:
-        """Measured rates, and the route and seconds of the quickest exact fit."""
-        rates, spectrum = self.data.measure(self.runtime, self.kernel, self.plan.compiled)
+    def _measured(self) -> tuple[Rates, Spectrum]:
+        return self.data.measure(self.runtime, self.kernel, self.plan.compiled)
+
+    @cached_property
+    def _exact(self) -> tuple[str, float]:
+        """The setting of `route` for the quickest exact fit, and its seconds."""
         settings = replace(self._settings, route="auto", solver="auto", gram="auto")
-        problem = self._costs.problem
-        is_ridge = self.search.initial.scaled_loss.is_quadratic
+        measured = self._measured
         try:
-            plan = plan_measured(problem, self._resources, settings, rates, spectrum)
+            plan = plan_measured(self._costs.problem, self._resources, settings, *measured)
         except BudgetError:
-            return rates, "auto", math.inf
-        # With another loss, "auto" is the dual route even where the kernel has few features.
-        route = "auto" if is_ridge else plan.route
-        return rates, route, plan.seconds * (1 if is_ridge else SOLVES_OF_A_LOSS[route])
+            return "auto", math.inf
+        if self.search.initial.scaled_loss.is_quadratic:
+            return "auto", plan.seconds
+        # With another loss, "auto" would be `LOSS_ROUTE`, which need not be the quickest.
+        return plan.route, plan.seconds * route_named(plan.route).ridge_fits_in_a_loss
 
     def _ways_out(self, shortfall: Shortfall) -> str:
-        rates, route, seconds = self._exact
+        route, seconds = self._exact
         ways = [f"Set n_centres={shortfall.n_centres} to accept about that distance, or raise alpha."]
         if self.search.initial.scaled_loss.is_quadratic:
-            ways.append(offer_regions(self._costs.problem, self._resources, self._settings, rates))
+            ways += offers(self._costs.problem, self._resources, self._settings, *self._measured)
         if seconds == math.inf:
             ways.append("The exact fit needs more memory.")
         else:
             ways.append(f'The exact fit, route="{route}", would take about {format_seconds(seconds)}.')
-        return " ".join(filter(None, ways))
+        return " ".join(ways)
 
 
 def _packed(root: Matrix) -> Vector:

@@ -164,11 +164,8 @@ def plan_centres(
 def offer_centres(
     problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> str:
-    """A sentence on what centres would cost in place of an exact fit; empty if they cannot serve."""
-    try:
-        plan = plan_centres(problem, resources, settings, rates, spectrum)
-    except InputError:
-        return ""
+    """A sentence on what centres would cost in place of an exact fit."""
+    plan = plan_centres(problem, resources, settings, rates, spectrum)
     seconds = format_seconds(plan.seconds)
     offer = f'An approximation, route="centres", would take about {seconds} on {plan.n_centres:,} centres'
     if settings.n_centres:

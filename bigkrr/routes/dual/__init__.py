@@ -1,5 +1,8 @@
 """The dual route: one coefficient for each training row, from a solve with the Gram matrix. It is exact.
 
+`planner.py` chooses among a direct solve, tiles (`plan.py`, `vecchia_plan.py`) and a tree (`tree_plan.py`). The plan
+names one of the `operators.py` and one of the `preconditioners.py`, and `fit.py` solves with those.
+
 Its record has the training rows, and their "weights" if they had any.
 """
 
@@ -11,7 +14,7 @@ from bigkrr.planning.problem import Problem, Rates, Request
 from bigkrr.progress import logger
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.dual.fit import DualRoute
-from bigkrr.routes.dual.folds import DirectValidation, DualValidation
+from bigkrr.routes.dual.folds import dual_validation
 from bigkrr.routes.dual.losses import fit_dual_loss, request_of_steps
 from bigkrr.routes.dual.operators import read_layout
 from bigkrr.routes.dual.plan import DualPlan
@@ -21,7 +24,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
-from bigkrr.routes.validation import Validation
+from bigkrr.routes.validation import Validation as Validation
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.rounds import Resources
 
@@ -31,8 +34,10 @@ TARGET_BYTES = 160  # For each row and each target of a batch.
 
 class Dual(RouteDefinition):
     posterior = DualPosterior
+    validation = staticmethod(dual_validation)
     takes_offers = True
     streams_losses = False
+    ridge_fits_in_a_loss = 3
     plan = staticmethod(plan_dual)
     loss_request, fit_loss = staticmethod(request_of_steps), staticmethod(fit_dual_loss)
 
@@ -72,9 +77,6 @@ class Dual(RouteDefinition):
             disk = plan.disk_allowance + other.disk // other.workers
             plan = replace(plan, memory_allowance=memory, disk_allowance=disk)
         return DualRoute(session, data, kernel, plan)
-
-    def validation(self, plan: Plan) -> type[Validation]:
-        return DirectValidation if plan.solver == "direct" else DualValidation
 
 
 DEFINITION = Dual()

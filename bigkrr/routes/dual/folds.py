@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -199,3 +200,8 @@ class DirectValidation(DualValidation):
         if len(self.folds) * K.nbytes < KEPT_SHARE * route.runtime.resources().driver_memory:
             self._kept[fold] = basis
         return basis
+
+
+def dual_validation(route: DualRoute, *arguments: Any) -> DualValidation:
+    """The kind of cross-validation that suits the route's solver."""
+    return (DualValidation if route.is_iterative else DirectValidation)(route, *arguments)

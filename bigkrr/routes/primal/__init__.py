@@ -6,12 +6,13 @@ Its record has the arrays "summary" and "shift" of a `Summary`, unless they woul
 from dataclasses import replace
 
 from bigkrr.arrays import Block
-from bigkrr.data.dataset import Dataset
+from bigkrr.data.dataset import Dataset as Dataset
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit
+from bigkrr.model.function import Fit as Fit
 from bigkrr.planning.plan import BATCH_TARGETS, Plan, memory_beside_coefficients
 from bigkrr.planning.problem import Problem, Request
 from bigkrr.routes.definition import RouteDefinition
+from bigkrr.routes.fitting import fit_streamed_loss
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import PrimalRoute, may_need_qr
 from bigkrr.routes.primal.folds import PrimalValidation
@@ -20,15 +21,17 @@ from bigkrr.routes.primal.plan import plan_primal, primal_pays
 from bigkrr.routes.primal.posterior import PrimalPosterior
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
-from bigkrr.routes.validation import Validation
-from bigkrr.solvers.losses import Loss
+from bigkrr.routes.validation import Validation as Validation
+from bigkrr.solvers.losses import Loss as Loss
 
 
 class Primal(RouteDefinition):
     posterior = PrimalPosterior
+    validation = PrimalValidation
+    fit_loss = staticmethod(fit_streamed_loss)
     suits, plan = staticmethod(primal_pays), staticmethod(plan_primal)
 
-    def refined(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
+    def refine_problem(self, problem: Problem, kernel: Kernel, sample: Block, fit_intercept: bool) -> Problem:
         return replace(problem, needs_qr=may_need_qr(problem, kernel, sample, fit_intercept))
 
     def targets_at_once(self, problem: Problem, n_targets: int, memory: int) -> int:
@@ -39,25 +42,12 @@ class Primal(RouteDefinition):
         return problem.width or 0
 
     def open(self, session: Session, data: Prepared, kernel: Kernel, request: Request, plan: Plan) -> Route:
+        if request.further_vectors:  # Only `loss_request` asks for them.
+            return PrimalLossRoute(session, data, kernel, plan, len(request.alphas))
         return PrimalRoute(session, data, kernel, plan)
 
     def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
         return super().loss_request(session, shape, alpha)._replace(further_vectors=1)
-
-    def fit_loss(
-        self,
-        session: Session,
-        dataset: Dataset,
-        kernel: Kernel,
-        loss: Loss,
-        request: Request,
-        fit_intercept: bool,
-    ) -> tuple[Fit, float]:
-        with PrimalLossRoute(session, Prepared.of(session, dataset, fit_intercept), kernel, request) as route:
-            return route.fit_loss(dataset.Y, request.alphas, loss)
-
-    def validation(self, plan: Plan) -> type[Validation]:
-        return PrimalValidation
 
 
 DEFINITION = Primal()

@@ -13,10 +13,9 @@ from bigkrr.operators.streamed.minimising import InitialPoint, Minimiser
 from bigkrr.operators.streamed.risk import Risk
 from bigkrr.operators.streamed.sampling import TargetStatistics
 from bigkrr.operators.streamed.spaces import FeatureFunctions, Space
-from bigkrr.planning.problem import Rates, Request
+from bigkrr.planning.plan import Plan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import middle
-from bigkrr.routes.primal.plan import plan_primal
 from bigkrr.routes.route import LossSolution, LossSystem, State, StreamingRoute, checkpoints, history_of
 from bigkrr.routes.session import Session
 from bigkrr.rows.guarding import TrainingData
@@ -26,13 +25,12 @@ from bigkrr.solvers.descent import Descent
 class PrimalLossRoute(StreamingRoute):
     """Minimises any convex loss on explicit features."""
 
-    def __init__(self, session: Session, data: Prepared, kernel: Kernel, request: Request) -> None:
+    def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: Plan, n_columns: int) -> None:
         resources, features = session.resources(), feature_map(kernel, data.X.shape[1])
-        plan = plan_primal(data.problem(kernel, request), resources, session.settings, Rates(), None)
         assert features is not None
         room = max(resources.memory // 2 - plan.memory, resources.memory // 8)
         plan = replace(plan, memory_allowance=room, disk_allowance=resources.disk)
-        super().__init__(session, data, kernel, plan, data.X, len(request.alphas))
+        super().__init__(session, data, kernel, plan, data.X, n_columns)
         self._features = features
 
     def solve(self, system: LossSystem) -> LossSolution:

@@ -1,12 +1,18 @@
 """The route by regions: many small, overlapping exact solves, in time linear in the rows. It is approximate.
 
 A rough kernel is nearly local, so the rows far from a point hardly change the fit there. What they do change, a trend
-on a few centres takes up. Its record has one array: "misfits" estimates √(objective / α) for each target.
+on a few centres takes up.
+
+`fit.py` drives three steps. A pass samples the rows (`sampling.py`), and the sample gives the trend and the cuts
+between shards (`partition.py`). A second pass deals the rows to the shards (`shards.py`). Then a task for each shard
+cuts it into regions, adds their halos (`halos.py`) and solves them (`local.py`). `model/regions.py` holds the result.
+
+Its record has one array: "misfits" estimates √(objective / α) for each target.
 """
 
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.planning.plan import Plan
+from bigkrr.planning.plan import Plan as Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
@@ -17,11 +23,12 @@ from bigkrr.routes.regions.posterior import RegionsPosterior
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
-from bigkrr.routes.validation import Validation
+from bigkrr.routes.validation import Validation as Validation
 
 
 class ByRegions(RouteDefinition):
     posterior = RegionsPosterior
+    validation = RegionsValidation
     plan, offer = staticmethod(plan_regions), staticmethod(offer_regions)
 
     def check_settings(self, settings: Settings) -> None:
@@ -39,9 +46,6 @@ class ByRegions(RouteDefinition):
 
     def loss_request(self, session: Session, shape: tuple[int, ...], alpha: float) -> Request:
         raise InputError('route="regions" fits only the squared loss. For another, use route="centres".')
-
-    def validation(self, plan: Plan) -> type[Validation]:
-        return RegionsValidation
 
 
 DEFINITION = ByRegions()

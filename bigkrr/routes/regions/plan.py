@@ -149,14 +149,10 @@ def plan_regions(
 
 
 def offer_regions(
-    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum | None = None
+    problem: Problem, resources: Resources, settings: Settings, rates: Rates, spectrum: Spectrum
 ) -> str:
-    """A sentence on what regions would cost in place of an exact fit; empty if they cannot serve."""
-    try:
-        plan = plan_regions(problem, resources, settings, rates, spectrum)
-    except InputError:
-        return ""
-    seconds = format_seconds(plan.seconds)
+    """A sentence on what regions would cost in place of an exact fit."""
+    seconds = format_seconds(plan_regions(problem, resources, settings, rates, spectrum).seconds)
     return f'An approximation that suits rough kernels, route="regions", would take about {seconds}.'
 
 
