@@ -132,9 +132,8 @@ class RowBasis(Basis):
         return engine_for(self.kernel).prepare(rows.read()) if is_small else None
 
     def __reduce__(self) -> Any:
-        return type(self), tuple(
-            getattr(self, field.name) for field in fields(self)
-        )  # Without what it has prepared.
+        """The fields, without what the cached properties have prepared."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
 
 @dataclass(frozen=True)

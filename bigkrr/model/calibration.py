@@ -52,12 +52,10 @@ class Calibration:
     """
 
     scores: Matrix  # Rising, in a column for each target.
-    deviations: (
-        str | None
-    )  # Those of the "posterior", or given a few "neighbours". Without any, they count as 1.
-    spreads: Matrix | None = (
-        None  # For each target: some rising predictions, the spreads below, and those above.
-    )
+    # Those of the "posterior", or given a few "neighbours". Without any, they count as 1.
+    deviations: str | None
+    # For each target: some rising predictions, the spreads below, and those above.
+    spreads: Matrix | None = None
 
     @classmethod
     def of(
@@ -131,9 +129,8 @@ class Calibration:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Calibration":
-        deviations = (
-            "posterior" if stored.get("is_scaled") else stored.get("deviations")
-        )  # Version 2 has the first.
+        # Version 2 has "is_scaled" in place of "deviations".
+        deviations = "posterior" if stored.get("is_scaled") else stored.get("deviations")
         spreads = stored.get("spreads")
         return cls(
             np.array(stored["scores"], np.float64).T, deviations, spreads and np.array(spreads, np.float64)

@@ -40,21 +40,21 @@ LOADED_BYTES = 100_000_000  # More training rows than this stay in the store, an
 
 
 def save_fit(
-    model: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True, link: Link | None = None
+    fit: Fit, estimator: dict[str, Any], target: Folder, overwrite: bool = True, link: Link | None = None
 ) -> None:
     """Write a fit and its link to `target` atomically. `estimator` is any JSON that the caller wants back."""
     description = {
-        "kernel": kernel_to_json(model.kernel),
-        "n_features": model.basis.n_features,
-        "rkhs_norm": [None if np.isnan(norm) else norm for norm in model.rkhs_norm.tolist()],
-        "report": asdict(model.report),
-        "history": model.history,
+        "kernel": kernel_to_json(fit.kernel),
+        "n_features": fit.basis.n_features,
+        "rkhs_norm": [None if np.isnan(norm) else norm for norm in fit.rkhs_norm.tolist()],
+        "report": asdict(fit.report),
+        "history": fit.history,
         "estimator": estimator,
         **({"link": link.to_json()} if link else {}),
     }
-    if model.record.runs:
-        description["runs"] = model.record.runs
-    arrays = _arrays_of(model)
+    if fit.record.runs:
+        description["runs"] = fit.record.runs
+    arrays = _arrays_of(fit)
     with whole_node(target, FORMAT, overwrite) as draft:
         name = ARRAYS_PREFIX + uuid.uuid4().hex[:12]
         description |= {"arrays": name, **_write_arrays(arrays, draft / name)}
@@ -117,17 +117,17 @@ def _fit_of(description: dict[str, Any], arrays: dict[str, Any]) -> Fit:
     return Fit(basis, coefficients, intercept, kernel, norms, alphas, report, history, record)
 
 
-def _arrays_of(model: Fit) -> dict[str, Any]:
-    basis, record = model.basis, model.record
+def _arrays_of(fit: Fit) -> dict[str, Any]:
+    basis, record = fit.basis, fit.record
     arrays: dict[str, Any] = {
-        "intercept": model.intercept,
-        "alphas": model.alphas,
+        "intercept": fit.intercept,
+        "alphas": fit.alphas,
         "dual_coef": record.dual_coef,
     }
     arrays |= {**record.arrays, **basis.to_arrays()}
     if not isinstance(basis, RowBasis):
-        arrays["coef"] = model.coefficients
-    elif isinstance(model.kernel, Precomputed) and basis.rows is not record.kept_rows:
+        arrays["coef"] = fit.coefficients
+    elif isinstance(fit.kernel, Precomputed) and basis.rows is not record.kept_rows:
         arrays.pop("rows", None)  # They are the numbers of all the rows.
     return {name: values for name, values in arrays.items() if values is not None}
 

@@ -13,9 +13,8 @@ LEAST_ROWS = 1000
 FIRST_SLOPE = 2.5  # Scores estimate 2p − 1, so the logit's slope is 2 at p = ½, and steeper elsewhere.
 BENDING = 0.7  # The prior's deviation of the change in log slope from one piece to the next.
 SLOPE_DEVIATION = 3.0
-OUTER_SLOPE = (
-    0.01  # Beyond the knots. No row vouches for more certainty there, but the classes keep their order.
-)
+# Beyond the knots. No row vouches for more certainty there, but the classes keep their order.
+OUTER_SLOPE = 0.01
 
 
 def log_softmax(scores: Matrix) -> Matrix:

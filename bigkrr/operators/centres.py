@@ -168,9 +168,8 @@ def distances(
     errors = (sums[len(centres) :] - design[:, 1:] @ space.on_features(sums[: len(centres)])) / risk.alphas
     squares = np.square(errors)
     weighted = _upper_totals(rows.weights * squares, checked.chances)[-1]
-    if (
-        scaled_loss.is_quadratic
-    ):  # Other losses are flat at some rows, where nothing is known to shrink the error.
+    # Other losses are flat at some rows, where nothing is known to shrink the error.
+    if scaled_loss.is_quadratic:
         terms = rows.weights * (scaled_loss.targets(rows) - design @ point) * errors
         gap = _upper_totals(terms, checked.chances)[-1]
         assert state.value is not None

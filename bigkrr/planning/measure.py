@@ -76,15 +76,13 @@ def _measure(cache: WorkerCache, engine: Engine, sample: Block) -> tuple[Rates, 
         began = time.perf_counter()
         K = engine.tile(sample, twin)
         fill_seconds = (time.perf_counter() - began) / size**2
-        if (
-            fill_seconds > 4 * entry_seconds["float64"] and size**2 * fill_seconds > 0.02
-        ):  # Perhaps it was compiled.
+        # So slow a first tile may have been spent on compiling.
+        if fill_seconds > 4 * entry_seconds["float64"] and size**2 * fill_seconds > 0.02:
             fill_seconds = _least_seconds(lambda: engine.tile(sample, twin)) / size**2
         rates = replace(_machine(cache), entry_seconds=entry_seconds, fill_seconds=fill_seconds)
         has_l1 = sample.shape[1] > 1 and any(isinstance(part, Laplacian) for part in within(engine.kernel))
-        has_l1 &= (
-            type(engine.kernel) is not Laplacian or np.ndim(engine.kernel.gamma) > 0
-        )  # Or its count holds.
+        # For a plain Laplacian with one gamma, the planner's count of iterations holds as it is.
+        has_l1 &= type(engine.kernel) is not Laplacian or np.ndim(engine.kernel.gamma) > 0
         screening = _screening(engine.kernel, sample, K) if has_l1 and is_builtin(engine.kernel) else None
         return rates, replace(_spectrum(K), screening=screening)
 

@@ -9,6 +9,7 @@ from bigkrr.arrays import Vector
 from bigkrr.kernels.engine import WORTH_COMPILING
 from bigkrr.kernels.geometry import Radial
 from bigkrr.planning.plan import Plan
+from bigkrr.runtime.rounds import Resources
 
 ANY_RANK = 1 << 30
 
@@ -75,6 +76,11 @@ class Problem:
     disk_taken: int = 0  # Of disk_limit, by other fits: in the work directory, or open beside this one.
     kept_layout: KeptLayout | None = None
     radial: Radial | None = None  # If a tree can serve the kernel and the columns.
+
+    def sizes_on(self, resources: Resources) -> dict[str, Any]:
+        """The fields of a `Plan` that no route decides."""
+        sizes = {"n_samples": self.n_samples, "n_features": self.n_features}
+        return sizes | {"workers": resources.workers, "threads": resources.threads}
 
     @property
     def entry_flops(self) -> float:

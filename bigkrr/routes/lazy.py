@@ -25,26 +25,26 @@ class _Opaque:
     function: Callable[[Rows], Matrix]
 
 
-def predict_lazily(model: Function, Z: Any) -> Any:
+def predict_lazily(function: Function, Z: Any) -> Any:
     """The predictions as a Dask array of (n_rows, n_targets), in the blocks of Z."""
-    basis = model.basis
+    basis = function.basis
     if isinstance(basis, RowBasis) and not (rows := basis.rows).in_memory:
         # Rows in lasting storage travel by name.
         is_stored = not rows.staged_bytes and rows.stamp() is not None
         rows = StampedRows(rows, "The store of the model's training rows") if is_stored else rows.load()
         basis = replace(basis, rows=rows)
-    function = Function(basis, model.coefficients, model.intercept)
-    return map_rows(partial(predict_here, function), model, Z, (len(model.intercept),))
+    portable = Function(basis, function.coefficients, function.intercept)
+    return map_rows(partial(predict_here, portable), function, Z, (len(function.intercept),))
 
 
-def map_rows(function: Callable[[Rows], Matrix], model: Function, Z: Any, shape: tuple[int, ...]) -> Any:
-    """Apply a function of the model's input to each block of Z, lazily. It gives `shape` for each row."""
+def map_rows(of_block: Callable[[Rows], Matrix], function: Function, Z: Any, shape: tuple[int, ...]) -> Any:
+    """Apply `of_block` to each block of the function's input Z, lazily. It gives `shape` for each row."""
     Z = whole_rows(zarr_as_dask(Z) if is_zarr(Z) else Z)
     if Z.ndim == 1 or not np.isnan(Z.shape[1]):
-        model.require_features(Z.shape[1] if Z.ndim == 2 else None)
+        function.require_features(Z.shape[1] if Z.ndim == 2 else None)
     return Z.map_blocks(
         _on_block,
-        dask.delayed(_Opaque(function), pure=False, traverse=False),
+        dask.delayed(_Opaque(of_block), pure=False, traverse=False),
         shape,
         chunks=(Z.chunks[0], *((size,) for size in shape)),
         new_axis=list(range(2, 1 + len(shape))) or None,

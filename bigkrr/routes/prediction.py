@@ -29,30 +29,30 @@ TREE_BATCH = 20_000, 5_000_000  # Rows.
 Waves = Generator[list[Matrix], None, None]
 
 
-def predict(model: Function, Z: Rows, runtime: Runtime) -> Matrix:
+def predict(function: Function, Z: Rows, runtime: Runtime) -> Matrix:
     """The predictions for Z, as (len(Z), n_targets)."""
-    predictions = np.empty((len(Z), len(model.intercept)))
-    for span, part in predict_in_parts(model, Z, runtime):
+    predictions = np.empty((len(Z), len(function.intercept)))
+    for span, part in predict_in_parts(function, Z, runtime):
         predictions[span] = part
     return predictions
 
 
-def predict_here(model: Function, Z: Rows) -> Matrix:
+def predict_here(function: Function, Z: Rows) -> Matrix:
     """The predictions for Z, computed in the calling thread."""
     with single_threaded_blas(), closing(Threads(Budget(), Progress(), count=1)) as runtime:
-        return predict(model, Z, runtime)
+        return predict(function, Z, runtime)
 
 
-def predict_in_parts(model: Function, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
+def predict_in_parts(function: Function, Z: Rows, runtime: Runtime) -> Iterator[tuple[slice, Matrix]]:
     """Rows of Z and their predictions, in order."""
-    model.require_features(None if Z.is_vector else Z.shape[1])
-    done, basis = 0, model.basis
+    function.require_features(None if Z.is_vector else Z.shape[1])
+    done, basis = 0, function.basis
     if Z.in_memory and isinstance(basis, RowBasis) and basis.rows.in_memory and is_builtin(basis.kernel):
-        each = entry_flops(basis.n_features, Z.row_bytes, True) + 2 * len(model.intercept)
-        runtime = runtime.for_work(len(Z) * len(model.coefficients) * each, Z.nbytes, ROUNDS)
-    with closing(_waves(model.basis, np.ascontiguousarray(model.coefficients), Z, runtime)) as waves:
+        each = entry_flops(basis.n_features, Z.row_bytes, True) + 2 * len(function.intercept)
+        runtime = runtime.for_work(len(Z) * len(function.coefficients) * each, Z.nbytes, ROUNDS)
+    with closing(_waves(function.basis, np.ascontiguousarray(function.coefficients), Z, runtime)) as waves:
         for part in (part for wave in waves for part in wave):
-            yield slice(done, done + len(part)), model.from_sums(part)
+            yield slice(done, done + len(part)), function.from_sums(part)
             done += len(part)
 
 
@@ -96,13 +96,13 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
     from bigkrr.operators.tree.tree_matrix import TreePredictor
 
     runtime.progress.report("predicting", 0)
-    forecast, resources = TreePredictor.of(basis, coefficients, runtime), runtime.resources()
+    tree, resources = TreePredictor.of(basis, coefficients, runtime), runtime.resources()
     runtime.allow(resources.memory // 2, resources.disk)
     # Each batch meets all the training rows, so batches are as large as memory allows.
     most = int(np.clip(resources.driver_memory // (400 + 32 * coefficients.shape[1]), *TREE_BATCH))
     for span in spans(len(Z), -(-len(Z) // -(-len(Z) // most))):
         runtime.progress.report("predicting", span.start / len(Z))
-        if (sums := forecast.evaluate(block := Z.read(span), runtime)) is not None:
+        if (sums := tree.evaluate(block := Z.read(span), runtime)) is not None:
             yield [sums]
         else:
             yield from _waves_over_rows(basis, coefficients, MemoryRows(block), runtime)

@@ -12,7 +12,8 @@ import numpy as np
 from bigkrr.arrays import Vector
 from bigkrr.errors import BigKRRError
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit
+from bigkrr.model.bases import Basis
+from bigkrr.model.function import Fit, Record
 from bigkrr.model.report import Report
 from bigkrr.operators.streamed.passes import RowPasses
 from bigkrr.planning.plan import Plan
@@ -33,7 +34,10 @@ State = dict[str, Any]  # A checkpoint: arrays and numbers, with "n_iter" among 
 
 
 class Route(ExitStack, ABC):
-    """One kernel's way from targets to a fit. Until it is closed, it keeps what one solve has prepared for the next."""
+    """One kernel's way from targets to a fit. Until it is closed, it keeps what one solve has prepared for the next.
+
+    A subclass supplies the three steps of `fit_targets`: `system`, `solve` and `to_fit`.
+    """
 
     remedy = "Raise rank, alpha or tol"  # For a solve that does not converge.
     # Whether its fits do not depend on the penalties that it has solved for before.
@@ -80,6 +84,20 @@ class Route(ExitStack, ABC):
         workdir = self._session.workdir
         assert workdir is not None
         return workdir / key / f"solve-{self.plan.route}-{fingerprint(*digests, *content)}"
+
+    def _fit_of(self, solution: Solution, basis: Basis, norms: Vector, report: Report, record: Record) -> Fit:
+        """The fit whose coefficients on this basis are the solution's."""
+        return Fit(
+            basis,
+            solution.coefficients,
+            solution.intercept,
+            self.kernel,
+            norms,
+            solution.alphas,
+            report,
+            history_of(solution),
+            record,
+        )
 
     def _report(self, solution: Solution, solver: str, **details: Any) -> Report:
         plan, worst = self.plan, float(solution.residual.max())

@@ -13,7 +13,7 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.model.calibration import MOST_ROWS, MOST_TARGETS, HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.routes.folds import Fold, Scoring
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import column_batches
 
 FOLDS_AT_ONCE = 10
@@ -86,6 +86,10 @@ class Scores:
     values: Matrix  # (n_alphas, n_folds, n_targets or 1)
     is_pruned: Vector  # For each alpha: whether it lost so clearly that its solves were left unfinished.
 
+    @classmethod
+    def unpruned(cls, values: Matrix) -> "Scores":
+        return cls(values, np.zeros(len(values), bool))
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -131,11 +135,20 @@ class Validation(ABC):
         if (width := self._targets_at_once) >= self.Y.shape[1]:
             return self.scores(alphas, bar)
         parts = [replace(self, Y=own).scores(alphas, None).values for _, own in column_batches(self.Y, width)]
-        return Scores(self._joined(parts), np.zeros(len(alphas), bool))
+        return Scores.unpruned(self._joined(parts))
 
     def refit(self, alphas: Vector) -> Fit:
         """Fit on all the rows, with one penalty for each target."""
         return self.route.fit_targets(self.Y, alphas, self.batches.targets)
+
+    def _shape(self, alphas: Vector) -> tuple[int, int, int]:
+        """The shape of these penalties' `Scores.values`."""
+        return len(alphas), len(self.folds), self.Y.shape[1] if self.scoring.per_target else 1
+
+    def _weighted(self, counts: Vector) -> Rows:
+        """The weights of the rows, if each counts so many times."""
+        weights = self.route.data.weights
+        return MemoryRows(counts if weights is None else counts * weights, "sample_weight")
 
     def _keep_predictions(self, fold: int, alphas: Vector, predict: Callable[[Indices], Matrix]) -> None:
         """Keep the fold's predictions of its calibration rows. `predict` gives (rows, alphas, targets)."""

@@ -143,9 +143,8 @@ class _Reader:
 
     def __init__(self, cache: WorkerCache, tiles: Tiles) -> None:
         self._cache, self._tiles = cache, tiles
-        self._notes = cache.notes(
-            tiles.directory.name
-        )  # The store, the held tiles, and whether we made each.
+        # The store, the held tiles, and whether this run wrote each.
+        self._notes = cache.notes(tiles.directory.name)
         self._met: set[int] = set()
         self._full_hosts: set[str] = set()
         self._recent: dict[int, Block] = {}

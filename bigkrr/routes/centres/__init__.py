@@ -4,11 +4,8 @@ Its record has the centres as its rows, and two arrays. "misfits" is √(objecti
 the upper triangle, row by row, of R with RᵀR = [1, φ]ᵀW[1, φ] + the least penalty; it gives standard deviations.
 """
 
-from bigkrr.data.dataset import Dataset as Dataset
 from bigkrr.errors import InputError
 from bigkrr.kernels.kernel import Kernel, Precomputed
-from bigkrr.model.function import Fit as Fit
-from bigkrr.planning.plan import Plan as Plan
 from bigkrr.planning.problem import Problem, Request
 from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.centres.folds import CentresValidation
@@ -16,13 +13,10 @@ from bigkrr.routes.centres.plan import CentresPlan, offer_centres, plan_centres
 from bigkrr.routes.centres.posterior import CentresPosterior
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.fitting import fit_streamed_loss
-from bigkrr.routes.planner import open_route as open_route
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
-from bigkrr.routes.validation import Validation as Validation
-from bigkrr.solvers.losses import Loss as Loss
 
 
 class OnCentres(RouteDefinition):

@@ -19,7 +19,7 @@ from bigkrr.routes.centres.plan import CentresPlan
 from bigkrr.routes.centres.search import CentreSearch, Shortfall
 from bigkrr.routes.planner import offers, plan_measured
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import LossSolution, LossSystem, StreamingRoute, checkpoints, history_of
+from bigkrr.routes.route import LossSolution, LossSystem, StreamingRoute, checkpoints
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.solvers.descent import Descent
@@ -86,10 +86,8 @@ class CentresRoute(StreamingRoute):
         record = Record(
             C, rows, {"misfits": solution.misfits} | ({} if root is None else {"root": _packed(root)})
         )
-        outcome = solution.norms, solution.alphas, report, history_of(solution), record
-        return Fit(
-            RowBasis(self.kernel, rows, self.data.X.shape[1]), C, solution.intercept, self.kernel, *outcome
-        )
+        basis = RowBasis(self.kernel, rows, self.data.X.shape[1])
+        return self._fit_of(replace(solution, coefficients=C), basis, solution.norms, report, record)
 
     def prepare(self, Y: Rows, alpha: float) -> Shortfall | None:
         """Choose centres for this penalty, to serve `solve_weighted`."""

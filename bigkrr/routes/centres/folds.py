@@ -13,7 +13,7 @@ from bigkrr.operators.streamed.spaces import Functions
 from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.folds import Fold, Squares
 from bigkrr.routes.validation import Scores, Validation
-from bigkrr.rows.sources import MemoryRows, Rows
+from bigkrr.rows.sources import MemoryRows
 from bigkrr.solvers.solution import Solution, require_convergence
 
 
@@ -30,7 +30,7 @@ class CentresValidation(Validation):
             if shortfall := route.prepare(self.Y, alphas.min()):
                 warn_caller(f"{route.kernel} with alpha = {alphas.min():g} is scored roughly. {shortfall}")
                 self._least_alpha = 0  # A smaller one would fall shorter still.
-        values = np.empty((len(alphas), len(self.folds), self.Y.shape[1] if self.scoring.per_target else 1))
+        values = np.empty(self._shape(alphas))
         for index, fold in enumerate(self.folds):
             weights = self._weighted(fold.train)
             for chosen in spans(len(alphas), self.batches.alphas):
@@ -43,7 +43,7 @@ class CentresValidation(Validation):
                 self._keep_predictions(
                     index, alphas[chosen], partial(self._predict_calibration_rows, index, solution)
                 )
-        return Scores(values, np.zeros(len(alphas), bool))
+        return Scores.unpruned(values)
 
     def _predict_calibration_rows(self, fold: int, solution: Solution, rows: Indices) -> Matrix:
         X = self.calibration_set.features(fold)
@@ -51,10 +51,6 @@ class CentresValidation(Validation):
             self.route.search.current.centres.functions.times(X, solution.coefficients) + solution.intercept
         )
         return values.reshape(len(rows), -1, self.Y.shape[1])
-
-    def _weighted(self, counts: Vector) -> Rows:
-        weights = self.route.data.weights
-        return MemoryRows(counts if weights is None else counts * weights, "sample_weight")
 
     def _score(self, fold: Fold, solution: Solution) -> Matrix:
         passes, functions = self.route.passes, self.route.search.current.centres.functions

@@ -142,15 +142,12 @@ def plan_centres(
     alone = replace(resources, workers=1, threads=1, is_cluster=False)
     work = rounds * costs.round_seconds(count, settings.tol, replace(rates, round_seconds=0), alone)
     return CentresPlan(
-        "centres",
-        "cg",
-        reason,
-        n,
-        problem.n_features,
-        resources.workers,
-        resources.threads,
-        FIXED_SECONDS + rounds * costs.round_seconds(count, settings.tol, rates, resources),
-        costs.memory(count, resources)[1],
+        **problem.sizes_on(resources),
+        route="centres",
+        solver="cg",
+        reason=reason,
+        seconds=FIXED_SECONDS + rounds * costs.round_seconds(count, settings.tol, rates, resources),
+        memory=costs.memory(count, resources)[1],
         iterations=round(rounds * (costs.passes(count, costs.hessian_rows(count), settings.tol) + 3)),
         n_centres=count,
         max_rank=most,

@@ -32,9 +32,8 @@ JUDGED_FROM = 1000  # Centres. Before that, the distance may not have begun to f
 PATIENT_SECONDS = 60.0
 
 Tries = Sequence[tuple[int, float]]  # (centres, distance)
-Timing = Callable[
-    [int], tuple[float, float]
-]  # The seconds of a fit on so many centres, and of the exact one.
+# The seconds of a fit on so many centres, and of the exact one.
+Timing = Callable[[int], tuple[float, float]]
 
 
 class Shortfall(NamedTuple):

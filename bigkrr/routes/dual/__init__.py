@@ -24,7 +24,6 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
-from bigkrr.routes.validation import Validation as Validation
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.runtime.rounds import Resources
 

@@ -45,7 +45,7 @@ class DualValidation(Validation):
         with route.blas_for_many_solves():
             if bar is not None and may_prune and isinstance(self.scoring.metric, str):
                 return self._pruned(alphas, bar)
-            return Scores(self._finished(alphas, None), np.zeros(len(alphas), bool))
+            return Scores.unpruned(self._finished(alphas, None))
 
     def _pruned(self, alphas: Vector, bar: float) -> Scores:
         is_one_batch = self.batches.folds >= len(self.folds) and self.batches.alphas >= len(alphas)
@@ -75,9 +75,6 @@ class DualValidation(Validation):
             for fold, held_out in zip(folds, self._held_out(folds, solution), strict=True):
                 values[chosen, fold] = self.scoring(*held_out)
         return values
-
-    def _shape(self, alphas: Vector) -> tuple[int, int, int]:
-        return len(alphas), len(self.folds), self.Y.shape[1] if self.scoring.per_target else 1
 
     def _solutions(
         self, alphas: Vector, tol: float, start: Matrix | None
@@ -149,7 +146,7 @@ class DirectValidation(DualValidation):
                     values[is_clear, fold] = self._score(fold, alphas[is_clear])
         if not is_clear.all():
             values[~is_clear] = super().scores_of_all(alphas[~is_clear], None).values
-        return Scores(values, np.zeros(len(alphas), bool))
+        return Scores.unpruned(values)
 
     def _pays(self, n_alphas: int) -> bool:
         n, n_targets = self.Y.shape

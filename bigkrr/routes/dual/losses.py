@@ -52,8 +52,8 @@ def fit_dual_loss(
         route.pivot_by(weights * objective.hessian(objective.start, 0).curvature.max())
         point, solution = _minimise(route, objective)
         require_consistent(loss, objective.Y, point.values)
-        model = route.checked_newton_fit(solution, dataset.Y.is_vector)
-    return model, objective.value(point)
+        fit = route.checked_newton_fit(solution, dataset.Y.is_vector)
+    return fit, objective.value(point)
 
 
 def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSolution]:

@@ -105,15 +105,12 @@ def plan_iterative(
     # A kernel that turns out to be indefinite gives up its factor, and Ritz pairs get that memory.
     ritz_room = spare // (16 * Ritz.VECTORS * problem.n_samples) if problem.positive_definite else best.rank
     return DualPlan(
-        "dual",
-        footprint.solver,
-        _reason(problem, settings, choices),
-        problem.n_samples,
-        problem.n_features,
-        resources.workers,
-        resources.threads,
-        best.seconds,
-        footprint.working(best.rank) + min(kept, spare) + held * tile_bytes // resources.workers,
+        **problem.sizes_on(resources),
+        route="dual",
+        solver=footprint.solver,
+        reason=_reason(problem, settings, choices),
+        seconds=best.seconds,
+        memory=footprint.working(best.rank) + min(kept, spare) + held * tile_bytes // resources.workers,
         disk=int((best.stored - held) * tile_bytes + best.factor_disk * resources.workers),
         gram="zarr" if best.stored else "recompute",
         precision="mixed" if costs.dtype == "float32" else "float64",

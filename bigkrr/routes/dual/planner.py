@@ -150,15 +150,12 @@ def plan_direct(
     )
     seconds = FIXED_SECONDS + entries + copying + (factorising + 6 * n**2 * problem.n_columns) / flops
     return DualPlan(
-        "dual",
-        "direct",
-        reason,
-        n,
-        problem.n_features,
-        resources.workers,
-        resources.threads,
-        seconds + 4 * rates.round_seconds,
-        memory,
+        **problem.sizes_on(resources),
+        route="dual",
+        solver="direct",
+        reason=reason,
+        seconds=seconds + 4 * rates.round_seconds,
+        memory=memory,
         disk=8 * stored * tiling.partition.size**2,
         gram="zarr" if stored else "recompute",
         tile_size=tiling.partition.size,

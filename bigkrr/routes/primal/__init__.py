@@ -6,9 +6,7 @@ Its record has the arrays "summary" and "shift" of a `Summary`, unless they woul
 from dataclasses import replace
 
 from bigkrr.arrays import Block
-from bigkrr.data.dataset import Dataset as Dataset
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.function import Fit as Fit
 from bigkrr.planning.plan import BATCH_TARGETS, Plan, memory_beside_coefficients
 from bigkrr.planning.problem import Problem, Request
 from bigkrr.routes.definition import RouteDefinition
@@ -21,8 +19,6 @@ from bigkrr.routes.primal.plan import plan_primal, primal_pays
 from bigkrr.routes.primal.posterior import PrimalPosterior
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
-from bigkrr.routes.validation import Validation as Validation
-from bigkrr.solvers.losses import Loss as Loss
 
 
 class Primal(RouteDefinition):

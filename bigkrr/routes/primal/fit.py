@@ -17,7 +17,7 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.bases import FeatureBasis
 from bigkrr.model.function import Fit, Record
 from bigkrr.planning.problem import Problem
-from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.route import Route
 from bigkrr.rows.conversion import as_rows
 from bigkrr.rows.guarding import Runs, TrainingData, checksum
 from bigkrr.rows.sources import MemoryRows, Rows
@@ -174,8 +174,8 @@ class PrimalRoute(Route):
         if len(coef) + len(intercept) <= SUMMARY_SIDE:
             arrays = {"summary": as_square(summary)} | ({} if shift is None else {"shift": shift})
             record = replace(record, arrays=arrays, runs=runs)
-        basis, norms, history = FeatureBasis(features), column_norms(coef), history_of(solution)
-        return Fit(basis, coef, intercept, self.kernel, norms, solution.alphas, report, history, record)
+        unshifted = replace(solution, intercept=intercept)
+        return self._fit_of(unshifted, FeatureBasis(features), column_norms(coef), report, record)
 
     def sum_over_rows(
         self,

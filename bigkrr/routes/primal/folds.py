@@ -56,7 +56,7 @@ class PrimalValidation(Validation):
             values = list(self._each_fold(self.folds, alphas, NormalEquations))
         except _LostDigits:
             values = list(self._each_fold(self.folds, alphas, RFactor))
-        return Scores(np.stack(values, axis=1), np.zeros(len(alphas), bool))
+        return Scores.unpruned(np.stack(values, axis=1))
 
     def refit(self, alphas: Vector) -> Fit:
         if self._total is None:

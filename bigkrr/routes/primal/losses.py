@@ -16,7 +16,7 @@ from bigkrr.operators.streamed.spaces import FeatureFunctions, Space
 from bigkrr.planning.plan import Plan
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import middle
-from bigkrr.routes.route import LossSolution, LossSystem, State, StreamingRoute, checkpoints, history_of
+from bigkrr.routes.route import LossSolution, LossSystem, State, StreamingRoute, checkpoints
 from bigkrr.routes.session import Session
 from bigkrr.rows.guarding import TrainingData
 from bigkrr.solvers.descent import Descent
@@ -72,7 +72,4 @@ class PrimalLossRoute(StreamingRoute):
     def to_fit(self, solution: LossSolution) -> Fit:
         training = TrainingData(self.data.X, self.data.weight_rows, self._targets)
         report, record = self._report(solution, "newton"), Record(None, training=training)
-        outcome = solution.norms, solution.alphas, report, history_of(solution), record
-        return Fit(
-            FeatureBasis(self._features), solution.coefficients, solution.intercept, self.kernel, *outcome
-        )
+        return self._fit_of(solution, FeatureBasis(self._features), solution.norms, report, record)

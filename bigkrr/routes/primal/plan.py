@@ -118,15 +118,12 @@ def _plan(problem: Problem, resources: Resources, rates: Rates, reason: str) -> 
         reason += " They are nearly dependent, so a second pass will keep their digits."
     seconds = FIXED_SECONDS + 4 * rates.round_seconds + arithmetic + reading
     plan = Plan(
-        "primal",
-        "cholesky",
-        reason,
-        n,
-        problem.n_features,
-        resources.workers,
-        resources.threads,
-        seconds,
-        memory,
+        **problem.sizes_on(resources),
+        route="primal",
+        solver="cholesky",
+        reason=reason,
+        seconds=seconds,
+        memory=memory,
         limited_by="reading the rows" if reading > arithmetic else "arithmetic",
         busy_threads=busy if is_limited else math.inf,
     )

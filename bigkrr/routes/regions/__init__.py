@@ -12,7 +12,6 @@ Its record has one array: "misfits" estimates √(objective / α) for each targe
 
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.planning.plan import Plan as Plan
 from bigkrr.planning.problem import Request
 from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
@@ -23,7 +22,6 @@ from bigkrr.routes.regions.posterior import RegionsPosterior
 from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
-from bigkrr.routes.validation import Validation as Validation
 
 
 class ByRegions(RouteDefinition):

@@ -27,7 +27,7 @@ from bigkrr.routes.regions.partition import ShardTree
 from bigkrr.routes.regions.plan import WITH_BORDER, RegionsPlan
 from bigkrr.routes.regions.sampling import Merger, Sample
 from bigkrr.routes.regions.shards import NONCE, Exchange, Layout, Shuffled, SolvedShard
-from bigkrr.routes.route import Route, history_of
+from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.runtime.blas import single_threaded_blas
@@ -79,15 +79,15 @@ class RegionsRoute(Route):
         Y, alphas, sizes, is_fold = system.Y, system.alphas, self.plan.sizes, system.weights is not None
         sources = self.data.X, Y, system.weights or self.data.weight_rows
         sample, layout = self._lay_out(sources)
-        solver = self._solver(sample, alphas)
+        solver = self._fit_trend(sample, alphas)
         content = alphas, self.data.fit_intercept, self._session.seed, sizes, len(layout.shards)
         kept = None if is_fold else self._solve_folder(Y, *content)
-        # The checks are spread evenly over the shards.
+        # Some regions are solved again with more rows, to estimate the distance. They are spread evenly.
         n_checks = np.diff(
             np.linspace(0.5, sizes.n_checks * (not is_fold) + 0.5, len(layout.shards) + 1) // 1
         )
-        far = self._once(shards.pool_far_rows, sample, layout, solver) if n_checks.any() else None
-        with self._exchange(kept, 2 * sample.n_distinct * sizes.row_bytes) as (exchange, owner):
+        far = self._on_any_worker(shards.pool_far_rows, sample, layout, solver) if n_checks.any() else None
+        with self._exchange(kept, 2 * sample.n_distinct * sizes.row_bytes) as (exchange, scratch):
             done = _finished_shards(kept) if kept else {}
             resumed, wanted = len(done), np.array([index not in done for index in range(len(layout.shards))])
 
@@ -99,26 +99,26 @@ class RegionsRoute(Route):
                 if kept:
                     write_record(kept, f"shard-{index}.index", **shard.to_record())
         parts = [done[index] for index in sorted(done)]
-        tables = Segments.joined([part.tables for part in parts], owner)
-        regions = Regions(
-            layout.geometry, layout.shards.splits.extended([part.splits for part in parts]), tables
-        )
+        tables = Segments.joined([part.tables for part in parts], scratch)
         if not self.plan.disk or tables.nbytes <= BLOCK_BYTES:
-            regions = replace(regions, tables=tables.load())
-        squares = np.sum([part.squares for part in parts], axis=0)
-        if sum(part.n_rows for part in parts) < sample.n_rows:  # Merged rows also differ from their means.
-            total = np.square(sample.targets.spread / sample.deviations)
-            within = np.maximum(total - sum(part.moments for part in parts), 0)
-            squares[MISFIT] += np.resize(within, len(alphas)) / alphas
-        return replace(
-            self._solution(solver, regions, squares), distance=_distance(parts), resumed_from=resumed
+            tables = tables.load()
+        regions = layout.regions([part.splits for part in parts], tables)
+        solution = self._solution(solver, regions, _total_squares(parts, sample, alphas))
+        return replace(solution, distance=_distance(parts), resumed_from=resumed)
+
+    def to_fit(self, solution: RegionsSolution) -> Fit:
+        n_regions = len(solution.basis.regions.splits) + 1
+        report = self._report(solution, "direct", distance=solution.distance, n_regions=n_regions)
+        norms = np.full(len(solution.alphas), np.nan)  # A function that jumps between regions has none.
+        return self._fit_of(
+            solution, solution.basis, norms, report, Record(None, arrays={"misfits": solution.misfits})
         )
 
-    def gather(self, Y: Rows, anchors: Matrix) -> tuple[Sample, Regions]:
-        """The sample, and the unsolved tables of the regions that these rows lie in. The other tables are empty."""
+    def gather(self, Y: Rows, Z: Matrix) -> tuple[Sample, Regions]:
+        """The sample, and the unsolved tables of the regions that the rows Z lie in. The other tables are empty."""
         sources = self.data.X, Y, self.data.weight_rows
         sample, layout = self._lay_out(sources)
-        points = layout.geometry.place(anchors, float)
+        points = layout.geometry.place(Z, float)
         homes = layout.shards.splits.locate(points)
         wanted = np.isin(np.arange(len(layout.shards)), homes)
 
@@ -129,13 +129,11 @@ class RegionsRoute(Route):
             found = dict(self._each_shard(shards.gather, arguments, sources, layout, wanted, exchange))
         empty = Splits.none(points.shape[1]), Segments.of([sample.table[:0]])
         subtrees, tables = zip(*(found.get(index, empty) for index in range(len(wanted))), strict=True)
-        return sample, Regions(
-            layout.geometry, layout.shards.splits.extended(subtrees), Segments.joined(tables)
-        )
+        return sample, layout.regions(subtrees, Segments.joined(tables))
 
     def solve_gathered(self, sample: Sample, regions: Regions, alphas: Vector) -> RegionsSolution:
         """Solve the regions that `gather` gave, perhaps for another kernel. The solution holds only inside those."""
-        solver = self._solver(sample, alphas)
+        solver = self._fit_trend(sample, alphas)
         tables = [regions.tables.segment(index) for index in range(len(regions.splits) + 1)]
         filled = np.flatnonzero(regions.tables.sizes)
 
@@ -153,13 +151,13 @@ class RegionsRoute(Route):
         squares = np.sum([one.squares for one in solved.values()], axis=0)
         return self._solution(solver, replace(regions, tables=Segments.of(tables)), squares)
 
-    def _solver(self, sample: Sample, alphas: Vector) -> LocalSolver:
+    def _fit_trend(self, sample: Sample, alphas: Vector) -> LocalSolver:
+        """The solver of regions, with the trend that it takes from their targets."""
         self.progress.report("fitting the trend")
         engine, size = self.plan.engine(self.kernel), self.plan.sizes.region
-        return self._once(shards.make_solver, engine, sample, alphas, self.data.fit_intercept, size)
+        return self._on_any_worker(shards.make_solver, engine, sample, alphas, self.data.fit_intercept, size)
 
-    def _once(self, task: Callable[..., Any], *arguments: Any) -> Any:
-        """The result of one task, on any worker."""
+    def _on_any_worker(self, task: Callable[..., Any], *arguments: Any) -> Any:
         return self.runtime.run("trend", lambda slots: [Call(slots[0], task, arguments)])[0]
 
     def _solution(self, solver: LocalSolver, regions: Regions, squares: Matrix) -> RegionsSolution:
@@ -167,7 +165,11 @@ class RegionsRoute(Route):
         residual, floor = np.sqrt(ratio(squares[[RESIDUAL, FLOOR]], squares[RIGHT_SIDE]))
         trend = solver.trend
         return RegionsSolution(
-            *(trend.coefficients, trend.intercept, solver.alphas, residual, floor),
+            trend.coefficients,
+            trend.intercept,
+            solver.alphas,
+            residual,
+            floor,
             stop_reason("stagnation", residual, floor, self.tol),
             basis=RegionBasis(
                 RowBasis(solver.engine.kernel, MemoryRows(trend.centres), solver.n_features), regions
@@ -175,15 +177,6 @@ class RegionsRoute(Route):
             misfits=solver.units * np.sqrt(np.maximum(squares[MISFIT], 0) + trend.norms**2),
             distance=0.0,
         )
-
-    def to_fit(self, solution: RegionsSolution) -> Fit:
-        basis, alphas = solution.basis, solution.alphas
-        report = self._report(
-            solution, "direct", distance=solution.distance, n_regions=len(basis.regions.splits) + 1
-        )
-        record, norms = Record(None, None, {"misfits": solution.misfits}), np.full(len(alphas), np.nan)
-        outcome = basis.centres.kernel, norms, alphas, report, history_of(solution), record
-        return Fit(basis, solution.coefficients, solution.intercept, *outcome)
 
     def _lay_out(self, sources: Sequence[Rows | None]) -> tuple[Sample, Layout]:
         """Draw the sample, and take the geometry and the upper splits from it."""
@@ -296,6 +289,16 @@ class RegionsRoute(Route):
             finally:
                 with suppress(StorageError):  # The next run removes it.
                     exchange.shuffled.remove()
+
+
+def _total_squares(parts: list[SolvedShard], sample: Sample, alphas: Vector) -> Matrix:
+    """The shards' summed `squares`. Rows that were merged add their spread about their means to the misfit."""
+    squares = np.sum([part.squares for part in parts], axis=0)
+    if sum(part.n_rows for part in parts) < sample.n_rows:
+        total = np.square(sample.targets.spread / sample.deviations)
+        within = np.maximum(total - sum(part.moments for part in parts), 0)
+        squares[MISFIT] += np.resize(within, len(alphas)) / alphas
+    return squares
 
 
 def _distance(parts: list[SolvedShard]) -> float:

@@ -9,7 +9,6 @@ from bigkrr.model.function import Function
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.regions.fit import RegionsRoute, RegionsSystem
 from bigkrr.routes.validation import Scores, Validation, among
-from bigkrr.rows.sources import MemoryRows
 from bigkrr.rows.views import RemainingRows
 
 
@@ -20,9 +19,9 @@ class RegionsValidation(Validation):
 
     def scores(self, alphas: Vector, bar: float | None) -> Scores:
         route, n_targets, weights = self.route, self.Y.shape[1], self.route.data.weights
-        values = np.empty((len(alphas), len(self.folds), n_targets if self.scoring.per_target else 1))
+        values = np.empty(self._shape(alphas))
         for index, fold in enumerate(self.folds):
-            own = MemoryRows(fold.train if weights is None else fold.train * weights, "sample_weight")
+            own = self._weighted(fold.train)
             distinct, rows = np.flatnonzero(fold.test), fold.held_out
             Z, Y = RemainingRows(route.data.X, np.flatnonzero(fold.test == 0)), dense(self.Y.take(rows))
             for chosen in spans(len(alphas), self.batches.alphas):
@@ -32,4 +31,4 @@ class RegionsValidation(Validation):
                 at = partial(among, distinct, predictions)
                 values[chosen, index] = self.scoring(Y, at(rows), None if weights is None else weights[rows])
                 self._keep_predictions(index, alphas[chosen], at)
-        return Scores(values, np.zeros(len(alphas), bool))
+        return Scores.unpruned(values)

@@ -70,13 +70,14 @@ class Trend:
 
 
 class Solved(NamedTuple):
-    """A region's table, and its squared norms in units of the targets' deviations: (kind, column)."""
+    """A region's table, and squared norms in units of the targets' deviations, with a column for each target."""
 
     table: Matrix
     squares: Matrix
 
 
-RESIDUAL, FLOOR, RIGHT_SIDE, MISFIT = range(4)  # The kinds. The misfit is rᵀΣ⁻¹r for one degree of freedom.
+# The rows of `squares`. The misfit is rᵀΣ⁻¹r for one degree of freedom.
+RESIDUAL, FLOOR, RIGHT_SIDE, MISFIT = range(4)
 
 
 @dataclass(frozen=True)

@@ -128,17 +128,14 @@ def plan_regions(
     passed = 3 * sizes.stored_bytes * (settings.workdir is None)
     serial = (passed / DRIVER_BYTES + n * DRIVER_ROW_SECONDS) * resources.is_cluster
     return RegionsPlan(
-        "regions",
-        "direct",
-        "Regions were asked for. The model is approximate, and its distance from the exact one is estimated.",
-        n,
-        problem.n_features,
-        resources.workers,
-        resources.threads,
-        _seconds(problem, sizes, rates, resources.workers * at_once)
+        **problem.sizes_on(resources),
+        route="regions",
+        solver="direct",
+        reason="Regions were asked for. The model is approximate, and its distance from the exact one is estimated.",
+        seconds=_seconds(problem, sizes, rates, resources.workers * at_once)
         + 2 * disk / DISK_BYTES / resources.workers,
-        worker + 2 * sizes.stored_bytes * is_held,
-        disk,
+        memory=worker + 2 * sizes.stored_bytes * is_held,
+        disk=disk,
         n_regions=sizes.n_regions,
         compiled=sizes.n_regions * min(sizes.region, n) ** 2 > WORTH_COMPILING,
         memory_allowance=max(int(USABLE * resources.memory) - worker, 0),

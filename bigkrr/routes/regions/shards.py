@@ -10,7 +10,7 @@ import numpy as np
 from bigkrr.arrays import Block, Matrix, Vector, column_dots, release_freed_memory
 from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Geometry
-from bigkrr.model.regions import Members, Splits
+from bigkrr.model.regions import Members, Regions, Splits
 from bigkrr.model.segments import Segments, working_file
 from bigkrr.routes.regions.local import MISFIT, LocalSolver, Solved
 from bigkrr.routes.regions.partition import ShardTree, split
@@ -56,6 +56,10 @@ class Layout:
     def place(self, table: Matrix) -> Matrix:
         return self.geometry.place(table[:, : self.merger.n_features], float)
 
+    def regions(self, subtrees: Sequence[Splits], tables: Segments) -> Regions:
+        """All the regions, from each shard's splits and all their tables."""
+        return Regions(self.geometry, self.shards.splits.extended(subtrees), tables)
+
 
 @dataclass(frozen=True)
 class Shuffled:
@@ -85,7 +89,7 @@ class SolvedShard:
     splits: Splits
     tables: Segments
     n_rows: int  # Its own distinct ones.
-    squares: Matrix  # By the kinds of `Solved`. The misfits are summed over the own rows.
+    squares: Matrix  # As in `Solved`. The misfits are summed over the own rows.
     moments: Vector  # The own rows' weighted squares about the targets' means, in their deviations.
     changes: Vector  # The own rows' summed squared change, as the checks estimate it; NaN without any.
 
@@ -155,11 +159,11 @@ class _ShardRows:
 
 
 def gather(
-    cache: WorkerCache, source: str, index: int, layout: Layout, anchors: Matrix
+    cache: WorkerCache, source: str, index: int, layout: Layout, points: Matrix
 ) -> tuple[Splits, Segments]:
     """The task that gives the unsolved tables of a shard's regions at these points, and empty ones for the rest."""
     rows = _ShardRows(cache.fetch(source, index), index, layout)
-    wanted = set(rows.splits.locate(anchors).tolist())
+    wanted = set(rows.splits.locate(points).tolist())
     tables = [
         rows.members(region) if region in wanted else rows.table[:0] for region in range(len(rows.regions))
     ]
