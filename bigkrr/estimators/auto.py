@@ -26,9 +26,8 @@ from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.kernels.columns import Names
 from bigkrr.kernels.kernel import Clipped, Kernel, Precomputed, Warped, within
 from bigkrr.kernels.registry import class_of, is_on_sphere
-from bigkrr.model.calibration import Calibration
+from bigkrr.model.calibration import UNCALIBRATED, Calibration
 from bigkrr.model.function import Fit
-from bigkrr.model.probabilities import UNCALIBRATED
 from bigkrr.routes.session import Session
 from bigkrr.routes.uncertainty import calibration_of, observations_of
 from bigkrr.rows.copies import find_copies, weightless_rows

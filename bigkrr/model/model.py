@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
-from bigkrr.model.calibration import Calibration, HeldOut
+from bigkrr.model.calibration import Calibration, ClassCalibration, HeldOut, log_softmax
 from bigkrr.model.format import load_fit, save_fit
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.neighbours import variances_for
-from bigkrr.model.probabilities import ClassCalibration, log_softmax
 from bigkrr.storage.folder import Folder
 
 # Gives a fit's values at the features Z, as (rows, targets): in this thread, on a runtime, or as a Dask array.

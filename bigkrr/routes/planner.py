@@ -13,8 +13,8 @@ from bigkrr.planning.plan import BATCH_TARGETS, FEW_TARGETS, Plan
 from bigkrr.planning.problem import Problem, Rates, Request, Spectrum
 from bigkrr.progress import format_seconds, logger
 from bigkrr.routes import ROUTES, route_named
-from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
+from bigkrr.routes.route import RouteDefinition
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Projection, Settings
 from bigkrr.runtime.rounds import Resources

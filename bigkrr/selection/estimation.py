@@ -16,8 +16,7 @@ from bigkrr.kernels.geometry import Geometry, bisect
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.link import Link
 from bigkrr.planning.plan import USABLE, refusal
-from bigkrr.routes.session import Session
-from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.routes.session import Session, is_worth_sending, side_by_side
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.selection import leave_one_out
 from bigkrr.selection.candidates import KernelFamily

@@ -25,8 +25,7 @@ from bigkrr.routes.folds import Fold, Scoring
 from bigkrr.routes.planner import open_route, targets_at_once
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.route import Route
-from bigkrr.routes.session import Session
-from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.routes.session import Session, is_worth_sending, side_by_side
 from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Scores, Validation
 from bigkrr.runtime.rounds import Resources
 

@@ -17,18 +17,16 @@ from bigkrr.data.encoding.tails import linked, mean_corrected
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model import calibration
-from bigkrr.model.calibration import MOST_TARGETS, HeldOut
+from bigkrr.model.calibration import MOST_TARGETS, ClassCalibration, HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.model import codes_of
-from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import Request, entry_flops
 from bigkrr.progress import Progress, Update, logger
 from bigkrr.routes.planner import open_route
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.session import Session
-from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.routes.session import Session, is_worth_sending, side_by_side
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows, remaining
 from bigkrr.selection.candidates import KernelFamily

@@ -19,8 +19,7 @@ import numpy as np
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import BudgetError
-from bigkrr.model.calibration import MOST_TARGETS
-from bigkrr.model.probabilities import ClassCalibration
+from bigkrr.model.calibration import MOST_TARGETS, ClassCalibration
 from bigkrr.planning.problem import entry_flops
 from bigkrr.routes.planner import FIT_ROUNDS
 from bigkrr.routes.session import Session

@@ -14,10 +14,9 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import linked, suggest_link
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.kernel import Kernel
-from bigkrr.model.calibration import HeldOut
+from bigkrr.model.calibration import ClassCalibration, HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
-from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
 from bigkrr.routes.planner import plan_fit

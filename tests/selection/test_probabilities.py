@@ -9,8 +9,8 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss
 
 from bigkrr import AutoKernelRidgeClassifier, InputError, KernelRidgeClassifier, Predictor, load
+from bigkrr.model.calibration import ClassCalibration
 from bigkrr.model.model import codes_of
-from bigkrr.model.probabilities import ClassCalibration
 
 
 def problem(n, n_classes, seed):

@@ -11,10 +11,9 @@ from bigkrr.routes.centres.fit import CentresRoute
 from bigkrr.routes.centres.folds import CentresValidation
 from bigkrr.routes.centres.plan import CentresPlan, offer_centres, plan_centres
 from bigkrr.routes.centres.posterior import CentresPosterior
-from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.fitting import fit_streamed_loss
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import Route
+from bigkrr.routes.route import Route, RouteDefinition
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 

@@ -12,7 +12,6 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.plan import FEW_TARGETS, Plan, memory_beside_coefficients
 from bigkrr.planning.problem import Problem, Rates, Request
 from bigkrr.progress import logger
-from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.dual.fit import DualRoute
 from bigkrr.routes.dual.folds import dual_validation
 from bigkrr.routes.dual.losses import fit_dual_loss, request_of_steps
@@ -21,7 +20,7 @@ from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.dual.planner import plan_dual, plan_if_direct
 from bigkrr.routes.dual.posterior import DualPosterior
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import Route
+from bigkrr.routes.route import Route, RouteDefinition
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 from bigkrr.rows.blocks import Partition, RowBlocks

@@ -9,7 +9,6 @@ from bigkrr.arrays import Block
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.plan import BATCH_TARGETS, Plan, memory_beside_coefficients
 from bigkrr.planning.problem import Problem, Request
-from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.fitting import fit_streamed_loss
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.primal.fit import PrimalRoute, may_need_qr
@@ -17,7 +16,7 @@ from bigkrr.routes.primal.folds import PrimalValidation
 from bigkrr.routes.primal.losses import PrimalLossRoute
 from bigkrr.routes.primal.plan import plan_primal, primal_pays
 from bigkrr.routes.primal.posterior import PrimalPosterior
-from bigkrr.routes.route import Route
+from bigkrr.routes.route import Route, RouteDefinition
 from bigkrr.routes.session import Session
 
 

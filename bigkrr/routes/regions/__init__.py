@@ -13,13 +13,12 @@ Its record has one array: "misfits" estimates √(objective / α) for each targe
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.planning.problem import Request
-from bigkrr.routes.definition import RouteDefinition
 from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.regions.fit import RegionsRoute
 from bigkrr.routes.regions.folds import RegionsValidation
 from bigkrr.routes.regions.plan import RegionsPlan, offer_regions, plan_regions
 from bigkrr.routes.regions.posterior import RegionsPosterior
-from bigkrr.routes.route import Route
+from bigkrr.routes.route import Route, RouteDefinition
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Settings
 
