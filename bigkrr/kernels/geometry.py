@@ -160,6 +160,12 @@ class Radial:
     def dimensions(self) -> int:
         return len(self.terms[0].stretch)
 
+    @property
+    def stretch(self) -> Vector:
+        """How fast the whole kernel falls along each axis, beside the fastest."""
+        falls = np.sqrt(sum(term.factor * term.scale * np.square(term.stretch) for term in self.terms))
+        return np.maximum(falls / falls.max(), 1e-9) if falls.any() else np.ones(len(falls))
+
     def about(self, X: Block) -> "Radial":
         """The same kernel, with coordinates that keep the most digits near these rows."""
         return replace(self, mapped=self.mapped and self.mapped.about(X))

@@ -4,9 +4,7 @@ There is a factor for each pair of weights and penalty. It is cut into parts, wh
 `block_vecchia` and `tree_vecchia` say what a part is, and how the parts are applied.
 """
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +13,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, as_view
 from bigkrr.errors import BudgetError
-from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
+from bigkrr.runtime.rounds import Runtime, unique_name
 from bigkrr.runtime.worker_cache import ChunkDirectory, WorkerCache
 from bigkrr.solvers.newton import SoftmaxSystem
 from bigkrr.solvers.system import Preconditioner, RidgeSystem, System
@@ -23,7 +21,6 @@ from bigkrr.solvers.vectors import LOCAL, Vectors, VectorSpace, dots, zeros_like
 from bigkrr.storage.chunks import ChunkStore
 
 FORMAT = {"format": "Vecchia factor", "version": 1}
-PARTS_A_ROUND = 8  # For each thread, while building.
 LEAST_PENALTY = 1e-30  # Of the largest weight. It keeps the factor inside float32's range.
 
 ByPart = dict[tuple[str, int], Matrix]  # By a factor's name and a part's number.
@@ -37,17 +34,16 @@ class VecchiaFactor:
     name: str
     roots: Vector  # Of the weights.
     alpha: float
-    top: Any = None  # What couples the parts, and so stays on the driver.
+    top: Any = None  # What couples the parts.
 
 
 class VecchiaFactors(ABC):
-    """Builds the factors that each system needs, and builds again whatever the workers lose of them."""
+    """Builds the factors that each system needs. A subclass builds again whatever the workers lose of them."""
 
     space: VectorSpace = LOCAL  # Of the vectors that `solve` takes.
     width: int  # The entries in a row of a factor.
     is_low_precision: bool
     _peak: float  # The largest k(x, x).
-    _n_parts: int
 
     def __init__(self, runtime: Runtime) -> None:
         runtime.progress.report("preconditioning")
@@ -96,64 +92,13 @@ class VecchiaFactors(ABC):
         """About (S K S + αI)⁻¹ R for each factor and R."""
 
     @abstractmethod
-    def _build(self, factor: VecchiaFactor, stage: Stage | None) -> None:
-        """Set the factor's `top`, and make its parts with `_build_parts`."""
-
-    @abstractmethod
-    def _assign(self, slots: list[Slot]) -> Sequence[Sequence[int]]:
-        """The parts of each slot."""
-
-    def _build_parts(
-        self,
-        label: str,
-        task: Callable[..., Any],
-        arguments: tuple[Any, ...],
-        inputs: Callable[[int], Any],
-        stage: Stage | None,
-    ) -> Any:
-        """The sum of `task(cache, *arguments, source, parts)` over all the parts, whose `inputs` are in `source`."""
-        source, waiting, total = unique_name("parts"), set(range(self._n_parts)), np.zeros(())
-        assigned: list[list[int]] = []
-
-        def make_calls(slots: list[Slot]) -> list[Call]:
-            assigned[:] = (
-                [i for i in parts if i in waiting][:PARTS_A_ROUND] for parts in self._assign(slots)
-            )
-            return [
-                Call(slot, task, (*arguments, source, parts), [(source, i) for i in parts])
-                for slot, parts in zip(slots, assigned, strict=True)
-                if parts
-            ]
-
-        self._runtime.provide(source, _PartInputs(inputs))
-        while waiting:
-            if stage is not None:
-                done = 1 - len(waiting) / self._n_parts
-                self._runtime.progress.report("preconditioning", stage[0] + stage[1] * done)
-            total = total + self._runtime.run(label, make_calls, operator.add)
-            waiting.difference_update(*assigned)
-        self._runtime.forget(source)
-        return total
+    def _build(self, factor: VecchiaFactor, stage: Stage) -> None:
+        """Have the workers make the factor's parts, and set its `top`."""
 
     def _free(self, names: set[str]) -> None:
         if names:
             self._runtime.forget(*names)
             self._built = {name: factor for name, factor in self._built.items() if name not in names}
-
-
-class _PartInputs:
-    """A `BlockSource` that makes each block when it is asked for."""
-
-    is_reused = False
-
-    def __init__(self, make: Callable[[int], Any]) -> None:
-        self._make = make
-
-    def __getitem__(self, index: int) -> Any:
-        return self._make(index)
-
-    def stamp(self) -> None:
-        return None
 
 
 class _ByColumn:

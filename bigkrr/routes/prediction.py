@@ -97,7 +97,6 @@ def _waves_through_tree(basis: TreeBasis, coefficients: Matrix, Z: Rows, runtime
 
     runtime.progress.report("predicting", 0)
     forecast, resources = TreePredictor.of(basis, coefficients, runtime), runtime.resources()
-    runtime.allow(resources.memory // 2, resources.disk)
     # Each batch meets all the training rows, so batches are as large as memory allows.
     most = int(np.clip(resources.driver_memory // (400 + 32 * coefficients.shape[1]), *TREE_BATCH))
     for span in spans(len(Z), -(-len(Z) // -(-len(Z) // most))):

@@ -1,39 +1,26 @@
-"""Vectors whose rows stay on the workers, in blocks, and the values that blocks exchange at their borders.
+"""Vectors whose rows stay on the workers, in blocks, and the messages that blocks exchange.
 
 An operation on such vectors is only queued. The queue runs on every block, in one round, when a result is read.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, product
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from bigkrr.arrays import Indices, Matrix
-from bigkrr.rows.blocks import Partition
-from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
+from bigkrr.arrays import Matrix
+from bigkrr.runtime.rounds import Call, Mail, Runtime, Slot, unique_name
 from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.solvers.vectors import VectorsLost, VectorSpace
 
 T = TypeVar("T")
 
-LEAST_ROWS, MOST_ROWS = 4000, 1 << 18  # In a block.
 CHECKPOINT_SHARE = 0.01  # Of a solve's time goes into gathering its iterate, where workers can be lost.
 GROWTH = 1.25  # The blocks are dealt again if so many times the threads could hold them.
-
-
-def count_blocks(n_rows: int, threads: int) -> int:
-    """The blocks for so many rows: equally many for each thread, unless they would be tiny."""
-    return min(threads * -(-n_rows // (MOST_ROWS * threads)), 1 + n_rows // LEAST_ROWS)
-
-
-def cut_into_blocks(n_rows: int, threads: int) -> Partition:
-    n_blocks = count_blocks(n_rows, threads)
-    return Partition(n_rows, tuple(block * n_rows // n_blocks for block in range(n_blocks)))
 
 
 class Here(NamedTuple):
@@ -77,7 +64,7 @@ class BlockVectors(NDArrayOperatorsMixin):
 
     def __init__(self, space: "BlockSpace", number: int, n_columns: int) -> None:
         self.space, self.number, self.epoch = space, number, space.epoch
-        self.shape = space.blocks.n_rows, n_columns
+        self.shape = space.n_rows, n_columns
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: tuple[Any, ...] = ()) -> Any:
         if method != "__call__":
@@ -98,7 +85,7 @@ class BlockVectors(NDArrayOperatorsMixin):
 
 
 class BlockSpace(VectorSpace):
-    """Vectors in blocks on the workers. The blocks cut `order`, which lists the rows.
+    """Vectors in blocks on the workers. A subclass says which rows are in which block.
 
     Operations change the blocks in place, so a round cannot be repeated. If one fails, or a worker leaves, a new
     *epoch* begins, and the use of any earlier vectors raises `VectorsLost`.
@@ -108,30 +95,11 @@ class BlockSpace(VectorSpace):
     _slots: list[Slot]  # Those that hold the blocks.
     _has_grown: bool
 
-    def __init__(self, runtime: Runtime, order: Indices, blocks: Partition) -> None:
-        self.runtime, self.order, self.blocks = runtime, order, blocks
+    def __init__(self, runtime: Runtime, n_rows: int, n_blocks: int) -> None:
+        self.runtime, self.n_rows, self.n_blocks = runtime, n_rows, n_blocks
         self._numbers = count()
         self._ended: list[str] = []  # Epochs whose vectors the workers may still hold.
         self._begin()
-
-    def scatter(self, V: Matrix) -> BlockVectors:
-        shapes = ForEachBlock((span.stop - span.start, V.shape[1]) for span in self.blocks)
-        if not V.strides[0]:
-            return self.compute(V.shape[1], np.broadcast_to, V[0], shapes)
-        if not V.any():
-            return self.compute(V.shape[1], np.zeros, shapes)
-        parts = ForEachBlock(V.take(self.order[span], axis=0) for span in self.blocks)
-        return self.compute(V.shape[1], np.require, parts, np.float64, "W")
-
-    def gather(self, V: BlockVectors) -> Matrix:
-        self._run()
-        began, whole = time.monotonic(), np.empty(V.shape)
-        for span, part in zip(self.blocks, self.collect(np.asarray, V), strict=True):
-            whole[self.order[span]] = part
-        self._due = began + (time.monotonic() - began) / CHECKPOINT_SHARE
-        if self._has_grown:  # Little is lost just after a checkpoint.
-            self._end()
-        return whole
 
     def holds(self, V: Any) -> bool:
         return isinstance(V, BlockVectors) and V.epoch == self.epoch
@@ -142,26 +110,41 @@ class BlockSpace(VectorSpace):
 
     def compute(self, n_columns: int, function: Callable[..., Any], *arguments: Any) -> BlockVectors:
         """What a function makes on each block. Its arguments may also be `Here`, `Fetched` or `ForEachBlock`."""
-        number = next(self._numbers)
-        self._queue.append(_Operation(function, self._packed(arguments), number))
+        self._enqueue(function, arguments, number := next(self._numbers))
         return BlockVectors(self, number, n_columns)
 
     def update(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Call a function that changes its arguments, on each block."""
-        self._queue.append(_Operation(function, self._packed(arguments)))
+        self._enqueue(function, arguments)
 
     def collect(self, function: Callable[..., T], *arguments: Any) -> Iterable[T]:
-        self._queue.append(_Operation(function, self._packed(arguments), is_returned=True))
+        self._enqueue(function, arguments, is_returned=True)
         self._awaited.append(parts := list[T]())
 
         def results() -> Iterator[T]:
             if not parts:
-                self._run()
+                self.run()
             if not parts:
                 raise VectorsLost
             yield from parts
 
         return results()
+
+    def exchange(self, function: Callable[..., list[Any]], *arguments: Any) -> BlockVectors:
+        """An all-to-all exchange: the function makes a message for each block, and each gets the list of its own.
+
+        The messages go from worker to worker. Those of exchanges that are asked for before any is used go together.
+        """
+        number = next(self._numbers)
+        self._enqueue(_post, (Here, self.epoch, number, function, *arguments), number)
+        self._posted.append(number)
+        return BlockVectors(self, number, 0)
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives. It is called once in each epoch, so what the workers have lost is made again."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return cast(T, self._kept[key])
 
     def free(self, V: BlockVectors) -> None:
         if self.holds(V):
@@ -170,14 +153,24 @@ class BlockSpace(VectorSpace):
     def is_checkpoint_due(self) -> bool:
         return self.runtime.is_cluster and (self._has_grown or time.monotonic() > self._due)
 
-    def assign(self, slots: list[Slot]) -> list[range]:
+    @contextmanager
+    def checkpointing(self) -> Iterator[None]:
+        """Time the copying of vectors out of the space. Little is lost just after, so new workers get blocks then."""
+        self.run()
+        began = time.monotonic()
+        yield
+        self._due = began + (time.monotonic() - began) / CHECKPOINT_SHARE
+        if self._has_grown:
+            self._end()
+
+    def _assign(self, slots: list[Slot]) -> list[range]:
         """The blocks of each slot. They stay where they are for an epoch, which ends if one of those slots is gone."""
         if not set(self._slots) <= set(slots):
             self._end()
-        usable = slots[: len(self.blocks)]
+        usable = slots[: self.n_blocks]
         self._slots = self._slots or usable
         self._has_grown = len(usable) >= GROWTH * len(self._slots)
-        dealt = {slot: range(i, len(self.blocks), len(self._slots)) for i, slot in enumerate(self._slots)}
+        dealt = {slot: range(i, self.n_blocks, len(self._slots)) for i, slot in enumerate(self._slots)}
         return [dealt.get(slot, range(0)) for slot in slots]
 
     def close(self) -> None:
@@ -191,12 +184,22 @@ class BlockSpace(VectorSpace):
         self._queue: list[_Operation] = []
         self._sent: list[ForEachBlock] = []
         self._awaited: list[list[Any]] = []
+        self._kept: dict[Hashable, Any] = {}
+        # The exchanges whose messages the queue posts, and those whose messages it receives.
+        self._posted: list[int] = []
+        self._arriving: list[int] = []
 
     def _end(self) -> None:
         self._ended.append(self.epoch)
         self._begin()
 
-    def _packed(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _enqueue(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        result: int | None = None,
+        is_returned: bool = False,
+    ) -> None:
         def packed(argument: Any) -> Any:
             if isinstance(argument, BlockVectors):
                 if not self.holds(argument):
@@ -208,18 +211,23 @@ class BlockSpace(VectorSpace):
             # The caller may change it before the operation runs.
             return argument.copy() if isinstance(argument, np.ndarray) else argument
 
-        return tuple(map(packed, arguments))
+        if any(self.holds(one) and one.number in self._posted for one in arguments):
+            self.run()
+        operation = _Operation(function, tuple(map(packed, arguments)), result, is_returned)
+        self._queue.append(operation)
 
-    def _run(self) -> None:
+    def run(self) -> None:
         """Run the queue on every block."""
         if not self._queue:
             return
         epoch, queue, sent, awaited = self.epoch, self._queue, self._sent, self._awaited
-        self._queue, self._sent, self._awaited = [], [], []
+        arriving, self._arriving, self._posted = self._arriving, self._posted, []
+        self._sent, self._awaited = [], []
+        self._queue = [_Operation(_receive, (Here, epoch, one, self.n_blocks), one) for one in self._arriving]
         fetched = {one for operation in queue for one in operation.arguments if isinstance(one, Fetched)}
 
         def make_calls(slots: list[Slot]) -> list[Call]:
-            assigned = self.assign(slots)
+            assigned = self._assign(slots)
             if self.epoch != epoch:
                 raise VectorsLost
             return [
@@ -228,6 +236,7 @@ class BlockSpace(VectorSpace):
                     _advance,
                     (epoch, self._step, queue, {block: [one[block] for one in sent] for block in blocks}),
                     [one.at(block) for one in fetched for block in blocks],
+                    Mail(epoch, [_mailbox(*key) for key in product(arriving, blocks)]) if arriving else None,
                 )
                 for slot, blocks in zip(slots, assigned, strict=True)
                 if blocks
@@ -240,14 +249,14 @@ class BlockSpace(VectorSpace):
             found = {
                 k: v for part in self.runtime.run_directly("vectors", make_calls) for k, v in part.items()
             }
-            if len(found) < len(self.blocks):
+            if len(found) < self.n_blocks:
                 raise VectorsLost
         except BaseException:
             self._end()
             raise
         self._step += 1
         for number, parts in enumerate(awaited):
-            parts.extend(found[block][number] for block in range(len(self.blocks)))
+            parts.extend(found[block][number] for block in range(self.n_blocks))
 
 
 def _advance(
@@ -288,6 +297,22 @@ def _run_on_block(here: Here, queue: list[_Operation], held: dict[Any, Any], sen
     return results
 
 
+def _mailbox(number: int, block: int) -> Hashable:
+    return "mail", number, block
+
+
+def _post(here: Here, epoch: str, number: int, function: Callable[..., list[Any]], *arguments: Any) -> None:
+    for block, message in enumerate(function(*arguments)):
+        here.cache.post(epoch, _mailbox(number, block), {here.block: message})
+
+
+def _receive(here: Here, epoch: str, number: int, n_blocks: int) -> list[Any]:
+    (messages,) = here.cache.take(epoch, [_mailbox(number, here.block)]).values()
+    if len(messages) < n_blocks:
+        raise VectorsLost
+    return [messages[sender] for sender in range(n_blocks)]
+
+
 def _columns_of(index: tuple[slice, Any]) -> Any:
     rows, columns = index
     if rows != slice(None):
@@ -301,28 +326,3 @@ def _get_columns(V: Matrix, columns: Any) -> Matrix:
 
 def _set_columns(V: Matrix, columns: Any, value: Any) -> None:
     V[:, columns] = value
-
-
-@dataclass(frozen=True)
-class Borders:
-    """Sums that several blocks share. Each block gives its terms of some, and takes the totals of some."""
-
-    size: int
-    given: list[Indices]
-    taken: list[Indices]
-
-    @property
-    def transposed(self) -> "Borders":
-        return Borders(self.size, self.taken, self.given)
-
-    def exchange(self, terms: Iterable[Matrix]) -> ForEachBlock:
-        """The totals that each block takes, from the terms that each gives. All have a row for each vector."""
-        parts = list(terms)
-        totals = np.zeros((len(parts[0]), self.size))
-        for places, part in zip(self.given, parts, strict=True):
-            for total, row in zip(totals, part, strict=True):
-                np.add.at(total, places, row)
-        return self.deal(totals)
-
-    def deal(self, totals: Matrix) -> ForEachBlock:
-        return ForEachBlock(totals.take(places, axis=1) for places in self.taken)

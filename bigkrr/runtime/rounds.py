@@ -6,7 +6,7 @@ Any round can be repeated, so a lost worker costs only time.
 import math
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -39,6 +39,13 @@ class Slot(NamedTuple):
     thread: int
 
 
+class Mail(NamedTuple):
+    """The messages that calls of earlier rounds have posted under a name and some keys, on any worker."""
+
+    name: str
+    keys: list[Hashable]
+
+
 @dataclass(frozen=True)
 class Call:
     """`function(cache, *arguments)` on a slot's worker, once it has the blocks that are named in `needs`.
@@ -51,6 +58,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...] = field(default=(), repr=False)
     needs: Sequence[tuple[str, int]] = ()
+    mail: Mail | None = None  # For `run_directly`: it is first moved here from the round's other workers.
 
 
 @dataclass(frozen=True)

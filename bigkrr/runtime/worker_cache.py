@@ -87,6 +87,16 @@ class WorkerCache:
             self._notes[name][key] = value
             return True
 
+    def post(self, name: str, key: Hashable, messages: dict[int, Any]) -> None:
+        """Leave messages, by their senders' numbers, for a call of a later round."""
+        with self._changed:
+            self._notes[name].setdefault(key, {}).update(messages)
+
+    def take(self, name: str, keys: Iterable[Hashable]) -> dict[Hashable, dict[int, Any]]:
+        """Remove and return what has been posted here under these keys."""
+        with self._changed:
+            return {key: self._notes[name].pop(key, {}) for key in keys}
+
     def forget(self, *names: str) -> None:
         for name in names:
             with self._changed:

@@ -120,13 +120,23 @@ def tree_fit_across_an_outage(hosts):
         until(lambda: client.status == "connecting")
         hosts.repair()
 
-    rows, y, _ = oracle.sample(12_000, p=2)
     with logged("60s") as log, open_client(SCHEDULER) as client:
-        model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=client)
-        c = model.set_params(progress=at_step_two(interrupt)).fit(rows, y).dual_coef_
-        residual = y[::20] - oracle.gram(rows[::20], rows, "abel", gamma=2) @ c - 1e-3 * c[::20]
-        assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[::20])
+        _tree_fit(client, interrupt)
         return log()
+
+
+def tree_fit_across_a_cut(hosts):
+    with logged("2s") as log:
+        _tree_fit(SCHEDULER, lambda: hosts.cut("worker1", "worker3"))
+        return log()
+
+
+def _tree_fit(client, fault):
+    rows, y, _ = oracle.sample(12_000, p=2)
+    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=client)
+    c = model.set_params(progress=at_step_two(fault)).fit(rows, y).dual_coef_
+    residual = y[::20] - oracle.gram(rows[::20], rows, "abel", gamma=2) @ c - 1e-3 * c[::20]
+    assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[::20])
 
 
 def fit_until_an_outage(hosts):

@@ -90,6 +90,10 @@ def test_a_fit_goes_on_without_a_link_that_drops_large_packets(run):
     assert log.count("repeating a round") <= 2
 
 
+def test_a_tree_goes_on_without_a_link(run):
+    assert hosts_named(run(on_hosts.tree_fit_across_a_cut), "passes through the driver") >= ENDS
+
+
 @pytest.mark.parametrize("driver", ["client", "worker3"])
 def test_a_round_goes_on_without_a_link_and_keeps_its_order(run, driver):
     assert hosts_named(run(on_hosts.round_across_a_cut, driver), "passes through the driver") >= ENDS

@@ -8,7 +8,7 @@ import pytest
 
 from bigkrr import FitInterrupted, KernelRidge
 from tests import oracle
-from tests.cluster.faults import doom, kill_at_call
+from tests.cluster.faults import kill_at_call
 
 X, Y, _ = oracle.sample(12_000, p=2)
 SOME = slice(0, None, 20)
@@ -29,10 +29,11 @@ def once(is_time, action):
     return lambda update: is_time(update) and pending and pending.pop()()
 
 
-def test_a_worker_is_killed_while_it_builds_the_factor(cluster):
+@pytest.mark.parametrize(("phase", "call"), [("building the tree", 2), ("preconditioning", 3)])
+def test_a_worker_is_killed_while_it_builds(cluster, phase, call):
     name, address = cluster.addresses().popitem()
-    doom(cluster, address, "neighbours", 1, signal.SIGKILL)
-    fit(client=cluster.client)
+    kill = once(lambda u: u.phase == phase, lambda: cluster.client.run(kill_at_call, call, workers=[address]))
+    fit(client=cluster.client, progress=kill)
     assert cluster.workers[name].poll() == -signal.SIGKILL
 
 
@@ -56,7 +57,7 @@ def test_a_worker_that_joins_takes_blocks_and_costs_no_step(cluster, log):
     join = once(lambda u: u.iteration == 2, lambda: cluster.scale(2))
     fit(client=cluster.client, progress=lambda update: (leave(update), join(update)))
     (new,) = set(cluster.addresses().values()) - first
-    assert "bigkrr-neighbours" in cluster.client.run(lambda dask_worker: str(dask_worker.state.log))[new]
+    assert "bigkrr-send" in cluster.client.run(lambda dask_worker: str(dask_worker.state.log))[new]
     assert int(re.findall(r"goes on from iteration (\d+)", log.text)[-1]) >= 2
 
 

@@ -13,14 +13,14 @@ from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.engine import Engine
 from bigkrr.kernels.geometry import Radial
 from bigkrr.operators.tiles.tiled import TiledMatrix
-from bigkrr.operators.tree.multipole import TreeProduct, sources_of
-from bigkrr.operators.tree.tree_matrix import TreeMatrix, sums_at
+from bigkrr.operators.tree.multipole import Grid, TreeProduct
+from bigkrr.operators.tree.tree_matrix import TreeMatrix, sources_of, sums_at
 from bigkrr.preconditioners.low_rank.woodbury import DenseFactor, Woodbury
 from bigkrr.progress import Progress
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
-from bigkrr.runtime.block_vectors import BlockSpace
 from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.cells import CellSpace
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.system import RidgeSystem
@@ -51,27 +51,19 @@ def gram(Z, X, kind, scales):
     return PROFILES[kind](cdist((Z - origin) * scales, (X - origin) * scales))
 
 
-def through_tree(kernel, X, Z, V, error, client=None, in_float32=False, memory=10**9):
+def through_tree(kernel, X, Z, V, error, client=None, in_float32=False, memory=10**9, n_blocks=3):
     with ExitStack() as stack:
         runtime = stack.enter_context(open_runtime(client, Budget(), Progress()))
         runtime.allow(memory, 10**9)
-        pool, fields = (
-            stack.enter_context(ThreadPoolExecutor(2)),
-            sources_of(Radial.of(kernel, X.shape[1]), X),
-        )
+        pool, radial = stack.enter_context(ThreadPoolExecutor(2)), Radial.of(kernel, X.shape[1])
         if Z is not None:
-            return sum(sums_at(Z, sources, V, error, runtime, 3, pool) for sources in fields)
-        space = stack.enter_context(closing(space_on(runtime, X)))
+            return sums_at(Z, radial, sources_of(radial, X), V, error, runtime, pool)
+        space = stack.enter_context(closing(CellSpace(runtime, MemoryRows(X), radial, min(n_blocks, len(X)))))
         out = space.scatter(np.zeros(V.shape))
-        for sources in fields:
-            product = stack.enter_context(closing(TreeProduct(space, pool, sources, sources.tree)))
+        for grid in Grid.for_each_field(radial, X, np.vstack(space.bounds)):
+            product = stack.enter_context(closing(TreeProduct(space, pool, grid)))
             product.add_to(out, space.scatter(V), error, in_float32)
         return space.gather(out)
-
-
-def space_on(runtime, X):
-    """Three strips, whose borders cut through the boxes and through crowds of equal points."""
-    return BlockSpace(runtime, np.argsort(X[:, 0]), Partition.even(len(X), -(-len(X) // 3)))
 
 
 def rms(values):
@@ -85,16 +77,17 @@ def rms(values):
     kind=st.sampled_from(list(PROFILES)),
     d=st.integers(1, 3),
     n=st.sampled_from([1, 50, 3000, 9000]),
+    n_blocks=st.sampled_from([1, 3, 16]),
     log_scale=st.floats(-2, 3),
     seed=st.integers(0, 999),
 )
 @pytest.mark.slow
-def test_any_points_and_any_targets(shape, other, kind, d, n, log_scale, seed):
+def test_any_points_and_any_targets(shape, other, kind, d, n, n_blocks, log_scale, seed):
     random = np.random.default_rng(seed)
     X, V, error = SHAPES[shape](random, n, d), random.normal(size=(n, 2)), 1e-4 if d == 3 else 1e-8
     Z = None if other is None else np.vstack([SHAPES[other](random, 5000, d), X[:50]])
     scales = 10 ** (log_scale + random.uniform(-1, 1, d))
-    found = through_tree(kind(scales ** (1 + (kind is Gaussian))), X, Z, V, error)
+    found = through_tree(kind(scales ** (1 + (kind is Gaussian))), X, Z, V, error, n_blocks=n_blocks)
     rows = np.r_[random.integers(len(found), size=300), -1]
     assert rms(found[rows] - gram((X if Z is None else Z)[rows], X, kind, scales) @ V) < 20 * error
 
@@ -147,9 +140,8 @@ def solved(radial_of, kind, caplog):
         tiles = TiledMatrix(
             runtime, RowBlocks(MemoryRows(X), Partition.even(2500, 1250)), Engine(Abel(2), compiled=True)
         )
-        matrix = stack.enter_context(
-            kind(space := space_on(runtime, X), tiles, Radial.of(radial_of, 2), X, 2, 1e-6, 1, 0)
-        )
+        space = CellSpace(runtime, MemoryRows(X), Radial.of(radial_of, 2), 3)
+        matrix = stack.enter_context(kind(space, tiles, 1e-6, 1, 0))
         woodbury = OnDriver(Woodbury(DenseFactor(K, 600), system))
         solution = solve(
             system, matrix, lambda _: woodbury, Goal(1e-6), Iterate(np.zeros((2500, 1))), space=space
@@ -160,8 +152,8 @@ def solved(radial_of, kind, caplog):
 
 def test_too_coarse_an_order_is_found_out_and_raised(caplog):
     class Careless(TreeMatrix):
-        def __init__(self, space, tiles, radial, points, threads, tol, gain, seed):
-            super().__init__(space, tiles, radial, points, threads, 1e4 * tol, gain, seed)
+        def __init__(self, space, tiles, tol, gain, seed):
+            super().__init__(space, tiles, 1e4 * tol, gain, seed)
 
     assert not solved(Abel(2), Careless, caplog).is_given_up
     assert "times the error allowed" in caplog.text

@@ -13,13 +13,12 @@ from scipy.special import softmax
 from bigkrr.errors import BudgetError
 from bigkrr.kernels import Abel, Gaussian, Matern
 from bigkrr.kernels.geometry import Radial
-from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
 from bigkrr.preconditioners.tree_vecchia.sizing import expected_iterations
 from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import Partition
-from bigkrr.runtime.block_vectors import BlockSpace
+from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.cells import CellSpace
 from bigkrr.runtime.connect import open_client, open_runtime
 from bigkrr.solvers.newton import SoftmaxHessian, SoftmaxSystem
 from bigkrr.solvers.system import RidgeSystem
@@ -52,12 +51,8 @@ KERNELS = {
 def vecchia_on(X, kernel, client=None, memory=10**9, disk=10**9, listener=None, n_blocks=3):
     with open_runtime(client, Budget(), Progress(listener)) as runtime:
         runtime.allow(memory, disk)
-        terms, blocks = Radial.of(kernel, X.shape[1]).terms, Partition.even(len(X), -(-len(X) // n_blocks))
-        tree = Hierarchy(X, terms, blocks)
-        with (
-            closing(BlockSpace(runtime, tree.order, blocks)) as space,
-            closing(TreeVecchia(space, tree, X, terms)) as vecchia,
-        ):
+        space = CellSpace(runtime, MemoryRows(X), Radial.of(kernel, X.shape[1]), min(n_blocks, len(X)))
+        with closing(space), closing(TreeVecchia(space)) as vecchia:
             yield vecchia
 
 

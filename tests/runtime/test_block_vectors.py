@@ -1,15 +1,21 @@
 """Vectors in blocks behave as NumPy's matrices do, and the solver gives the dense answer on them."""
 
 from contextlib import closing
+from itertools import combinations
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from bigkrr.kernels import Abel
+from bigkrr.kernels.geometry import Radial
 from bigkrr.progress import Progress
-from bigkrr.rows.blocks import Partition
-from bigkrr.runtime.block_vectors import BlockSpace, Here
+from bigkrr.rows.sources import MemoryRows
+from bigkrr.runtime.block_vectors import Here
 from bigkrr.runtime.budget import Budget
+from bigkrr.runtime.cells import CellSpace
 from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.solution import Fallback
@@ -23,7 +29,7 @@ K = oracle.gram(X, X, "abel", gamma=2)
 
 
 def space_on(runtime):
-    return closing(BlockSpace(runtime, np.random.default_rng(0).permutation(N), Partition.even(N, 25)))
+    return closing(CellSpace(runtime, MemoryRows(X[:, :2]), Radial.of(Abel(), 2), 3))
 
 
 @pytest.fixture
@@ -58,11 +64,40 @@ def test_the_blocks_free_what_the_driver_drops(space):
     def count(here):
         return [len(held) for held in here.cache.notes(space.epoch).values()]
 
-    V = space.scatter(Y)
+    def sizes():
+        space.run()
+        return {size for sizes in space.collect(count, Here) for size in sizes}
+
+    space.gather(space.scatter(Y))
+    (before,), V = sizes(), space.scatter(Y)
     for _ in range(5):
         V = 2 * V + 1
     space.gather(V)
-    assert {size for sizes in space.collect(count, Here) for size in sizes} == {1}
+    assert sizes() == {before + 1}
+
+
+def test_each_block_gets_its_message_from_every_block(where):
+    def messages(here, label):
+        return [(label, here.block, other) for other in range(3)]
+
+    with open_runtime(where, Budget(), Progress()) as runtime, space_on(runtime) as space:
+        exchanges = {label: space.exchange(messages, Here, label) for label in "ab"}
+        for label, received in exchanges.items():
+            expected = [[(label, sender, block) for sender in range(3)] for block in range(3)]
+            assert list(space.collect(list, received)) == expected
+
+
+@settings(max_examples=25)
+@given(n=st.integers(7, 30_000), n_blocks=st.integers(1, 7), levels=st.sampled_from([1, 3, 10**9]))
+def test_cells_are_even_and_apart_however_many_rows_are_equal(n, n_blocks, levels):
+    rows = np.sort(np.random.default_rng(n).integers(levels, size=(n, 2)), axis=0).astype(float)
+    np.random.default_rng(0).shuffle(rows[:, 1])
+    with open_runtime(None, Budget(), Progress()) as runtime:
+        space = CellSpace(runtime, MemoryRows(rows), Radial.of(Abel(), 2), n_blocks)
+        assert_array_equal(space.gather(space.rows), rows)
+        assert_allclose(list(space.collect(len, space.rows)), n / n_blocks, rtol=0.1, atol=1)
+        for one, other in combinations(space.bounds, 2):
+            assert ((one[1] <= other[0]) | (other[1] <= one[0])).any()
 
 
 def test_a_matrix_of_the_driver_and_single_rows_are_refused(space):

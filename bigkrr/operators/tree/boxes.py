@@ -1,29 +1,30 @@
 """Points sorted into a tree of cubes, each split in halves until it holds few.
 
-A box of level L has the side 2^L. All but the root lie on one grid, so the boxes of two trees can meet.
+A box of level L has the side 2^L. The root lies about 0. All others lie on one grid, so two trees' boxes can meet.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import EPSILON, Indices, Matrix, Vector
+from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, places_of
 from bigkrr.kernels.compiled.compiling import compiled
 
 LEAF_POINTS = {1: 96, 2: 160, 3: 640}  # At most, by dimension. They balance the near sums against the far.
-FARTHEST = 2.0**1000  # The root's side must be finite.
+APART = (
+    1 + 1e-9
+)  # Sides of a box. From there its nodes stand for its points, however the distance is rounded.
 
 
 class Boxes(NamedTuple):
-    """A tree's boxes, from the root down, level by level. A box's children are consecutive, and so are its leaves."""
+    """A tree's boxes, from the root down, level by level. A box's children are consecutive."""
 
     levels: Indices
     centres: Matrix  # (n_boxes, d)
     children: Matrix  # (n_boxes, 2): the first, and the one after the last.
-    leaves: Matrix  # The same, in the order of the points.
-    counts: Indices
+    leaves: Indices  # Its number among the leaves, which are in the order of the points; or −1.
+    counts: Indices  # Of its points.
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,10 @@ class Tree:
     slots: Indices  # For each row, its point.
 
     @classmethod
-    def of(cls, points: Matrix, resolution: float, least_root: int) -> "Tree":
-        """Takes over `points`, which are (n, d) and lie about 0. Closer than `resolution`, they coincide."""
-        n, d = np.clip(points, -FARTHEST, FARTHEST, out=points).shape
+    def of(cls, points: Matrix, resolution: float, level: int) -> "Tree":
+        """Takes over `points`, which are (n, d) and lie in a root of this level. Within `resolution`, they coincide."""
+        n, d = points.shape
         order: Indices = np.arange(n, dtype=np.int32 if n < 2**31 else np.int64)
-        level = max(math.frexp(max(points.max(), -points.min(), resolution))[1] + 1, least_root)
         corners = (np.arange(2**d)[:, None] >> np.arange(d) & 1) - 0.5
         starts = np.zeros(1, np.intp)
         counts = np.array([n])
@@ -80,7 +80,7 @@ class Tree:
             levels,
             centres,
             np.column_stack([ends - n_children, ends]),
-            np.searchsorted(leaf_ends, spans),
+            np.where(n_children == 0, np.searchsorted(leaf_ends, spans[:, 0]), -1),
             np.diff(spans)[:, 0],
         )
         return cls(boxes, np.ascontiguousarray((points[is_kept] if crowds else points).T), leaf_ends, slots)
@@ -90,21 +90,41 @@ class Tree:
         return len(self.leaf_ends) - 1
 
     @property
-    def order(self) -> Indices:
-        """The rows along a curve that fills space."""
-        if self.points.shape[1] < len(self.slots):
-            return np.argsort(self.slots, kind="stable")
-        order = np.empty(len(self.slots), np.intp)
-        order[self.slots] = np.arange(len(order))
-        return order
+    def crowds(self) -> Indices:
+        """The most points in a box, for each level from the root down."""
+        levels = self.boxes.levels
+        return np.maximum.reduceat(self.boxes.counts, np.flatnonzero(np.diff(levels, prepend=levels[0] + 1)))
 
-    def extreme_rows(self) -> Indices:
-        """A row from each of the smallest and the largest leaves: in the tightest cluster, and the most alone."""
-        boxes = self.boxes
-        leaves = boxes.leaves[boxes.children[:, 0] == boxes.children[:, 1], 0]
-        firsts = self.leaf_ends[np.concatenate([leaves[:4], leaves[-4:]])]
-        rows = np.flatnonzero(np.isin(self.slots, firsts, kind="table"))
-        return rows[np.unique(self.slots[rows], return_index=True)[1]]
+    def extreme_rows(self) -> tuple[Indices, Indices]:
+        """Rows of the smallest and the largest leaves, in the tightest cluster and the most alone; and their levels."""
+        boxes = np.flatnonzero(self.boxes.leaves >= 0)
+        boxes = np.union1d(boxes[:4], boxes[-4:])
+        firsts = self.leaf_ends[self.boxes.leaves[boxes]]
+        return np.array([(self.slots == first).argmax() for first in firsts]), self.boxes.levels[boxes]
+
+    def pruned(self, bounds: Matrix, top: int, reach: float) -> tuple["Tree", Indices]:
+        """The locally essential tree for targets within these bounds; and the numbers here of its leaves and boxes.
+
+        A box that lies apart, and has nodes as those up to the level `top` do, loses its children and its points.
+        One that lies out of `reach` also counts as empty. In the numbers, the boxes follow the leaves.
+        """
+        levels, centres, children, leaves, counts = self.boxes
+        sides, n_children = 2.0**levels, children[:, 1] - children[:, 0]
+        gaps = np.maximum(bounds[0] - centres, centres - bounds[1]).max(axis=1) - sides / 2
+        is_open = (gaps <= reach) & ((gaps <= APART * sides) | (levels > top))
+        kept = np.flatnonzero(np.append(True, np.repeat(is_open, n_children)))
+        n_children, has_points = (n_children * is_open)[kept], (is_open & (leaves >= 0))[kept]
+        ends, own = 1 + n_children.cumsum(), leaves[kept[has_points]]
+        boxes = Boxes(
+            levels[kept],
+            centres[kept],
+            np.column_stack([ends - n_children, ends]),
+            np.where(has_points, has_points.cumsum() - 1, -1),
+            (counts * (gaps <= reach))[kept],
+        )
+        points = self.points.take(places_of(own, self.leaf_ends), axis=1)
+        leaf_ends = np.append(0, np.diff(self.leaf_ends)[own].cumsum())
+        return Tree(boxes, points, leaf_ends, self.slots[:0]), np.append(own, self.n_leaves + kept)
 
 
 @compiled

@@ -1,21 +1,20 @@
 """The interaction lists: which boxes act on which, for one block of rows.
 
-A *group* is a leaf's points, or a box's nodes. Within a tree or a piece, the groups of points are numbered first.
+The block has a tree of its own points, and what it needs of each other block's tree. A *group* is a leaf's points, or
+a box's nodes. Within a tree or a piece, the groups of points are numbered first.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Indices, Matrix, Vector, places_of
+from bigkrr.arrays import Indices, Matrix
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.operators.tree.boxes import Boxes, Tree
 
 NEAR = -1  # In place of the code of a far pair.
 SIDE = 7  # Far pairs lie up to three boxes apart along each axis.
-CODES = SIDE**3
 FEW_POINTS = {1: 12, 2: 24, 3: 120}  # A leaf with no more is cheaper than its nodes would be.
 
 
@@ -27,9 +26,6 @@ class BoxLevel(NamedTuple):
     ends: Indices
     members: Indices
 
-    def renumbered(self, numbers: Indices) -> "BoxLevel":
-        return BoxLevel(self.level, numbers[self.parents], self.ends, numbers[self.members])
-
 
 class Piece(NamedTuple):
     """All the geometry that the sums at a block's rows take. It does not depend on their accuracy."""
@@ -40,123 +36,66 @@ class Piece(NamedTuple):
     levels: Indices
     near: Matrix  # (target group, source group, whether the two act on each other), by target.
     far: list[tuple[int, Matrix]]  # By level: the same with a code for their offset, by that code.
-    box_levels: list[BoxLevel]  # From the top down.
+    box_levels: list[BoxLevel]  # Of the block's own tree, from the top down.
     slots: Indices  # For each row, its point.
-    given: Indices  # The groups whose charges it has a part of, and other pieces need.
-    taken: Indices  # The groups whose charges it needs from outside.
-
-    def __sizeof__(self) -> int:
-        return sum(one.nbytes for one in (self.points, self.near, self.slots, *(p for _, p in self.far)))
-
-
-@dataclass(frozen=True)
-class InteractionLists:
-    """Sources and targets as one table of boxes, from which each piece's near and far pairs are found."""
-
-    sources: Tree
-    targets: Tree
-    boxes: Boxes
-    top: int  # The highest level that has nodes.
+    taken: Indices  # The groups of the other trees, tree by tree.
 
     @classmethod
-    def of(cls, sources: Tree, targets: Tree, top: int) -> "InteractionLists":
-        own, other = sources.boxes, targets.boxes
-        if targets is sources:
-            return cls(sources, targets, own, top)
-        other = other._replace(
-            children=other.children + len(own.levels), leaves=other.leaves + sources.n_leaves
-        )
-        return cls(sources, targets, Boxes(*map(np.concatenate, zip(own, other, strict=True))), top)
+    def of(cls, own: Tree, others: Sequence[Tree], top: int, reach: float, is_source: bool) -> "Piece":
+        """The piece for sums at the points of `own`, over those of the `others`, and its own if it `is_source`.
 
-    @property
-    def n_leaves(self) -> int:
-        return int(self.boxes.leaves[self._root, 1])
-
-    def box_levels(self, is_used: Vector) -> list[BoxLevel]:
-        """These boxes, which include their ancestors, level by level."""
-        boxes, box_levels = self.boxes, []
-        used = np.flatnonzero(is_used & (boxes.levels <= self.top))
-        for parents in np.split(used, np.flatnonzero(np.diff(boxes.levels[used])) + 1) if len(used) else ():
-            start, stop = boxes.children[parents].T
-            is_leaf, sizes = start == stop, np.maximum(stop - start, 1)
-            owners = np.repeat(np.arange(len(parents)), sizes)
-            children = np.arange(len(owners)) + (start - sizes.cumsum() + sizes)[owners]
-            is_kept = is_leaf[owners] | is_used[np.minimum(children, len(is_used) - 1)]
-            members = np.where(is_leaf[owners], boxes.leaves[parents, 0][owners], self.n_leaves + children)
-            ends = np.searchsorted(owners[is_kept], np.arange(len(parents) + 1))
-            box_levels.append(
-                BoxLevel(int(boxes.levels[parents[0]]), self.n_leaves + parents, ends, members[is_kept])
-            )
-        return box_levels
-
-    def piece(self, rows: Indices, reach: float) -> tuple[Piece, Indices]:
-        """The piece for these rows of the targets; and the sources' number of each of its groups, or −1.
-
-        It has all the points in their leaves. It gives the groups above those, and takes all the sources' groups.
+        `top` is the highest level that has nodes.
         """
-        boxes, n_leaves, n_sources = self.boxes, self.n_leaves, self.sources.n_leaves
-        skipped, points = n_leaves - self.targets.n_leaves, self.targets.slots[rows]
-        own, is_used = self._leaves_of_points[points], np.zeros(n_leaves + len(boxes.levels), bool)
-        is_used[skipped:][own] = True
-        before = np.append(0, is_used[:n_leaves].cumsum())
-        wanted = before[boxes.leaves[:, 1]] - before[boxes.leaves[:, 0]]
-        pairs, box_levels = self._pairs(wanted, reach), self.box_levels(wanted > 0)
-        for box_level in box_levels:
-            is_used[box_level.parents] = True
-        given = np.flatnonzero(is_used)
-        is_used[pairs[:, :2]] = True
-        numbers, groups = np.cumsum(is_used) - 1, np.flatnonzero(is_used)
-        leaves, with_nodes = groups[groups < n_leaves], groups[groups >= n_leaves] - n_leaves
-        parts = [
-            _points(self.sources, leaves[leaves < n_sources]),
-            _points(self.targets, leaves[leaves >= n_sources] - n_sources),
-        ]
-        leaf_ends = np.cumsum(np.concatenate([[0], *(counts for _, counts in parts)]))
-        levels = boxes.levels[np.maximum(pairs[:, 0] - n_leaves, 0)]
-        pairs[:, :2] = numbers[pairs[:, :2]]
-        near = pairs[pairs[:, 3] == NEAR, :3]
-        far = [(one.level, pairs[(pairs[:, 3] != NEAR) & (levels == one.level)]) for one in box_levels]
-        is_source = np.concatenate([leaves < n_sources, with_nodes < len(self.sources.boxes.levels)])
-        shifts = leaf_ends[numbers[skipped:n_leaves]] - self.targets.leaf_ends[:-1]
-        piece = Piece(
-            np.hstack([points for points, _ in parts]),
-            leaf_ends,
-            boxes.centres[with_nodes],
-            boxes.levels[with_nodes],
-            np.ascontiguousarray(near[np.argsort(near[:, 0], kind="stable")]),
-            [
-                (level, each[np.argsort((2 * each[:, 3] + each[:, 2]).astype(np.int16), kind="stable")])
-                for level, each in far
-                if len(each)
-            ],
-            [box_level.renumbered(numbers) for box_level in box_levels],
-            (points + shifts[own]).astype(np.int32),
-            numbers[given],
-            np.flatnonzero(is_source),
-        )
-        return piece, np.where(is_source, np.concatenate([leaves, n_sources + with_nodes]), -1)
-
-    @property
-    def _root(self) -> int:
-        """The number of the targets' root box."""
-        return len(self.boxes.levels) - len(self.targets.boxes.levels)
-
-    @cached_property
-    def _leaves_of_points(self) -> Indices:
-        return np.repeat(np.arange(self.targets.n_leaves, dtype=np.int32), np.diff(self.targets.leaf_ends))
-
-    def _pairs(self, wanted: Indices, reach: float) -> Matrix:
-        """The pairs that act on some leaves, of which each box has `wanted`."""
-        d, count = self.boxes.centres.shape[1], 0
-        arguments = *self.boxes, self._root, self.n_leaves, wanted, self.top, reach, FEW_POINTS[d]
-        pairs = np.empty((6**d * wanted[self._root] + 64, 4), np.int32)
+        trees = [own, *others]
+        first_leaves = np.cumsum([0, *(tree.n_leaves for tree in trees)])
+        first_boxes = np.cumsum([0, *(len(tree.boxes.levels) for tree in trees)])
+        parts = map(_renumbered, (tree.boxes for tree in trees), first_leaves, first_boxes)
+        boxes, n_leaves = Boxes(*map(np.concatenate, zip(*parts, strict=True))), int(first_leaves[-1])
+        roots, d = first_boxes[int(not is_source) : -1], len(own.points)
+        arguments = *boxes, roots, first_boxes[1], n_leaves, top, reach, FEW_POINTS[d]
+        pairs = np.empty((6**d * own.n_leaves + 64, 4), np.int32)
         while (count := _traverse(*arguments, pairs)) > len(pairs):
             pairs = np.empty((count, 4), np.int32)
-        return pairs[:count]
+        is_near = pairs[:count, 3] == NEAR
+        near, far = pairs[:count][is_near, :3], pairs[:count][~is_near]
+        far = far[np.argsort((2 * far[:, 3] + far[:, 2]).astype(np.int16), kind="stable")]
+        levels = boxes.levels[far[:, 0] - n_leaves]
+        taken = [
+            np.arange(*firsts[index : index + 2])
+            for index in range(1, len(trees))
+            for firsts in (first_leaves, n_leaves + first_boxes)
+        ]
+        return cls(
+            np.hstack([tree.points for tree in trees]),
+            np.cumsum(np.concatenate([[0], *(np.diff(tree.leaf_ends) for tree in trees)])),
+            boxes.centres,
+            boxes.levels,
+            np.ascontiguousarray(near[np.argsort(near[:, 0], kind="stable")]),
+            [(int(level), far[levels == level]) for level in np.unique(levels)],
+            box_levels(own.boxes, n_leaves, top),
+            own.slots,
+            np.concatenate([np.zeros(0, np.intp), *taken]),
+        )
 
 
-def _points(tree: Tree, leaves: Indices) -> tuple[Matrix, Indices]:
-    return tree.points.take(places_of(leaves, tree.leaf_ends), axis=1), np.diff(tree.leaf_ends)[leaves]
+def box_levels(boxes: Boxes, n_leaves: int, top: int) -> list[BoxLevel]:
+    """The boxes that have nodes, level by level. Their groups follow those of so many leaves."""
+    found, used = [], np.flatnonzero(boxes.levels <= top)
+    for parents in np.split(used, np.flatnonzero(np.diff(boxes.levels[used])) + 1) if len(used) else ():
+        start, stop = boxes.children[parents].T
+        sizes = np.maximum(stop - start, 1)
+        ends, firsts = (
+            np.append(0, sizes.cumsum()),
+            np.where(start == stop, boxes.leaves[parents], n_leaves + start),
+        )
+        members = np.arange(ends[-1]) + np.repeat(firsts - ends[:-1], sizes)
+        found.append(BoxLevel(int(boxes.levels[parents[0]]), n_leaves + parents, ends, members))
+    return found
+
+
+def _renumbered(boxes: Boxes, first_leaf: int, first_box: int) -> Boxes:
+    leaves = np.where(boxes.leaves < 0, -1, boxes.leaves + first_leaf)
+    return boxes._replace(children=boxes.children + first_box, leaves=leaves)
 
 
 @compiled
@@ -164,24 +103,25 @@ def _traverse(
     levels: Indices,
     centres: Matrix,
     children: Matrix,
-    leaves: Matrix,
+    leaves: Indices,
     counts: Indices,
-    root: int,
+    roots: Indices,
+    n_own: int,
     n_leaves: int,
-    wanted: Indices,
     top: int,
     reach: float,
     few: int,
     pairs: Matrix,
 ) -> int:
-    """Walk both trees at once, splitting the larger box until two are apart. Returns how many pairs there are.
+    """Walk the first tree and each source at once, splitting the larger box until two are apart. Counts the pairs.
 
-    The rules are symmetric, so of two boxes that are both wholly in the piece, one direction stands for both.
+    The rules are symmetric, so of two boxes of the first tree, which has `n_own`, one direction stands for both.
+    A pruned box is apart from every target that is no larger, so it never meets a smaller one.
     """
-    d, count, waiting = centres.shape[1], 0, [(root, 0)]
+    d, count, waiting = centres.shape[1], 0, [(0, root) for root in roots]
     while waiting:
         target, source = waiting.pop()
-        if not wanted[target]:
+        if not counts[source]:
             continue
         target_side, source_side = 2.0 ** float(levels[target]), 2.0 ** float(levels[source])
         side, gap, squares, code = min(target_side, source_side), 0.0, 0.0, 0
@@ -192,15 +132,16 @@ def _traverse(
             code = code * SIDE + int(min(max(offset / side, -3.0), 3.0)) + 3
         if squares > reach * reach:
             continue
-        is_target_leaf = children[target, 0] == children[target, 1]
-        is_source_leaf = children[source, 0] == children[source, 1]
+        is_target_leaf, is_source_leaf = leaves[target] >= 0, leaves[source] >= 0
+        is_pruned = not is_source_leaf and children[source, 0] == children[source, 1]
         splits_target = not is_target_leaf and (target_side >= source_side or is_source_leaf)
-        splits_source = not is_source_leaf and (source_side >= target_side or is_target_leaf)
+        splits_source = not (is_source_leaf or is_pruned) and (source_side >= target_side or is_target_leaf)
         is_target_larger, is_source_larger = target_side > source_side, source_side > target_side
         is_apart = gap >= side and min(levels[target], levels[source]) <= top
         is_apart &= not (
             (is_target_larger and not is_target_leaf) or (is_source_larger and not is_source_leaf)
         )
+        is_apart |= is_pruned and is_target_leaf
         if not is_apart and (splits_target or splits_source):
             for one in (
                 range(children[target, 0], children[target, 1])
@@ -226,11 +167,10 @@ def _traverse(
             or is_source_larger
             or (is_target_larger and is_source_leaf and counts[source] <= 2 * few)
         )
-        row = leaves[target, 0] if target_by_points else n_leaves + target
-        column = leaves[source, 0] if source_by_points else n_leaves + source
+        row = leaves[target] if target_by_points else n_leaves + target
+        column = leaves[source] if source_by_points else n_leaves + source
         is_far = not (target_by_points or source_by_points) and gap <= 2 * side
-        is_mutual = target != source and wanted[target] == leaves[target, 1] - leaves[target, 0]
-        is_mutual &= wanted[source] == leaves[source, 1] - leaves[source, 0]
+        is_mutual = target != source and source < n_own
         if is_mutual and (code < SIDE**d // 2 if is_far else column < row):
             continue
         if count < len(pairs):

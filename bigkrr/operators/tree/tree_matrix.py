@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -17,12 +16,12 @@ from bigkrr.kernels.geometry import Radial
 from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
-from bigkrr.operators.tree.multipole import Sources, TreeProduct, driver_pool, sources_of
+from bigkrr.operators.tree.multipole import Grid, Sources, TreeProduct
 from bigkrr.progress import logger
-from bigkrr.rows.blocks import Partition
 from bigkrr.runtime.blas import single_threaded_blas
-from bigkrr.runtime.block_vectors import BlockSpace, BlockVectors, Fetched, Here, cut_into_blocks
-from bigkrr.runtime.rounds import Runtime, unique_name
+from bigkrr.runtime.block_vectors import BlockVectors, ForEachBlock, Here
+from bigkrr.runtime.cells import Cells, CellSpace, bounds_of, count_blocks, sample_for
+from bigkrr.runtime.rounds import Runtime
 from bigkrr.solvers.system import Accuracy
 from bigkrr.solvers.vectors import Vectors, despite_losses, norms, space_of, zeros_like
 
@@ -53,34 +52,20 @@ class TreeMatrix(KernelMatrix, ExitStack):
 
     error_share = 0.2
 
-    def __init__(
-        self,
-        space: BlockSpace,
-        tiles: KernelMatrix,
-        radial: Radial,
-        points: Matrix,
-        threads: int,
-        tol: float,
-        gain: float,
-        seed: int,
-    ) -> None:
+    def __init__(self, space: CellSpace, tiles: KernelMatrix, tol: float, gain: float, seed: int) -> None:
         """`tiles` is the same matrix, to go back to. `gain` is a first guess."""
         KernelMatrix.__init__(self, tiles.rows, tiles.engine)
         ExitStack.__init__(self)
         self._space, runtime = space, space.runtime
         self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
-        self._peak = sum(term.factor for term in radial.terms)
-        pool = self.enter_context(driver_pool(threads, runtime))
-        sources = sources_of(radial, points)
+        self._peak = sum(term.factor for term in space.radial.terms)
+        pool = self.enter_context(driver_pool(runtime.local_threads))
+        bounds = despite_losses(lambda: space.bounds).reshape(-1, space.radial.dimensions)
         self._products = [
-            self.enter_context(closing(TreeProduct(space, pool, one, one.tree))) for one in sources
+            self.enter_context(closing(TreeProduct(space, pool, grid)))
+            for grid in Grid.for_each_field(space.radial, space.sample, bounds)
         ]
-        self._extremes = np.concatenate([extreme_rows(points), *(one.tree.extreme_rows() for one in sources)])
-        for one in sources:
-            one.drop_points()
-        self._X, self._rows_at = dense(self.rows.read()), Fetched(unique_name("rows"))
-        runtime.provide(self._rows_at.name, _RowsInBlocks(self._X, space.order, space.blocks))
-        self.callback(runtime.forget, self._rows_at.name)
+        self._extremes = despite_losses(self._build)
         self._low_accuracy_error, self._first_error = LOW_ACCURACY_ERROR / gain, ERROR_SHARE * tol / gain
         self._error: float | None = None  # Of the verifying product. It only ever falls.
         self.is_given_up = False
@@ -126,6 +111,16 @@ class TreeMatrix(KernelMatrix, ExitStack):
     def invalidate(self) -> bool:
         return self.tighten(1e-3)
 
+    def _build(self) -> Indices:
+        """Build the trees. Returns the rows that lie furthest out, in the tightest clusters, or most alone."""
+        space, numbers = self._space, self._space.numbers()
+        found = [space.collect(_outermost, space.points, numbers)]
+        for product in self._products:
+            product.build()
+            found.append(space.collect(_numbered, ForEachBlock(product.extremes), numbers))
+        joined = (map(np.concatenate, zip(*parts, strict=True)) for parts in found)
+        return np.concatenate([rows[extreme_rows(values)] for rows, values in joined])
+
     @property
     def _finest(self) -> float:
         return FINEST * self._peak
@@ -160,24 +155,22 @@ class TreeMatrix(KernelMatrix, ExitStack):
 
     def _exactly(self, rows: Indices, V: BlockVectors) -> Matrix:
         """These rows of K @ V, entry by entry, from the training rows and not from the tree's points."""
-        parts = self._space.collect(_exact_block, Here, self.engine, self._X[rows], self._rows_at, V)
-        return sum(parts, np.zeros(1))
+        space, Z = self._space, np.asarray(dense(self.rows.take(rows)), np.float64)
+        return sum(space.collect(_exact_block, Here, self.engine, Z, space.rows, V), np.zeros(1))
 
 
-@dataclass(frozen=True)
-class _RowsInBlocks:
-    """The training rows in the blocks of a space: a `BlockSource`."""
+def _outermost(points: Matrix, numbers: Matrix) -> tuple[Indices, Matrix]:
+    rows = extreme_rows(points)
+    return numbers[rows, 0], points[rows]
 
-    X: Matrix
-    order: Indices
-    blocks: Partition
-    is_reused: bool = True
 
-    def __getitem__(self, index: int) -> Matrix:
-        return self.X.take(self.order[self.blocks.span(index)], axis=0)
+def _numbered(extremes: tuple[Indices, Indices], numbers: Matrix) -> tuple[Indices, Matrix]:
+    rows, levels = extremes
+    return numbers[rows, 0], levels[:, None]
 
-    def stamp(self) -> None:
-        return None
+
+def driver_pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "bigkrr-tree")
 
 
 def _rounded_down(error: float) -> float:
@@ -198,32 +191,35 @@ def _exact_block(here: Here, engine: Engine, Z: Block, X: Block, V: Matrix) -> M
     return _exact_sums(engine, Z, X, V, here.cache.check)
 
 
+def sources_of(radial: Radial, points: Matrix) -> list[Sources]:
+    return [Sources(grid, points) for grid in Grid.for_each_field(radial, points, bounds_of(points))]
+
+
 def sums_at(
     points: Matrix,
-    sources: Sources,
+    radial: Radial,
+    fields: list[Sources],
     C: Matrix,
     error: float,
     runtime: Runtime,
-    threads: int,
     pool: ThreadPoolExecutor,
 ) -> Matrix:
-    """One field's sums at new points, through a tree of those."""
-    targets = sources.tree_of(points)
-    with (
-        closing(BlockSpace(runtime, targets.order, cut_into_blocks(len(points), threads))) as space,
-        closing(TreeProduct(space, pool, sources, targets)) as product,
-    ):
-
-        def attempt() -> Matrix:
-            sums = space.scatter(np.zeros((len(points), C.shape[1])))
-            product.add_to(sums, C, error)
-            return space.gather(sums)
-
-        return despite_losses(attempt)
+    """The fields' sums at new points, a compact cell of those in each thread."""
+    count, check = count_blocks(len(points), runtime.local_threads), runtime.progress.pulse
+    sample = sample_for(len(points), count)
+    cells = Cells.of(points[sample], sample, count, radial.stretch).divide(points, np.arange(len(points)))
+    sums, parts = np.zeros((len(points), C.shape[1])), [points.take(rows, axis=0) for rows in cells]
+    for sources in fields:
+        for rows, part in zip(cells, sources.sums_at(parts, C, error, pool, check), strict=True):
+            sums[rows] += part
+    return sums
 
 
 class TreePredictor:
-    """One model's training rows in their trees. It is made once, and serves any runtime and any thread."""
+    """One model's training rows in their trees. It is made once, and serves any thread.
+
+    It predicts in this process: sending the rows and their trees to workers would take as long as the sums.
+    """
 
     _making = threading.Lock()
 
@@ -242,7 +238,7 @@ class TreePredictor:
         self._sources = sources_of(self._radial, self._radial.points(X))
         self._finest = FINEST * sum(term.factor for term in self._radial.terms)
         sample = self._X.take(np.random.default_rng(0).choice(n, min(FITTED_ROWS, n), replace=False))
-        with driver_pool(runtime.resources().threads, runtime) as pool:
+        with driver_pool(runtime.local_threads) as pool:
             fitted = self._exactly(sample, pool, runtime)
         # Against the spread of the ordinary fitted values, as far as float64 resolves that.
         spread = np.quantile(np.abs(fitted - np.median(fitted, axis=0)), 0.75, axis=0)
@@ -259,13 +255,11 @@ class TreePredictor:
             return None
         count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
         rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
-        threads = runtime.resources().threads
-        with driver_pool(threads, runtime) as pool:
+        with driver_pool(runtime.local_threads) as pool:
             exact = self._exactly(Z[rows], pool, runtime)
             while True:
-                sums, error = np.zeros((m, self._C.shape[1])), self._error
-                for sources in self._sources:
-                    sums += sums_at(points, sources, self._C, error, runtime, threads, pool)
+                error = self._error
+                sums = sums_at(points, self._radial, self._sources, self._C, error, runtime, pool)
                 excess = ratio(column_norms(sums[rows] - exact) / np.sqrt(len(rows)), self._allowed).max()
                 if excess <= 1:
                     return sums

@@ -1,5 +1,6 @@
 """Block Vecchia as the driver sees it. A factor's parts are batches of supernodes, and its top is I + HᵀH."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,14 +16,16 @@ from bigkrr.preconditioners.block_vecchia.supernodes import Landmarks, Supernode
 from bigkrr.preconditioners.vecchia import ByPart, Stage, VecchiaFactor, VecchiaFactors
 from bigkrr.rows.blocks import Partition
 from bigkrr.rows.sources import Rows
+from bigkrr.runtime.mapping import Tasks
 from bigkrr.runtime.rounds import Call, Runtime, Slot, unique_name
-from bigkrr.runtime.worker_cache import BlockList
+from bigkrr.runtime.worker_cache import BlockList, WorkerCache
 
 OWN_SHARE = 4  # One member in so many is the supernode's own.
 BATCH_ROWS = 2560
 SAMPLE_ROWS = 1024
 LANDMARK_JITTER = 1e-8
 ATTEMPTS = 6
+PARTS_A_ROUND = 8  # For each thread, while building.
 
 
 class BlockShape(NamedTuple):
@@ -86,12 +89,29 @@ class BlockVecchia(VecchiaFactors):
     def _build(self, factor: VecchiaFactor, stage: Stage | None) -> None:
         roots = factor.roots / np.sqrt(factor.alpha)
 
-        def inputs(index: int) -> tuple[Any, ...]:
+        def inputs(cache: WorkerCache, index: int) -> tuple[Any, ...]:
             batch = self._batches[index]
             return batch, self._rows.take(batch.rows), roots[batch.rows]
 
-        arguments = self._engine, self._landmarks, factor.name
-        core = self._build_parts("supernodes", tasks.build, arguments, inputs, stage)
+        source, waiting, core = unique_name("parts"), set(range(self._n_parts)), np.zeros(())
+        arguments, assigned = (self._engine, self._landmarks, factor.name, source), list[list[int]]()
+
+        def make_calls(slots: list[Slot]) -> list[Call]:
+            assigned[:] = ([i for i in own if i in waiting][:PARTS_A_ROUND] for own in self._assign(slots))
+            return [
+                Call(slot, tasks.build, (*arguments, parts), [(source, i) for i in parts])
+                for slot, parts in zip(slots, assigned, strict=True)
+                if parts
+            ]
+
+        self._runtime.provide(source, Tasks(inputs, lambda: None))
+        while waiting:
+            if stage is not None:
+                done = 1 - len(waiting) / self._n_parts
+                self._runtime.progress.report("preconditioning", stage[0] + stage[1] * done)
+            core = core + self._runtime.run("supernodes", make_calls, operator.add)
+            waiting.difference_update(*assigned)
+        self._runtime.forget(source)
         if self._landmarks is not None:
             core.flat[:: len(core) + 1] += 1 + 100 * EPSILON * np.trace(core)
             factor.top = linalg.cho_factor(core, lower=True, check_finite=False)

@@ -4,8 +4,11 @@ With m merges, nodes 0 to m − 1 are the merges, each before its children, and 
 strength · f(position) + unit noise. A merge rotates its two children into a parent and a detail. Where noise
 dominates, the parent is their weighted mean, and so has less of it. Elsewhere it is just one of the two.
 
-A *supernode* is a small subtree whose shortest merges happen together, and share one regression. Supernodes are
-numbered in the order in which they merge, from fine to coarse. A *branch* is what one block of rows needs of the tree.
+A *supernode* is a small subtree whose shortest merges happen together, and share one regression. Each has a
+*time*, which orders them from fine to coarse.
+
+Each block of rows builds its own subtree, and the subtrees join as the blocks' cells do. A *branch* is what one block
+needs of the whole tree. The last few merges of each subtree are too few for a supernode, and fall to the first block.
 """
 
 import math
@@ -19,12 +22,14 @@ from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.geometry import Term
 from bigkrr.preconditioners.tree_vecchia.sizing import SHAPES
-from bigkrr.rows.blocks import Partition
-from bigkrr.runtime.block_vectors import Borders
 
 HALO_REACH = 2.0  # A branch sees into a node that is nearer than this many of the node's diagonals.
 MERGED_SHARE = 0.5
 
+# A time holds a pass, a block and a supernode's number there, in so many bits.
+BLOCK_BITS, NUMBER_BITS = 20, 24
+LAST_PASSES = 1 << 62  # The time at which those of the first block's whole branch begin.
+UNSCHEDULED = (1 << 63) - 1
 
 Nodes = NDArray[np.int32]
 
@@ -90,99 +95,94 @@ def descend(children: Nodes, rotations: Matrix, values: Matrix) -> None:
             values[column, children[node, 1]] += rotations[node, 1] * value
 
 
-class Branch(NamedTuple):
-    """The whole tree, pruned to a block's rows and what its supernodes need."""
+class Subtree(NamedTuple):
+    """The tree of a block's rows, or a pruned one."""
 
     children: Nodes  # (n_merges, 2)
-    times: Nodes  # The supernode of each merge.
-    supernodes: Nodes  # (n_supernodes, 2): its number, and its top node.
-    leaves: Nodes  # Their nodes in the whole tree: the block's own rows, and ever larger cells around them.
+    times: Indices  # Of each merge.
+    sizes: Vector  # The squared diagonal of each merge's box.
 
 
-class BranchNodes(NamedTuple):
-    """The nodes of a branch at which values come and go."""
+class Grown(NamedTuple):
+    """A block's own subtree, and what each other block needs of it."""
 
+    tree: Subtree
+    order: Nodes  # The row at each leaf.
+    supernodes: Indices  # (n_supernodes, 2): its time, and its top node.
+    pruned: list[Subtree | None]
+    given: list[Nodes]  # The nodes that are the leaves of each of those.
+
+    @classmethod
+    def of(cls, points: Matrix, block: int, bounds: Matrix) -> "Grown":
+        """Takes over this block's `points`. `bounds` are those of every block's."""
+        n_merges, d = len(points) - 1, points.shape[1]
+        order, children = np.arange(len(points), dtype=np.int32), np.empty((n_merges, 2), np.int32)
+        boxes, sizes = np.empty((n_merges, 2, d)), np.empty(n_merges)
+        _split(points, order, children, boxes, sizes, *np.empty((2, n_merges), np.int32))
+        _put_central_first(points, children, boxes)
+        tree = Subtree(children, np.full(n_merges, UNSCHEDULED), sizes)
+        supernodes = _schedule(*tree, SHAPES[d][1], SHAPES[d][1], block << NUMBER_BITS)
+        grown = cls(tree, order, supernodes, [], [])
+        for other, own in enumerate(bounds):
+            if other == block:
+                grown.pruned.append(None)
+                grown.given.append(order[:0].copy())
+                continue
+            pruned, merges, leaves = _prune(*tree, boxes, own, other == 0)
+            grown.pruned.append(Subtree(pruned, tree.times[merges], sizes[merges]))
+            grown.given.append(leaves)
+        return grown
+
+
+class Branch(NamedTuple):
+    """The whole tree, pruned to a block's rows and ever larger cells around them."""
+
+    children: Nodes
+    times: Indices
+    supernodes: Indices  # The block's own.
     own: Nodes  # For each of the block's rows, its leaf.
-    given: Nodes  # Those that hold some of its rows, and are leaves of other branches.
-    taken: Nodes  # The leaves that hold other blocks' rows.
+    given: list[Nodes]  # For each block, the nodes of this one that are leaves of its branch.
+    taken: list[slice]  # For each block, its leaves here.
 
-    def __sizeof__(self) -> int:
-        return sum(nodes.nbytes for nodes in self)
-
-
-class Hierarchy:
-    """Which rows merge and when, and a branch for each block. `order` lists the rows, and the blocks cut that."""
-
-    def __init__(self, points: Matrix, terms: Sequence[Term], blocks: Partition) -> None:
-        # Near is measured as the kernel does, where it falls fastest.
-        falls = np.sqrt(sum(term.factor * term.scale * np.square(term.stretch) for term in terms))
-        self.stretch = np.maximum(falls / falls.max(), 1e-9) if falls.any() else np.ones(len(falls))
-        n_merges, stretched = len(points) - 1, np.multiply(points, self.stretch, order="C")
-        self.blocks = blocks
-        self.order: Indices = np.arange(len(points), dtype=np.int32)
-        self.children = np.empty((n_merges, 2), np.int32)
-        boxes, sizes = np.empty((n_merges, 2, points.shape[1])), np.empty(n_merges)
-        firsts, counts = np.empty((2, n_merges), np.int32)
-        _split(stretched, self.order, self.children, boxes, sizes, firsts, counts)
-        _put_central_first(stretched, self.children, boxes)
-        del stretched
-        times, tops = _schedule(self.children, sizes, SHAPES[points.shape[1]][1], MERGED_SHARE)
-
-        owners = blocks.locate(firsts[tops])[0]
-        by_owner = np.argsort(owners, kind="stable").astype(np.int32)
-        ends = np.cumsum(np.bincount(owners, minlength=len(blocks)))
-        self.branches, merged = list[Branch](), []
-        for rows, own in zip(blocks, np.split(by_owner, ends), strict=False):
-            # A supernode that reaches into the next block sees around its top, and the rest around their subtrees.
-            across = own[firsts[tops[own]] + counts[tops[own]] > rows.stop]
-            centres = [(root, own[0]) for root in _subtrees(self.children, firsts, counts, rows)]
-            centres += zip(tops[across], across, strict=True)
-            tree = self.children, boxes, sizes, times, firsts, counts
-            children, merges, leaves = _prune(
-                *tree, rows.start, rows.stop, np.array(centres, np.int32).reshape(-1, 2)
-            )
-            supernodes = np.column_stack([own, np.searchsorted(merges, tops[own])]).astype(np.int32)
-            self.branches.append(Branch(children, times[merges], supernodes, leaves))
-            merged.append(merges)
-        self.nodes, self.borders = _connect(self.branches, merged, blocks, firsts, counts)
+    @classmethod
+    def of(cls, grown: Grown, others: Sequence[Subtree | None], bounds: Matrix) -> "Branch":
+        """The branch of the block that is `None` among the `others`."""
+        block, parts = others.index(None), [part or grown.tree for part in others]
+        tree, numbers = _joined(parts, bounds)
+        supernodes, own = grown.supernodes.copy(), np.empty_like(grown.order)
+        supernodes[:, 1] = numbers[block][supernodes[:, 1]]
+        own[grown.order] = numbers[block][len(grown.tree.children) :]
+        if not block:
+            supernodes = np.vstack([supernodes, _schedule(*tree, SHAPES[bounds.shape[2]][1], 1, LAST_PASSES)])
+        taken = [slice(nodes[len(nodes) // 2], nodes[-1] + 1) for nodes in numbers]
+        taken[block] = slice(0, 0)
+        return cls(
+            tree.children, tree.times, supernodes, own, [numbers[block][one] for one in grown.given], taken
+        )
 
 
-def _subtrees(children: Nodes, firsts: Nodes, counts: Nodes, rows: slice) -> list[int]:
-    """The merges at the top of the largest subtrees within these rows."""
-    found, waiting = [], [0]
-    while waiting:
-        if (node := waiting.pop()) < len(children):
-            first, end = firsts[node], firsts[node] + counts[node]
-            if rows.start <= first and end <= rows.stop:
-                found.append(node)
-            elif first < rows.stop and end > rows.start:
-                waiting += children[node].tolist()
-    return found
+def _joined(parts: Sequence[Subtree], bounds: Matrix) -> tuple[Subtree, list[Nodes]]:
+    """The blocks' trees as one, in which they merge by halves; and the numbers there of each one's nodes."""
+    firsts = np.cumsum([0, *(len(part.children) + 1 for part in parts)])  # Of their leaves.
+    n_merges, numbers = firsts[-1] - 1, []
+    tree = Subtree(np.empty((n_merges, 2), np.int32), np.full(n_merges, UNSCHEDULED), np.empty(n_merges))
 
+    def place(start: int, stop: int, node: int) -> int:
+        """Put the tree of these blocks among the merges from `node` on, and return its top."""
+        if stop - start > 1:
+            middle = (start + stop) // 2
+            lower = place(start, middle, node + 1)
+            tree.children[node] = lower, place(middle, stop, node + firsts[middle] - firsts[start])
+            tree.sizes[node] = np.square(np.ptp(bounds[start:stop], axis=(0, 1))).sum()
+            return node
+        children, times, sizes = parts[start]
+        merges = slice(node, node + len(children))
+        numbers.append(np.r_[merges, n_merges + firsts[start] : n_merges + firsts[stop]].astype(np.int32))
+        tree.children[merges], tree.times[merges], tree.sizes[merges] = numbers[-1][children], times, sizes
+        return int(numbers[-1][0])
 
-def _connect(
-    branches: list[Branch], merged: list[Nodes], blocks: Partition, firsts: Nodes, counts: Nodes
-) -> tuple[list[BranchNodes], Borders]:
-    """Each branch's nodes, and their borders: a node's value is the sum of what each block's rows give it."""
-    n_merges, is_shared = len(firsts), np.zeros(2 * len(firsts) + 1, bool)
-
-    def are_own(leaves: Nodes, rows: slice) -> Vector:
-        return (leaves >= n_merges + rows.start) & (leaves < n_merges + rows.stop)
-
-    for branch, rows in zip(branches, blocks, strict=True):
-        is_shared[branch.leaves[~are_own(branch.leaves, rows)]] = True
-    shared, nodes, given, taken = np.flatnonzero(is_shared), [], [], []
-    for (*_, leaves), merges, rows in zip(branches, merged, blocks, strict=True):
-        is_own, whole = are_own(leaves, rows), np.concatenate([merges, leaves])
-        own = np.empty(rows.stop - rows.start, np.int32)
-        own[leaves[is_own] - (n_merges + rows.start)] = len(merges) + np.flatnonzero(is_own)
-        has_own = (firsts[merges] < rows.stop) & (firsts[merges] + counts[merges] > rows.start)
-        gives = np.flatnonzero(np.concatenate([has_own, is_own]) & is_shared[whole])
-        takes = len(merges) + np.flatnonzero(~is_own)
-        nodes.append(BranchNodes(own, gives.astype(np.int32), takes.astype(np.int32)))
-        given.append(np.searchsorted(shared, whole[gives]))
-        taken.append(np.searchsorted(shared, whole[takes]))
-    return nodes, Borders(len(shared), given, taken)
+    place(0, len(parts), 0)
+    return tree, numbers
 
 
 @compiled
@@ -240,15 +240,20 @@ def _put_central_first(points: Matrix, children: Nodes, boxes: Matrix) -> None:
 
 
 @compiled
-def _schedule(children: Nodes, sizes: Matrix, supernode_size: int, share: float) -> tuple[Nodes, Nodes]:
-    """The supernode of each merge, and the top node of each supernode. Each pass halves the nodes."""
-    n_merges = len(children)
-    times, tops = np.empty(n_merges, np.int32), np.empty(n_merges, np.int32)
-    waiting, below = np.empty(n_merges, np.int32), np.empty(n_merges, np.int32)
+def _schedule(
+    children: Nodes, times: Indices, sizes: Vector, supernode_size: int, least: int, time: int
+) -> Indices:
+    """Give times from `time` on to the merges that have none, while the `least` are left. Each pass halves them.
+
+    Returns each supernode's time and top node.
+    """
+    n_merges, n_waiting = len(children), 0
+    supernodes, waiting = np.empty((n_merges, 2), np.int64), np.empty(n_merges, np.int32)
     for node in range(n_merges):
-        waiting[node] = node
-    near, n_waiting, n_supernodes = np.empty(supernode_size), n_merges, 0
-    while n_waiting:
+        waiting[n_waiting] = node
+        n_waiting += times[node] == UNSCHEDULED
+    near, below, n_supernodes = np.empty(supernode_size), np.zeros(n_merges, np.int32), 0
+    while n_waiting >= least:
         for place in range(n_waiting - 1, -1, -1):
             node, count = waiting[place], 1
             for side in range(2):
@@ -261,53 +266,40 @@ def _schedule(children: Nodes, sizes: Matrix, supernode_size: int, share: float)
                 waiting[n_left] = waiting[place]
                 place, n_left = place + 1, n_left + 1
                 continue
-            tops[n_supernodes] = waiting[place]
+            supernodes[n_supernodes, 0], supernodes[n_supernodes, 1] = time + n_supernodes, waiting[place]
             for one in range(count):
                 near[one] = sizes[waiting[place + one]]
             for one in range(count):
                 node, rank = waiting[place + one], 0
                 for other in range(count):  # Among equals, children go first.
                     rank += (near[other] < near[one]) | ((near[other] == near[one]) & (other > one))
-                if rank < share * count:
-                    times[node], below[node] = n_supernodes, 0
+                if rank < MERGED_SHARE * count:
+                    times[node], below[node] = time + n_supernodes, 0
                 else:
                     waiting[n_left] = node
                     n_left += 1
             place, n_supernodes = place + count, n_supernodes + 1
-        n_waiting = n_left
-    return times, tops[:n_supernodes]
+        n_waiting, time = n_left, time + (1 << (BLOCK_BITS + NUMBER_BITS))
+    return supernodes[:n_supernodes].copy()
 
 
 @compiled
 def _prune(
-    children: Nodes,
-    boxes: Matrix,
-    sizes: Matrix,
-    times: Nodes,
-    firsts: Nodes,
-    counts: Nodes,
-    start: int,
-    stop: int,
-    centres: Nodes,
+    children: Nodes, times: Indices, sizes: Vector, boxes: Matrix, bounds: Matrix, with_unscheduled: bool
 ) -> tuple[Nodes, Nodes, Nodes]:
-    """The tree above the rows from `start` to `stop`, and near each of `centres`, a node and the time from which on.
-
-    Returns its children, and what its merges and leaves were.
-    """
+    """The tree of the merges that are near these bounds. Returns its children, and what its merges and leaves were."""
     merges, stack = [np.int32(0)], [np.int32(0)]
     merges.pop()
     while stack:
         node = stack.pop()
         if node >= len(children):
             continue
-        is_kept = firsts[node] < stop and firsts[node] + counts[node] > start
-        for index in range(0 if is_kept else len(centres)):
-            centre, gap = centres[index, 0], 0.0
-            for axis in range(boxes.shape[2]):
-                below = boxes[centre, 0, axis] - boxes[node, 1, axis]
-                gap += max(boxes[node, 0, axis] - boxes[centre, 1, axis], below, 0.0) ** 2
-            is_kept |= times[node] >= centres[index, 1] and gap <= HALO_REACH**2 * sizes[node]
-        if is_kept:
+        gap = 0.0
+        for axis in range(boxes.shape[2]):
+            gap += (
+                max(boxes[node, 0, axis] - bounds[1, axis], bounds[0, axis] - boxes[node, 1, axis], 0.0) ** 2
+            )
+        if gap < HALO_REACH**2 * sizes[node] or (with_unscheduled and times[node] == UNSCHEDULED):
             merges.append(node)
             stack.append(max(children[node, 0], children[node, 1]))
             stack.append(min(children[node, 0], children[node, 1]))
@@ -315,7 +307,7 @@ def _prune(
     pruned = np.empty((count, 2), np.int32)
     kept = np.empty(count, np.int32)
     leaves = np.empty(count + 1, np.int32)
-    n_leaves, leaves[0] = count + 1, 0  # A single row has no merge to name it.
+    n_leaves, leaves[0] = count + 1, 0  # The root, if no merge is kept to name it.
     for place in range(count - 1, -1, -1):  # The stack holds the merges that still lack a parent.
         node = kept[place] = merges[place]
         lower = int(children[node, 1] < children[node, 0])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Indices, Matrix, Vector
 from bigkrr.kernels.compiled.compiling import compiled
 from bigkrr.kernels.compiled.simd import Array, Code, Lanes, Variable, emitted, lane_sums
 from bigkrr.kernels.compiled.strips import LOG2_E, STRIP_ROWS, profile_strip
@@ -30,7 +30,7 @@ JITTER = 2e-13  # Of the diagonal: more than a small Cholesky factorisation roun
 
 @compiled
 def search(
-    children: Nodes, times: Nodes, supernodes: Nodes, states: Matrix, width: int
+    children: Nodes, times: Indices, supernodes: Indices, states: Matrix, width: int
 ) -> tuple[Nodes, Nodes, Nodes]:
     """Each supernode's `width` members, where its details start, and for each detail its merge and its parent's slot.
 
@@ -94,7 +94,7 @@ def _boxes(children: Nodes, states: Matrix) -> Matrix:
 @compiled
 def _nearest(
     children: Nodes,
-    times: Nodes,
+    times: Indices,
     boxes: Matrix,
     time: int,
     top: int,

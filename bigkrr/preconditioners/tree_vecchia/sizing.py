@@ -8,7 +8,7 @@ import numpy as np
 from bigkrr.arrays import Matrix
 from bigkrr.kernels.formula import Profile
 from bigkrr.kernels.geometry import Term
-from bigkrr.runtime.block_vectors import MOST_ROWS
+from bigkrr.runtime.cells import MOST_ROWS
 
 # By dimension: a supernode's members, and how many of them may be its own.
 SHAPES = {1: (16, 10), 2: (64, 24), 3: (64, 24)}
@@ -21,9 +21,9 @@ SMOOTHNESS = {
 }
 
 
-def driver_bytes(n: int) -> int:
-    """The driver's memory for the tree and one factor's rotations. The rest fits in the solver's vectors."""
-    return 56 * n
+def branch_bytes(n: int) -> int:
+    """What all the workers together hold of the tree, which they cannot spill."""
+    return 24 * n
 
 
 def task_bytes(n: int, d: int, n_columns: int) -> int:
@@ -34,7 +34,7 @@ def task_bytes(n: int, d: int, n_columns: int) -> int:
 def kept_bytes(n: int, d: int, n_systems: int) -> int:
     """What all the workers together keep, or spill. A system is one penalty with one set of weights."""
     width, supernode_size = SHAPES[d]
-    return n * (24 + 13 * width // supernode_size + n_systems * (4 * width + 10))
+    return n * (16 + 13 * width // supernode_size + n_systems * (4 * width + 10))
 
 
 def build_seconds(n: int, n_systems: int) -> float:

@@ -1,98 +1,26 @@
 """Tree Vecchia's driver and tasks. A factor's parts are branches, one for each block of the vectors.
 
-Each block merges its own rows. The driver adds up the nodes that other branches see, and later what comes back.
+Each block merges its own rows, and sends the others the nodes that their branches see. Later their sums come back.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
-from typing import NamedTuple
+from operator import attrgetter, itemgetter
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, release_freed_memory, spans
+from bigkrr.arrays import Matrix, Vector, spans
 from bigkrr.kernels.geometry import Term
 from bigkrr.preconditioners.tree_vecchia import hierarchy, regressions
-from bigkrr.preconditioners.tree_vecchia.hierarchy import BranchNodes, Hierarchy
+from bigkrr.preconditioners.tree_vecchia.hierarchy import Branch, Grown
 from bigkrr.preconditioners.tree_vecchia.sizing import SHAPES
-from bigkrr.preconditioners.vecchia import Stage, VecchiaFactor, VecchiaFactors, frozen, held, hold
-from bigkrr.runtime.block_vectors import BlockSpace, Fetched, Here
-from bigkrr.runtime.rounds import Slot, unique_name
-from bigkrr.runtime.worker_cache import BlockList, WorkerCache
-from bigkrr.solvers.vectors import Vectors, VectorsLost
+from bigkrr.preconditioners.vecchia import Stage, VecchiaFactor, VecchiaFactors, held, hold
+from bigkrr.runtime.block_vectors import BlockVectors, Here
+from bigkrr.runtime.cells import CellSpace
+from bigkrr.runtime.rounds import unique_name
+from bigkrr.solvers.vectors import Vectors, VectorsLost, despite_losses
 
 SUPERNODES_AT_ONCE = 4096
-
-
-class _Top(NamedTuple):
-    """What the driver keeps of a factor."""
-
-    epoch: (
-        str  # That of the space in which it was built. The workers may have lost an earlier one's branches.
-    )
-    root_precision: float
-
-
-class TreeVecchia(VecchiaFactors):
-    """Vecchia's factors for a radial kernel on `points`. The blocks of `space` are those of the hierarchy."""
-
-    is_low_precision = False
-    space: BlockSpace
-
-    def __init__(self, space: BlockSpace, tree: Hierarchy, points: Matrix, terms: Sequence[Term]) -> None:
-        super().__init__(space.runtime)
-        self.space, self._tree, self._n_parts = space, tree, len(tree.branches)
-        self._points, self._peak = points, sum(term.factor for term in terms) or 1.0
-        terms = [
-            replace(term, factor=term.factor / self._peak, stretch=tuple(term.stretch / tree.stretch))
-            for term in terms
-        ]
-        self.width = SHAPES[points.shape[1]][0]
-        self._shared = SharedPattern(unique_name("neighbours"), terms, self.width)
-        self._nodes = Fetched(unique_name("nodes"))
-        self._runtime.provide(self._nodes.name, BlockList(tree.nodes))
-
-    def solve(self, problems: list[tuple[VecchiaFactor, Vectors]]) -> list[Vectors]:
-        space, borders = self.space, self._tree.borders
-        for factor, _ in problems:
-            if factor.top.epoch != space.epoch:
-                self._build(factor, None)
-        places = [(Here, self._shared.name, factor.name, self._nodes) for factor, _ in problems]
-        given = [space.collect(_merge, *place, R) for place, (_, R) in zip(places, problems, strict=True)]
-        sums = [
-            space.compute(0, _multiply, *place, R, taken, factor.top.root_precision)
-            for place, (factor, R), taken in zip(
-                places, problems, [*map(borders.exchange, given)], strict=True
-            )
-        ]
-        returned = map(borders.transposed.exchange, [space.collect(itemgetter(1), one) for one in sums])
-        return [
-            space.compute(R.shape[1], _unmerge, *place, own, others, factor.alpha)
-            for place, (factor, R), own, others in zip(places, problems, sums, returned, strict=True)
-        ]
-
-    def close(self) -> None:
-        self._free({self._shared.name, self._nodes.name, *self._built})
-
-    def _build(self, factor: VecchiaFactor, stage: Stage | None) -> None:
-        tree, n_merges, epoch = self._tree, len(self._tree.children), self.space.epoch
-        release_freed_memory()  # What building the trees took, which neither other threads nor large arrays reuse.
-        states = np.empty((n_merges + len(tree.order), self._points.shape[1] + 1))
-        for span in tree.blocks:
-            rows, leaves = tree.order[span], states[n_merges:][span]
-            leaves[:, :-1] = self._points.take(rows, axis=0) * tree.stretch
-            leaves[:, -1] = factor.roots[rows] * np.sqrt(self._peak / factor.alpha)
-        hierarchy.merge(frozen(tree.children), states, hierarchy.mean_errors(self._shared.terms))
-        factor.top = _Top(epoch, 1 / (1 + states[0, -1] ** 2))
-
-        def inputs(index: int) -> tuple[Matrix, ...]:
-            children, times, supernodes, leaves = tree.branches[index]
-            return children, times, supernodes, states.take(leaves, axis=0)
-
-        self._build_parts("neighbours", _build_branches, (self._shared, factor.name), inputs, stage)
-
-    def _assign(self, slots: list[Slot]) -> list[range]:
-        return self.space.assign(slots)
 
 
 @dataclass(frozen=True)
@@ -100,98 +28,174 @@ class SharedPattern:
     """What all the factors share. The workers keep the neighbours under `name`."""
 
     name: str
-    terms: Sequence[Term]
+    terms: Sequence[Term]  # Of stretched points, with a peak of 1.
+    stretch: Vector  # Near is measured as the kernel does, where it falls fastest.
     width: int
 
 
-def _build_branches(
-    cache: WorkerCache, shared: SharedPattern, name: str, source: str, indices: list[int]
-) -> int:
-    """Make these branches of one system's factor, and keep them under its name. Returns their number."""
-    errors, terms = hierarchy.mean_errors(shared.terms), regressions.term_table(shared.terms)
-    for index in indices:
-        cache.check()
-        if held(cache, name, index) is not None:
-            continue
-        children, times, supernodes, leaves = cache.fetch(source, index)
-        children = frozen(children)
-        states = np.concatenate([np.empty((len(children), leaves.shape[1])), leaves])
-        rotations = hierarchy.merge(children, states, errors)
-        if (pattern := held(cache, shared.name, index)) is None:
-            members, starts, details = regressions.search(
-                children, frozen(times), frozen(supernodes), states, shared.width
-            )
-            pattern = hold(cache, shared.name, index, [children, members, starts[None], details.copy()])
-        _, members, (starts,), details = pattern
-        values = np.empty((len(details), shared.width), np.float32)
+class TreeVecchia(VecchiaFactors):
+    """Vecchia's factors for the rows and the radial kernel of a space. A factor's `top` is the root's precision."""
+
+    is_low_precision = False
+    space: CellSpace
+
+    def __init__(self, space: CellSpace) -> None:
+        super().__init__(space.runtime)
+        radial, stretch = space.radial, space.radial.stretch
+        self.space, self.width = space, SHAPES[radial.dimensions][0]
+        self._peak = sum(term.factor for term in radial.terms) or 1.0
+        terms = [
+            replace(term, factor=term.factor / self._peak, stretch=tuple(term.stretch / stretch))
+            for term in radial.terms
+        ]
+        self._shared = SharedPattern(unique_name("neighbours"), terms, stretch, self.width)
+
+    def solve(self, problems: list[tuple[VecchiaFactor, Vectors]]) -> list[Vectors]:
+        space = self.space
+        for factor, _ in problems:
+            if not space.holds(factor.top):
+                self._queue_build(factor)
+        places = [(Here, self._branches, self._shared.name, factor.name) for factor, _ in problems]
+        taken = [space.exchange(_merge, *place, R) for place, (_, R) in zip(places, problems, strict=True)]
+        sums = [
+            space.compute(0, _multiply, *place, R, others, factor.top)
+            for place, (factor, R), others in zip(places, problems, taken, strict=True)
+        ]
+        returned = [space.exchange(itemgetter(1), one) for one in sums]
+        return [
+            space.compute(R.shape[1], _unmerge, *place, own, others, factor.alpha)
+            for place, (factor, R), own, others in zip(places, problems, sums, returned, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._free({self._shared.name, *self._built})
+
+    @property
+    def _branches(self) -> BlockVectors:
+        def build() -> BlockVectors:
+            bounds = space.bounds * self._shared.stretch
+            grown = space.compute(0, _grow, Here, space.points, self._shared.stretch, bounds)
+            return space.compute(0, Branch.of, grown, space.exchange(attrgetter("pruned"), grown), bounds)
+
+        return (space := self.space).kept(self, build)
+
+    def _build(self, factor: VecchiaFactor, stage: Stage) -> None:
+        def build() -> None:
+            self._queue_build(factor)
+            self.space.run()
+
+        self._runtime.progress.report("preconditioning", stage[0])
+        despite_losses(build)
+
+    def _queue_build(self, factor: VecchiaFactor) -> None:
+        space, strength = self.space, np.sqrt(self._peak / factor.alpha)
+        leaves = self._branches, self._shared, space.points, space.scatter(factor.roots[:, None]), strength
+        taken = space.exchange(_given_states, *leaves)
+        factor.top = space.compute(0, _build_branch, Here, factor.name, taken, *leaves)
+
+
+def _grow(here: Here, points: Matrix, stretch: Vector, bounds: Matrix) -> Grown:
+    return Grown.of(np.multiply(points, stretch, order="C"), here.block, bounds)
+
+
+def _own_states(
+    branch: Branch, shared: SharedPattern, points: Matrix, roots: Matrix, strength: float
+) -> Matrix:
+    """A branch's states, with only those of the block's own leaves filled in."""
+    states = np.zeros((2 * len(branch.children) + 1, points.shape[1] + 1))
+    for column, values in zip(states.T, [*(points * shared.stretch).T, strength * roots[:, 0]], strict=True):
+        column[branch.own] = values
+    return states
+
+
+def _given_states(branch: Branch, shared: SharedPattern, *leaves: Matrix) -> list[Matrix]:
+    states = _own_states(branch, shared, *leaves)  # type: ignore[arg-type]
+    hierarchy.merge(branch.children, states, hierarchy.mean_errors(shared.terms))
+    return [states.take(nodes, axis=0) for nodes in branch.given]
+
+
+def _build_branch(
+    here: Here, name: str, taken: list[Matrix], branch: Branch, shared: SharedPattern, *leaves: Matrix
+) -> float:
+    """Make this block's branch of one factor, and keep it under its name. Returns its share of the root's precision."""
+    cache, states = here.cache, _own_states(branch, shared, *leaves)  # type: ignore[arg-type]
+    for nodes, others in zip(branch.taken, taken, strict=True):
+        states[nodes] = others
+    rotations = hierarchy.merge(branch.children, states, hierarchy.mean_errors(shared.terms))
+    if (pattern := held(cache, shared.name, here.block)) is None:
+        members, starts, details = regressions.search(*branch[:3], states, shared.width)
+        pattern = hold(cache, shared.name, here.block, [members, starts[None], details.copy()])
+    if held(cache, name, here.block) is None:
+        members, (starts,), details = pattern
+        values, terms = (
+            np.empty((len(details), shared.width), np.float32),
+            regressions.term_table(shared.terms),
+        )
         for few in spans(len(members), SUPERNODES_AT_ONCE):
             cache.check()
             regressions.regress(members[few], starts[few.start :], details, states, rotations, terms, values)
-        hold(cache, name, index, [rotations, values])
-    return len(indices)
+        hold(cache, name, here.block, [rotations, values])
+    return 0.0 if here.block else 1 / (1 + states[0, -1] ** 2)
 
 
-def _branch(here: Here, pattern_name: str, name: str) -> list[Matrix]:
-    """The children, members and starts of this block's branch, and one factor's rotations and values for it."""
-    pattern, factor = (held(here.cache, one, here.block) for one in (pattern_name, name))
-    if pattern is None or factor is None:
+def _arrays(here: Here, name: str) -> list[Matrix]:
+    if (arrays := held(here.cache, name, here.block)) is None:
         raise VectorsLost
-    children, members, (starts,), _ = pattern
-    return [children, members, starts, *factor]
+    return arrays
 
 
-def _at_nodes(children: Matrix, nodes: Matrix, values: Matrix) -> Matrix:
-    """Values at some nodes of a branch, and zero at the others and at the spare one."""
-    placed = np.zeros((len(values), 2 * len(children) + 2))
-    for row, own in zip(placed, values, strict=True):
-        row[nodes] = own
+def _at_own_leaves(branch: Branch, R: Matrix) -> Matrix:
+    """A row for each column of R, with zero at the branch's other nodes and at the spare one."""
+    placed = np.zeros((R.shape[1], 2 * len(branch.children) + 2))
+    for row, own in zip(placed, R.T, strict=True):
+        row[branch.own] = own
     return placed
 
 
-def _merge(here: Here, pattern_name: str, name: str, nodes: BranchNodes, R: Matrix) -> Matrix:
-    """What the block's own rows give to the nodes that other branches see."""
-    children, _, _, rotations, _ = _branch(here, pattern_name, name)
-    merged = _at_nodes(children, nodes.own, R.T)
-    hierarchy.climb(children, rotations, merged)
-    return merged.take(nodes.given, axis=1)
+def _merge(here: Here, branch: Branch, pattern_name: str, name: str, R: Matrix) -> list[Matrix]:
+    """The values at the nodes that each other branch sees."""
+    merged = _at_own_leaves(branch, R)
+    hierarchy.climb(branch.children, _arrays(here, name)[0], merged)
+    return [merged.take(nodes, axis=1) for nodes in branch.given]
 
 
 def _multiply(
     here: Here,
+    branch: Branch,
     pattern_name: str,
     name: str,
-    nodes: BranchNodes,
     R: Matrix,
-    taken: Matrix,
+    taken: list[Matrix],
     root_precision: float,
-) -> tuple[Matrix, Matrix]:
-    """UᵀU R for the branch's rows of U: at the block's own rows, and at the other leaves."""
-    children, members, starts, rotations, values = _branch(here, pattern_name, name)
-    merged = _at_nodes(children, nodes.own, R.T)
-    merged[:, nodes.taken] = taken
-    hierarchy.climb(children, rotations, merged)
+) -> tuple[Matrix, list[Matrix]]:
+    """UᵀU R for the branch's rows of U: at the block's own rows, and at each other block's leaves."""
+    (members, (starts,), _), (rotations, values) = _arrays(here, pattern_name), _arrays(here, name)
+    merged = _at_own_leaves(branch, R)
+    for nodes, others in zip(branch.taken, taken, strict=True):
+        merged[:, nodes] = others
+    hierarchy.climb(branch.children, rotations, merged)
     sums = np.zeros(merged.shape)
-    if not here.block:
-        sums[:, 0] = root_precision * merged[:, 0]
+    sums[:, 0] = root_precision * merged[:, 0]
     regressions.multiply(members, starts, values, merged, sums)
-    hierarchy.descend(children, rotations, sums)
-    return sums.take(nodes.own, axis=1), sums.take(nodes.taken, axis=1)
+    hierarchy.descend(branch.children, rotations, sums)
+    return sums.take(branch.own, axis=1), [sums[:, nodes].copy() for nodes in branch.taken]
 
 
 def _unmerge(
     here: Here,
+    branch: Branch,
     pattern_name: str,
     name: str,
-    nodes: BranchNodes,
-    own: tuple[Matrix, Matrix],
-    returned: Matrix,
+    own: tuple[Matrix, list[Matrix]],
+    returned: list[Matrix],
     alpha: float,
 ) -> Matrix:
     """The block's rows of the result: its own branch's sums, and what the others return to its nodes."""
-    children, _, _, rotations, _ = _branch(here, pattern_name, name)
-    sums = _at_nodes(children, nodes.given, returned)
-    hierarchy.descend(children, rotations, sums)
-    result = sums.take(nodes.own, axis=1)
+    sums = np.zeros((len(own[0]), 2 * len(branch.children) + 2))
+    for nodes, others in zip(branch.given, returned, strict=True):
+        sums[:, nodes] += others
+    hierarchy.descend(branch.children, _arrays(here, name)[0], sums)
+    result = sums.take(branch.own, axis=1)
     result += own[0]
     result /= alpha
     return np.ascontiguousarray(result.T)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from bigkrr.arrays import Matrix
 from bigkrr.kernels.geometry import Radial
 from bigkrr.kernels.kernel import Clipped, Kernel, Piecewise, Warped
 from bigkrr.operators.kernel_matrix import KernelMatrix
@@ -21,7 +20,7 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.blocks import Partition, RowBlocks
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.runtime.blas import blas_for
-from bigkrr.runtime.block_vectors import BlockSpace, cut_into_blocks
+from bigkrr.runtime.cells import CellSpace, count_blocks
 from bigkrr.runtime.worker_cache import ChunkDirectory
 from bigkrr.solvers.direct import Factorisations, solve_directly
 from bigkrr.solvers.solution import DualSolution
@@ -31,7 +30,6 @@ from bigkrr.storage.workdir import LAYOUT
 
 if TYPE_CHECKING:  # It loads the compiler, which small fits never do.
     from bigkrr.operators.tree.tree_matrix import TreeMatrix
-    from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
 
 WARPED_BYTES = 32_000_000  # With more rows, tiles are so large that warping their rows costs little.
 
@@ -134,33 +132,15 @@ class TreeOperator:
     def matrix(self) -> "TreeMatrix":
         from bigkrr.operators.tree.tree_matrix import TreeMatrix
 
-        work, plan = self.workspace, self.workspace.plan
-        matrix = TreeMatrix(
-            self.space, work.tiles, self.radial, self.points(), plan.threads, work.tol, plan.gain, work.seed
-        )
-        return work.enter_context(matrix)
+        work = self.workspace
+        work.runtime.progress.report("building the tree")
+        return work.enter_context(TreeMatrix(self.space, work.tiles, work.tol, work.plan.gain, work.seed))
 
     @cached_property
-    def hierarchy(self) -> "Hierarchy":
-        """The preconditioner's tree. Its order of the rows gives compact blocks, which suit any multipole tree."""
-        from bigkrr.preconditioners.tree_vecchia.hierarchy import Hierarchy
-
-        self.workspace.runtime.progress.report("building the tree")
-        blocks = cut_into_blocks(len(self.workspace.rows), self.workspace.plan.threads)
-        return Hierarchy(self.points(), self.radial.terms, blocks)
-
-    @cached_property
-    def space(self) -> BlockSpace:
-        space = BlockSpace(self.workspace.runtime, self.hierarchy.order, self.hierarchy.blocks)
-        return self.workspace.enter_context(closing(space))
-
-    @cached_property
-    def radial(self) -> Radial:
-        rows = self.workspace.rows
-        return Radial.of(self.workspace.kernel, rows.shape[1]).about(rows.read())
-
-    def points(self) -> Matrix:
-        return self.radial.points(self.workspace.rows.read())
+    def space(self) -> CellSpace:
+        work, n_blocks = self.workspace, count_blocks(len(self.workspace.rows), self.workspace.plan.threads)
+        radial = Radial.of(work.kernel, work.rows.shape[1])
+        return work.enter_context(closing(CellSpace(work.runtime, work.rows, radial, n_blocks)))
 
     def report(self) -> dict[str, Any]:
         verified = "all rows" if self.matrix.checks_every_row else "sampled rows"

@@ -106,9 +106,7 @@ class TreeVecchiaSource:
     def _factors(self) -> "TreeVecchia":
         from bigkrr.preconditioners.tree_vecchia.tree_factors import TreeVecchia
 
-        space, tree = self.workspace, self.operator
-        factors = TreeVecchia(tree.space, tree.hierarchy, tree.points(), tree.radial.terms)
-        return space.enter_context(closing(factors))
+        return self.workspace.enter_context(closing(TreeVecchia(self.operator.space)))
 
     def for_system(self, system: System, need: Need) -> Preconditioner:
         return self._factors.for_system(system)

@@ -14,7 +14,7 @@ from bigkrr.progress import format_bytes
 from bigkrr.routes.dual.costs import FLOAT32_LIMIT, SLACK, Costs, Footprint
 from bigkrr.routes.dual.plan import DualPlan, plan_iterative
 from bigkrr.routes.settings import Settings
-from bigkrr.runtime.block_vectors import count_blocks
+from bigkrr.runtime.cells import count_blocks
 from bigkrr.runtime.rounds import Resources
 from bigkrr.solvers.krylov import ConjugateGradient, Minres
 
@@ -84,12 +84,16 @@ def plan_tree(
     radial, n = problem.radial, problem.n_samples
     assert radial is not None
     sizes, n_trees = (n, radial.dimensions, problem.n_columns), len({term.stretch for term in radial.terms})
-    driver = n_trees * multipole.driver_bytes(n, radial.dimensions) + vecchia.driver_bytes(n)
+    driver = n_trees * multipole.expansion_bytes(radial.dimensions)
+    trees = n_trees * multipole.piece_bytes(n, radial.dimensions) + vecchia.branch_bytes(n)
+    held = (
+        driver + (trees + n * (4 + 8 * radial.dimensions)) // resources.workers
+    )  # With the rows themselves.
     tasks = resources.threads_per_worker * max(
         multipole.task_bytes(*sizes), vecchia.task_bytes(n, radial.dimensions, 1)
     )
     solver = Footprint(problem, resources, "cg", LEAST_TILE)
-    taken = tasks - solver.tasks(0) + driver * (not resources.is_cluster)  # Its tasks replace the tiles'.
+    taken = tasks - solver.tasks(0) + held  # Its tasks replace the tiles'.
     memory = resources.memory - int(taken / USABLE)
     driver_memory = resources.driver_memory - int(driver / USABLE)
     if min(USABLE * memory - solver.working(0), USABLE * driver_memory - solver.driver(0)) < 0:

@@ -23,12 +23,13 @@ from bigkrr.runtime.cluster.connection import LOOK_SECONDS, Connection, Connecti
 from bigkrr.runtime.cluster.graphs import CLEAN_UP_SECONDS, Combine, RoundGraphs
 from bigkrr.runtime.cluster.links import LinkLost
 from bigkrr.runtime.cluster.versions import incompatible_workers, require_versions
-from bigkrr.runtime.cluster.worker import Payload, least_share, measure
+from bigkrr.runtime.cluster.worker import Delivery, Payload, least_share, measure
 from bigkrr.runtime.rounds import (
     BANDWIDTH,
     CLUSTER_ROUND_SECONDS,
     THREAD_FLOPS,
     Call,
+    Mail,
     Resources,
     Round,
     Runtime,
@@ -284,24 +285,43 @@ class Cluster(Runtime):
             return self._round(label, calls)
         by_worker = defaultdict(list)
         for call in calls:
-            by_worker[call.slot.worker].append(Payload((call.function, call.arguments)))
+            by_worker[call.slot.worker].append(call)
+        deliveries = {address: self._delivery(address, by_worker) for address in by_worker}
         requests = [
-            self._client.run(
+            self._request(
+                address,
                 worker.execute_directly,
-                self._members[address].anchor.key,
                 self._allowance,
-                own,
-                workers=[address],
-                asynchronous=True,
+                [Payload((call.function, call.arguments)) for call in own],
+                deliveries[address],
             )
             for address, own in by_worker.items()
         ]
-        answers = {k: iter(v) for one in self._connection.wait(requests, by_worker) for k, v in one.items()}
+        links = self._graphs.watch(set(by_worker)) if any(deliveries.values()) else None
+        answers = {
+            k: iter(v) for one in self._connection.wait(requests, by_worker, links) for k, v in one.items()
+        }
         results = [next(answers[call.slot.worker]) for call in calls]
         for result in results:
             if isinstance(result, BaseException):
                 raise result
         return results
+
+    def _delivery(self, address: str, calls: dict[str, list[Call]]) -> Delivery | None:
+        """How this worker gets its mail. The driver fetches that which has an isolated worker at either end."""
+        if not (own := [call.mail for call in calls[address] if call.mail]):
+            return None
+        mail, others = Mail(own[0].name, [key for one in own for key in one.keys]), calls.keys() - {address}
+        apart = others if address in self._isolated else others & self._isolated
+        requests = [self._request(other, worker.give_mail, *mail) for other in apart]
+        relayed = self._connection.wait(requests, apart) if apart else []
+        peers = {other: self._members[other].anchor.key for other in others - apart}
+        return Delivery(mail, peers, [content for one in relayed for content in one.values()])
+
+    def _request(self, address: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A remote call on one worker. The function is first given the key of the cache there."""
+        key = self._members[address].anchor.key
+        return self._client.run(function, key, *arguments, workers=[address], asynchronous=True)
 
 
 class RemoteCalls:

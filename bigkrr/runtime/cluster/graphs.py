@@ -90,7 +90,7 @@ class RoundGraphs:
             (results,) = self._connection.wait(
                 [self._request(self._client.gather, outcomes)],
                 needed,
-                LinkWatch(self._client, sorted(needed - self._isolated), self._link_seconds),
+                self.watch(needed),
             )
         finally:
             for future in futures:
@@ -105,6 +105,10 @@ class RoundGraphs:
                 await self._client.run_on_scheduler(_release, self._client.id, self._suffix)
 
             self._connection.attempt(release, [], CLEAN_UP_SECONDS)
+
+    def watch(self, workers: set[str]) -> LinkWatch:
+        """A watch on the links among these workers, for one round."""
+        return LinkWatch(self._client, sorted(workers - self._isolated), self._link_seconds)
 
     def _island(self, address: str) -> str | None:
         """A name that is the same for the workers that exchange data."""

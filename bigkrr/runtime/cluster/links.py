@@ -3,8 +3,8 @@
 import asyncio
 import concurrent.futures
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from distributed import Client, get_worker
@@ -15,6 +15,18 @@ PROBE_SECONDS = 10.0
 PROBE_BYTES = 20_000  # More than a jumbo frame: a link with a wrong MTU passes only small packets.
 
 Link = tuple[str, str]  # The addresses of a worker, and of the one that it fetches from.
+
+_in_use: list[Link] = []  # By this process, for transfers that are not Dask's own.
+
+
+@contextmanager
+def using(link: Link) -> Iterator[None]:
+    """Have the link watched meanwhile, as those of Dask's transfers are."""
+    _in_use.append(link)
+    try:
+        yield
+    finally:
+        _in_use.remove(link)
 
 
 class LinkLost(ClusterError):
@@ -76,9 +88,8 @@ def _home_worker() -> str | None:
 
 async def _silent_peers(suspects: set[Link], seconds: float, dask_worker: Any) -> list[str]:
     """The workers that do not answer this one in time, among those that it fetches from and the suspects."""
-    peers = list(
-        {*dask_worker.state.in_flight_workers, *(b for a, b in suspects if a == dask_worker.address)}
-    )
+    others = (b for a, b in (*suspects, *_in_use) if a == dask_worker.address)
+    peers = list({*dask_worker.state.in_flight_workers, *others})
     answers = await asyncio.gather(
         *(asyncio.wait_for(dask_worker.rpc(peer).echo(data=bytes(PROBE_BYTES)), seconds) for peer in peers),
         return_exceptions=True,

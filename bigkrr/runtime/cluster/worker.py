@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
@@ -24,13 +24,15 @@ from distributed.protocol import pickle
 from bigkrr.errors import BudgetError, ClusterError, FitInterrupted, StorageError
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.budget import LEAST_ROOM, MACHINE_SHARE, Budget
+from bigkrr.runtime.cluster import links
 from bigkrr.runtime.machine import machine_memory, resident_bytes
+from bigkrr.runtime.rounds import Mail
 from bigkrr.runtime.waiting import is_in_reach
 from bigkrr.runtime.worker_cache import BlockLost, WorkerCache, is_disk_full
 
 WORKER_SHARE = 0.7  # Of a worker's own limit: Dask pauses it at 0.8.
 JANITOR_SECONDS = 1.0
-HOLD_SECONDS = 0.2
+HOLD_SECONDS = RETRY_SECONDS = 0.2
 FULL_BYTES = 100_000_000  # A disk with less room than this holds hardly a tile.
 
 PRIVATE_FILESYSTEMS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
@@ -73,12 +75,21 @@ class Payload:
             ) from None
 
 
+class Delivery(NamedTuple):
+    """How a worker gets its calls' mail."""
+
+    mail: Mail
+    peers: dict[str, Hashable]  # The workers to fetch it from, with the keys of their caches.
+    relayed: list[bytes]  # What the driver has fetched from the others.
+
+
 def open_cache() -> Hashable:
     """The task that opens a worker's cache. When its result is released, even by a killed client, that is freed."""
     worker = get_worker()
     key = worker.get_current_task()
     cache = WorkerCache(home=worker.local_directory)
     logging.getLogger("distributed.worker").addFilter(_is_worth_logging)
+    worker.handlers["bigkrr_mail"] = give_mail
     if _caches.setdefault(key, cache) is cache:
         threading.Thread(target=_close_when_released, args=(worker, key), daemon=True).start()
     return key
@@ -98,9 +109,15 @@ def execute(key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any
 
 
 async def execute_directly(
-    key: Hashable, allowance: tuple[int, int], calls: list[Payload], dask_worker: Any
+    key: Hashable,
+    allowance: tuple[int, int],
+    calls: list[Payload],
+    delivery: Delivery | None,
+    dask_worker: Any,
 ) -> list[Any]:
     """Run calls on the threads that the worker has for tasks. Returns each one's result or error."""
+    if delivery is not None and (cache := _caches.get(key)) is not None:
+        await _deliver(dask_worker, cache, *delivery)
     loop, work = asyncio.get_running_loop(), partial(_execute, dask_worker.address, key, allowance)
     try:
         running = [loop.run_in_executor(dask_worker.executor, work, call) for call in calls]
@@ -109,9 +126,33 @@ async def execute_directly(
     return await asyncio.gather(*running, return_exceptions=True)
 
 
+def give_mail(key: Hashable, name: str, keys: list[Hashable]) -> bytes:
+    """The mail in this worker's cache, pickled, for another worker."""
+    return bytes(pickle.dumps(_caches[key].take(name, keys) if key in _caches else {}))
+
+
+async def _deliver(
+    worker: Any, cache: WorkerCache, mail: Mail, peers: dict[str, Hashable], relayed: list[bytes]
+) -> None:
+    """Move the mail to this cache. It tries until the mail's name is forgotten: the driver notices what is lost."""
+
+    async def fetch(peer: str, key: Hashable) -> bytes | None:
+        with links.using((worker.address, peer)):
+            while cache.notes(mail.name):
+                with suppress(OSError):
+                    return bytes(await worker.rpc(peer).bigkrr_mail(key=key, name=mail.name, keys=mail.keys))
+                await asyncio.sleep(RETRY_SECONDS)
+        return None
+
+    fetched = await asyncio.gather(*map(fetch, peers, peers.values()))
+    for content in filter(None, [*relayed, *fetched] if cache.notes(mail.name) else ()):
+        for key, messages in pickle.loads(content).items():
+            cache.post(mail.name, key, messages)
+
+
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Dask logs each remote call, and a solve makes several in each step."""
-    return record.args != (execute_directly.__name__,)
+    return record.args not in ((execute_directly.__name__,), (give_mail.__name__,))
 
 
 def _execute(address: str, key: Hashable, allowance: tuple[int, int], call: Payload, *sent: Any) -> Any:
