@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 
-from bigkrr.jobs.results import learning_of
 from bigkrr.model.report import Report
 from bigkrr.progress import format_seconds
 
@@ -74,7 +73,7 @@ def describe_result(result: Mapping[str, Any]) -> str:
     report = Report(**{field.name: result[field.name] for field in fields(Report) if field.name in result})
     lines = []
     if "learnt" in result:
-        lines.append(_describe_learnt(result, MOST_ENTRIES))
+        lines.append(describe_learning(result, MOST_ENTRIES))
     if "cv_results" in result:
         lines.append(_describe_search(result))
     lines.append(describe_report(report))
@@ -104,11 +103,8 @@ def describe_report(report: Report) -> str:
     )
 
 
-def describe_learning(model: Any, most_columns: int) -> str:
-    return _describe_learnt(learning_of(model), most_columns)
-
-
-def _describe_learnt(found: Mapping[str, Any], most_columns: int) -> str:
+def describe_learning(found: Mapping[str, Any], most_columns: int) -> str:
+    """What `learning_of` has found, in words and as a table of the leading columns."""
     columns, score = found["columns"], found["best_score"]
     width = max(len("column"), *(len(one["name"]) for one in columns[:most_columns]))
     validated = "" if score is None else f", with validated {SCORE_NAMES[found['scoring']]} {score:.4g}"

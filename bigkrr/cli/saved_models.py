@@ -13,7 +13,6 @@ from bigkrr.cli.printing import (
     describe_report,
     describe_scores,
     describe_value,
-    learning_of,
     say,
     say_json,
 )
@@ -135,6 +134,7 @@ def score(model: str, data: tuple[str, ...], plot: str | None, as_json: bool, **
 @json_flag
 def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None:
     """Show MODEL's parameters, columns and report. A learnt model's columns are listed by importance."""
+    from bigkrr.estimators.auto import learning_of
     from bigkrr.estimators.loading import load
 
     fitted = load(model, storage_options=read_settings(options)["storage_options"])
@@ -175,7 +175,7 @@ def inspect(model: str, plot: str | None, as_json: bool, **options: Any) -> None
     elif hasattr(fitted, "feature_names_in_"):
         say(f"Columns: {', '.join(fitted.feature_names_in_)}.")
     if learning:
-        say(describe_learning(fitted, MOST_COLUMNS))
+        say(describe_learning(learning, MOST_COLUMNS))
     say(describe_report(fitted.report_))
     norm = "" if fitted.report_.n_regions else f" RKHS norm: {describe_value(fitted.rkhs_norm_)}."
     say(f"Intercept: {describe_value(fitted.intercept_)}.{norm}")

@@ -326,6 +326,25 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
         return self
 
 
+def learning_of(model: Any) -> dict[str, Any]:
+    """What a model has learnt, with the columns by falling importance; nothing for one that was told its kernel."""
+    if not hasattr(model, "scales_"):
+        return {}
+    columns = zip(model.columns_, model.feature_importances_.tolist(), model.scales_.tolist(), strict=True)
+    return {
+        "kernel": model.kernel_,
+        "alpha": model.alpha_,
+        "best_score": model.best_score_,
+        "scoring": model.scoring_,
+        "columns": [
+            {"name": name, "importance": importance, "scale": scale}
+            for name, importance, scale in sorted(columns, key=lambda column: -column[1])
+        ],
+        "trials": model.trials_,
+        "learnt": model.notes_,
+    }
+
+
 def _final_fit(selected: Selected, n_rows: int) -> Fit:
     """The selected fit. It reports all `n_rows`, since it accounts for copies and rows of no weight too."""
     return replace(selected.fit, report=replace(selected.fit.report, n_samples=n_rows))

@@ -167,7 +167,7 @@ def _require_shared(detached: DetachedJob, remote: Any) -> None:
         )
 
 
-def _drive_on_worker(parcel: Any) -> BigKRRError | None:
+def _drive_on_worker(payload: Any) -> BigKRRError | None:
     from distributed import Reschedule, get_worker, worker_client
 
     from bigkrr.runtime.cluster.worker import WORKER_SHARE, is_closing
@@ -175,7 +175,7 @@ def _drive_on_worker(parcel: Any) -> BigKRRError | None:
     is_leaving = partial(is_closing, get_worker())
     with worker_client() as client:
         try:
-            detached: DetachedJob = parcel.open()
+            detached: DetachedJob = payload.open()
             # Left to itself, the driver would plan with the whole machine's memory, and Dask would kill it.
             allowed = int(WORKER_SHARE * (get_worker().memory_manager.memory_limit or 0)) or None
             job = detached.job.anchored(

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import dense
+from bigkrr.arrays import Vector, dense
 from bigkrr.data.dataset import stage_sources
 from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
@@ -118,18 +118,18 @@ class Inputs:
         labels: bool | None,
         needs_target: bool = True,
         takes_logs: bool = True,
-        earlier: Any = None,
+        base: Any = None,
         rivals: Sequence[Any] = (),
     ) -> TrainingSet:
         """Read and encode the data, and hold rows out.
 
         `labels` says whether the target holds classes; `None` says so of a text column.
-        The rows are encoded as those of an `earlier` model were, where that loses nothing. They must also suit the
+        The rows are encoded as those of a `base` model were, where that loses nothing. They must also suit the
         `rivals`, which are kernels that a search tries beside that of the settings.
         """
-        settings, like = self.settings, earlier and earlier.encoding_
-        if earlier and not like:
-            features = settings["features"] or list(getattr(earlier, "feature_names_in_", ()))
+        settings, like = self.settings, base and base.encoding_
+        if base and not like:
+            features = settings["features"] or list(getattr(base, "feature_names_in_", ()))
             settings = settings | {"standardize": False, "encode": "basic", "features": features}
         is_precomputed = settings["kernel"] == "precomputed"
         if is_precomputed and (settings["holdout"] or settings["max_rows"]):
@@ -137,8 +137,8 @@ class Inputs:
                 "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
             )
         lat_lon = settings["lat_lon"] or ()
-        # An earlier model's kernel has its columns by position, and its encoding has seen to their units.
-        is_encoded = like and settings["kernel"] is earlier.kernel_
+        # A base model's kernel has its columns by position, and its encoding has seen to their units.
+        is_encoded = like and settings["kernel"] is base.kernel_
         owed = columns_of([] if is_encoded else [settings["kernel"], *rivals])
         # The places keep their degrees anyway. Any kernel but one that chooses its columns sees all the others in km.
         is_in_km = bool(lat_lon) and not any(map(_chooses_columns, [settings["kernel"], *rivals]))
@@ -260,6 +260,11 @@ class Inputs:
             values = reader.read(batch)
             stage.put(order, values[:, 0] if values.shape[1] == 1 and not names else values)
         return stage.finish()
+
+
+def training_groups(data: TrainingSet) -> Vector | None:
+    """Each training row's group, as an estimator's `fit` takes it."""
+    return None if data.train.groups is None else data.train.groups.read()[:, 0]
 
 
 def as_matrix(table: Table) -> Table:

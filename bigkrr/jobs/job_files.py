@@ -11,10 +11,9 @@ from bigkrr.errors import InputError, suggest
 from bigkrr.jobs.options import (
     AUTO_OPTIONS,
     OPTIONS,
-    PATH,
+    PLOT,
     SEARCH_OPTIONS,
     SWITCH,
-    Option,
     names_a_model,
     read_settings,
 )
@@ -25,7 +24,6 @@ PATHS = ("data", "workdir", "out", "plot", "scheduler_file", "warm_start")
 PATHS_OR_NAMES = ("y", "weight", "groups")  # These may name a column, or an array in a file or a store.
 SWITCHED_OFF = [f"no_{name}" for name, one in OPTIONS.items() if one.kind is SWITCH]
 KEYS = ("version", "command", "data", *OPTIONS, *SWITCHED_OFF)
-PLOT = Option("plot", "output", PATH, "Where to draw what was found.")
 # What each command takes beside `OPTIONS`, or in place of some.
 OWN_OPTIONS = {"fit": {}, "auto": {**AUTO_OPTIONS, "plot": PLOT}, "tune": {**SEARCH_OPTIONS, "plot": PLOT}}
 JOB_CLASSES = {"fit": "Job", "auto": "AutoJob", "tune": "TuningJob"}

@@ -289,8 +289,10 @@ AUTO_OPTIONS = {option.name: option for option in (
     replace(OPTIONS["encode"], default="rich"),
 )}
 # fmt: on
+PLOT = Option("plot", "output", PATH, "Where to draw what was found.")
 LOSS_OPTIONS = ("loss", "delta", "class_weight")
 LEARNT_OPTIONS = ("alpha", "gamma", "loss", "delta")
+KERNELS_ON_SPHERE = ("abel", "matern", "rbf")  # Those that a search tries with `lat_lon`.
 
 JobSettings = dict[str, Any]
 

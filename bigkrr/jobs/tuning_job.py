@@ -11,21 +11,15 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.sampling import held_out_whole, number_groups, whole_units
-from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, signs_of, weigh_classes
 from bigkrr.estimators.ridge_cv import FINDINGS, PRUNED_ROWS, KernelRidgeCV
-from bigkrr.jobs.choosing import (
-    KERNELS_ON_SPHERE,
-    is_model,
-    kernel_parameter,
-    make_estimator,
-    shared_parameters,
-)
-from bigkrr.jobs.job import Job
-from bigkrr.jobs.job_files import PLOT
-from bigkrr.jobs.options import SEARCH_OPTIONS, JobSettings
+from bigkrr.jobs.base_models import is_model
+from bigkrr.jobs.estimator_choice import kernel_parameter, make_estimator, shared_parameters
+from bigkrr.jobs.inputs import training_groups
+from bigkrr.jobs.job import Job, Training
+from bigkrr.jobs.options import KERNELS_ON_SPHERE, PLOT, SEARCH_OPTIONS, JobSettings
 from bigkrr.jobs.plots import plot_search
 from bigkrr.model.model import codes_of
 from bigkrr.routes.dual.folds import LOOSE_TOL
@@ -75,31 +69,32 @@ class TuningJob(Job):
             "A search has no single plan. Plan a Job with one of its kernels and its least alpha."
         )
 
-    def _estimator(self, target: Target | None = None) -> Any:
-        make_estimator(self.settings, target)  # For its checks of the options.
+    def _estimator(self, settings: JobSettings, target: Target | None = None) -> Any:
+        make_estimator(settings, target)  # For its checks of the options.
         search = self.search
-        kernels = [self.settings["kernel"] if is_model(one) else one for one in search["kernel"]]
-        kernels = [kernel_parameter(one, self.settings) for one in kernels]
+        kernels = [settings["kernel"] if is_model(one) else one for one in search["kernel"]]
+        kernels = [kernel_parameter(one, settings) for one in kernels]
         chosen: dict[str, Any] = {
             "gamma": None,
             "kernel": kernels[0] if kernels == ["precomputed"] else kernels,
         }
-        parameters = shared_parameters(self.settings) | chosen
+        parameters = shared_parameters(settings) | chosen
         del parameters["alpha"]
         return KernelRidgeCV(
             search["alpha"],
             search["gamma"],
-            make_splitter(search["cv"], self.settings),
+            make_splitter(search["cv"], settings),
             scoring=search["scoring"],
             alpha_per_target=search["alpha_per_target"],
             min_alpha=search["min_alpha"],
             **parameters,
         )
 
-    def _train(self, estimator: Any, X: Encoded, data: TrainingSet, earlier: Any = None) -> Any:
+    def _train(self, training: Training, X: Encoded) -> Any:
+        """Search, and fit the best. Classes are searched as a regression on their signs, and fitted by a classifier."""
+        settings, _, _, data, estimator = training
         train = data.train
-        groups = None if train.groups is None else train.groups.read()[:, 0]
-        groups = whole_units(train.X, groups, self.settings["split"], self.settings["random_state"])[0]
+        groups = whole_units(train.X, training_groups(data), settings["split"], settings["random_state"])[0]
         if (labels := data.encoding.target.labels) is None:
             estimator.fit(X, train.y, train.weights, groups)
             self.findings = {name: getattr(estimator, name) for name in ("cv_results_", *FINDINGS)}
@@ -108,17 +103,17 @@ class TuningJob(Job):
             raise InputError(
                 "Classes are tuned for accuracy, so --scoring and --alpha-per-target do not apply."
             )
-        self.scoring = accuracy_name(self.settings["class_weight"])
+        self.scoring = accuracy_name(settings["class_weight"])
         codes = np.arange(len(labels))
-        weights = weigh_classes(self.settings["class_weight"], codes, train.y, codes, train.weights)
+        weights = weigh_classes(settings["class_weight"], codes, train.y, codes, train.weights)
         estimator.set_params(scoring=make_scorer(_accuracy))
         if len(train.y) > PRUNED_ROWS:  # Further digits change hardly any row's class.
             estimator.set_params(tol=max(estimator.tol, LOOSE_TOL))
         self.findings = estimator.search(train.X, signs_of(train.y, codes), weights, groups)
-        classifier = make_estimator(self.settings, data.encoding.target).set_params(
+        classifier = make_estimator(settings, data.encoding.target).set_params(
             **self.findings["best_params_"], client=estimator.client, progress=estimator.progress
         )
-        return super()._train(classifier, X, data)
+        return classifier.fit(X, train.y, train.weights)
 
 
 def _accuracy(signs: Matrix, scores: Matrix, sample_weight: Vector | None = None) -> float:

@@ -22,6 +22,7 @@ EXACT_FLOPS, WIDE_EXACT_FLOPS = 4e11, 2e13
 TREE_ROWS = 1_000_000, 1_000_000, 200_000  # By the number of columns.
 CENTRES = 1000
 LEAST_SIZE = 100  # Rows in a region, or centres.
+DUAL_CHOICES = "solver", "gram", "preconditioner"  # To choose one is to ask for an exact fit.
 
 
 class Approximation(NamedTuple):
@@ -118,8 +119,6 @@ class ApproximationPlanner:
 
 def asks_for_exact(settings: Settings) -> bool:
     """Whether the settings name an exact route, or a part of one."""
-    return settings.route in ("primal", "dual") or {
-        settings.solver,
-        settings.gram,
-        settings.preconditioner,
-    } != {"auto"}
+    return settings.route in ("primal", "dual") or any(
+        getattr(settings, name) != "auto" for name in DUAL_CHOICES
+    )

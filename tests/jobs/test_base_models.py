@@ -4,9 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.linear_model import RidgeClassifier
 
-from bigkrr import AutoJob, Job, KernelRidge, load
-from bigkrr.jobs import choosing
+from bigkrr import AutoJob, Job, KernelRidge, TuningJob, load
+from bigkrr.jobs import base_models
 
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -68,9 +69,19 @@ def test_a_learnt_kernel_is_learnt_again():
     assert later.score(rows, rows.y) > 0.99
 
 
+def test_tuned_classes_are_fitted_as_they_were_searched():
+    """The base model has no intercept, so neither has the search."""
+    X, y = ROWS[["x"]].to_numpy(), np.where(ROWS.x > 0.8, "high", "low")
+    rows, options = ROWS[["x"]].assign(y=y), {"target": "y", "standardize": False}
+    base = Job(rows, kernel="linear", intercept=False, **options).run()
+    model = TuningJob(rows, kernel=base, alpha=2, **options).run()
+    oracle = RidgeClassifier(2, fit_intercept=False).fit(X, y)
+    assert_allclose(model.decision_function(rows), oracle.decision_function(X), atol=1e-6)
+
+
 def test_each_run_reads_its_base_model_once(tmp_path, monkeypatch):
     rows, loads = grown("levels"), []
-    monkeypatch.setattr(choosing, "load", lambda *arguments: loads.append(1) or load(*arguments))
+    monkeypatch.setattr(base_models, "load", lambda *arguments: loads.append(1) or load(*arguments))
     job = Job(rows, target="y", kernel=tmp_path / "base")
     for alpha in (1, 2):
         Job(rows, target="y", alpha=alpha, out=tmp_path / "base", overwrite=True).run()

@@ -65,6 +65,7 @@ def test_it_keeps_an_approximate_route(route, kind):
     before = AutoJob(table(600), target="y", kernel="abel", **route).run()
     report = kind(table(650), target="y", warm_start=before).run().report_
     assert (report.route, report.n_centres) == (route["route"], before.report_.n_centres)
+    assert kind(table(650), target="y", warm_start=before, solver="auto").run().report_.route == report.route
     assert kind(table(650), target="y", warm_start=before, route="dual").run().report_.route == "dual"
 
 
