@@ -1,289 +1,50 @@
-"""Run a saved model over new data a batch at a time, and write its predictions beside the `--keep` columns."""
+"""Write a saved model's predictions: as rows beside the `--keep` columns, or on a cube's grid.
 
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from copy import copy
-from dataclasses import replace
+The pieces of a large table are predicted side by side. Each task writes a part, and the driver joins those.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
+from bigkrr.arrays import Indices, Matrix
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.drift import DriftCheck, Expected
-from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import FilledRows, require_width
-from bigkrr.data.encoding.values import ValueReader
+from bigkrr.data.encoding.drift import DriftCheck
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
+from bigkrr.data.files.opening import JoinedTable, require_cube_libraries
 from bigkrr.data.files.partitions import require_partitionable, write_partitions
 from bigkrr.data.files.writing import (
     ARRAY_SUFFIXES,
     CUBE_SUFFIXES,
+    DELIMITERS,
+    read_part,
     require_writable,
     suffix_of,
+    write_part,
     write_predictions,
 )
 from bigkrr.data.tables.header import Columns
-from bigkrr.data.tables.spelling import Spelling, are_among, codes_in
+from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Batch, Table
-from bigkrr.errors import InputError
-from bigkrr.estimators.classifiers import ProbabilisticClassifier
-from bigkrr.estimators.inputs import Encoded
-from bigkrr.estimators.loading import load
-from bigkrr.estimators.regressor import Regressor, RidgeRegressor
-from bigkrr.jobs.inputs import Inputs, as_matrix, locations_of, open_context
+from bigkrr.errors import BigKRRError, InputError
+from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
+from bigkrr.jobs.inputs import locations_of
 from bigkrr.jobs.kept_columns import KeptColumns
 from bigkrr.jobs.options import JobSettings
-from bigkrr.jobs.prediction_cubes import write_on_grid
-from bigkrr.jobs.prediction_parts import PieceOutcome, write_in_parts
-from bigkrr.model.bases import FeatureBasis, RowBasis
-from bigkrr.model.function import Fit, Record
-from bigkrr.model.model import Model, codes_of
-from bigkrr.progress import Listener
-from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
+from bigkrr.runtime.mapping import Tasks
+from bigkrr.runtime.scratch import Scratch
+from bigkrr.runtime.worker_cache import WorkerCache
 from bigkrr.storage.folder import Folder, Location
+from bigkrr.storage.outputs import parts_beside
 
-MOST_SENT_ROWS = (
-    20_000  # Of a model that goes whole to each task. A larger one shares out each batch's sums instead.
-)
-
-
-@contextmanager
-def open_model(path: Location, settings: JobSettings) -> Iterator["AppliedModel"]:
-    """Load a model, and open the cluster and the progress display that the settings ask for."""
-    estimator = load(path, storage_options=settings["storage_options"])
-    with open_context(settings) as (inputs, tell):
-        limits = {name: settings[name] for name in ("memory_limit", "disk_limit")}
-        estimator.set_params(client=inputs.client, **limits)
-        if settings["std_method"] != "auto" and isinstance(estimator, RidgeRegressor):
-            estimator.set_params(std_method=settings["std_method"])
-        estimator.check_parameters()
-        yield AppliedModel(estimator, inputs, tell)
-
-
-class AppliedModel:
-    """Reads files in batches as a model's features, and predicts them.
-
-    The model may have a table's encoding, an array's, or none, as when an estimator was fitted to numbers.
-    """
-
-    def __init__(self, estimator: Any, inputs: Inputs, tell: Listener) -> None:
-        model: Model = estimator.model_
-        self.inputs, self._estimator, self._tell = inputs, estimator, tell
-        self._encoding, self._n_features = estimator.encoding_, model.n_features
-        self.options = inputs.read_options(at_fit=self._encoding.reading if self._encoding else {})
-        self.target = _target_of(model)
-        self.is_vector = model.is_vector or self.target.labels is not None
-        self.n_rows = 0  # Those read so far, with the rows of bare separators.
-        self.extra_names: list[str] = []  # Of the columns that follow the predictions.
-        self.fills_gaps = False  # Whether a cube's cells that have no target are rows too.
-        self.spellings: list[Spelling] = []  # What the cells of a table have settled.
-        self._evaluate = estimator.predict_encoded
-        self._report: Callable[[float | None], None] = partial(inputs.progress.report, "predicting")
-        self._names = list(
-            self._encoding.names if self._encoding else getattr(estimator, "feature_names_in_", ())
-        )
-        unknown = np.full(model.n_features, np.nan)
-        self._expected = self._encoding.expected if self._encoding else Expected(None, unknown, unknown)
-        self.drift = DriftCheck(self._expected)
-
-    def for_tasks(self, n_pieces: int) -> "AppliedModel | None":
-        """A copy that pickles and predicts in its own thread, if a task for each piece is the quicker way."""
-        model, basis = self._estimator.model_, self._estimator.model_.fit.basis
-        is_small = type(basis) is RowBasis and basis.rows.in_memory and len(basis.rows) <= MOST_SENT_ROWS
-        if not n_pieces or self.extra_names:
-            return None
-        if not (
-            isinstance(basis, FeatureBasis)
-            or (is_small and n_pieces >= self.inputs.readers.resources(on_workers=True).threads)
-        ):
-            return None
-        twin, model = (
-            copy(self),
-            replace(model, fit=replace(model.fit, record=Record(None)), calibration=None),
-        )
-        del twin.inputs, twin._estimator, twin._tell, twin._report
-        twin._evaluate = partial(_predict_here, model)
-        return twin
-
-    def forked(self, check: Callable[[], None]) -> "AppliedModel":
-        """A copy that has counted nothing, and calls `check` after each batch."""
-        twin = copy(self)
-        twin.n_rows, twin.drift, twin._report = 0, DriftCheck(self._expected), lambda _: check()
-        return twin
-
-    def add_columns(self, extra: str) -> None:
-        """Follow each prediction with its "std" or "scaled_std", or with the "proba" of each class."""
-        estimator, names = self._estimator, self.target.names
-
-        def with_probabilities(Z: Any) -> Matrix:
-            probabilities = estimator.predict_proba(Encoded(Z))
-            return np.column_stack([probabilities.argmax(axis=1), probabilities])
-
-        def with_std(Z: Any) -> Matrix:
-            mean, std = estimator.predict(Encoded(Z), return_std=True)
-            return np.column_stack([mean, std * (estimator.std_scale_ if extra == "scaled_std" else 1)])
-
-        if extra == "proba" and hasattr(estimator, "predict_proba"):
-            self.extra_names = [f"{names[0]}_proba_{label}" for label in self.target.labels or ()]
-        elif extra != "proba" and isinstance(estimator, RidgeRegressor):
-            self.extra_names = [f"{name}_std" for name in names]
-            estimator.set_params(progress=self._tell)  # These solves are long enough to show their progress.
-        elif extra == "proba" and isinstance(estimator, ProbabilisticClassifier):
-            raise InputError(
-                "This model was saved without probabilities. Fit it again, or give it to auto --warm-start."
-            )
-        else:
-            needed = "a model with a numeric target and the squared loss"
-            if extra == "proba":
-                needed = "a logistic model (--loss logistic) or a model of auto on classes"
-            flag, kind = extra.replace("_", "-"), type(estimator).__name__
-            raise InputError(f"--{flag} needs {needed}, and this is a {kind}.")
-        self._evaluate, self.is_vector = with_probabilities if extra == "proba" else with_std, False
-
-    @property
-    def estimator(self) -> Any:
-        return self._estimator
-
-    def evaluate_with(self, function: Callable[[Block], Matrix]) -> None:
-        """Give this function of the features in place of the predictions."""
-        self._evaluate = function
-
-    def has_intervals(self, level: float) -> bool:
-        return isinstance(self._estimator, Regressor) and self._estimator.has_ready_intervals(level)
-
-    def add_intervals(self, level: float) -> None:
-        """Follow the predictions with each target's low and high end."""
-        estimator = self._estimator
-        if not isinstance(estimator, Regressor):
-            raise InputError(
-                f"--interval needs a model of numbers, and this is a {type(estimator).__name__}."
-            )
-        estimator.check_interval(level)
-
-        def with_intervals(Z: Any) -> Matrix:
-            X = Encoded(Z)
-            return np.column_stack(
-                [estimator.predict(X), estimator.predict_interval(X, level).reshape(Z.shape[0], -1)]
-            )
-
-        self.extra_names = [f"{name}_{end}" for name in self.target.names for end in ("low", "high")]
-        self._evaluate, self.is_vector = with_intervals, False
-
-    def open(self, data: Any, others: Sequence[str] = ()) -> Table | ArraySource:
-        """Open the data as this model reads it. `others` are columns that are wanted beside the features."""
-        encoding = self._encoding
-        of_model: dict[str, Any] = {"at_fit": self.options.at_fit, "keeps_gaps": self.fills_gaps}
-        if isinstance(encoding, TableEncoding):
-            of_model["targets"] = self.inputs.settings["target"] or self.target.names
-            of_model["places"] = encoding.names[: 2 * encoding.lat_lon]
-            of_model["offered"] = encoding.offered
-            of_model["numbers"] = [column.name for column in encoding.columns if column.kind == "number"]
-        source = self.inputs.open(data, [*self._names, *others], features=self._names, **of_model)
-        if isinstance(source, Table):
-            return source if isinstance(encoding, TableEncoding) else as_matrix(source)
-        source.first_index = self.options.at_fit.get("first_index")
-        if not isinstance(encoding, TableEncoding):
-            source.n_features = self._n_features
-        return self._as_table(source) if isinstance(encoding, TableEncoding) and not source.names else source
-
-    def predict(
-        self, source: Table | ArraySource, others: Sequence[str] = (), piece: range | None = None
-    ) -> Iterator[tuple[Matrix, Batch | None]]:
-        """Predictions in the order of the rows, each block beside its batch if the source is a table or its `piece`."""
-        blocks: Iterator[tuple[Matrix, Batch | None]]
-        if isinstance(source, Table):
-            blocks = self._of_table(source, others, piece)
-        elif isinstance(self._encoding, TableEncoding):
-            blocks = self._of_table(self._as_table(source), ())
-        else:
-            blocks = ((predicted, None) for predicted in self._of_rows(source.get("X")))
-        for predicted, batch in blocks:
-            self.n_rows += len(predicted) + (
-                0 if batch is None or batch.gaps is None else int(batch.gaps.sum())
-            )
-            yield predicted, batch
-        if piece is None:
-            self.drift.warn()
-
-    def _as_table(self, source: ArraySource) -> Table:
-        return self._encoding.as_table(source.get("X"), self.options.na_values)
-
-    def _of_rows(self, X: Rows) -> Iterator[Matrix]:
-        require_width(X, self._n_features)
-        for span in spans(
-            len(X), min(X.block_rows(4 * BLOCK_BYTES), BLOCK_BYTES // (8 * len(self.target.names)))
-        ):
-            yield self._evaluate(self._scaled(X.read(span)))
-            self._report(span.stop / len(X))
-
-    def _of_table(
-        self, table: Table, others: Sequence[str], piece: range | None = None
-    ) -> Iterator[tuple[Matrix, Batch]]:
-        encoding = self._encoding
-        if not isinstance(encoding, TableEncoding):
-            encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
-        reader = ValueReader(encoding, table, self.drift if encoding is self._encoding else None)
-        with closing(table.batches(list(dict.fromkeys([*reader.names, *others])), piece)) as batches:
-            for batch in batches:
-                values = reader.read(batch)
-                blocks = (encoding.features(values[span]) for span in spans(len(values), encoding.block_rows))
-                yield np.concatenate([self._evaluate(self._scaled(block)) for block in blocks]), batch
-                self._report(batch.fraction)
-        self.spellings = reader.spellings
-
-    def _scaled(self, block: Block) -> Block:
-        encoding = self._encoding
-        if isinstance(encoding, TableEncoding):
-            return block
-        if codes := codes_in(self.options.na_values):
-            means = encoding and (encoding.offset if encoding.means is None else encoding.means)
-            if means is not None:
-                block = FilledRows(MemoryRows(block), codes, means).read()
-            elif are_among(block.data if is_sparse(block) else block, codes).any():
-                raise InputError(
-                    "A cell is in --na-values, but this model has no mean to put there. Fill it in."
-                )
-        if encoding is None:
-            return block
-        self.drift.add(block)
-        return encoding.scaled(MemoryRows(block)).read()
-
-    def _names_by_position(self, table: Table, others: Sequence[str]) -> list[str]:
-        if table.coordinates is not None:
-            raise InputError(
-                f"{table.name} is a cube, but the model was fitted on an array, and names no columns."
-            )
-        for names in (table.data_names, [name for name in table.data_names if name not in others]):
-            if len(names) == self._n_features:
-                return names
-        raise InputError(
-            f"{table.name} has {len(table.data_names)} columns, but the model was fitted on an array, "
-            f"and takes {self._n_features} in the same order."
-        )
-
-
-def _predict_here(model: Model, Z: Block) -> Matrix:
-    values = model.decision_function(Z, Fit.predict)
-    return values if model.classes is None else codes_of(values)
-
-
-def _target_of(model: Model) -> Target:
-    """The target's names and labels. A model that no job fitted has no names for it, and keeps its own labels."""
-    if model.encoding and (model.encoding.target.labels or model.labels is None):
-        return model.encoding.target
-    if model.labels is not None:
-        return Target.unnamed(1, tuple(map(str, model.labels.tolist())))
-    return Target.unnamed(model.n_targets)
-
-
-def row_positions(batch: Batch | None, n_rows: int) -> Indices:
-    """Where each of a batch's rows stands, if the rows of bare separators before it count too."""
-    return np.arange(n_rows) + (0 if batch is None or batch.gaps is None else batch.gaps.cumsum())
+NONCE = "nonce"
 
 
 def predict_to_file(
@@ -302,8 +63,6 @@ def predict_to_file(
     With `partition_by`, `out` is a folder of Parquet files. A cube's predictions may be written as a cube.
     """
     out = Folder(settings["out"], settings["storage_options"])
-    if any(Folder(location).path.resolve() == out.path.resolve() for location in locations_of(data) or ()):
-        raise InputError(f"{out} is the input. Choose another path for the predictions.")
     (require_partitionable if partition_by else require_writable)(out, settings["overwrite"])
     with open_model(model, settings) as applied:
         if extra is not None:
@@ -314,15 +73,56 @@ def predict_to_file(
         keep = [*keep, *(key for key in partition_by if key not in _names_of(applied))]
         source = applied.open(data, keep)
         if isinstance(source, Table) and source.coordinates is not None and suffix_of(out) in CUBE_SUFFIXES:
-            columns = applied.target, _names_of(applied), extra == "scaled_std"
-            write_on_grid(applied.predict(source), source, *columns, keep, out, applied.inputs)
+            _write_on_grid(applied, source, keep, out, extra == "scaled_std")
         else:
             locations = locations_of(data) if keep_types else None
             typed = find_files(locations, settings["storage_options"]) if locations else []
             kept = _kept_columns(applied, source, keep, typed, out, bool(partition_by))
             keys = Columns([*kept.names, *_names_of(applied)], "The output").find_all(partition_by)
-            _write_rows(applied, source, kept, keys, out, settings["overwrite"])
+            _write_rows(applied, source, kept, keys, out)
         return {"n_samples": applied.n_rows, **applied.drift.counts()}
+
+
+def _write_on_grid(
+    applied: AppliedModel, cube: Any, keep: Sequence[str], out: Folder, has_scaled_std: bool
+) -> None:
+    """Write the predictions as the variables of a cube, with their units, and with labels of text as CF's flags."""
+    require_cube_libraries(f"{out} is a cube", is_netcdf=suffix_of(out) == ".nc")
+    from bigkrr.data.files.cube_writing import write_cube
+
+    if isinstance(cube, JoinedTable):
+        raise InputError(
+            f"{out} can hold the grid of one cube. Predict the files one by one, or write a table."
+        )
+    target, names, inputs = applied.target, _names_of(applied), applied.inputs
+    cube.require_on_grid(kept := cube.columns.find_all(keep))
+    attributes: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for name in () if target.labels else target.names:
+        units = cube.options.at_fit.get("units", {}).get(name) or cube.reading["units"].get(name)
+        for end in ("pred", "low", "high", *["std"] * has_scaled_std):
+            if units and f"{name}_{end}" in attributes:
+                attributes[f"{name}_{end}"]["units"] = units
+    is_text = target.decode(np.zeros(1)).dtype.kind == "U"
+    if is_text and target.labels:
+        attributes[names[0]]["flag_values"] = np.arange(len(target.labels), dtype=float)
+        attributes[names[0]]["flag_meanings"] = " ".join(re.sub(r"\s", "_", label) for label in target.labels)
+
+    def blocks(predictions: Iterator[tuple[Matrix, Any]]) -> Iterator[tuple[Indices, Matrix]]:
+        for predicted, batch in predictions:
+            values = np.array(predicted, np.float64).reshape(len(predicted), -1)
+            if not is_text:
+                values[:, 0] = target.decode(values[:, 0])
+            yield batch.positions, values
+
+    write_cube(
+        blocks(applied.predict(cube)),
+        cube,
+        attributes,
+        kept,
+        out,
+        inputs.budget,
+        inputs.settings["overwrite"],
+    )
 
 
 def _kept_columns(
@@ -360,51 +160,113 @@ def _write_rows(
     kept: KeptColumns,
     keys: Sequence[str],
     out: Folder,
-    overwrite: bool,
 ) -> None:
     """Write a table or an array; with `keys`, a folder that is partitioned by those columns."""
+    budget, overwrite = applied.inputs.budget, applied.inputs.settings["overwrite"]
 
     def write(tables: Generator[Any, None, None]) -> None:
         with closing(tables):
             if keys:
-                write_partitions(tables, keys, out, applied.inputs.budget, overwrite)
+                write_partitions(tables, keys, out, budget, overwrite)
             else:
-                write_predictions(tables, out, applied.is_vector, applied.inputs.budget, overwrite)
+                write_predictions(tables, out, applied.is_vector, budget, overwrite)
 
     if not (isinstance(source, Table) and _written_in_parts(applied, source, kept, out, write)):
         write(_prediction_tables(applied, source, kept))
 
 
+class _Part(NamedTuple):
+    """The predictions that a task has written for one piece of a table, and what it found in the cells."""
+
+    file: Folder
+    size: int  # In bytes.
+    n_rows: int
+    drift: DriftCheck
+    spellings: list[Spelling]
+
+
+class _InDoubt(BigKRRError):
+    """A piece has failed, or has read a column unlike the others. The rows above it may settle that."""
+
+
 def _written_in_parts(
     applied: AppliedModel, table: Table, kept: KeptColumns, out: Folder, write: Callable[[Any], None]
 ) -> bool:
-    """Whether a task for each piece of the table has predicted it, and `write` has joined their parts."""
+    """Whether a task for each piece of the table has predicted it, and `write` has joined their parts.
+
+    If not, nothing is written, and the driver has to read the table in one pass.
+    """
     if (light := applied.for_tasks(len(pieces := table.pieces()))) is None:
         return False
     if kept.names:
         with closing(table.batches(kept.names, range(pieces[-1].stop))) as batches:
             kept.of(next(batches, None))  # The first rows settle the types.
-    task, empty = partial(_predict_piece, light, table, kept), _table_of(applied, kept, None, None)
-    with applied.inputs.readers.telling(applied.inputs.progress):
-        outcomes = write_in_parts(applied.inputs.readers, table, task, out, empty, write)
-    for outcome in outcomes:
-        applied.n_rows += outcome.n_rows
-        applied.drift.merge(outcome.drift)
+    readers, suffix, parts = applied.inputs.readers, suffix_of(out), list[_Part]()
+    empty = _table_of(applied, kept, None, None)
+
+    def joined(found: Iterator[_Part | None]) -> Generator[Any, None, None]:
+        if suffix in DELIMITERS:
+            yield empty  # For the header.
+        spellings: list[Any] = []
+        for part in found:
+            if part is None:
+                raise _InDoubt
+            spellings = list(map(Spelling.joined, spellings or part.spellings, part.spellings))
+            if None in spellings:
+                raise _InDoubt
+            parts.append(part)
+            yield from read_part(part.file, part.size, suffix)
+        if not any(part.n_rows for part in parts):
+            yield empty
+
+    with readers.telling(applied.inputs.progress), ExitStack() as stack:
+        if readers.has_cluster or out.is_local:
+            folder = stack.enter_context(parts_beside(out))
+        else:
+            folder = Folder(stack.enter_context(closing(Scratch())).path)
+        folder.write(NONCE, uuid.uuid4().bytes)
+        task = partial(_predict_piece, light, table, kept, pieces, folder, suffix)
+        tasks = Tasks(task, partial(_stamp, table, folder))
+        if readers.has_cluster and not readers.workers_read(table, tasks):
+            return False  # The workers then still do the sums.
+        found = readers.map_pieces(
+            readers.has_cluster, "predicting", table, tasks, len(pieces), in_order=True
+        )
+        stack.callback(found.close)
+        try:
+            write(joined(found))
+        except _InDoubt:
+            return False
+    for part in parts:
+        applied.n_rows += part.n_rows
+        applied.drift.merge(part.drift)
     applied.drift.warn()
-    return bool(outcomes)
+    return True
+
+
+def _stamp(table: Table, folder: Folder) -> Hashable | None:
+    """What a worker must find alike, to show that it sees both the table and the folder of parts."""
+    return None if (own := table.stamp()) is None else (own, folder.read(NONCE))
 
 
 def _predict_piece(
     light: AppliedModel,
     table: Table,
     kept: KeptColumns,
-    piece: range,
-    check: Callable[[], None],
-    write: Callable[[Iterator[pa.Table]], int],
-) -> PieceOutcome:
-    applied = light.forked(check)
-    size = write(_prediction_tables(applied, table, kept, piece))
-    return PieceOutcome(size, applied.n_rows, applied.drift, applied.spellings)
+    pieces: list[range],
+    folder: Folder,
+    suffix: str,
+    cache: WorkerCache,
+    index: int,
+) -> _Part | None:
+    """The task that writes one piece's part. It gives `None` if it cannot read the piece."""
+    applied = light.forked(cache.check)
+    file = folder / uuid.uuid4().hex  # A worker that was given up for lost may still be writing its own.
+    try:
+        size = write_part(_prediction_tables(applied, table, kept, pieces[index]), file, suffix)
+    except InputError:
+        return None
+    return _Part(file, size, applied.n_rows, applied.drift, applied.spellings)
 
 
 def _prediction_tables(

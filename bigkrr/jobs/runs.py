@@ -5,8 +5,10 @@
 
 import json
 import math
+import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -14,7 +16,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from bigkrr.errors import BigKRRError, FitInterrupted, InputError, StorageError, warn_caller
-from bigkrr.jobs.run_warnings import keeping_warnings
 from bigkrr.progress import Update
 from bigkrr.runtime.waiting import patience
 from bigkrr.storage.chunks import fingerprint
@@ -34,6 +35,11 @@ KEPT_RUNS = 20
 
 Caller = Callable[[Callable[[], Any]], Any]  # Calls a function where the work directory is.
 State = Literal["running", "done", "failed", "stopped", "cancelled", "dead"]
+
+# Python has one hook for warnings in a process, and a worker may drive several runs at once. So they share it.
+_lock = threading.RLock()
+_kept: dict[int, list[str]] = {}  # Each run's warnings, by the thread that drives it.
+_show = warnings.showwarning  # The hook that this module's has replaced.
 
 
 @dataclass(frozen=True)
@@ -113,9 +119,9 @@ class Run:
     def _write(self, state: State, message: str | None = None) -> None:
         record = {"version": STATUS_VERSION, **heartbeat(), **asdict(self._latest), "began": self._began}
         del record["step"]
-        warnings = list(map(self.workdir.hide_secrets, self._warnings))
-        record |= {"state": state, "message": message, "notes": self.notes, "warnings": warnings}
-        record["result"] = self.result and {**self.result, "warnings": warnings}
+        warned = list(map(self.workdir.hide_secrets, self._warnings))
+        record |= {"state": state, "message": message, "notes": self.notes, "warnings": warned}
+        record["result"] = self.result and {**self.result, "warnings": warned}
         record |= {"out": self.out and Folder(self.out).reopenable, "is_restartable": self.is_restartable}
         (self.workdir / RUNS).write(f"{self.name}.json", json.dumps(record, default=_for_json).encode())
 
@@ -127,6 +133,42 @@ class Run:
     def _describe(self, error: BaseException) -> str:
         text = str(error) if isinstance(error, BigKRRError) else f"{type(error).__name__}: {error}"
         return self.workdir.hide_secrets(text)
+
+
+@contextmanager
+def keeping_warnings(messages: list[str]) -> Iterator[None]:
+    """Add each warning of the block to `messages`, once. It is still shown."""
+    global _show
+    with _lock:
+        if warnings.showwarning is not _keep_and_show:
+            _show, warnings.showwarning = warnings.showwarning, _keep_and_show
+        _kept[threading.get_ident()] = messages
+        _forget_shown()
+    try:
+        yield
+    finally:
+        with _lock:
+            _kept.pop(threading.get_ident(), None)
+            if not _kept and warnings.showwarning is _keep_and_show:
+                warnings.showwarning = _show
+
+
+def _keep_and_show(message: Warning | str, *details: Any, **more: Any) -> None:
+    """A warning from a thread that drives no run, such as a reader's, goes to all the runs."""
+    with _lock:
+        runs = [_kept[thread]] if (thread := threading.get_ident()) in _kept else list(_kept.values())
+        lacking = [messages for messages in runs if str(message) not in messages]
+        for messages in lacking:
+            messages.append(str(message))
+        _forget_shown()
+    if lacking or not runs:
+        _show(message, *details, **more)
+
+
+def _forget_shown() -> None:
+    """Python shows a warning once in a process, which would hide it from the next run. This resets that record."""
+    with warnings.catch_warnings():
+        pass
 
 
 def _for_json(value: Any) -> Any:
@@ -258,7 +300,10 @@ class Submission:
         status = self.wait(timeout)
         if status.state == "running":
             raise TimeoutError(f"The job in {self._folder} is still running ({status.phase}).")
-        require_done(status)
+        if status.state == "failed":
+            raise BigKRRError(f"The job failed: {status.message}")
+        if status.state != "done":
+            raise FitInterrupted(f"The job is {status.state}. Submit it again to resume.")
         if status.out is None:
             raise InputError(f"The job in {self._folder} had no out, so it saved no model.")
         return load(status.out, storage_options=self.storage_options)
@@ -294,13 +339,6 @@ class Submission:
             if time.monotonic() > min(deadline, revival or math.inf):
                 return status
             time.sleep(POLL_SECONDS)
-
-
-def require_done(status: Status) -> None:
-    if status.state == "failed":
-        raise BigKRRError(f"The job failed: {status.message}")
-    if status.state != "done":
-        raise FitInterrupted(f"The job is {status.state}. Submit it again to resume.")
 
 
 def _read(workdir: Folder, name: str | None) -> Status:

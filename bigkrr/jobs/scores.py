@@ -20,10 +20,10 @@ from bigkrr.data.tables.cells import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError, warn_caller
+from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.class_scores import ClassScorer, class_values
 from bigkrr.jobs.options import JobSettings
 from bigkrr.jobs.plots import Comparison
-from bigkrr.jobs.predicting import AppliedModel, open_model, row_positions
 from bigkrr.model.model import codes_of
 from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
@@ -164,8 +164,7 @@ def score_model(
 ) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_model(model, settings) as applied:
-        scorer, predict = _scorer_of(applied.estimator, applied.target)
-        applied.evaluate_with(predict)
+        scorer, applied.evaluate = _scorer_of(applied.estimator, applied.target)
         if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
             applied.add_intervals(level or USUAL_LEVEL)
         wanted = settings["target"] or applied.target.names

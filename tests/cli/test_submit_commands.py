@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from bigkrr import AutoJob, FitInterrupted, Job, Submission, TuningJob, load
-from bigkrr.jobs.run_warnings import keeping_warnings
+from bigkrr.jobs.runs import keeping_warnings
 from tests.cluster.terminal import bigkrr, write_job_file
 
 RANDOM = np.random.default_rng(0)
