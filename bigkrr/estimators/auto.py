@@ -35,7 +35,8 @@ from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.candidates import DISTANCES
-from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
+from bigkrr.selection.evaluator import OutOfTime, session_until
+from bigkrr.selection.holdouts import SPLITS
 from bigkrr.selection.learning import learn, placed_for_learning
 from bigkrr.selection.problem import SearchSettings, Selected
 from bigkrr.selection.refresh import refresh

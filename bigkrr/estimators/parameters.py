@@ -12,10 +12,14 @@ from sklearn.base import BaseEstimator, clone
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.errors import InputError, redact
+from bigkrr.kernels import metrics
+from bigkrr.kernels.builtin import Abel, Matern, Periodic
 from bigkrr.kernels.columns import bind, needs_names
+from bigkrr.kernels.formula import Formula, Metric, Profile
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import (
     Pairwise,
+    class_of,
     converted,
     is_builtin,
     is_on_sphere,
@@ -25,16 +29,20 @@ from bigkrr.kernels.registry import (
     make_kernel,
     takes_gamma,
 )
+from bigkrr.kernels.sphere import in_space
 from bigkrr.routes.session import Session
 from bigkrr.routes.settings import Projection, Settings
+from bigkrr.rows.copies import weightless_rows
+from bigkrr.rows.sources import Rows
+from bigkrr.rows.views import RemainingRows
 from bigkrr.runtime.budget import Size
-from bigkrr.selection.gamma import median_gamma
 from bigkrr.storage.folder import Location
 
 # Live connections and secrets: `clone` shares them, and nothing else shows or stores them.
 PRIVATE_PARAMETERS = ("client", "storage_options")
 # A saved model leaves out what belongs to one run: its place, its listener, and how it was sped up.
 UNSAVED = ("client", "storage_options", "workdir", "progress", "preconditioner", "warm_start")
+MEDIAN_ROWS, MEDIAN_BYTES = 1000, 32_000_000  # The most in the sample that gamma="median" is taken from.
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -199,6 +207,32 @@ def projection_of(given: Mapping[str, Any]) -> Projection | None:
 
 def is_median(gamma: Any) -> bool:
     return isinstance(gamma, str) and gamma == "median"
+
+
+def median_gamma(X: Rows, kernel: str, seed: int, weights: Rows | None = None) -> float:
+    """One over the median of the distance that this kernel's gamma multiplies: squared, for dot products."""
+    if weights is not None:
+        weightless = weightless_rows(weights)
+        X, weights = RemainingRows(X, weightless), RemainingRows(weights, weightless)
+    size = min(len(X), MEDIAN_ROWS, max(MEDIAN_BYTES // X.row_bytes, 16))
+    chosen = np.sort(np.random.default_rng(seed).choice(len(X), size, replace=False))
+    sample = in_space(X.take(chosen)) if is_on_sphere(kernel) else X.take(chosen)
+    kind = class_of(kernel)
+    if kind is Periodic:  # Its distances are on a circle.
+        return 1.0
+    metric = kind().formula.metric
+    distances = metrics.measure(
+        Formula(Metric.SQUARED if metric == Metric.DOT else metric, Profile.POWER), sample, sample
+    )
+    pairs = None if weights is None else np.outer(*[weights.take(chosen)] * 2)
+    is_used = distances > 0  # Duplicate rows say nothing about scale.
+    if not is_used.any():
+        return 1.0
+    if pairs is None or not np.ptp(pairs):
+        median = np.median(distances[is_used])
+    else:
+        median = np.quantile(distances[is_used], 0.5, weights=pairs[is_used], method="inverted_cdf")
+    return float(median ** (-0.5 if kind in (Abel, Matern) else -1))
 
 
 def to_json(value: Any) -> Any:

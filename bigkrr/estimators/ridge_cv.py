@@ -21,12 +21,11 @@ from bigkrr.estimators.cv_conventions import (
     with_parameter_columns,
 )
 from bigkrr.estimators.inputs import as_encoded
-from bigkrr.estimators.parameters import from_json, penalties, to_json
+from bigkrr.estimators.parameters import from_json, median_gamma, penalties, to_json
 from bigkrr.estimators.regressor import RidgeRegressor
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.routes.session import Session
 from bigkrr.routes.uncertainty import calibration_of, observations_of
-from bigkrr.selection.evaluator import FoldEvaluator
 from bigkrr.selection.grid_search import LEAST_ALPHA, Candidate, Grid, GridSearch
 
 PRUNED_ROWS = 10_000  # With more rows, losers are pruned unasked.
@@ -125,17 +124,12 @@ class KernelRidgeCV(RidgeRegressor):
             self._gammas(),
             self._alphas(),
             lambda kernel, gamma: self._kernel_for(session, dataset, gamma, kernel),
+            lambda kernel: median_gamma(dataset.X, kernel, session.seed, dataset.weights),
             self.min_alpha,
         )
         is_costly = len(dataset.X) > PRUNED_ROWS or grid.alphas is None
         prune = is_costly if isinstance(self.prune, str) else bool(self.prune)
-        search = GridSearch(
-            session,
-            dataset,
-            grid,
-            FoldEvaluator(session, dataset, folds, scoring, self.fit_intercept),
-            prune,
-        )
+        search = GridSearch(session, dataset, grid, folds, scoring, self.fit_intercept, prune)
         search.run()
         return search
 

@@ -46,7 +46,7 @@ class ApproximationPlanner:
         self._session, self._dataset = session, dataset
         self._data = Prepared(self._quiet(session), dataset.X, dataset.weights, False)
 
-    def are_needed(self, kernel: Kernel, alphas: Vector) -> bool:
+    def is_needed(self, kernel: Kernel, alphas: Vector) -> bool:
         """Whether regions were asked for, or nothing was and an exact fit is too dear by a count of operations."""
         settings, (n, width) = self._session.settings, self._dataset.X.shape
         if settings.route != "auto":

@@ -160,7 +160,7 @@ class Learner:
         """From now on, learn on subsets of a large table's own neighbours, in place of the sample's."""
         self._neighbours.insert(0, subsets)
 
-    def learn(self, tasks: Sequence[Task], link: Link, seconds: float = math.inf) -> list[Estimate]:
+    def estimate(self, tasks: Sequence[Task], link: Link, seconds: float = math.inf) -> list[Estimate]:
         """Estimate the parameters for each task, in about so many seconds for all. No task waits for another's."""
         sample, pilot, is_log = self._sample, self._pilot, bool(link.is_log.any())
         deadline = time.monotonic() + seconds

@@ -6,10 +6,11 @@ as they improve. Neighbouring gammas like similar penalties, so each tries only 
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,16 @@ from bigkrr.kernels.kernel import Kernel
 from bigkrr.kernels.registry import takes_gamma
 from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
+from bigkrr.planning.problem import Request
 from bigkrr.progress import logger
+from bigkrr.routes.fitting import fit_prepared, validation_of
+from bigkrr.routes.folds import Fold, Scoring
+from bigkrr.routes.planner import open_route, targets_at_once
+from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
-from bigkrr.routes.validation import Scores
-from bigkrr.selection.evaluator import FoldEvaluator
-from bigkrr.selection.gamma import median_gamma
+from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
+from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Scores, Validation
+from bigkrr.selection.evaluator import OpenRoutes
 
 FIRST_ALPHA = 0.3
 SAFE_ALPHA = 1e-6  # A walk goes lower only while that helps, and while float64 can solve the folds.
@@ -37,6 +43,7 @@ WALK_LENGTH = 4
 CATCH_UP_STEPS = 5  # A walk is given up if so many of its last gains would not catch up with the leader.
 LEAST_GAIN = 1e-10  # In R². Less is lost in the tolerance of the solves.
 WORTHWHILE = 1e-3  # The share of the remaining error that a step has to gain for the walk to go on.
+SHARED_ROWS, SHARED_BYTES = 10_000, 32_000_000  # With more, one kernel's tiles keep all the workers busy.
 
 
 @dataclass
@@ -88,6 +95,7 @@ class Grid:
     gammas: Sequence[Any] | None
     alphas: Vector | None
     make_kernel: Callable[[Any, Any], Kernel]  # From one of `kernels` and a gamma.
+    median_gamma: Callable[[Any], float]  # Of one of `kernels`. A walk of gammas starts there.
     min_alpha: float
 
     @cached_property
@@ -100,10 +108,18 @@ class GridSearch:
     """`run` scores the candidates, and `refit` fits the best to all the rows."""
 
     def __init__(
-        self, session: Session, dataset: Dataset, grid: Grid, evaluator: FoldEvaluator, prune: bool
+        self,
+        session: Session,
+        dataset: Dataset,
+        grid: Grid,
+        folds: list[Fold],
+        scoring: Scoring,
+        fit_intercept: bool,
+        prune: bool,
     ) -> None:
-        self._progress, self._seed, self._dataset = session.progress, session.seed, dataset
-        self._grid, self._evaluator, self._prune = grid, evaluator, prune
+        self._progress, self._n_targets = session.progress, dataset.Y.shape[1]
+        self._grid, self._prune = grid, prune
+        self._evaluator = FoldEvaluator(session, dataset, folds, scoring, fit_intercept)
         self._is_on_cluster = session.runtime.is_cluster
         self.candidates: list[Candidate] = []
         self.edges: dict[str, list[float]] = {}  # By parameter: best values that have nothing beyond them.
@@ -139,13 +155,12 @@ class GridSearch:
 
     def refit(self) -> tuple[Fit, list[HeldOut]]:
         """The best candidate's model of all the rows, and some of its out-of-fold errors."""
-        kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._dataset.Y.shape[1])
+        kernel, alphas = self.best.kernel, np.resize(self.best.best_alphas, self._n_targets)
         return self._evaluator.refit(kernel, alphas), self._evaluator.held_out(kernel, alphas)
 
     def _walk_gamma(self, index: int) -> range:
         """Try powers of two from the median gamma on, while they gain. Returns the exponents within reach."""
-        dataset, kernel = self._dataset, self._grid.kernels[index]
-        first = round(math.log2(median_gamma(dataset.X, kernel, self._seed, dataset.weights)))
+        first = round(math.log2(self._grid.median_gamma(self._grid.kernels[index])))
         reach = range(first - GAMMA_REACH, first + GAMMA_REACH + 1)
         leader = self._try(index, first, 2.0**first, None)
         for stride in (-GAMMA_STRIDE, GAMMA_STRIDE):  # Smoother kernels first: they are cheaper.
@@ -252,6 +267,100 @@ class GridSearch:
         rivals = [] if is_walk and validation.scoring.per_target else self.candidates
         bar = max((other.score for other in rivals if not other.is_pruned), default=-np.inf)
         candidate.record(alphas, validation.scores_of_all(alphas, bar if self._prune else None))
+
+
+class FoldEvaluator:
+    """Scores kernels on the same folds. The current kernel's route is open, and so is the leader's, for the refit."""
+
+    def __init__(
+        self, session: Session, dataset: Dataset, folds: list[Fold], scoring: Scoring, fit_intercept: bool
+    ) -> None:
+        self._session, self._Y, self._folds, self._scoring = session, dataset.Y, folds, scoring
+        self._data = Prepared.of(session, dataset, fit_intercept)
+        self._calibration_set = CalibrationSet(dataset, folds, session.seed)
+        # These are by the kernel's id.
+        self._routes = OpenRoutes()
+        self._validations: dict[int, Validation] = {}
+        self._out_of_fold: dict[int, FoldPredictions] = defaultdict(dict)
+
+    def validation(self, kernel: Kernel, alphas: Vector) -> Validation:
+        """The validation on this kernel's route. The first alphas that a kernel is tried with decide its plan."""
+        if id(kernel) not in self._routes:
+            self._open(kernel, alphas)
+        return self._validations[id(kernel)]
+
+    def scores_side_by_side(self, kernels: Sequence[Kernel], alphas: Vector) -> list[Scores] | None:
+        """Each kernel's scores, from one worker each; `None` if the rows are too many, or not worth sending."""
+        session, (X, Y, weights) = self._session, (self._data.X, self._Y, self._data.weight_rows)
+        flops = len(kernels) * self._data.problem(kernels[0], Request(alphas)).dual_flops * len(self._folds)
+        is_small = len(X) <= SHARED_ROWS and X.nbytes + Y.nbytes <= SHARED_BYTES
+        if (
+            len(kernels) < 2
+            or not is_small
+            or session.workdir
+            or not is_worth_sending(session, flops, X.nbytes)
+        ):
+            return None
+        dataset = Dataset(X.load(), Y.load(), weights and weights.load())
+        arguments = dataset, self._folds, self._scoring, self._data.fit_intercept
+        found = side_by_side(session, "trials", partial(_scores_alone, arguments, alphas), kernels)
+        self._out_of_fold.update({id(kernel): own for kernel, (_, own) in zip(kernels, found, strict=True)})
+        return [scores for scores, _ in found]
+
+    def replanned(self, kernel: Kernel, alphas: Vector) -> Validation:
+        """`validation`, with an iterative route planned again: near float64's limit, each alpha needs its own plan."""
+        if (old := self._validations.get(id(kernel))) and old.least_alpha and old.route.is_iterative:
+            self._routes.pop(id(kernel)).close()
+            del self._validations[id(kernel)], old
+        return self.validation(kernel, alphas)
+
+    def refit(self, kernel: Kernel, alphas: Vector) -> Fit:
+        """Fit all the rows, with one penalty for each target."""
+        if id(kernel) in self._routes:
+            return self._validations[id(kernel)].refit(alphas)
+        return fit_prepared(self._session, self._data, kernel, self._Y, alphas)
+
+    def held_out(self, kernel: Kernel, alphas: Vector) -> list[HeldOut]:
+        """Out-of-fold errors of some rows, to calibrate intervals."""
+        return self._calibration_set.held_out(self._out_of_fold[id(kernel)], alphas)
+
+    def keep(self, kernel: Kernel) -> None:
+        """Close all the other kernels' routes."""
+        self._routes.close(but=id(kernel))
+        self._forget_closed()
+
+    def _open(self, kernel: Kernel, alphas: Vector) -> None:
+        session, resources = self._session, self._session.resources()
+        leader = self._routes.make_room(resources)
+        self._forget_closed()
+        shape = len(self._Y), targets_at_once(session, self._data, kernel, self._Y.shape[1])
+        batches = Batches.within(resources.driver_memory, shape, len(self._folds), len(alphas))
+        columns = np.resize(
+            np.sort(alphas)[: batches.alphas], batches.alphas * batches.folds * batches.targets
+        )
+        route = open_route(session, self._data, kernel, Request(columns, batches.folds, other_plan=leader))
+        self._routes[id(kernel)] = route
+        self._validations[id(kernel)] = validation_of(
+            route,
+            self._Y,
+            self._folds,
+            self._scoring,
+            batches,
+            self._calibration_set,
+            self._out_of_fold[id(kernel)],
+        )
+
+    def _forget_closed(self) -> None:
+        self._validations = {key: self._validations[key] for key in self._routes}
+
+
+def _scores_alone(
+    arguments: tuple[Any, ...], alphas: Vector, session: Session, kernel: Kernel
+) -> tuple[Scores, FoldPredictions]:
+    """One kernel's scores and out-of-fold predictions, by an evaluator of its own."""
+    validation = FoldEvaluator(session, *arguments).validation(kernel, alphas)
+    with validation.route:
+        return validation.scores_of_all(alphas, None), validation.fold_predictions
 
 
 def _is_gain(score: float, earlier: float) -> bool:

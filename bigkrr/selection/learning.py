@@ -1,7 +1,7 @@
 """From rows and targets to a model, in four steps.
 
 1. Learn the parameters of some kernel families (`candidates`) by likelihood (`estimation`).
-2. Choose among them on held-out rows (`steps.choose`).
+2. Choose among them on held-out rows (`steps.choose_family`), and try terms for pairs of columns.
 3. Adjust the winner's penalty and scale on all the other rows (`steps.adjust`).
 4. Fit all the rows.
 
@@ -24,21 +24,21 @@ from bigkrr.model.probabilities import ClassCalibration
 from bigkrr.planning.problem import entry_flops
 from bigkrr.routes.planner import FIT_ROUNDS
 from bigkrr.routes.session import Session
-from bigkrr.selection import large_tables
 from bigkrr.selection.approximations import asks_for_exact
 from bigkrr.selection.estimation import Learner, Task
-from bigkrr.selection.holdouts import (
-    COMPARISON_ROWS,
-    SMALL_BYTES,
-    HoldoutEvaluator,
-    Hyperparameters,
-    OutOfTime,
-    Trial,
-    other_fifths,
+from bigkrr.selection.evaluator import COMPARISON_ROWS, Hyperparameters, OutOfTime, Trial
+from bigkrr.selection.holdouts import SMALL_BYTES, other_fifths
+from bigkrr.selection.large_tables import (
+    NO_MEMORY,
+    NO_TIME,
+    TOO_DEAR,
+    fit_approximately,
+    learn_approximately,
+    refine_and_fit,
 )
-from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, TOO_DEAR
-from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
-from bigkrr.selection.steps import EVIDENT, Trials, adjust, winner
+from bigkrr.selection.problem import LearningProblem, SearchSettings, Selected
+from bigkrr.selection.steps import EVIDENT, adjust, choose_family, winner, with_pairs
+from bigkrr.selection.trials import TIME_MARGIN, Trials
 
 PRODUCTS = 100  # With K, in a whole learning.
 LEAST_ROWS = 10  # With fewer, nothing is held out.
@@ -58,14 +58,14 @@ def learn(session: Session, dataset: Dataset, settings: SearchSettings) -> Selec
     if len(problem.sample.rows) < LEAST_ROWS:
         return _without_validation(problem)
     start = problem.unlearnt()
-    if problem.planner.are_needed(start.kernel(), problem.alphas(start)):
-        return large_tables.learn(problem, TOO_DEAR)
+    if problem.planner.is_needed(start.kernel(), problem.alphas(start)):
+        return learn_approximately(problem, TOO_DEAR)
     try:
-        return _exactly(problem)
+        return _learn_exactly(problem)
     except BudgetError:
         if not may_approximate(problem):
             raise
-    return large_tables.learn(problem, NO_MEMORY)
+    return learn_approximately(problem, NO_MEMORY)
 
 
 def may_approximate(problem: LearningProblem) -> bool:
@@ -76,42 +76,37 @@ def may_approximate(problem: LearningProblem) -> bool:
     )
 
 
-def _exactly(problem: LearningProblem) -> Selected:
+def _learn_exactly(problem: LearningProblem) -> Selected:
     """Learn on samples, adjust on all the rows, and fit those exactly if the time allows."""
-    trials, importances, n_rows = problem.new_trials(problem.holdouts()), None, len(problem.dataset.X)
+    trials, importances, n_rows = Trials(problem, problem.holdouts()), None, len(problem.dataset.X)
     last_start = trials.deadline  # Of an approximate fit.
     with trials.evaluator as evaluator, suppress(OutOfTime):
-        finalists = problem.choose(trials, n_rows if problem.has_tree else problem.comparison_rows)
-        if paired := problem.with_pairs(trials, plain := finalists[0]):
+        finalists = choose_family(trials, n_rows if problem.has_tree else problem.comparison_rows)
+        if paired := with_pairs(trials, plain := finalists[0]):
             trial = trials.validate_solvable(paired, problem.comparison_rows)
             trials.best = winner([plain, trial], EVIDENT)
             finalists = finalists if trials.best is plain else [trial, plain]
         with trials.step("weighing the columns"):
             importances = problem.importances(finalists[0].fit, evaluator)
-        seconds = TIME_MARGIN * problem.exact_seconds(trials, finalists[0].hyperparameters)
+        seconds = TIME_MARGIN * trials.exact_seconds(finalists[0].hyperparameters)
         if time.monotonic() + seconds < last_start:
             trials.deadline -= 2 * seconds
             leader = adjust(trials, finalists, problem.has_tree or evaluator.n_training <= MANY_ROWS)
-            return fit_exactly(
-                problem, trials, _relearnt(trials, leader.hyperparameters), last_start, importances
-            )
+            best = _with_one_estimate(trials, leader.hyperparameters)
+            return fit_exactly(trials, best, last_start, importances)
         if n_rows > COMPARISON_ROWS:
-            return large_tables.finish(problem, trials, evaluator.holdouts[0], NO_TIME, importances)
-    return large_tables.last_fit(problem, trials, NO_TIME, importances)
+            return refine_and_fit(trials, evaluator.holdouts[0], NO_TIME, importances)
+    return fit_approximately(trials, NO_TIME, importances)
 
 
 def fit_exactly(
-    problem: LearningProblem,
-    trials: Trials,
-    best: Hyperparameters,
-    deadline: float,
-    importances: Vector | None,
+    trials: Trials, best: Hyperparameters, deadline: float, importances: Vector | None
 ) -> Selected:
     """The last step: all the rows are fitted, and what was held out calibrates the intervals or probabilities."""
     trials.evaluator.close()
-    fit, validated = problem.fit(best, deadline), [trials.best, *_on_other_fifths(problem, trials)]
+    fit, validated = trials.problem.fit(best, deadline), [trials.best, *_on_other_fifths(trials)]
     held_out = [part for trial in validated for part in trial.evaluator.held_out(trial, True)]
-    selected = problem.selected(trials, fit, importances, held_out)
+    selected = trials.selected(fit, importances, held_out)
     if selected.probabilities is None or len(validated) == 1:
         return selected
     parts = zip(*((trial.values, *trial.evaluator.classes()) for trial in validated), strict=True)
@@ -121,16 +116,16 @@ def fit_exactly(
 def _without_validation(problem: LearningProblem) -> Selected:
     """Learn and fit the first family."""
     family, link = problem.families[0], problem.link
-    (estimate,) = Learner(problem.session, problem.sample, [], problem.pilot).learn(
-        [Task(family, None)], link
-    )
-    model = problem.fit(Hyperparameters(family, link, (estimate,)), math.inf)
-    return Selected(model, link, family, None, [], problem.scales(model), problem.importances(model))
+    learner = Learner(problem.session, problem.sample, [], problem.pilot)
+    (estimate,) = learner.estimate([Task(family, None)], link)
+    fit = problem.fit(Hyperparameters(family, link, (estimate,)), math.inf)
+    return Selected(fit, link, family, None, [], problem.scales(fit), problem.importances(fit))
 
 
-def _on_other_fifths(problem: LearningProblem, trials: Trials) -> list[Trial]:
+def _on_other_fifths(trials: Trials) -> list[Trial]:
     """The best trial on the other rows, if they are few. A fifth of a few thousand calibrates only to a percent."""
-    X, holdouts, best = problem.dataset.X, trials.evaluator.holdouts, trials.best
+    problem, best = trials.problem, trials.best
+    X, holdouts = problem.dataset.X, trials.evaluator.holdouts
     is_small = len(X) <= min(COMPARISON_ROWS, problem.most_rows) and X.nbytes <= SMALL_BYTES
     if not (
         problem.trusts_likelihood and len(holdouts) == 1 and is_small and best.values.shape[1] <= MOST_TARGETS
@@ -141,13 +136,13 @@ def _on_other_fifths(problem: LearningProblem, trials: Trials) -> list[Trial]:
     with (
         suppress(OutOfTime),
         trials.step("validating on the other rows"),
-        HoldoutEvaluator(*problem.evaluating(others)) as evaluator,
+        problem.evaluator(others) as evaluator,
     ):
         return list(filter(None, [evaluator.evaluate(repeated, COMPARISON_ROWS, problem.settings.deadline)]))
     return []
 
 
-def _relearnt(trials: Trials, hyperparameters: Hyperparameters) -> Hyperparameters:
+def _with_one_estimate(trials: Trials, hyperparameters: Hyperparameters) -> Hyperparameters:
     """Replace the estimates of a small table's several folds by one from all its rows, starting from their mean."""
     estimates = hyperparameters.estimates
     if len(estimates) == 1:
@@ -156,5 +151,5 @@ def _relearnt(trials: Trials, hyperparameters: Hyperparameters) -> Hyperparamete
     noise = math.exp(np.mean([math.log(one.noise) for one in estimates]))
     estimate = replace(estimates[0], theta=theta, noise=noise)
     with suppress(OutOfTime):
-        estimate = trials.learn_one(hyperparameters.family, hyperparameters.link, None, estimate)
+        estimate = trials.estimate_one(hyperparameters.family, hyperparameters.link, None, estimate)
     return replace(hyperparameters, estimates=(estimate,))

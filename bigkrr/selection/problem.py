@@ -1,46 +1,32 @@
-"""One learning of a kernel: what is asked, what is found, and the steps that its exact and approximate ways share."""
+"""One learning of a kernel: what is asked, the rows and families that it works on, and what is found."""
 
 import math
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Matrix, Vector, is_sparse
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.tails import linked, suggest_link
-from bigkrr.errors import BudgetError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.probabilities import ClassCalibration
-from bigkrr.planning.problem import Request
 from bigkrr.routes.fitting import fit_ridge
-from bigkrr.routes.planner import plan_fit
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import MemoryRows
 from bigkrr.selection.approximations import Approximation, ApproximationPlanner
-from bigkrr.selection.candidates import KernelFamily, families_for, suits_tree, winsorising_limits
-from bigkrr.selection.estimation import Learner, TrainingSample, initial_estimate, rows_in_memory
-from bigkrr.selection.holdouts import (
-    COMPARISON_ROWS,
-    Holdout,
-    HoldoutEvaluator,
-    Hyperparameters,
-    Trial,
-    make_holdouts,
-    session_until,
-)
+from bigkrr.selection.candidates import KernelFamily, families_for, suits_tree
+from bigkrr.selection.estimation import TrainingSample, initial_estimate, rows_in_memory
+from bigkrr.selection.evaluator import COMPARISON_ROWS, HoldoutEvaluator, Hyperparameters, session_until
+from bigkrr.selection.holdouts import Holdout, make_holdouts
 from bigkrr.selection.importance import importances_of, scales_of
-from bigkrr.selection.steps import Trials, choose, with_pairs
 
-FIRST_ROWS = 500  # Of the trial that stands in if the time is very short.
-TIME_MARGIN = 1.3  # On a fit's planned time.
 LAST_SHARE = 0.5  # Of the time left, at most, is kept for an approximate fit of all the rows.
 
 
@@ -89,7 +75,8 @@ class LearningProblem:
         session.progress.report("sampling")
         self.most_rows = rows_in_memory(dataset, session)
         self.sample = sample = TrainingSample.of(dataset, self.most_rows, session.seed)
-        self.mean_weight, self._columns = float(sample.weights.mean()), list(dataset.names.by_column.values())
+        self.mean_weight = float(sample.weights.mean())
+        self.columns = list(dataset.names.by_column.values())  # Each one's features.
         has_classes = settings.class_weights is not None
         self.link = Link.identity(sample.Y.shape[1]) if has_classes else suggest_link(dataset.Y, sample.Y)
         self.pilot, self.families = self._families()
@@ -103,47 +90,21 @@ class LearningProblem:
         settings, X, Y = self.settings, self.sample.X, self.link.to_function(self.sample.Y)
         return families_for(settings.kernels, X, Y, len(self.dataset.X), settings.may_warp)
 
-    # Trials.
+    # Validation.
 
     def holdouts(self) -> list[Holdout]:
         settings = self.settings
         return make_holdouts(self.dataset, settings.groups, settings.split, self.session.seed, self.most_rows)
 
-    def evaluating(self, holdouts: list[Holdout], session: Session | None = None) -> tuple[Any, ...]:
-        """The arguments of an evaluator."""
+    def evaluator(self, holdouts: list[Holdout]) -> HoldoutEvaluator:
         intercept, class_weights = self.settings.fit_intercept, self.settings.class_weights
-        return session or self.session, self.dataset, holdouts, intercept, class_weights, self.mean_weight
+        return HoldoutEvaluator(
+            self.session, self.dataset, holdouts, intercept, class_weights, self.mean_weight
+        )
 
     def unlearnt(self, n_folds: int = 1) -> Hyperparameters:
+        """The pilot family at its initial point."""
         return Hyperparameters(self.pilot, self.link, (initial_estimate(self.pilot),) * n_folds)
-
-    def new_trials(self, holdouts: list[Holdout]) -> Trials:
-        """With a deadline, time is kept for a last fit, and a small model of unlearnt scales is the first trial."""
-        deadline, start = self.settings.deadline, self.unlearnt(len(holdouts))
-        learner = Learner(self.session, self.sample, [holdout.excluded for holdout in holdouts], self.pilot)
-        evaluator, n_steps = HoldoutEvaluator(*self.evaluating(holdouts)), 2 * len(self.families) + 8
-        deadline -= TIME_MARGIN * self.approximation(start).seconds if math.isfinite(deadline) else 0
-        trials = Trials(self.session.progress, learner, evaluator, deadline, n_steps, self.settings.scoring)
-        if math.isfinite(deadline):
-            with evaluator:
-                trials.validate_solvable(start, FIRST_ROWS, math.inf)
-        return trials
-
-    def choose(self, trials: Trials, rows: int) -> list[Trial]:
-        """The finalists among the families, as fits of so many rows show them."""
-        is_dense = self.has_tree or rows > COMPARISON_ROWS  # Then outlying rows have neighbours of their own.
-        may_clip = self.settings.may_warp and not is_dense and self.link.is_log.any()
-        limits = winsorising_limits(self.sample.X) if may_clip else []
-        return choose(trials, self.pilot, self.families, self.link, limits, rows, self.trusts_likelihood)
-
-    def with_pairs(self, trials: Trials, trial: Trial) -> Hyperparameters | None:
-        """A trial's hyperparameters with terms for pairs of columns, if its residuals show any.
-
-        The errors of a forecast or across a gap drift together, so they would show pairs that are none.
-        """
-        if self.settings.kernels or not self.trusts_likelihood or is_sparse(self.sample.X):
-            return None
-        return with_pairs(trials, trial, self.sample.X, self._columns)
 
     # Fits of all the rows.
 
@@ -157,15 +118,6 @@ class LearningProblem:
         seconds = share * (self.settings.deadline - time.monotonic())
         return self.planner.best(hyperparameters.kernel(), self.alphas(hyperparameters), seconds, route)
 
-    def exact_seconds(self, trials: Trials, hyperparameters: Hyperparameters) -> float:
-        """The planned time of the exact fit. Without a deadline it does not matter, and is 0."""
-        if math.isinf(self.settings.deadline):
-            return 0.0
-        kernel, request = hyperparameters.kernel(), Request(self.alphas(hyperparameters))
-        with suppress(BudgetError), trials.step("planning", 0):
-            return plan_fit(self.session, self.dataset, kernel, request, None).seconds
-        return math.inf
-
     def fit(
         self, hyperparameters: Hyperparameters, deadline: float, approximation: Approximation | None = None
     ) -> Fit:
@@ -178,26 +130,14 @@ class LearningProblem:
 
     # Findings.
 
-    def selected(
-        self, trials: Trials, fit: Fit, importances: Vector | None, held_out: list[HeldOut]
-    ) -> Selected:
-        best = trials.best
-        if importances is None:
-            with trials.step("weighing the columns"):
-                importances = self.importances(fit, best.evaluator)
-        link, family, scales = best.hyperparameters.link, best.hyperparameters.family, self.scales(fit)
-        return Selected(
-            fit, link, family, best.score, trials.records, scales, importances, held_out, best.probabilities
-        )
+    def scales(self, fit: Fit) -> Vector:
+        return scales_of(fit.kernel, self.sample.X, self.columns)
 
-    def scales(self, model: Fit) -> Vector:
-        return scales_of(model.kernel, self.sample.X, self._columns)
-
-    def importances(self, model: Fit, evaluator: HoldoutEvaluator | None = None) -> Vector:
+    def importances(self, fit: Fit, evaluator: HoldoutEvaluator | None = None) -> Vector:
         """Each column's importance, on held-out rows if there are many: at its own, a rough model repeats the noise."""
 
         def predicted(X: Block) -> Matrix:
-            return predict(model, MemoryRows(X), self.session.runtime)
+            return predict(fit, MemoryRows(X), self.session.runtime)
 
         X, deadline = self.sample.X, math.inf
         if evaluator is not None:
@@ -206,4 +146,4 @@ class LearningProblem:
                 rows = np.random.default_rng(0).permutation(len(held_out))[:1000]
                 X = held_out.take(rows).astype(np.float64)
             deadline = now + max(self.settings.deadline - now, 1) / 5
-        return importances_of(predicted, X, self._columns, self.scales(model), deadline)
+        return importances_of(predicted, X, self.columns, self.scales(fit), deadline)

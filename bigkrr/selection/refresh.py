@@ -1,5 +1,6 @@
 """A refresh: an earlier model's kernel, penalty and route on today's rows, validated and calibrated again."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -11,14 +12,15 @@ from bigkrr.data.encoding.tails import bounds_of
 from bigkrr.errors import BudgetError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.routes.session import Session
-from bigkrr.selection import large_tables
 from bigkrr.selection.approximations import asks_for_exact
 from bigkrr.selection.candidates import KernelFamily
-from bigkrr.selection.holdouts import Hyperparameters, OutOfTime
+from bigkrr.selection.evaluator import Hyperparameters, OutOfTime
+from bigkrr.selection.large_tables import NO_MEMORY, NO_TIME, refit_approximately
 from bigkrr.selection.learning import LEAST_ROWS, fit_exactly, learn, may_approximate
 from bigkrr.selection.likelihood import Estimate
 from bigkrr.selection.parametrised import Fixed
-from bigkrr.selection.problem import TIME_MARGIN, LearningProblem, SearchSettings, Selected
+from bigkrr.selection.problem import LearningProblem, SearchSettings, Selected
+from bigkrr.selection.trials import TIME_MARGIN, Trials
 
 KEPT_ROUTE = "The earlier model's route is kept."
 
@@ -67,27 +69,25 @@ def refresh(session: Session, dataset: Dataset, settings: SearchSettings, earlie
 def _refitted(problem: _Problem, earlier: Earlier) -> Selected:
     given = problem.session.settings
     if len(problem.sample.rows) < LEAST_ROWS:
-        fit = problem.fit(problem.unlearnt(), float("inf"))
+        fit = problem.fit(problem.unlearnt(), math.inf)
         return Selected(fit, problem.link, problem.pilot, None, [], problem.scales(fit), earlier.importances)
     route = "dual" if asks_for_exact(given) else earlier.route if given.route == "auto" else given.route
     # Centres that were asked for may have a distance to reach, so they are fitted as the settings say.
     is_approximated = route == "regions" or (route == "centres" and given.route == "auto")
     if is_approximated and len(problem.dataset.X) > 2 * given.region_size:
-        return large_tables.without_learning(problem, route, KEPT_ROUTE, earlier.importances)
-    trials = problem.new_trials(problem.holdouts())
+        return refit_approximately(problem, route, KEPT_ROUTE, earlier.importances)
+    trials = Trials(problem, problem.holdouts())
     start, last_start = problem.unlearnt(len(trials.evaluator.holdouts)), trials.deadline
     try:
         with trials.evaluator as evaluator, suppress(OutOfTime):
             left = last_start - time.monotonic()
-            seconds = TIME_MARGIN * problem.exact_seconds(trials, start)
+            seconds = TIME_MARGIN * trials.exact_seconds(start)
             if (spare := left - seconds) > 0:
                 rows = evaluator.n_training if spare > seconds else problem.comparison_rows
                 trials.best = trials.validate_solvable(start, rows)
-                return fit_exactly(
-                    problem, trials, trials.best.hyperparameters, last_start, earlier.importances
-                )
+                return fit_exactly(trials, trials.best.hyperparameters, last_start, earlier.importances)
     except BudgetError:
         if not may_approximate(problem):
             raise
-        return large_tables.without_learning(problem, "regions", large_tables.NO_MEMORY, earlier.importances)
-    return large_tables.without_learning(problem, "regions", large_tables.NO_TIME, earlier.importances)
+        return refit_approximately(problem, "regions", NO_MEMORY, earlier.importances)
+    return refit_approximately(problem, "regions", NO_TIME, earlier.importances)

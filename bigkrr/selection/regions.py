@@ -5,7 +5,6 @@ A region is as dense as the table itself.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -24,25 +23,17 @@ from bigkrr.routes.session import Session
 from bigkrr.rows.sources import DerivedRows, MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.estimation import MOST_TARGETS
-from bigkrr.selection.holdouts import MOST_ROWS, Holdout, HoldoutEvaluator, Hyperparameters
+from bigkrr.selection.evaluator import HoldoutEvaluator, Hyperparameters
+from bigkrr.selection.holdouts import MOST_ROWS, Holdout
 from bigkrr.selection.likelihood import Subset
+from bigkrr.selection.problem import LearningProblem
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 2_000_000
 LEAST_REGIONS = 8
 SUBSET_ROWS = 220
 REGION_BYTES = 350_000  # Of wider regions, fewer are gathered.
-GATHERED_SHARE = (
-    0.05  # Of the free memory. They are held several times over, and solving them takes room too.
-)
+# Of the free memory. They are held several times over, and solving them takes room too.
+GATHERED_SHARE = 0.05
 LOCATED_BYTES = 16_000_000
-
-
-def dense_holdout(n_rows: int, seed: int) -> Holdout:
-    """Random rows, so many that every region has dozens."""
-    share, blocks = min(HELD_OUT_SHARE, MOST_HELD_OUT / n_rows), spans(n_rows, 1_000_000)
-    numbers = (np.arange(span.start, span.stop) for span in blocks)
-    rows = np.concatenate([own[row_uniforms(own, [seed, 15]) < share] for own in numbers])
-    return Holdout(rows, np.sort(np.random.default_rng(seed).permutation(rows)[:MOST_ROWS]))
 
 
 @dataclass(frozen=True)
@@ -111,9 +102,8 @@ class GatheredRegions:
             sample.targets, spread=sample.targets.spread[targets], mean=sample.targets.mean[targets]
         )
         tables = Segments(MemoryRows(tables.read().take(columns, axis=1)), tables.starts, tables.checksums)
-        return replace(sample, table=sample.table[:, columns], targets=squares), replace(
-            self.regions, tables=tables
-        )
+        sample = replace(sample, table=sample.table[:, columns], targets=squares)
+        return sample, replace(self.regions, tables=tables)
 
     def subsets(self, mean_weight: float, link: Link) -> list[Subset]:
         """Subsets of rows that are as close as the table's neighbours are: one from each region."""
@@ -157,8 +147,11 @@ class _BothWays(DerivedRows):
 class RegionEvaluator(HoldoutEvaluator):
     """Scores hyperparameters by solving only some regions. Other routes are scored on the same rows."""
 
-    def __init__(self, gathered: GatheredRegions, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, session: Session, problem: LearningProblem, gathered: GatheredRegions) -> None:
+        intercept, class_weights = problem.settings.fit_intercept, problem.settings.class_weights
+        super().__init__(
+            session, problem.dataset, [gathered.holdout], intercept, class_weights, problem.mean_weight
+        )
         self._gathered = gathered
 
     def is_worth_sharing(self, n_trials: int, most_rows: int) -> bool:

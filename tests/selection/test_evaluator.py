@@ -12,7 +12,8 @@ from bigkrr.kernels import Matern
 from bigkrr.model.link import Link
 from bigkrr.selection.candidates import families_for
 from bigkrr.selection.estimation import initial_estimate
-from bigkrr.selection.holdouts import HoldoutEvaluator, Hyperparameters, OutOfTime, make_holdouts
+from bigkrr.selection.evaluator import HoldoutEvaluator, Hyperparameters, OutOfTime
+from bigkrr.selection.holdouts import make_holdouts
 from tests import oracle
 
 N_ROWS, N_FOLDS = 300, 5
