@@ -15,10 +15,12 @@ from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.from_table import listed
 from bigkrr.data.encoding.tails import describe_link, linked
+from bigkrr.data.tables.containers import is_frame
+from bigkrr.data.tables.frames import as_frame
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
+from bigkrr.estimators.frames import encode_frame, group_codes, refuse_missing_codes, stand_in
 from bigkrr.estimators.inputs import Encoded, as_encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.refreshing import earlier_of, require_refreshable, require_same_task
@@ -141,19 +143,17 @@ class _Learning(KernelEstimator):
         columns = getattr(self.encoding_, "offered", None) or list(found)
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
-    def _distinct_rows(
-        self, given: Any, frame: Any, session: Session, dataset: Dataset, groups: Any
-    ) -> _Training:
-        """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
+    def _training_rows(self, given: Any, session: Session, dataset: Dataset, groups: Any) -> _Training:
+        """Encode a `given` frame, for which the dataset has a `stand_in`. Leave out copies and rows of no weight."""
         groups, encoding = group_codes(groups, len(dataset.X)), as_encoded(given).encoding
         has_labels = isinstance(self, Classifier)
-        if frame is not None:
+        if is_frame(given):
             X, encoding = encode_frame(
-                frame, session, dataset, groups, self._kernels(), self.split, has_labels
+                given, session, dataset, groups, self._kernels(), self.split, has_labels
             )
         if dataset.weights is not None:
             dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
-        if frame is not None:
+        if is_frame(given):
             dataset = replace(dataset, X=X, given_names=None)
         elif not isinstance(given, Rows | Encoded):  # A job has looked at its own.
             refuse_missing_codes(dataset, has_labels)
@@ -165,7 +165,7 @@ class _Learning(KernelEstimator):
             distinct = replace(distinct, weights=MemoryRows(means, "sample_weight"))
         return _Training(distinct, groups, encoding, len(copies.repeats))
 
-    def _select(
+    def _learn_or_refresh(
         self,
         session: Session,
         training: _Training,
@@ -275,24 +275,25 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
         With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
         """
-        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
-        with self._opened(rows, y, sample_weight) as (session, given):
+        began, X = time.monotonic(), as_frame(X) if is_frame(X) else X
+        with self._opened(stand_in(X), y, sample_weight) as (session, given):
             session = placed_for_learning(session, given)
-            training = self._distinct_rows(X, frame, session, given, groups)
-            dataset, selected = training.dataset, self._select(session, training, began, start)
+            training = self._training_rows(X, session, given, groups)
+            dataset, selected = training.dataset, self._learn_or_refresh(session, training, began, start)
             fit, held_out = selected.fit, selected.held_out
             link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
             seen = observations_of(fit, fitted, self.fit_intercept)
-            calibration = Calibration.of(held_out) if held_out else None
+            calibration = Calibration.of(held_out) if held_out else None  # One width, if the time runs out.
             with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
                 calibration = calibration_of(timed, selected.validated or fit, seen, held_out, is_learnt=True)
         model = self._model_of(
             _final_fit(selected, len(given.X)),
-            X if frame is None else Encoded(frame, training.encoding),
+            X,
             y,
             sample_weight,
             is_vector=dataset.Y.is_vector,
+            encoding=training.encoding,
             link=link,
             calibration=calibration,
             observations=seen,
@@ -313,17 +314,17 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
 
         With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
         """
-        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
-        with self._coded(rows, y, sample_weight) as (session, given, classes, values):
+        began, X = time.monotonic(), as_frame(X) if is_frame(X) else X
+        with self._coded(stand_in(X), y, sample_weight) as (session, given, classes, values):
             session = placed_for_learning(session, given)
-            training = self._distinct_rows(X, frame, session, given, groups)
+            training = self._training_rows(X, session, given, groups)
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
-            selected = self._select(session, training, began, start, own)
-        X = X if frame is None else Encoded(frame, training.encoding)
+            selected = self._learn_or_refresh(session, training, began, start, own)
         fit, probabilities = _final_fit(selected, len(given.X)), selected.probabilities or UNCALIBRATED
-        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(selected, training)
+        self._adopt_classes(fit, X, classes, encoding=training.encoding, probabilities=probabilities)
+        self._keep_findings(selected, training)
         return self
 
 

@@ -163,7 +163,8 @@ class KernelEstimator(Parameters):
             function = partial(self._compute, fit, is_quiet=True)  # No listener may cost the finished fit.
             seed = self._settings().draw_seed()
             parts["link"] = with_mean_factor(given.link, function, given.rows, y, sample_weight, seed)
-        return Model(fit, feature_names=column_names(given.rows), encoding=given.encoding, **parts)
+        parts.setdefault("encoding", given.encoding)
+        return Model(fit, feature_names=column_names(given.rows), **parts)
 
     def _adopt(self, model: Model) -> Self:
         """Become fitted. A fit does this last, so that a failure leaves the earlier model whole."""

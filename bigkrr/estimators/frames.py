@@ -20,7 +20,7 @@ from bigkrr.data.encoding.scanning import Roles
 from bigkrr.data.encoding.training import Scaling
 from bigkrr.data.readers import Readers
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
-from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
+from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import columns_of
@@ -31,12 +31,9 @@ from bigkrr.selection.candidates import MOST_COLUMN_SCALES
 BESIDE = "given beside the frame:"
 
 
-def frame_and_rows(X: Any) -> tuple[Any, Any]:
-    """The frame that X is, or `None`; and what to align the targets with. A Dask frame is computed with them."""
-    if not is_frame(X):
-        return None, X
-    frame = as_frame(X)
-    return frame, X if is_dask_frame(X) else np.broadcast_to(0.0, (len(frame), 1))
+def stand_in(X: Any) -> Any:
+    """What to open a dataset with, for a frame that is not encoded yet. A Dask frame is computed with its targets."""
+    return np.broadcast_to(0.0, (len(X), 1)) if is_frame(X) and not is_dask_frame(X) else X
 
 
 def encode_frame(
