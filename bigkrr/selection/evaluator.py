@@ -1,6 +1,5 @@
 """Evaluate learnt hyperparameters on held-out rows, with routes that stay open from one penalty to the next.
 
-An open route keeps its tiles and its preconditioner, so a further penalty costs little more than the iterations.
 Each fold has a kernel that was learnt without its held-out rows, and so a route of its own. The grid search, whose
 folds share a kernel, solves them as columns of one route instead (`grid_search.FoldEvaluator`).
 """
@@ -26,21 +25,19 @@ from bigkrr.model.function import Fit
 from bigkrr.model.link import Link
 from bigkrr.model.model import codes_of
 from bigkrr.model.probabilities import ClassCalibration
-from bigkrr.planning.plan import Plan
 from bigkrr.planning.problem import Request, entry_flops
 from bigkrr.progress import Progress, Update, logger
 from bigkrr.routes.planner import open_route
 from bigkrr.routes.prediction import predict
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import Route
 from bigkrr.routes.session import Session
 from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows, remaining
-from bigkrr.runtime.rounds import Resources
 from bigkrr.selection.candidates import KernelFamily
 from bigkrr.selection.holdouts import Holdout
 from bigkrr.selection.likelihood import Estimate
+from bigkrr.selection.open_routes import OpenRoutes
 
 COMPARISON_ROWS = 6000  # On so many the kernels are compared.
 MOST_ITERATIONS = 200  # Hyperparameters that need more would make the final fit too slow.
@@ -49,24 +46,7 @@ WORTHWHILE = 2e-3  # Of the squared error.
 # The errors of a forecast drift together, so a series counts as a few blocks, and even those are related.
 BLOCKS, BLOCK_MARGIN = 6, 4
 PLAN_REACH = 30  # A route's plan serves penalties down to so many times less than its own.
-KEPT_SHARE = 0.25  # Of the free memory and disk, at most, stays with open routes while another is opened.
 KEPT_WHILE_PREDICTING = 0.5  # Of the free memory and disk, at most, stays with open routes.
-
-
-class OpenRoutes(dict[int, Route]):
-    """Routes that are kept for further penalties, for as long as they leave room for other work."""
-
-    def make_room(self, resources: Resources, share: float = KEPT_SHARE) -> Plan | None:
-        """Close all the routes if they take more than this share. Returns the plan of one that stays open."""
-        plans = [route.plan for route in self.values()]
-        memory, disk = sum(plan.memory for plan in plans), sum(plan.disk / plan.workers for plan in plans)
-        if memory > share * min(resources.memory, resources.driver_memory) or disk > share * resources.disk:
-            self.close()
-        return plans[0] if self else None
-
-    def close(self, but: int | None = None) -> None:
-        for key in [key for key in self if key != but]:
-            self.pop(key).close()
 
 
 class OutOfTime(FitInterrupted):

@@ -31,7 +31,7 @@ from bigkrr.routes.preparation import Prepared
 from bigkrr.routes.session import Session
 from bigkrr.routes.side_by_side import is_worth_sending, side_by_side
 from bigkrr.routes.validation import Batches, CalibrationSet, FoldPredictions, Scores, Validation
-from bigkrr.selection.evaluator import OpenRoutes
+from bigkrr.selection.open_routes import OpenRoutes
 
 FIRST_ALPHA = 0.3
 SAFE_ALPHA = 1e-6  # A walk goes lower only while that helps, and while float64 can solve the folds.
