@@ -7,7 +7,7 @@ import numpy as np
 
 from bigkrr.arrays import Matrix
 from bigkrr.data.encoding import encoding_from_json
-from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.encoding.table_encoding import by_name
 from bigkrr.data.tables.containers import has_names, is_records
 from bigkrr.errors import InputError
 from bigkrr.model.bases import TreeBasis

@@ -13,8 +13,8 @@ import numpy as np
 from bigkrr.arrays import Indices, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_table import listed
-from bigkrr.data.encoding.tails import describe_link, linked
+from bigkrr.data.training.from_table import listed
+from bigkrr.data.training.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier
 from bigkrr.estimators.estimator import KernelEstimator

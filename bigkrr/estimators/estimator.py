@@ -11,9 +11,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from bigkrr.arrays import Matrix, read_only_view
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.columns import by_name
-from bigkrr.data.encoding.tails import linked
+from bigkrr.data.encoding.table_encoding import by_name
 from bigkrr.data.tables.containers import has_names, is_frame
+from bigkrr.data.training.tails import linked
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded, as_encoded, checked_rows, column_names, with_mean_factor
 from bigkrr.estimators.parameters import Parameters

@@ -11,17 +11,17 @@ import pyarrow as pa
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_arrays import refuse_codes
-from bigkrr.data.encoding.from_table import learn_table
-from bigkrr.data.encoding.sampling import Sampling
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.training import Scaling
-from bigkrr.data.readers import Readers
+from bigkrr.data.encoding.table_encoding import TableEncoding
+from bigkrr.data.passes import Readers
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
 from bigkrr.data.tables.table import Batch, Table
+from bigkrr.data.training.from_table import learn_table
+from bigkrr.data.training.missing_codes import refuse_codes
+from bigkrr.data.training.moments import Scaling
+from bigkrr.data.training.sampling import Sampling
+from bigkrr.data.training.scanning import Roles
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import columns_of
 from bigkrr.routes.session import Session

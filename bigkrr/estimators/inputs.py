@@ -10,8 +10,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from bigkrr.arrays import Indices, Matrix, dense
-from bigkrr.data.encoding.tails import bounds_of, mean_corrected, suggest_link
 from bigkrr.data.tables.containers import is_frame, is_labelled_array
+from bigkrr.data.training.tails import bounds_of, mean_corrected, suggest_link
 from bigkrr.errors import BigKRRError, InputError
 from bigkrr.model.link import Link
 from bigkrr.rows.conversion import is_lazy

@@ -59,7 +59,7 @@ class WarmStarting(KernelEstimator):
                 "This model's encoding depends on its targets. Start from it with bigkrr.Job(..., warm_start=model)."
             )
         if is_frame(X) and not is_dask_frame(X) and hasattr(encoding, "columns"):
-            from bigkrr.data.encoding.reusing import reuse_for_frame  # With pandas, which is slow to import.
+            from bigkrr.data.training.reusing import reuse_for_frame  # With pandas, which is slow to import.
 
             data = reuse_for_frame(X, encoding, self._settings().budget)
             rows, encoding, suits = data.train.X, data.encoding, data.is_encoded_as_before

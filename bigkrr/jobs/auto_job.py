@@ -4,9 +4,9 @@ from copy import copy
 from typing import Any, NoReturn, Self
 
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.tables.containers import is_frame
 from bigkrr.data.tables.frames import as_frame
+from bigkrr.data.training.training_set import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.inputs import Encoded

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.training.training_set import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.auto import AutoKernelRidge, AutoKernelRidgeClassifier
 from bigkrr.estimators.classifiers import KernelLogisticRegression, KernelRidgeClassifier

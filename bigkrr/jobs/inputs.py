@@ -15,29 +15,30 @@ import numpy as np
 
 from bigkrr.arrays import dense
 from bigkrr.data.dataset import stage_sources
-from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.array_encoding import ArrayEncoding
 from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_arrays import learn_arrays
-from bigkrr.data.encoding.from_table import learn_table
-from bigkrr.data.encoding.identifiers import are_ids, may_be_id
-from bigkrr.data.encoding.matrices import ArrayEncoding
-from bigkrr.data.encoding.reusing import reuse_encoding
-from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.training import Scaling, TrainingSet
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
-from bigkrr.data.readers import Readers
+from bigkrr.data.passes import Readers
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.cells import new_reader
+from bigkrr.data.tables.column_reader import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_dataset, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.header import NUMBERED
 from bigkrr.data.tables.spelling import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.training.from_arrays import learn_arrays
+from bigkrr.data.training.from_table import learn_table
+from bigkrr.data.training.identifiers import are_ids, may_be_id
+from bigkrr.data.training.moments import Scaling
+from bigkrr.data.training.reusing import reuse_encoding
+from bigkrr.data.training.sampling import Sampling
+from bigkrr.data.training.scanning import Roles
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, JobSettings, in_groups
 from bigkrr.kernels.columns import columns_of

@@ -10,10 +10,10 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.tails import describe_link
-from bigkrr.data.encoding.training import TrainingSet, count_codes
 from bigkrr.data.files.writing import require_new
+from bigkrr.data.training.levels import count_codes
+from bigkrr.data.training.tails import describe_link
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import BigKRRError, InputError, redact, warn_caller
 from bigkrr.estimators.inputs import Encoded, choose_link
 from bigkrr.estimators.ridge import KernelRidge

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import parquet
 
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.tables.cells import as_text
+from bigkrr.data.tables.column_reader import as_text
 from bigkrr.data.tables.parquet import as_periods, period_frequency
 from bigkrr.data.tables.table import Batch, as_array, range_index
 from bigkrr.errors import InputError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Matrix, Vector, dense
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.files.writing import require_new, suffix_of
+from bigkrr.data.encoding.table_encoding import TableEncoding
+from bigkrr.data.files.writing import require_new
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.storage.folder import Folder
@@ -31,7 +31,7 @@ EFFECT_QUANTILES = np.linspace(0.01, 0.99, 30)
 def require_plottable(path: str) -> None:
     """Refuse, before any work, a picture that could not be written."""
     out = Folder(path)
-    if not out.is_local or suffix_of(out) not in SUFFIXES or out.path.is_dir():
+    if not out.is_local or out.suffix not in SUFFIXES or out.path.is_dir():
         raise InputError(f"--plot must be a local file that ends in {', '.join(SUFFIXES)}, not {out}.")
     require_new(out, overwrite=True)
     if find_spec("matplotlib") is None:
@@ -142,7 +142,7 @@ def _figure(path: str, n_panels: int, sharey: bool = False, most_across: int = 1
     for axes in picture.axes:
         axes.title.set(text=_visible(axes.get_title()), parse_math=False)  # A user's dollar signs are text.
     with whole_file(out := Folder(path)) as draft:
-        picture.savefig(draft.path, format=suffix_of(out)[1:], dpi=130)
+        picture.savefig(draft.path, format=out.suffix[1:], dpi=130)
 
 
 def plot_columns(path: str, model: Any) -> None:

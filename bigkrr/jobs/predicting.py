@@ -12,19 +12,19 @@ import pyarrow as pa
 
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
 from bigkrr.data.data_file import DataFile
-from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.array_encoding import FilledRows, require_width
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import FilledRows, require_width
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
-from bigkrr.data.files.partitions import require_partitionable, write_partitions
 from bigkrr.data.files.writing import (
     ARRAY_SUFFIXES,
     CUBE_SUFFIXES,
+    require_partitionable,
     require_writable,
-    suffix_of,
+    write_partitions,
     write_predictions,
 )
 from bigkrr.data.tables.header import Columns
@@ -313,7 +313,7 @@ def predict_to_file(
         applied.fills_gaps = True
         keep = [*keep, *(key for key in partition_by if key not in _names_of(applied))]
         source = applied.open(data, keep)
-        if isinstance(source, Table) and source.coordinates is not None and suffix_of(out) in CUBE_SUFFIXES:
+        if isinstance(source, Table) and source.coordinates is not None and out.suffix in CUBE_SUFFIXES:
             columns = applied.target, _names_of(applied), extra == "scaled_std"
             write_on_grid(applied.predict(source), source, *columns, keep, out, applied.inputs)
         else:
@@ -334,7 +334,7 @@ def _kept_columns(
     is_partitioned: bool,
 ) -> KeptColumns:
     """The columns to copy, if `out` can hold them. A cube's rows would be lost without their coordinates."""
-    suffix, coordinates = suffix_of(out), getattr(source, "coordinates", None)
+    suffix, coordinates = out.suffix, getattr(source, "coordinates", None)
     if suffix == ".nc":
         raise InputError(f"{source.name} is no cube, so it has no grid for {out}. Write .csv or .parquet.")
     if suffix in ARRAY_SUFFIXES and coordinates is not None:

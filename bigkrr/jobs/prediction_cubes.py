@@ -9,7 +9,6 @@ import numpy as np
 from bigkrr.arrays import Indices, Matrix
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.files.opening import JoinedTable, require_cube_libraries
-from bigkrr.data.files.writing import suffix_of
 from bigkrr.errors import InputError
 from bigkrr.jobs.inputs import Inputs
 from bigkrr.storage.folder import Folder
@@ -26,7 +25,7 @@ def write_on_grid(
     inputs: Inputs,
 ) -> None:
     """Write the predictions of a cube's batches. `names` has one for each of their columns."""
-    require_cube_libraries(f"{out} is a cube", is_netcdf=suffix_of(out) == ".nc")
+    require_cube_libraries(f"{out} is a cube", is_netcdf=out.suffix == ".nc")
     from bigkrr.data.files.cube_writing import write_cube
 
     if isinstance(cube, JoinedTable):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bigkrr.data.encoding.drift import DriftCheck
-from bigkrr.data.files.writing import DELIMITERS, read_part, suffix_of, write_part
-from bigkrr.data.readers import Readers
+from bigkrr.data.files.writing import DELIMITERS, read_part, write_part
+from bigkrr.data.passes import Readers
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import BigKRRError, InputError
@@ -50,7 +50,7 @@ def write_in_parts(
 
     Returns the pieces' outcomes; or none, with nothing written, if the driver has to read the table in one pass.
     """
-    pieces, suffix, outcomes = table.pieces(), suffix_of(out), list[PieceOutcome]()
+    pieces, suffix, outcomes = table.pieces(), out.suffix, list[PieceOutcome]()
 
     def batches(found: Generator[Any, None, None]) -> Generator[Any, None, None]:
         if suffix in DELIMITERS:

@@ -10,15 +10,14 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_arrays import label_codes
-from bigkrr.data.encoding.missing_codes import CodeFinder
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.array_files import ArraySource
-from bigkrr.data.tables.cells import ColumnReader
+from bigkrr.data.tables.column_reader import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
+from bigkrr.data.training.levels import label_codes
+from bigkrr.data.training.missing_codes import CodeFinder
+from bigkrr.data.training.moments import Moments
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.jobs.class_scores import ClassScorer, class_values
 from bigkrr.jobs.options import JobSettings

@@ -10,8 +10,8 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.sampling import held_out_whole, number_groups, whole_units
-from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.training.sampling import held_out_whole, number_groups, whole_units
+from bigkrr.data.training.training_set import TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.estimators.inputs import Encoded
 from bigkrr.estimators.labels import accuracy_name, signs_of, weigh_classes

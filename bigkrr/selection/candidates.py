@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, are_binary, column_norms, is_sparse, ratio
-from bigkrr.data.encoding.enriching import TAIL_ROWS
-from bigkrr.data.encoding.tails import is_straighter, limits_for, warp_for
+from bigkrr.data.training.enriching import TAIL_ROWS
+from bigkrr.data.training.tails import is_straighter, limits_for, warp_for
 from bigkrr.kernels import metrics
 from bigkrr.kernels.builtin import OF_SQUARES, Abel, Gaussian, Laplacian, Matern, Periodic, RationalQuadratic
 from bigkrr.kernels.formula import Formula, Metric, Profile

@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, spans
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.tails import standardised
+from bigkrr.data.training.tails import standardised
 from bigkrr.kernels.geometry import Geometry, bisect
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.link import Link

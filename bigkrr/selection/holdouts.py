@@ -12,8 +12,8 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, column_norms, dense, ratio
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.sampling import number_groups, whole_units
-from bigkrr.data.encoding.tails import linked, mean_corrected
+from bigkrr.data.training.sampling import number_groups, whole_units
+from bigkrr.data.training.tails import linked, mean_corrected
 from bigkrr.errors import FitInterrupted, InputError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model import calibration

@@ -11,7 +11,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, is_sparse
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.tails import linked, suggest_link
+from bigkrr.data.training.tails import linked, suggest_link
 from bigkrr.errors import BudgetError
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.tails import bounds_of
+from bigkrr.data.training.tails import bounds_of
 from bigkrr.errors import BudgetError, warn_caller
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.routes.session import Session

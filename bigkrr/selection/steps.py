@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Vector, ratio
-from bigkrr.data.encoding.tails import bounds_of
+from bigkrr.data.training.tails import bounds_of
 from bigkrr.errors import ConvergenceError
 from bigkrr.kernels.builtin import Abel, Laplacian
 from bigkrr.kernels.kernel import within

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -73,6 +73,11 @@ class Folder:
     @property
     def name(self) -> str:
         return self.location.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        """The last suffix of the name, in lower case."""
+        return PurePosixPath(self.name).suffix.lower()
 
     @property
     def parent(self) -> "Folder":

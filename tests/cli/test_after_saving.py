@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import bigkrr
+from bigkrr.data.encoding.array_encoding import ArrayEncoding
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding
-from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.training import TrainingSet
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.jobs.scores import score_holdout
 from bigkrr.rows.sources import MemoryRows
 from tests.cli.running import bigkrr as command

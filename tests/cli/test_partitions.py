@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pyarrow import dataset, parquet
 
 from bigkrr import Job
-from bigkrr.data.files.partitions import write_partitions
+from bigkrr.data.files.writing import write_partitions
 from bigkrr.runtime.budget import Budget
 from bigkrr.storage.folder import Folder
 from tests.budgets import tight_limit

@@ -10,7 +10,7 @@ from sklearn import kernel_ridge, linear_model, metrics
 from sklearn.preprocessing import StandardScaler
 
 from bigkrr import FitInterrupted, InputError, Job, load
-from bigkrr.data.encoding.sampling import held_out
+from bigkrr.data.training.sampling import held_out
 from tests.tables import make_sales, sales_features, write
 
 SALES = make_sales(60)

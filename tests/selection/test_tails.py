@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import bigkrr
 from bigkrr import AutoKernelRidge, Job
-from bigkrr.data.encoding.tails import link_for
+from bigkrr.data.training.tails import link_for
 
 RANDOM = np.random.default_rng(0)
 t, NOISE = RANDOM.uniform(0, 5, (300, 1)), RANDOM.normal(size=300)

@@ -1,4 +1,4 @@
-"""How a user's columns become the numbers that a model is fitted on, at fit and at predict."""
+"""A model's encoding: how raw columns become its features. `bigkrr.data.training` chooses it at fit."""
 
 from typing import Any
 
@@ -12,11 +12,11 @@ def encoding_from_json(stored: dict[str, Any]) -> Encoding:
     """The inverse of `Encoding.to_json`."""
     try:
         if stored["kind"] == "array":
-            from bigkrr.data.encoding.matrices import ArrayEncoding
+            from bigkrr.data.encoding.array_encoding import ArrayEncoding
 
             return ArrayEncoding.from_json(stored)
         if stored["kind"] == "table":
-            from bigkrr.data.encoding.columns import TableEncoding
+            from bigkrr.data.encoding.table_encoding import TableEncoding
 
             return TableEncoding.from_json(stored)
         raise ValueError(f"unknown kind {stored['kind']!r}")

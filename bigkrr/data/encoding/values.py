@@ -40,7 +40,7 @@ class ValueReader:
     """Reads a fitted encoding's columns from a table, by name. `drift` counts what is amiss in them."""
 
     def __init__(self, encoding: FittedColumns, table: "Table", drift: DriftCheck | None = None) -> None:
-        from bigkrr.data.tables.cells import ColumnReader
+        from bigkrr.data.tables.column_reader import ColumnReader
 
         self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
         self._readers = [

@@ -17,10 +17,9 @@ import xarray as xr
 
 from bigkrr.arrays import Indices, Matrix, spans
 from bigkrr.data.files.cube_files import NETCDF_TURN
-from bigkrr.data.files.writing import CUBE_SOURCE, holds_predictions, suffix_of
+from bigkrr.data.files.writing import CUBE_SOURCE, holds_predictions
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.cube import CubeTable
-from bigkrr.data.tables.grid import Slabs
+from bigkrr.data.tables.cube import CubeTable, Slabs
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
@@ -75,7 +74,7 @@ def write_cube(
             own | shared,
         )
     with cube.opened(), dask.config.set(scheduler="synchronous"):
-        (_write_zarr if suffix_of(out) == ".zarr" else _write_netcdf)(result, out, overwrite)
+        (_write_zarr if out.suffix == ".zarr" else _write_netcdf)(result, out, overwrite)
 
 
 def _every_cell(blocks: Iterable[tuple[Indices, Matrix]], n_cells: int, width: int) -> Iterator[Matrix]:

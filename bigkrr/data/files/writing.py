@@ -1,13 +1,14 @@
-"""Write a stream of predictions as CSV, Parquet, .npy or zarr."""
+"""Write a stream of predictions as CSV, Parquet, .npy or zarr, or as Hive's partitions: key=value/part-0.parquet."""
 
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from pathlib import PurePosixPath
 from typing import IO, Any
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -15,13 +16,21 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from bigkrr.arrays import spans
+from bigkrr.data.data_file import NULL_PARTITION
 from bigkrr.data.staging import Stage
 from bigkrr.errors import InputError, StorageError
 from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.runtime.budget import Budget
-from bigkrr.storage.folder import Folder
+from bigkrr.storage.folder import PARTIAL_SUFFIX, Folder
 from bigkrr.storage.marks import METADATA, read_mark
-from bigkrr.storage.outputs import require_absent, require_creatable, require_own, whole_file, whole_node
+from bigkrr.storage.outputs import (
+    require_absent,
+    require_creatable,
+    require_own,
+    whole_file,
+    whole_folder,
+    whole_node,
+)
 from bigkrr.storage.zarr_arrays import create_array
 
 MARK: dict[str, Any] = {"format": "predictions", "version": 1}
@@ -35,27 +44,39 @@ TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 SIGNED_NUMBER = r"^\s*[+-][\d.,]*\d([eE][+-]?\d+)?\s*$"
 
-
-def suffix_of(out: Folder) -> str:
-    return PurePosixPath(out.name).suffix.lower()
+SUCCESS, SIGNATURE = "_SUCCESS", b"bigkrr predictions\n"
+OWN_NAME = re.compile(rf"[^=]+=.*|part-\d+\.parquet|{SUCCESS}|.*{PARTIAL_SUFFIX}")
+MOST_PARTITIONS = 10_000
+LONGEST_NAME = 255  # Of a folder, on most disks.
+MEMORY_SHARE, MOST_HELD_BYTES = 0.1, 256_000_000  # Rows wait in memory, so that a partition gets few files.
 
 
 def require_new(out: Folder, overwrite: bool) -> None:
     """Refuse, before any work, an output that exists or that could not be created."""
     if not overwrite:
         require_absent(out)
-    require_creatable(out, is_file=suffix_of(out) in (*TABLE_SUFFIXES, ".npy", ".nc"))
+    require_creatable(out, is_file=out.suffix in (*TABLE_SUFFIXES, ".npy", ".nc"))
 
 
 def require_writable(out: Folder, overwrite: bool) -> None:
     """Refuse a place to which predictions cannot go."""
-    if suffix_of(out) not in SUFFIXES:
+    if out.suffix not in SUFFIXES:
         raise InputError(f"{out}: --out must end in one of {', '.join(SUFFIXES)}.")
     require_new(out, overwrite)
-    if suffix_of(out) == ".zarr":
+    if out.suffix == ".zarr":
         require_own(out, holds_predictions)
     elif out.is_dir():
         raise InputError(f"{out} is a folder, so it is left as it is. Choose another path.")
+
+
+def require_partitionable(out: Folder, overwrite: bool) -> None:
+    """Refuse, before any work, a place to which such a folder cannot go."""
+    if out.suffix in SUFFIXES and out.suffix != ".parquet":
+        raise InputError(f"--partition-by writes a folder of Parquet files, so --out cannot be {out}.")
+    if not overwrite:
+        require_absent(out)
+    require_own(out, _holds_partitions)
+    require_creatable(out, is_file=False)
 
 
 def holds_predictions(store: Folder) -> bool:
@@ -72,6 +93,10 @@ def holds_predictions(store: Folder) -> bool:
     )
 
 
+def _holds_partitions(folder: Folder) -> bool:
+    return folder.read(SUCCESS) == SIGNATURE and all(map(OWN_NAME.fullmatch, folder.names()))
+
+
 def write_predictions(
     batches: Iterator[pa.Table], out: Folder, is_vector: bool, budget: Budget, overwrite: bool = True
 ) -> None:
@@ -79,7 +104,7 @@ def write_predictions(
 
     In a text file, a later batch may be the bytes of `read_part`. In an array, the one column of a vector has no axis.
     """
-    suffix = suffix_of(out)
+    suffix = out.suffix
     if suffix in ARRAY_SUFFIXES:
         rows = _gather(batches, is_vector, budget)  # An array's shape is written before its numbers.
     else:
@@ -187,3 +212,74 @@ def _write_zarr(rows: Rows, draft: Folder) -> None:
     for span in spans(len(rows), array.chunks[0]):
         block = rows.read(span)
         array[span] = block[:, 0] if rows.is_vector else block
+
+
+def write_partitions(
+    batches: Iterator[pa.Table], keys: Sequence[str], out: Folder, budget: Budget, overwrite: bool
+) -> None:
+    """Write all of at least one batch, which may have no rows, or nothing. A partition keeps the order of its rows."""
+    for key in keys:
+        if key.startswith(("_", ".")):
+            raise InputError(f'Readers skip a folder whose name starts as "{key}" does. Rename that column.')
+    n_files = Counter[tuple[str, ...]]()
+    with whole_folder(out, SUCCESS, _holds_partitions, overwrite) as draft:
+        for table in _concatenated(batches, min(MEMORY_SHARE * budget.free_memory(), MOST_HELD_BYTES)):
+            if len(keys) == table.num_columns:
+                raise InputError("--partition-by would leave no column in the files. Add one with --keep.")
+            for folders, rows in _partitions_of(table, keys):
+                with draft.joined(*folders, f"part-{n_files[folders]:05}.parquet").create() as file:
+                    parquet.write_table(rows, file)
+                n_files[folders] += 1
+                _require_few(len(n_files))
+        (draft / SUCCESS).put(SIGNATURE)
+
+
+def _concatenated(batches: Iterator[pa.Table], most_bytes: float) -> Iterator[pa.Table]:
+    """Runs of batches, in the types of the first."""
+    held = [first := next(batches)]
+    size = first.nbytes
+    for batch in filter(len, batches):
+        if size >= most_bytes:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+        held.append(batch.cast(first.schema))
+        size += batch.nbytes
+    yield pa.concat_tables(held)
+
+
+def _partitions_of(table: pa.Table, keys: Sequence[str]) -> Iterator[tuple[tuple[str, ...], pa.Table]]:
+    """The folders and the rows of each partition. An empty table is one file, for readers to find its columns in."""
+    if not len(table):
+        yield (), table
+    texts = {str(number): table[key].cast(pa.string()) for number, key in enumerate(keys)}
+    numbered = pa.table(texts | {"row": np.arange(len(table))})
+    groups = numbered.group_by(list(texts), use_threads=False).aggregate([("row", "list")])
+    _require_few(len(groups))
+    rest = table.drop_columns(keys).combine_chunks()
+    for *values, rows in zip(*(groups[name] for name in (*texts, "row_list")), strict=True):
+        folders = (_folder_name(key, value.as_py()) for key, value in zip(keys, values, strict=True))
+        yield tuple(folders), rest.take(rows.values)
+
+
+def _folder_name(key: str, value: str | None) -> str:
+    """One name, whatever the text holds: all but letters, digits and -._~ is escaped."""
+    if value == NULL_PARTITION:
+        raise InputError(
+            f'Column "{key}" holds {value}, which readers take for an empty cell. Change that text.'
+        )
+    text = NULL_PARTITION if value is None else quote(value, safe="")
+    if text.upper() == "NULL":  # DuckDB would read no value.
+        text = f"%{ord(text[0]):X}{text[1:]}"
+    if len(name := f"{quote(key, safe='')}={text}") > LONGEST_NAME:
+        raise InputError(
+            f'Column "{key}" holds a text that is too long to name a folder: {str(value)[:40]!r}… '
+            "Partition by another column."
+        )
+    return name
+
+
+def _require_few(n_partitions: int) -> None:
+    if n_partitions > MOST_PARTITIONS:
+        raise InputError(
+            f"--partition-by would make more than {MOST_PARTITIONS:,} folders. Choose a column of fewer values."
+        )

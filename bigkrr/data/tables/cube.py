@@ -1,9 +1,13 @@
-"""A cube, which is an xarray `Dataset`, as a table: a row for each cell of a grid, and a column for each variable."""
+"""A cube, which is an xarray `Dataset`, as a table: a row for each cell of a grid, and a column for each variable.
+
+xarray decodes the CF conventions, but for valid ranges and for dates in other calendars.
+"""
 
 import math
+import re
 import shlex
 import warnings
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,16 +19,71 @@ import pyarrow as pa
 import xarray as xr
 
 from bigkrr.arrays import Indices, Matrix
-from bigkrr.data.tables import cf
-from bigkrr.data.tables.grid import Box, Slabs, shape_of
 from bigkrr.data.tables.header import named_among
 from bigkrr.data.tables.nested import batch_rows
 from bigkrr.data.tables.table import Batch, ReadOptions, Table, read_ahead
 from bigkrr.errors import InputError
+from bigkrr.rows.zarr_rows import valid_values
 
+SINCE = re.compile(r"\s*\w+ since\s+(?P<year>-?\d+)", re.IGNORECASE)
+DEGREES = re.compile(r"degrees?_?(?P<way>n|e)(orth|ast)?", re.IGNORECASE)
+# Times wait until they are read: one that xarray cannot decode would keep the whole file from opening.
+DECODING: dict[str, Any] = {
+    "decode_times": False,
+    "decode_timedelta": xr.coders.CFTimedeltaCoder(decode_via_units=False),
+}
 # Of one read. They are fixed, not taken from the budget: a fit resumes only on the very same blocks.
 LEAST_CELLS, MOST_VALUES = 250_000, 4_000_000
 POSITIONS = "positions among "  # The units of a dimension that has no coordinate, before its length.
+
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Slabs:
+    """A grid's cells in C order, cut into boxes of consecutive cells.
+
+    A box has one index of each axis before `axis`, `step` indices of that one, and all of the later ones.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    step: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], most_cells: int, chunks: Mapping[int, int] | None = None) -> "Slabs":
+        """Slabs of at most so many cells. Where they can, they end with the `chunks`, which go by axis."""
+        axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most_cells)
+        step = most_cells // max(math.prod(shape[axis + 1 :]), 1)
+        chunk = (chunks or {}).get(axis, 1)
+        return cls(shape, axis, step - step % chunk or step)
+
+    @property
+    def lengths(self) -> tuple[tuple[int, ...], ...]:
+        """Along each axis, as Dask states the chunks of an array."""
+        whole, rest = divmod(self.shape[self.axis], self.step)
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        cut = (self.step,) * whole + (rest,) * bool(rest)
+        return *((1,) * length for length in before), cut, *((length,) for length in after)
+
+    def __len__(self) -> int:
+        return math.prod(self.shape[: self.axis]) * self._n_steps * all(self.shape)
+
+    def __iter__(self) -> Iterator[Box]:
+        return map(self.box, range(len(self)))
+
+    def box(self, number: int) -> Box:
+        *before, step = map(int, np.unravel_index(number, (*self.shape[: self.axis], self._n_steps)))
+        cut = slice(step * self.step, min((step + 1) * self.step, self.shape[self.axis]))
+        return *(slice(i, i + 1) for i in before), cut, *(slice(0, n) for n in self.shape[self.axis + 1 :])
+
+    def first_cell(self, box: Box) -> int:
+        return int(np.ravel_multi_index([span.start for span in box], self.shape))
+
+    @property
+    def _n_steps(self) -> int:
+        return -(-self.shape[self.axis] // self.step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +101,7 @@ class CubeTable(Table):
         self, dataset: xr.Dataset, wanted: Collection[str], options: ReadOptions, name: str = "the dataset"
     ) -> None:
         stacked = [dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)]
-        self.dataset = xr.decode_cf(dataset.reset_index(stacked), **cf.DECODING)
+        self.dataset = xr.decode_cf(dataset.reset_index(stacked), **DECODING)
         keys = sorted(
             {*self.dataset.dims, *self.dataset.variables}, key=str
         )  # A store lists them in any order.
@@ -124,7 +183,7 @@ class CubeTable(Table):
         for name, variable in zip(names, loaded.variables.values(), strict=True):
             order = [variable.dims.index(dim) for dim in self.dims if dim in variable.dims]
             shape = [variable.sizes.get(dim, 1) for dim in self.dims]
-            values[name] = cf.values_of(variable, f'"{name}" in {self.name}').transpose(order).reshape(shape)
+            values[name] = _values_of(variable, f'"{name}" in {self.name}').transpose(order).reshape(shape)
         return values
 
     def _cells(self, name: str, values: Matrix, is_row: Matrix) -> pa.Array:
@@ -175,7 +234,7 @@ class CubeTable(Table):
 
     def _is_time(self, variable: xr.Variable) -> bool:
         with self.opened():
-            return cf.holds_dates(variable) or bool(cf.SINCE.match(str(variable.attrs.get("units"))))
+            return _holds_dates(variable) or bool(SINCE.match(str(variable.attrs.get("units"))))
 
     def _coordinates(self, places: list[str]) -> list[str]:
         """The columns that say where a cell is. An axis says no more than the places that span it and another."""
@@ -211,7 +270,7 @@ class CubeTable(Table):
         if (key := self._keys[name]) not in self.dataset.variables:
             return f"{POSITIONS}{self.dataset.sizes[key]}"
         with self.opened():
-            return cf.units_of(self.variable(name))
+            return _stated_units(self.variable(name))
 
     def _compare_units(self, names: Iterable[str]) -> None:
         """Refuse positions and times that are counted otherwise than at fit, and warn of any other change of units."""
@@ -226,7 +285,7 @@ class CubeTable(Table):
                 raise InputError(
                     f"{change} Give it a coordinate in both, or fit with --drop {shlex.quote(name)}."
                 )
-            if now and cf.SINCE.match(before):
+            if now and SINCE.match(before):
                 raise InputError(f"{change} Convert it.")
             if now:
                 warnings.warn(f"{change} It is not converted.", stacklevel=2)
@@ -238,12 +297,16 @@ class CubeTable(Table):
         for name, units in own.items():
             if units.startswith(POSITIONS):
                 yield f"{name} has no coordinate, so its column is the position along it."
-            elif cf.SINCE.match(units):
+            elif SINCE.match(units):
                 yield f"{name} is in {units}, which gives no dates, so its column holds those numbers."
         named = {units: name for name, units in own.items()}
         if not places and {"degrees_north", "degrees_east"} <= named.keys():
             both = shlex.quote(f"{named['degrees_north']},{named['degrees_east']}")
             yield f"Degrees are taken as plain numbers. To fit on the sphere, give --lat-lon {both}."
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
 
 
 def _within(values: Matrix, box: Box) -> Matrix:
@@ -254,3 +317,76 @@ def _within(values: Matrix, box: Box) -> Matrix:
 def _place(name: str, dims: Sequence[Any], shape: tuple[int, ...], positions: Indices, row: int) -> str:
     indices = np.unravel_index(positions[row], shape)
     return f"{name}, at " + ", ".join(f"{dim}[{index}]" for dim, index in zip(dims, indices, strict=True))
+
+
+def _values_of(variable: xr.Variable, name: str) -> Matrix:
+    """A loaded variable as numbers, `datetime64` or text, with NaN or NaT for what is missing."""
+    values = variable.to_numpy()
+    if values.dtype.kind in "fiu":
+        values = values.astype(values.dtype.newbyteorder("="), copy=False)
+        low, high = valid_values({**variable.encoding, **variable.attrs}, values.dtype, name)
+        if (is_invalid := (values < low) | (values > high)).any():
+            values = np.where(is_invalid, np.nan, values)
+        return _as_dates(values, variable.attrs) if _holds_dates(variable) else values
+    if values.dtype.kind == "m":
+        return values / np.timedelta64(1, "s")
+    if values.dtype.kind == "S":
+        return np.char.decode(values, errors="replace")
+    return _gregorian(values) if _holds_dates(variable) else values
+
+
+def _holds_dates(variable: xr.Variable) -> bool:
+    """Whether `_values_of` gives dates. It leaves a time in a unit of no fixed length, such as months, as numbers."""
+    if variable.dtype.kind == "O":
+        return bool(variable.size) and hasattr(variable[(0,) * variable.ndim].values.item(), "calendar")
+    if variable.dtype.kind in "fiu" and SINCE.match(str(variable.attrs.get("units"))):
+        try:
+            _as_dates(np.zeros(1), variable.attrs)
+        except ValueError:
+            return False
+        return True
+    return variable.dtype.kind == "M"
+
+
+def _stated_units(variable: xr.Variable) -> str | None:
+    """The units that its values are in. Dates have none, and the spellings of degrees are one."""
+    units = str(variable.attrs.get("units", "")).strip()
+    if degrees := DEGREES.fullmatch(units):
+        return {"n": "degrees_north", "e": "degrees_east"}[degrees["way"].lower()]
+    return units if units and not _holds_dates(variable) else None
+
+
+def _as_dates(numbers: Matrix, attributes: dict[Any, Any]) -> Matrix:
+    units, calendar = str(attributes["units"]), str(attributes.get("calendar", "standard")).lower()
+    # Climatologies count from the year 0, which the standard calendar lacks.
+    if (since := SINCE.match(units)) and not int(since["year"]) and calendar in ("standard", "gregorian"):
+        calendar = "proleptic_gregorian"
+    dates, is_known = np.full(numbers.shape, np.datetime64("NaT", "us")), np.isfinite(numbers)
+    if is_known.any():
+        distinct, which = np.unique(numbers[is_known], return_inverse=True)
+        stored = xr.Variable("time", distinct, {"units": units, "calendar": calendar})
+        dates[is_known] = _gregorian(xr.coders.CFDatetimeCoder(use_cftime=True).decode(stored).to_numpy())[
+            which
+        ]
+    return dates
+
+
+def _gregorian(dates: Matrix) -> Matrix:
+    """`datetime64` for dates of any calendar: the day at the same share of its year, and the same time of day."""
+    if dates.dtype.kind == "M":
+        return dates.astype("datetime64[us]")
+    decembers = (date.replace(month=12, day=1) for date in {d.year: d for d in dates.flat}.values())
+    lengths = {first.year: first.dayofyr + first.daysinmonth - 1 for first in decembers}
+    fields = [
+        (
+            d.year,
+            d.dayofyr,
+            lengths[d.year],
+            (3600 * d.hour + 60 * d.minute + d.second) * 10**6 + d.microsecond,
+        )
+        for d in dates.flat
+    ]
+    year, day, length, ticks = np.array(fields, np.int64).T
+    first, end = ((year - 1970 + later).astype("datetime64[Y]").astype("datetime64[D]") for later in (0, 1))
+    days = first + (day - 1) * (end - first).astype(np.int64) // length
+    return (days + ticks.astype("timedelta64[us]")).reshape(dates.shape)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from bigkrr import InputError
-from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.encoding.table_encoding import by_name
 from tests.tables import learn, make_sales, sales_features, write
 
 SALES = make_sales()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError, Job, Predictor
-from bigkrr.data.tables.grid import Slabs, shape_of
+from bigkrr.data.tables.cube import Slabs, shape_of
 from tests.reading import fitted, rows_read
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -16,10 +16,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
-from bigkrr.data.encoding.sampling import Examples, require_rows, staged
-from bigkrr.data.encoding.scanning import Recodes, TableScan
-from bigkrr.data.readers import Readers
+from bigkrr.data.passes import Readers
 from bigkrr.data.staging import MEMORY_SHARE, Part, Stages, joined_parts
+from bigkrr.data.training.scanning import Recodes, TableScan
+from bigkrr.data.training.training_set import Examples, require_rows, staged
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.rows.guarding import checksum
 from bigkrr.rows.sources import DerivedRows, Rows

@@ -18,7 +18,8 @@ from bigkrr.data.encoding.encoding import (
     Logarithm,
     Phase,
 )
-from bigkrr.data.encoding.level_effects import (
+from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS
+from bigkrr.data.training.level_effects import (
     FOLDS,
     Categorical,
     leading_targets,
@@ -26,11 +27,10 @@ from bigkrr.data.encoding.level_effects import (
     told_apart,
     with_interactions,
 )
-from bigkrr.data.encoding.sampling import number_groups
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.tails import is_straighter, suggest_link, warp_for
-from bigkrr.data.encoding.training import RowSample
-from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS
+from bigkrr.data.training.sampling import number_groups
+from bigkrr.data.training.scanning import Roles
+from bigkrr.data.training.tails import is_straighter, suggest_link, warp_for
+from bigkrr.data.training.training_set import RowSample
 
 TAIL_ROWS = 20_000
 LEAST_EMPTY = 3

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, dense
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import EMPTY
+from bigkrr.arrays import Block, Indices, Matrix, dense, is_sparse
 from bigkrr.data.tables.spelling import are_among, codes_in
+from bigkrr.data.training.moments import Moments
+from bigkrr.data.training.training_set import EMPTY
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import BlockMap, Rows, map_blocks
 
@@ -55,7 +55,7 @@ GAP_BELOW, GAP_ABOVE, GAP_PAST_A_TAIL, GAP_TO_A_FILL_VALUE = 2.0, 5.0, 20.0, 1e4
 TAIL_SHARE = 0.85  # Of the range. So much of it on one side of the mean is a long tail.
 
 
-class Code(NamedTuple):
+class MissingCode(NamedTuple):
     column: int
     value: float
     others: tuple[float, float]  # The least and greatest of the column's other values.
@@ -116,7 +116,7 @@ class CodeFinder:
             and rungs[-1] > 10 * rungs[0]
         )
 
-    def found(self) -> Code | None:
+    def found(self) -> MissingCode | None:
         others = self._others
         for column in np.flatnonzero(
             (others.count >= LEAST_OTHERS) & (np.ptp(others.ranges, axis=1) > 0)
@@ -133,7 +133,7 @@ class CodeFinder:
                 if (code < 0 <= low and not is_fill_value) or max(low - code, code - high) > least * (
                     high - low
                 ):
-                    return Code(column, code, (low, high))
+                    return MissingCode(column, code, (low, high))
                 low, high = min(low, code), max(high, code)  # It is a value like the others.
         return None
 
@@ -145,7 +145,7 @@ def find_code(
     skipped: Iterable[int] = (),
     empty: float = np.nan,
     mapper: BlockMap = map_blocks,
-) -> Code | None:
+) -> MissingCode | None:
     """The first code in the columns of these matrices. Known `ranges` of the first one spare a pass over it."""
     ends = [] if ranges is None else [ranges.T]
     for rows in parts[ranges is not None :]:
@@ -160,6 +160,24 @@ def find_code(
             finder.merge(found)
     code = finder.found()
     return code and code._replace(column=int(suspects[code.column]))
+
+
+def refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
+    if code := find_code(parts, real, ranges):
+        for span in given.spans():
+            rows, columns = cells_holding(given.read(span), [code.value])
+            for row in rows[columns == code.column]:
+                raise code.error(
+                    f"{given.name}, row {span.start + row} (counting from 0): column {code.column}"
+                )
+
+
+def cells_holding(block: Block, codes: Sequence[float]) -> tuple[Any, ...]:
+    """The rows and the columns of the cells that hold these numbers."""
+    if not is_sparse(block):
+        return np.nonzero(are_among(block, codes))
+    cells = block.tocoo()
+    return tuple(axis[are_among(cells.data, codes)] for axis in (cells.row, cells.col))
 
 
 def _searched(columns: Indices, real_values: Sequence[str], empty: float, block: Block) -> CodeFinder:

@@ -1,4 +1,4 @@
-"""Stage a stream of examples, with some held out and the rest thinned to a number of rows."""
+"""Which examples a fit is given: some are held out, and the rest may be thinned to a number of rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,14 +10,13 @@ from scipy import sparse
 
 from bigkrr.arrays import Matrix, Vector, dense, spans
 from bigkrr.data.staging import MEMORY_SHARE, MINOR_SHARE, Joiner, Part, Stages, joined_parts
+from bigkrr.data.training.training_set import EMPTY, Examples, require_rows, staged
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import MarkedRows, Marks, StackedRows, Submatrix
 from bigkrr.runtime.budget import Budget
 
-# Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
-EMPTY = float(np.finfo(np.float32).min)
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
 CopyFinder = Callable[[Rows, Rows], Copies | None]
@@ -26,27 +25,6 @@ LEAST_ROWS = 10  # In a patch, on average.
 SAMPLE_ROWS = 2000
 MOST_COLUMNS = 1000
 MANY_ROWS = 2_000_000  # Of more rows with copies, a hold-out is drawn without an integer for each.
-
-
-@dataclass(frozen=True)
-class Examples:
-    X: Rows
-    y: Rows
-    weights: Rows | None = None
-    groups: Rows | None = None  # A number for each row. Those with the same one are never parted.
-
-    def viewed(self, view: Callable[[Rows], Rows]) -> "Examples":
-        """This view of each member; a copy of it, for one that is in memory."""
-        views = {name: view(rows) for name, rows in vars(self).items() if rows is not None}
-        return Examples(**{name: rows.load() if rows.in_memory else rows for name, rows in views.items()})
-
-    def parts(self) -> Iterator[Part]:
-        members = {name: rows for name, rows in vars(self).items() if rows is not None}
-        for span in max(members.values(), key=lambda rows: rows.row_bytes).spans():
-            yield {
-                name: rows.read(span)[:, 0] if rows.is_vector else rows.read(span)
-                for name, rows in members.items()
-            }
 
 
 Split = tuple[
@@ -144,19 +122,14 @@ class Sampling:
         )
 
 
-def staged(parts: Iterable[Part], budget: Budget, name: str, joins: bool = True) -> Examples:
-    """All the rows of these parts. Unless it `joins` them, blocks of X that are in memory stay apart."""
-    stages, n_rows = Stages(budget), 0
-    for order, part in enumerate(joined_parts(parts)):
-        stages.put(order, part)
-        n_rows += _size(part)
-    require_rows(n_rows, name)
-    return Examples(**stages.finish(joins=joins))
-
-
-def require_rows(n_rows: int, name: str) -> None:
-    if not n_rows:
-        raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
+def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling: Sampling) -> str:
+    n_test = len(test.X) if test else 0
+    note = f"Training rows: {len(train.X):,}"
+    if len(train.X) + n_test < n_rows:
+        note += f", drawn at random from {n_rows:,} (--max-rows {sampling.max_rows})"
+    which = {"shuffled": "", "blocks": ", in whole blocks"}.get(sampling.order, " from the end")
+    which += ", in whole groups" * sampling.is_grouped
+    return f"{note}. Held out: {n_test:,}{which}." if test else f"{note}."
 
 
 def _unpacked(bits: Vector, start: int, stop: int) -> Vector:

@@ -13,8 +13,9 @@ from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
 from bigkrr import InputError
-from bigkrr.data.encoding import encoding_from_json, sampling
-from bigkrr.data.encoding.moments import Moments
+from bigkrr.data.encoding import encoding_from_json
+from bigkrr.data.training.moments import Moments
+from bigkrr.data.training.sampling import held_out
 from tests.budgets import tight_limit
 from tests.tables import learn, make_sales, sales_features, write
 
@@ -143,8 +144,8 @@ def test_staged_and_sampled_rows_keep_their_order_and_leak_nothing():
 @settings(max_examples=50, deadline=None, derandomize=True)
 @given(n=st.integers(1, 300), cut=st.integers(0, 300), fraction=st.floats(0.01, 0.99), seed=st.integers(0, 9))
 def test_the_holdout_has_its_size_whatever_the_batches(n, cut, fraction, seed):
-    whole = sampling.held_out(0, n, fraction, seed)
-    parts = [sampling.held_out(*span, fraction, seed) for span in ((0, min(cut, n)), (min(cut, n), n))]
+    whole = held_out(0, n, fraction, seed)
+    parts = [held_out(*span, fraction, seed) for span in ((0, min(cut, n)), (min(cut, n), n))]
     assert_array_equal(np.concatenate(parts), whole)
     assert abs(whole.sum() - n * fraction) < 2
 

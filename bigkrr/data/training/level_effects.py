@@ -12,7 +12,7 @@ from scipy.special import chdtrc, xlogy
 
 from bigkrr.arrays import Indices, Matrix, Vector, ratio
 from bigkrr.data.encoding.encoding import places_of
-from bigkrr.data.encoding.tails import standardised
+from bigkrr.data.training.tails import standardised
 
 FOLDS = 10
 MOST_FEATURES = 4  # Of one column. More targets or classes than this are reduced to their leading components.

@@ -1,8 +1,12 @@
-"""Column means and spreads of a matrix that is seen a block at a time."""
+"""Column means and spreads of a matrix that is seen a block at a time, and the offsets and scales that follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Block, Matrix, Vector, column_dots, is_sparse, ratio
+from bigkrr.errors import InputError
 
 # Spreads, relative to the mean, that arithmetic leaves in a constant.
 DOUBLE_ROUNDING = 32 * EPSILON
@@ -73,6 +77,29 @@ class Moments:
             self.count += later.count
         for end, other, extreme in zip(self.ranges.T, later.ranges.T, (np.fmin, np.fmax), strict=True):
             extreme(end, other, out=end)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    centre: bool = True
+    scale: bool = True
+    measure: bool = True  # The columns of a precomputed kernel are no features, and have no ranges to keep.
+
+    def of(self, moments: Moments, names: Sequence[str] | None = None) -> tuple[Vector, Vector]:
+        """Each column's offset and scale."""
+        deviation = moments.deviation
+        is_too_small = (deviation == 0) & ~moments.is_constant & self.scale
+        for size, is_refused in (("large", ~np.isfinite(deviation)), ("small", is_too_small)):
+            if is_refused.any():
+                column = int(is_refused.argmax())
+                name = f'"{names[column]}"' if names else column
+                raise InputError(f"Column {name} holds numbers too {size} to square in float64. Rescale it.")
+        # The rounding in a large constant must stay small too.
+        of_constant = np.where(np.ptp(moments.ranges, axis=1) > 0, np.maximum(np.abs(moments.mean), 1), 1)
+        return (
+            moments.mean if self.centre else np.zeros_like(deviation),
+            np.where(deviation > 0, deviation, of_constant) if self.scale else np.ones_like(deviation),
+        )
 
 
 def _extremes(extreme: np.ufunc, block: Matrix) -> Vector:

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.level_effects import linear_residuals, told_apart
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.training import RowSample
-from bigkrr.data.tables.cells import ColumnReader, as_text
+from bigkrr.data.tables.column_reader import ColumnReader, as_text
 from bigkrr.data.tables.table import Table
+from bigkrr.data.training.level_effects import linear_residuals, told_apart
+from bigkrr.data.training.moments import Moments
+from bigkrr.data.training.training_set import RowSample
 from bigkrr.errors import InputError
 
 THINGS = (

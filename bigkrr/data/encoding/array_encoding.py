@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
-from bigkrr.data.encoding.columns import by_name
 from bigkrr.data.encoding.drift import DriftCheck, Expected, Warned
 from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
+from bigkrr.data.encoding.table_encoding import by_name
 from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows

@@ -12,30 +12,22 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import Column, Target, places_of
-from bigkrr.data.encoding.enriching import Enrichment, describe_derived, enrich
-from bigkrr.data.encoding.identifiers import find_ids, may_be_id
-from bigkrr.data.encoding.missing_codes import find_code
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.pieces import read_table
-from bigkrr.data.encoding.respellings import Respellings
-from bigkrr.data.encoding.sampling import EMPTY, Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles, TableScan
-from bigkrr.data.encoding.training import (
-    RowSample,
-    Scaling,
-    TrainingSet,
-    count_codes,
-    describe_rows,
-    order_labels,
-    recoding,
-)
-from bigkrr.data.readers import Readers
-from bigkrr.data.tables.cells import ColumnReader
+from bigkrr.data.encoding.table_encoding import TableEncoding
+from bigkrr.data.passes import Readers
+from bigkrr.data.tables.column_reader import ColumnReader
 from bigkrr.data.tables.header import MAX_COLUMNS
 from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
 from bigkrr.data.tables.table import Table
+from bigkrr.data.training.enriching import Enrichment, describe_derived, enrich
+from bigkrr.data.training.identifiers import find_ids, may_be_id
+from bigkrr.data.training.levels import Respellings, count_codes, order_labels, recoding
+from bigkrr.data.training.missing_codes import find_code
+from bigkrr.data.training.moments import Moments, Scaling
+from bigkrr.data.training.pieces import read_table
+from bigkrr.data.training.sampling import Sampling, describe_rows
+from bigkrr.data.training.scanning import Roles, TableScan
+from bigkrr.data.training.training_set import EMPTY, Examples, RowSample, TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.kernels.sphere import in_space
 from bigkrr.rows.copies import Copies, find_copies

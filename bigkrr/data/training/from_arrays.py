@@ -1,31 +1,24 @@
 """Learn the encoding of a matrix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse, ratio
+from bigkrr.arrays import Matrix, Vector, dense, ratio
 from bigkrr.data.dataset import require_aligned
+from bigkrr.data.encoding.array_encoding import ArrayEncoding, FilledRows
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding, FilledRows
-from bigkrr.data.encoding.missing_codes import find_code
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.training import (
-    Scaling,
-    TrainingSet,
-    count_codes,
-    describe_rows,
-    order_labels,
-    sorted_levels,
-)
 from bigkrr.data.staging import Part, Stage
-from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, Levels, NewLevels, are_among, codes_in
+from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, NewLevels, are_among, codes_in
+from bigkrr.data.training.levels import count_codes, label_codes, order_labels, sorted_levels
+from bigkrr.data.training.missing_codes import cells_holding, refuse_codes
+from bigkrr.data.training.moments import Moments, Scaling
+from bigkrr.data.training.sampling import Sampling, describe_rows
+from bigkrr.data.training.scanning import Roles
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import Names
 from bigkrr.progress import Progress
@@ -98,10 +91,6 @@ def learn_arrays(
     return TrainingSet(encoded(train), test and encoded(test), replace(encoding, notes=notes), is_as_before)
 
 
-def label_codes(values: Vector, levels: Levels) -> Vector:
-    return levels.read(pa.array(values).cast(pa.string()))
-
-
 def _serves(like: ArrayEncoding, fresh: ArrayEncoding, is_sparse: bool) -> bool:
     if like.n_columns != fresh.n_columns or (like.names and fresh.names and like.names != fresh.names):
         return False
@@ -139,7 +128,7 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
         if "weights" in part:
             is_kept &= dense(part["weights"]).reshape(size, -1).any(axis=1)
         if codes and roles.missing != "mean":
-            rows, columns = _places(part["X"], codes)
+            rows, columns = cells_holding(part["X"], codes)
             for at in np.flatnonzero(is_kept[rows])[: roles.missing == "error"]:
                 raise InputError(
                     f"{given.X.name}, row {done + rows[at]}, column {columns[at]} (counting from 0) is empty.\n"
@@ -153,31 +142,13 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
         )
 
 
-def _places(block: Block, codes: Sequence[float]) -> tuple[Any, ...]:
-    """The rows and the columns of the cells that hold these numbers."""
-    if not is_sparse(block):
-        return np.nonzero(are_among(block, codes))
-    cells = block.tocoo()
-    return tuple(axis[are_among(cells.data, codes)] for axis in (cells.row, cells.col))
-
-
 def _means_without(X: Rows, codes: list[float]) -> Vector:
     sums, counts = np.zeros(X.shape[1]), np.full(X.shape[1], float(len(X)))
     zeroed = FilledRows(X, codes, sums.copy())
     for span in X.spans():
         sums += zeroed.read(span).sum(axis=0)
-        counts -= np.bincount(_places(X.read(span), codes)[1], minlength=len(counts))
+        counts -= np.bincount(cells_holding(X.read(span), codes)[1], minlength=len(counts))
     return ratio(sums, counts)
-
-
-def refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
-    if code := find_code(parts, real, ranges):
-        for span in given.spans():
-            rows, columns = _places(given.read(span), [code.value])
-            for row in rows[columns == code.column]:
-                raise code.error(
-                    f"{given.name}, row {span.start + row} (counting from 0): column {code.column}"
-                )
 
 
 def _measure(

@@ -1,16 +1,30 @@
-"""Which spellings are one level, as Oslo and oslo are, and which stay apart, as AA, Aa and aa do."""
+"""The levels of text and the classes of a target: which spellings are one level, and how levels are numbered.
+
+Oslo and oslo are one level, but AA, Aa and aa may stay apart.
+"""
 
 import shlex
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from bigkrr.arrays import Matrix, Vector
-from bigkrr.data.encoding.level_effects import (
+from bigkrr.data.staging import Stage
+from bigkrr.data.tables.column_reader import ColumnReader
+from bigkrr.data.tables.spelling import (
+    UNSEEN,
+    Levels,
+    is_symbol,
+    level_key,
+    quoted,
+)
+from bigkrr.data.training.level_effects import (
     MOST_OTHERS,
     Categorical,
     additive_fit,
@@ -19,11 +33,11 @@ from bigkrr.data.encoding.level_effects import (
     told_apart,
     with_interactions,
 )
-from bigkrr.data.encoding.scanning import TableScan
-from bigkrr.data.encoding.training import RowSample, sorted_levels
-from bigkrr.data.tables.cells import ColumnReader
-from bigkrr.data.tables.spelling import is_symbol, level_key, quoted
+from bigkrr.data.training.scanning import TableScan
+from bigkrr.data.training.training_set import Examples, RowSample
 from bigkrr.errors import InputError
+from bigkrr.rows.sources import Rows
+from bigkrr.runtime.budget import Budget
 
 
 class Respellings:
@@ -116,3 +130,46 @@ class Respellings:
 
 def _pair(spellings: Sequence[str], is_in_set: Vector) -> str:
     return " and ".join(quoted(spellings[code]) for code in np.flatnonzero(is_in_set)[1::-1])
+
+
+def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:
+    """Levels in the order of their features. Numbers sort by value."""
+
+    def rank(level: str) -> tuple[float, str, str]:
+        key = level_key(level)
+        return float(key) if key.removeprefix("-").replace(".", "", 1).isdecimal() else np.inf, key, level
+
+    return tuple(sorted(levels, key=rank))
+
+
+def recoding(spellings: Sequence[str], levels: Sequence[str]) -> Vector:
+    """The code among `levels` of each spelling, as at predict; and last, that of `UNSEEN` itself."""
+    return np.array([*map(Levels(levels).code, spellings), UNSEEN], np.float64)
+
+
+def count_codes(codes: Rows, n_levels: int) -> Vector:
+    counts = np.zeros(n_levels, np.intp)
+    for span in codes.spans():
+        counts += np.bincount(codes.read(span)[:, 0].astype(np.intp), minlength=n_levels)
+    return counts
+
+
+def order_labels(
+    train: Examples, test: Examples | None, spellings: Sequence[str], labels: Sequence[str], budget: Budget
+) -> tuple[Examples, Examples | None]:
+    """Renumber the targets, which are codes of `spellings`, as codes of the training rows' `labels`."""
+    recode = np.nan_to_num(recoding(spellings, labels), nan=UNSEEN)
+    if len(labels) < 2:
+        raise InputError(f'The target has only one label, "{labels[0]}", so there is nothing to learn.')
+
+    def recoded(examples: Examples) -> Examples:
+        stage = Stage(budget, "y")
+        for span in examples.y.spans():
+            stage.put(span.start, recode[examples.y.read(span)[:, 0].astype(np.intp)])
+        return replace(examples, y=stage.finish())
+
+    return recoded(train), test and recoded(test)
+
+
+def label_codes(values: Vector, levels: Levels) -> Vector:
+    return levels.read(pa.array(values).cast(pa.string()))

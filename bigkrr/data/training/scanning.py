@@ -12,12 +12,12 @@ import numpy as np
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.drift import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.encoding import Column, places_of
-from bigkrr.data.encoding.identifiers import are_codes, have_letters, may_be_id
-from bigkrr.data.encoding.sampling import EMPTY
 from bigkrr.data.staging import Part
-from bigkrr.data.tables.cells import ColumnReader, new_reader
+from bigkrr.data.tables.column_reader import ColumnReader, new_reader
 from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, MAX_UNIQUE_LEVELS, NewLevels, is_symbol, level_key
 from bigkrr.data.tables.table import Batch, Table
+from bigkrr.data.training.identifiers import are_codes, have_letters, may_be_id
+from bigkrr.data.training.training_set import EMPTY
 from bigkrr.errors import InputError
 
 LEAST_ROWS_FOR_PATTERNS = 10  # Fewer rows may add up to the last one by chance.

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bigkrr import InputError, Job
-from bigkrr.data.encoding.identifiers import may_be_id
+from bigkrr.data.training.identifiers import may_be_id
 from bigkrr.kernels import Gaussian, Periodic
 from tests.tables import inputs, learn
 

@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import LevelEffects, Logarithm
-from bigkrr.data.encoding.enriching import Enrichment, add_effects
-from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
-from bigkrr.data.encoding.sampling import Sampling
-from bigkrr.data.encoding.scanning import Roles, TableScan
-from bigkrr.data.encoding.training import Scaling, TrainingSet
-from bigkrr.data.readers import Readers
+from bigkrr.data.encoding.table_encoding import TableEncoding
+from bigkrr.data.passes import Readers
 from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.spelling import Levels
 from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.training.enriching import Enrichment, add_effects
+from bigkrr.data.training.from_table import Choice, StagedTable, listed
+from bigkrr.data.training.moments import Scaling
+from bigkrr.data.training.sampling import Sampling
+from bigkrr.data.training.scanning import Roles, TableScan
+from bigkrr.data.training.training_set import TrainingSet
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.sampling import Sampling
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.staging import Stage
+from bigkrr.data.training.sampling import Sampling
 from bigkrr.runtime.budget import Budget
 from tests.budgets import tight_limit
 from tests.tables import learn
