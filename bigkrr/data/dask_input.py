@@ -21,7 +21,7 @@ from dask.utils import key_split
 from scipy import sparse
 
 from bigkrr.arrays import Block
-from bigkrr.data.staging import Stage
+from bigkrr.data.staging import Part, Stage
 from bigkrr.errors import InputError, StorageError, redact
 from bigkrr.progress import Progress
 from bigkrr.rows.conversion import as_rows
@@ -29,7 +29,7 @@ from bigkrr.rows.sources import Rows
 from bigkrr.rows.zarr_rows import StampedRows, has_metadata, packing_of, require_chunks, with_absolute_path
 from bigkrr.runtime.budget import Budget
 
-Pieces = dict[str, Block]  # One block of each source that shares a graph node.
+XARRAY_WRAPPERS = ("xarray.core.indexing", "xarray.cod", "xarray.backends")  # The modules of its lazy arrays.
 
 
 def zarr_as_dask(array: Any) -> Any:
@@ -43,7 +43,9 @@ def zarr_as_dask(array: Any) -> Any:
     return matrix[:, 0] if rows.is_vector else matrix
 
 
-class WitnessedArray(zarr.Array):
+class CheckedArray(zarr.Array):
+    """A zarr array that raises, instead of giving fill values, in a process that does not see its store."""
+
     def __getitem__(self, selection: Any) -> Any:
         if not has_metadata(self):
             raise StorageError(
@@ -53,7 +55,7 @@ class WitnessedArray(zarr.Array):
         return super().__getitem__(selection)
 
 
-class UndecodedArray(WitnessedArray):
+class UndecodedArray(CheckedArray):
     """An array whose attributes give its numbers a meaning, which Dask does not apply."""
 
     def __getitem__(self, selection: Any) -> Any:
@@ -71,46 +73,44 @@ class UndecodedArray(WitnessedArray):
         return stored
 
 
-def witnessed_array(array: Any) -> Any:
+def checked_array(array: Any) -> Any:
     """The same Dask array, of which each block has the stores' numbers or raises."""
-    graph = _witnessed_graph(array.dask)
+    graph = _checked_graph(array.dask)
     return array if graph is array.dask else da.Array(graph, array.name, array.chunks, meta=array._meta)
 
 
-def witnessed_partitions(frame: Any) -> Sequence[Any]:
-    """The same for a Dask frame, as delayed partitions."""
+def checked_partitions(frame: Any) -> Sequence[Any]:
+    """A Dask frame's delayed partitions, of which each has the stores' numbers or raises."""
     parts = frame.to_delayed()
-    graph = _witnessed_graph(parts[0].dask)
+    graph = _checked_graph(parts[0].dask)
     return [Delayed(part.key, graph, layer=part.__dask_layers__()[0]) for part in parts]
 
 
-def _witnessed_graph(graph: HighLevelGraph) -> HighLevelGraph:
-    walk, changed = _Walk(), {}
+def _checked_graph(graph: HighLevelGraph) -> HighLevelGraph:
+    rewriter, changed = _GraphRewriter(), {}
     for name, layer in graph.layers.items():
         # A blockwise layer shows what it holds without making its tasks.
         held = (layer.task, layer.indices) if isinstance(layer, Blockwise) else dict(layer)
-        if (replaced := walk.replaced(held)) is not held:
-            changed[name] = walk.replaced(dict(layer)) if isinstance(layer, Blockwise) else replaced
+        if (replaced := rewriter.replaced(held)) is not held:
+            changed[name] = rewriter.replaced(dict(layer)) if isinstance(layer, Blockwise) else replaced
     return HighLevelGraph({**graph.layers, **changed}, graph.dependencies) if changed else graph
 
 
-class _Walk:
+class _GraphRewriter:
     def __init__(self) -> None:
-        self._twins: dict[int, Any] = {}
+        self._checked: dict[int, Any] = {}
 
     def replaced(self, node: Any, is_decoded: bool = False) -> Any:
-        """A copy of `node` with its zarr arrays witnessed, or `node` itself if it holds none."""
+        """A copy of `node` with its zarr arrays checked, or `node` itself if it holds none."""
         if type(node) is zarr.Array:
-            return self._twin(node, is_decoded)
+            return self._checked_copy(node, is_decoded)
         if type(node) in (dict, list, tuple):
             old = list(node.values()) if type(node) is dict else node
             new = list(map(self.replaced, old))
             if all(a is b for a, b in zip(old, new, strict=True)):
                 return node
             return dict(zip(node, new, strict=True)) if type(node) is dict else type(node)(new)
-        is_xarray = type(node).__module__.startswith(
-            ("xarray.core.indexing", "xarray.cod", "xarray.backends")
-        )
+        is_xarray = type(node).__module__.startswith(XARRAY_WRAPPERS)
         if isinstance(node, Task | DataNode) or is_xarray:
             for name in ("array", "_array") if is_xarray else ("args", "kwargs", "value"):
                 held = getattr(node, name, None)
@@ -119,23 +119,24 @@ class _Walk:
                     setattr(node, name, replaced)
         return node
 
-    def _twin(self, array: Any, is_decoded: bool) -> Any:
-        if id(array) not in self._twins:
+    def _checked_copy(self, array: Any, is_decoded: bool) -> Any:
+        if id(array) not in self._checked:
             require_chunks(array, f"The zarr array {redact(str(array.store_path))}")
-            twin = self._twins[id(array)] = copy(with_absolute_path(array))
+            checked = self._checked[id(array)] = copy(with_absolute_path(array))
             is_plain = is_decoded or not array.attrs
-            object.__setattr__(twin, "__class__", WitnessedArray if is_plain else UndecodedArray)
-        return self._twins[id(array)]
+            object.__setattr__(checked, "__class__", CheckedArray if is_plain else UndecodedArray)
+        return self._checked[id(array)]
 
 
 def stage_collections(
     sources: dict[str, Any], budget: Budget, client: Any, progress: Progress
 ) -> dict[str, Rows]:
+    """Compute these Dask arrays and frames together, and stage each under its name."""
     progress.report("reading")
     stages = {name: Stage(budget, name) for name in sources}
 
-    def put(order: int, pieces: Pieces) -> None:
-        for name, block in pieces.items():
+    def put(order: int, part: Part) -> None:
+        for name, block in part.items():
             stages[name].put(order, block)
         progress.pulse()
 
@@ -157,8 +158,8 @@ def stage_collections(
 def whole_rows(source: Any) -> Any:
     """A Dask array or frame as a Dask array whose blocks span all the columns."""
     if _is_frame(source):
-        return witnessed_array(source.to_dask_array())
-    source = witnessed_array(source)
+        return checked_array(source.to_dask_array())
+    source = checked_array(source)
     if source.ndim not in (1, 2):
         raise InputError(f"A Dask array must have one or two dimensions, but this one has {source.ndim}.")
     if source.ndim == 1 or source.numblocks[1] == 1:
@@ -170,10 +171,10 @@ def whole_rows(source: Any) -> Any:
 
 def computed(source: Any) -> Any:
     if not _is_frame(source):
-        return witnessed_array(source).compute()
+        return checked_array(source).compute()
     import pandas as pd
 
-    return pd.concat(dask.compute(*witnessed_partitions(source)))
+    return pd.concat(dask.compute(*checked_partitions(source)))
 
 
 def _is_frame(source: Any) -> bool:
@@ -202,7 +203,7 @@ def _frame_nodes(frames: dict[str, Any]) -> list[Any]:
         align_dataframes=False,  # By position, as scikit-learn matches rows.
         enforce_metadata=False,
     )
-    return [dask.delayed(_only_item, pure=False)(part) for part in witnessed_partitions(joined)]
+    return [dask.delayed(_only_item, pure=False)(part) for part in checked_partitions(joined)]
 
 
 def _join_partitions(names: tuple[str, ...], *partitions: Any) -> Any:
@@ -213,7 +214,7 @@ def _join_partitions(names: tuple[str, ...], *partitions: Any) -> Any:
     return pd.Series([dict(zip(names, map(as_numbers, names, partitions), strict=True))])
 
 
-def _only_item(series: Any) -> Pieces:
+def _only_item(series: Any) -> Part:
     return series.iloc[0]
 
 
@@ -235,10 +236,10 @@ def _require_one_order(sources: list[Any]) -> None:
 def _array_nodes(name: str, source: Any) -> list[Any]:
     # Not optimised: fusing would give X and y each a copy of the tasks that they share.
     blocks = whole_rows(source).to_delayed(optimize_graph=False).ravel()
-    return [dask.delayed(partial(_one_piece, name), pure=False)(block) for block in blocks]
+    return [dask.delayed(partial(_as_part, name), pure=False)(block) for block in blocks]
 
 
-def _one_piece(name: str, block: Any) -> Pieces:
+def _as_part(name: str, block: Any) -> Part:
     return {name: as_numbers(name, block)}
 
 
@@ -256,7 +257,7 @@ def as_numbers(name: str, block: Any) -> Block:
 
 
 def _gather_in_order(
-    nodes: list[Any], client: Any, progress: Progress, put: Callable[[int, Pieces], None]
+    nodes: list[Any], client: Any, progress: Progress, put: Callable[[int, Part], None]
 ) -> None:
     from bigkrr.runtime.cluster.connection import Connection
 
@@ -264,7 +265,7 @@ def _gather_in_order(
     link.some_workers(set())
     futures = client.compute(nodes, optimize_graph=False)
     for order in range(len(futures)):
-        (pieces,) = link.wait([client.gather(futures[order], asynchronous=True)], needed=None)
-        put(order, pieces)
+        (part,) = link.wait([client.gather(futures[order], asynchronous=True)], needed=None)
+        put(order, part)
         futures[order] = None
         progress.report("reading", (order + 1) / len(futures))

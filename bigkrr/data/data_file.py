@@ -132,18 +132,16 @@ def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
     """A value that is equal in any process that sees these files as this one does; `None` if only this one can."""
     stamps: list[Hashable] = []
     for number, file in enumerate(files):
-        is_stored = (
-            hasattr(file.filesystem, "protocol") and "::" not in file.place.location
-        )  # Unlike a sheet.
+        # A workbook's sheet is held in memory.
+        is_stored = hasattr(file.filesystem, "protocol") and "::" not in file.place.location
         try:
             if is_stored and file.place.is_local:
                 status = os.stat(file.path)
                 stamps.append((status.st_size, status.st_mtime_ns))
             elif not (is_stored and file.place.is_object_store):
                 return None
-            elif (
-                number == 0 or file.place is not files[number - 1].place
-            ):  # A store shows all the same files.
+            elif number == 0 or file.place is not files[number - 1].place:
+                # A store shows all the same files, so one speaks for its place.
                 stamps.append(zlib.crc32(file.head(None)))
         except (OSError, InputError):
             return None

@@ -1,4 +1,4 @@
-"""Who reads a job's table: the workers, if they all see its files, and otherwise this process's threads."""
+"""Passes over a job's table. They run on the workers, if those all see its files, and otherwise on threads."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -24,18 +24,18 @@ TASK_BYTES = 128_000_000  # Of a table, for one thread in one round.
 READER_BYTES = 120_000_000  # What a thread holds of a batch, in all its forms.
 
 
-class Readers:
+class Passes:
     """Runs a job's passes over a table. The workers keep what they have read until it is closed."""
 
     def __init__(self, budget: Budget, progress: Progress, client: Any = None) -> None:
         self.budget, self.progress = budget, progress
         self._cluster = None if client is None else new_runtime(client, budget, progress)
         self._resources: Resources | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @contextmanager
-    def telling(self, progress: Progress) -> Iterator[None]:
-        """Tell this listener, but no longer: later rounds serve a fit, which has a progress of its own."""
+    def reporting_to(self, progress: Progress) -> Iterator[None]:
+        """Report to this `progress` for a while only: later rounds serve a fit, which has a progress of its own."""
         self.progress.follow(progress)
         try:
             yield
@@ -81,7 +81,7 @@ class Readers:
         function: Callable[[Block], Any],
         combine: Any = None,
     ) -> Iterator[Any]:
-        """With its first two arguments, a `BlockMap`."""
+        """The result of `function` for each block. With its first two arguments bound, this is a `BlockMap`."""
         if not on_workers and len(rows) <= rows.block_rows():
             yield from map_blocks(rows, function)
             return
@@ -92,7 +92,7 @@ class Readers:
 
     def run(self, on_workers: bool, tasks: Tasks, count: int) -> list[Any]:
         """The results of so many tasks, in one round. Any thread of a fit may ask."""
-        with self._turn, self.runtime(on_workers) as runtime:
+        with self._lock, self.runtime(on_workers) as runtime:
             return list(map_tasks(runtime, None, tasks, count, count, in_order=False))
 
     def load(self, rows: Rows) -> Rows:

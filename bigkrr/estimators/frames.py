@@ -13,7 +13,7 @@ from bigkrr.arrays import Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.table_encoding import TableEncoding
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.tables.containers import is_dask_frame, is_frame
 from bigkrr.data.tables.frames import ArrayTable, FrameTable, as_frame
 from bigkrr.data.tables.table import Batch, Table
@@ -75,7 +75,7 @@ def encode_frame(
             roles,
             Scaling(),
             sampling,
-            Readers(session.runtime.budget, session.progress),
+            Passes(session.runtime.budget, session.progress),
         )
     assert isinstance(data.encoding, TableEncoding)
     return data.train.X, replace(data.encoding, target=Target.unnamed(dataset.Y.shape[1]))

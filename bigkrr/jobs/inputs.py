@@ -23,7 +23,7 @@ from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.column_reader import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_dataset, is_frame, is_labelled_array
@@ -71,8 +71,8 @@ class Inputs:
         return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
 
     @cached_property
-    def readers(self) -> Readers:
-        return Readers(self.budget, Progress(), self.client)
+    def passes(self) -> Passes:
+        return Passes(self.budget, Progress(), self.client)
 
     def read_options(self, **of_model: Any) -> ReadOptions:
         return ReadOptions(**{option: self.settings[option] for option in in_groups("reading")}, **of_model)
@@ -210,10 +210,10 @@ class Inputs:
                 f"Name the column of {source.name} to predict with --target. "
                 f"{suggest('', source.columns.names)}"
             )
-        with self.readers.telling(self.progress):
+        with self.passes.reporting_to(self.progress):
             if isinstance(like, TableEncoding):
-                return reuse_encoding(source, roles, scaling, like, sampling, self.readers)
-            return learn_table(source, roles, scaling, sampling, self.readers)
+                return reuse_encoding(source, roles, scaling, like, sampling, self.passes)
+            return learn_table(source, roles, scaling, sampling, self.passes)
 
     def _examples(self, source: ArraySource, roles: Roles, needs_target: bool) -> Examples:
         for option in COLUMN_OPTIONS:
@@ -340,5 +340,5 @@ def open_context(
         if settings["progress"]:
             listeners.insert(0, stack.enter_context(display()))
         inputs = Inputs(settings, client, Progress(tell))
-        stack.callback(inputs.readers.close)
+        stack.callback(inputs.passes.close)
         yield inputs, tell

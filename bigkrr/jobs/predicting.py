@@ -99,7 +99,7 @@ class AppliedModel:
             return None
         if not (
             isinstance(basis, FeatureBasis)
-            or (is_small and n_pieces >= self.inputs.readers.resources(on_workers=True).threads)
+            or (is_small and n_pieces >= self.inputs.passes.resources(on_workers=True).threads)
         ):
             return None
         twin, model = (
@@ -385,8 +385,8 @@ def _written_in_parts(
         with closing(table.batches(kept.names, range(pieces[-1].stop))) as batches:
             kept.of(next(batches, None))  # The first rows settle the types.
     task, empty = partial(_predict_piece, light, table, kept), _table_of(applied, kept, None, None)
-    with applied.inputs.readers.telling(applied.inputs.progress):
-        outcomes = write_in_parts(applied.inputs.readers, table, task, out, empty, write)
+    with applied.inputs.passes.reporting_to(applied.inputs.progress):
+        outcomes = write_in_parts(applied.inputs.passes, table, task, out, empty, write)
     for outcome in outcomes:
         applied.n_rows += outcome.n_rows
         applied.drift.merge(outcome.drift)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bigkrr.data.encoding.drift import DriftCheck
 from bigkrr.data.files.writing import DELIMITERS, read_part, write_part
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.tables.spelling import Spelling
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import BigKRRError, InputError
@@ -39,7 +39,7 @@ class _InDoubt(BigKRRError):
 
 
 def write_in_parts(
-    readers: Readers,
+    passes: Passes,
     table: Table,
     task: PieceTask,
     out: Folder,
@@ -69,17 +69,15 @@ def write_in_parts(
             yield empty
 
     with ExitStack() as stack:
-        if readers.has_cluster or out.is_local:
+        if passes.has_cluster or out.is_local:
             folder = stack.enter_context(parts_beside(out))
         else:
             folder = Folder(stack.enter_context(closing(Scratch())).path)
         folder.write(NONCE, uuid.uuid4().bytes)
         tasks = Tasks(partial(_run, task, pieces, folder, suffix), partial(_stamp, table, folder))
-        if readers.has_cluster and not readers.workers_read(table, tasks):
+        if passes.has_cluster and not passes.workers_read(table, tasks):
             return []  # The workers then still do the sums.
-        found = readers.map_pieces(
-            readers.has_cluster, "predicting", table, tasks, len(pieces), in_order=True
-        )
+        found = passes.map_pieces(passes.has_cluster, "predicting", table, tasks, len(pieces), in_order=True)
         stack.callback(found.close)
         try:
             write(batches(found))

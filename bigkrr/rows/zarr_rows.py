@@ -47,10 +47,10 @@ class Packing:
 
     def missing(self, stored: Matrix, values: Matrix) -> list[tuple[Matrix, str]]:
         """Where values are missing, for each of the reasons."""
-        stop_reason = values if self.is_valid_range_unpacked else stored
+        compared = values if self.is_valid_range_unpacked else stored
         return [
             (np.isin(stored, self.marks), "is its _FillValue or missing_value"),
-            ((stop_reason < self.valid[0]) | (stop_reason > self.valid[1]), "lies outside its valid range"),
+            ((compared < self.valid[0]) | (compared > self.valid[1]), "lies outside its valid range"),
         ]
 
     def unpack(self, stored: Matrix, name: str, first_row: int, first_column: int) -> Matrix:

@@ -42,7 +42,7 @@ def fingerprint_rows(blocks: Iterable[Any], shape: tuple[int, int]) -> str:
     return fingerprint(shape, *(digest.hexdigest() for digest in (values, columns, counts)))
 
 
-def checksum(payload: Any) -> bytes:
+def crc32c_of(payload: Any) -> bytes:
     """The trailer of zarr's crc32c codec."""
     return int(google_crc32c.value(np.frombuffer(payload, np.uint8))).to_bytes(CHECKSUM_BYTES, "little")
 
@@ -90,7 +90,7 @@ class ChunkStore:
         chunk = np.frombuffer(content, self._stored_dtype, self.chunk[0] * self.chunk[1]).reshape(self.chunk)
         if not verify:
             return chunk
-        if (trailer := checksum(chunk)) != content[-CHECKSUM_BYTES:]:
+        if (trailer := crc32c_of(chunk)) != content[-CHECKSUM_BYTES:]:
             return None
         name, seal = self._seal(row, column, trailer)
         if (found := self.folder.read(name)) is None and compute is not None:
@@ -103,7 +103,7 @@ class ChunkStore:
     def write(self, row: int, column: int, values: Matrix) -> Matrix:
         """Store the values, and return them padded with zeros to a whole chunk."""
         values = self._padded(values)
-        trailer = checksum(values)
+        trailer = crc32c_of(values)
         if self.key is not None:
             self.folder.write(*self._seal(row, column, trailer))
         self.folder.write(f"c/{row}/{column}", values.data, trailer)
@@ -129,7 +129,7 @@ def write_record(folder: Folder, name: str, **arrays: Any) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, allow_pickle=False, **arrays)
     payload = buffer.getvalue()
-    folder.write(name, payload, checksum(payload), durable=True)
+    folder.write(name, payload, crc32c_of(payload), durable=True)
 
 
 def read_record(folder: Folder, name: str) -> dict[str, Any] | None:
@@ -138,7 +138,7 @@ def read_record(folder: Folder, name: str) -> dict[str, Any] | None:
     if content is None:
         return None
     payload = content[:-CHECKSUM_BYTES]
-    if not payload or checksum(payload) != content[-CHECKSUM_BYTES:]:
+    if not payload or crc32c_of(payload) != content[-CHECKSUM_BYTES:]:
         logger.warning("%s is damaged, and will be replaced", folder / name)
         return None
     return dict(np.load(io.BytesIO(payload), allow_pickle=False))

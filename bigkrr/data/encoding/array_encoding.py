@@ -29,9 +29,8 @@ class ArrayEncoding(Encoding):
     notes: tuple[str, ...] = ()
     ranges: Matrix | None = None  # The least and greatest value at fit: of each column, or of all if sparse.
     names: tuple[str, ...] = ()  # Of the columns, if the matrix was a frame.
-    reading: dict[str, Any] = field(
-        default_factory=dict
-    )  # The fit's --na-values, and a libsvm file's first index.
+    # The fit's --na-values, and a libsvm file's first index.
+    reading: dict[str, Any] = field(default_factory=dict)
     means: Vector | None = None  # They stand in for the cells that --na-values names.
 
     @cached_property

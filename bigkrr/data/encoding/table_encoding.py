@@ -297,8 +297,8 @@ def _map_partitions(encode: Any, frame: Any, nothing: Matrix) -> Any:
     import dask
     import dask.array
 
-    from bigkrr.data.dask_input import witnessed_partitions
+    from bigkrr.data.dask_input import checked_partitions
 
     shape = (np.nan, nothing.shape[1])
-    parts = (dask.delayed(encode, name="encode")(part) for part in witnessed_partitions(frame))
+    parts = (dask.delayed(encode, name="encode")(part) for part in checked_partitions(frame))
     return dask.array.concatenate([dask.array.from_delayed(part, shape, meta=nothing) for part in parts])

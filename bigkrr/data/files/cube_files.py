@@ -21,7 +21,7 @@ from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.zarr_arrays import open_store
 
 # The NetCDF and HDF5 libraries are not safe in threads, and xarray's own lock does not cover opening and closing.
-NETCDF_TURN = threading.RLock()
+NETCDF_LOCK = threading.RLock()
 
 
 class NetcdfTable(CubeTable):
@@ -35,7 +35,7 @@ class NetcdfTable(CubeTable):
             with file.open() as (content, _):
                 size = copy_to_scratch(content, path := str(scratch.path / "cube.nc"), file.name, budget)
             weakref.finalize(self, budget.release_disk, size)
-        with _explaining(file), NETCDF_TURN:
+        with _explaining(file), NETCDF_LOCK:
             self._stored = xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
         with self.opened():
             # Past the end of a classic file, the library reads zeros.
@@ -48,7 +48,7 @@ class NetcdfTable(CubeTable):
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with _explaining(self._file), NETCDF_TURN:
+        with _explaining(self._file), NETCDF_LOCK:
             try:
                 yield
             finally:

@@ -16,7 +16,7 @@ import numpy as np
 import xarray as xr
 
 from bigkrr.arrays import Indices, Matrix, spans
-from bigkrr.data.files.cube_files import NETCDF_TURN
+from bigkrr.data.files.cube_files import NETCDF_LOCK
 from bigkrr.data.files.writing import CUBE_SOURCE, holds_predictions
 from bigkrr.data.staging import Stage
 from bigkrr.data.tables.cube import CubeTable, Slabs
@@ -141,7 +141,7 @@ def _write_netcdf(result: xr.Dataset, out: Folder, overwrite: bool) -> None:
         path = draft.path if draft.is_local else scratch.path / "cube.nc"
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with NETCDF_TURN:
+            with NETCDF_LOCK:
                 result.to_netcdf(path, engine="netcdf4")
         except (RuntimeError, TypeError) as error:  # So it reports a full disk, and a name that it refuses.
             raise OSError(f"{error}. Check the free space, or write .zarr") from None

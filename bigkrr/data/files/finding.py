@@ -26,7 +26,7 @@ from bigkrr.data.files.selection import (
     root_of,
     zarr_stores,
 )
-from bigkrr.data.files.table_formats import current_files, disowned, may_be_marked, table_format
+from bigkrr.data.files.table_formats import current_files, may_be_marked, stale_files, table_format
 from bigkrr.errors import InputError, redact
 from bigkrr.storage.folder import Folder, Location
 
@@ -94,7 +94,7 @@ def _resolve(place: Folder, name: str) -> tuple[Any, str]:
 
 
 def _listed(holder: DataFile, paths: list[str], is_meant: Callable[[str], object]) -> dict[str, DataFile]:
-    """These files by their paths within `holder`, in natural order, but for those that a table's log disowns.
+    """These files by their paths within `holder`, in natural order, but for those that a log or a marker leaves out.
 
     A file that a log lists must be among them, if it `is_meant`.
     """
@@ -119,15 +119,15 @@ def _listed(holder: DataFile, paths: list[str], is_meant: Callable[[str], object
                     raise InputError(
                         f"{table.name} is {kind} that has lost its file {file.path[len(folder) + 1 :]}."
                     )
-    left = _disowned_beside(holder, paths)
+    left = _stale_beside(holder, paths)
     return {end: files[path] for path, end in ends.items() if path in files and path not in left}
 
 
-def _disowned_beside(holder: DataFile, paths: Sequence[str]) -> set[str]:
-    """A glob may not match the markers, so the folders are listed."""
+def _stale_beside(holder: DataFile, paths: Sequence[str]) -> set[str]:
+    """The `stale_files` in the folders of these paths. A glob may not match the markers, so those are listed."""
     folders = {dirname(path) for path in paths if may_be_marked(path)}
     beside = [f"{folder}/{name}" for folder in folders for name in names_in(holder.filesystem, folder)]
-    return disowned(beside, holder.filesystem.cat_file, holder.name)
+    return stale_files(beside, holder.filesystem.cat_file, holder.name)
 
 
 def _possible_tables(root: str, paths: Sequence[str]) -> list[str]:
@@ -174,7 +174,7 @@ def _unpack(file: DataFile) -> list[DataFile]:
     with file.open() as (content, _), zipfile.ZipFile(content) as archive:
         if file.member or any(entry.flag_bits & 1 for entry in archive.infolist()):
             raise InputError(f"{file.name} is in another archive, or has a password. Unpack it first.")
-        left = disowned(archive.namelist(), archive.read, file.name)
+        left = stale_files(archive.namelist(), archive.read, file.name)
         names = sorted((name for name in archive.namelist() if name not in left), key=natural_key)
     if len(set(names)) < len(names):
         raise InputError(f"{file.name} holds several files of one name. Unpack those that you mean.")

@@ -27,9 +27,8 @@ from bigkrr.runtime.budget import Budget
 Opener = Callable[[DataFile], Table]
 
 MOST_HELD_COLUMNS = 20_000  # Of the files whose headers are kept, and not read again.
-SERIAL = re.compile(
-    r"\d+|[a-z]{2}(?=(\.\w+)*$)"
-)  # The numbers of parts, and the letters that `split` gives them.
+# The numbers of parts, and the letters that `split` gives them.
+SERIAL = re.compile(r"\d+|[a-z]{2}(?=(\.\w+)*$)")
 
 
 def open_files(
@@ -39,12 +38,12 @@ def open_files(
     reading: dict[str, Any] = {"wanted": wanted, "options": options, "budget": budget}
     kind = "text" if files[0].kind == "libsvm" and options.delimiter else files[0].kind
     if kind == "parquet":
-        return UnnestedTable(joined(partial(ParquetTable, **reading), files, wanted), wanted)
+        return UnnestedTable(_open_as_one(partial(ParquetTable, **reading), files, wanted), wanted)
     if kind == "xlsx":
         reading["options"] = replace(options, delimiter=",", decimal=".", thousands=None, encoding=None)
         files = [sheet for file in files for sheet in sheets_of(file, wanted, partial(TextTable, **reading))]
     if kind in ("text", "empty", "xlsx"):
-        return joined(partial(TextTable, **reading), files, wanted)
+        return _open_as_one(partial(TextTable, **reading), files, wanted)
     # A member's name in --weight or --groups does not make a cube of arrays.
     if kind == "netcdf" or (kind == "zarr" and is_cube(files[0], [*options.targets, *options.features])):
         return _open_cubes(files, **reading)
@@ -60,7 +59,7 @@ def _open_cubes(
     kind = ZarrCubeTable if files[0].is_zarr else NetcdfTable
     if len(files) > 1 and not options.at_fit:  # The later files must agree with the units of the first.
         options = replace(options, at_fit=kind(files[0], wanted, options, budget).reading)
-    return joined(partial(kind, wanted=wanted, options=options, budget=budget), files, wanted)
+    return _open_as_one(partial(kind, wanted=wanted, options=options, budget=budget), files, wanted)
 
 
 def require_cube_libraries(reason: str, is_netcdf: bool) -> None:
@@ -68,8 +67,11 @@ def require_cube_libraries(reason: str, is_netcdf: bool) -> None:
         raise InputError(f"{reason}, which needs {', '.join(missing)}: pip install 'bigkrr[cubes]'")
 
 
-def joined(open_file: Opener, files: Sequence[DataFile], wanted: Collection[str]) -> Table:
-    """A folder in the path that the user typed adds a column only if it is `wanted`, or differs among the files."""
+def _open_as_one(open_file: Opener, files: Sequence[DataFile], wanted: Collection[str]) -> Table:
+    """One table of all the files, with a column for each key=value among their folders.
+
+    A folder in the path that the user typed adds one only if it is `wanted`, or differs among the files.
+    """
     values = [file.all_partitions for file in files]
     keys = list({key: None for each in values for key in each})
     used = {*named_among(keys, wanted), *(key for file in files for key in file.partitions)}

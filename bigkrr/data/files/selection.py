@@ -45,9 +45,8 @@ def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = (
     """All the files that may hold rows. `named` are the parts of a glob that ask for hidden names."""
     stores = zarr_stores(list(files))
     for end in (f"{store}{name}" for store in stores if not has_hidden(store) for name in ZARR_METADATA):
-        if end in files and b"bigkrr" not in files[end].head(
-            None
-        ):  # Models and work directories are no data.
+        # Models and work directories are no data.
+        if end in files and b"bigkrr" not in files[end].head(None):
             raise InputError(
                 f"{holder} holds a zarr store, {dirname(end)}. "
                 "Name the store's own folder, unpacked, or the other files that you mean."

@@ -142,7 +142,7 @@ def may_be_marked(path: str) -> bool:
     return bool(TRANSACTION.search(basename(path))) or basename(path).startswith("_committed_")
 
 
-def disowned(paths: Collection[str], read: Callable[[str], bytes], holder: str) -> set[str]:
+def stale_files(paths: Collection[str], read: Callable[[str], bytes], holder: str) -> set[str]:
     """The files that Databricks' markers among them leave out of the table."""
     added, removed, begun = set(), set(), set()
     for path in paths:

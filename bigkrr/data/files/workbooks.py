@@ -12,7 +12,7 @@ from bigkrr.data.tables.header import NUMBERED, Columns, named_among
 from bigkrr.data.tables.table import Table
 from bigkrr.errors import InputError
 
-Rows = list[Sequence[Any]]
+Sheet = list[Sequence[Any]]
 
 
 def sheets_of(
@@ -71,7 +71,7 @@ class _Bytes:
         return len(self._content)
 
 
-def _read(file: DataFile) -> tuple[dict[str, Rows], set[str]]:
+def _read(file: DataFile) -> tuple[dict[str, Sheet], set[str]]:
     """The rows of each sheet that has any, and the titles of the hidden sheets."""
     try:
         from openpyxl import load_workbook
@@ -84,7 +84,7 @@ def _read(file: DataFile) -> tuple[dict[str, Rows], set[str]]:
             sheets = load_workbook(content, read_only=True, data_only=True).worksheets
             for sheet in sheets:
                 sheet.reset_dimensions()  # Some writers state them wrongly.
-            rows: dict[str, Rows] = {sheet.title: list(map(tuple, sheet.values)) for sheet in sheets}
+            rows: dict[str, Sheet] = {sheet.title: list(map(tuple, sheet.values)) for sheet in sheets}
     except InputError:
         raise
     except (KeyError, ValueError, TypeError, SyntaxError) as error:
@@ -93,7 +93,7 @@ def _read(file: DataFile) -> tuple[dict[str, Rows], set[str]]:
     return {title: each for title, each in rows.items() if any(map(_has_cell, each))}, hidden
 
 
-def _as_csv(rows: Rows) -> bytes:
+def _as_csv(rows: Sheet) -> bytes:
     width, text = max(map(len, rows)), io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([*row, *[None] * (width - len(row))] for row in rows)
     return text.getvalue().encode()

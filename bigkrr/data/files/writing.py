@@ -135,9 +135,8 @@ def write_part(batches: Iterable[pa.Table], part: Folder, suffix: str) -> int:
             if suffix in DELIMITERS:
                 file.write(_as_lines(batch, DELIMITERS[suffix]))
             else:
-                with pa.ipc.new_stream(
-                    file, batch.schema
-                ) as writer:  # One each, since their types may differ.
+                # A stream for each, since their types may differ.
+                with pa.ipc.new_stream(file, batch.schema) as writer:
                     writer.write_table(batch)
         return file.tell()
 

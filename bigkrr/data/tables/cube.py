@@ -102,9 +102,8 @@ class CubeTable(Table):
     ) -> None:
         stacked = [dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)]
         self.dataset = xr.decode_cf(dataset.reset_index(stacked), **DECODING)
-        keys = sorted(
-            {*self.dataset.dims, *self.dataset.variables}, key=str
-        )  # A store lists them in any order.
+        # A store lists them in any order.
+        keys = sorted({*self.dataset.dims, *self.dataset.variables}, key=str)
         super().__init__(name, list(map(str, keys)))
         self.options, self._keys = options, dict(zip(self.columns.names, keys, strict=True))
         targets, places, features, wanted = map(

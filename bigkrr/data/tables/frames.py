@@ -108,9 +108,9 @@ class _StoredFrame(Table):
             )
 
     def _partitions(self) -> Sequence[Any]:
-        from bigkrr.data.dask_input import witnessed_partitions
+        from bigkrr.data.dask_input import checked_partitions
 
-        return witnessed_partitions(self._frame)
+        return checked_partitions(self._frame)
 
     @cached_property
     def _futures(self) -> list[Any]:
@@ -230,9 +230,8 @@ def _cells(series: pd.Series) -> Any:
         if texts.str.lower().isin(NO_VALUE).all() and len(texts):
             return _cells(series.mask(is_text, None))
         cells = series.astype("string")
-        if (
-            len(texts) and texts.str.fullmatch(r"[-+\d.,e]*").all()
-        ):  # As text, the float 1.375 might be thousands.
+        # As text, the float 1.375 might be thousands.
+        if len(texts) and texts.str.fullmatch(r"[-+\d.,e]*").all():
             is_float = series.map(lambda cell: isinstance(cell, float))
             cells = cells.mask(is_float, cells.str.replace(r"(\.\d{3})$", r"\g<1>0", regex=True))
         return pa.array(cells, from_pandas=True)

@@ -32,9 +32,8 @@ class Layout:
     title_lines: int  # Above the header, or above the data if there is no header.
     first_data_line: int  # Counting from 0.
     skips_comments: bool  # Whether a line that begins with "# " cannot be a row.
-    doubts_row_names: (
-        bool  # Whether the cell that the header lacks may come of a stray delimiter in each row.
-    )
+    # Whether the cell that the header lacks may come of a stray delimiter in each row.
+    doubts_row_names: bool
 
 
 @dataclass(frozen=True)

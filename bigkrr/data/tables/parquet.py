@@ -27,9 +27,8 @@ UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 BUFFER_BYTES = 65_536
 OPEN_COLUMN_BYTES = 2_500_000  # A column that is being read holds its dictionary and a page.
 MEMORY_SHARE = 0.2
-MANY_GROUPS = (
-    100  # The footer of more is kept, since parsing it for each piece would take as long as the piece.
-)
+# The footer of more row groups is kept, since parsing it for each piece would take as long as the piece.
+MANY_GROUPS = 100
 
 Decoder = Callable[[pa.Array], pa.Array]
 

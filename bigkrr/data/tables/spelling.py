@@ -148,9 +148,8 @@ class NewLevels(Levels):
         self.limit, self._real = limit, set(real_values)
         self.overflowed = False
         self.are_unique = False  # Whether so many cells have all differed that no more are looked at.
-        self._words: dict[
-            str, bool | None
-        ] = {}  # Whether a word such as NA is a level; `None` while in doubt.
+        # Whether a word such as NA is a level; `None` while in doubt.
+        self._words: dict[str, bool | None] = {}
         self._earlier: list[str] = []  # Levels of the rows above a piece, which help to decide that.
         self._n_cells = 0.0
 

@@ -47,9 +47,8 @@ class ReadOptions:
     no_header: bool = False
     na_values: Sequence[str] = ()
     real_values: Sequence[str] = ()
-    at_fit: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # A model's `Table.reading`, to use where it suits.
+    # For a model's rows. `at_fit` is the `Table.reading` of its fit, which is used where it suits.
+    at_fit: Mapping[str, Any] = field(default_factory=dict)
     features: Sequence[str] = ()  # The columns that this model needs.
     numbers: Sequence[str] = ()  # Those of them that it takes as numbers.
     offered: Sequence[str] = ()  # All of them, and the ones that its fit left out.

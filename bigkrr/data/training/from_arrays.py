@@ -50,7 +50,7 @@ def learn_arrays(
     drops = roles.drops_weightless and (codes or (given.weights and len(weightless_rows(given.weights))))
     if drops or sampling.holdout or (sampling.max_rows or np.inf) < n_rows:
         parts = _counted_rows(given, codes if drops else [], roles, progress)
-        train, test, n_rows = sampling.split(parts, budget, given.X.name)
+        train, test, n_rows = sampling.stage_and_split(parts, budget, given.X.name)
     labels = None
     if roles.labels:
         levels = NewLevels(MAX_NAMED_LEVELS)

@@ -14,7 +14,7 @@ import numpy as np
 from bigkrr.arrays import Block, Indices, Matrix, Vector, spans
 from bigkrr.data.encoding.encoding import Column, Target, places_of
 from bigkrr.data.encoding.table_encoding import TableEncoding
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.tables.column_reader import ColumnReader
 from bigkrr.data.tables.header import MAX_COLUMNS
 from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
@@ -52,7 +52,7 @@ class Choice(NamedTuple):
 
 
 def learn_table(
-    table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, passes: Readers
+    table: Table, roles: Roles, scaling: Scaling, sampling: Sampling, passes: Passes
 ) -> TrainingSet:
     """Read the table once and stage its values. The features are made from those as they are read."""
     staged = StagedTable(TableScan(table, roles), sampling, passes)
@@ -62,16 +62,16 @@ def learn_table(
 class StagedTable:
     """A table's values, with each spelling of text as a code of its own, and what they show of its columns."""
 
-    def __init__(self, scan: TableScan, sampling: Sampling, passes: Readers) -> None:
+    def __init__(self, scan: TableScan, sampling: Sampling, passes: Passes) -> None:
         self.scan, self.sampling, self._passes, self._on_workers = scan, sampling, passes, False
         budget, name = passes.budget, scan.table.name
         passes.progress.report("reading", 0)
         if sampling.thins_as_it_reads:
             parts = scan.parts(partial(passes.progress.report, "reading"))
-            split = sampling.split(parts, budget, name, self._copies_in)
+            split = sampling.stage_and_split(parts, budget, name, self._copies_in)
         else:
             self.scan, whole, self._on_workers = read_table(scan, passes)
-            split = sampling.divide(whole, budget, name, self._copies_in)
+            split = sampling.split(whole, budget, name, self._copies_in)
         scan, (self.train, self._test, self._n_rows) = self.scan, split
         readers = scan.features
         values = StagedValues(self.train.X, list(range(len(readers))), {})
@@ -261,9 +261,8 @@ class StagedTable:
         counts = np.bincount(codes, counts[is_seen], len(levels))
         if not self.scan.targets and len(levels) > MAX_LEVELS and reader.name not in self.scan.categorical:
             # With no target there are no effects, so the commonest levels that recur are one-hot.
-            counts = counts * (
-                not self.scan.earlier or reader.name in self.scan.earlier
-            )  # That fit found none.
+            if self.scan.earlier and reader.name not in self.scan.earlier:
+                counts = 0 * counts  # That fit found none.
             common = np.sort(np.argsort(-counts, kind="stable")[: min(MAX_NAMED_LEVELS, np.sum(counts > 1))])
             levels, counts = tuple(levels[code] for code in common), counts[common]
         is_flag = len(levels) == 1 and self.moments.count[index] < len(self.train.X)  # "yes" or blank.
@@ -304,9 +303,8 @@ class _Blanked(DerivedRows):
 
 
 def _measured(n_spellings: dict[int, int], staged: Matrix) -> Statistics:
-    values = np.array(
-        staged, order="F"
-    )  # However the block was stored: sums depend on that in their last bits.
+    # In one order, however the block was stored: sums depend on that in their last bits.
+    values = np.array(staged, order="F")
     np.copyto(values, np.nan, where=values == EMPTY)
     codes = {index: values[values[:, index] >= 0, index].astype(np.intp) for index in n_spellings}
     return Moments.of(values), {i: np.bincount(codes[i], minlength=size) for i, size in n_spellings.items()}

@@ -81,6 +81,8 @@ class Moments:
 
 @dataclass(frozen=True)
 class Scaling:
+    """Whether columns are centred, and whether they are divided by their standard deviations."""
+
     centre: bool = True
     scale: bool = True
     measure: bool = True  # The columns of a precomputed kernel are no features, and have no ranges to keep.

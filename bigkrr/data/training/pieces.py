@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.staging import MEMORY_SHARE, Part, Stages, joined_parts
 from bigkrr.data.training.scanning import Recodes, TableScan
 from bigkrr.data.training.training_set import Examples, require_rows, staged
@@ -50,7 +50,7 @@ class _Store:
 
     def __init__(self, budget: Budget, memory: int) -> None:
         self.stages = Stages(budget, free=memory)
-        self.turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # For reading each piece.
+        self.locks: dict[int, threading.Lock] = defaultdict(threading.Lock)  # For reading each piece.
 
 
 # By token. A worker gets X, y and the weights apart, and again in each pass, but they share one store.
@@ -61,19 +61,19 @@ _finding = threading.Lock()
 class Pieces:
     """A table's pieces, with the scan that each is forked from."""
 
-    def __init__(self, first: TableScan, ranges: list[range], readers: Readers) -> None:
-        self._first, self.ranges, self.readers = first, ranges, readers
+    def __init__(self, first: TableScan, ranges: list[range], passes: Passes) -> None:
+        self._first, self.ranges, self.passes = first, ranges, passes
         self.rescans: dict[int, TableScan] = {}  # For the pieces that the first scan reads wrongly.
         self.blocks: list[list[BlockSummary]] = []
-        self._token, self._budget, self.workers_memory = uuid.uuid4().hex, readers.budget, 0
+        self._token, self._budget, self.workers_memory = uuid.uuid4().hex, passes.budget, 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_store"} | {"readers": None}
+        return {name: value for name, value in vars(self).items() if name != "_store"} | {"passes": None}
 
     @property
     def store(self) -> _Store:
         with _finding:
-            memory = self.workers_memory if self.readers is None else 0  # The driver measures its own.
+            memory = self.workers_memory if self.passes is None else 0  # The driver measures its own.
             self._store = _stores[self._token] = _stores.get(self._token) or _Store(self._budget, memory)
             return self._store
 
@@ -102,7 +102,7 @@ class Pieces:
     def block(self, member: str, piece: int, block: int) -> Rows:
         """A block's values. Its piece is read again if this process lacks it; for the first block, only so far."""
         store, key = self.store, self.key(piece, block)
-        with store.turns[piece]:
+        with store.locks[piece]:
             if key not in store.stages:
                 summaries = self.blocks[piece][: None if block else 1]
                 with closing(self._fork(piece).parts(lambda _: None, self.ranges[piece])) as parts:
@@ -120,24 +120,24 @@ class Pieces:
         return self.rescans.get(piece, self._first).fork()
 
 
-def read_table(scan: TableScan, readers: Readers) -> tuple[TableScan, Examples, bool]:
+def read_table(scan: TableScan, passes: Passes) -> tuple[TableScan, Examples, bool]:
     """The finished scan, the table's values, and whether the workers hold those."""
-    table, progress, ranges = scan.table, readers.progress, scan.table.pieces()
+    table, progress, ranges = scan.table, passes.progress, scan.table.pieces()
     if not ranges or (first := scan.fork()).settle() * len(ranges) > MOST_CODES:
         parts = scan.parts(partial(progress.report, "reading"))
-        return scan, staged(parts, readers.budget, table.name, joins=False), False
-    pieces, scan, recodes = Pieces(first, ranges, readers), first.fork(), []
+        return scan, staged(parts, passes.budget, table.name, joins=False), False
+    pieces, scan, recodes = Pieces(first, ranges, passes), first.fork(), []
     tasks = Tasks(pieces.scan, pieces.stamp)
-    on_workers = readers.workers_read(table, tasks)
-    resources = readers.resources(on_workers)
+    on_workers = passes.workers_read(table, tasks)
+    resources = passes.resources(on_workers)
     pieces.workers_memory = resources.memory
     with closing(
-        readers.map_pieces(on_workers, "reading", table, tasks, len(ranges), not on_workers)
+        passes.map_pieces(on_workers, "reading", table, tasks, len(ranges), not on_workers)
     ) as found:
         for piece, outcome in enumerate(found):
             if isinstance(outcome, InputError) or not scan.agrees(outcome[0]):
                 pieces.rescans[piece] = scan.fork()
-                (outcome,) = readers.run(on_workers, Tasks(partial(_scan_of, pieces, piece), pieces.stamp), 1)
+                (outcome,) = passes.run(on_workers, Tasks(partial(_scan_of, pieces, piece), pieces.stamp), 1)
             if isinstance(outcome, InputError):
                 raise outcome
             recodes.append(scan.merge(outcome[0]))
@@ -145,7 +145,7 @@ def read_table(scan: TableScan, readers: Readers) -> tuple[TableScan, Examples, 
     scan.finish()
     whole = _examples(pieces, recodes, table.name, on_workers)
     if on_workers and (share := whole.X.nbytes // resources.workers) > MEMORY_SHARE * resources.memory:
-        readers.budget.staged.append(share)  # Each worker has so much less of `disk_limit` for the fit.
+        passes.budget.staged.append(share)  # Each worker has so much less of `disk_limit` for the fit.
     return scan, whole, on_workers
 
 
@@ -213,9 +213,9 @@ class _WorkerRows(Rows):
         """The wanted rows of each block, in the order of the blocks."""
         pieces, held = self._pieces, self._pieces.store.stages
         is_here = all(pieces.key(*self._places[run]) in held for run in wanted)
-        if is_here or not may_ask or pieces.readers is None or not pieces.readers.has_cluster:
+        if is_here or not may_ask or pieces.passes is None or not pieces.passes.has_cluster:
             return ((run, self._of_block(run, own)) for run, own in wanted.items())
-        found = pieces.readers.run(
+        found = pieces.passes.run(
             True, Tasks(partial(self._of_piece, wanted), self.stamp), len(pieces.ranges)
         )
         return (pair for own in found for pair in own)

@@ -5,7 +5,7 @@ from typing import Any
 
 from bigkrr.data.encoding.encoding import LevelEffects, Logarithm
 from bigkrr.data.encoding.table_encoding import TableEncoding
-from bigkrr.data.passes import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.tables.frames import FrameTable
 from bigkrr.data.tables.spelling import Levels
 from bigkrr.data.tables.table import ReadOptions, Table
@@ -25,7 +25,7 @@ def reuse_encoding(
     scaling: Scaling,
     like: TableEncoding,
     sampling: Sampling,
-    passes: Readers,
+    passes: Passes,
 ) -> TrainingSet:
     """The rows in the earlier encoding, if it loses nothing that a fresh one has; and otherwise in the fresh one.
 
@@ -67,7 +67,7 @@ def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> Training
     """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
     table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
     roles = Roles(lat_lon=like.names[:2] * like.lat_lon, is_in_km=like.km_per_unit != 1)
-    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Readers(budget, Progress()))
+    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Passes(budget, Progress()))
     return replace(data, encoding=replace(data.encoding, target=like.target))  # type: ignore[type-var]
 
 

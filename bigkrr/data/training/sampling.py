@@ -27,13 +27,14 @@ MOST_COLUMNS = 1000
 MANY_ROWS = 2_000_000  # Of more rows with copies, a hold-out is drawn without an integer for each.
 
 
-Split = tuple[
-    Examples, Examples | None, int
-]  # The training rows, the held-out rows, and how many there were.
+# The training rows, the held-out rows, and how many there were before any thinning.
+Split = tuple[Examples, Examples | None, int]
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The share of the rows to hold out and in what `order`, and the most rows to train on."""
+
     holdout: float | None = None
     max_rows: int | None = None
     seed: int = 0
@@ -49,12 +50,12 @@ class Sampling:
     def _is_random(self) -> bool:
         return not self.is_grouped and self.order == "shuffled"
 
-    def split(
+    def stage_and_split(
         self, parts: Iterable[Part], budget: Budget, name: str, find: CopyFinder = find_copies
     ) -> Split:
-        """Stage these parts, and `divide` them."""
+        """Stage these parts, and `split` them. With `thins_as_it_reads`, only a sample is staged."""
         if not self.thins_as_it_reads:
-            return self.divide(staged(parts, budget, name), budget, name, find)
+            return self.split(staged(parts, budget, name), budget, name, find)
         train, test, n_rows = self._thinned(filter(_size, parts), None, budget, name)
         if test is not None:
             whole = _stacked(train, test)
@@ -63,7 +64,7 @@ class Sampling:
                 train, test, _ = self._thinned(whole.parts(), marks, budget, name)
         return train, test, n_rows
 
-    def divide(self, whole: Examples, budget: Budget, name: str, find: CopyFinder = find_copies) -> Split:
+    def split(self, whole: Examples, budget: Budget, name: str, find: CopyFinder = find_copies) -> Split:
         """Hold rows out, with no second copy on disk. The copies that `find` finds of a row stay together with it."""
         n_rows = len(whole.X)
         if not self.holdout:

@@ -15,7 +15,7 @@ from bigkrr.rows.sources import BlockMap, MemoryRows, Rows, map_blocks
 from bigkrr.rows.views import remaining
 from bigkrr.runtime.budget import Budget
 
-# Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
+# An empty cell among staged values. NaN would not do, since a lost chunk reads as that.
 EMPTY = float(np.finfo(np.float32).min)
 
 SAMPLE_ROWS = 300_000
@@ -26,6 +26,8 @@ FEW_COMBINATIONS, FEW_ROWS_A_LEVEL = 20, 5
 
 @dataclass(frozen=True)
 class Examples:
+    """The same rows of X, y, the weights and the groups, which are its *members*."""
+
     X: Rows
     y: Rows
     weights: Rows | None = None

@@ -66,6 +66,6 @@ def test_a_stage_stores_float32_only_where_that_is_exact():
 @pytest.mark.slow
 def test_copies_among_millions_of_rows_are_held_out_together():
     values = np.arange(2_100_000.0) % 2_000_000
-    train, test, _ = Sampling(0.1).split([{"X": values[:, None], "y": values}], Budget(), "X")
+    train, test, _ = Sampling(0.1).stage_and_split([{"X": values[:, None], "y": values}], Budget(), "X")
     assert not np.isin(test.y.read(), train.y.read()).any()
     assert len(test.y) == pytest.approx(210_000, rel=0.01)
