@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -86,20 +86,28 @@ class DataFile:
             return "zarr", None
         if self.plain_path.endswith(".parquet"):  # A folder may hold thousands, each a request away.
             return "parquet", None
-        head = self.head(None)
+        head = self.stored_head()
         if compression := compression_of(head):
-            head = self.head(compression)
+            head = self._head(compression)
         return kind_of(self.plain_path, head, compression is not None), compression
 
-    def head(self, compression: str | None) -> bytes:
-        with self._open(compression, block_size=HEAD_BYTES) as (content, _):
-            return content.read(HEAD_BYTES)
+    def head(self) -> bytes:
+        """The first bytes of the content, unpacked."""
+        return self._head(self.compression)
+
+    def stored_head(self) -> bytes:
+        """The first bytes, compressed or not."""
+        return self._head(None)
 
     @contextmanager
-    def open(self) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
+    def open(self) -> Iterator[IO[bytes]]:
+        """The content, unpacked."""
+        with self.open_with_stored() as (content, _):
+            yield content
+
+    def open_with_stored(self) -> AbstractContextManager[tuple[IO[bytes], IO[bytes]]]:
         """The content, unpacked, and the stored file, whose position tells how much has been read."""
-        with self._open(self.compression) as streams:
-            yield streams
+        return self._open(self.compression)
 
     def size(self) -> int:
         with self.explaining():
@@ -112,6 +120,10 @@ class DataFile:
         except (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
             cause = self.place.hide_secrets(str(getattr(error, "strerror", None) or error)).rstrip(".")
             raise InputError(f"{self.name} is damaged or unreadable: {cause}.") from None
+
+    def _head(self, compression: str | None) -> bytes:
+        with self._open(compression, block_size=HEAD_BYTES) as (content, _):
+            return content.read(HEAD_BYTES)
 
     @contextmanager
     def _open(self, compression: str | None, **options: int) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
@@ -142,7 +154,7 @@ def stamp_of(files: Sequence[DataFile]) -> Hashable | None:
                 return None
             elif number == 0 or file.place is not files[number - 1].place:
                 # A store shows all the same files, so one speaks for its place.
-                stamps.append(zlib.crc32(file.head(None)))
+                stamps.append(zlib.crc32(file.stored_head()))
         except (OSError, InputError):
             return None
     return fingerprint(*stamps)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from bigkrr.arrays import Block, Matrix
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import StackedRows
@@ -88,10 +88,8 @@ class Stage:
     def _store(self, order: Any, block: Block, scratch: Scratch) -> None:
         if not len(block):
             return
-        block, folder = (
-            _narrowed(block.astype(MemoryRows(block, self._name).dtype, copy=False)),
-            Folder(scratch.path),
-        )
+        block = _narrowed(block.astype(MemoryRows(block, self._name).dtype, copy=False))
+        folder = Folder(scratch.path)
         weakref.finalize(scratch, self._budget.release_disk, block.nbytes)
         self._budget.claim_disk(block.nbytes, self._name)
         with folder.explaining("write"):
@@ -106,7 +104,7 @@ class Stages:
     def __init__(self, budget: Budget, share: float = MEMORY_SHARE, free: int = 0) -> None:
         self._budget, self._share, self._free = budget, share, free
         self._stages: dict[str, Stage] = {}
-        self._whole: set[Any] = set()
+        self._whole: set[Any] = set()  # The orders of which every member has been put.
         self._lock = threading.Lock()
 
     @staticmethod
@@ -149,18 +147,24 @@ class Joiner:
 
     def rest(self) -> list[Part]:
         parts, self._waiting, self._bytes = self._waiting, [], 0
-        return (
-            parts
-            if len(parts) < 2
-            else [{name: _joined([part[name] for part in parts]) for name in parts[0]}]
-        )
+        if len(parts) < 2:
+            return parts
+        return [{name: _joined([part[name] for part in parts]) for name in parts[0]}]
+
+
+def part_size(part: Part) -> int:
+    return part["X"].shape[0]
+
+
+def chosen_rows(part: Part, is_chosen: Vector) -> Part:
+    return {name: block[np.flatnonzero(is_chosen)] for name, block in part.items()}
 
 
 def joined_parts(parts: Iterable[Part]) -> Iterator[Part]:
     """The rows of these parts, in parts that are large enough to store. None is empty."""
     joiner = Joiner()
-    for part in parts:
-        yield from joiner.put(part) if part["X"].shape[0] else ()
+    for part in filter(part_size, parts):
+        yield from joiner.put(part)
     yield from joiner.rest()
 
 

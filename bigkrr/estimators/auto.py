@@ -13,7 +13,7 @@ import numpy as np
 from bigkrr.arrays import Indices, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.training.from_table import listed
+from bigkrr.data.tables.spelling import listed
 from bigkrr.data.training.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.training.from_table import listed
+from bigkrr.data.tables.spelling import listed
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.columns import Names
 from bigkrr.kernels.renumbering import Origin, renumbered

@@ -19,7 +19,6 @@ from bigkrr.data.encoding.array_encoding import ArrayEncoding
 from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.table_encoding import TableEncoding
-from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
@@ -250,7 +249,7 @@ class Inputs:
         if len(table.data_names) > 1 and not names:
             listed = ", ".join(table.data_names)
             warnings.warn(f"Every column of {table.name} is taken as a target: {listed}.", stacklevel=2)
-        reader = ValueReader(TableEncoding.plain(names or table.data_names, Target(())), as_matrix(table))
+        reader = TableEncoding.plain(names or table.data_names, Target(())).reader(as_matrix(table))
         stage = Stage(self.budget, table.name)
         for order, batch in enumerate(table.batches(reader.names)):
             if batch.gaps is not None:

@@ -80,7 +80,7 @@ def _first_cells(files: Sequence[DataFile], names: Sequence[str]) -> tuple[dict[
     if files and (logged := files[0].schema):
         return {f.name.strip(): pa.nulls(0, f.type) for f in logged if f.name.strip() in names}, logged
     for file in files:
-        with file.open() as (content, _):
+        with file.open() as content:
             reader = parquet.ParquetFile(content)
             schema = reader.schema_arrow if len(reader.schema_arrow) else schema
             fields = [field for field in reader.schema_arrow if field.name.strip() in names]

@@ -16,7 +16,6 @@ from bigkrr.data.encoding.array_encoding import FilledRows, require_width
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
 from bigkrr.data.encoding.table_encoding import TableEncoding
-from bigkrr.data.encoding.values import ValueReader
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.writing import (
@@ -227,7 +226,7 @@ class AppliedModel:
         encoding = self._encoding
         if not isinstance(encoding, TableEncoding):
             encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
-        reader = ValueReader(encoding, table, self.drift if encoding is self._encoding else None)
+        reader = encoding.reader(table, self.drift if encoding is self._encoding else None)
         with closing(table.batches(list(dict.fromkeys([*reader.names, *others])), piece)) as batches:
             for batch in batches:
                 values = reader.read(batch)

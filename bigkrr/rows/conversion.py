@@ -27,7 +27,12 @@ def is_dask(source: Any) -> bool:
 
 
 def is_zarr(source: Any) -> bool:
-    return "zarr" in sys.modules and isinstance(source, getattr(sys.modules["zarr"], "Array", ()))
+    return is_instance(source, "zarr", "Array")
+
+
+def is_instance(source: Any, module: str, name: str) -> bool:
+    """`isinstance` for a library's class, without importing the library."""
+    return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
 def is_lazy(source: Any) -> bool:

@@ -85,7 +85,7 @@ class DriftCheck:
     """Counts the odd cells of new rows. It takes numbers, seconds and level codes, with NaN for empty cells."""
 
     def __init__(self, expected: Expected) -> None:
-        self._expected = expected
+        self.expected = expected
         self.n_rows = self._n_empty_rows = 0
         self.unseen_examples: dict[int, str] = {}
         self.is_unusual = False  # Until it is, nothing is counted: one row must cost microseconds.
@@ -95,9 +95,9 @@ class DriftCheck:
         if not isinstance(values, np.ndarray):
             self._add_sparse(values)
             return
-        if (first := self._expected.first_longitude) is not None:
+        if (first := self.expected.first_longitude) is not None:
             values = np.column_stack([values[:, 0], (values[:, 1] - first) % 360 + first, values[:, 2:]])
-        low, high = self._expected.near
+        low, high = self.expected.near
         is_inside = (low <= values) & (values <= high)
         if np.count_nonzero(is_inside) < values.size:
             rows, columns = np.nonzero(~is_inside)
@@ -122,11 +122,11 @@ class DriftCheck:
         """The cells of each fault, by column."""
         kinds: dict[str, dict[str, int]] = {"empty_cells": {}, "unseen_levels": {}, "out_of_range": {}}
         if self.is_unusual:
-            is_text = self._expected.is_text
+            is_text = self.expected.is_text
             tallies = (self._empty, self._far * is_text, self._far * ~is_text)
             for by_column, tally in zip(kinds.values(), tallies, strict=True):
                 by_column.update(
-                    {self._expected.name(i): int(tally[i]) for i in np.flatnonzero(tally).tolist()}
+                    {self.expected.name(i): int(tally[i]) for i in np.flatnonzero(tally).tolist()}
                 )
         return kinds
 
@@ -140,28 +140,28 @@ class DriftCheck:
             # On a worker, only Dask's own function reaches the user.
             where, warn = " The count is of one block.", getattr(sys.modules.get("distributed"), "warn", warn)
         for index, _, words in faults[:MOST_WARNINGS]:
-            warn(f'Column "{self._expected.name(index)}" {words}{where}', stacklevel=3)
+            warn(f'Column "{self.expected.name(index)}" {words}{where}', stacklevel=3)
         if self._n_empty_rows:
             rows = f"{self._n_empty_rows:,} row(s) have no value for any feature"
             warn(f"{rows}, and are predicted at the training means.{where}", stacklevel=3)
-        if more := dict.fromkeys(self._expected.name(index) for index, *_ in faults[MOST_WARNINGS:]):
+        if more := dict.fromkeys(self.expected.name(index) for index, *_ in faults[MOST_WARNINGS:]):
             names = ", ".join(list(more)[:MOST_WARNINGS]) + ", …" * (len(more) > MOST_WARNINGS)
             warn(f"{len(more):,} more column(s) look broken: {names}", stacklevel=3)
 
     def _add_sparse(self, values: Block) -> None:
-        low, high = (bound[values.indices] for bound in self._expected.near)
+        low, high = (bound[values.indices] for bound in self.expected.near)
         if (is_outside := (values.data < low) | (values.data > high)).any():
             self._count(values.data[is_outside], values.indices[is_outside])
 
     def _begin_counting(self) -> None:
         if not self.is_unusual:
-            self.is_unusual, n_columns = True, len(self._expected.mean)
+            self.is_unusual, n_columns = True, len(self.expected.mean)
             self._empty, self._outside, self._far = np.zeros((3, n_columns), np.intp)
             self._example = np.zeros(n_columns)
 
     def _count(self, cells: Vector, columns: Vector) -> None:
         """Count cells that are empty or outside their range."""
-        low, high = self._expected.far
+        low, high = self.expected.far
         self._begin_counting()
         is_empty, is_far = np.isnan(cells), (cells < low[columns]) | (cells > high[columns])
         for tally, chosen in ((self._empty, is_empty), (self._outside, ~is_empty), (self._far, is_far)):
@@ -169,7 +169,7 @@ class DriftCheck:
         self._example[columns[is_far]] = cells[is_far]
 
     def _faults(self) -> Iterator[tuple[int, str, str]]:
-        expected, n_rows = self._expected, self.n_rows
+        expected, n_rows = self.expected, self.n_rows
         for index in np.flatnonzero(self._empty + self._outside).tolist():
             kind, n_empty, n_far = expected.kinds[index], int(self._empty[index]), int(self._far[index])
             if _are_too_many(n_empty, n_rows, float(expected.empty_shares[index])):
@@ -191,7 +191,7 @@ class DriftCheck:
                 yield index, "far", f"has no cell inside {self._at_fit(index)}. Check its unit."
 
     def _at_fit(self, index: int) -> str:
-        expected = self._expected
+        expected = self.expected
         if expected.ranges is None:
             return f"its values at fit (whose mean was {_shown(expected.mean[index], expected.kinds[index])})"
         low, high = (_shown(end, expected.kinds[index]) for end in expected.ranges[:, index])

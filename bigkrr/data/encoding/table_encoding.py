@@ -128,6 +128,10 @@ class TableEncoding(Encoding):
         table.options = ReadOptions(na_values=na_values, at_fit=self.reading)
         return table
 
+    def reader(self, table: "Table", drift: DriftCheck | None = None) -> ValueReader:
+        """The reader of this encoding's values in a table. `drift` counts what is amiss in them."""
+        return ValueReader(self.columns, table, drift or DriftCheck(self.expected))
+
     def features(
         self, values: Matrix, given: Mapping[int, Matrix] | None = None, out: Matrix | None = None
     ) -> Matrix:
@@ -250,7 +254,7 @@ class TableEncoding(Encoding):
             table: Table = CubeTable(Z, self.names, options)
         else:
             table = FrameTable(Z, self.names, options) if is_frame(Z) else self.as_table(as_rows(Z))
-        reader = ValueReader(self, table, drift)
+        reader = self.reader(table, drift)
         blocks = [self.features(reader.read(batch)) for batch in table.batches(reader.names)]
         return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, self.n_features)), *blocks])
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
 from math import isfinite, nan
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bigkrr.arrays import Matrix
-from bigkrr.data.encoding.drift import DriftCheck, Expected, require_degrees
+from bigkrr.data.encoding.drift import DriftCheck, require_degrees
 from bigkrr.data.encoding.encoding import Column
 from bigkrr.data.tables.spelling import NO_NUMBER, UNSEEN, Kind, Levels, Spelling, codes_in, emptied
 
@@ -28,21 +28,13 @@ REALS = (float, int, np.floating, np.integer, np.bool_)
 EPOCH, UTC_EPOCH, SECOND = datetime(1970, 1, 1), datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 
 
-class FittedColumns(Protocol):
-    @property
-    def columns(self) -> tuple[Column, ...]: ...
-
-    @property
-    def expected(self) -> Expected: ...
-
-
 class ValueReader:
     """Reads a fitted encoding's columns from a table, by name. `drift` counts what is amiss in them."""
 
-    def __init__(self, encoding: FittedColumns, table: "Table", drift: DriftCheck | None = None) -> None:
+    def __init__(self, columns: Sequence[Column], table: "Table", drift: DriftCheck) -> None:
         from bigkrr.data.tables.column_reader import ColumnReader
 
-        self._columns, self._are_places = encoding.columns, encoding.expected.lat_lon
+        self._columns, self._drift = columns, drift
         self._readers = [
             ColumnReader(
                 table,
@@ -51,10 +43,9 @@ class ValueReader:
                 Levels(c.levels, table.options.na_values),
                 c.spelling,
             )
-            for c in encoding.columns
+            for c in columns
         ]
         self.names = [reader.name for reader in self._readers]
-        self.drift = drift or DriftCheck(encoding.expected)
 
     @property
     def spellings(self) -> list[Spelling]:
@@ -62,17 +53,18 @@ class ValueReader:
         return [reader.spelling for reader in self._readers]
 
     def read(self, batch: "Batch") -> Matrix:
+        """The (rows, columns) values of a batch, which `TableEncoding.features` takes."""
         values = np.empty((batch.n_rows, len(self._readers)), order="F")
         for index, (column, reader) in enumerate(zip(self._columns, self._readers, strict=True)):
             values[:, index] = reader.read(batch)
             if column.kind == "text":
-                self.drift.unseen_examples[index] = reader.levels.unseen_example
+                self._drift.unseen_examples[index] = reader.levels.unseen_example
             elif column.mean is None:
                 advice = "Fill it in: this model has no mean to put there."
                 reader.require_filled(values[:, index], batch, advice)
-        if self._are_places:
+        if self._drift.expected.lat_lon:
             require_degrees(self._readers, batch, values)
-        self.drift.add(values)
+        self._drift.add(values)
         return values
 
 

@@ -90,12 +90,12 @@ def _open_npy(file: DataFile, budget: Budget) -> Rows:
     if file.place.is_local and file.member is None and file.compression is None:
         with file.explaining():
             return MappedRows(np.lib.format.open_memmap(file.path, mode="r"), file.name)
-    with file.open() as (content, _):
+    with file.open() as content:
         return _map_copy(content, file.name, budget)
 
 
 def _open_npz(file: DataFile, budget: Budget) -> ArraySource:
-    with file.open() as (content, _), zipfile.ZipFile(content) as archive:
+    with file.open() as content, zipfile.ZipFile(content) as archive:
         sizes = {entry.filename.removesuffix(".npy"): entry.file_size for entry in archive.infolist()}
     if {"format", "shape", "data"} <= sizes.keys():
         return ArraySource(file.name, {None: partial(_load_sparse, file, sum(sizes.values()), budget)})
@@ -103,7 +103,7 @@ def _open_npz(file: DataFile, budget: Budget) -> ArraySource:
     def unpack(member: str) -> Rows:
         name = f"{member} in {file.name}"
         with (
-            file.open() as (content, _),
+            file.open() as content,
             zipfile.ZipFile(content) as zipped,
             zipped.open(f"{member}.npy") as npy,
         ):
@@ -126,7 +126,7 @@ def _load_sparse(file: DataFile, size: int, budget: Budget) -> Rows:
     from scipy import sparse
 
     require_room_for_sparse(file.name, size, budget)
-    with file.open() as (content, _):
+    with file.open() as content:
         matrix = sparse.csr_array(sparse.load_npz(content))
     matrix.check_format()  # Indices out of range would be followed by compiled code.
     return MemoryRows(matrix, file.name)
@@ -225,7 +225,7 @@ class LibsvmSource(ArraySource):
         pieces = []
         for file in self._files:
             try:
-                with file.open() as (content, _):
+                with file.open() as content:
                     lines = io.BufferedReader(cast(Any, content))  # Arrow's streams have no lines.
                     lines.read(len(BOM_UTF8) * lines.peek().startswith(BOM_UTF8))
                     pieces.append(load_svmlight_file(lines, zero_based=True))
@@ -244,7 +244,7 @@ class LibsvmSource(ArraySource):
 
     def _features(self) -> Rows:
         X, first = self._loaded[0], self._files[0]
-        head, remembered = first.head(first.compression), self.first_index
+        head, remembered = first.head(), self.first_index
         stated = next((start for start, words in STATEMENTS.items() if words in head), None)
         has_zero = bool((X.indices == 0).any())
         if stated is None and remembered == 1 and has_zero:

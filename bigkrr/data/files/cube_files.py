@@ -32,14 +32,14 @@ class NetcdfTable(CubeTable):
         self._scratch = None
         if not file.place.is_local or file.member or file.compression:
             self._scratch = scratch = Scratch()
-            with file.open() as (content, _):
+            with file.open() as content:
                 size = copy_to_scratch(content, path := str(scratch.path / "cube.nc"), file.name, budget)
             weakref.finalize(self, budget.release_disk, size)
         with _explaining(file), NETCDF_LOCK:
             self._stored = xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
         with self.opened():
             # Past the end of a classic file, the library reads zeros.
-            if file.head(file.compression).startswith(b"CDF") and os.path.getsize(path) < self._stored.nbytes:
+            if file.head().startswith(b"CDF") and os.path.getsize(path) < self._stored.nbytes:
                 raise InputError(f"{file.name} is damaged: it ends before its last values. Copy it again.")
             super().__init__(self._stored, wanted, options, file.name)
 

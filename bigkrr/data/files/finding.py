@@ -171,7 +171,7 @@ def _unpartitioned(folder: str) -> str:
 def _unpack(file: DataFile) -> list[DataFile]:
     if file.kind != "zip":
         return [file]
-    with file.open() as (content, _), zipfile.ZipFile(content) as archive:
+    with file.open() as content, zipfile.ZipFile(content) as archive:
         if file.member or any(entry.flag_bits & 1 for entry in archive.infolist()):
             raise InputError(f"{file.name} is in another archive, or has a password. Unpack it first.")
         left = stale_files(archive.namelist(), archive.read, file.name)

@@ -35,12 +35,13 @@ def open_files(
     files: Sequence[DataFile], wanted: Collection[str], options: ReadOptions, budget: Budget
 ) -> Table | ArraySource:
     """The table or arrays in these files. `wanted` are the columns that the user or a model names."""
-    reading: dict[str, Any] = {"wanted": wanted, "options": options, "budget": budget}
     kind = "text" if files[0].kind == "libsvm" and options.delimiter else files[0].kind
+    if kind == "xlsx":  # Its sheets are read as CSV files of our own making.
+        options = replace(options, delimiter=",", decimal=".", thousands=None, encoding=None)
+    reading: dict[str, Any] = {"wanted": wanted, "options": options, "budget": budget}
     if kind == "parquet":
         return UnnestedTable(_open_as_one(partial(ParquetTable, **reading), files, wanted), wanted)
     if kind == "xlsx":
-        reading["options"] = replace(options, delimiter=",", decimal=".", thousands=None, encoding=None)
         files = [sheet for file in files for sheet in sheets_of(file, wanted, partial(TextTable, **reading))]
     if kind in ("text", "empty", "xlsx"):
         return _open_as_one(partial(TextTable, **reading), files, wanted)
@@ -89,13 +90,17 @@ class JoinedTable(Table):
         self._open, self._files = open_file, files
         self._tables: dict[int, Table] = {}
         # Dask and Spark write parts without rows, and some without columns.
-        self._start = next((number for number in range(len(files)) if _has_rows(self._table(number))), 0)
+        self._start = next(
+            (number for number in range(len(files)) if not self._table(number).is_known_empty), 0
+        )
         self._first = first = self._table(self._start)
         self.is_text, self.options, self.favours_point = first.is_text, first.options, first.favours_point
         further: dict[str, str] = {}
         nested = dict.fromkeys(first.columns.nested)
         if not (self.options.features or all(file.schema is files[0].schema is not None for file in files)):
-            for table in filter(_has_rows, map(self._table, self._may_differ())):
+            for table in map(self._table, self._may_differ()):
+                if table.is_known_empty:
+                    continue
                 further |= {name_key(name): name for name in self._beyond_first(table)}
                 nested |= dict.fromkeys(table.columns.nested)
         further |= {name_key(key): key for key in keys if key not in first.columns}
@@ -147,7 +152,7 @@ class JoinedTable(Table):
     def _batches(self, names: Sequence[str], sections: range | None) -> Generator[Batch, None, None]:
         for number, own in self._files_of(sections):
             file = self._files[number]
-            if number < self._start or not _has_rows(table := self._table(number)):
+            if number < self._start or (table := self._table(number)).is_known_empty:
                 continue
             stored, values = self._spelled(table, names), file.all_partitions
             with closing(table.batches(list(stored.values()), own)) as batches:
@@ -171,9 +176,9 @@ class JoinedTable(Table):
     def _may_differ(self) -> Iterable[int]:
         """The numbers of the later files, but for those that begin with the very line of the first one's header."""
         later = range(self._start + 1, len(self._files))
-        line = b"".join(_head(self._files[0]).partition(b"\n")[:2]) if self.is_text else b""
+        line = b"".join(self._files[0].head().partition(b"\n")[:2]) if self.is_text else b""
         if line.endswith(b"\n") and all(name.encode() in line for name in self._first.columns.names[-2:]):
-            return (number for number in later if not _head(self._files[number]).startswith(line))
+            return (number for number in later if not self._files[number].head().startswith(line))
         return later
 
     def _beyond_first(self, table: Table) -> list[str]:
@@ -205,12 +210,3 @@ class JoinedTable(Table):
                 f"{table.name} has no header, and its columns may not be those of {self.name}. Add one."
             )
         return True
-
-
-def _head(file: DataFile) -> bytes:
-    return file.head(file.compression)
-
-
-def _has_rows(table: Table) -> bool:
-    """Only a Parquet file says beforehand that it has none."""
-    return getattr(table, "n_rows", None) != 0

@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
 from bigkrr.data.data_file import COMPRESSED_SUFFIXES, JSON, KINDS, MARKUP, PICTURE, DataFile, suffix_of
+from bigkrr.data.tables.spelling import listed
 from bigkrr.errors import InputError
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
@@ -46,7 +47,7 @@ def data_among(files: dict[str, DataFile], holder: str, named: Sequence[str] = (
     stores = zarr_stores(list(files))
     for end in (f"{store}{name}" for store in stores if not has_hidden(store) for name in ZARR_METADATA):
         # Models and work directories are no data.
-        if end in files and b"bigkrr" not in files[end].head(None):
+        if end in files and b"bigkrr" not in files[end].stored_head():
             raise InputError(
                 f"{holder} holds a zarr store, {dirname(end)}. "
                 "Name the store's own folder, unpacked, or the other files that you mean."
@@ -122,7 +123,7 @@ def _holds_rows(file: DataFile) -> bool:
     """Whether a file whose name does not tell may be data, and not notes, settings or a picture."""
     if file.kind not in ("text", JSON):
         return file.kind not in ("empty", PICTURE, MARKUP)
-    text = file.head(file.compression).replace(b"\0", b"").decode("latin-1")
+    text = file.head().replace(b"\0", b"").decode("latin-1")
     if file.kind == JSON:
         return bool(JSON_ROWS.match(text))
     lines = [line.strip() for line in text.splitlines() if line.strip()][-50:]
@@ -157,10 +158,7 @@ def is_hidden(name: str) -> bool:
 
 def warn_of_left(holder: str, left: Sequence[str], reason: str) -> None:
     if left:
-        more = f" and {len(left) - MOST_NAMED:,} more" if len(left) > MOST_NAMED else ""
-        warnings.warn(
-            f"{holder}: left out {', '.join(left[:MOST_NAMED])}{more}, since {reason}.", stacklevel=2
-        )
+        warnings.warn(f"{holder}: left out {listed(left, MOST_NAMED)}, since {reason}.", stacklevel=2)
 
 
 def files_below(filesystem: Any, folder: str) -> list[str]:

@@ -80,7 +80,7 @@ def _read(file: DataFile) -> tuple[dict[str, Sheet], set[str]]:
             f"{file.name} is an Excel workbook. To read it, pip install openpyxl, or save it as CSV."
         ) from None
     try:
-        with file.open() as (content, _):
+        with file.open() as content:
             sheets = load_workbook(content, read_only=True, data_only=True).worksheets
             for sheet in sheets:
                 sheet.reset_dimensions()  # Some writers state them wrongly.

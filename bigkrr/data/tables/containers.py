@@ -1,6 +1,5 @@
 """Which objects name their columns, and the columns of those that plain Python holds. Imports no frame library."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from bigkrr.arrays import is_sparse
 from bigkrr.data.tables.header import Columns, name_key, whole_of
 from bigkrr.errors import InputError
+from bigkrr.rows.conversion import is_instance
 
 HOLDER = "the frame"
 # The usual ones, to spare a closer look.
@@ -17,24 +17,24 @@ SCALARS = frozenset({float, int, str, bool, type(None), np.float64})
 
 
 def is_dask_frame(data: Any) -> bool:
-    return _is_instance(data, "dask.dataframe", "DataFrame")
+    return is_instance(data, "dask.dataframe", "DataFrame")
 
 
 def is_lazy_polars(data: Any) -> bool:
-    return _is_instance(data, "polars", "LazyFrame")
+    return is_instance(data, "polars", "LazyFrame")
 
 
 def is_series(data: Any) -> bool:
-    return _is_instance(data, "pandas", "Series")
+    return is_instance(data, "pandas", "Series")
 
 
 def is_dataset(data: Any) -> bool:
-    return _is_instance(data, "xarray", "Dataset")
+    return is_instance(data, "xarray", "Dataset")
 
 
 def is_labelled_array(data: Any) -> bool:
     """An xarray matrix or row whose last dimension has text for labels."""
-    if not _is_instance(data, "xarray", "DataArray") or data.ndim not in (1, 2):
+    if not is_instance(data, "xarray", "DataArray") or data.ndim not in (1, 2):
         return False
     return any(isinstance(label, str) for label in data.indexes.get(data.dims[-1], ()))
 
@@ -50,7 +50,7 @@ def is_records(data: Any) -> bool:
 
 def is_frame(data: Any) -> bool:
     """Records, a Dask frame, or whatever streams several columns to Arrow, as pandas, polars and DuckDB do."""
-    is_one_column = hasattr(type(data), "dtype") or _is_instance(data, "pyarrow", "ChunkedArray")
+    is_one_column = hasattr(type(data), "dtype") or is_instance(data, "pyarrow", "ChunkedArray")
     is_stream = hasattr(data, "__arrow_c_stream__") and not is_one_column
     return is_stream or is_records(data) or is_dask_frame(data) or is_lazy_polars(data)
 
@@ -59,7 +59,7 @@ def has_names(data: Any) -> bool:
     """A frame or a row, unless its columns are only numbered, as those of `pandas.DataFrame(array)` are."""
     if is_series(data):
         return any(isinstance(name, str) for name in (data.name, *data.index[:1]))
-    if _is_instance(data, "pandas", "DataFrame") or is_dask_frame(data):
+    if is_instance(data, "pandas", "DataFrame") or is_dask_frame(data):
         return any(isinstance(name, str) for name in data.columns)
     return is_frame(data) or is_labelled_array(data)
 
@@ -161,7 +161,3 @@ def _depth(cell: Any) -> int:
     if isinstance(cell, str | bytes) or not hasattr(cell, "__len__"):
         return 0
     return 1 + next((_depth(item) for item in cell if item is not None), 0)
-
-
-def _is_instance(data: Any, module: str, name: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get(module), name, ()))

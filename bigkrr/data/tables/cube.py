@@ -20,8 +20,7 @@ import xarray as xr
 
 from bigkrr.arrays import Indices, Matrix
 from bigkrr.data.tables.header import named_among
-from bigkrr.data.tables.nested import batch_rows
-from bigkrr.data.tables.table import Batch, ReadOptions, Table, read_ahead
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, batch_rows, read_ahead
 from bigkrr.errors import InputError
 from bigkrr.rows.zarr_rows import valid_values
 

@@ -17,9 +17,9 @@ import pyarrow as pa
 from bigkrr.arrays import dense, spans
 from bigkrr.data.tables.containers import HOLDER, as_columns, is_dask_frame, is_lazy_polars, is_records
 from bigkrr.data.tables.header import keys_of, name_key
-from bigkrr.data.tables.nested import UnnestedTable, batch_rows, is_nested
+from bigkrr.data.tables.nested import UnnestedTable, is_nested
 from bigkrr.data.tables.spelling import NO_VALUE
-from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, row_place
+from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, batch_rows, range_index, row_place
 from bigkrr.errors import InputError
 from bigkrr.progress import Progress
 from bigkrr.rows.sources import Rows

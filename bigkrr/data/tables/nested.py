@@ -12,17 +12,11 @@ import pyarrow.compute as pc
 
 from bigkrr.arrays import spans
 from bigkrr.data.tables.header import MAX_COLUMNS, name_key, whole_of
-from bigkrr.data.tables.table import Batch, Table, as_array
+from bigkrr.data.tables.table import Batch, Table, as_array, batch_rows
 from bigkrr.errors import InputError
 
-BATCH_CELLS = 1_500_000
-MOST_BATCH_ROWS = 131_072
 MOST_LENGTH = MAX_COLUMNS // 2
 SPARK_VECTOR = ["type", "size", "indices", "values"]  # The fields of Spark ML's vectors, dense or sparse.
-
-
-def batch_rows(n_columns: int) -> int:
-    return min(max(BATCH_CELLS // max(n_columns, 1), 1), MOST_BATCH_ROWS)
 
 
 def is_nested(dtype: pa.DataType) -> bool:

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from datetime import date
 from functools import partial
 from itertools import chain
@@ -16,8 +16,17 @@ from pyarrow import parquet
 
 from bigkrr.data.data_file import DataFile, stamp_of
 from bigkrr.data.tables.header import named_among
-from bigkrr.data.tables.nested import batch_rows, is_nested
-from bigkrr.data.tables.table import Batch, ReadOptions, Table, as_array, range_index, read_ahead, row_place
+from bigkrr.data.tables.nested import is_nested
+from bigkrr.data.tables.table import (
+    Batch,
+    ReadOptions,
+    Table,
+    as_array,
+    batch_rows,
+    range_index,
+    read_ahead,
+    row_place,
+)
 from bigkrr.errors import InputError
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.scratch import Scratch
@@ -45,16 +54,17 @@ class ParquetTable(Table):
     def __init__(self, file: DataFile, wanted: Collection[str], options: ReadOptions, budget: Budget) -> None:
         self.options, self._file, self._budget, self._footer = options, file, budget, None
         with _open(file) as reader:
-            schema, self.n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
+            schema, self._n_rows = file.schema or reader.schema_arrow, reader.metadata.num_rows
             groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
             self._group_rows = [group.num_rows for group in groups]
         index = (schema.pandas_metadata or {}).get("index_columns", ())
-        self._counted = range_index(schema, self.n_rows)
-        fields = [*(name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)), *self._counted]
-        index = [name for name in fields if name in index or name in self._counted]
+        self._range_index = range_index(schema, self._n_rows)
+        fields = [*(name for name in schema.names if not UNNAMED_INDEX.fullmatch(name)), *self._range_index]
+        index = [name for name in fields if name in index or name in self._range_index]
         unused = [name for name in index if name not in named_among(index, wanted)]
         self._fields = [name for name in fields if name not in unused] or list(wanted)
         super().__init__(file.name, self._fields)
+        self.is_known_empty = not self._n_rows
         self.columns.nested = [field.name.strip() for field in schema if is_nested(field.type)]
         if unused:
             self.notes.append(f"Left out, as pandas' index: {', '.join(unused)}. --features can name it.")
@@ -79,31 +89,23 @@ class ParquetTable(Table):
         with _open(file, self._footer) as reader:
             if len(self._group_rows) > MANY_GROUPS:
                 self._footer = reader.metadata
-            decoders, held = (
-                _decoders(reader, file.name, self.options.numbers),
-                set(reader.schema_arrow.names),
-            )
+            decoders = _decoders(reader, file.name, self.options.numbers)
+            held = set(reader.schema_arrow.names)
             for stored, n_rows in self._read(reader, [one for one in fields.values() if one in held], groups):
-                for field in self._counted.keys() & fields.values():
-                    stored[field] = pa.array(self._counted[field][start : start + n_rows], pa.int64())
-                stored = {
-                    field: decoders[field](cells) if field in decoders else cells
-                    for field, cells in stored.items()
-                }
-                for field in fields.values() if file.schema else ():
-                    dtype = file.schema.field(field).type
-                    if field in file.partitions or field not in stored:
-                        stored[field] = pa.repeat(file.partitions.get(field, pa.scalar(None, dtype)), n_rows)
-                    stored[field] = stored[field].cast(dtype, safe=False)
+                stop = start + n_rows
+                for field in self._range_index.keys() & fields.values():
+                    stored[field] = pa.array(self._range_index[field][start:stop], pa.int64())
+                stored |= {field: decoders[field](stored[field]) for field in stored if field in decoders}
+                if file.schema:
+                    stored = {field: _as_logged(file, field, stored, n_rows) for field in fields.values()}
                 cells = {name: as_array(stored[field]) for name, field in fields.items()}
-                yield Batch(
-                    cells, n_rows, partial(row_place, file.name, start), (start + n_rows) / self.n_rows
-                )
-                start += n_rows
+                yield Batch(cells, n_rows, partial(row_place, file.name, start), stop / self._n_rows)
+                start = stop
 
     def _read(
         self, reader: Any, fields: list[str], groups: range
     ) -> Iterator[tuple[dict[str, pa.Array], int]]:
+        """Batches of these fields as they are stored, each with its number of rows."""
         metadata, room = reader.metadata, MEMORY_SHARE * self._budget.free_memory()
         lists = tuple(f"{field}." for field in fields if field.strip() in self.columns.nested)
         leaves = (
@@ -133,9 +135,7 @@ class ParquetTable(Table):
 
     def _side_by_side(self, bands: Iterator[Iterator[pa.RecordBatch]]) -> Iterator[Sequence[pa.RecordBatch]]:
         """Unpack bands of columns to disk one by one, where a row group has too many to hold open together."""
-        scratch = Scratch()
-        with ExitStack() as stack:
-            stack.callback(scratch.close)
+        with closing(Scratch()) as scratch, ExitStack() as stack:
             streams, claimed = [], 0
             stack.callback(lambda: self._budget.release_disk(claimed))
             for number, band in enumerate(bands):
@@ -157,7 +157,7 @@ class ParquetTable(Table):
 @contextmanager
 def _open(file: DataFile, footer: Any = None) -> Iterator[Any]:
     try:
-        with file.open() as (content, _):
+        with file.open() as content:
             yield parquet.ParquetFile(
                 content,
                 metadata=footer,
@@ -168,6 +168,14 @@ def _open(file: DataFile, footer: Any = None) -> Iterator[Any]:
             )
     except pa.ArrowException as error:
         raise InputError(f"{file.name} is damaged, or is not a Parquet file: {error}") from None
+
+
+def _as_logged(file: DataFile, field: str, stored: dict[str, pa.Array], n_rows: int) -> pa.Array:
+    """A field's cells in the type that a Delta Lake log gives it. The log also holds a partition's value."""
+    dtype, cells = file.schema.field(field).type, stored.get(field)
+    if cells is None or field in file.partitions:
+        cells = pa.repeat(file.partitions.get(field, pa.scalar(None, dtype)), n_rows)
+    return cells.cast(dtype, safe=False)
 
 
 def _decoders(reader: Any, name: str, numbers: Collection[str]) -> dict[str, Decoder]:

@@ -53,6 +53,12 @@ def quoted(cell: str) -> str:
     return json.dumps(cell if len(cell) <= 60 else f"{cell[:60]}…", ensure_ascii=False)
 
 
+def listed(names: Sequence[str], most: int = 30) -> str:
+    """Names in a message: the first few, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def printable(text: str) -> str:
     """The text with escapes for control characters, which a terminal would hide or obey."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

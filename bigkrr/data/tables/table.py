@@ -19,6 +19,8 @@ from bigkrr.data.tables.parsing import present, proven_decimal
 from bigkrr.errors import InputError
 
 SAMPLE_CELLS = 500
+BATCH_CELLS = 1_500_000
+MOST_BATCH_ROWS = 131_072
 # Fixed, not taken from the cluster: a fit resumes only on the very same numbers.
 PIECE_BYTES = 4_000_000
 REMEMBERED_FLAGS = (
@@ -121,6 +123,7 @@ class Table(ABC):
     options = ReadOptions()
     favours_point = True  # Whether 1.234 is a fraction when nothing else tells.
     is_text = False
+    is_known_empty = False  # Only a Parquet file says beforehand that it has no rows.
     coordinates: Sequence[str] | None = None  # A cube's. They are its features, with any that are named.
 
     def __init__(self, name: str, names: Sequence[str]) -> None:
@@ -170,6 +173,10 @@ class Table(ABC):
     @abstractmethod
     def batches(self, names: Sequence[str], sections: range | None = None) -> Generator[Batch, None, None]:
         """The columns with these exact names: all rows, or those of one of the `pieces`. No batch is empty."""
+
+
+def batch_rows(n_columns: int) -> int:
+    return min(max(BATCH_CELLS // max(n_columns, 1), 1), MOST_BATCH_ROWS)
 
 
 def read_ahead(batches: Generator[Batch, None, None], sections: range | None) -> Generator[Batch, None, None]:

@@ -54,8 +54,9 @@ class TextTable(Table):
     def __init__(self, file: DataFile, wanted: Collection[str], options: ReadOptions, budget: Budget) -> None:
         self.options = options
         self._file, self._wanted = file, wanted
-        self._own_options, layout = self._find_layout(file)
-        self._layout = layout
+        # Those of the fit's flags that this file needs count as if they were given.
+        self._own_options = self._with_flags_of_fit() if options.at_fit else options
+        self._layout = layout = self._find_layout(self._own_options)
         super().__init__(file.name, layout.names)
         if (needed := COLUMN_BYTES * len(layout.names)) > (free := budget.free_memory()):
             raise BudgetError(
@@ -78,7 +79,7 @@ class TextTable(Table):
         elif len(layout.names) > 1:
             reading["delimiter"] = layout.delimiter
         if self.options.skip_rows:
-            reading["skipped"] = _checksum(self._head(self._file, self.options)[0])
+            reading["skipped"] = _checksum(self._head(self.options)[0])
         return reading
 
     @property
@@ -92,7 +93,7 @@ class TextTable(Table):
         file, layout, size = self._file, self._layout, self._file.size()
         block_size = WIDE_BLOCK_CHARACTERS if len(layout.names) > WIDE_COLUMNS else BLOCK_CHARACTERS
         positions = {name: self.columns.positions[self.columns.find(name)] for name in names}
-        with self._open(file, self._own_options.encoding) as (text, stored):
+        with self._open(self._own_options.encoding) as (text, stored):
             text.skip((self._own_options.skip_rows or 0) + layout.first_data_line)
             waiting = 0  # Rows of bare separators count only once a row follows them.
             while block := text.read_block(layout, block_size):
@@ -110,9 +111,8 @@ class TextTable(Table):
                         gaps=gaps if gaps.any() else None,
                     )
 
-    def _find_layout(self, file: DataFile) -> tuple[ReadOptions, Layout]:
-        options = self._with_flags_of_fit(file) if self.options.at_fit else self.options
-        layout = find_layout(self._head(file, options)[1], self._wanted, options)
+    def _find_layout(self, options: ReadOptions) -> Layout:
+        file, layout = self._file, find_layout(self._head(options)[1], self._wanted, options)
         if layout is None:
             raise InputError(
                 f"{file.name} is empty, or its first row has a cell of more than "
@@ -126,16 +126,16 @@ class TextTable(Table):
                 f"name. If a cell holds the delimiter {layout.delimiter!r} instead, put it in quotes.",
                 stacklevel=2,
             )
-        return options, layout
+        return layout
 
-    def _with_flags_of_fit(self, file: DataFile) -> ReadOptions:
+    def _with_flags_of_fit(self) -> ReadOptions:
         """The flags given now, and those of the fit's that this file shows itself to need."""
         given, at_fit = self.options, self.options.at_fit
-        if "encoding" in at_fit and given.encoding is None and not self._is_utf8(file):
+        if "encoding" in at_fit and given.encoding is None and not self._is_utf8():
             given = replace(given, encoding=at_fit["encoding"])
         delimiters = dict.fromkeys([given.delimiter or at_fit.get("delimiter"), given.delimiter])
         plain = [replace(given, delimiter=delimiter) for delimiter in delimiters]
-        head = self._head(file, given)[1]
+        head = self._head(given)[1]
         with_header = next(
             (options for options in plain if (found := self._suited(head, options)) and found.has_header),
             None,
@@ -145,7 +145,7 @@ class TextTable(Table):
         ]
         if "skip_rows" in at_fit and given.skip_rows is None:
             skipping = [replace(options, skip_rows=at_fit["skip_rows"]) for options in as_at_fit]
-            skipped, below = self._head(file, skipping[0])
+            skipped, below = self._head(skipping[0])
             is_same = _checksum(skipped) == at_fit.get("skipped")
             for options in skipping:
                 layout = self._suited(below, options)
@@ -159,22 +159,22 @@ class TextTable(Table):
         columns = Columns(layout.names if layout else [], "")
         return layout if all(name in columns for name in options.features) else None
 
-    def _is_utf8(self, file: DataFile) -> bool:
-        with suppress(InputError), self._open(file, None) as (text, _):
+    def _is_utf8(self) -> bool:
+        with suppress(InputError), self._open(None) as (text, _):
             # UTF-16 that holds only ASCII is valid UTF-8, with NULs.
             return not any("\0" in block for block in iter(partial(text.stream.read, BLOCK_CHARACTERS), ""))
         return False
 
-    def _head(self, file: DataFile, options: ReadOptions) -> tuple[list[str], list[str]]:
+    def _head(self, options: ReadOptions) -> tuple[list[str], list[str]]:
         """The lines that are skipped, or the last of very many, and the first lines below them."""
-        with self._open(file, options.encoding) as (text, _):
+        with self._open(options.encoding) as (text, _):
             return text.skip(options.skip_rows or 0), text.read_head()
 
     @contextmanager
-    def _open(self, file: DataFile, encoding: str | None) -> Iterator[tuple["Lines", IO[bytes]]]:
-        encoding = encoding or "utf-8"
+    def _open(self, encoding: str | None) -> Iterator[tuple["Lines", IO[bytes]]]:
+        file, encoding = self._file, encoding or "utf-8"
         try:
-            with file.open() as (content, stored), io.TextIOWrapper(content, encoding) as stream:
+            with file.open_with_stored() as (content, stored), io.TextIOWrapper(content, encoding) as stream:
                 yield Lines(stream, file.name), stored
         except UnicodeError:
             raise InputError(
@@ -206,7 +206,7 @@ class Lines:
     line: int = 0
 
     def skip(self, count: int) -> list[str]:
-        """Returns the last few of the lines."""
+        """Skip so many lines, and return the last few of them."""
         return list(deque(islice(iter(self._read_line, ""), count), HEAD_LINES))
 
     def read_head(self) -> list[str]:
@@ -220,6 +220,7 @@ class Lines:
         return lines
 
     def read_block(self, layout: Layout, size: int) -> Parsed | None:
+        """The next whole rows, of about `size` characters. Arrow parses them if each is one regular line."""
         first_line = self.line + 1
         block = self._read_line()
         block += self.stream.read(size)

@@ -73,7 +73,10 @@ class Enrichment:
 def enrich(
     columns: Sequence[Column], sample: RowSample, order: str, roles: Roles, one_hot: Sequence[str]
 ) -> Enrichment:
-    """The basic encoding derives only what stands in for text of too many levels. `one_hot` may have more."""
+    """Choose the further features of these columns.
+
+    The basic encoding derives only what stands in for text of too many levels. Columns in `one_hot` may have more.
+    """
     found = Enrichment()
     limits = [MAX_NAMED_LEVELS if column.name in one_hot else MAX_LEVELS for column in columns]
     wide = [index for index, column in enumerate(columns) if len(column.levels) > limits[index]]

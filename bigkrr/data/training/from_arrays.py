@@ -11,7 +11,7 @@ from bigkrr.arrays import Matrix, Vector, dense, ratio
 from bigkrr.data.dataset import require_aligned
 from bigkrr.data.encoding.array_encoding import ArrayEncoding, FilledRows
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.staging import Part, Stage
+from bigkrr.data.staging import Part, Stage, chosen_rows, part_size
 from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, NewLevels, are_among, codes_in
 from bigkrr.data.training.levels import count_codes, label_codes, order_labels, sorted_levels
 from bigkrr.data.training.missing_codes import cells_holding, refuse_codes
@@ -76,22 +76,24 @@ def learn_arrays(
     if is_as_before := like is not None and _serves(like, encoding, train.X.is_sparse):
         encoding = replace(encoding, offset=like.offset, scale=like.scale)
     treatment = "scaled, not centred" if encoding.offset is None else "standardised"
-    notes = (
+    notes = [
         describe_rows(n_rows, train, test, sampling),
         f"Features: {train.X.shape[1]:,}, {'as they are' if encoding.scale is None else treatment}.",
-        *[f"Rows dropped for having no weight or an empty cell: {len(given.X) - n_rows:,}."]
-        * (n_rows < len(given.X)),
-    )
+    ]
+    if n_rows < len(given.X):
+        notes.append(f"Rows dropped for having no weight or an empty cell: {len(given.X) - n_rows:,}.")
+    encoding = replace(encoding, notes=tuple(notes))
 
     def encoded(examples: Examples) -> Examples:
         X = copy(encoding.scaled(encoding.filled(examples.X)))
         X.names = Names.plain(columns) if columns else None
         return replace(examples, X=X)
 
-    return TrainingSet(encoded(train), test and encoded(test), replace(encoding, notes=notes), is_as_before)
+    return TrainingSet(encoded(train), test and encoded(test), encoding, is_as_before)
 
 
 def _serves(like: ArrayEncoding, fresh: ArrayEncoding, is_sparse: bool) -> bool:
+    """Whether the earlier encoding has the columns and classes of the fresh one, and suits its rows."""
     if like.n_columns != fresh.n_columns or (like.names and fresh.names and like.names != fresh.names):
         return False
     if like.ranges is not None and fresh.ranges is not None:
@@ -123,13 +125,14 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
     """The parts, without the rows that have no weight, no target, or under --missing drop an empty cell."""
     done = 0
     for part in given.parts():
-        size = part["X"].shape[0]
+        size = part_size(part)
         is_kept: Any = ~are_among(dense(part["y"]).reshape(size, -1), codes).any(axis=1)
         if "weights" in part:
             is_kept &= dense(part["weights"]).reshape(size, -1).any(axis=1)
         if codes and roles.missing != "mean":
             rows, columns = cells_holding(part["X"], codes)
-            for at in np.flatnonzero(is_kept[rows])[: roles.missing == "error"]:
+            if roles.missing == "error" and is_kept[rows].any():
+                at = is_kept[rows].argmax()
                 raise InputError(
                     f"{given.X.name}, row {done + rows[at]}, column {columns[at]} (counting from 0) is empty.\n"
                     "Fill it in, or give --missing mean or --missing drop."
@@ -137,9 +140,7 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
             is_kept[rows] = False
         done += size
         progress.report("reading", done / len(given.X))
-        yield (
-            part if is_kept.all() else {name: block[np.flatnonzero(is_kept)] for name, block in part.items()}
-        )
+        yield (part if is_kept.all() else chosen_rows(part, is_kept))
 
 
 def _means_without(X: Rows, codes: list[float]) -> Vector:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,15 @@ from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.passes import Passes
 from bigkrr.data.tables.column_reader import ColumnReader
 from bigkrr.data.tables.header import MAX_COLUMNS
-from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among
+from bigkrr.data.tables.spelling import MAX_LEVELS, MAX_NAMED_LEVELS, are_among, listed
 from bigkrr.data.tables.table import Table
 from bigkrr.data.training.enriching import Enrichment, describe_derived, enrich
 from bigkrr.data.training.identifiers import find_ids, may_be_id
 from bigkrr.data.training.levels import Respellings, count_codes, order_labels, recoding
-from bigkrr.data.training.missing_codes import find_code
+from bigkrr.data.training.missing_codes import MissingCode, find_code
 from bigkrr.data.training.moments import Moments, Scaling
 from bigkrr.data.training.pieces import read_table
-from bigkrr.data.training.sampling import Sampling, describe_rows
+from bigkrr.data.training.sampling import Sampling, Split, describe_rows
 from bigkrr.data.training.scanning import Roles, TableScan
 from bigkrr.data.training.training_set import EMPTY, Examples, RowSample, TrainingSet
 from bigkrr.errors import InputError
@@ -34,7 +34,6 @@ from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import EVERYTHING, BlockMap, DerivedRows, Rows
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
-MOST_NAMES_IN_A_NOTE = 30
 DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 IDLE = "many levels that say nothing of the target"
 
@@ -64,36 +63,41 @@ class StagedTable:
 
     def __init__(self, scan: TableScan, sampling: Sampling, passes: Passes) -> None:
         self.scan, self.sampling, self._passes, self._on_workers = scan, sampling, passes, False
-        budget, name = passes.budget, scan.table.name
-        passes.progress.report("reading", 0)
-        if sampling.thins_as_it_reads:
-            parts = scan.parts(partial(passes.progress.report, "reading"))
-            split = sampling.stage_and_split(parts, budget, name, self._copies_in)
-        else:
-            self.scan, whole, self._on_workers = read_table(scan, passes)
-            split = sampling.split(whole, budget, name, self._copies_in)
-        scan, (self.train, self._test, self._n_rows) = self.scan, split
-        readers = scan.features
-        values = StagedValues(self.train.X, list(range(len(readers))), {})
+        self.train, self._test, self._n_rows = self._read()
+        scan, readers = self.scan, self.scan.features
         self.moments, counts = self._measure()
+        values = StagedValues(self.train.X, list(range(len(readers))), {})
         keys = sorted({*counts, *self._named_as_ids()})
         sample = RowSample(values, self.train, keys, scan.has_labels, sampling.seed, self._mapper)
         self.ids = list(find_ids(scan.table, readers, scan.named, self.moments, sample))
         self._refuse_codes([*counts, *self.ids])
-        respellings, labels = Respellings(scan, sample, self.ids), None
-        if scan.has_labels:
-            spellings = scan.targets[0].levels.spellings
-            labels = respellings.labels(count_codes(self.train.y, len(spellings)))
-            self.train, self._test = order_labels(self.train, self._test, spellings, labels, budget)
-        self.target = Target(
-            tuple(r.name for r in scan.targets), labels, tuple(r.spelling for r in scan.targets)
-        )
+        respellings = Respellings(scan, sample, self.ids)
+        self.target = self._settle_target(respellings)
         self._texts: dict[int, Column] = {}
         for index, count in counts.items():
             if index not in self.ids and not readers[index].levels.are_unique:
                 levels = respellings.levels(index, count) if count.any() else ()
                 self._texts[index] = self._text_column(index, levels, count)
         self._notes = respellings.notes
+
+    def _read(self) -> Split:
+        """Stage the table's values, and hold rows out. Afterwards `scan` has seen all the rows."""
+        passes, name = self._passes, self.scan.table.name
+        passes.progress.report("reading", 0)
+        if self.sampling.thins_as_it_reads:
+            parts = self.scan.parts(partial(passes.progress.report, "reading"))
+            return self.sampling.stage_and_split(parts, passes.budget, name, self._copies_in)
+        self.scan, whole, self._on_workers = read_table(self.scan, passes)
+        return self.sampling.split(whole, passes.budget, name, self._copies_in)
+
+    def _settle_target(self, respellings: Respellings) -> Target:
+        """The target. If it holds classes, the staged codes of their spellings become those of its labels."""
+        readers, labels = self.scan.targets, None
+        if self.scan.has_labels:
+            spellings, budget = readers[0].levels.spellings, self._passes.budget
+            labels = respellings.labels(count_codes(self.train.y, len(spellings)))
+            self.train, self._test = order_labels(self.train, self._test, spellings, labels, budget)
+        return Target(tuple(r.name for r in readers), labels, tuple(r.spelling for r in readers))
 
     @property
     def _mapper(self) -> BlockMap:
@@ -113,12 +117,13 @@ class StagedTable:
         return [index for index, reader in enumerate(self.scan.features) if may_be_id(reader.name)]
 
     def _copies_in(self, X: Rows, y: Rows) -> Copies | None:
-        """A copy may have an ID of its own."""
+        """The copies among staged rows, whatever their IDs: a copy may have one of its own."""
         texts = [index for index, reader in enumerate(self.scan.features) if reader.kind == "text"]
         blank = self._named_as_ids()
         return find_copies(_Blanked(X, blank) if blank else X, y, texts, self._mapper)
 
     def choose(self, scaling: Scaling) -> Choice:
+        """Choose the encoding: which columns are left out, how the others are scaled, and what is derived."""
         scan, roles, readers = self.scan, self.scan.roles, self.scan.features
         left_out: dict[str, list[str]] = defaultdict(list)
         if scan.row_names:
@@ -135,7 +140,10 @@ class StagedTable:
         if len(columns) > len(roles.lat_lon):
             if roles.is_rich:
                 self._passes.progress.report("choosing features")
-            listing, named = list(columns.values()), [] if roles.is_rich else [*scan.categorical, *roles.kept]
+            listing, named = (
+                list(columns.values()),
+                [] if roles.is_rich else [*roles.categorical, *roles.kept],
+            )
             one_hot = [*named, *roles.one_hot] if roles.target else [column.name for column in listing]
             rich = enrich(listing, self.sample(listing, list(columns)), self.sampling.order, roles, one_hot)
             if idle := [list(columns)[index] for index in rich.idle]:
@@ -205,6 +213,7 @@ class StagedTable:
         return RowSample(values, self.train, keys, self.scan.has_labels, self.sampling.seed, self._mapper)
 
     def encode(self, choice: Choice) -> TrainingSet:
+        """The staged rows under this encoding. Features that fit in memory are made now, and others when read."""
         encoding, used, rich = choice
         recodes = self._recodes(encoding.columns, used)
 
@@ -259,7 +268,11 @@ class StagedTable:
         reader, is_seen = self.scan.features[index], counts > 0
         codes = recoding(reader.levels.spellings, levels)[:-1][is_seen].astype(np.intp)
         counts = np.bincount(codes, counts[is_seen], len(levels))
-        if not self.scan.targets and len(levels) > MAX_LEVELS and reader.name not in self.scan.categorical:
+        if (
+            not self.scan.targets
+            and len(levels) > MAX_LEVELS
+            and reader.name not in self.scan.roles.categorical
+        ):
             # With no target there are no effects, so the commonest levels that recur are one-hot.
             if self.scan.earlier and reader.name not in self.scan.earlier:
                 counts = 0 * counts  # That fit found none.
@@ -270,22 +283,26 @@ class StagedTable:
         return Column(reader.name, "text", levels=levels, shares=tuple(shares.tolist()))
 
     def _refuse_codes(self, skipped: list[int]) -> None:
+        """Refuse a number such as -9999 in the targets, or in a feature that is not `skipped`."""
         scan, parts = self.scan, [self.train, *filter(None, [self._test])]
         real = scan.table.options.real_values
+        has_numeric_targets = scan.targets and not scan.has_labels
+        if has_numeric_targets and (code := find_code([part.y for part in parts], real, mapper=self._mapper)):
+            _refuse_first_cell(scan.table, scan.targets[code.column], code)
         skipped = [*skipped, *range(len(scan.roles.lat_lon))]
-        searches: list[Any] = [(scan.features, [part.X for part in parts], self.moments.ranges, skipped)]
-        if scan.targets and not scan.has_labels:
-            searches.insert(0, (scan.targets, [part.y for part in parts], None, []))
-        for readers, rows, ranges, others in searches:
-            empty = EMPTY if readers is scan.features else np.nan
-            if code := find_code(rows, real, ranges, others, empty, self._mapper):
-                reader = readers[code.column]
-                with closing(scan.table.batches([reader.name])) as batches:
-                    for batch in batches:
-                        for row in np.flatnonzero(are_among(reader.read(batch), [code.value])).tolist():
-                            raise code.error(
-                                f'{batch.place(row)}: column "{reader.name}"', reader.kind == "date"
-                            )
+        if code := find_code(
+            [part.X for part in parts], real, self.moments.ranges, skipped, EMPTY, self._mapper
+        ):
+            _refuse_first_cell(scan.table, scan.features[code.column], code)
+
+
+def _refuse_first_cell(table: Table, reader: ColumnReader, code: MissingCode) -> None:
+    """Read the column again, since staged values do not know their file and line."""
+    with closing(table.batches([reader.name])) as batches:
+        for batch in batches:
+            if (is_code := are_among(reader.read(batch), [code.value])).any():
+                place = batch.place(int(is_code.argmax()))
+                raise code.error(f'{place}: column "{reader.name}"', reader.kind == "date")
 
 
 class _Blanked(DerivedRows):
@@ -369,11 +386,6 @@ def _warn(scan: TableScan, used: list[ColumnReader]) -> None:
         )
 
 
-def listed(names: Sequence[str]) -> str:
-    more = len(names) - MOST_NAMES_IN_A_NOTE
-    return ", ".join(names[:MOST_NAMES_IN_A_NOTE]) + (f" and {more:,} more" if more > 0 else "")
-
-
 class StagedValues(Rows):
     """The staged columns `used`, with NaN for empty cells. `recodes` turns their spellings' codes into levels'."""
 
@@ -408,9 +420,9 @@ class StagedValues(Rows):
 
 
 class EncodedRows(Rows):
-    """Training rows come with the `Enrichment`, for the level effects of the other folds."""
+    """The features of staged values. Training rows come with the `Enrichment`, for the other folds' level effects."""
 
-    def __init__(self, values: StagedValues, encoding: TableEncoding, rich: Enrichment | None = None) -> None:
+    def __init__(self, values: StagedValues, encoding: TableEncoding, rich: Enrichment | None) -> None:
         super().__init__((len(values.staged), encoding.n_features), np.float64, values.staged.name)
         self._values, self._encoding, self._rich = values, encoding, rich
         self.staged_bytes = values.staged.staged_bytes
@@ -432,10 +444,8 @@ class EncodedRows(Rows):
 
     def _encode(self, staged: Matrix, rows: slice | Indices, columns: slice, out: Matrix) -> None:
         """Write the features of these staged rows, a few at a time, so that the steps work inside the cache."""
-        rich, size = (
-            self._rich,
-            min(max(CACHED_CELLS // self.shape[1], LEAST_ROWS), self._encoding.block_rows),
-        )
+        rich = self._rich
+        size = min(max(CACHED_CELLS // self.shape[1], LEAST_ROWS), self._encoding.block_rows)
         folds = rich.folds[rows] if rich and rich.folds is not None else None
         for span in spans(len(staged), size):
             values, effects = self._values.recoded(staged[span], "F"), None

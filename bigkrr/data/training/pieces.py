@@ -80,6 +80,10 @@ class Pieces:
     def stamp(self) -> Hashable | None:
         return self._first.table.stamp()
 
+    def places(self) -> list[tuple[int, int]]:
+        """Each block's piece, and its number in that, in the order of the rows."""
+        return [(piece, block) for piece, own in enumerate(self.blocks) for block in range(len(own))]
+
     def key(self, piece: int, block: int) -> Key:
         return piece, piece in self.rescans, block
 
@@ -121,7 +125,10 @@ class Pieces:
 
 
 def read_table(scan: TableScan, passes: Passes) -> tuple[TableScan, Examples, bool]:
-    """The finished scan, the table's values, and whether the workers hold those."""
+    """Stage a table's values, in pieces if it has any.
+
+    Returns the finished scan, the values, and whether the workers hold those.
+    """
     table, progress, ranges = scan.table, passes.progress, scan.table.pieces()
     if not ranges or (first := scan.fork()).settle() * len(ranges) > MOST_CODES:
         parts = scan.parts(partial(progress.report, "reading"))
@@ -160,9 +167,7 @@ def _examples(pieces: Pieces, recodes: list[Recodes], name: str, on_workers: boo
         first = next(block for own in pieces.blocks for block in own)
         members: dict[str, Rows] = {member: _WorkerRows(pieces, member) for member in first.members}
     else:
-        keys = [
-            pieces.key(piece, block) for piece, own in enumerate(pieces.blocks) for block in range(len(own))
-        ]
+        keys = [pieces.key(*place) for place in pieces.places()]
         members = pieces.store.stages.finish(keys, joins=False)
     for member, rows in members.items():
         if any(own := [each.get(member, {}) for each in recodes]):
@@ -175,10 +180,7 @@ class _WorkerRows(Rows):
 
     def __init__(self, pieces: Pieces, member: str) -> None:
         blocks = [block for own in pieces.blocks for block in own]
-        self._pieces, self._member = pieces, member
-        self._places = [
-            (piece, block) for piece, own in enumerate(pieces.blocks) for block in range(len(own))
-        ]
+        self._pieces, self._member, self._places = pieces, member, pieces.places()
         self._starts = np.cumsum([0, *(block.n_rows for block in blocks)])
         dtype = np.result_type(*{block.members[member][1] for block in blocks})
         super().__init__((self._starts[-1], *blocks[0].members[member][0]), dtype, Stages.title(member))
@@ -203,11 +205,9 @@ class _WorkerRows(Rows):
         }
         # Reading the features again takes less than fetching them, but the targets are only a column of the files.
         blocks = [block for _, block in self._fetch(wanted, may_ask=self._member != "X")]
-        return (
-            np.concatenate([np.empty((0, self.shape[1]), self.dtype), *blocks])
-            if len(blocks) != 1
-            else blocks[0]
-        )[:, columns]
+        if len(blocks) == 1:
+            return blocks[0][:, columns]
+        return np.concatenate([np.empty((0, self.shape[1]), self.dtype), *blocks])[:, columns]
 
     def _fetch(self, wanted: dict[int, Any], may_ask: bool) -> Iterator[tuple[int, Matrix]]:
         """The wanted rows of each block, in the order of the blocks."""

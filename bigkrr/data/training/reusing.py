@@ -7,10 +7,10 @@ from bigkrr.data.encoding.encoding import LevelEffects, Logarithm
 from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.passes import Passes
 from bigkrr.data.tables.frames import FrameTable
-from bigkrr.data.tables.spelling import Levels
+from bigkrr.data.tables.spelling import Levels, listed
 from bigkrr.data.tables.table import ReadOptions, Table
 from bigkrr.data.training.enriching import Enrichment, add_effects
-from bigkrr.data.training.from_table import Choice, StagedTable, listed
+from bigkrr.data.training.from_table import Choice, StagedTable
 from bigkrr.data.training.moments import Scaling
 from bigkrr.data.training.sampling import Sampling
 from bigkrr.data.training.scanning import Roles, TableScan
@@ -64,7 +64,7 @@ def reuse_encoding(
 
 
 def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> TrainingSet:
-    """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
+    """`reuse_encoding` for all the rows of a frame whose targets are beside it, and so cannot be asked."""
     table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
     roles = Roles(lat_lon=like.names[:2] * like.lat_lon, is_in_km=like.km_per_unit != 1)
     data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Passes(budget, Progress()))
@@ -72,6 +72,7 @@ def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> Training
 
 
 def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding) -> tuple[Roles, Scaling]:
+    """The roles and the scaling under which a fresh encoding is made as the earlier one was."""
     columns = table.columns
     if not roles.features:
         offered = {columns.find(name) for name in like.offered or like.names if name in columns}
@@ -104,11 +105,8 @@ def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding
 
 def _serves(like: TableEncoding, used: list[int], fresh: Choice, staged: StagedTable) -> bool:
     """Whether the earlier encoding has every column, level, class and further feature of the fresh one."""
-    places, new, is_constant = (
-        {index: place for place, index in enumerate(used)},
-        fresh.encoding,
-        staged.moments.is_constant,
-    )
+    places = {index: place for place, index in enumerate(used)}
+    new, is_constant = fresh.encoding, staged.moments.is_constant
     kinds = (staged.scan.features[index].kind for index in used)
     if any(kind not in (None, column.kind) for kind, column in zip(kinds, like.columns, strict=True)):
         return False

@@ -9,7 +9,15 @@ import pandas as pd
 from scipy import sparse
 
 from bigkrr.arrays import Matrix, Vector, dense, spans
-from bigkrr.data.staging import MEMORY_SHARE, MINOR_SHARE, Joiner, Part, Stages, joined_parts
+from bigkrr.data.staging import (
+    MEMORY_SHARE,
+    MINOR_SHARE,
+    Joiner,
+    Part,
+    Stages,
+    chosen_rows,
+    part_size,
+)
 from bigkrr.data.training.training_set import EMPTY, Examples, require_rows, staged
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
@@ -56,7 +64,7 @@ class Sampling:
         """Stage these parts, and `split` them. With `thins_as_it_reads`, only a sample is staged."""
         if not self.thins_as_it_reads:
             return self.split(staged(parts, budget, name), budget, name, find)
-        train, test, n_rows = self._thinned(filter(_size, parts), None, budget, name)
+        train, test, n_rows = self._thinned(filter(part_size, parts), None, budget, name)
         if test is not None:
             whole = _stacked(train, test)
             if copies := find(whole.X, whole.y):
@@ -95,13 +103,13 @@ class Sampling:
         test = _Sample(max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget, MINOR_SHARE)
         n_rows = 0
         for part in parts:
-            start, n_rows = n_rows, n_rows + _size(part)
+            start, n_rows = n_rows, n_rows + part_size(part)
             if self.holdout:
                 is_held = (
                     held_out(start, n_rows, self.holdout, self.seed) if marks is None else marks[start:n_rows]
                 )
-                test.put(_select(part, is_held))
-                part = _select(part, ~is_held)
+                test.put(chosen_rows(part, is_held))
+                part = chosen_rows(part, ~is_held)
             train.put(part)
         self._require_both(train.n_rows, test.n_rows, name)
         return train.finish(), test.finish() if self.holdout else None, n_rows
@@ -143,7 +151,7 @@ def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[
         return groups, order
     if groups is not None:
         raise InputError("Blocks and groups both say which rows are held out together. Give one of them.")
-    return patches_of(X, seed, EMPTY), "shuffled"
+    return _patches_of(X, seed), "shuffled"
 
 
 def held_out_whole(n_rows: int, groups: Vector | None, fraction: float, order: str, seed: int) -> Vector:
@@ -193,21 +201,21 @@ class _Sample:
 
     def __init__(self, size: int, seed: list[int], budget: Budget, share: float = MEMORY_SHARE) -> None:
         self.n_rows = 0
-        self._size, self._new_stages = size, partial(Stages, budget, share)
+        self._size, self._budget, self._share = size, budget, share
         self._random = np.random.default_rng(seed)
         self._least = np.empty(0)
         self._keys: list[Vector] = []
-        self._stages, self._joiner = self._new_stages(), Joiner()
+        self._stages, self._joiner = Stages(budget, share), Joiner()
 
     def put(self, part: Part) -> None:
-        self.n_rows += _size(part)
-        keys = self._random.random(_size(part))
+        self.n_rows += part_size(part)
+        keys = self._random.random(part_size(part))
         self._least = np.append(self._least, keys)
         if len(self._least) > self._size:
             self._least = np.partition(self._least, self._size - 1)[: self._size]
         may_stay = keys <= self._least.max(initial=0)
         self._keys.append(keys[may_stay])
-        for joined in self._joiner.put(_select(part, may_stay)):
+        for joined in self._joiner.put(chosen_rows(part, may_stay)):
             self._stages.put(len(self._keys), joined)
 
     def finish(self) -> Examples:
@@ -216,16 +224,14 @@ class _Sample:
         examples = Examples(**self._stages.finish())
         if len(examples.X) <= self._size:
             return examples
-        stays, stages = np.concatenate(self._keys) <= self._least.max(), self._new_stages()
-        for order, part in enumerate(joined_parts(_kept(examples.parts(), stays))):
-            stages.put(order, part)
-        return Examples(**stages.finish())
+        stays = np.concatenate(self._keys) <= self._least.max()
+        return staged(_kept(examples.parts(), stays), self._budget, examples.X.name, share=self._share)
 
 
 def _kept(parts: Iterable[Part], stays: Vector) -> Iterator[Part]:
     stop = 0
     for part in parts:
-        yield _select(part, stays[stop : (stop := stop + _size(part))])
+        yield chosen_rows(part, stays[stop : (stop := stop + part_size(part))])
 
 
 def _stacked(first: Examples, second: Examples) -> Examples:
@@ -239,24 +245,16 @@ def _stacked(first: Examples, second: Examples) -> Examples:
     )
 
 
-def _select(part: Part, chosen: Vector) -> Part:
-    return {name: block[np.flatnonzero(chosen)] for name, block in part.items()}
-
-
-def _size(part: Part) -> int:
-    return part["X"].shape[0]
-
-
-def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Vector:
-    """Each row's nearest among a few random ones, in standardised columns. `empty` marks a missing cell."""
+def _patches_of(X: Rows, seed: int) -> Vector:
+    """Each row's nearest among a few random ones, in standardised columns."""
     if X.shape[1] > MOST_COLUMNS:
         raise InputError(f"Blocks are cut in at most {MOST_COLUMNS:,} columns. Give groups instead.")
     chosen = np.random.default_rng([seed, 4]).choice(len(X), min(len(X), SAMPLE_ROWS), replace=False)
-    sample = np.ma.masked_equal(dense(X.take(chosen)).astype(np.float64), empty)
+    sample = np.ma.masked_equal(dense(X.take(chosen)).astype(np.float64), EMPTY)
     mean, deviation = sample.mean(axis=0).filled(0), sample.std(axis=0).filled(0)
 
     def placed(values: Matrix) -> Matrix:
-        return np.where(values == empty, 0, values - mean) / np.where(deviation > 0, deviation, 1)
+        return np.where(values == EMPTY, 0, values - mean) / np.where(deviation > 0, deviation, 1)
 
     centres = placed(sample.data[: int(np.clip(len(X) // LEAST_ROWS, 2, PATCHES))])
     squares = np.square(centres).sum(axis=1) / 2

@@ -12,8 +12,9 @@ import numpy as np
 from bigkrr.arrays import Matrix, Vector
 from bigkrr.data.encoding.drift import are_off_the_earth, require_degrees
 from bigkrr.data.encoding.encoding import Column, places_of
-from bigkrr.data.staging import Part
+from bigkrr.data.staging import Part, chosen_rows
 from bigkrr.data.tables.column_reader import ColumnReader, new_reader
+from bigkrr.data.tables.header import Columns
 from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, MAX_UNIQUE_LEVELS, NewLevels, is_symbol, level_key
 from bigkrr.data.tables.table import Batch, Table
 from bigkrr.data.training.identifiers import are_codes, have_letters, may_be_id
@@ -53,6 +54,38 @@ class Roles:
         single = filter(None, [self.weight, self.groups])
         return [*self.target, *self.features, *self.drop, *self.categorical, *self.lat_lon, *single]
 
+    def found_in(self, columns: Columns) -> "Roles":
+        """The roles, with each name as this header spells it. Roles that exclude each other are refused."""
+        target, categorical = columns.find_all(self.target), columns.find_all(self.categorical)
+        weight = columns.find(self.weight) if self.weight else None
+        drop, features = columns.find_all(self.drop), columns.find_all(self.features)
+        if doubled := sorted(set(target) & {*features, *drop, weight}):
+            raise InputError(
+                f'"{doubled[0]}" is the target, so it cannot be in --features, --drop or --weight.'
+            )
+        groups = columns.find(self.groups) if self.groups else None
+        if groups in (*target, *features):
+            raise InputError(f'"{groups}" holds the --groups, so it cannot be in --target or --features.')
+        places = [columns.find(name) for name in self.lat_lon]
+        if len(set(places)) < len(places):
+            raise InputError(f'--lat-lon names the column "{places[0]}" twice.')
+        if taken := sorted(set(places) & {*target, *drop, *categorical, groups}):
+            raise InputError(
+                f'"{taken[0]}" is in --lat-lon, so it cannot be in --target, --drop, --groups or --categorical.'
+            )
+        return replace(
+            self,
+            target=target,
+            features=features,
+            drop=drop,
+            categorical=categorical,
+            weight=weight,
+            groups=groups,
+            lat_lon=places,
+            kept=[columns.find(name) for name in self.kept if name in columns],
+            unscaled=[columns.find(name) for name in self.unscaled if name in columns],
+        )
+
 
 class TableScan:
     """Reads a table once, as parts (feature values, targets, weights), and counts what it meets.
@@ -62,39 +95,11 @@ class TableScan:
 
     def __init__(self, table: Table, roles: Roles, earlier: Sequence[Column] = ()) -> None:
         """`earlier` says how an earlier fit has read some of the features."""
-        self.table = table
         columns = table.columns
-        targets, categorical = columns.find_all(roles.target), set(columns.find_all(roles.categorical))
-        weights = [columns.find(roles.weight)] if roles.weight else []
-        dropped, chosen = set(columns.find_all(roles.drop)), columns.find_all(roles.features)
-        if doubled := set(targets) & {*chosen, *dropped, *weights}:
-            raise InputError(
-                f'"{doubled.pop()}" is the target, so it cannot be in --features, --drop or --weight.'
-            )
-        groups = [columns.find(roles.groups)] if roles.groups else []
-        if doubled := set(groups) & {*targets, *chosen}:
-            raise InputError(
-                f'"{doubled.pop()}" holds the --groups, so it cannot be in --target or --features.'
-            )
-        excluded = {*targets, *dropped} if chosen else {*targets, *dropped, *weights, *groups}
-        places = [columns.find(name) for name in roles.lat_lon]
-        kept, unscaled = (
-            [columns.find(n) for n in some if n in columns] for some in (roles.kept, roles.unscaled)
-        )
-        self.unasked: list[str] = []  # The columns that are features only if they are named, and are not.
-        if places or table.coordinates is not None:
-            _require_places(places, {*targets, *dropped, *groups, *categorical})
-            own = [name for name in table.coordinates or () if name not in (*weights, *groups)]
-            names = [name for name in dict.fromkeys([*places, *own, *chosen, *kept]) if name not in excluded]
-            self.unasked = [name for name in columns.names if name not in excluded and name not in names]
-            if idle := sorted(categorical.intersection(self.unasked)):
-                raise InputError(
-                    f'"{idle[0]}" is in --categorical, but is no feature. Name it in --features too.'
-                )
-        else:
-            names = [columns.find(name) for name in chosen or columns.names if name not in excluded]
-        self.roles = roles = replace(roles, kept=kept, unscaled=unscaled)
-        named = {*chosen, *categorical, *places, *kept}
+        self.table, self.roles = table, (roles := roles.found_in(columns))
+        # `unasked` are the columns that are features only if they are named, and are not.
+        names, self.unasked = _feature_names(table, roles)
+        named = {*roles.features, *roles.categorical, *roles.lat_lon, *roles.kept}
         unnamed = [name for name in columns.unnamed if name in names and name not in named]
         self.row_names = unnamed if 0 < len(unnamed) < len(names) and table.row_names else []
         self.doubtful_row_names = [] if self.row_names else unnamed
@@ -102,24 +107,26 @@ class TableScan:
         if not names:
             raise InputError(f"{table.name} has no column left to be a feature.")
         known = {columns.find(column.name): column for column in earlier if column.name in columns}
-        self.categorical, self.earlier, self.named = categorical, known, named | set(known)
-        as_text = categorical | {name for name, column in known.items() if column.kind == "text"}
+        self.earlier, self.named = known, named | set(known)
+        as_text = {*roles.categorical, *(name for name, column in known.items() if column.kind == "text")}
         self.features = [
             new_reader(
                 table,
                 name,
-                "text" if name in as_text else "number" if name in places else None,
+                "text" if name in as_text else "number" if name in roles.lat_lon else None,
                 learned=known[name].spelling if name in known else None,
-                may_drop=name not in (*places, *roles.kept),
+                may_drop=name not in (*roles.lat_lon, *roles.kept),
             )
             for name in names
         ]
         self.targets = [
-            new_reader(table, name, "text" if roles.labels or name in categorical else None, MAX_NAMED_LEVELS)
-            for name in targets
+            new_reader(
+                table, name, "text" if roles.labels or name in roles.categorical else None, MAX_NAMED_LEVELS
+            )
+            for name in roles.target
         ]
-        self._weights = [new_reader(table, name, "number") for name in weights]
-        self._groups = [new_reader(table, name, "text", sys.maxsize) for name in groups]
+        self._weights = [new_reader(table, roles.weight, "number")] if roles.weight else []
+        self._groups = [new_reader(table, roles.groups, "text", sys.maxsize)] if roles.groups else []
         self._has_begun = self._has_looked_ahead = False
         self._count_afresh()
 
@@ -155,6 +162,7 @@ class TableScan:
 
     def settle(self) -> int:
         """Read the first rows, for the columns' kinds and spellings. Returns how many levels those have shown."""
+        # As one piece, so that nothing is read ahead, and the scan is not finished.
         with closing(self.parts(lambda _: None, range(len(self.table.section_bytes)))) as parts:
             for _ in parts:
                 if self.n_rows > 2 * MAX_UNIQUE_LEVELS or not any(
@@ -213,18 +221,18 @@ class TableScan:
         self._refuse_totals()
 
     def _read(self, batch: Batch) -> Part:
-        for index, reader in enumerate([] if self._has_begun else self.features):
-            if reader.kind is None and may_be_id(reader.name) and have_letters(batch.cells[reader.name]):
-                self.features[index] = new_reader(self.table, reader.name, "text")  # 536365 beside C536379.
+        """A batch's values, without the rows that are dropped."""
+        if not self._has_begun:
+            self._find_ids_with_letters(batch)
         values = _stack([reader.read(batch) for reader in self.features])
         if self.targets:
             y = _stack([reader.read(batch) for reader in self.targets]).astype(np.float64, copy=False)
         else:
             y = np.zeros((batch.n_rows, 1))
-        self._check_kinds(batch, y)
+        self._check_targets(batch, y)
         if not self._has_begun:
             values, self._has_begun = self._find_codes_among_numbers(batch, values, y), True
-        self._watch(values, y[:, : len(self.targets)], batch)
+        self._add_to_totals(values, y[:, : len(self.targets)], batch)
         is_kept: Any = ~np.isnan(y).any(axis=1)
         self.n_rows += batch.n_rows
         self.n_without_target += int(np.count_nonzero(~is_kept))
@@ -239,7 +247,7 @@ class TableScan:
         for reader in self._groups:
             part["groups"] = np.where(is_kept, self._read_groups(reader, batch), 0)
             reader.require_filled(part["groups"], batch, "With --groups, every row needs a group.")
-        return part if is_kept.all() else {name: block[is_kept] for name, block in part.items()}
+        return part if is_kept.all() else chosen_rows(part, is_kept)
 
     def _check_places(self, places: Matrix, is_kept: Vector, batch: Batch) -> None:
         """No mean stands in for a coordinate. Under --missing drop, an impossible one counts as empty."""
@@ -290,7 +298,7 @@ class TableScan:
             raise reader.bad_cell(batch, int((weights < 0).argmax()), ", but a weight cannot be negative")
         return weights
 
-    def _check_kinds(self, batch: Batch, y: Matrix) -> None:
+    def _check_targets(self, batch: Batch, y: Matrix) -> None:
         for index, reader in enumerate(self.targets):
             is_usable_text = self.roles.labels is not False and len(self.targets) == 1
             if reader.kind in ("date", "nested") or (reader.kind == "text" and not is_usable_text):
@@ -330,6 +338,12 @@ class TableScan:
         self.n_weightless += batch.n_rows - len(rows)
         return batch if len(rows) == batch.n_rows else batch.only(rows)
 
+    def _find_ids_with_letters(self, batch: Batch) -> None:
+        """Read as text a column that may be an ID, if its first batch has cells such as C536379 beside 536365."""
+        for index, reader in enumerate(self.features):
+            if reader.kind is None and may_be_id(reader.name) and have_letters(batch.cells[reader.name]):
+                self.features[index] = new_reader(self.table, reader.name, "text")
+
     def _find_codes_among_numbers(self, batch: Batch, values: Matrix, y: Matrix) -> Matrix:
         """The first batch's values, with those of each column that holds codes read again as text."""
         for index, reader in enumerate(self.features):
@@ -340,7 +354,7 @@ class TableScan:
                 values[:, index] = self.features[index].read(batch)
         return values
 
-    def _watch(self, values: Matrix, y: Matrix, batch: Batch) -> None:
+    def _add_to_totals(self, values: Matrix, y: Matrix, batch: Batch) -> None:
         self._sums += np.append(_column_sums(values), _column_sums(y))
         self._last_row = np.append(values[-1], y[-1])
         self._last_place = batch.place(batch.n_rows - 1)
@@ -358,13 +372,18 @@ class TableScan:
             )
 
 
-def _require_places(places: list[str], taken: set[str]) -> None:
-    if len(set(places)) < len(places):
-        raise InputError(f'--lat-lon names the column "{places[0]}" twice.')
-    for name in sorted(set(places) & taken):
-        raise InputError(
-            f'"{name}" is in --lat-lon, so it cannot be in --target, --drop, --groups or --categorical.'
-        )
+def _feature_names(table: Table, roles: Roles) -> tuple[list[str], list[str]]:
+    """The features; and the columns that are none only because, beside places or in a cube, nobody named them."""
+    columns, beside = table.columns, {roles.weight, roles.groups}
+    excluded = {*roles.target, *roles.drop, *(() if roles.features else beside)}
+    if not roles.lat_lon and table.coordinates is None:
+        return [columns.find(name) for name in roles.features or columns.names if name not in excluded], []
+    coordinates = [name for name in table.coordinates or () if name not in beside]
+    asked = dict.fromkeys([*roles.lat_lon, *coordinates, *roles.features, *roles.kept])
+    unasked = [name for name in columns.names if name not in excluded and name not in asked]
+    if idle := sorted(set(roles.categorical).intersection(unasked)):
+        raise InputError(f'"{idle[0]}" is in --categorical, but is no feature. Name it in --features too.')
+    return [name for name in asked if name not in excluded], unasked
 
 
 def _stack(columns: list[Vector]) -> Matrix:

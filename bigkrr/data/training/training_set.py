@@ -8,7 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Matrix, Vector, dense
 from bigkrr.data.encoding.encoding import Encoding
-from bigkrr.data.staging import Part, Stages, joined_parts
+from bigkrr.data.staging import MEMORY_SHARE, Part, Stages, joined_parts, part_size
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies, row_hashes
 from bigkrr.rows.sources import BlockMap, MemoryRows, Rows, map_blocks
@@ -56,12 +56,14 @@ class TrainingSet:
     mapper: BlockMap = map_blocks  # For passes over these rows, where they are held.
 
 
-def staged(parts: Iterable[Part], budget: Budget, name: str, joins: bool = True) -> Examples:
+def staged(
+    parts: Iterable[Part], budget: Budget, name: str, joins: bool = True, share: float = MEMORY_SHARE
+) -> Examples:
     """All the rows of these parts. Unless it `joins` them, blocks of X that are in memory stay apart."""
-    stages, n_rows = Stages(budget), 0
+    stages, n_rows = Stages(budget, share), 0
     for order, part in enumerate(joined_parts(parts)):
         stages.put(order, part)
-        n_rows += part["X"].shape[0]
+        n_rows += part_size(part)
     require_rows(n_rows, name)
     return Examples(**stages.finish(joins=joins))
 

@@ -98,7 +98,7 @@ def test_plain_values_import_no_frame_library(encoding):
 import datetime, json, sys
 import numpy as np
 from bigkrr.data.encoding import encoding_from_json
-from bigkrr.data.encoding.columns import by_name
+from bigkrr.data.encoding.table_encoding import by_name
 table, array = map(encoding_from_json, json.load(sys.stdin))
 row = {"Area": "75.5", "change": np.int8(1), "town": "oslo", "sold": "2024-03-01T10:00Z"}
 other = {"area": None, "change": True, "town": "Bodø", "sold": datetime.date(2024, 3, 1)}
