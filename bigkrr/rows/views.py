@@ -1,5 +1,6 @@
 """Rows that are made from other rows as they are read: subsets, stacks and scaled columns."""
 
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import pairwise
@@ -152,20 +153,28 @@ class StackedRows(Rows):
         return None if None in stamps else stamps
 
 
-class ScaledRows(DerivedRows):
+class CellwiseRows(DerivedRows):
+    """Rows of which each cell follows from the same cell of others."""
+
+    @abstractmethod
+    def _changed(self, block: Block, columns: slice) -> Block:
+        """The new cells of a block that holds these columns."""
+
+    def _read(self, rows: slice, columns: slice) -> Block:
+        return self._changed(self._rows.read(rows, columns), columns)
+
+    def take(self, indices: Indices) -> Block:
+        return self._changed(self._rows.take(indices), EVERYTHING)
+
+
+class ScaledRows(CellwiseRows):
     """(rows − offset) / scale, column by column. Sparse rows are only scaled, so their offset is `None`."""
 
     def __init__(self, rows: Rows, offset: Vector | None, scale: Vector) -> None:
         super().__init__(rows, np.float64, rows.shape)
         self._offset, self._scale = offset, scale
 
-    def _read(self, rows: slice, columns: slice) -> Block:
-        return self._scaled(self._rows.read(rows, columns), columns)
-
-    def take(self, indices: Indices) -> Block:
-        return self._scaled(self._rows.take(indices), EVERYTHING)
-
-    def _scaled(self, block: Block, columns: slice) -> Block:
+    def _changed(self, block: Block, columns: slice) -> Block:
         block = block.astype(np.float64)
         if self.is_sparse:
             block.data /= self._scale[columns][block.indices]

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector
+from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.encoding.drift import DriftCheck, Expected, Warned
 from bigkrr.data.encoding.encoding import Encoding, Target, as_lazy_matrix
 from bigkrr.data.encoding.table_encoding import by_name
 from bigkrr.data.tables.spelling import are_among, codes_in
 from bigkrr.errors import InputError
 from bigkrr.rows.conversion import as_rows
-from bigkrr.rows.sources import BLOCK_BYTES, DerivedRows, Rows
-from bigkrr.rows.views import ScaledRows
+from bigkrr.rows.sources import BLOCK_BYTES, Rows
+from bigkrr.rows.views import CellwiseRows, ScaledRows
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,20 +104,15 @@ class ArrayEncoding(Encoding):
         return as_rows(self.apply(block, warned)).read()
 
 
-class FilledRows(DerivedRows):
+class FilledRows(CellwiseRows):
     """Rows with their column's mean in each cell that holds one of the `codes`."""
 
     def __init__(self, rows: Rows, codes: Sequence[float], means: Vector) -> None:
         super().__init__(rows, shape=rows.shape)
         self._codes, self._means = codes, means
 
-    def take(self, indices: Indices) -> Block:
-        return self._filled(self._rows.take(indices), self._means)
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        return self._filled(self._rows.read(rows, columns), self._means[columns])
-
-    def _filled(self, block: Block, means: Vector) -> Block:
+    def _changed(self, block: Block, columns: slice) -> Block:
+        means = self._means[columns]
         if not self.is_sparse:
             return np.where(are_among(block, self._codes), means.astype(self.dtype), block)
         block = block.copy()
@@ -125,15 +120,15 @@ class FilledRows(DerivedRows):
         return block
 
 
-class _Densified(DerivedRows):
+class _Densified(CellwiseRows):
     """Sparse rows for a model that was fitted on dense ones, which centring fills in."""
 
     def __init__(self, rows: Rows) -> None:
         super().__init__(rows)
         self.is_sparse = self.in_memory = False
 
-    def _read(self, rows: slice, columns: slice) -> Matrix:
-        return self._rows.read(rows, columns).toarray()
+    def _changed(self, block: Block, columns: slice) -> Matrix:
+        return block.toarray()
 
 
 def require_width(Z: Any, n_columns: int) -> None:

@@ -31,7 +31,8 @@ from bigkrr.data.training.training_set import EMPTY, Examples, RowSample, Traini
 from bigkrr.errors import InputError
 from bigkrr.kernels.sphere import in_space
 from bigkrr.rows.copies import Copies, find_copies
-from bigkrr.rows.sources import EVERYTHING, BlockMap, DerivedRows, Rows
+from bigkrr.rows.sources import EVERYTHING, BlockMap, Rows
+from bigkrr.rows.views import CellwiseRows
 
 MEMORY_SHARE = 0.15  # Features that take less of the free memory are encoded once and kept.
 DATE_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
@@ -305,18 +306,15 @@ def _refuse_first_cell(table: Table, reader: ColumnReader, code: MissingCode) ->
                 raise code.error(f'{place}: column "{reader.name}"', reader.kind == "date")
 
 
-class _Blanked(DerivedRows):
+class _Blanked(CellwiseRows):
     """Dense rows with zeros in some columns."""
 
     def __init__(self, rows: Rows, blank: Sequence[int]) -> None:
         super().__init__(rows)
         self._is_shown = ~np.isin(np.arange(rows.shape[1]), blank)
 
-    def take(self, indices: Indices) -> Block:
-        return self._rows.take(indices) * self._is_shown
-
-    def _read(self, rows: slice, columns: slice) -> Block:
-        return self._rows.read(rows, columns) * self._is_shown[columns]
+    def _changed(self, block: Block, columns: slice) -> Block:
+        return block * self._is_shown[columns]
 
 
 def _measured(n_spellings: dict[int, int], staged: Matrix) -> Statistics:
