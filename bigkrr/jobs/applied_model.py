@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, is_sparse, spans
-from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.array_encoding import FilledRows, require_width
 from bigkrr.data.encoding.drift import DriftCheck, Expected
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import FilledRows, require_width
-from bigkrr.data.encoding.values import ValueReader
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.tables.spelling import Spelling, are_among, codes_in
 from bigkrr.data.tables.table import Batch, Table
@@ -83,7 +82,7 @@ class AppliedModel:
             return None
         if not (
             isinstance(basis, FeatureBasis)
-            or (is_small and n_pieces >= self.inputs.readers.resources(on_workers=True).threads)
+            or (is_small and n_pieces >= self.inputs.passes.resources(on_workers=True).threads)
         ):
             return None
         twin = copy(self)
@@ -201,7 +200,7 @@ class AppliedModel:
         encoding = self._encoding
         if not isinstance(encoding, TableEncoding):
             encoding = TableEncoding.plain(self._names or self._names_by_position(table, others), self.target)
-        reader = ValueReader(encoding, table, self.drift if encoding is self._encoding else None)
+        reader = encoding.reader(table, self.drift if encoding is self._encoding else None)
         with closing(table.batches(list(dict.fromkeys([*reader.names, *others])), piece)) as batches:
             for batch in batches:
                 values = reader.read(batch)

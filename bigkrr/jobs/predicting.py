@@ -19,15 +19,15 @@ from bigkrr.data.encoding.drift import DriftCheck
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import JoinedTable, require_cube_libraries
-from bigkrr.data.files.partitions import require_partitionable, write_partitions
 from bigkrr.data.files.writing import (
     ARRAY_SUFFIXES,
     CUBE_SUFFIXES,
     DELIMITERS,
     read_part,
+    require_partitionable,
     require_writable,
-    suffix_of,
     write_part,
+    write_partitions,
     write_predictions,
 )
 from bigkrr.data.tables.header import Columns
@@ -72,7 +72,7 @@ def predict_to_file(
         applied.fills_gaps = True
         keep = [*keep, *(key for key in partition_by if key not in _names_of(applied))]
         source = applied.open(data, keep)
-        if isinstance(source, Table) and source.coordinates is not None and suffix_of(out) in CUBE_SUFFIXES:
+        if isinstance(source, Table) and source.coordinates is not None and out.suffix in CUBE_SUFFIXES:
             _write_on_grid(applied, source, keep, out, extra == "scaled_std")
         else:
             locations = locations_of(data) if keep_types else None
@@ -87,7 +87,7 @@ def _write_on_grid(
     applied: AppliedModel, cube: Any, keep: Sequence[str], out: Folder, has_scaled_std: bool
 ) -> None:
     """Write the predictions as the variables of a cube, with their units, and with labels of text as CF's flags."""
-    require_cube_libraries(f"{out} is a cube", is_netcdf=suffix_of(out) == ".nc")
+    require_cube_libraries(f"{out} is a cube", is_netcdf=out.suffix == ".nc")
     from bigkrr.data.files.cube_writing import write_cube
 
     if isinstance(cube, JoinedTable):
@@ -134,7 +134,7 @@ def _kept_columns(
     is_partitioned: bool,
 ) -> KeptColumns:
     """The columns to copy, if `out` can hold them. A cube's rows would be lost without their coordinates."""
-    suffix, coordinates = suffix_of(out), getattr(source, "coordinates", None)
+    suffix, coordinates = out.suffix, getattr(source, "coordinates", None)
     if suffix == ".nc":
         raise InputError(f"{source.name} is no cube, so it has no grid for {out}. Write .csv or .parquet.")
     if suffix in ARRAY_SUFFIXES and coordinates is not None:
@@ -201,7 +201,7 @@ def _written_in_parts(
     if kept.names:
         with closing(table.batches(kept.names, range(pieces[-1].stop))) as batches:
             kept.of(next(batches, None))  # The first rows settle the types.
-    readers, suffix, parts = applied.inputs.readers, suffix_of(out), list[_Part]()
+    passes, suffix, parts = applied.inputs.passes, out.suffix, list[_Part]()
     empty = _table_of(applied, kept, None, None)
 
     def joined(found: Iterator[_Part | None]) -> Generator[Any, None, None]:
@@ -219,19 +219,17 @@ def _written_in_parts(
         if not any(part.n_rows for part in parts):
             yield empty
 
-    with readers.telling(applied.inputs.progress), ExitStack() as stack:
-        if readers.has_cluster or out.is_local:
+    with passes.reporting_to(applied.inputs.progress), ExitStack() as stack:
+        if passes.has_cluster or out.is_local:
             folder = stack.enter_context(parts_beside(out))
         else:
             folder = Folder(stack.enter_context(closing(Scratch())).path)
         folder.write(NONCE, uuid.uuid4().bytes)
         task = partial(_predict_piece, light, table, kept, pieces, folder, suffix)
         tasks = Tasks(task, partial(_stamp, table, folder))
-        if readers.has_cluster and not readers.workers_read(table, tasks):
+        if passes.has_cluster and not passes.workers_read(table, tasks):
             return False  # The workers then still do the sums.
-        found = readers.map_pieces(
-            readers.has_cluster, "predicting", table, tasks, len(pieces), in_order=True
-        )
+        found = passes.map_pieces(passes.has_cluster, "predicting", table, tasks, len(pieces), in_order=True)
         stack.callback(found.close)
         try:
             write(joined(found))

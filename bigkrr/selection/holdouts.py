@@ -6,7 +6,7 @@ import numpy as np
 
 from bigkrr.arrays import Indices, Vector, spans
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.sampling import number_groups, whole_units
+from bigkrr.data.training.sampling import number_groups, whole_units
 from bigkrr.errors import InputError
 from bigkrr.operators.streamed.sampling import row_uniforms
 

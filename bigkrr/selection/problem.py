@@ -10,7 +10,7 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector
 from bigkrr.data.dataset import Dataset
-from bigkrr.data.encoding.tails import linked, suggest_link
+from bigkrr.data.training.tails import linked, suggest_link
 from bigkrr.kernels.kernel import Kernel
 from bigkrr.model.calibration import HeldOut
 from bigkrr.model.function import Fit

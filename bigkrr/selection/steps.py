@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.arrays import Vector, is_sparse, ratio
-from bigkrr.data.encoding.tails import bounds_of
+from bigkrr.data.training.tails import bounds_of
 from bigkrr.kernels.builtin import Abel, Laplacian
 from bigkrr.kernels.kernel import within
 from bigkrr.model.bases import RowBasis

@@ -21,7 +21,7 @@ from bigkrr.runtime.scratch import Scratch
 from bigkrr.storage.zarr_arrays import open_store
 
 # The NetCDF and HDF5 libraries are not safe in threads, and xarray's own lock does not cover opening and closing.
-NETCDF_TURN = threading.RLock()
+NETCDF_LOCK = threading.RLock()
 
 
 class NetcdfTable(CubeTable):
@@ -32,14 +32,14 @@ class NetcdfTable(CubeTable):
         self._scratch = None
         if not file.place.is_local or file.member or file.compression:
             self._scratch = scratch = Scratch()
-            with file.open() as (content, _):
+            with file.open() as content:
                 size = copy_to_scratch(content, path := str(scratch.path / "cube.nc"), file.name, budget)
             weakref.finalize(self, budget.release_disk, size)
-        with _explaining(file), NETCDF_TURN:
+        with _explaining(file), NETCDF_LOCK:
             self._stored = xr.open_dataset(path, engine="netcdf4", decode_cf=False, cache=False)
         with self.opened():
             # Past the end of a classic file, the library reads zeros.
-            if file.head(file.compression).startswith(b"CDF") and os.path.getsize(path) < self._stored.nbytes:
+            if file.head().startswith(b"CDF") and os.path.getsize(path) < self._stored.nbytes:
                 raise InputError(f"{file.name} is damaged: it ends before its last values. Copy it again.")
             super().__init__(self._stored, wanted, options, file.name)
 
@@ -48,7 +48,7 @@ class NetcdfTable(CubeTable):
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        with _explaining(self._file), NETCDF_TURN:
+        with _explaining(self._file), NETCDF_LOCK:
             try:
                 yield
             finally:

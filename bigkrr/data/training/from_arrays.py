@@ -1,31 +1,24 @@
 """Learn the encoding of a matrix."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from bigkrr.arrays import Block, Matrix, Vector, dense, is_sparse, ratio
+from bigkrr.arrays import Matrix, Vector, dense, ratio
 from bigkrr.data.dataset import require_aligned
+from bigkrr.data.encoding.array_encoding import ArrayEncoding, FilledRows
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.matrices import ArrayEncoding, FilledRows
-from bigkrr.data.encoding.missing_codes import find_code
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.training import (
-    Scaling,
-    TrainingSet,
-    count_codes,
-    describe_rows,
-    order_labels,
-    sorted_levels,
-)
-from bigkrr.data.staging import Part, Stage
-from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, Levels, NewLevels, are_among, codes_in
+from bigkrr.data.staging import Part, Stage, chosen_rows, part_size
+from bigkrr.data.tables.spelling import MAX_NAMED_LEVELS, NewLevels, are_among, codes_in
+from bigkrr.data.training.levels import count_codes, label_codes, order_labels, sorted_levels
+from bigkrr.data.training.missing_codes import cells_holding, refuse_codes
+from bigkrr.data.training.moments import Moments, Scaling
+from bigkrr.data.training.sampling import Sampling, describe_rows
+from bigkrr.data.training.scanning import Roles
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import InputError
 from bigkrr.kernels.columns import Names
 from bigkrr.progress import Progress
@@ -57,7 +50,7 @@ def learn_arrays(
     drops = roles.drops_weightless and (codes or (given.weights and len(weightless_rows(given.weights))))
     if drops or sampling.holdout or (sampling.max_rows or np.inf) < n_rows:
         parts = _counted_rows(given, codes if drops else [], roles, progress)
-        train, test, n_rows = sampling.split(parts, budget, given.X.name)
+        train, test, n_rows = sampling.stage_and_split(parts, budget, given.X.name)
     labels = None
     if roles.labels:
         levels = NewLevels(MAX_NAMED_LEVELS)
@@ -83,26 +76,24 @@ def learn_arrays(
     if is_as_before := like is not None and _serves(like, encoding, train.X.is_sparse):
         encoding = replace(encoding, offset=like.offset, scale=like.scale)
     treatment = "scaled, not centred" if encoding.offset is None else "standardised"
-    notes = (
+    notes = [
         describe_rows(n_rows, train, test, sampling),
         f"Features: {train.X.shape[1]:,}, {'as they are' if encoding.scale is None else treatment}.",
-        *[f"Rows dropped for having no weight or an empty cell: {len(given.X) - n_rows:,}."]
-        * (n_rows < len(given.X)),
-    )
+    ]
+    if n_rows < len(given.X):
+        notes.append(f"Rows dropped for having no weight or an empty cell: {len(given.X) - n_rows:,}.")
+    encoding = replace(encoding, notes=tuple(notes))
 
     def encoded(examples: Examples) -> Examples:
         X = copy(encoding.scaled(encoding.filled(examples.X)))
         X.names = Names.plain(columns) if columns else None
         return replace(examples, X=X)
 
-    return TrainingSet(encoded(train), test and encoded(test), replace(encoding, notes=notes), is_as_before)
-
-
-def label_codes(values: Vector, levels: Levels) -> Vector:
-    return levels.read(pa.array(values).cast(pa.string()))
+    return TrainingSet(encoded(train), test and encoded(test), encoding, is_as_before)
 
 
 def _serves(like: ArrayEncoding, fresh: ArrayEncoding, is_sparse: bool) -> bool:
+    """Whether the earlier encoding has the columns and classes of the fresh one, and suits its rows."""
     if like.n_columns != fresh.n_columns or (like.names and fresh.names and like.names != fresh.names):
         return False
     if like.ranges is not None and fresh.ranges is not None:
@@ -134,13 +125,14 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
     """The parts, without the rows that have no weight, no target, or under --missing drop an empty cell."""
     done = 0
     for part in given.parts():
-        size = part["X"].shape[0]
+        size = part_size(part)
         is_kept: Any = ~are_among(dense(part["y"]).reshape(size, -1), codes).any(axis=1)
         if "weights" in part:
             is_kept &= dense(part["weights"]).reshape(size, -1).any(axis=1)
         if codes and roles.missing != "mean":
-            rows, columns = _places(part["X"], codes)
-            for at in np.flatnonzero(is_kept[rows])[: roles.missing == "error"]:
+            rows, columns = cells_holding(part["X"], codes)
+            if roles.missing == "error" and is_kept[rows].any():
+                at = is_kept[rows].argmax()
                 raise InputError(
                     f"{given.X.name}, row {done + rows[at]}, column {columns[at]} (counting from 0) is empty.\n"
                     "Fill it in, or give --missing mean or --missing drop."
@@ -148,17 +140,7 @@ def _counted_rows(given: Examples, codes: list[float], roles: Roles, progress: P
             is_kept[rows] = False
         done += size
         progress.report("reading", done / len(given.X))
-        yield (
-            part if is_kept.all() else {name: block[np.flatnonzero(is_kept)] for name, block in part.items()}
-        )
-
-
-def _places(block: Block, codes: Sequence[float]) -> tuple[Any, ...]:
-    """The rows and the columns of the cells that hold these numbers."""
-    if not is_sparse(block):
-        return np.nonzero(are_among(block, codes))
-    cells = block.tocoo()
-    return tuple(axis[are_among(cells.data, codes)] for axis in (cells.row, cells.col))
+        yield (part if is_kept.all() else chosen_rows(part, is_kept))
 
 
 def _means_without(X: Rows, codes: list[float]) -> Vector:
@@ -166,18 +148,8 @@ def _means_without(X: Rows, codes: list[float]) -> Vector:
     zeroed = FilledRows(X, codes, sums.copy())
     for span in X.spans():
         sums += zeroed.read(span).sum(axis=0)
-        counts -= np.bincount(_places(X.read(span), codes)[1], minlength=len(counts))
+        counts -= np.bincount(cells_holding(X.read(span), codes)[1], minlength=len(counts))
     return ratio(sums, counts)
-
-
-def refuse_codes(given: Rows, parts: list[Rows], real: Sequence[str], ranges: Matrix | None = None) -> None:
-    if code := find_code(parts, real, ranges):
-        for span in given.spans():
-            rows, columns = _places(given.read(span), [code.value])
-            for row in rows[columns == code.column]:
-                raise code.error(
-                    f"{given.name}, row {span.start + row} (counting from 0): column {code.column}"
-                )
 
 
 def _measure(

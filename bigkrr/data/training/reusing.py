@@ -3,17 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
-from bigkrr.data.encoding.columns import TableEncoding
 from bigkrr.data.encoding.encoding import LevelEffects, Logarithm
-from bigkrr.data.encoding.enriching import Enrichment, add_effects
-from bigkrr.data.encoding.from_table import Choice, StagedTable, listed
-from bigkrr.data.encoding.sampling import Sampling
-from bigkrr.data.encoding.scanning import Roles, TableScan
-from bigkrr.data.encoding.training import Scaling, TrainingSet
-from bigkrr.data.readers import Readers
+from bigkrr.data.encoding.table_encoding import TableEncoding
+from bigkrr.data.passes import Passes
 from bigkrr.data.tables.frames import FrameTable
-from bigkrr.data.tables.spelling import Levels
+from bigkrr.data.tables.spelling import Levels, listed
 from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.training.enriching import Enrichment, add_effects
+from bigkrr.data.training.from_table import Choice, StagedTable
+from bigkrr.data.training.moments import Scaling
+from bigkrr.data.training.sampling import Sampling
+from bigkrr.data.training.scanning import Roles, TableScan
+from bigkrr.data.training.training_set import TrainingSet
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 
@@ -24,7 +25,7 @@ def reuse_encoding(
     scaling: Scaling,
     like: TableEncoding,
     sampling: Sampling,
-    passes: Readers,
+    passes: Passes,
 ) -> TrainingSet:
     """The rows in the earlier encoding, if it loses nothing that a fresh one has; and otherwise in the fresh one.
 
@@ -63,14 +64,15 @@ def reuse_encoding(
 
 
 def reuse_for_frame(frame: Any, like: TableEncoding, budget: Budget) -> TrainingSet:
-    """The same for all the rows of a frame whose targets are beside it, and so cannot be asked."""
+    """`reuse_encoding` for all the rows of a frame whose targets are beside it, and so cannot be asked."""
     table = FrameTable(frame, like.names, ReadOptions(at_fit=like.reading))
     roles = Roles(lat_lon=like.names[:2] * like.lat_lon, is_in_km=like.km_per_unit != 1)
-    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Readers(budget, Progress()))
+    data = reuse_encoding(table, roles, Scaling(), like, Sampling(), Passes(budget, Progress()))
     return replace(data, encoding=replace(data.encoding, target=like.target))  # type: ignore[type-var]
 
 
 def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding) -> tuple[Roles, Scaling]:
+    """The roles and the scaling under which a fresh encoding is made as the earlier one was."""
     columns = table.columns
     if not roles.features:
         offered = {columns.find(name) for name in like.offered or like.names if name in columns}
@@ -103,11 +105,8 @@ def _as_before(table: Table, roles: Roles, scaling: Scaling, like: TableEncoding
 
 def _serves(like: TableEncoding, used: list[int], fresh: Choice, staged: StagedTable) -> bool:
     """Whether the earlier encoding has every column, level, class and further feature of the fresh one."""
-    places, new, is_constant = (
-        {index: place for place, index in enumerate(used)},
-        fresh.encoding,
-        staged.moments.is_constant,
-    )
+    places = {index: place for place, index in enumerate(used)}
+    new, is_constant = fresh.encoding, staged.moments.is_constant
     kinds = (staged.scan.features[index].kind for index in used)
     if any(kind not in (None, column.kind) for kind, column in zip(kinds, like.columns, strict=True)):
         return False

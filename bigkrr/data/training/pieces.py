@@ -16,10 +16,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector
-from bigkrr.data.encoding.sampling import Examples, require_rows, staged
-from bigkrr.data.encoding.scanning import Recodes, TableScan
-from bigkrr.data.readers import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.staging import MEMORY_SHARE, Part, Stages, joined_parts
+from bigkrr.data.training.scanning import Recodes, TableScan
+from bigkrr.data.training.training_set import Examples, require_rows, staged
 from bigkrr.errors import BudgetError, InputError
 from bigkrr.rows.guarding import checksum
 from bigkrr.rows.sources import DerivedRows, Rows
@@ -50,7 +50,7 @@ class _Store:
 
     def __init__(self, budget: Budget, memory: int) -> None:
         self.stages = Stages(budget, free=memory)
-        self.turns: dict[int, threading.Lock] = defaultdict(threading.Lock)  # For reading each piece.
+        self.locks: dict[int, threading.Lock] = defaultdict(threading.Lock)  # For reading each piece.
 
 
 # By token. A worker gets X, y and the weights apart, and again in each pass, but they share one store.
@@ -61,24 +61,28 @@ _finding = threading.Lock()
 class Pieces:
     """A table's pieces, with the scan that each is forked from."""
 
-    def __init__(self, first: TableScan, ranges: list[range], readers: Readers) -> None:
-        self._first, self.ranges, self.readers = first, ranges, readers
+    def __init__(self, first: TableScan, ranges: list[range], passes: Passes) -> None:
+        self._first, self.ranges, self.passes = first, ranges, passes
         self.rescans: dict[int, TableScan] = {}  # For the pieces that the first scan reads wrongly.
         self.blocks: list[list[BlockSummary]] = []
-        self._token, self._budget, self.workers_memory = uuid.uuid4().hex, readers.budget, 0
+        self._token, self._budget, self.workers_memory = uuid.uuid4().hex, passes.budget, 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_store"} | {"readers": None}
+        return {name: value for name, value in vars(self).items() if name != "_store"} | {"passes": None}
 
     @property
     def store(self) -> _Store:
         with _finding:
-            memory = self.workers_memory if self.readers is None else 0  # The driver measures its own.
+            memory = self.workers_memory if self.passes is None else 0  # The driver measures its own.
             self._store = _stores[self._token] = _stores.get(self._token) or _Store(self._budget, memory)
             return self._store
 
     def stamp(self) -> Hashable | None:
         return self._first.table.stamp()
+
+    def places(self) -> list[tuple[int, int]]:
+        """Each block's piece, and its number in that, in the order of the rows."""
+        return [(piece, block) for piece, own in enumerate(self.blocks) for block in range(len(own))]
 
     def key(self, piece: int, block: int) -> Key:
         return piece, piece in self.rescans, block
@@ -102,7 +106,7 @@ class Pieces:
     def block(self, member: str, piece: int, block: int) -> Rows:
         """A block's values. Its piece is read again if this process lacks it; for the first block, only so far."""
         store, key = self.store, self.key(piece, block)
-        with store.turns[piece]:
+        with store.locks[piece]:
             if key not in store.stages:
                 summaries = self.blocks[piece][: None if block else 1]
                 with closing(self._fork(piece).parts(lambda _: None, self.ranges[piece])) as parts:
@@ -120,24 +124,27 @@ class Pieces:
         return self.rescans.get(piece, self._first).fork()
 
 
-def read_table(scan: TableScan, readers: Readers) -> tuple[TableScan, Examples, bool]:
-    """The finished scan, the table's values, and whether the workers hold those."""
-    table, progress, ranges = scan.table, readers.progress, scan.table.pieces()
+def read_table(scan: TableScan, passes: Passes) -> tuple[TableScan, Examples, bool]:
+    """Stage a table's values, in pieces if it has any.
+
+    Returns the finished scan, the values, and whether the workers hold those.
+    """
+    table, progress, ranges = scan.table, passes.progress, scan.table.pieces()
     if not ranges or (first := scan.fork()).settle() * len(ranges) > MOST_CODES:
         parts = scan.parts(partial(progress.report, "reading"))
-        return scan, staged(parts, readers.budget, table.name, joins=False), False
-    pieces, scan, recodes = Pieces(first, ranges, readers), first.fork(), []
+        return scan, staged(parts, passes.budget, table.name, joins=False), False
+    pieces, scan, recodes = Pieces(first, ranges, passes), first.fork(), []
     tasks = Tasks(pieces.scan, pieces.stamp)
-    on_workers = readers.workers_read(table, tasks)
-    resources = readers.resources(on_workers)
+    on_workers = passes.workers_read(table, tasks)
+    resources = passes.resources(on_workers)
     pieces.workers_memory = resources.memory
     with closing(
-        readers.map_pieces(on_workers, "reading", table, tasks, len(ranges), not on_workers)
+        passes.map_pieces(on_workers, "reading", table, tasks, len(ranges), not on_workers)
     ) as found:
         for piece, outcome in enumerate(found):
             if isinstance(outcome, InputError) or not scan.agrees(outcome[0]):
                 pieces.rescans[piece] = scan.fork()
-                (outcome,) = readers.run(on_workers, Tasks(partial(_scan_of, pieces, piece), pieces.stamp), 1)
+                (outcome,) = passes.run(on_workers, Tasks(partial(_scan_of, pieces, piece), pieces.stamp), 1)
             if isinstance(outcome, InputError):
                 raise outcome
             recodes.append(scan.merge(outcome[0]))
@@ -145,7 +152,7 @@ def read_table(scan: TableScan, readers: Readers) -> tuple[TableScan, Examples, 
     scan.finish()
     whole = _examples(pieces, recodes, table.name, on_workers)
     if on_workers and (share := whole.X.nbytes // resources.workers) > MEMORY_SHARE * resources.memory:
-        readers.budget.staged.append(share)  # Each worker has so much less of `disk_limit` for the fit.
+        passes.budget.staged.append(share)  # Each worker has so much less of `disk_limit` for the fit.
     return scan, whole, on_workers
 
 
@@ -160,9 +167,7 @@ def _examples(pieces: Pieces, recodes: list[Recodes], name: str, on_workers: boo
         first = next(block for own in pieces.blocks for block in own)
         members: dict[str, Rows] = {member: _WorkerRows(pieces, member) for member in first.members}
     else:
-        keys = [
-            pieces.key(piece, block) for piece, own in enumerate(pieces.blocks) for block in range(len(own))
-        ]
+        keys = [pieces.key(*place) for place in pieces.places()]
         members = pieces.store.stages.finish(keys, joins=False)
     for member, rows in members.items():
         if any(own := [each.get(member, {}) for each in recodes]):
@@ -175,10 +180,7 @@ class _WorkerRows(Rows):
 
     def __init__(self, pieces: Pieces, member: str) -> None:
         blocks = [block for own in pieces.blocks for block in own]
-        self._pieces, self._member = pieces, member
-        self._places = [
-            (piece, block) for piece, own in enumerate(pieces.blocks) for block in range(len(own))
-        ]
+        self._pieces, self._member, self._places = pieces, member, pieces.places()
         self._starts = np.cumsum([0, *(block.n_rows for block in blocks)])
         dtype = np.result_type(*{block.members[member][1] for block in blocks})
         super().__init__((self._starts[-1], *blocks[0].members[member][0]), dtype, Stages.title(member))
@@ -203,19 +205,17 @@ class _WorkerRows(Rows):
         }
         # Reading the features again takes less than fetching them, but the targets are only a column of the files.
         blocks = [block for _, block in self._fetch(wanted, may_ask=self._member != "X")]
-        return (
-            np.concatenate([np.empty((0, self.shape[1]), self.dtype), *blocks])
-            if len(blocks) != 1
-            else blocks[0]
-        )[:, columns]
+        if len(blocks) == 1:
+            return blocks[0][:, columns]
+        return np.concatenate([np.empty((0, self.shape[1]), self.dtype), *blocks])[:, columns]
 
     def _fetch(self, wanted: dict[int, Any], may_ask: bool) -> Iterator[tuple[int, Matrix]]:
         """The wanted rows of each block, in the order of the blocks."""
         pieces, held = self._pieces, self._pieces.store.stages
         is_here = all(pieces.key(*self._places[run]) in held for run in wanted)
-        if is_here or not may_ask or pieces.readers is None or not pieces.readers.has_cluster:
+        if is_here or not may_ask or pieces.passes is None or not pieces.passes.has_cluster:
             return ((run, self._of_block(run, own)) for run, own in wanted.items())
-        found = pieces.readers.run(
+        found = pieces.passes.run(
             True, Tasks(partial(self._of_piece, wanted), self.stamp), len(pieces.ranges)
         )
         return (pair for own in found for pair in own)
