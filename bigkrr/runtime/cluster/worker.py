@@ -79,7 +79,7 @@ class Delivery(NamedTuple):
     """How a worker gets its calls' mail."""
 
     mail: Mail
-    peers: dict[str, Hashable]  # The workers to fetch it from, with the keys of their caches.
+    peers: dict[str, Any]  # The workers to fetch it from, with the keys of their caches.
     relayed: list[bytes]  # What the driver has fetched from the others.
 
 
@@ -132,7 +132,7 @@ def give_mail(key: Hashable, name: str, keys: list[Hashable]) -> bytes:
 
 
 async def _deliver(
-    worker: Any, cache: WorkerCache, mail: Mail, peers: dict[str, Hashable], relayed: list[bytes]
+    worker: Any, cache: WorkerCache, mail: Mail, peers: dict[str, Any], relayed: list[bytes]
 ) -> None:
     """Move the mail to this cache. It tries until the mail's name is forgotten: the driver notices what is lost."""
 
