@@ -13,12 +13,14 @@ import numpy as np
 from bigkrr.arrays import Indices, Vector
 from bigkrr.data.dataset import Dataset
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_table import listed
-from bigkrr.data.encoding.tails import describe_link, linked
+from bigkrr.data.tables.containers import is_frame
+from bigkrr.data.tables.frames import as_frame
+from bigkrr.data.tables.spelling import listed
+from bigkrr.data.training.tails import describe_link, linked
 from bigkrr.errors import InputError, suggest, warn_caller
 from bigkrr.estimators.classifiers import Classifier, ProbabilisticClassifier
 from bigkrr.estimators.estimator import KernelEstimator
-from bigkrr.estimators.frames import encode_frame, frame_and_rows, group_codes, refuse_missing_codes
+from bigkrr.estimators.frames import encode_frame, group_codes, refuse_missing_codes, stand_in
 from bigkrr.estimators.inputs import Encoded, as_encoded
 from bigkrr.estimators.labels import accuracy_name, weighted_signs
 from bigkrr.estimators.refreshing import earlier_of, require_refreshable, require_same_task
@@ -34,7 +36,8 @@ from bigkrr.rows.copies import find_copies, weightless_rows
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
 from bigkrr.selection.candidates import DISTANCES
-from bigkrr.selection.holdouts import SPLITS, OutOfTime, session_until
+from bigkrr.selection.evaluator import OutOfTime, session_until
+from bigkrr.selection.holdouts import SPLITS
 from bigkrr.selection.learning import learn, placed_for_learning
 from bigkrr.selection.problem import SearchSettings, Selected
 from bigkrr.selection.refresh import refresh
@@ -139,19 +142,17 @@ class _Learning(KernelEstimator):
         columns = getattr(self.encoding_, "offered", None) or list(found)
         return list(columns) if name == "columns" else [found.get(column, 0.0) for column in columns]
 
-    def _distinct_rows(
-        self, given: Any, frame: Any, session: Session, dataset: Dataset, groups: Any
-    ) -> _Training:
-        """Encode a frame, and leave out copies and rows of no weight. The dataset is that of `frame_and_rows`."""
+    def _training_rows(self, given: Any, session: Session, dataset: Dataset, groups: Any) -> _Training:
+        """Encode a `given` frame, for which the dataset has a `stand_in`. Leave out copies and rows of no weight."""
         groups, encoding = group_codes(groups, len(dataset.X)), as_encoded(given).encoding
         has_labels = isinstance(self, Classifier)
-        if frame is not None:
+        if is_frame(given):
             X, encoding = encode_frame(
-                frame, session, dataset, groups, self._kernels(), self.split, has_labels
+                given, session, dataset, groups, self._kernels(), self.split, has_labels
             )
         if dataset.weights is not None:
             dataset, groups = _without(dataset, groups, weightless_rows(dataset.weights))
-        if frame is not None:
+        if is_frame(given):
             dataset = replace(dataset, X=X, given_names=None)
         elif not isinstance(given, Rows | Encoded):  # A job has looked at its own.
             refuse_missing_codes(dataset, has_labels)
@@ -163,7 +164,7 @@ class _Learning(KernelEstimator):
             distinct = replace(distinct, weights=MemoryRows(means, "sample_weight"))
         return _Training(distinct, groups, encoding, len(copies.repeats))
 
-    def _select(
+    def _learn_or_refresh(
         self,
         session: Session,
         training: _Training,
@@ -273,24 +274,25 @@ class AutoKernelRidge(_Learning, RidgeRegressor):
 
         With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
         """
-        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
-        with self._opened(rows, y, sample_weight) as (session, given):
+        began, X = time.monotonic(), as_frame(X) if is_frame(X) else X
+        with self._opened(stand_in(X), y, sample_weight) as (session, given):
             session = placed_for_learning(session, given)
-            training = self._distinct_rows(X, frame, session, given, groups)
-            dataset, selected = training.dataset, self._select(session, training, began, start)
+            training = self._training_rows(X, session, given, groups)
+            dataset, selected = training.dataset, self._learn_or_refresh(session, training, began, start)
             fit, held_out = selected.fit, selected.held_out
             link = None if selected.link.is_identity else selected.link
             fitted = replace(dataset, Y=linked(dataset.Y, link)) if link else dataset
             seen = observations_of(fit, fitted, self.fit_intercept)
-            calibration = Calibration.of(held_out) if held_out else None
+            calibration = Calibration.of(held_out) if held_out else None  # One width, if the time runs out.
             with suppress(OutOfTime), session_until(session, began + (self.max_time or math.inf)) as timed:
                 calibration = calibration_of(timed, selected.validated or fit, seen, held_out, is_learnt=True)
         model = self._model_of(
             _final_fit(selected, len(given.X)),
-            X if frame is None else Encoded(frame, training.encoding),
+            X,
             y,
             sample_weight,
             is_vector=dataset.Y.is_vector,
+            encoding=training.encoding,
             link=link,
             calibration=calibration,
             observations=seen,
@@ -311,18 +313,37 @@ class AutoKernelRidgeClassifier(_Learning, ProbabilisticClassifier):
 
         With a fitted `start`, it keeps that estimator's kernel, penalty, route and importances, and learns nothing.
         """
-        began, (frame, rows) = time.monotonic(), frame_and_rows(X)
-        with self._coded(rows, y, sample_weight) as (session, given, classes, values):
+        began, X = time.monotonic(), as_frame(X) if is_frame(X) else X
+        with self._coded(stand_in(X), y, sample_weight) as (session, given, classes, values):
             session = placed_for_learning(session, given)
-            training = self._distinct_rows(X, frame, session, given, groups)
+            training = self._training_rows(X, session, given, groups)
             dataset = training.dataset
             Y, weights, own = weighted_signs(self.class_weight, classes, dataset.Y, values, dataset.weights)
             training = training._replace(dataset=replace(dataset, Y=Y, weights=weights))
-            selected = self._select(session, training, began, start, own)
-        X = X if frame is None else Encoded(frame, training.encoding)
+            selected = self._learn_or_refresh(session, training, began, start, own)
         fit, probabilities = _final_fit(selected, len(given.X)), selected.probabilities or UNCALIBRATED
-        self._adopt_classes(fit, X, classes, probabilities=probabilities)._keep_findings(selected, training)
+        self._adopt_classes(fit, X, classes, encoding=training.encoding, probabilities=probabilities)
+        self._keep_findings(selected, training)
         return self
+
+
+def learning_of(model: Any) -> dict[str, Any]:
+    """What a model has learnt, with the columns by falling importance; nothing for one that was told its kernel."""
+    if not hasattr(model, "scales_"):
+        return {}
+    columns = zip(model.columns_, model.feature_importances_.tolist(), model.scales_.tolist(), strict=True)
+    return {
+        "kernel": model.kernel_,
+        "alpha": model.alpha_,
+        "best_score": model.best_score_,
+        "scoring": model.scoring_,
+        "columns": [
+            {"name": name, "importance": importance, "scale": scale}
+            for name, importance, scale in sorted(columns, key=lambda column: -column[1])
+        ],
+        "trials": model.trials_,
+        "learnt": model.notes_,
+    }
 
 
 def _final_fit(selected: Selected, n_rows: int) -> Fit:

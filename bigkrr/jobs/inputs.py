@@ -13,31 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import dense
+from bigkrr.arrays import Vector, dense
 from bigkrr.data.dataset import stage_sources
-from bigkrr.data.encoding.columns import TableEncoding
+from bigkrr.data.encoding.array_encoding import ArrayEncoding
 from bigkrr.data.encoding.drift import are_off_the_earth, describe_limit
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_arrays import learn_arrays
-from bigkrr.data.encoding.from_table import learn_table
-from bigkrr.data.encoding.identifiers import are_ids, may_be_id
-from bigkrr.data.encoding.matrices import ArrayEncoding
-from bigkrr.data.encoding.reusing import reuse_encoding
-from bigkrr.data.encoding.sampling import Examples, Sampling
-from bigkrr.data.encoding.scanning import Roles
-from bigkrr.data.encoding.training import Scaling, TrainingSet
-from bigkrr.data.encoding.values import ValueReader
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.files.array_files import ArraySource
 from bigkrr.data.files.finding import find_files
 from bigkrr.data.files.opening import open_files
-from bigkrr.data.readers import Readers
+from bigkrr.data.passes import Passes
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.cells import new_reader
+from bigkrr.data.tables.column_reader import new_reader
 from bigkrr.data.tables.containers import has_names, is_dask_frame, is_dataset, is_frame, is_labelled_array
 from bigkrr.data.tables.frames import ArrayTable, FrameTable
 from bigkrr.data.tables.header import NUMBERED
 from bigkrr.data.tables.spelling import codes_in
 from bigkrr.data.tables.table import ReadOptions, Table
+from bigkrr.data.training.from_arrays import learn_arrays
+from bigkrr.data.training.from_table import learn_table
+from bigkrr.data.training.identifiers import are_ids, may_be_id
+from bigkrr.data.training.moments import Scaling
+from bigkrr.data.training.reusing import reuse_encoding
+from bigkrr.data.training.sampling import Sampling
+from bigkrr.data.training.scanning import Roles
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, JobSettings, in_groups
 from bigkrr.kernels.columns import columns_of
@@ -70,8 +70,8 @@ class Inputs:
         return Budget.parse(self.settings["memory_limit"], self.settings["disk_limit"])
 
     @cached_property
-    def readers(self) -> Readers:
-        return Readers(self.budget, Progress(), self.client)
+    def passes(self) -> Passes:
+        return Passes(self.budget, Progress(), self.client)
 
     def read_options(self, **of_model: Any) -> ReadOptions:
         return ReadOptions(**{option: self.settings[option] for option in in_groups("reading")}, **of_model)
@@ -118,18 +118,18 @@ class Inputs:
         labels: bool | None,
         needs_target: bool = True,
         takes_logs: bool = True,
-        earlier: Any = None,
+        base: Any = None,
         rivals: Sequence[Any] = (),
     ) -> TrainingSet:
         """Read and encode the data, and hold rows out.
 
         `labels` says whether the target holds classes; `None` says so of a text column.
-        The rows are encoded as those of an `earlier` model were, where that loses nothing. They must also suit the
+        The rows are encoded as those of a `base` model were, where that loses nothing. They must also suit the
         `rivals`, which are kernels that a search tries beside that of the settings.
         """
-        settings, like = self.settings, earlier and earlier.encoding_
-        if earlier and not like:
-            features = settings["features"] or list(getattr(earlier, "feature_names_in_", ()))
+        settings, like = self.settings, base and base.encoding_
+        if base and not like:
+            features = settings["features"] or list(getattr(base, "feature_names_in_", ()))
             settings = settings | {"standardize": False, "encode": "basic", "features": features}
         is_precomputed = settings["kernel"] == "precomputed"
         if is_precomputed and (settings["holdout"] or settings["max_rows"]):
@@ -137,8 +137,8 @@ class Inputs:
                 "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
             )
         lat_lon = settings["lat_lon"] or ()
-        # An earlier model's kernel has its columns by position, and its encoding has seen to their units.
-        is_encoded = like and settings["kernel"] is earlier.kernel_
+        # A base model's kernel has its columns by position, and its encoding has seen to their units.
+        is_encoded = like and settings["kernel"] is base.kernel_
         owed = columns_of([] if is_encoded else [settings["kernel"], *rivals])
         # The places keep their degrees anyway. Any kernel but one that chooses its columns sees all the others in km.
         is_in_km = bool(lat_lon) and not any(map(_chooses_columns, [settings["kernel"], *rivals]))
@@ -209,10 +209,10 @@ class Inputs:
                 f"Name the column of {source.name} to predict with --target. "
                 f"{suggest('', source.columns.names)}"
             )
-        with self.readers.telling(self.progress):
+        with self.passes.reporting_to(self.progress):
             if isinstance(like, TableEncoding):
-                return reuse_encoding(source, roles, scaling, like, sampling, self.readers)
-            return learn_table(source, roles, scaling, sampling, self.readers)
+                return reuse_encoding(source, roles, scaling, like, sampling, self.passes)
+            return learn_table(source, roles, scaling, sampling, self.passes)
 
     def _examples(self, source: ArraySource, roles: Roles, needs_target: bool) -> Examples:
         for option in COLUMN_OPTIONS:
@@ -249,7 +249,7 @@ class Inputs:
         if len(table.data_names) > 1 and not names:
             listed = ", ".join(table.data_names)
             warnings.warn(f"Every column of {table.name} is taken as a target: {listed}.", stacklevel=2)
-        reader = ValueReader(TableEncoding.plain(names or table.data_names, Target(())), as_matrix(table))
+        reader = TableEncoding.plain(names or table.data_names, Target(())).reader(as_matrix(table))
         stage = Stage(self.budget, table.name)
         for order, batch in enumerate(table.batches(reader.names)):
             if batch.gaps is not None:
@@ -260,6 +260,11 @@ class Inputs:
             values = reader.read(batch)
             stage.put(order, values[:, 0] if values.shape[1] == 1 and not names else values)
         return stage.finish()
+
+
+def training_groups(data: TrainingSet) -> Vector | None:
+    """Each training row's group, as an estimator's `fit` takes it."""
+    return None if data.train.groups is None else data.train.groups.read()[:, 0]
 
 
 def as_matrix(table: Table) -> Table:
@@ -339,5 +344,5 @@ def open_context(
         if settings["progress"]:
             listeners.insert(0, stack.enter_context(display()))
         inputs = Inputs(settings, client, Progress(tell))
-        stack.callback(inputs.readers.close)
+        stack.callback(inputs.passes.close)
         yield inputs, tell

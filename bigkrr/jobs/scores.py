@@ -10,20 +10,19 @@ import numpy as np
 
 from bigkrr.arrays import Block, Matrix, Vector, spans
 from bigkrr.data.encoding.encoding import Target
-from bigkrr.data.encoding.from_arrays import label_codes
-from bigkrr.data.encoding.missing_codes import CodeFinder
-from bigkrr.data.encoding.moments import Moments
-from bigkrr.data.encoding.sampling import Examples
-from bigkrr.data.encoding.training import TrainingSet
 from bigkrr.data.files.array_files import ArraySource
-from bigkrr.data.tables.cells import ColumnReader
+from bigkrr.data.tables.column_reader import ColumnReader
 from bigkrr.data.tables.spelling import Levels, codes_in, emptied
 from bigkrr.data.tables.table import Table
+from bigkrr.data.training.levels import label_codes
+from bigkrr.data.training.missing_codes import CodeFinder
+from bigkrr.data.training.moments import Moments
+from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import InputError, warn_caller
+from bigkrr.jobs.applied_model import AppliedModel, open_model, row_positions
 from bigkrr.jobs.class_scores import ClassScorer, class_values
 from bigkrr.jobs.options import JobSettings
 from bigkrr.jobs.plots import Comparison
-from bigkrr.jobs.predicting import AppliedModel, open_model, row_positions
 from bigkrr.model.model import codes_of
 from bigkrr.routes.folds import Squares
 from bigkrr.rows.sources import BLOCK_BYTES, Rows
@@ -164,8 +163,7 @@ def score_model(
 ) -> Scores:
     """The model's scores on those rows of `data` that have a target."""
     with open_model(model, settings) as applied:
-        scorer, predict = _scorer_of(applied.estimator, applied.target)
-        applied.evaluate_with(predict)
+        scorer, applied.evaluate = _scorer_of(applied.estimator, applied.target)
         if level is not None or (has_intervals and applied.has_intervals(USUAL_LEVEL)):
             applied.add_intervals(level or USUAL_LEVEL)
         wanted = settings["target"] or applied.target.names

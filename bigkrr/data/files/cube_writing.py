@@ -16,11 +16,10 @@ import numpy as np
 import xarray as xr
 
 from bigkrr.arrays import Indices, Matrix, spans
-from bigkrr.data.files.cube_files import NETCDF_TURN
-from bigkrr.data.files.writing import CUBE_SOURCE, holds_predictions, suffix_of
+from bigkrr.data.files.cube_files import NETCDF_LOCK
+from bigkrr.data.files.writing import CUBE_SOURCE, holds_predictions
 from bigkrr.data.staging import Stage
-from bigkrr.data.tables.cube import CubeTable
-from bigkrr.data.tables.grid import Slabs
+from bigkrr.data.tables.cube import CubeTable, Slabs
 from bigkrr.errors import InputError
 from bigkrr.rows.sources import Rows
 from bigkrr.runtime.budget import Budget
@@ -75,7 +74,7 @@ def write_cube(
             own | shared,
         )
     with cube.opened(), dask.config.set(scheduler="synchronous"):
-        (_write_zarr if suffix_of(out) == ".zarr" else _write_netcdf)(result, out, overwrite)
+        (_write_zarr if out.suffix == ".zarr" else _write_netcdf)(result, out, overwrite)
 
 
 def _every_cell(blocks: Iterable[tuple[Indices, Matrix]], n_cells: int, width: int) -> Iterator[Matrix]:
@@ -142,7 +141,7 @@ def _write_netcdf(result: xr.Dataset, out: Folder, overwrite: bool) -> None:
         path = draft.path if draft.is_local else scratch.path / "cube.nc"
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with NETCDF_TURN:
+            with NETCDF_LOCK:
                 result.to_netcdf(path, engine="netcdf4")
         except (RuntimeError, TypeError) as error:  # So it reports a full disk, and a name that it refuses.
             raise OSError(f"{error}. Check the free space, or write .zarr") from None

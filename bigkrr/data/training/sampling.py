@@ -1,4 +1,4 @@
-"""Stage a stream of examples, with some held out and the rest thinned to a number of rows."""
+"""Which examples a fit is given: some are held out, and the rest may be thinned to a number of rows."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,15 +9,22 @@ import pandas as pd
 from scipy import sparse
 
 from bigkrr.arrays import Matrix, Vector, dense, spans
-from bigkrr.data.staging import MEMORY_SHARE, MINOR_SHARE, Joiner, Part, Stages, joined_parts
+from bigkrr.data.staging import (
+    MEMORY_SHARE,
+    MINOR_SHARE,
+    Joiner,
+    Part,
+    Stages,
+    chosen_rows,
+    part_size,
+)
+from bigkrr.data.training.training_set import EMPTY, Examples, require_rows, staged
 from bigkrr.errors import InputError
 from bigkrr.rows.copies import Copies, find_copies
 from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import MarkedRows, Marks, StackedRows, Submatrix
 from bigkrr.runtime.budget import Budget
 
-# Staged rows must be finite, so that a lost chunk, which reads as NaN, is not taken for empty cells.
-EMPTY = float(np.finfo(np.float32).min)
 LEAST_HELD_OUT_CAP = 20_000  # With max_rows, so many rows may still be held out: scoring them is cheap.
 
 CopyFinder = Callable[[Rows, Rows], Copies | None]
@@ -28,34 +35,14 @@ MOST_COLUMNS = 1000
 MANY_ROWS = 2_000_000  # Of more rows with copies, a hold-out is drawn without an integer for each.
 
 
-@dataclass(frozen=True)
-class Examples:
-    X: Rows
-    y: Rows
-    weights: Rows | None = None
-    groups: Rows | None = None  # A number for each row. Those with the same one are never parted.
-
-    def viewed(self, view: Callable[[Rows], Rows]) -> "Examples":
-        """This view of each member; a copy of it, for one that is in memory."""
-        views = {name: view(rows) for name, rows in vars(self).items() if rows is not None}
-        return Examples(**{name: rows.load() if rows.in_memory else rows for name, rows in views.items()})
-
-    def parts(self) -> Iterator[Part]:
-        members = {name: rows for name, rows in vars(self).items() if rows is not None}
-        for span in max(members.values(), key=lambda rows: rows.row_bytes).spans():
-            yield {
-                name: rows.read(span)[:, 0] if rows.is_vector else rows.read(span)
-                for name, rows in members.items()
-            }
-
-
-Split = tuple[
-    Examples, Examples | None, int
-]  # The training rows, the held-out rows, and how many there were.
+# The training rows, the held-out rows, and how many there were before any thinning.
+Split = tuple[Examples, Examples | None, int]
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The share of the rows to hold out and in what `order`, and the most rows to train on."""
+
     holdout: float | None = None
     max_rows: int | None = None
     seed: int = 0
@@ -71,13 +58,13 @@ class Sampling:
     def _is_random(self) -> bool:
         return not self.is_grouped and self.order == "shuffled"
 
-    def split(
+    def stage_and_split(
         self, parts: Iterable[Part], budget: Budget, name: str, find: CopyFinder = find_copies
     ) -> Split:
-        """Stage these parts, and `divide` them."""
+        """Stage these parts, and `split` them. With `thins_as_it_reads`, only a sample is staged."""
         if not self.thins_as_it_reads:
-            return self.divide(staged(parts, budget, name), budget, name, find)
-        train, test, n_rows = self._thinned(filter(_size, parts), None, budget, name)
+            return self.split(staged(parts, budget, name), budget, name, find)
+        train, test, n_rows = self._thinned(filter(part_size, parts), None, budget, name)
         if test is not None:
             whole = _stacked(train, test)
             if copies := find(whole.X, whole.y):
@@ -85,7 +72,7 @@ class Sampling:
                 train, test, _ = self._thinned(whole.parts(), marks, budget, name)
         return train, test, n_rows
 
-    def divide(self, whole: Examples, budget: Budget, name: str, find: CopyFinder = find_copies) -> Split:
+    def split(self, whole: Examples, budget: Budget, name: str, find: CopyFinder = find_copies) -> Split:
         """Hold rows out, with no second copy on disk. The copies that `find` finds of a row stay together with it."""
         n_rows = len(whole.X)
         if not self.holdout:
@@ -116,13 +103,13 @@ class Sampling:
         test = _Sample(max(self.max_rows, LEAST_HELD_OUT_CAP), [self.seed, 2], budget, MINOR_SHARE)
         n_rows = 0
         for part in parts:
-            start, n_rows = n_rows, n_rows + _size(part)
+            start, n_rows = n_rows, n_rows + part_size(part)
             if self.holdout:
                 is_held = (
                     held_out(start, n_rows, self.holdout, self.seed) if marks is None else marks[start:n_rows]
                 )
-                test.put(_select(part, is_held))
-                part = _select(part, ~is_held)
+                test.put(chosen_rows(part, is_held))
+                part = chosen_rows(part, ~is_held)
             train.put(part)
         self._require_both(train.n_rows, test.n_rows, name)
         return train.finish(), test.finish() if self.holdout else None, n_rows
@@ -144,19 +131,14 @@ class Sampling:
         )
 
 
-def staged(parts: Iterable[Part], budget: Budget, name: str, joins: bool = True) -> Examples:
-    """All the rows of these parts. Unless it `joins` them, blocks of X that are in memory stay apart."""
-    stages, n_rows = Stages(budget), 0
-    for order, part in enumerate(joined_parts(parts)):
-        stages.put(order, part)
-        n_rows += _size(part)
-    require_rows(n_rows, name)
-    return Examples(**stages.finish(joins=joins))
-
-
-def require_rows(n_rows: int, name: str) -> None:
-    if not n_rows:
-        raise InputError(f"{name} has no rows to fit: none at all, or none left after dropping empty cells.")
+def describe_rows(n_rows: int, train: Examples, test: Examples | None, sampling: Sampling) -> str:
+    n_test = len(test.X) if test else 0
+    note = f"Training rows: {len(train.X):,}"
+    if len(train.X) + n_test < n_rows:
+        note += f", drawn at random from {n_rows:,} (--max-rows {sampling.max_rows})"
+    which = {"shuffled": "", "blocks": ", in whole blocks"}.get(sampling.order, " from the end")
+    which += ", in whole groups" * sampling.is_grouped
+    return f"{note}. Held out: {n_test:,}{which}." if test else f"{note}."
 
 
 def _unpacked(bits: Vector, start: int, stop: int) -> Vector:
@@ -169,7 +151,7 @@ def whole_units(X: Rows, groups: Vector | None, order: str, seed: int) -> tuple[
         return groups, order
     if groups is not None:
         raise InputError("Blocks and groups both say which rows are held out together. Give one of them.")
-    return patches_of(X, seed, EMPTY), "shuffled"
+    return _patches_of(X, seed), "shuffled"
 
 
 def held_out_whole(n_rows: int, groups: Vector | None, fraction: float, order: str, seed: int) -> Vector:
@@ -219,21 +201,21 @@ class _Sample:
 
     def __init__(self, size: int, seed: list[int], budget: Budget, share: float = MEMORY_SHARE) -> None:
         self.n_rows = 0
-        self._size, self._new_stages = size, partial(Stages, budget, share)
+        self._size, self._budget, self._share = size, budget, share
         self._random = np.random.default_rng(seed)
         self._least = np.empty(0)
         self._keys: list[Vector] = []
-        self._stages, self._joiner = self._new_stages(), Joiner()
+        self._stages, self._joiner = Stages(budget, share), Joiner()
 
     def put(self, part: Part) -> None:
-        self.n_rows += _size(part)
-        keys = self._random.random(_size(part))
+        self.n_rows += part_size(part)
+        keys = self._random.random(part_size(part))
         self._least = np.append(self._least, keys)
         if len(self._least) > self._size:
             self._least = np.partition(self._least, self._size - 1)[: self._size]
         may_stay = keys <= self._least.max(initial=0)
         self._keys.append(keys[may_stay])
-        for joined in self._joiner.put(_select(part, may_stay)):
+        for joined in self._joiner.put(chosen_rows(part, may_stay)):
             self._stages.put(len(self._keys), joined)
 
     def finish(self) -> Examples:
@@ -242,16 +224,14 @@ class _Sample:
         examples = Examples(**self._stages.finish())
         if len(examples.X) <= self._size:
             return examples
-        stays, stages = np.concatenate(self._keys) <= self._least.max(), self._new_stages()
-        for order, part in enumerate(joined_parts(_kept(examples.parts(), stays))):
-            stages.put(order, part)
-        return Examples(**stages.finish())
+        stays = np.concatenate(self._keys) <= self._least.max()
+        return staged(_kept(examples.parts(), stays), self._budget, examples.X.name, share=self._share)
 
 
 def _kept(parts: Iterable[Part], stays: Vector) -> Iterator[Part]:
     stop = 0
     for part in parts:
-        yield _select(part, stays[stop : (stop := stop + _size(part))])
+        yield chosen_rows(part, stays[stop : (stop := stop + part_size(part))])
 
 
 def _stacked(first: Examples, second: Examples) -> Examples:
@@ -265,24 +245,16 @@ def _stacked(first: Examples, second: Examples) -> Examples:
     )
 
 
-def _select(part: Part, chosen: Vector) -> Part:
-    return {name: block[np.flatnonzero(chosen)] for name, block in part.items()}
-
-
-def _size(part: Part) -> int:
-    return part["X"].shape[0]
-
-
-def patches_of(X: Rows, seed: int, empty: float = np.nan) -> Vector:
-    """Each row's nearest among a few random ones, in standardised columns. `empty` marks a missing cell."""
+def _patches_of(X: Rows, seed: int) -> Vector:
+    """Each row's nearest among a few random ones, in standardised columns."""
     if X.shape[1] > MOST_COLUMNS:
         raise InputError(f"Blocks are cut in at most {MOST_COLUMNS:,} columns. Give groups instead.")
     chosen = np.random.default_rng([seed, 4]).choice(len(X), min(len(X), SAMPLE_ROWS), replace=False)
-    sample = np.ma.masked_equal(dense(X.take(chosen)).astype(np.float64), empty)
+    sample = np.ma.masked_equal(dense(X.take(chosen)).astype(np.float64), EMPTY)
     mean, deviation = sample.mean(axis=0).filled(0), sample.std(axis=0).filled(0)
 
     def placed(values: Matrix) -> Matrix:
-        return np.where(values == empty, 0, values - mean) / np.where(deviation > 0, deviation, 1)
+        return np.where(values == EMPTY, 0, values - mean) / np.where(deviation > 0, deviation, 1)
 
     centres = placed(sample.data[: int(np.clip(len(X) // LEAST_ROWS, 2, PATCHES))])
     squares = np.square(centres).sum(axis=1) / 2

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bigkrr.data.encoding.columns import TableEncoding
-from bigkrr.data.encoding.sampling import Sampling
+from bigkrr.data.encoding.table_encoding import TableEncoding
 from bigkrr.data.staging import Stage
+from bigkrr.data.training.sampling import Sampling
 from bigkrr.runtime.budget import Budget
 from tests.budgets import tight_limit
 from tests.tables import learn
@@ -66,6 +66,6 @@ def test_a_stage_stores_float32_only_where_that_is_exact():
 @pytest.mark.slow
 def test_copies_among_millions_of_rows_are_held_out_together():
     values = np.arange(2_100_000.0) % 2_000_000
-    train, test, _ = Sampling(0.1).split([{"X": values[:, None], "y": values}], Budget(), "X")
+    train, test, _ = Sampling(0.1).stage_and_split([{"X": values[:, None], "y": values}], Budget(), "X")
     assert not np.isin(test.y.read(), train.y.read()).any()
     assert len(test.y) == pytest.approx(210_000, rel=0.01)
