@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector
+from bigkrr.arrays import Matrix, Vector, compact
 from bigkrr.kernels.engine import Engine
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.system import Accuracy
@@ -46,5 +46,5 @@ class KernelMatrix(ABC):
     def sizes(self) -> Vector:
         entry, mean = self.typical()
         if self.engine.kernel.positive_definite and mean > 0:
-            return np.sqrt(np.abs(self.diagonal) * (entry / mean))
+            return np.broadcast_to(np.sqrt(np.abs(compact(self.diagonal)) * (entry / mean)), len(self.rows))
         return np.full(len(self.rows), np.sqrt(entry))

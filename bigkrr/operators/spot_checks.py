@@ -1,6 +1,6 @@
 """The error of an inexact product K @ C, estimated from rows that are computed exactly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from bigkrr.kernels.kernel import Kernel, within
 from bigkrr.kernels.metrics import DIFFERENCE_COLUMNS
 from bigkrr.rows.sources import Rows
 from bigkrr.solvers.solution import DualSolution
+from bigkrr.solvers.vectors import LOCAL, Vectors, only_at, rowwise, space_of, take
 
 SAMPLED_ROWS = 1000
 EXTREMES = 4  # At each end of each column.
@@ -25,23 +26,39 @@ USUAL_ROUNDING, WORST_ROUNDING = 4, 3000
 
 
 def estimated_errors(
-    C: Matrix, products: Matrix, sampled: Indices, extremes: Indices, exactly: Callable[[Indices], Matrix]
-) -> Matrix:
-    """A matrix with about the error's norms: random rows stand for all, and extreme ones for themselves."""
-    sizes = (np.abs(values).sum(axis=1, keepdims=True) for values in (C, products))
+    C: Vectors, products: Vectors, sampled: Indices, extremes: Indices, exactly: Callable[[Indices], Matrix]
+) -> Vectors:
+    """Vectors with about the error's norms: random rows stand for all, and extreme ones for themselves."""
+    sizes = (rowwise(_sizes, values) for values in (C, products))
     rows = np.union1d(sampled, np.concatenate([extremes, *map(extreme_rows, sizes)]))
-    errors = np.zeros(products.shape)
-    errors[rows] = products[rows] - exactly(rows)
-    errors[sampled] *= np.sqrt(len(errors) / len(sampled))
-    return errors
+    errors = take(products, rows) - exactly(rows)
+    errors[np.isin(rows, sampled)] *= np.sqrt(products.shape[0] / len(sampled))
+    return only_at(rows, errors, products)
 
 
-def extreme_rows(values: Matrix) -> Indices:
-    """The rows with the least and the greatest values, in each of a few stretches of the rows."""
+def extreme_rows(values: Vectors) -> Indices:
+    """The rows with the least and the greatest values, in each of a few stretches of the rows or of the blocks."""
+    if (space := space_of(values)) is not LOCAL:
+        return most_extreme(space.collect(_block_extremes, space.numbers(values), values))
     parts = spans(len(values), -(-len(values) // EXTREMES))
     return np.concatenate(
         [part.start + find(values[part], axis=0) for part in parts for find in (np.argmin, np.argmax)]
     )
+
+
+def most_extreme(candidates: Iterable[tuple[Indices, Matrix]]) -> Indices:
+    """`extreme_rows` among those that the blocks have put forward, each with its values."""
+    rows, values = map(np.concatenate, zip(*candidates, strict=True))
+    return rows[extreme_rows(values)]
+
+
+def _block_extremes(numbers: Matrix, values: Matrix) -> tuple[Indices, Matrix]:
+    places = extreme_rows(values)
+    return numbers[places, 0], values[places]
+
+
+def _sizes(values: Matrix) -> Matrix:
+    return np.abs(values).sum(axis=1, keepdims=True)
 
 
 def with_rounding_error(

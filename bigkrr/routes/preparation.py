@@ -43,6 +43,7 @@ class Prepared:
         session.warn_of_idle_settings()
         self._is_settled, self._needs_tree = False, session.settings.gram == "tree"
         self._guarded: Rows | None = None
+        self.source = X  # As they were given. `X` may become a copy.
         # By the class of the rows as a kernel sees them.
         self._digests: dict[type, str] = {}
         self._samples: dict[type, Block] = {}
@@ -106,10 +107,13 @@ class Prepared:
             self._digests[type(X)] = self.digest(X)
         return fingerprint(self._digests[type(X)], name)
 
+    def is_named_by_blocks(self, rows: Rows) -> bool:
+        assert self._workdir is not None
+        return len(rows) > HASHED_ROWS and not rows.is_sparse and names_by_blocks(self._workdir)
+
     def digest(self, rows: Rows) -> str:
         """A name for a matrix. That of a tall one is made of its blocks' names, each found where it is read."""
-        assert self._workdir is not None
-        if len(rows) <= HASHED_ROWS or rows.is_sparse or not names_by_blocks(self._workdir):
+        if not self.is_named_by_blocks(rows):
             return fingerprint_rows(map(rows.read, rows.spans()), rows.shape)
         evenly_cut = Submatrix(rows)  # Its blocks do not follow the chunks of any store.
         return fingerprint(*map_rows(self._runtime, None, evenly_cut, fingerprint, in_order=False))

@@ -3,18 +3,25 @@
 Rows come and go in *chunks*: runs of consecutive rows, one for each block. So the driver needs no order of the rows.
 """
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
+from bigkrr.errors import StorageError
 from bigkrr.kernels.geometry import Radial
 from bigkrr.rows.blocks import Partition, RowBlocks
+from bigkrr.rows.guarding import checksum
 from bigkrr.rows.sources import Rows
-from bigkrr.runtime.block_vectors import BlockSpace, BlockVectors, Fetched, ForEachBlock
+from bigkrr.runtime.block_vectors import BlockSpace, BlockVectors, Fetched, ForEachBlock, Here
 from bigkrr.runtime.rounds import Runtime, unique_name
+from bigkrr.storage.chunks import ChunkStore
+from bigkrr.storage.folder import Folder
+from bigkrr.storage.marks import METADATA
 
+FORMAT = {"format": "vectors", "version": 1}
 LEAST_ROWS, MOST_ROWS = 4000, 1 << 18  # In a block.
 SAMPLED_ROWS = 4000  # For each cell. Their sizes then differ by about 2%.
 
@@ -76,14 +83,20 @@ class _Shuffle(NamedTuple):
 class CellSpace(BlockSpace):
     """Vectors with an entry for each of these rows, in blocks of rows that the kernel finds near each other."""
 
-    def __init__(self, runtime: Runtime, rows: Rows, radial: Radial, n_blocks: int) -> None:
+    def __init__(
+        self, runtime: Runtime, rows: Rows, radial: Radial, n_blocks: int, source: Rows | None = None
+    ) -> None:
+        """The rows may be a copy of a `source`. Workers that can read that are then not sent them."""
         super().__init__(runtime, len(rows), n_blocks)
         numbers = sample_for(len(rows), n_blocks)
         sample = rows.take(numbers)
-        self._rows, self.radial = rows, radial.about(sample)
+        self._rows, self._source, self.radial = rows, source or rows, radial.about(sample)
         self.sample = self.radial.points(sample)
         self._cells = Cells.of(self.sample, numbers, n_blocks, radial.stretch)
-        self.chunks = Partition(len(rows), tuple(block * len(rows) // n_blocks for block in range(n_blocks)))
+        height = -(-len(rows) // n_blocks)
+        self._chunks = Partition(
+            len(rows), tuple(min(block * height, len(rows)) for block in range(n_blocks))
+        )
 
     @property
     def rows(self) -> BlockVectors:
@@ -101,37 +114,61 @@ class CellSpace(BlockSpace):
         """The least and the greatest coordinates of each block's points, as (blocks, 2, dimensions)."""
         return self.kept("bounds", lambda: np.array([*self.collect(bounds_of, self.points)]))
 
-    def numbers(self) -> BlockVectors:
-        """Each row's number."""
-        return self._to_cells(self.compute(1, _numbers, ForEachBlock(self.chunks)))
+    def numbers(self, V: BlockVectors) -> BlockVectors:
+        return self.kept(
+            "numbers", lambda: self._to_cells(self.compute(1, _numbers, ForEachBlock(self._chunks)))
+        )
 
-    def scatter(self, V: Matrix) -> BlockVectors:
+    def scatter(self, V: Matrix | Rows) -> BlockVectors:
+        if isinstance(V, Rows):
+            return self._to_cells(self._read(V))
         if not V.strides[0]:
             return self.compute(V.shape[1], _repeated, V[0], self.rows)
         if not V.any():
             return self.compute(V.shape[1], _zeros, V.shape[1], self.rows)
-        chunks = ForEachBlock(V[span] for span in self.chunks)
-        return self._to_cells(self.compute(V.shape[1], np.asarray, chunks, np.float64))
+        chunks = ForEachBlock(V[span] for span in self._chunks)
+        return self._to_cells(self.compute(V.shape[1], _in_float64, chunks))
 
     def gather(self, V: BlockVectors) -> Matrix:
         with self.checkpointing():
             return np.concatenate([*self.collect(np.asarray, self._to_chunks(V))])
+
+    def write(self, V: BlockVectors, folder: Folder) -> None:
+        """Write the vectors as a zarr array in a new folder. The driver does so for a worker that cannot."""
+        store = ChunkStore(folder, V.shape, (self._chunks.size, V.shape[1]), np.float64, FORMAT)
+        with self.checkpointing():
+            store.create()
+            for block, chunk in enumerate(self.collect(_write, Here, store, self._to_chunks(V))):
+                if chunk is not None:
+                    store.write(block, 0, chunk)
 
     @property
     def _shuffle(self) -> _Shuffle:
         return self.kept("shuffle", self._shuffle_rows)
 
     def _shuffle_rows(self) -> _Shuffle:
-        name, width = unique_name("chunks"), self._rows.shape[1]
-        self.runtime.provide(name, RowBlocks(self._rows, self.chunks, is_reused=False))
+        chunk = self._read_source() or self._read(self._rows)
+        places = self.compute(0, _places, self._cells, self.radial, chunk, ForEachBlock(self._chunks))
+        parts, width = self.exchange(_cut, chunk, places), chunk.shape[1]
+        del chunk
+        return _Shuffle(places, self.compute(0, _counts, parts), self.compute(width, np.concatenate, parts))
+
+    def _read_source(self) -> BlockVectors | None:
+        """The source's chunks, if the workers can read them and find the very numbers that the copy has."""
+        runtime, source, copies = self.runtime, self._source, RowBlocks(self._rows, self._chunks)
+        if source is self._rows or not (runtime.is_cluster and runtime.reaches(replace(copies, rows=source))):
+            return None
+        chunk = self._read(source)
+        expected = [_checksum(copies[block]) for block in range(self.n_blocks)]
+        return chunk if list(self.collect(_checksum, chunk)) == expected else None
+
+    def _read(self, rows: Rows) -> BlockVectors:
+        """Each block's chunk of the rows. A worker that can read them does so itself."""
+        self.runtime.provide(name := unique_name("chunks"), RowBlocks(rows, self._chunks, is_reused=False))
         try:
-            chunk = self.compute(width, _in_float64, Fetched(name))
-            places = self.compute(0, _places, self._cells, self.radial, chunk, ForEachBlock(self.chunks))
-            parts = self.exchange(_cut, chunk, places)
-            del chunk
-            return _Shuffle(
-                places, self.compute(0, _counts, parts), self.compute(width, np.concatenate, parts)
-            )
+            chunk = self.compute(rows.shape[1], _in_float64, Fetched(name))
+            self.run()
+            return chunk
         finally:
             self.runtime.forget(name)
 
@@ -150,6 +187,10 @@ def bounds_of(points: Matrix) -> Matrix:
 
 def _in_float64(rows: Block) -> Matrix:
     return np.asarray(dense(rows), np.float64)
+
+
+def _checksum(rows: Block) -> int:
+    return checksum([_in_float64(rows)])
 
 
 def _numbers(span: slice) -> Matrix:
@@ -177,6 +218,15 @@ def _put_back(parts: list[Matrix], places: list[Indices]) -> Matrix:
     chunk = np.empty((sum(map(len, parts)), parts[0].shape[1]))
     for part, own in zip(parts, places, strict=True):
         chunk[own] = part
+    return chunk
+
+
+def _write(here: Here, store: ChunkStore, chunk: Matrix) -> Matrix | None:
+    """Write a chunk, or else return it. Only the driver's own folder has the new array's metadata."""
+    if here.cache.sees(store.folder.parent, lambda _: store.folder.read(METADATA)):
+        with suppress(StorageError):
+            store.write(here.block, 0, chunk)
+            return None
     return chunk
 
 

@@ -19,6 +19,7 @@ from bigkrr.solvers.system import KernelOperator, Preconditioner, System
 from bigkrr.solvers.vectors import (
     ATTEMPTS,
     LOCAL,
+    Readable,
     Vectors,
     VectorsLost,
     VectorSpace,
@@ -47,6 +48,7 @@ class Goal:
     tol: float
     max_iter: int | None = None
     is_definite: bool = False  # Raise `NegativeCurvature`, where MINRES would take over.
+    needs_products: bool = True  # If not, those of vectors that are elsewhere come back with no rows.
 
 
 class Hint(NamedTuple):
@@ -58,17 +60,20 @@ class Hint(NamedTuple):
 
 @dataclass
 class Iterate:
-    """The solve's state, which stays valid if it is interrupted. X is a matrix before and after the solve."""
+    """The solve's state, which stays valid if it is interrupted. X is `Readable` before and after the solve."""
 
     X: Vectors
     n_iter: int = 0
     residual: float = 1.0  # The worst column's, relative.
     hint: Hint | None = None
-    _checkpoint: tuple[Matrix, int] = field(init=False, repr=False)
+    store: Callable[[Vectors], Readable] | None = None  # Copies X out of its space, in place of `gather`.
+    _checkpoint: tuple[Readable, int] = field(init=False, repr=False)
 
-    def checkpoint(self) -> Matrix:
-        """X as a matrix in this process, which is also kept for `roll_back`."""
-        self._checkpoint = space_of(self.X).gather(self.X), self.n_iter
+    def checkpoint(self) -> Readable:
+        """X where no loss of workers reaches it. That is also kept for `roll_back`."""
+        space = space_of(self.X)
+        copy = self.store if self.store and space is not LOCAL else space.gather
+        self._checkpoint = copy(self.X), self.n_iter
         return self._checkpoint[0]
 
     def roll_back(self) -> None:
@@ -87,7 +92,8 @@ def solve(
 ) -> DualSolution:
     """Solve from `iterate`, which is kept up to date. `taken` are the fallbacks to begin with.
 
-    The steps are taken on vectors of `space`. If it loses them, the solve goes on from its last checkpoint.
+    The steps are taken, and the solution judged, on vectors of `space`. If it loses them, the solve goes on from
+    its last checkpoint.
     """
     first, history, losses = iterate.n_iter, [], list[int]()
     last, own_tol = first + (goal.max_iter or MAX_ITER), goal.tol * (1 - operator.error_share)
@@ -106,7 +112,24 @@ def solve(
                 operator, scattered, partial(preconditioner, taken), Fallback.FLOAT64 not in taken
             )
             stop = refine(matrix, method(matrix, iterate.X), scattered, iterate, own_tol, last, record)
-            iterate.X, products = iterate.checkpoint(), space.gather(matrix.products)
+            U, iterate.X = iterate.X, iterate.checkpoint()
+            if not matrix.is_low_precision and Fallback.FLOAT64 not in taken:
+                logger.info("float32 products stalled, so float64 took over")
+                taken |= Fallback.FLOAT64
+            solution = scattered.solution(U, matrix.products, operator.sizes, stop, goal.tol)
+            if solution.stop == "stagnation" and matrix.preconditioner.is_low_precision:
+                taken |= Fallback.PRECISE_FACTOR
+            elif solution.stop == "stagnation" and operator.tighten(1e-3):
+                logger.info("the solve stalled, so the products are made more accurate")
+            elif checked := _checked(solution, scattered, operator, goal.tol):
+                if space is not LOCAL:
+                    C = system.lift(np.asarray(iterate.X))
+                    products = space.gather(checked.products) if goal.needs_products else C[:0]
+                    checked = replace(checked, coefficients=C, products=products)
+                steps = tuple(history[:-1])
+                return replace(
+                    checked, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken
+                )
         except VectorsLost:
             iterate.roll_back()
             losses.append(iterate.n_iter)
@@ -114,7 +137,6 @@ def solve(
                 raise
             logger.warning("the workers have changed, so the solve goes on from iteration %d", iterate.n_iter)
             history[:] = history[: iterate.n_iter - first]
-            continue
         except NegativeCurvature:
             if operator.invalidate():
                 iterate.X = np.zeros(iterate.X.shape)
@@ -123,18 +145,6 @@ def solve(
                 raise
             logger.warning("the kernel is not positive definite, so MINRES takes over")
             taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
-            continue
-        if not matrix.is_low_precision and Fallback.FLOAT64 not in taken:
-            logger.info("float32 products stalled, so float64 took over")
-            taken |= Fallback.FLOAT64
-        solution = system.solution(iterate.X, products, operator.sizes, stop, goal.tol)
-        if solution.stop == "stagnation" and matrix.preconditioner.is_low_precision:
-            taken |= Fallback.PRECISE_FACTOR
-        elif solution.stop == "stagnation" and operator.tighten(1e-3):
-            logger.info("the solve stalled, so the products are made more accurate")
-        elif checked := _checked(solution, system, operator, goal.tol):
-            steps = tuple(history[:-1])
-            return replace(checked, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken)
 
 
 def _checked(

@@ -18,7 +18,7 @@ from bigkrr.arrays import EPSILON, Matrix, Vector, column_norms, ratio
 from bigkrr.errors import InputError
 from bigkrr.solvers.losses import Loss, Softmax, checked_curvature
 from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop
-from bigkrr.solvers.system import ALL, Columns, System, TallMatrix, TargetSpread
+from bigkrr.solvers.system import ALL, Columns, System, TallMatrix, TargetSpread, UsedRows
 
 FLAT = 1e-4  # Of the largest curvature. Dividing by less would drown the other rows.
 
@@ -132,7 +132,9 @@ class SoftmaxSystem(System):
     def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
         residual, zero = self.errors(self.right_side - self.lower(products) - self.alphas * U), np.zeros(1)
         products = products.reshape(self._B.shape)
-        return DualSolution(self.lift(U), zero, self.alphas, residual, zero, stop, products=products)
+        return DualSolution(
+            self.lift(U), zero, self.alphas, residual, zero, stop, products=products, norms=zero
+        )
 
     def _project(self, U: Matrix) -> Matrix:
         hessian = self.hessian
@@ -259,7 +261,9 @@ class Newton:
         self.damping = float(not objective.loss.curvature(objective.Y, self.point.values).all())
         self._scale = objective.norm(objective.gradient(self.point))
         slopes = objective.loss.gradient(objective.Y, self.point.values)
-        self._bulk = np.hypot.reduce(TargetSpread.of(slopes, objective.weights[:, 0] > 0).median)
+        self._bulk = np.hypot.reduce(
+            TargetSpread.of(slopes, UsedRows.of(objective.weights), objective.weights).median
+        )
 
     @property
     def residual(self) -> float:

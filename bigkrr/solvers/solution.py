@@ -8,6 +8,7 @@ import numpy as np
 
 from bigkrr.arrays import EPSILON, Matrix, Vector
 from bigkrr.errors import ConvergenceError, PrecisionWarning, warn_caller
+from bigkrr.solvers.vectors import Vectors, dots, norms
 
 Stop = Literal["tolerance", "precision", "singular", "stagnation", "max_iter"]  # From best to worst.
 
@@ -42,16 +43,17 @@ class Solution:
 
 @dataclass(frozen=True, kw_only=True)
 class DualSolution(Solution):
-    """The solution of a dual system, with its products."""
+    """The solution of a dual system, with its products. Within a solve, the matrices are vectors of its space."""
 
     products: Matrix  # K c in float64, on every row, held out or not.
+    norms: Vector  # From `rkhs_norms`.
 
     def concatenate(self, *others: "DualSolution") -> "DualSolution":
         """Join the solutions of further columns to this one. The worst stop counts."""
         if not others:
             return self
         parts = self, *others
-        by_column = ("coefficients", "intercept", "alphas", "residual", "floor", "products")
+        by_column = ("coefficients", "intercept", "alphas", "residual", "floor", "products", "norms")
         joined: dict[str, Any] = {
             name: np.hstack([getattr(part, name) for part in parts]) for name in by_column
         }
@@ -63,6 +65,13 @@ class DualSolution(Solution):
             history=sum((part.history for part in parts), ()),
             resumed_from=max(part.resumed_from for part in parts),
         )
+
+
+def rkhs_norms(C: Vectors, products: Vectors) -> Vector:
+    """√(cᵀKc) for each column, even where the square would leave float64's range. Negative, if the square is."""
+    (lengths,) = norms(C)
+    (squares,) = dots((C / np.where(lengths, lengths, 1), products))
+    return np.sqrt(lengths) * np.sqrt(np.abs(squares)) * np.sign(squares)
 
 
 def stop_reason(stop: Stop, residual: Vector, floor: Vector, tol: float) -> Stop:

@@ -16,8 +16,19 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view, column_norms, compact, ratio
-from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, stop_reason
-from bigkrr.solvers.vectors import Vectors, VectorSpace, dots, norms, rowwise
+from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, Stop, rkhs_norms, stop_reason
+from bigkrr.solvers.vectors import (
+    LOCAL,
+    Readable,
+    Vectors,
+    VectorSpace,
+    dots,
+    norms,
+    rowwise,
+    space_of,
+    sums,
+    take,
+)
 
 # "low" may be right to a few digits only. "verified" is "full", and trusts nothing that was stored.
 Accuracy = Literal["low", "full", "verified"]
@@ -45,8 +56,8 @@ class KernelOperator(Protocol):
     # The rest is for an operator whose verified products are still approximate.
     error_share: float  # Of tol, left for their error.
 
-    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
-        """A matrix whose norms are about those of `products` − K C, under any weights; `None` if that is exact."""
+    def error_estimate(self, C: Vectors, products: Vectors) -> Vectors | None:
+        """Vectors whose norms are about those of `products` − K C, under any weights; `None` if that is exact."""
 
     def tighten(self, factor: float, may_give_up: bool = False) -> bool:
         """Multiply the error by this, or else give way to exact products. False if neither happens."""
@@ -81,6 +92,25 @@ class TallMatrix(Protocol):
         """FᵀWF"""
 
 
+class UsedRows(NamedTuple):
+    """The rows that have a weight."""
+
+    size: int
+    sample: Indices
+
+    @classmethod
+    def of(cls, weights: Matrix) -> "UsedRows":
+        """Those of one column of weights."""
+        used = None if compact(weights).all() else np.flatnonzero(weights)
+        size = len(weights if used is None else used)
+        few = (
+            np.arange(size)
+            if size <= SAMPLE_ROWS
+            else np.random.default_rng(0).choice(size, SAMPLE_ROWS, False)
+        )
+        return cls(size, few if used is None else used[few])
+
+
 class TargetSpread(NamedTuple):
     """The spread of the ordinary targets, as norms for each column; infinite where the targets do not vary."""
 
@@ -88,22 +118,19 @@ class TargetSpread(NamedTuple):
     upper: Vector  # If every row varied as that at the 90th percentile does. Missing this warns or raises.
 
     @classmethod
-    def of(cls, Y: Matrix, is_used: Vector) -> "TargetSpread":
-        used = np.flatnonzero(is_used)
-        few = used
-        if len(used) > SAMPLE_ROWS:
-            few = np.random.default_rng(0).choice(used, SAMPLE_ROWS, replace=False)
-        sample = np.sort(Y[few], axis=0)
+    def of(cls, Y: Vectors, used: UsedRows, weights: Vectors) -> "TargetSpread":
+        few, length = used.sample, norms(Y if used.size == Y.shape[0] else Y * (weights > 0))
+        sample = np.sort(take(Y, few), axis=0)
         middle = sample[len(few) // 2]
         deviations = np.sort(np.abs(sample - middle), axis=0)
         # Targets that equal the median say nothing of the scale.
         n_equal = (deviations <= 100 * EPSILON * np.abs(middle)).sum(axis=0)
         n_others, columns = np.maximum(len(few) - n_equal - 1, 0), np.arange(len(middle))
-        deviations = np.vstack([deviations, np.full(len(middle), np.inf)]) * (SLACK * np.sqrt(len(used)))
+        deviations = np.vstack([deviations, np.full(len(middle), np.inf)]) * (SLACK * np.sqrt(used.size))
         half, most = (deviations[n_equal + (share * n_others).astype(int), columns] for share in (0.5, 0.9))
-        crowd = SLACK * np.sqrt(len(used)) * _tightest(sample)
+        crowd = SLACK * np.sqrt(used.size) * _tightest(sample)
         half = np.where(APART * crowd < half, crowd, half)
-        return cls(np.maximum(half, REACH * column_norms(Y[used])), most)
+        return cls(np.maximum(half, REACH * next(length)), most)
 
 
 def _tightest(ordered: Matrix) -> Vector:
@@ -132,6 +159,10 @@ class System(ABC):
     @abstractmethod
     def right_side(self) -> Matrix: ...
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.right_side.shape
+
     @abstractmethod
     def lift(self, U: Matrix, columns: Columns = ALL) -> Matrix:
         """S P U: from unknowns to coefficients."""
@@ -149,7 +180,7 @@ class System(ABC):
         """Judge unknowns U, given the float64 products K S P U and the operator's `sizes`."""
 
     def scattered(self, space: VectorSpace) -> "System":
-        """The system whose `right_side`, `lift`, `lower` and `errors` are for vectors of this space."""
+        """The system for vectors of this space."""
         return self
 
     def errors(self, R: Vectors, columns: Columns = ALL) -> Vector:
@@ -160,7 +191,7 @@ class System(ABC):
         """How much these errors in K c change each relative residual."""
         return ratio(column_norms(self.lower(errors)), self._scale)
 
-    def residuals(self, U: Matrix, products: Matrix) -> Matrix:
+    def residuals(self, U: Vectors, products: Vectors) -> Vectors:
         """The residuals of the unknowns U, given their products K S P U."""
         R = self.lower(products)
         R += self.alphas * U
@@ -168,14 +199,14 @@ class System(ABC):
 
     @cached_property
     def _scale(self) -> Vector:
-        return column_norms(self.right_side)
+        return next(norms(self.right_side))
 
 
 @dataclass(frozen=True)
 class RidgeSystem(System):
     """Independent columns that share K: targets, penalties or folds. A fold gives its held-out rows zero weight."""
 
-    Y: Matrix  # (n_samples, n_columns)
+    Y: Readable  # (n_samples, n_columns). One in storage can only be `scattered`.
     alphas: Vector  # (n_columns,)
     weights: Matrix  # (n_samples, n_groups)
     groups: Indices  # (n_columns,): the weights that each column uses
@@ -185,7 +216,7 @@ class RidgeSystem(System):
     @classmethod
     def of(
         cls,
-        Y: Matrix,
+        Y: Readable,
         alphas: Vector,
         weights: Vector | None,
         fit_intercept: bool = False,
@@ -207,6 +238,10 @@ class RidgeSystem(System):
             groups=groups,
         )
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.Y.shape
+
     @cached_property
     def roots(self) -> Matrix:
         return self.weights if self._is_unweighted else np.sqrt(self.weights)
@@ -217,9 +252,10 @@ class RidgeSystem(System):
         return self.lower(centred)
 
     def scattered(self, space: VectorSpace) -> System:
-        moved, of_all_rows = replace(self), ["_scale", "_is_unweighted"] + ["_bulk"] * self.has_targets
-        vars(moved).update({name: getattr(self, name) for name in of_all_rows})
-        vars(moved).update(roots=space.scatter(self.roots), right_side=space.scatter(self.right_side))
+        if space is LOCAL:
+            return self
+        moved = replace(self, Y=space.scatter(self.Y), weights=space.scatter(self.weights))
+        vars(moved).update(_is_unweighted=self._is_unweighted, _used=self._used)
         return moved
 
     def lift(self, U: Vectors, columns: Columns = ALL) -> Vectors:
@@ -237,10 +273,10 @@ class RidgeSystem(System):
         roots = self._roots_of(ALL)
         return self._project(ratio(coefficients, roots), roots)
 
-    def means(self, V: Matrix) -> Vector:
+    def means(self, V: Vectors) -> Vector:
         """The weighted mean of each column."""
         weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, self.groups]
-        return (weights * V).sum(axis=0) / weights.sum(axis=0)
+        return np.divide(*sums(weights * V, weights))
 
     def factor_products(self, factor: TallMatrix) -> Iterator[Matrix]:
         """GᵀG for each group. A fold's is that of all the rows less that of its held-out rows, which are fewer."""
@@ -264,38 +300,45 @@ class RidgeSystem(System):
         plain, as_targets = self._norms(R, columns)
         return np.maximum(ratio(plain, self._scale[columns]), as_targets / self._bulk.median[columns])
 
-    def solution(self, U: Matrix, products: Matrix, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
+    def solution(self, U: Vectors, products: Vectors, sizes: Vector, stop: Stop, tol: float) -> DualSolution:
         plain, bulk = self._norms(self.residuals(U, products), ALL)
         residual = ratio(plain, self._scale)
-        C = self.lift(U)
-        rounding = FLOOR_FACTOR * column_norms(sizes[:, None] * C)
-        noise = column_norms(sizes[:, None] * self.roots)[self.groups] * rounding
-        floor = ratio(noise + FLOOR_FACTOR * self.alphas * column_norms(U), self._scale)
+        C, S = self.lift(U), space_of(U).scatter(sizes[:, None])
+        of_C, of_roots, of_U = norms(S * C, S * self.roots, U)
+        rounding = FLOOR_FACTOR * of_C
+        floor = ratio(of_roots[self.groups] * rounding + FLOOR_FACTOR * self.alphas * of_U, self._scale)
         if (
             self.has_targets
             and (is_hidden := (bulk := bulk / self._bulk.upper) > max(tol, LEAST_SPREAD_TOL)).any()
         ):
-            noise = np.linalg.norm(sizes) * rounding + FLOOR_FACTOR * column_norms(self.Y)
+            of_sizes, of_Y = norms(S, self.Y)
+            noise = of_sizes * rounding + FLOOR_FACTOR * of_Y
             residual = np.maximum(residual, bulk * is_hidden)
             floor = np.maximum(floor, noise / self._bulk.upper * is_hidden)
         stop = stop_reason(stop, residual, floor, tol)
         if stop == "tolerance" and (floor > max(tol, DOUBTFUL_FLOOR)).any():
             stop = "precision"
         intercept = self.means(self.Y - products) if self.fit_intercept else np.zeros(len(residual))
-        return DualSolution(C, intercept, self.alphas, residual, floor, stop, products=products)
+        return DualSolution(
+            C, intercept, self.alphas, residual, floor, stop, products=products, norms=rkhs_norms(C, products)
+        )
 
     @cached_property
     def _bulk(self) -> TargetSpread:
         spreads = np.empty((2, len(self.alphas)))
-        for group, weights in enumerate(self.weights.T):
-            spreads[:, self.groups == group] = TargetSpread.of(
-                self.Y[:, as_view(np.flatnonzero(self.groups == group), len(self.groups))], weights > 0
-            )
+        for group, used in enumerate(self._used):
+            Y = self.Y[:, as_view(np.flatnonzero(self.groups == group), len(self.groups))]
+            spreads[:, self.groups == group] = TargetSpread.of(Y, used, self.weights[:, group : group + 1])
         return TargetSpread(*spreads)
 
     @cached_property
+    def _used(self) -> list[UsedRows]:
+        return [UsedRows.of(weights[:, None]) for weights in self.weights.T]
+
+    @cached_property
     def _is_unweighted(self) -> bool:
-        return bool(((self.weights == 0) | (self.weights == 1)).all())
+        weights = compact(self.weights)
+        return bool(((weights == 0) | (weights == 1)).all())
 
     def _norms(self, R: Vectors, columns: Columns) -> list[Vector]:
         """The norms of the residuals, and of the changes in y that would leave none."""

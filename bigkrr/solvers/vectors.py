@@ -11,10 +11,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from bigkrr.arrays import Matrix, Vector, column_dots, column_norms
+from bigkrr.arrays import Indices, Matrix, Vector, column_dots, column_norms
 from bigkrr.errors import ClusterError
 
 Vectors: TypeAlias = Any
+Readable: TypeAlias = Any  # A matrix, or one in storage that has a `shape`, and that `np.asarray` reads.
 T = TypeVar("T")
 
 ATTEMPTS = 6  # In a row, after losses.
@@ -33,12 +34,16 @@ class VectorsLost(ClusterError):
 class VectorSpace:
     """Where vectors are held, in blocks of rows. This base class holds them in this process, as one block."""
 
-    def scatter(self, V: Matrix) -> Vectors:
+    def scatter(self, V: Readable) -> Vectors:
         """The matrix as vectors of this space, which may share its memory."""
-        return V
+        return np.asarray(V)
 
     def gather(self, V: Vectors) -> Matrix:
         return V
+
+    def numbers(self, V: Vectors) -> Vectors:
+        """The number of each of these vectors' rows, as one column. They rise within a block."""
+        return np.arange(len(V))[:, None]
 
     def holds(self, V: Vectors) -> bool:
         """Whether these are vectors of this space, and have not been lost."""
@@ -100,9 +105,49 @@ def norms(*vectors: Vectors) -> Iterator[Vector]:
     return (reduce(np.hypot, parts) for parts in collected)
 
 
+def sums(*vectors: Vectors) -> Iterator[Vector]:
+    """The sums of the columns of each."""
+    collected = [space_of(V).collect(np.sum, V, 0) for V in vectors]
+    return (reduce(np.add, parts) for parts in collected)
+
+
+def take(V: Vectors, rows: Indices) -> Matrix:
+    """A few of the rows."""
+    if (space := space_of(V)) is LOCAL:
+        return V[rows]
+    taken = np.empty((len(rows), V.shape[1]))
+    for is_own, values in space.collect(_take, space.numbers(V), rows, V):
+        taken[is_own] = values
+    return taken
+
+
+def only_at(rows: Indices, values: Matrix, like: Vectors) -> Vectors:
+    """Vectors that have these values in a few rows, and zero in the others."""
+    return rowwise(_only_at, space_of(like).numbers(like), rows, values)
+
+
 def are_nonzero(V: Vectors) -> Vector:
     """For each column, whether any entry is not zero."""
     return reduce(np.logical_or, space_of(V).collect(np.any, V, 0))
+
+
+def _find(numbers: Matrix, rows: Indices) -> tuple[Vector, Indices]:
+    """Whether each of the rows is in a block with these numbers, and the places there of those that are."""
+    places, ends = (
+        np.searchsorted(numbers[:, 0], rows.astype(numbers.dtype), side) for side in ("left", "right")
+    )
+    return places < ends, places[places < ends]
+
+
+def _take(numbers: Matrix, rows: Indices, V: Matrix) -> tuple[Vector, Matrix]:
+    is_own, places = _find(numbers, rows)
+    return is_own, V[places]
+
+
+def _only_at(numbers: Matrix, rows: Indices, values: Matrix) -> Matrix:
+    (is_own, places), V = _find(numbers, rows), np.zeros((len(numbers), values.shape[1]))
+    V[places] = values[is_own]
+    return V
 
 
 def _zeros(V: Matrix) -> Matrix:

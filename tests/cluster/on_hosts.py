@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, worker_client
 
 from benchmarks.namespaces import SCHEDULER, WORKERS
-from bigkrr import BudgetError, ClusterError, KernelRidge, StorageError
+from bigkrr import BudgetError, ClusterError, FitInterrupted, KernelRidge, StorageError
 from bigkrr.progress import Progress
 from bigkrr.runtime.budget import Budget
 from bigkrr.runtime.connect import open_client, open_runtime
@@ -131,12 +131,24 @@ def tree_fit_across_a_cut(hosts):
         return log()
 
 
-def _tree_fit(client, fault):
+def tree_fit_in_a_private_work_directory(hosts):
+    """The steps from which a stopped fit resumes. Only the client sees its checkpoints."""
+
+    def stop():
+        raise FitInterrupted
+
+    with pytest.raises(FitInterrupted):
+        _tree_fit(SCHEDULER, stop, workdir=hosts.disk / "tree")
+    return _tree_fit(SCHEDULER, lambda: None, workdir=hosts.disk / "tree").report_.resumed_from
+
+
+def _tree_fit(client, fault, **changes):
     rows, y, _ = oracle.sample(12_000, p=2)
-    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=client)
+    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", client=client, **changes)
     c = model.set_params(progress=at_step_two(fault)).fit(rows, y).dual_coef_
     residual = y[::20] - oracle.gram(rows[::20], rows, "abel", gamma=2) @ c - 1e-3 * c[::20]
     assert np.linalg.norm(residual) < 2e-6 * np.linalg.norm(y[::20])
+    return model
 
 
 def fit_until_an_outage(hosts):

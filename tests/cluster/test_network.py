@@ -39,6 +39,10 @@ def test_a_tree_goes_on_after_an_outage(run):
     assert "goes on from iteration" in log
 
 
+def test_the_driver_writes_a_trees_checkpoints_for_workers_that_cannot(run):
+    assert run(on_hosts.tree_fit_in_a_private_work_directory) == 2
+
+
 def test_an_outage_that_outlasts_the_patience_is_an_error(run):
     assert "scheduler does not answer, after 1" in run(on_hosts.fit_until_an_outage)
 

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+import zarr
 
 from bigkrr import FitInterrupted, KernelRidge
 from tests import oracle
@@ -14,9 +15,9 @@ X, Y, _ = oracle.sample(12_000, p=2)
 SOME = slice(0, None, 20)
 
 
-def fit(**changes):
+def fit(data=(X, Y), **changes):
     settings = {"kernel": "abel", "gamma": 2, "gram": "tree", "fit_intercept": True}
-    model = KernelRidge(1e-3, **settings, **changes).fit(X, Y)
+    model = KernelRidge(1e-3, **settings, **changes).fit(*data)
     c = model.dual_coef_
     fitted = oracle.gram(X[SOME], X, "abel", gamma=2) @ c + model.intercept_
     assert np.linalg.norm(Y[SOME] - fitted - 1e-3 * c[SOME]) < 2e-6 * np.linalg.norm(Y[SOME])
@@ -61,13 +62,52 @@ def test_a_worker_that_joins_takes_blocks_and_costs_no_step(cluster, log):
     assert int(re.findall(r"goes on from iteration (\d+)", log.text)[-1]) >= 2
 
 
-def test_a_stopped_fit_resumes_on_threads(cluster, tmp_path):
-    def stop(update):
-        if update.iteration == 3:
-            raise FitInterrupted
+def stop(update):
+    if update.iteration == 3:
+        raise FitInterrupted
 
+
+def stored(folder):
+    return [zarr.create_array(folder / name, data=values) for name, values in (("X", X), ("y", Y))]
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_the_workers_write_checkpoints_from_which_threads_resume(cluster, tmp_path, is_damaged):
     with pytest.raises(FitInterrupted):
-        fit(client=cluster.client, workdir=tmp_path, progress=stop)
-    model = KernelRidge(1e-3, kernel="abel", gamma=2, gram="tree", fit_intercept=True, workdir=tmp_path)
-    assert model.fit(X, Y).report_.resumed_from == 3
+        fit(stored(tmp_path), client=cluster.client, workdir=tmp_path / "work", progress=stop)
+    arrays = list(tmp_path.glob("work/*/solve-*/iterate-*"))
+    assert 1 <= len(arrays) <= 3
+    assert all(zarr.open_array(array).shape == (len(X), 1) for array in arrays)
+    for array in arrays if is_damaged else ():
+        (array / "c" / "1" / "0").unlink()
+    model = KernelRidge(
+        1e-3, kernel="abel", gamma=2, gram="tree", fit_intercept=True, workdir=tmp_path / "work"
+    )
+    assert model.fit(X, Y).report_.resumed_from == (0 if is_damaged else 3)
     np.testing.assert_allclose(model.predict(X[SOME]), fit().predict(X[SOME]), atol=1e-4)
+
+
+def test_a_lost_worker_costs_the_steps_since_the_stored_checkpoint(cluster, tmp_path, log):
+    name = cluster.addresses().popitem()[0]
+    kill = once(lambda u: u.iteration == 3, lambda: cluster.kill(name))
+    fit(stored(tmp_path), client=cluster.client, workdir=tmp_path / "work", progress=kill)
+    assert any(f"goes on from iteration {step}" in log.text for step in (1, 2, 3))
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_rows_are_sent_only_if_their_store_no_longer_has_them(cluster, tmp_path, is_changed):
+    def change():
+        rows[5] += is_changed
+        before.append(n_sent())
+
+    def n_sent():
+        logs = cluster.client.run(lambda dask_worker: str(dask_worker.state.log))
+        return len(set(re.findall(r"bigkrr-send-\w+", "".join(logs.values()))))
+
+    def is_built(update):
+        return update.phase == "preconditioning"
+
+    (rows, targets), before, after = stored(tmp_path), [], []
+    first, last = once(lambda u: "tree" in u.phase, change), once(is_built, lambda: after.append(n_sent()))
+    fit((rows, targets), client=cluster.client, progress=lambda update: (first(update), last(update)))
+    assert after[0] - before[0] == is_changed

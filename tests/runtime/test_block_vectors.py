@@ -20,10 +20,11 @@ from bigkrr.runtime.connect import open_runtime
 from bigkrr.solvers.iterative import Goal, Iterate, solve
 from bigkrr.solvers.solution import Fallback
 from bigkrr.solvers.system import RidgeSystem
-from bigkrr.solvers.vectors import VectorsLost, are_nonzero, dots, norms
+from bigkrr.solvers.vectors import VectorsLost, are_nonzero, dots, norms, only_at, sums, take
 from tests import oracle
 
 N = 60
+FEW = np.array([59, 0, 31])
 X, Y, _ = oracle.sample(N, targets=3)
 K = oracle.gram(X, X, "abel", gamma=2)
 
@@ -51,7 +52,15 @@ def test_arithmetic_views_and_reductions(where):
         view += ones
         copy *= 7
         V[:, np.array([False, False, True])] = 0
-        return V, [*norms(W), *dots((V, V), (copy, V)), are_nonzero(V)]
+        spread = only_at(FEW, np.arange(3.0)[:, None], V)
+        return V, [
+            *norms(W),
+            *dots((V, V), (copy, V)),
+            are_nonzero(V),
+            *sums(V),
+            *take(V, FEW),
+            *sums(V * spread),
+        ]
 
     ones = np.broadcast_to(1.0, (N, 1))
     with open_runtime(where, Budget(), Progress()) as runtime, space_on(runtime) as space:

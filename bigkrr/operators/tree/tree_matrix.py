@@ -15,7 +15,7 @@ from bigkrr.kernels.formula import Operands
 from bigkrr.kernels.geometry import Radial
 from bigkrr.model.bases import TreeBasis
 from bigkrr.operators.kernel_matrix import KernelMatrix
-from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows
+from bigkrr.operators.spot_checks import SAMPLED_ROWS, estimated_errors, extreme_rows, most_extreme
 from bigkrr.operators.tree.multipole import Grid, Sources, TreeProduct
 from bigkrr.progress import logger
 from bigkrr.runtime.blas import single_threaded_blas
@@ -87,13 +87,15 @@ class TreeMatrix(KernelMatrix, ExitStack):
         space = space_of(V)
         return space.scatter(self._tiles.matmul(space.gather(V), "full" if accuracy == "low" else accuracy))
 
-    def error_estimate(self, C: Matrix, products: Matrix) -> Matrix | None:
+    def error_estimate(self, C: Vectors, products: Vectors) -> Vectors | None:
         if self.is_given_up:
             return None
         self._progress.report("checking exact rows")
         sampled = self._sample(SAMPLED_ROWS)
 
         def exactly(rows: Indices) -> Matrix:
+            if isinstance(C, BlockVectors):
+                return self._exactly(rows, C)
             return despite_losses(lambda: self._exactly(rows, self._space.scatter(C)))
 
         return estimated_errors(C, products, sampled, self._extremes, exactly)
@@ -113,13 +115,11 @@ class TreeMatrix(KernelMatrix, ExitStack):
 
     def _build(self) -> Indices:
         """Build the trees. Returns the rows that lie furthest out, in the tightest clusters, or most alone."""
-        space, numbers = self._space, self._space.numbers()
-        found = [space.collect(_outermost, space.points, numbers)]
+        space, found = self._space, []
         for product in self._products:
             product.build()
-            found.append(space.collect(_numbered, ForEachBlock(product.extremes), numbers))
-        joined = (map(np.concatenate, zip(*parts, strict=True)) for parts in found)
-        return np.concatenate([rows[extreme_rows(values)] for rows, values in joined])
+            found.append(space.collect(_numbered, ForEachBlock(product.extremes), space.numbers(space.rows)))
+        return np.concatenate([extreme_rows(space.points), *map(most_extreme, found)])
 
     @property
     def _finest(self) -> float:
@@ -157,11 +157,6 @@ class TreeMatrix(KernelMatrix, ExitStack):
         """These rows of K @ V, entry by entry, from the training rows and not from the tree's points."""
         space, Z = self._space, np.asarray(dense(self.rows.take(rows)), np.float64)
         return sum(space.collect(_exact_block, Here, self.engine, Z, space.rows, V), np.zeros(1))
-
-
-def _outermost(points: Matrix, numbers: Matrix) -> tuple[Indices, Matrix]:
-    rows = extreme_rows(points)
-    return numbers[rows, 0], points[rows]
 
 
 def _numbered(extremes: tuple[Indices, Indices], numbers: Matrix) -> tuple[Indices, Matrix]:

@@ -13,12 +13,9 @@ from bigkrr.arrays import (
     Indices,
     Matrix,
     Vector,
-    column_dots,
-    column_norms,
     compact,
     dense,
     is_sparse,
-    ratio,
     spans,
 )
 from bigkrr.errors import InputError
@@ -29,13 +26,14 @@ from bigkrr.model.bases import Basis, FeatureBasis, RowBasis
 from bigkrr.model.function import Fit, Record
 from bigkrr.operators.kernel_matrix import KernelMatrix
 from bigkrr.operators.spot_checks import with_rounding_error
+from bigkrr.routes.dual.iterates import IterateRecord
 from bigkrr.routes.dual.operators import OPERATORS, DenseOperator, Workspace
 from bigkrr.routes.dual.plan import DualPlan
 from bigkrr.routes.dual.preconditioners import PRECONDITIONERS, Need, TreeVecchiaSource
 from bigkrr.routes.preparation import Prepared
-from bigkrr.routes.route import Route, State, checkpoints, history_of
+from bigkrr.routes.route import Route, checkpoints
 from bigkrr.routes.session import Session
-from bigkrr.rows.sources import Rows
+from bigkrr.rows.sources import MemoryRows, Rows
 from bigkrr.rows.views import column_batches
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.solvers import iterative
@@ -76,8 +74,9 @@ class DualRoute(Route):
         """K. It is built on first use."""
         return self.operator.matrix
 
-    def system(self, Y: Rows, alphas: Vector) -> RidgeSystem:
-        targets = np.asarray(dense(Y.read()), np.float64)
+    def system(self, Y: Rows, alphas: Vector, is_left: bool = False) -> RidgeSystem:
+        """With `is_left`, the targets stay in their storage for the workers to read."""
+        targets = Y if is_left else np.asarray(dense(Y.read()), np.float64)
         return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept, has_targets=True)
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
@@ -90,14 +89,15 @@ class DualRoute(Route):
         elif start is not None:
             C = _starting_coefficients(start, self.data.X, len(alphas))
             new_share = abs(1 - start.report.n_samples / len(Y))
-        parts, norms, is_started = [], np.empty(len(alphas)), C is not None
+        parts, is_started = [], C is not None
+        goal = replace(self.goal, needs_products=False)
         for span, own in column_batches(Y, width):
-            system = self.system(own, alphas[span])
+            system = self.system(own, alphas[span], not is_started and self._workers_may_read(own))
             found = self.solve(
-                system, C[:, span] if C is not None and is_started else None, new_share=new_share
+                system, C[:, span] if C is not None and is_started else None, goal, True, new_share
             )
-            found = self.with_rounding_error(found, found.floor, system.effect_of)
-            norms[span] = self._norms(found)
+            if self.plan.operator != "tree":  # That checks its own products.
+                found = self.with_rounding_error(found, found.floor, system.effect_of)
             if C is None:
                 C = found.coefficients if own is Y else np.empty(Y.shape)
             C[:, span] = found.coefficients
@@ -105,7 +105,7 @@ class DualRoute(Route):
             del found, system
         solution = replace(DualSolution.concatenate(*parts), coefficients=C)  # type: ignore[arg-type]
         require_convergence(solution, self.tol, remedy=self.remedy, is_vector=Y.is_vector)
-        return self._to_fit(solution, norms)
+        return self.to_fit(solution)
 
     def solve(
         self,
@@ -126,11 +126,8 @@ class DualRoute(Route):
         least_alpha = float(system.alphas.min())
         solutions = []
         for batch in spans(len(system.alphas), self.plan.right_sides_at_once):
-            part, folder = system.select(batch), None
-            if is_kept:  # The name leaves out `tol` and the workers: a solve may resume with others.
-                folder = self.folder(
-                    "solve", part.Y, part.alphas, part.weights, part.groups, part.fit_intercept
-                )
+            part = system.select(batch)
+            folder = self._folder_for(part) if is_kept else None
             unknowns = None if start is None else part.unknowns(start[:, batch])
             solutions.append(self.iterate(part, goal, least_alpha, unknowns, folder, new_share))
         return DualSolution.concatenate(*solutions)
@@ -145,11 +142,8 @@ class DualRoute(Route):
         new_share: float = 0.0,
     ) -> DualSolution:
         """One iterative solve from `unknowns`, with checkpoints in `folder`. `pivot_by` must have been called."""
-        iterate = Iterate(np.zeros(system.right_side.shape) if unknowns is None else unknowns)
-        worst = 2 * goal.tol
-
-        def restore(saved: State) -> None:
-            iterate.X, iterate.n_iter = saved["X"], int(saved["n_iter"])
+        iterate = Iterate(np.zeros(system.shape) if unknowns is None else unknowns)
+        worst, record = 2 * goal.tol, IterateRecord(iterate, folder, self.runtime.is_cluster)
 
         def preconditioner(taken: Fallback) -> Preconditioner:
             assert self._pivot_weights is not None
@@ -167,9 +161,7 @@ class DualRoute(Route):
 
         with (
             single_threaded_blas(),  # Its idle threads would spin on the cores that the tasks need.
-            checkpoints(
-                folder, self.progress, lambda: {"X": iterate.checkpoint(), "n_iter": iterate.n_iter}, restore
-            ) as save,
+            checkpoints(folder, self.progress, record.state, record.restore) as save,
         ):
             if unknowns is not None and not iterate.n_iter:
                 iterate.hint = self._hint(system, unknowns, new_share)
@@ -201,31 +193,6 @@ class DualRoute(Route):
         return None if place is None else (place / f"{label}-{fingerprint(*content)}").folder
 
     def to_fit(self, solution: DualSolution) -> Fit:
-        return self._to_fit(solution, self._norms(solution))
-
-    def _space_for(self, system: System) -> VectorSpace:
-        """The solver's vectors stay on the workers if the operator, the preconditioner and the system all allow it."""
-        if isinstance(self.preconditioners, TreeVecchiaSource) and isinstance(system, RidgeSystem):
-            return self.preconditioners.operator.space
-        return LOCAL
-
-    def _hint(self, system: System, U: Matrix, new_share: float) -> Hint | None:
-        """The start's residual from a float32 product, if the new rows alone leave more than one cycle's work."""
-        if Fallback.FLOAT64 in self._fallbacks or self.plan.is_sampled or not new_share:
-            return None
-        # αU are the earlier rows' misfits, and the new rows' are no smaller.
-        if (math.sqrt(new_share) * system.alphas * system.errors(U) < CLEAR * FLOAT32_GAIN).any():
-            return None
-        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "low")), FLOAT32_GAIN)
-
-    def _norms(self, solution: DualSolution) -> Vector:
-        lengths = column_norms(solution.coefficients)
-        squares = column_dots(ratio(solution.coefficients, lengths), solution.products)
-        return np.sqrt(lengths) * np.sqrt(
-            np.where(squares >= 0, squares, 0 if self.kernel.positive_definite else np.nan)
-        )
-
-    def _to_fit(self, solution: DualSolution, norms: Vector) -> Fit:
         X, weights = self.data.rows_for_fit, self.data.weights
         C, intercept = solution.coefficients, solution.intercept
         solver = "minres" if Fallback.MINRES in solution.fallbacks and self.is_iterative else self.plan.solver
@@ -247,9 +214,43 @@ class DualRoute(Route):
             basis = FeatureBasis(FeatureMap(X.shape[1]))
             C = sum((self.rows.read(span).T @ C[span] for span in X.spans()), np.zeros(1))
             intercept = intercept if origin is None else intercept - origin @ C
-        return Fit(
-            basis, C, intercept, self.kernel, norms, solution.alphas, report, history_of(solution), record
+        norms = np.where(solution.norms >= 0, solution.norms, 0 if self.kernel.positive_definite else np.nan)
+        return self._fit_of(
+            replace(solution, coefficients=C, intercept=intercept), basis, norms, report, record
         )
+
+    def _folder_for(self, system: RidgeSystem) -> Folder | None:
+        """A solve's folder. Its name leaves out `tol` and the workers, since a solve may resume with others."""
+        if self._workspace.place is None:
+            return None
+        Y, weights = system.Y if isinstance(system.Y, Rows) else MemoryRows(system.Y), system.weights
+        targets: Matrix | str
+        if self.data.is_named_by_blocks(Y):
+            targets, weights = self.data.digest(Y), compact(weights)
+        else:
+            targets = np.asarray(system.Y)
+        return self.folder("solve", targets, system.alphas, weights, system.groups, system.fit_intercept)
+
+    def _workers_may_read(self, Y: Rows) -> bool:
+        """Whether the driver can do without these targets: one solve takes them all, on the workers' vectors."""
+        is_remote = self.runtime.is_cluster and isinstance(self.preconditioners, TreeVecchiaSource)
+        is_plain = not (Y.in_memory or Y.is_sparse) and Y.dtype == np.float64
+        return is_remote and is_plain and Y.shape[1] <= self.plan.right_sides_at_once
+
+    def _space_for(self, system: System) -> VectorSpace:
+        """The solver's vectors stay on the workers if the operator, the preconditioner and the system all allow it."""
+        if isinstance(self.preconditioners, TreeVecchiaSource) and isinstance(system, RidgeSystem):
+            return self.preconditioners.operator.space
+        return LOCAL
+
+    def _hint(self, system: System, U: Matrix, new_share: float) -> Hint | None:
+        """The start's residual from a float32 product, if the new rows alone leave more than one cycle's work."""
+        if Fallback.FLOAT64 in self._fallbacks or self.plan.is_sampled or not new_share:
+            return None
+        # αU are the earlier rows' misfits, and the new rows' are no smaller.
+        if (math.sqrt(new_share) * system.alphas * system.errors(U) < CLEAR * FLOAT32_GAIN).any():
+            return None
+        return Hint(system.residuals(U, self.matrix.matmul(system.lift(U), "low")), FLOAT32_GAIN)
 
 
 def _planned_fallbacks(plan: DualPlan, kernel: Kernel) -> Fallback:

@@ -18,7 +18,7 @@ from bigkrr.solvers.iterative import Goal, tighten_if_needed
 from bigkrr.solvers.krylov import NegativeCurvature
 from bigkrr.solvers.losses import Loss, require_consistent, require_in_range
 from bigkrr.solvers.newton import Hessian, Newton, Objective, Point, SoftmaxHessian, SoftmaxSystem, most_rank
-from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution
+from bigkrr.solvers.solution import FLOOR_FACTOR, DualSolution, rkhs_norms
 from bigkrr.solvers.system import RidgeSystem, System
 
 NEWTON_VECTORS = 12
@@ -106,7 +106,10 @@ def _minimise(route: DualRoute, objective: Objective) -> tuple[Point, DualSoluti
         tuple(history[:-1]),
         first,
     )
-    solution = DualSolution(point.coefficients, point.intercept, alphas, *outcome, products=point.products)
+    C, products = point.coefficients, point.products
+    solution = DualSolution(
+        C, point.intercept, alphas, *outcome, products=products, norms=rkhs_norms(C, products)
+    )
 
     def effect_of(errors: Matrix) -> Vector:
         return np.array([newton.effect_of(errors)])

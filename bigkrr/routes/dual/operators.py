@@ -43,6 +43,7 @@ class Workspace(ExitStack):
     def __init__(self, session: Session, data: Prepared, kernel: Kernel, plan: DualPlan) -> None:
         super().__init__()
         self.runtime, self.seed, self.tol = session.runtime, session.seed, session.settings.tol
+        self.source = data.source
         self.kernel, self.plan, self.rows, key = kernel, plan, data.rows_for(kernel), data.key(kernel)
         self.place = None if key is None else ChunkDirectory(key, session.workdir)
         is_held = self.rows.in_memory and not self.rows.is_sparse and self.rows.nbytes <= WARPED_BYTES
@@ -140,7 +141,8 @@ class TreeOperator:
     def space(self) -> CellSpace:
         work, n_blocks = self.workspace, count_blocks(len(self.workspace.rows), self.workspace.plan.threads)
         radial = Radial.of(work.kernel, work.rows.shape[1])
-        return work.enter_context(closing(CellSpace(work.runtime, work.rows, radial, n_blocks)))
+        space = CellSpace(work.runtime, work.rows, radial, n_blocks, work.source)
+        return work.enter_context(closing(space))
 
     def report(self) -> dict[str, Any]:
         verified = "all rows" if self.matrix.checks_every_row else "sampled rows"

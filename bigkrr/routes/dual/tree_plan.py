@@ -22,10 +22,12 @@ from bigkrr.solvers.krylov import ConjugateGradient, Minres
 FLOAT32_ENTRIES = {1: 150, 2: 350, 3: 2000}
 FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
 SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
-DRIVER_SECONDS = 8e-7  # For each row: sorting it into both trees, sending it, and judging the solution.
+# For each row: shuffling it and sorting it into the trees, on one thread; and reading it and its coefficient.
+SORTING_SECONDS, DRIVER_SECONDS = 5e-7, 2e-7
 STEP_ROUNDS = 8  # Of a step whose vectors stay on the workers.
 DIRECT_ROUND_SHARE = 0.2  # Of the time of a round of Dask tasks.
-BORDER_BYTES = 3500  # That pass the driver in a step, for each row on one side of a block.
+BORDER_BYTES = 3500  # That a block sends in a step, for each row on one of its sides.
+MESSAGE_SECONDS = 3e-5  # For one block's message to another.
 WORKER_VECTORS = 4  # For each column, beside the solver's: the charges at points and nodes, and the weights.
 LEAST_TILE = 1024  # Room is kept for such tiles, to go back to.
 FURTHER_COLUMN = 0.45  # Of the first column's time.
@@ -49,8 +51,10 @@ class TreeCosts(Costs):
 
     @property
     def build(self) -> float:
-        threads = min(self.resources.threads_per_worker, 4)
-        return SETUP_SECONDS[self._dimensions] / threads + DRIVER_SECONDS * self.problem.n_samples
+        expansions = SETUP_SECONDS[self._dimensions] / min(self.resources.threads_per_worker, 4)
+        return (
+            expansions + (SORTING_SECONDS / self.resources.threads + DRIVER_SECONDS) * self.problem.n_samples
+        )
 
     @property
     def exchanges(self) -> float:
@@ -62,7 +66,8 @@ class TreeCosts(Costs):
         n_blocks = count_blocks(n, resources.threads)
         borders = BORDER_BYTES * (n_blocks - 1) * (n / n_blocks) ** (1 - 1 / d) * self._columns
         rounds = STEP_ROUNDS * DIRECT_ROUND_SHARE * self.rates.round_seconds
-        return rounds + arithmetic + borders / resources.bandwidth
+        messages = 3 * MESSAGE_SECONDS * n_blocks**2
+        return rounds + arithmetic + (borders / resources.bandwidth + messages) / resources.workers
 
     @property
     def _dimensions(self) -> int:
@@ -173,7 +178,7 @@ def _with_vecchia(bare: DualPlan, costs: TreeCosts) -> list[DualPlan]:
     shares = {
         "arithmetic": costs.build + costs.checks + iterations * costs.sweep,
         "the preconditioner": building + applying,
-        "traffic through the driver": iterations * costs.exchanges,
+        "the exchanges of each step": iterations * costs.exchanges,
     }
     plan = replace(
         bare,
