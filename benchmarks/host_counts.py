@@ -1,7 +1,9 @@
 """The bytes and processor time of each host of a Dask cluster, as their operating systems count them."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from distributed import Client
@@ -16,7 +18,7 @@ def count_hosts(address: str, work: Callable[[], Record]) -> Record:
     """
     with Client(address, set_as_default=False) as client:
         before = _read_all(client)
-        record = work()
+        record = _with_peak_memory(work)
         after = _read_all(client)
     by_host, seconds = defaultdict(list), {}
     for number, (name, reading) in enumerate(after.items(), -1):
@@ -35,6 +37,15 @@ def count_hosts(address: str, work: Callable[[], Record]) -> Record:
     }
     serial = seconds["client"] + seconds["scheduler"]
     return record | {"hosts": hosts, "serial_share": serial / sum(seconds.values())}
+
+
+def _with_peak_memory(work: Callable[[], Record]) -> Record:
+    """The record, with this process's peak meanwhile. Linux keeps that count, so no sampling adds processor time."""
+    if sys.platform != "linux":
+        return work()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    record, status = work(), Path("/proc/self/status").read_text()
+    return record | {"peak_bytes": 1024 * int(status.partition("VmHWM:")[2].split()[0])}
 
 
 def _read_all(client: Any) -> dict[str, Record]:

@@ -18,7 +18,7 @@ from benchmarks.processes import Crash, Record
 from benchmarks.slow_link import slow_link
 
 SERIAL_SHARE = 0.15
-BYTES_GROWTH = 2
+GROWTH = 2
 
 
 class Row(NamedTuple):
@@ -36,7 +36,12 @@ ROWS = {
     "primal": Row((2_000, 1_000_000, 12_000_000), 20, {"kernel": "linear"}),
     "direct": Row((200, 2_000, 5_000), 8, GAUSSIAN | {"solver": "direct"}),
     "tiles": Row((500, 30_000, 100_000), 8, GAUSSIAN | {"solver": "cg", "gram": "recompute"}),
-    "tree": Row((500, 200_000, 2_000_000), 2, {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"}),
+    "tree": Row(
+        (500, 200_000, 2_000_000),
+        2,
+        {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"},
+        has_workdir=True,
+    ),
     "centres": Row((500, 500_000, 10_000_000), 8, GAUSSIAN | {"route": "centres", "n_centres": 500}),
     "regions": Row(
         (500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}, has_workdir=True
@@ -127,11 +132,10 @@ def _check(bench: Bench, name: str, tenth: Record, whole: Record) -> None:
     share = f"{name}: client's and scheduler's share of processor time"
     bench.check(share, whole.get("serial_share"), most=SERIAL_SHARE)
     bench.check(f"{share} / at a tenth of the rows", ratio(whole, tenth, "serial_share"), most=1)
-    bench.check(
-        f"{name}: client's bytes / at a tenth of the rows",
-        ratio(whole, tenth, "client_bytes"),
-        most=BYTES_GROWTH,
-    )
+    for figure, key in (("bytes", "client_bytes"), ("peak memory", "peak_bytes")):
+        bench.check(
+            f"{name}: client's {figure} / at a tenth of the rows", ratio(whole, tenth, key), most=GROWTH
+        )
 
 
 def _call(function: Any) -> Any:

@@ -49,6 +49,7 @@ def test_a_given_cluster_on_one_host_is_counted_once(tmp_path, client):
     assert name == "client, scheduler, worker 1, worker 2"
     assert counts["bytes_sent"] > 0
     assert 0 < run["serial_share"] < 1
+    assert run["peak_bytes"] > 50e6
     assert os.listdir(tmp_path) == ["out"]
 
 
