@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bigkrr.arrays import Block, Indices, Matrix, Vector, dense, is_sparse
+from bigkrr.arrays import Block, Indices, Matrix, Vector, dense
 from bigkrr.errors import InputError
 from bigkrr.kernels.builtin import Abel, Builtin, Gaussian, Matern
 from bigkrr.kernels.formula import Formula, Metric, Profile
@@ -73,8 +73,8 @@ def coordinates(kernel: Kernel, X: Block) -> Matrix:
         scales *= formula.exponent**0.5
         scales *= abs(formula.scale) ** (0.5 if formula.metric in (Metric.SQUARED, Metric.DOT) else 1)
         scales *= 1 if formula.column_scale is None else formula.column_scale
-    if X.shape[1] <= WIDEST and not is_sparse(X):
-        return X * scales
+    if X.shape[1] <= WIDEST:  # Sparse or not, a row must get the same point.
+        return dense(X) * scales
     from scipy.sparse import csr_array
 
     columns, signs = np.arange(X.shape[1]), np.random.default_rng(0).choice([-1, 1], X.shape[1])

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.sparse import csr_array
 from sklearn.gaussian_process import GaussianProcessRegressor
-from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel, DotProduct, Matern
 
-from bigkrr import ConvergenceError, InputError, KernelRidge, KernelRidgeCV, load
+from bigkrr import AutoKernelRidge, ConvergenceError, InputError, KernelRidge, KernelRidgeCV, load
 from bigkrr.kernels import Clipped, Gaussian, Warped
 from tests import oracle
 
@@ -203,3 +204,27 @@ def test_they_warn_where_far_rows_matter():
         near = model.predict(new[:1], return_std=True)[1]
     excess = near / model.predict(new[:1], return_std=True, std_method="exact")[1] - 1
     assert 0.1 < float(re.search(r"(\d+)% too high", str(caught[0].message))[1]) / 100 < 2 * excess[0]
+
+
+def plane_among_zeros(n):
+    random = np.random.default_rng(0)
+    rows = np.pad(random.random((n + 40, 2)), [(0, 0), (3, 0)])
+    return rows[:n], np.sin(6 * rows[:n, 3]) + rows[:n, 4] + 0.02 * random.normal(size=n), rows[n:]
+
+
+@pytest.mark.parametrize(("at_fit", "at_predict"), [(np.array, csr_array), (csr_array, np.array)])
+def test_the_nearest_rows_are_found_whichever_rows_are_sparse(at_fit, at_predict):
+    rows, targets, new = plane_among_zeros(1200)
+    model = KernelRidge(1e-3, kernel="abel", gamma=3).fit(at_fit(rows), targets)
+    theirs = GaussianProcessRegressor(Matern(1 / 3, nu=0.5), alpha=1e-3, optimizer=None).fit(rows, targets)
+    std = model.predict(at_predict(new), return_std=True, std_method="nearest")[1]
+    assert_allclose(std, theirs.predict(new, return_std=True)[1], rtol=0.01)
+
+
+def test_the_neighbours_of_a_learnt_model_are_found_among_sparse_rows():
+    rows, targets, new = plane_among_zeros(400)
+    model = AutoKernelRidge(kernel="abel").fit(csr_array(rows), targets)
+    cross, noise = model.kernel_(rows, new), model.alpha_
+    explained = cross * np.linalg.solve(model.kernel_(rows, rows) + noise * np.eye(len(rows)), cross)
+    exact = np.sqrt(1 - explained.sum(axis=0) + noise)
+    assert_allclose(model.model_.neighbour_deviations(new)[:, 0], exact, rtol=0.05)
