@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bigkrr.data.dataset import Dataset
+from bigkrr.data.encoding.array_encoding import ArrayEncoding
 from bigkrr.data.tables.spelling import listed
 from bigkrr.errors import InputError, warn_caller
 from bigkrr.kernels.columns import Names
@@ -81,7 +82,7 @@ def require_same_task(
 
 def _origins(before: Names, earlier_encoding: Any, now: Names, encoding: Any) -> Iterator[Origin]:
     places = {name: place for place, name in enumerate(before.features)}
-    all_units = _units(encoding), _units(earlier_encoding)
+    all_units = _units(encoding, now), _units(earlier_encoding, before)
     # It concerns only the features beside a place, and the sphere reads no factor of the place's own.
     km = getattr(earlier_encoding, "km_per_unit", 1.0) / getattr(encoding, "km_per_unit", 1.0)
     for feature, column in zip(now.features, now.columns, strict=True):
@@ -92,6 +93,10 @@ def _origins(before: Names, earlier_encoding: Any, now: Names, encoding: Any) ->
             yield Origin(place, (place,), km * scale / old_scale, (offset - old_offset) / old_scale)
 
 
-def _units(encoding: Any) -> dict[str, tuple[float, float]]:
+def _units(encoding: Any, names: Names) -> dict[str, tuple[float, float]]:
     """The offset and the scale of each feature that is a column's own number."""
+    if isinstance(encoding, ArrayEncoding) and encoding.scale is not None:
+        offset = np.zeros(encoding.n_columns) if encoding.offset is None else encoding.offset
+        units = zip(offset.tolist(), encoding.scale.tolist(), strict=True)
+        return dict(zip(names.features, units, strict=True))
     return {column.name: (column.offset, column.scale) for column in getattr(encoding, "columns", ())}

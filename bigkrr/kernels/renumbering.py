@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bigkrr.errors import InputError
-from bigkrr.kernels.builtin import OF_SQUARES, Builtin
+from bigkrr.kernels.builtin import OF_SQUARES, Abel, Builtin, Laplacian, Matern
 from bigkrr.kernels.kernel import Clipped, Kernel, On, Piecewise, Product, Scaled, Sum, Warped
 from bigkrr.kernels.sphere import Sphere
+
+NEAR_UNITS = 3.0  # Standardising like rows afresh changes a feature by less than this factor, or this shift.
 
 
 class Origin(NamedTuple):
@@ -22,6 +24,10 @@ class Origin(NamedTuple):
     alike: tuple[int, ...]
     factor: float = 1.0
     shift: float = 0.0
+
+    @property
+    def has_other_units(self) -> bool:
+        return max(self.factor, 1 / self.factor, abs(self.shift)) > NEAR_UNITS
 
     def now(self, earlier: Any) -> Any:
         """The feature's present values, from those in the earlier encoding."""
@@ -48,9 +54,21 @@ def renumbered(kernel: Any, origins: Sequence[Origin], width: int) -> Kernel:
         return Piecewise(renumbered(kernel.kernel, _mapped(origins, maps), width), maps)
     if type(kernel) is Warped:
         return _warped(kernel, origins, width, places)
-    if not (isinstance(kernel, Builtin) and np.ndim(gamma := getattr(kernel, "gamma", 0))):
+    return _rescaled(kernel, origins, width) if isinstance(kernel, Builtin) else kernel
+
+
+def _rescaled(kernel: Builtin, origins: Sequence[Origin], width: int) -> Kernel:
+    """A gamma for each feature undoes a change of units, but only for a kernel of distances."""
+    gamma, is_squared = getattr(kernel, "gamma", 0), type(kernel) in OF_SQUARES
+    if any(one.has_other_units for one in origins):
+        if not (is_squared or type(kernel) in (Abel, Laplacian, Matern)):
+            raise InputError(
+                f"The earlier model's kernel has a {type(kernel).__name__} term, which depends on the columns' units, "
+                "and these rows are in others. Give them as they were given then, or learn anew, with no warm start."
+            )
+        gamma = np.broadcast_to(gamma, width)
+    if not np.ndim(gamma):
         return kernel
-    is_squared = type(kernel) in OF_SQUARES
     gamma = [
         np.median(np.take(gamma, one.alike)) * one.factor ** (1 + is_squared) if one.alike else 0.0
         for one in origins

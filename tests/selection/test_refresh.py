@@ -57,6 +57,39 @@ def test_it_takes_in_new_levels(earlier, is_job):
     assert_allclose(model.scales_[0], earlier[0].scales_[0], rtol=0.3)
 
 
+def in_uneven_units(n):
+    X = np.random.default_rng(0).random((n, 2))
+    frame = pd.DataFrame((X + 1) * [1000, 0.001], columns=["column0", "column1"])
+    return frame, np.sin(6 * X[:, 0]) + X[:, 1]
+
+
+WAYS = {
+    "estimator": lambda X, y, start, **own: AutoKernelRidge(**own).fit(X.to_numpy(), y, start=start),
+    "array": lambda X, y, start, **own: AutoJob(X.to_numpy(), y=y, warm_start=start, **own).run(),
+    "table": lambda X, y, start, **own: AutoJob(X.assign(y=y), target="y", warm_start=start, **own).run(),
+}
+
+
+@pytest.mark.parametrize("first", WAYS)
+def test_it_keeps_the_function_of_the_raw_columns_however_they_are_given(first):
+    X, y = in_uneven_units(100)
+
+    def gram(model):
+        return model.kernel_(model.X_fit_, model.X_fit_)
+
+    before = WAYS[first](X, y, None, kernel="abel")
+    for way in WAYS.values():
+        assert_allclose(gram(way(X, y, before)), gram(before), atol=1e-6)
+
+
+def test_a_term_that_depends_on_the_units_is_refused_in_others():
+    X, y = in_uneven_units(100)
+    before = WAYS["array"](X, y, None, kernel="poly")
+    assert len(WAYS["table"](X, y, before).trials_) == 1
+    with pytest.raises(InputError, match="depends on the columns' units"):
+        WAYS["estimator"](X, y, before)
+
+
 @pytest.mark.parametrize(
     "route", [{"route": "centres", "n_centres": 40}, {"route": "regions", "region_size": 150}]
 )
@@ -170,3 +203,11 @@ def test_a_renumbered_kernel_is_the_same_function(kernel, places, seed):
     ]
     now = np.column_stack([(X[:, places] - shifts) / factors, random.normal(size=6)])
     assert_allclose(renumbered(kernel, [*origins, Origin(None, ())], 3)(now, now), kernel(X, X), atol=1e-7)
+
+
+@pytest.mark.parametrize("kernel", [Gaussian(0.3), Abel(0.3), Laplacian(0.3), Matern(0.3)])
+def test_a_shared_scale_is_parted_only_for_other_units(kernel):
+    X, factors = np.random.default_rng(0).normal(size=(6, 2)), [100.0, 0.5]
+    moved = renumbered(kernel, [Origin(i, (i,), factor) for i, factor in enumerate(factors)], 2)
+    assert_allclose(moved(X / factors, X / factors), kernel(X, X), atol=1e-7)
+    assert renumbered(kernel, [Origin(0, (0,), 1.1), Origin(1, (1,))], 2) == kernel
