@@ -40,7 +40,7 @@ from bigkrr.data.training.scanning import Roles
 from bigkrr.data.training.training_set import Examples, TrainingSet
 from bigkrr.errors import FitInterrupted, InputError, suggest
 from bigkrr.jobs.options import OPTIONS, JobSettings, in_groups
-from bigkrr.kernels.columns import columns_of
+from bigkrr.kernels.columns import KernelColumns, columns_of
 from bigkrr.kernels.kernel import Kernel, On, within
 from bigkrr.progress import Listener, Progress, Update, display, format_seconds
 from bigkrr.rows.conversion import as_rows
@@ -137,9 +137,8 @@ class Inputs:
                 "A precomputed kernel is square, so --holdout and --max-rows cannot take rows of it."
             )
         lat_lon = settings["lat_lon"] or ()
-        # A base model's kernel has its columns by position, and its encoding has seen to their units.
         is_encoded = like and settings["kernel"] is base.kernel_
-        owed = columns_of([] if is_encoded else [settings["kernel"], *rivals])
+        owed = _columns_of_base(base) if is_encoded else columns_of([settings["kernel"], *rivals])
         # The places keep their degrees anyway. Any kernel but one that chooses its columns sees all the others in km.
         is_in_km = bool(lat_lon) and not any(map(_chooses_columns, [settings["kernel"], *rivals]))
         keeps_units = owed.all_unscaled and not is_in_km
@@ -260,6 +259,22 @@ class Inputs:
             values = reader.read(batch)
             stage.put(order, values[:, 0] if values.shape[1] == 1 and not names else values)
         return stage.finish()
+
+
+def _columns_of_base(base: Any) -> KernelColumns:
+    """The columns that a base model's kernel needs in their units. It has their positions, so its encoding tells."""
+    needed, encoding = columns_of(base.kernel_), base.encoding_
+    if not needed.all_unscaled:
+        return KernelColumns([], [], False)
+    if isinstance(encoding, TableEncoding):
+        units = [(one.name, one.offset, one.scale) for one in encoding.columns if one.kind != "text"]
+    elif encoding.scale is None:
+        return KernelColumns([], [], True)
+    else:
+        offsets = np.zeros(encoding.n_columns) if encoding.offset is None else encoding.offset
+        units = list(zip(encoding.names, offsets, encoding.scale, strict=False))  # An array has no names.
+    unscaled = [name for name, offset, scale in units if not offset and scale == 1]
+    return KernelColumns([], unscaled, 0 < len(unscaled) == len(units))
 
 
 def training_groups(data: TrainingSet) -> Vector | None:

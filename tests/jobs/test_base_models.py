@@ -8,6 +8,7 @@ from sklearn.linear_model import RidgeClassifier
 
 from bigkrr import AutoJob, Job, KernelRidge, TuningJob, load
 from bigkrr.jobs import base_models
+from bigkrr.kernels import Gaussian, Periodic
 
 RANDOM = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -63,6 +64,22 @@ def test_new_classes_and_columns_of_an_array():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_table", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_period_keeps_its_units_in_a_fresh_encoding(is_table, is_named):
+    rows = grown("constant")[["x", "z"]].assign(x=20 * ROWS.x)
+    y = np.sin(rows.x.to_numpy())
+
+    def fitted(count, is_table, **options):
+        data = {"data": rows[:count].assign(y=y[:count]), "target": "y"}
+        data = data if is_table else {"data": rows[:count], "y": y[:count]}
+        return Job(**data, features=["x", "z"], **options).run()
+
+    kernel = Periodic(1, 2 * np.pi).on("x") * Gaussian().on("z") if is_named else Periodic(1, 2 * np.pi)
+    model = fitted(120, is_table[1], warm_start=fitted(80, is_table[0], kernel=kernel, alpha=1e-4))
+    assert_allclose(model.predict(rows.assign(x=rows.x + 2 * np.pi)), y, atol=0.01)
+
+
 def test_a_learnt_kernel_is_learnt_again():
     rows = grown("levels")
     later = Job(rows, target="y", kernel=AutoJob(rows[:80], target="y", kernel="rbf").run()).run()
