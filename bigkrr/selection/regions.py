@@ -22,11 +22,13 @@ from bigkrr.routes.regions.sampling import Sample
 from bigkrr.routes.session import Session
 from bigkrr.rows.sources import DerivedRows, MemoryRows, Rows
 from bigkrr.rows.views import RemainingRows
+from bigkrr.runtime.rounds import unique_name
 from bigkrr.selection.estimation import MOST_TARGETS
 from bigkrr.selection.evaluator import HoldoutEvaluator, Hyperparameters
 from bigkrr.selection.holdouts import MOST_ROWS, Holdout
 from bigkrr.selection.likelihood import Subset
 from bigkrr.selection.problem import LearningProblem
+from bigkrr.storage.chunks import fingerprint
 
 LEAST_REGIONS = 8
 SUBSET_ROWS = 220
@@ -152,7 +154,7 @@ class RegionEvaluator(HoldoutEvaluator):
         super().__init__(
             session, problem.dataset, [gathered.holdout], intercept, class_weights, problem.mean_weight
         )
-        self._gathered = gathered
+        self._gathered, self._name = gathered, unique_name("gathered")
 
     def is_worth_sharing(self, n_trials: int, most_rows: int) -> bool:
         """No: the regions of a single trial keep all the workers busy."""
@@ -163,11 +165,12 @@ class RegionEvaluator(HoldoutEvaluator):
     ) -> Fit | None:
         if session.settings.route != "regions":
             return super()._fit(session, hyperparameters, fold, most_rows)
-        sample, regions = self._gathered.under(hyperparameters.link)
+        sample, regions = self._gathered.under(link := hyperparameters.link)
+        name = f"{self._name}-{fingerprint(link.is_log)}"
         alphas = hyperparameters.alphas(self._mean_weight, self._dataset.Y.shape[1])
         data = Prepared.of(session, self._gathered.training, self._fit_intercept)
         with open_route(session, data, hyperparameters.kernel(), Request(alphas)) as route:
-            solution = route.solve_gathered(sample, regions, alphas)
+            solution = route.solve_gathered(name, sample, regions, alphas)
             # The final fit has to reach the caller's tol, which float64 must allow.
             is_sound = solution.residual.max() <= max(self._session.settings.tol, 1e-9) / 10
             return route.to_fit(solution) if is_sound else None

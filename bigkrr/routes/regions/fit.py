@@ -33,6 +33,7 @@ from bigkrr.rows.sources import BLOCK_BYTES, MemoryRows, Rows
 from bigkrr.runtime.blas import single_threaded_blas
 from bigkrr.runtime.rounds import Call, Slot, stream, unique_name
 from bigkrr.runtime.scratch import Scratch
+from bigkrr.runtime.worker_cache import BlockList
 from bigkrr.solvers.solution import Solution, stop_reason
 from bigkrr.storage.chunks import read_record, write_record
 from bigkrr.storage.folder import Folder
@@ -131,23 +132,30 @@ class RegionsRoute(Route):
         subtrees, tables = zip(*(found.get(index, empty) for index in range(len(wanted))), strict=True)
         return sample, layout.regions(subtrees, Segments.joined(tables))
 
-    def solve_gathered(self, sample: Sample, regions: Regions, alphas: Vector) -> RegionsSolution:
-        """Solve the regions that `gather` gave, perhaps for another kernel. The solution holds only inside those."""
+    def solve_gathered(self, name: str, sample: Sample, regions: Regions, alphas: Vector) -> RegionsSolution:
+        """Solve the regions that `gather` gave, perhaps for another kernel. The solution holds only inside those.
+
+        The workers keep them under `name`, for later solves on this runtime.
+        """
         solver = self._fit_trend(sample, alphas)
-        tables = [regions.tables.segment(index) for index in range(len(regions.splits) + 1)]
-        filled = np.flatnonzero(regions.tables.sizes)
+        unsolved = BlockList(map(regions.tables.segment, range(len(regions.splits) + 1)))
+        tables, filled = list(unsolved), np.flatnonzero(regions.tables.sizes)
 
         def make_calls(slots: list[Slot]) -> list[Call]:
-            shares = np.array_split(filled, len(slots))
+            shares = (own.tolist() for own in np.array_split(filled, len(slots)))
             return [
-                Call(slot, shards.solve_tables, (solver, [(index, tables[index]) for index in own]))
+                Call(slot, shards.solve_tables, (solver, name, own), [(name, index) for index in own])
                 for slot, own in zip(slots, shares, strict=True)
-                if len(own)
+                if own
             ]
 
+        self.runtime.allow(self.plan.memory_allowance, self.plan.disk_allowance)
+        self.runtime.provide(name, unsolved)
         solved = self.runtime.run("regions", make_calls, operator.or_)
+        if not self.runtime.is_cluster:  # Nothing was sent, and the tables may be a copy.
+            self.runtime.forget(name)
         for index, one in solved.items():
-            tables[index] = one.table
+            tables[index] = solver.solved_table(tables[index], one.values)
         squares = np.sum([one.squares for one in solved.values()], axis=0)
         return self._solution(solver, replace(regions, tables=Segments.of(tables)), squares)
 

@@ -70,10 +70,10 @@ class Trend:
 
 
 class Solved(NamedTuple):
-    """A region's table, and squared norms in units of the targets' deviations, with a column for each target."""
+    """A region's solution. Both matrices have a column for each target."""
 
-    table: Matrix
-    squares: Matrix
+    values: Matrix  # The rows' coefficients, and then the intercept.
+    squares: Matrix  # Squared norms, in units of the targets' deviations.
 
 
 # The rows of `squares`. The misfit is rᵀΣ⁻¹r for one degree of freedom.
@@ -114,9 +114,7 @@ class LocalSolver:
         R = np.tile(Y, len(self.alphas) // Y.shape[1]) - self.trend.intercept
         self.engine.multiply(X, self.trend.centres, Operands(-self.trend.coefficients, R))
         R, roots = finite(R) / self.units, np.sqrt(weights)[:, None]
-        solved = np.zeros((n + 1, self.n_features + 1 + len(self.alphas)))
-        solved[:n, : self.n_features + 1] = table[:, : self.n_features + 1]
-        squares = np.empty((4, len(self.alphas)))
+        values, squares = np.empty((n + 1, len(self.alphas))), np.empty((4, len(self.alphas)))
         for alpha in np.unique(self.alphas):
             own, noise = self.alphas == alpha, noise_of(alpha, weights)
             rounding = _factorise(K, noise, factor) + FLOOR_FACTOR * np.trace(K)
@@ -124,14 +122,21 @@ class LocalSolver:
             residual = R[:, own] - intercept - symmetric_product(K, C) - noise[:, None] * C
             norms = (column_dots(V, V) for V in (roots * residual, roots * rounding * C, roots * R[:, own]))
             squares[:, own] = *norms, column_dots(C, R[:, own]) / max(n - self.fit_intercept, 1)
-            Members.of(solved, self.n_features).values[:, own] = np.vstack([C, intercept]) * self.units[own]
-        return Solved(finite(solved), squares)
+            values[:, own] = np.vstack([C, intercept]) * self.units[own]
+        return Solved(finite(values), squares)
 
-    def predict(self, solved: Matrix, Z: Matrix) -> Matrix:
-        """The predictions of the trend and a solved region, in the targets' deviations."""
-        X, _, C = Members.of(solved, self.n_features)
+    def solved_table(self, table: Matrix, values: Matrix) -> Matrix:
+        """A region as a model holds it: these coefficients in place of its targets, and a line for the intercepts."""
+        solved = np.zeros((len(values), self.n_features + 1 + values.shape[1]))
+        solved[:-1, : self.n_features + 1] = table[:, : self.n_features + 1]
+        Members.of(solved, self.n_features).values[:] = values
+        return solved
+
+    def predict(self, table: Matrix, Z: Matrix) -> Matrix:
+        """The predictions of the trend and a region with these rows, in the targets' deviations."""
+        X, C = table[:, : self.n_features], self.solve(table).values
         of_trend = self.engine.tile(Z, self.trend.centres) @ self.trend.coefficients
-        return (of_trend + self.engine.tile(Z, X[:-1]) @ C[:-1] + C[-1] + self.trend.intercept) / self.units
+        return (of_trend + self.engine.tile(Z, X) @ C[:-1] + C[-1] + self.trend.intercept) / self.units
 
     def with_half_trend(self) -> "LocalSolver":
         return replace(self, trend=replace(self.trend, coefficients=self.trend.coefficients / 2))

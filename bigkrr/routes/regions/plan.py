@@ -139,6 +139,7 @@ def plan_regions(
         n_regions=sizes.n_regions,
         compiled=sizes.n_regions * min(sizes.region, n) ** 2 > WORTH_COMPILING,
         memory_allowance=max(int(USABLE * resources.memory) - worker, 0),
+        disk_allowance=resources.disk,
         sizes=sizes,
         dealt_bytes=dealing // DEALT_COPIES,
         busy_threads=at_once,

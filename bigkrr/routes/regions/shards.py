@@ -185,12 +185,14 @@ def solve(
     """The task that solves a shard's regions, and checks some of them against larger ones."""
     rows = _ShardRows(cache.fetch(source, index), index, layout)
     room, solved = np.empty(2 * min(layout.sizes.region, len(rows.table)) ** 2), []
+    squares = np.empty((len(rows.regions), MISFIT + 1, len(solver.alphas)))
     for region, own in enumerate(rows.regions):
         cache.check()
-        solved.append(solver.solve(rows.members(region), room))
-        solved[-1].squares[MISFIT] *= len(own)
+        values, squares[region] = solver.solve(table := rows.members(region), room)
+        squares[region, MISFIT] *= len(own)
+        solved.append(solver.solved_table(table, values))
     del room
-    squares, tables = np.array([one.squares for one in solved]), Segments.of([one.table for one in solved])
+    tables = Segments.of(solved)
     del solved
     release_freed_memory()
     # Regions are checked in proportion to their misfit: where there is much to fit, more rows change most.
@@ -217,12 +219,14 @@ def make_solver(cache: WorkerCache, *arguments: Any) -> LocalSolver:
 
 
 def solve_tables(
-    cache: WorkerCache, solver: LocalSolver, tables: list[tuple[int, Matrix]]
+    cache: WorkerCache, solver: LocalSolver, source: str, regions: list[int]
 ) -> dict[int, Solved]:
-    """The task that solves some regions whose tables are at hand."""
-    room, solved = np.empty(2 * max(len(table) for _, table in tables) ** 2), {}
-    for region, table in tables:
+    """The task that solves some gathered regions."""
+    room, solved = np.empty(0), {}
+    for region in regions:
         cache.check()
+        size = 2 * len(table := cache.fetch(source, region)) ** 2
+        room = room if size <= len(room) else np.empty(size)
         solved[region] = solver.solve(table, room)
     return solved
 
@@ -258,7 +262,7 @@ def _change(rows: _ShardRows, region: int, solver: LocalSolver, layout: Layout, 
     count = -(-min(len(rows.regions[region]), len(usual) - 1) // HELD_OUT_ONE_IN)
     Z = usual[:count, : solver.n_features]
     first, *others = (
-        one.predict(one.solve(table[count:]).table, Z)
+        one.predict(table[count:], Z)
         for one, table in ((solver, usual), (solver.with_half_trend(), larger), (solver, wider))
     )
     return np.square(first - np.array(others)).mean(axis=1).max(axis=0)
