@@ -32,16 +32,12 @@ class Row(NamedTuple):
 
 
 GAUSSIAN = {"kernel": "rbf", "gamma": 0.05, "alpha": 0.1}
+MAP = {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"}
 ROWS = {
     "primal": Row((2_000, 1_000_000, 12_000_000), 20, {"kernel": "linear"}),
     "direct": Row((200, 2_000, 5_000), 8, GAUSSIAN | {"solver": "direct"}),
     "tiles": Row((500, 30_000, 100_000), 8, GAUSSIAN | {"solver": "cg", "gram": "recompute"}),
-    "tree": Row(
-        (500, 200_000, 2_000_000),
-        2,
-        {"kernel": "abel", "gamma": 2, "alpha": 1e-3, "gram": "tree"},
-        has_workdir=True,
-    ),
+    "tree": Row((500, 200_000, 2_000_000), 2, MAP, has_workdir=True),
     "centres": Row((500, 500_000, 10_000_000), 8, GAUSSIAN | {"route": "centres", "n_centres": 500}),
     "regions": Row(
         (500, 200_000, 10_000_000), 8, {"kernel": "abel", "gamma": 0.3, "route": "regions"}, has_workdir=True

@@ -20,7 +20,7 @@ from bigkrr.solvers.vectors import VectorsLost, VectorSpace
 T = TypeVar("T")
 
 CHECKPOINT_SHARE = 0.01  # Of a solve's time goes into gathering its iterate, where workers can be lost.
-GROWTH = 1.25  # The blocks are dealt again if so many times the threads could hold them.
+GROWTH = 1.25  # The blocks are dealt again if new threads would make a round so many times as fast.
 
 
 class Here(NamedTuple):
@@ -169,7 +169,8 @@ class BlockSpace(VectorSpace):
             self._end()
         usable = slots[: self.n_blocks]
         self._slots = self._slots or usable
-        self._has_grown = len(usable) >= GROWTH * len(self._slots)
+        now, at_best = (-(-self.n_blocks // len(own)) for own in (self._slots, usable))
+        self._has_grown = now >= GROWTH * at_best
         dealt = {slot: range(i, self.n_blocks, len(self._slots)) for i, slot in enumerate(self._slots)}
         return [dealt.get(slot, range(0)) for slot in slots]
 

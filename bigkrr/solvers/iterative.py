@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bigkrr.arrays import EPSILON, Indices, Matrix, Vector, as_view
+from bigkrr.errors import InputError
 from bigkrr.progress import logger
 from bigkrr.solvers.krylov import ConjugateGradient, KrylovMethod, Minres, NegativeCurvature, SystemOperator
 from bigkrr.solvers.solution import DualSolution, Fallback, Stop
@@ -123,7 +124,7 @@ def solve(
                 logger.info("the solve stalled, so the products are made more accurate")
             elif checked := _checked(solution, scattered, operator, goal.tol):
                 if space is not LOCAL:
-                    C = system.lift(np.asarray(iterate.X))
+                    C = system.lift(_in_this_process(iterate.X, U))
                     products = space.gather(checked.products) if goal.needs_products else C[:0]
                     checked = replace(checked, coefficients=C, products=products)
                 steps = tuple(history[:-1])
@@ -145,6 +146,13 @@ def solve(
                 raise
             logger.warning("the kernel is not positive definite, so MINRES takes over")
             taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
+
+
+def _in_this_process(checkpoint: Readable, U: Vectors) -> Matrix:
+    try:
+        return np.asarray(checkpoint)
+    except InputError:  # A network's file system may not show it yet.
+        return space_of(U).gather(U)
 
 
 def _checked(

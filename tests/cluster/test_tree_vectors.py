@@ -94,6 +94,16 @@ def test_a_lost_worker_costs_the_steps_since_the_stored_checkpoint(cluster, tmp_
     assert any(f"goes on from iteration {step}" in log.text for step in (1, 2, 3))
 
 
+def test_a_finished_solve_does_without_its_stored_iterate(cluster, tmp_path):
+    def lose():
+        chunks = list(tmp_path.glob("*/solve-*/iterate-*/c/0/0"))
+        assert chunks
+        for chunk in chunks:
+            chunk.unlink()
+
+    fit(client=cluster.client, workdir=tmp_path, progress=once(lambda u: "exact" in u.phase, lose))
+
+
 @pytest.mark.parametrize("is_changed", [False, True])
 def test_rows_are_sent_only_if_their_store_no_longer_has_them(cluster, tmp_path, is_changed):
     def change():

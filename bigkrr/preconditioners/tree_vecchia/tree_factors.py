@@ -73,6 +73,7 @@ class TreeVecchia(VecchiaFactors):
     @property
     def _branches(self) -> BlockVectors:
         def build() -> BlockVectors:
+            self._runtime.forget(self._shared.name, *self._built)  # Parts of blocks that may have moved.
             bounds = space.bounds * self._shared.stretch
             grown = space.compute(0, _grow, Here, space.points, self._shared.stretch, bounds)
             return space.compute(0, Branch.of, grown, space.exchange(attrgetter("pruned"), grown), bounds)
@@ -125,16 +126,15 @@ def _build_branch(
     if (pattern := held(cache, shared.name, here.block)) is None:
         members, starts, details = regressions.search(*branch[:3], states, shared.width)
         pattern = hold(cache, shared.name, here.block, [members, starts[None], details.copy()])
-    if held(cache, name, here.block) is None:
-        members, (starts,), details = pattern
-        values, terms = (
-            np.empty((len(details), shared.width), np.float32),
-            regressions.term_table(shared.terms),
-        )
-        for few in spans(len(members), SUPERNODES_AT_ONCE):
-            cache.check()
-            regressions.regress(members[few], starts[few.start :], details, states, rotations, terms, values)
-        hold(cache, name, here.block, [rotations, values])
+    members, (starts,), details = pattern
+    values, terms = (
+        np.empty((len(details), shared.width), np.float32),
+        regressions.term_table(shared.terms),
+    )
+    for few in spans(len(members), SUPERNODES_AT_ONCE):
+        cache.check()
+        regressions.regress(members[few], starts[few.start :], details, states, rotations, terms, values)
+    hold(cache, name, here.block, [rotations, values])
     return 0.0 if here.block else 1 / (1 + states[0, -1] ** 2)
 
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from bigkrr.errors import InputError, StorageError
 from bigkrr.progress import logger
-from bigkrr.routes.route import State
+from bigkrr.routes.route import CHECKPOINT, State
 from bigkrr.rows.sources import Rows
 from bigkrr.rows.zarr_rows import ZarrRows
 from bigkrr.solvers.iterative import Iterate
+from bigkrr.solvers.vectors import norms
+from bigkrr.storage.chunks import read_record
 from bigkrr.storage.folder import Folder
 from bigkrr.storage.zarr_arrays import open_store
 
@@ -24,17 +26,14 @@ class IterateRecord:
     def __init__(self, iterate: Iterate, folder: Folder | None, is_cluster: bool) -> None:
         self._iterate, self._folder = iterate, folder
         self._latest = 0  # The number of the array that was last written or restored.
-        self._saved = 0, 0  # The step of the checkpoint in the folder, and the number of its array.
+        self._norms = np.zeros(0)  # Those of its columns, which show whether it is finite.
         if folder is not None and is_cluster:
             iterate.store = self._store
 
     def state(self) -> State:
-        X, n_iter = self._iterate.checkpoint(), self._iterate.n_iter
-        if n_iter != self._saved[0]:
-            self._saved = n_iter, self._latest
-        return (
-            {"array": self._latest, "n_iter": n_iter} if isinstance(X, Rows) else {"X": X, "n_iter": n_iter}
-        )
+        X = self._iterate.checkpoint()
+        state = {"array": self._latest, "norms": self._norms} if isinstance(X, Rows) else {"X": X}
+        return state | {"n_iter": self._iterate.n_iter}
 
     def restore(self, saved: State) -> None:
         try:
@@ -48,13 +47,14 @@ class IterateRecord:
     def _store(self, X: Any) -> Rows:
         """Have the workers write a new array. Only the last one and the saved one stay meanwhile."""
         assert self._folder is not None
-        number, kept = 1 + secrets.randbits(62), {f"{PREFIX}{one}" for one in (self._latest, self._saved[1])}
+        number, saved = 1 + secrets.randbits(62), (read_record(self._folder, CHECKPOINT) or {}).get("array")
+        kept, lengths = {f"{PREFIX}{one}" for one in (self._latest, saved)}, norms(X)
         with suppress(StorageError):  # A store may forbid deleting.
             self._folder.remove_all(
                 [one for one in self._folder.names() if one.startswith(PREFIX) and one not in kept]
             )
         X.space.write(X, self._folder / f"{PREFIX}{number}")
-        self._latest = number
+        self._latest, self._norms = number, next(lengths)
         return self._open(number)
 
     def _open(self, number: int) -> Rows:

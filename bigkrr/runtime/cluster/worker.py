@@ -136,11 +136,12 @@ async def _deliver(
 ) -> None:
     """Move the mail to this cache. It tries until the mail's name is forgotten: the driver notices what is lost."""
 
-    async def fetch(peer: str, key: Hashable) -> bytes | None:
+    async def fetch(peer: str, key: Hashable) -> Any:
+        """`None` if the peer has restarted, or the mail is no longer wanted."""
         with links.using((worker.address, peer)):
             while cache.notes(mail.name):
                 with suppress(OSError):
-                    return bytes(await worker.rpc(peer).bigkrr_mail(key=key, name=mail.name, keys=mail.keys))
+                    return await worker.rpc(peer).bigkrr_mail(key=key, name=mail.name, keys=mail.keys)
                 await asyncio.sleep(RETRY_SECONDS)
         return None
 
