@@ -74,9 +74,9 @@ class DualRoute(Route):
         """K. It is built on first use."""
         return self.operator.matrix
 
-    def system(self, Y: Rows, alphas: Vector, is_left: bool = False) -> RidgeSystem:
-        """With `is_left`, the targets stay in their storage for the workers to read."""
-        targets = Y if is_left else np.asarray(dense(Y.read()), np.float64)
+    def system(self, Y: Rows, alphas: Vector, stays_stored: bool = False) -> RidgeSystem:
+        """If Y `stays_stored`, the driver does not read it, and the system can only be solved on the workers."""
+        targets = Y if stays_stored else np.asarray(dense(Y.read()), np.float64)
         return RidgeSystem.of(targets, alphas, self.data.weights, self.data.fit_intercept, has_targets=True)
 
     def fit_targets(self, Y: Rows, alphas: Vector, width: int, start: Fit | None = None) -> Fit:
@@ -93,9 +93,8 @@ class DualRoute(Route):
         goal = replace(self.goal, needs_products=False)
         for span, own in column_batches(Y, width):
             system = self.system(own, alphas[span], not is_started and self._workers_may_read(own))
-            found = self.solve(
-                system, C[:, span] if C is not None and is_started else None, goal, True, new_share
-            )
+            first = C[:, span] if C is not None and is_started else None
+            found = self.solve(system, first, goal, new_share=new_share)
             if self.plan.operator != "tree":  # That checks its own products.
                 found = self.with_rounding_error(found, found.floor, system.effect_of)
             if C is None:
