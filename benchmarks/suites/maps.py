@@ -102,7 +102,7 @@ def _two_workers(bench: Bench, options: Namespace) -> None:
     trial = real_map(bench, options, "relief")
     one, two = bench.once(trial, workers=1), bench.once(trial, workers=2)
     check_answer(bench, two, "relief, two workers")
-    bench.check("relief: one worker / two", ratio(one, two), least=1.5)
+    bench.check("relief: one worker / two", ratio(one, two), least=1.6)
 
 
 ROWS: dict[str, Callable[[Bench, Namespace], None]] = {

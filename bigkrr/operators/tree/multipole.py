@@ -43,7 +43,7 @@ def expansion_bytes(dimensions: int) -> int:
 
 def piece_bytes(n_rows: int, dimensions: int) -> int:
     """What all the workers together hold of one field's trees. Charges and sums count among the solver's vectors."""
-    return n_rows * (12 + 12 * dimensions)
+    return n_rows * (20 + 12 * dimensions)
 
 
 def task_bytes(n_rows: int, dimensions: int, n_columns: int) -> int:

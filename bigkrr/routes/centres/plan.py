@@ -24,7 +24,7 @@ FIRST_CENTRES = 128
 MOST_GROWTH = 2.5
 CHECKED_ROWS = 500  # Of each kind, at least.
 CHEAP_FLOPS = 3e10  # A Hessian that costs less is summed over all the rows.
-SERIAL_SHARE = 0.046  # Of all the processor time on a cluster, as the suite `hosts` measures it.
+SERIAL_SHARE = 0.03  # Of all the processor time on a cluster, as the suite `hosts` measures it.
 NOISE = 1.0  # Of the target's deviation, as planned for.
 
 

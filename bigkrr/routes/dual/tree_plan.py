@@ -22,8 +22,8 @@ from bigkrr.solvers.krylov import ConjugateGradient, Minres
 FLOAT32_ENTRIES = {1: 150, 2: 350, 3: 2000}
 FINE_ENTRIES = {1: 250, 2: 900, 3: 9000}
 SETUP_SECONDS = {1: 0.05, 2: 0.3, 3: 4.0}  # The expansions of both orders, on one thread.
-# For each row: shuffling it and sorting it into the trees, on one thread; and reading it and its coefficient.
-SORTING_SECONDS, DRIVER_SECONDS = 5e-7, 2e-7
+SORTING_SECONDS = 7e-7  # For each row: shuffling it and sorting it into the trees, on one thread.
+DRIVER_SECONDS = 1e-6  # For each row on a cluster, beside the rounds, as the suite `hosts` measures it.
 STEP_ROUNDS = 8  # Of a step whose vectors stay on the workers.
 DIRECT_ROUND_SHARE = 0.2  # Of the time of a round of Dask tasks.
 BORDER_BYTES = 3500  # That a block sends in a step, for each row on one of its sides.
@@ -52,9 +52,8 @@ class TreeCosts(Costs):
     @property
     def build(self) -> float:
         expansions = SETUP_SECONDS[self._dimensions] / min(self.resources.threads_per_worker, 4)
-        return (
-            expansions + (SORTING_SECONDS / self.resources.threads + DRIVER_SECONDS) * self.problem.n_samples
-        )
+        each = SORTING_SECONDS / self.resources.threads + DRIVER_SECONDS * self.resources.is_cluster
+        return expansions + each * self.problem.n_samples
 
     @property
     def exchanges(self) -> float:
@@ -91,9 +90,8 @@ def plan_tree(
     sizes, n_trees = (n, radial.dimensions, problem.n_columns), len({term.stretch for term in radial.terms})
     driver = n_trees * multipole.expansion_bytes(radial.dimensions)
     trees = n_trees * multipole.piece_bytes(n, radial.dimensions) + vecchia.branch_bytes(n)
-    held = (
-        driver + (trees + n * (4 + 8 * radial.dimensions)) // resources.workers
-    )  # With the rows themselves.
+    rows = n * (20 + 8 * radial.dimensions)  # With their numbers, their places in the shuffle, and a target.
+    held = driver + (trees + rows) // resources.workers
     tasks = resources.threads_per_worker * max(
         multipole.task_bytes(*sizes), vecchia.task_bytes(n, radial.dimensions, 1)
     )

@@ -13,7 +13,7 @@ from bigkrr.solvers.descent import count_grams
 from bigkrr.solvers.least_squares import QR_ROWS, working_bytes
 
 MAX_WIDTH = 20_000  # Features.
-SERIAL_SHARE = 0.08  # Of all the processor time on a cluster, as the suite `hosts` measures it.
+SERIAL_SHARE = 0.06  # Of all the processor time on a cluster, as the suite `hosts` measures it.
 QR_EFFICIENCY = 0.55
 QR_COLUMNS = 200  # Its slow panels cost as much as so many more operations for each entry.
 

@@ -35,7 +35,7 @@ DEALT_COPIES, MOST_DEALING_BYTES = 8, 500_000_000  # In one task of the shuffle.
 CHOLESKY_EFFICIENCY = 0.65
 HALO_FLOPS = 24  # For each pair of rows in a region, and each axis.
 ROW_SECONDS, NUMBER_SECONDS, REGION_SECONDS = 3e-6, 1.5e-7, 1e-3  # Sampling, dealing and splitting.
-DRIVER_ROW_SECONDS = 4e-6  # On a cluster with a work directory, as the suite `hosts` measures it.
+DRIVER_ROW_SECONDS = 1.5e-6  # On a cluster with a work directory, as the suite `hosts` measures it.
 
 
 @dataclass(frozen=True)
