@@ -123,10 +123,7 @@ def solve(
             elif solution.stop == "stagnation" and operator.tighten(1e-3):
                 logger.info("the solve stalled, so the products are made more accurate")
             elif checked := _checked(solution, scattered, operator, goal.tol):
-                if space is not LOCAL:
-                    C = system.lift(_in_this_process(iterate.X, U))
-                    products = space.gather(checked.products) if goal.needs_products else C[:0]
-                    checked = replace(checked, coefficients=C, products=products)
+                checked = _gathered(checked, system, U, iterate.X, goal)
                 steps = tuple(history[:-1])
                 return replace(
                     checked, n_iter=iterate.n_iter, history=steps, resumed_from=first, fallbacks=taken
@@ -148,11 +145,20 @@ def solve(
             taken |= Fallback.MINRES | Fallback.INDEFINITE | Fallback.FLOAT64
 
 
-def _in_this_process(checkpoint: Readable, U: Vectors) -> Matrix:
+def _gathered(
+    solution: DualSolution, system: System, U: Vectors, checkpoint: Readable, goal: Goal
+) -> DualSolution:
+    """The solution as matrices in this process. The checkpoint is a copy of its unknowns U."""
+    if (space := space_of(U)) is LOCAL:
+        return solution
     try:
-        return np.asarray(checkpoint)
+        unknowns = np.asarray(checkpoint)
     except InputError:  # A network's file system may not show it yet.
-        return space_of(U).gather(U)
+        unknowns = space.gather(U)
+    C = system.lift(unknowns)
+    return replace(
+        solution, coefficients=C, products=space.gather(solution.products) if goal.needs_products else C[:0]
+    )
 
 
 def _checked(

@@ -133,9 +133,7 @@ def are_nonzero(V: Vectors) -> Vector:
 
 def _find(numbers: Matrix, rows: Indices) -> tuple[Vector, Indices]:
     """Whether each of the rows is in a block with these numbers, and the places there of those that are."""
-    places, ends = (
-        np.searchsorted(numbers[:, 0], rows.astype(numbers.dtype), side) for side in ("left", "right")
-    )
+    places, ends = (np.searchsorted(numbers[:, 0], rows, side) for side in ("left", "right"))
     return places < ends, places[places < ends]
 
 

@@ -59,7 +59,7 @@ class TreeMatrix(KernelMatrix, ExitStack):
         self._space, runtime = space, space.runtime
         self._tiles, self._tol, self._seed, self._progress = tiles, tol, seed, runtime.progress
         self._peak = sum(term.factor for term in space.radial.terms)
-        pool = self.enter_context(driver_pool(runtime.local_threads))
+        pool = self.enter_context(_driver_pool(runtime))
         bounds = despite_losses(lambda: space.bounds).reshape(-1, space.radial.dimensions)
         self._products = [
             self.enter_context(closing(TreeProduct(space, pool, grid)))
@@ -164,8 +164,8 @@ def _numbered(extremes: tuple[Indices, Indices], numbers: Matrix) -> tuple[Indic
     return numbers[rows, 0], levels[:, None]
 
 
-def driver_pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "bigkrr-tree")
+def _driver_pool(runtime: Runtime) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(runtime.local_threads, "bigkrr-tree")
 
 
 def _rounded_down(error: float) -> float:
@@ -233,7 +233,7 @@ class TreePredictor:
         self._sources = sources_of(self._radial, self._radial.points(X))
         self._finest = FINEST * sum(term.factor for term in self._radial.terms)
         sample = self._X.take(np.random.default_rng(0).choice(n, min(FITTED_ROWS, n), replace=False))
-        with driver_pool(runtime.local_threads) as pool:
+        with _driver_pool(runtime) as pool:
             fitted = self._exactly(sample, pool, runtime)
         # Against the spread of the ordinary fitted values, as far as float64 resolves that.
         spread = np.quantile(np.abs(fitted - np.median(fitted, axis=0)), 0.75, axis=0)
@@ -250,7 +250,7 @@ class TreePredictor:
             return None
         count = min(int(np.clip(CHECKED_ENTRIES * m // len(self._X), *CHECKED_ROWS)), m)
         rows = np.union1d(np.random.default_rng(0).choice(m, count, replace=False), extreme_rows(points))
-        with driver_pool(runtime.local_threads) as pool:
+        with _driver_pool(runtime) as pool:
             exact = self._exactly(Z[rows], pool, runtime)
             while True:
                 error = self._error

@@ -55,10 +55,10 @@ class TreeVecchia(VecchiaFactors):
         for factor, _ in problems:
             if not space.holds(factor.top):
                 self._queue_build(factor)
-        places = [(Here, self._branches, self._shared.name, factor.name) for factor, _ in problems]
+        places = [(Here, self._branches, factor.name) for factor, _ in problems]
         taken = [space.exchange(_merge, *place, R) for place, (_, R) in zip(places, problems, strict=True)]
         sums = [
-            space.compute(0, _multiply, *place, R, others, factor.top)
+            space.compute(0, _multiply, *place, self._shared.name, R, others, factor.top)
             for place, (factor, R), others in zip(places, problems, taken, strict=True)
         ]
         returned = [space.exchange(itemgetter(1), one) for one in sums]
@@ -89,8 +89,8 @@ class TreeVecchia(VecchiaFactors):
         despite_losses(build)
 
     def _queue_build(self, factor: VecchiaFactor) -> None:
-        space, strength = self.space, np.sqrt(self._peak / factor.alpha)
-        leaves = self._branches, self._shared, space.points, space.scatter(factor.roots[:, None]), strength
+        space, roots = self.space, self.space.scatter(factor.roots[:, None])
+        leaves = self._branches, self._shared, space.points, np.sqrt(self._peak / factor.alpha) * roots
         taken = space.exchange(_given_states, *leaves)
         factor.top = space.compute(0, _build_branch, Here, factor.name, taken, *leaves)
 
@@ -99,27 +99,31 @@ def _grow(here: Here, points: Matrix, stretch: Vector, bounds: Matrix) -> Grown:
     return Grown.of(np.multiply(points, stretch, order="C"), here.block, bounds)
 
 
-def _own_states(
-    branch: Branch, shared: SharedPattern, points: Matrix, roots: Matrix, strength: float
-) -> Matrix:
+def _own_states(branch: Branch, shared: SharedPattern, points: Matrix, strengths: Matrix) -> Matrix:
     """A branch's states, with only those of the block's own leaves filled in."""
     states = np.zeros((2 * len(branch.children) + 1, points.shape[1] + 1))
-    for column, values in zip(states.T, [*(points * shared.stretch).T, strength * roots[:, 0]], strict=True):
+    for column, values in zip(states.T, [*(points * shared.stretch).T, strengths[:, 0]], strict=True):
         column[branch.own] = values
     return states
 
 
-def _given_states(branch: Branch, shared: SharedPattern, *leaves: Matrix) -> list[Matrix]:
-    states = _own_states(branch, shared, *leaves)  # type: ignore[arg-type]
+def _given_states(branch: Branch, shared: SharedPattern, points: Matrix, strengths: Matrix) -> list[Matrix]:
+    states = _own_states(branch, shared, points, strengths)
     hierarchy.merge(branch.children, states, hierarchy.mean_errors(shared.terms))
     return [states.take(nodes, axis=0) for nodes in branch.given]
 
 
 def _build_branch(
-    here: Here, name: str, taken: list[Matrix], branch: Branch, shared: SharedPattern, *leaves: Matrix
+    here: Here,
+    name: str,
+    taken: list[Matrix],
+    branch: Branch,
+    shared: SharedPattern,
+    points: Matrix,
+    strengths: Matrix,
 ) -> float:
     """Make this block's branch of one factor, and keep it under its name. Returns its share of the root's precision."""
-    cache, states = here.cache, _own_states(branch, shared, *leaves)  # type: ignore[arg-type]
+    cache, states = here.cache, _own_states(branch, shared, points, strengths)
     for nodes, others in zip(branch.taken, taken, strict=True):
         states[nodes] = others
     rotations = hierarchy.merge(branch.children, states, hierarchy.mean_errors(shared.terms))
@@ -152,7 +156,7 @@ def _at_own_leaves(branch: Branch, R: Matrix) -> Matrix:
     return placed
 
 
-def _merge(here: Here, branch: Branch, pattern_name: str, name: str, R: Matrix) -> list[Matrix]:
+def _merge(here: Here, branch: Branch, name: str, R: Matrix) -> list[Matrix]:
     """The values at the nodes that each other branch sees."""
     merged = _at_own_leaves(branch, R)
     hierarchy.climb(branch.children, _arrays(here, name)[0], merged)
@@ -162,8 +166,8 @@ def _merge(here: Here, branch: Branch, pattern_name: str, name: str, R: Matrix) 
 def _multiply(
     here: Here,
     branch: Branch,
-    pattern_name: str,
     name: str,
+    pattern_name: str,
     R: Matrix,
     taken: list[Matrix],
     root_precision: float,
@@ -184,7 +188,6 @@ def _multiply(
 def _unmerge(
     here: Here,
     branch: Branch,
-    pattern_name: str,
     name: str,
     own: tuple[Matrix, list[Matrix]],
     returned: list[Matrix],
